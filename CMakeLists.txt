@@ -1,0 +1,73 @@
+cmake_minimum_required(VERSION 3.24)
+project(ferry VERSION 0.1.0 LANGUAGES CXX)
+
+set(FERRY_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
+option(FERRY_PYTHON "Build the Python module" OFF)
+option(FERRY_TESTS "Build the C++ tests and the example" OFF)
+option(FERRY_SANITIZE "Build host code with ASan and UBSan" OFF)
+option(FERRY_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+include(GNUInstallDirs)
+find_package(Threads REQUIRED)
+
+if(FERRY_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(
+  ferry STATIC
+  src/core/tensor.cc
+  src/core/text.cc
+  src/group/from_env.cc
+  src/group/group.cc
+  src/group/socket.cc
+  src/window/arena.cc
+  src/window/host_memory.cc
+  src/backends/cpu/backend.cc
+  src/backends/cpu/combine.cc
+  src/backends/cpu/dispatch.cc
+  src/backends/cpu/meeting.cc
+  src/backends/cpu/plan.cc
+  src/backends/cpu/row_math.cc
+  src/exchange/arguments.cc
+  src/exchange/calls.cc
+  src/exchange/diagnosis.cc
+  src/exchange/endpoint.cc
+  src/exchange/exchange.cc
+  src/exchange/membership.cc
+  src/exchange/watchdog.cc)
+add_library(ferry::ferry ALIAS ferry)
+set_target_properties(ferry PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_compile_features(ferry PUBLIC cxx_std_20)
+target_include_directories(
+  ferry
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ferry PRIVATE Threads::Threads)
+
+# A multiply and an add that the compiler fused by itself would give other bits than the GPU's.
+set(ferry_flags -ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${FERRY_WERROR}>:-Werror>)
+target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${ferry_flags}>")
+set_source_files_properties(src/backends/cpu/row_math.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+include(cmake/cuda.cmake)
+
+if(FERRY_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(NOT SKBUILD)
+  include(cmake/install.cmake)
+endif()
+if(FERRY_TESTS)
+  enable_testing()
+  add_subdirectory(examples/cpp)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,252 @@
+// The private module `ferry._native`. It translates; python/ferry is the API.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "ferry/ferry.h"
+#include "tensor_caster.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ferry {
+namespace {
+
+using MaybeTensor = std::optional<Tensor>;
+using MaybeInt = std::optional<std::int64_t>;
+
+const char* python_name_of(const Error& error) {
+  const auto is = [&]<class Kind>() { return dynamic_cast<const Kind*>(&error) != nullptr; };
+  if (is.operator()<InvalidValue>()) return "InvalidValue";
+  if (is.operator()<InvalidType>()) return "InvalidType";
+  if (is.operator()<ResourceError>()) return "ResourceError";
+  if (is.operator()<Overflow>()) return "Overflow";
+  if (is.operator()<PeerRefused>()) return "PeerRefused";
+  if (is.operator()<Mismatch>()) return "Mismatch";
+  if (is.operator()<PeerLost>()) return "PeerLost";
+  if (is.operator()<PeerTimeout>()) return "PeerTimeout";
+  return "Error";
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object kind = nb::module_::import_("ferry.errors").attr(python_name_of(error));
+    // A peer's reason may have been cut in the middle of a character.
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    PyErr_SetObject(kind.ptr(), kind(message, error.ranks()).ptr());
+  }
+}
+
+// Only the main thread handles signals, and another might not get the lock back while Python shuts down.
+InterruptCheck signal_check() {
+  const auto main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  return [main_thread] {
+    if (PyThread_get_thread_ident() != main_thread || !nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  };
+}
+
+// `place` is a `ferry._launch.Launch`, which outlives the call.
+Launch launch_of(nb::handle place) {
+  Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr("stream"))),
+                .num_sms = nb::cast<MaybeInt>(place.attr("num_sms"))};
+  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr("allocation_stream"))) {
+    launch.allocation_stream = std::bit_cast<void*>(*other);
+  }
+  launch.allocator = [place](Output output, Tensor& tensor) {
+    const nb::gil_scoped_acquire locked;
+    const auto as_tuple = [&](const Tensor::Extents& extents) {
+      return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
+    };
+    const nb::object address = place.attr("allocate")(static_cast<int>(output), static_cast<int>(tensor.dtype),
+                                                      as_tuple(tensor.shape), as_tuple(tensor.strides));
+    // Text in place of an address is the reason why there is no memory.
+    if (nb::isinstance<nb::str>(address)) throw ResourceError(nb::cast<std::string>(address));
+    tensor.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(address));
+  };
+  return launch;
+}
+
+// `group` is a `ferry.Group`, which outlives the result.
+Group group_of(nb::handle group) {
+  return {nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size")), [group](const std::string& blob) {
+            const nb::gil_scoped_acquire locked;
+            std::vector<std::string> blobs;
+            for (const nb::handle each : group.attr("all_gather")(nb::bytes(blob.data(), blob.size()))) {
+              const auto bytes = nb::cast<nb::bytes>(each);
+              blobs.emplace_back(bytes.c_str(), bytes.size());
+            }
+            return blobs;
+          }};
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<Group>(module, "Group")
+      .def_static("from_env",
+                  [] {
+                    const InterruptCheck check = signal_check();
+                    const nb::gil_scoped_release unlocked;
+                    return Group::from_env(check);
+                  })
+      .def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("size", &Group::size)
+      .def("all_gather", [](const Group& group, const nb::bytes& blob) {
+        const std::string own(blob.c_str(), blob.size());
+        std::vector<std::string> blobs;
+        {
+          const nb::gil_scoped_release unlocked;
+          blobs = group.all_gather(own);
+        }
+        nb::list result;
+        for (const std::string& each : blobs) result.append(nb::bytes(each.data(), each.size()));
+        return result;
+      });
+}
+
+void bind_arguments(nb::module_& module) {
+  nb::class_<ExchangeOptions>(module, "ExchangeOptions")
+      .def("__init__", [](ExchangeOptions* self) { new (self) ExchangeOptions{.interrupt_check = signal_check()}; })
+      .def_rw("num_experts", &ExchangeOptions::num_experts)
+      .def_rw("hidden", &ExchangeOptions::hidden)
+      .def_rw("topk", &ExchangeOptions::topk)
+      .def_rw("max_tokens", &ExchangeOptions::max_tokens)
+      .def_rw("expert_ranks", &ExchangeOptions::expert_ranks)
+      .def_rw("ring_bytes", &ExchangeOptions::ring_bytes, nb::arg().none())
+      .def_rw("arena_bytes", &ExchangeOptions::arena_bytes)
+      .def_rw("num_sms", &ExchangeOptions::num_sms, nb::arg().none())
+      .def_rw("timeout_seconds", &ExchangeOptions::timeout_seconds, nb::arg().none())
+      .def_rw("refusal", &ExchangeOptions::refusal)
+      .def_prop_rw(
+          "cuda_index", [](const ExchangeOptions& self) { return self.device.cuda_index; },
+          [](ExchangeOptions& self, int index) { self.device = {index}; });
+
+  nb::class_<Payload>(module, "Payload")
+      .def(
+          "__init__",
+          [](Payload* self, const Tensor& x, const MaybeTensor& scales, int cast, bool column_major,
+             const MaybeTensor& out, const MaybeTensor& out_scales) {
+            new (self) Payload{x, scales, static_cast<Cast>(cast), column_major, out, out_scales};
+          },
+          "x"_a, "scales"_a.none(), "cast"_a, "column_major"_a, "out"_a.none(), "out_scales"_a.none());
+
+  nb::class_<Routing>(module, "Routing")
+      .def(
+          "__init__",
+          [](Routing* self, const Tensor& ids, const MaybeTensor& weights, int layout, std::int64_t align,
+             MaybeInt capacity, bool drop, MaybeInt num_experts) {
+            new (self) Routing{ids, weights, static_cast<Layout>(layout), align, capacity, drop, num_experts};
+          },
+          "ids"_a, "weights"_a.none(), "layout"_a, "align"_a, "capacity"_a.none(), "drop"_a, "num_experts"_a.none());
+
+  nb::class_<Route>(module, "Route")
+      .def_prop_ro("layout", [](const Route& self) { return static_cast<int>(self.layout); })
+      .def_ro("num_experts", &Route::num_experts)
+      .def_ro("local_experts", &Route::local_experts)
+      .def_ro("topk", &Route::topk)
+      .def_ro("align", &Route::align)
+      .def_ro("tokens", &Route::tokens)
+      .def_ro("rows", &Route::rows);
+}
+
+// Bytes of the arena: a NumPy array on the CPU, a DLPack capsule on a GPU.
+nb::object arena_bytes(Exchange& exchange, std::int64_t bytes) {
+  Tensor block;
+  {
+    const nb::gil_scoped_release unlocked;
+    block = exchange.empty(DType::kUInt8, {bytes});
+  }
+  const nb::capsule owner(new Tensor(block), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+  const auto size = static_cast<std::size_t>(bytes);
+  if (!block.device.is_cuda()) return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(block.data, {size}, owner));
+  return nb::cast(nb::ndarray<std::uint8_t>(block.data, {size}, owner, {}, nb::dtype<std::uint8_t>(),
+                                            nb::device::cuda::value, block.device.cuda_index));
+}
+
+void bind_exchange(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> unlocked_call;
+  nb::class_<Exchange>(module, "Exchange")
+      .def("__init__",
+           [](Exchange* self, nb::handle python_group, const ExchangeOptions& options) {
+             const Group group = group_of(python_group);
+             const nb::gil_scoped_release unlocked;
+             new (self) Exchange(group, options);
+           })
+      .def("dispatch",
+           [](Exchange& self, const Payload& payload, const Routing& routing, nb::handle place) {
+             const Launch launch = launch_of(place);
+             const nb::gil_scoped_release unlocked;
+             Dispatched got = self.dispatch(payload, routing, launch);
+             return std::pair(std::move(got.route), std::move(got.host_counts));
+           })
+      .def("dispatch_along",
+           [](Exchange& self, const Payload& payload, const Route& route, nb::handle place) {
+             const Launch launch = launch_of(place);
+             const nb::gil_scoped_release unlocked;
+             self.dispatch(payload, route, launch);
+           })
+      .def(
+          "combine",
+          [](Exchange& self, const Tensor& rows, const Route& route, std::vector<Tensor> biases, bool weighted,
+             const MaybeTensor& out, nb::handle place) {
+            const Launch launch = launch_of(place);
+            const nb::gil_scoped_release unlocked;
+            self.combine(rows, route, {std::move(biases), weighted, out}, launch);
+          },
+          "rows"_a, "route"_a, "biases"_a, "weighted"_a, "out"_a.none(), "place"_a)
+      .def("arena_bytes", &arena_bytes)
+      .def(
+          "check", [](Exchange& self, std::uintptr_t stream) { self.check(std::bit_cast<void*>(stream)); },
+          unlocked_call)
+      .def(
+          "refuse",
+          [](Exchange& self, const std::string& reason, std::uintptr_t stream) {
+            self.refuse(reason, std::bit_cast<void*>(stream));
+          },
+          unlocked_call)
+      .def("close", &Exchange::close, unlocked_call)
+      .def_prop_ro("local_experts", &Exchange::local_experts)
+      .def_prop_ro("num_sms", &Exchange::num_sms)
+      .def_prop_ro("window_bytes", &Exchange::window_bytes);
+}
+
+void bind_system(nb::module_& module) {
+  nb::class_<GpuInfo>(module, "GpuInfo")
+      .def_ro("name", &GpuInfo::name)
+      .def_ro("uuid", &GpuInfo::uuid)
+      .def_ro("major", &GpuInfo::major)
+      .def_ro("minor", &GpuInfo::minor)
+      .def_ro("sms", &GpuInfo::sms)
+      .def_ro("memory_bytes", &GpuInfo::memory_bytes)
+      .def_ro("problem", &GpuInfo::problem)
+      .def_ro("unreachable", &GpuInfo::unreachable);
+  nb::class_<CudaInfo>(module, "CudaInfo")
+      .def_ro("architectures", &CudaInfo::architectures)
+      .def_ro("problem", &CudaInfo::problem)
+      .def_ro("driver_version", &CudaInfo::driver_version)
+      .def_ro("runtime_version", &CudaInfo::runtime_version)
+      .def_ro("gpus", &CudaInfo::gpus);
+  module.def("cuda_info", &cuda_info);
+  module.def("cpu_instruction_set", &cpu_instruction_set);
+  module.def("version", &version);
+}
+
+}  // namespace
+}  // namespace ferry
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // an exchange in a module global rightly lives until exit
+  nb::register_exception_translator(ferry::translate_error);
+  ferry::bind_group(module);
+  ferry::bind_arguments(module);
+  ferry::bind_exchange(module);
+  ferry::bind_system(module);
+}

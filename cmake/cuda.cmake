@@ -1,0 +1,51 @@
+# Adds the CUDA backend to the target `ferry`, or what stands in for it. Sets FERRY_HAS_CUDA.
+
+set(FERRY_HAS_CUDA OFF)
+if(FERRY_CUDA)
+  find_package(CUDAToolkit 12.5 QUIET)
+  if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
+    set(FERRY_HAS_CUDA ON)
+  elseif(NOT FERRY_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "FERRY_CUDA is ON, but nvcc 12.5 or later was not found; put it on PATH")
+  endif()
+endif()
+
+if(NOT FERRY_HAS_CUDA)
+  message(STATUS "Ferry: building for CPUs only")
+  target_sources(ferry PRIVATE src/backends/no_cuda.cc)
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # "90" brings PTX too, which the driver compiles for any later card.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real)
+  endif()
+endif()
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+enable_language(CUDA)
+
+target_sources(
+  ferry
+  PRIVATE src/window/cuda_driver.cc
+          src/backends/cuda/backend.cc
+          src/backends/cuda/probe.cc
+          src/backends/cuda/combine.cu
+          src/backends/cuda/count.cu
+          src/backends/cuda/dispatch.cu
+          src/backends/cuda/index.cu
+          src/backends/cuda/refusal.cu)
+set_target_properties(ferry PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)
+list(JOIN ferry_architectures " " ferry_architectures)
+target_compile_definitions(ferry PRIVATE FERRY_CUDA_ARCHITECTURES="${ferry_architectures}")
+
+set(ferry_cuda_flags -std=c++20 $<$<BOOL:${FERRY_WERROR}>:-Werror=all-warnings>)
+target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ferry_cuda_flags}>")
+
+# Static, so that the library loads with no toolkit and no driver installed.
+target_link_libraries(ferry PRIVATE CUDA::cudart_static)

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ferry/group.h"
+#include "ferry/route.h"
+#include "ferry/tensor.h"
+
+namespace ferry {
+
+struct ExchangeOptions {
+  // These must be the same on all ranks.
+  std::int64_t num_experts = 0;
+  std::int64_t hidden = 0;
+  std::int64_t topk = 0;
+  std::int64_t max_tokens = 128;
+  std::vector<std::int64_t> expert_ranks;  // each expert's rank; empty deals consecutive blocks
+  std::optional<std::int64_t> ring_bytes;  // staging memory; the default suits the device's cache
+
+  // These may differ, though all ranks are on CPUs or all on GPUs.
+  Device device;
+  std::int64_t arena_bytes = 0;  // room for `Exchange::empty`
+  std::optional<std::int64_t> num_sms;
+  std::optional<double> timeout_seconds;
+  InterruptCheck interrupt_check;
+
+  // For bindings that could not convert their arguments: fails construction on every rank with this reason.
+  std::string refusal;
+};
+
+// A cast to FP8 E4M3 inside dispatch, with one scale for each 128 values.
+enum class Cast : std::int32_t {
+  kNone,
+  kFp8,       // FP32 scales
+  kFp8Pow2,   // FP32 scales, rounded up to powers of two
+  kFp8Ue8m0,  // the same scales as exponent bytes, four to an int32
+};
+
+// What a dispatch carries and where it lands.
+struct Payload {
+  Tensor x;                      // [tokens, hidden]
+  std::optional<Tensor> scales;  // [tokens, any], float32 or int32, for FP8 rows
+  Cast cast = Cast::kNone;
+  bool column_major_scales = false;
+  std::optional<Tensor> out;  // receives the rows; in the arena, peers write to it directly
+  std::optional<Tensor> out_scales;
+};
+
+// Which experts each token chose and how their rows are to be laid out.
+struct Routing {
+  Tensor topk_ids;                     // [tokens, topk], int32 or int64; -1 is no expert
+  std::optional<Tensor> topk_weights;  // [tokens, topk], float32
+  Layout layout = Layout::kExpert;
+  std::int64_t align = 1;
+  std::optional<std::int64_t> capacity;  // fixes the number of rows, so the host need not wait for counts
+  bool drop_overflow = false;
+  std::optional<std::int64_t> num_experts;
+};
+
+struct Dispatched {
+  Tensor rows;
+  std::optional<Tensor> scales;
+  Route route;
+
+  // Absent when a route was reused.
+  std::optional<Tensor> topk_ids;      // rank layout: [rows, topk] local ids, or -1
+  std::optional<Tensor> topk_weights;  // rank layout: [rows, topk]; expert layout: [rows]
+  std::optional<Tensor> summary;       // see `ferry::summary`
+  std::optional<std::vector<std::int32_t>> host_counts;  // absent with `capacity` too
+};
+
+struct CombineOptions {
+  std::vector<Tensor> biases;  // at most two, each [tokens, hidden]
+  bool weighted = true;        // false leaves out the expert layout's weights
+  std::optional<Tensor> out;
+};
+
+enum class Output : std::int32_t { kRows, kScales, kTopkIds, kTopkWeights, kSummary, kSent, kReceived };
+
+// Supplies memory for one output: sets `data`, and `owner` if it wishes, in a tensor that is otherwise
+// complete. The memory must be aligned to 16 bytes.
+using Allocator = std::function<void(Output, Tensor&)>;
+
+// Where one call runs. Streams are `cudaStream_t` values, and mean nothing on CPUs.
+struct Launch {
+  void* stream = nullptr;
+  Allocator allocator;                     // by default the heap, or `cudaMallocAsync` on `stream`
+  std::optional<void*> allocation_stream;  // if `allocator` uses another stream: the work waits for it
+  std::optional<std::int64_t> num_sms;
+};
+
+// One rank's end of an expert-parallel exchange. Construction, `dispatch` and `combine` are collective, and
+// all ranks make them in the same order. docs/api.md describes every argument and error.
+class Exchange {
+ public:
+  Exchange(const Group& group, const ExchangeOptions& options);
+  Exchange(Exchange&&) noexcept;
+  Exchange& operator=(Exchange&&) noexcept;
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  ~Exchange();
+
+  // Carries each token to the ranks that own its experts.
+  Dispatched dispatch(const Payload& payload, const Routing& routing, const Launch& launch = {});
+
+  // Carries new rows along an earlier route, with no planning and no wait on the host.
+  Dispatched dispatch(const Payload& payload, const Route& route, const Launch& launch = {});
+
+  // Returns the experts' rows to their tokens and sums them into [tokens, hidden].
+  Tensor combine(const Tensor& rows, const Route& route, const CombineOptions& options = {},
+                 const Launch& launch = {});
+
+  // An uninitialised tensor in the arena, which peers can reach. It may outlive the exchange.
+  Tensor empty(DType dtype, std::span<const std::int64_t> shape);
+  Tensor empty(DType dtype, std::initializer_list<std::int64_t> shape) {
+    return empty(dtype, std::span(shape.begin(), shape.size()));
+  }
+
+  // Waits for this rank's calls and for `stream`, then throws any error that they met.
+  void check(void* stream = nullptr);
+
+  // Takes the place of a call that this rank cannot make: its peers get `PeerRefused` instead of waiting.
+  void refuse(const std::string& reason, void* stream = nullptr);
+
+  // Lets this rank's queued calls finish, frees everything, and throws any error not yet thrown.
+  // Idempotent. Peers may close in any order. The destructor does the same, and prints the error.
+  void close();
+
+  [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;
+  [[nodiscard]] int num_sms() const;                // 0 on CPUs
+  [[nodiscard]] std::int64_t window_bytes() const;  // the arena aside
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace ferry

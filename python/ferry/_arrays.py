@@ -1,0 +1,99 @@
+"""NumPy arrays and PyTorch tensors, as the native library sees them. PyTorch is used only if the caller has."""
+
+import functools
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from ferry.errors import InvalidType, InvalidValue
+
+# A NumPy array or a PyTorch tensor.
+Array: TypeAlias = Any
+
+# Address, dtype code, CUDA index or -1, shape, strides in elements.
+View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
+
+# In the order of the C++ enum.
+DTYPE_NAMES = ("bfloat16", "float16", "float32", "float8_e4m3fn", "int32", "int64", "uint8")
+
+NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPE_NAMES)
+_NUMPY_CODES = {dtype: code for code, dtype in enumerate(NUMPY_DTYPES)}
+
+_DTYPE_CURE = "rows are bfloat16, float16, float32 or float8_e4m3fn, ids int32 or int64, and weights float32"
+
+
+@functools.cache
+def torch_dtypes() -> tuple[Any, ...]:
+    import torch
+
+    return tuple(getattr(torch, name) for name in DTYPE_NAMES)
+
+
+@functools.cache
+def _torch_codes() -> dict[Any, int]:
+    return {dtype: code for code, dtype in enumerate(torch_dtypes())}
+
+
+def view_of(name: str, array: Array) -> View:
+    if isinstance(array, np.ndarray):
+        return _numpy_view(name, array)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        raise InvalidType(f"{name} is a {type(array).__name__}; pass a NumPy array or a PyTorch tensor")
+    code = _torch_codes().get(array.dtype)
+    if code is None:
+        raise InvalidType(f"{name} has dtype {array.dtype}; convert it: {_DTYPE_CURE}")
+    if not (array.is_cuda or array.is_cpu):
+        raise InvalidValue(f"{name} is on {array.device}; move it to the Exchange's device")
+    if array.requires_grad and torch.is_grad_enabled():
+        raise InvalidValue(
+            f"{name} requires gradients, which this call would lose; detach it, or call from a torch.autograd.Function"
+        )
+    try:
+        return array.data_ptr(), code, array.get_device(), array.shape, array.stride()
+    except RuntimeError:
+        raise InvalidType(f"{name} is not a plain dense tensor; convert it to one") from None
+
+
+def optional_view(name: str, array: Array | None) -> View | None:
+    return None if array is None else view_of(name, array)
+
+
+def output_view(name: str, array: Array | None) -> View | None:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise InvalidValue(f"{name} is read-only; pass an array that can be written")
+    return optional_view(name, array)
+
+
+def _numpy_view(name: str, array: Array) -> View:
+    code = _NUMPY_CODES.get(array.dtype)
+    if code is None:
+        raise InvalidType(f"{name} has dtype {array.dtype}; convert it: {_DTYPE_CURE}")
+    size = array.itemsize
+    if any(stride % size for stride in array.strides):
+        raise InvalidValue(f"{name} has elements that are not aligned; pass a copy")
+    return array.ctypes.data, code, -1, array.shape, tuple(stride // size for stride in array.strides)
+
+
+def resolve_dtype(dtype: Any, on_gpu: bool) -> Any:
+    """A PyTorch dtype if `dtype` is one or the memory is on a GPU; otherwise a NumPy dtype."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(dtype, torch.dtype):
+        return dtype
+    try:
+        code = _NUMPY_CODES[np.dtype(dtype)]
+    except (TypeError, KeyError):
+        raise InvalidType(f"dtype is {dtype!r}; use one of {', '.join(DTYPE_NAMES)}") from None
+    return torch_dtypes()[code] if on_gpu else NUMPY_DTYPES[code]
+
+
+def reinterpret(block: Any, dtype: Any, shape: list[int]) -> Array:
+    """Views bytes of the arena as an array of the kind that `dtype` belongs to."""
+    if isinstance(dtype, np.dtype):
+        return block.view(dtype).reshape(shape)
+    import torch
+
+    flat = torch.from_numpy(block) if isinstance(block, np.ndarray) else torch.from_dlpack(block)
+    return flat.view(dtype).view(shape) if len(flat) else flat.new_empty(shape, dtype=dtype)

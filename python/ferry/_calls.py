@@ -1,0 +1,173 @@
+"""The arguments of dispatch and combine, and their translation to and from the native library."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol, TypedDict, TypeVar
+
+from ferry import _native
+from ferry._arguments import CASTS, LAYOUTS, OVERFLOWS, SCALE_ORDERS, choice, flag, integer, optional_integer
+from ferry._arrays import Array, optional_view, output_view, view_of
+from ferry._launch import Launch, Output
+from ferry.errors import InvalidType, InvalidValue
+from ferry.results import Dispatched, Route
+
+Result = TypeVar("Result", covariant=True)
+
+
+class RoutingOptions(TypedDict, total=False):
+    layout: Literal["expert", "rank"]
+    """A row for each (token, slot), grouped by local expert (the default); or a row for each token."""
+    align: int
+    """Pads each expert's group with zero rows to a multiple of this."""
+    capacity: int | None
+    """Returns exactly this many rows, so the host does not wait for the counts."""
+    overflow: Literal["error", "drop"]
+    """What happens to rows beyond `capacity`."""
+    num_experts: int | None
+    """For this call, in place of the exchange's."""
+
+
+class DispatchOptions(RoutingOptions, total=False):
+    route: Route | None
+    """Sends `x` along an earlier dispatch's route, with no planning and no wait on the host."""
+    scales: Array | None
+    """[tokens, any] in float32 or int32, which travel with FP8 rows."""
+    cast: Literal["fp8", "fp8_pow2", "fp8_ue8m0"] | None
+    """Casts to FP8 on the way, with a scale for each 128 values: FP32, FP32 powers of two, or packed UE8M0."""
+    scale_order: Literal["row", "column"]
+    """The memory order of the received scales."""
+    out: Array | None
+    """Receives the rows, and may have more than are needed."""
+    out_scales: Array | None
+    """Receives the scales."""
+    num_sms: int | None
+    """For this call, in place of the exchange's."""
+
+
+class CombineOptions(TypedDict, total=False):
+    bias: Array | Sequence[Array | None] | None
+    """[tokens, hidden], or two such, added first."""
+    weighted: bool
+    """False leaves out the expert layout's weights, which makes combine the gradient of dispatch."""
+    out: Array | None
+    """Receives the result."""
+    num_sms: int | None
+    """For this call, in place of the exchange's."""
+
+
+class Call(Protocol[Result]):
+    name: str
+    first: Array  # outputs are of its kind
+
+    def convert(self, launch: Launch) -> None:
+        """Raises for an argument that the native library could not even be shown."""
+
+    def run(self, exchange: _native.Exchange, launch: Launch) -> Result: ...
+
+    def inputs(self) -> list[Any]:
+        """Everything whose memory the call uses."""
+
+
+def _check_names(options: Mapping[str, Any], known: frozenset[str]) -> None:
+    # Python's own TypeError would leave the peers waiting.
+    if not options.keys() <= known:
+        unknown = min(options.keys() - known)
+        raise InvalidType(f"there is no argument {unknown!r}; the keywords are {', '.join(sorted(known))}")
+
+
+def _check_route(route: Any) -> Route:
+    if not isinstance(route, Route):
+        raise InvalidType(f"route is a {type(route).__name__}; pass the .route of what dispatch returned")
+    return route
+
+
+class DispatchCall:
+    name = "dispatch"
+
+    def __init__(self, x: Array, ids: Array | None, weights: Array | None, options: DispatchOptions) -> None:
+        self.first = x
+        self._ids = ids
+        self._weights = weights
+        self._options = options
+
+    def convert(self, launch: Launch) -> None:
+        options = self._options
+        _check_names(options, DispatchOptions.__optional_keys__)
+        launch.num_sms = optional_integer("num_sms", options.get("num_sms"))
+        self._payload = _native.Payload(
+            view_of("x", self.first),
+            optional_view("scales", options.get("scales")),
+            choice("cast", options.get("cast"), CASTS),
+            choice("scale_order", options.get("scale_order", "row"), SCALE_ORDERS) == 1,
+            output_view("out", options.get("out")),
+            output_view("out_scales", options.get("out_scales")),
+        )
+        route = options.get("route")
+        self._plan = self._routing() if route is None else self._reused(_check_route(route))
+
+    def _routing(self) -> _native.Routing:
+        if self._ids is None:
+            raise InvalidValue("topk_ids is missing; pass it, or route= from an earlier dispatch")
+        options = self._options
+        return _native.Routing(
+            view_of("topk_ids", self._ids),
+            optional_view("topk_weights", self._weights),
+            choice("layout", options.get("layout", "expert"), LAYOUTS),
+            integer("align", options.get("align", 1)),
+            optional_integer("capacity", options.get("capacity")),
+            choice("overflow", options.get("overflow", "error"), OVERFLOWS) == 1,
+            optional_integer("num_experts", options.get("num_experts")),
+        )
+
+    def _reused(self, route: Route) -> Route:
+        given: dict[str, Any] = {"topk_ids": self._ids, "topk_weights": self._weights, **self._options}
+        for name in ("topk_ids", "topk_weights", *RoutingOptions.__optional_keys__):
+            if given.get(name) is not None and not (name == "layout" and given[name] == route.layout):
+                raise InvalidValue(f"{name} is given together with route, which fixes it already; drop one of them")
+        return route
+
+    def run(self, exchange: _native.Exchange, launch: Launch) -> Dispatched:
+        made = launch.outputs
+        if isinstance(self._plan, Route):
+            route = self._plan
+            exchange.dispatch_along(self._payload, route._native, launch)
+        else:
+            native, host_counts = exchange.dispatch(self._payload, self._plan, launch)
+            route = Route(native, (made[Output.SENT], made[Output.RECEIVED]), made[Output.SUMMARY], host_counts)
+        out, out_scales = self._options.get("out"), self._options.get("out_scales")
+        return Dispatched(
+            made[Output.ROWS] if out is None else out[: route.num_rows],
+            made[Output.SCALES] if out_scales is None else out_scales[: route.num_rows],
+            made[Output.TOPK_IDS],
+            made[Output.TOPK_WEIGHTS],
+            route,
+        )
+
+    def inputs(self) -> list[Any]:
+        return [self.first, self._ids, self._weights, *self._options.values()]
+
+
+class CombineCall:
+    name = "combine"
+
+    def __init__(self, rows: Array, route: Route, options: CombineOptions) -> None:
+        self.first = rows
+        self._route = route
+        self._options = options
+        bias = options.get("bias")
+        self._biases = [each for each in (bias if isinstance(bias, tuple | list) else [bias]) if each is not None]
+
+    def convert(self, launch: Launch) -> None:
+        _check_names(self._options, CombineOptions.__optional_keys__)
+        _check_route(self._route)
+        launch.num_sms = optional_integer("num_sms", self._options.get("num_sms"))
+        self._rows = view_of("rows", self.first)
+        self._bias_views = [view_of("bias", bias) for bias in self._biases]
+        self._out = output_view("out", self._options.get("out"))
+        self._weighted = flag("weighted", self._options.get("weighted", True))
+
+    def run(self, exchange: _native.Exchange, launch: Launch) -> Array:
+        exchange.combine(self._rows, self._route._native, self._bias_views, self._weighted, self._out, launch)
+        return launch.outputs[Output.ROWS] if self._out is None else self._options["out"]
+
+    def inputs(self) -> list[Any]:
+        return [self.first, self._route, *self._biases, self._options.get("out")]

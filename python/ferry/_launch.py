@@ -1,0 +1,64 @@
+"""Where one call runs, and where its outputs come from."""
+
+import enum
+import sys
+from typing import Any
+
+import numpy as np
+
+from ferry._arrays import NUMPY_DTYPES, Array, torch_dtypes
+
+
+class Output(enum.IntEnum):
+    """In the order of the C++ enum."""
+
+    ROWS = 0
+    SCALES = 1
+    TOPK_IDS = 2
+    TOPK_WEIGHTS = 3
+    SUMMARY = 4
+    SENT = 5
+    RECEIVED = 6
+
+
+def current_stream(cuda_index: int) -> int:
+    torch = sys.modules.get("torch")
+    if cuda_index < 0 or torch is None:
+        return 0
+    # The public call builds a Stream object, which takes longer than launching a kernel.
+    return int(torch._C._cuda_getCurrentRawStream(cuda_index))
+
+
+class Launch:
+    """The native library reads the attributes, and calls `allocate` for each output.
+
+    Outputs come from the caller's own allocator, so they are ordinary arrays of the same kind as `like`.
+    """
+
+    __slots__ = ("allocation_stream", "like", "num_sms", "outputs", "stream")
+
+    def __init__(self, like: Array, stream: int) -> None:
+        self.like = like
+        self.stream = stream
+        self.allocation_stream: int | None = None
+        self.num_sms: int | None = None
+        self.outputs: list[Any] = [None] * len(Output)
+
+    def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int | str:
+        """The new output's address, or the reason why there is no memory for it."""
+        try:
+            if isinstance(self.like, np.ndarray):
+                array = self.outputs[output] = _numpy_empty(code, shape, strides)
+                return int(array.ctypes.data)
+            tensor = self.outputs[output] = sys.modules["torch"].empty_strided(
+                shape, strides, dtype=torch_dtypes()[code], device=self.like.device
+            )
+            return int(tensor.data_ptr())
+        except (MemoryError, RuntimeError) as error:
+            return f"no memory for an output of shape {list(shape)}; free some, or send fewer rows: {error}"
+
+
+def _numpy_empty(code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
+    if strides[-1] == 1:
+        return np.empty(shape, NUMPY_DTYPES[code])
+    return np.empty((shape[1], strides[1]), NUMPY_DTYPES[code]).T[: shape[0]]

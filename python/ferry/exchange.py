@@ -1,0 +1,228 @@
+"""Dispatch and combine."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from typing_extensions import Self, Unpack
+
+from ferry import _native
+from ferry._arguments import cuda_index, integer, integers, optional_integer, seconds
+from ferry._arrays import Array, reinterpret, resolve_dtype
+from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
+from ferry._launch import Launch, current_stream
+from ferry.errors import Error, InvalidType, InvalidValue
+from ferry.events import CommunicationStream, Event
+from ferry.group import Group
+from ferry.results import Dispatched, Route
+
+
+class Exchange:
+    """One rank's end of an expert-parallel exchange.
+
+    Construction, `dispatch` and `combine` are collective, and all ranks make them in the same order. All memory
+    that the exchange needs is taken here.
+
+    Args:
+        group: The ranks that take part, 1 to 72, all on one host.
+        num_experts: Experts on all ranks together, up to 4096.
+        hidden: The usual width of a row. A call may bring any other.
+        topk: The usual number of experts a token, up to 32. A call may bring any other.
+        max_tokens: Must be the same on all ranks. The "expert" and "rank" layouts take batches of any size.
+        device: "cpu", "cuda" (PyTorch's current card) or "cuda:N".
+        arena_bytes: Room for `empty`.
+        num_sms: The most SMs that a call uses; 16 by default. FERRY_MAX_SMS caps it.
+        timeout: Seconds to wait for a live peer; by default FERRY_TIMEOUT, or 1800.
+        expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
+        ring_bytes: Staging memory. The default suits the device's cache.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        num_experts: int,
+        hidden: int,
+        topk: int,
+        max_tokens: int = 128,
+        device: Any = "cpu",
+        *,
+        arena_bytes: int = 0,
+        num_sms: int | None = None,
+        timeout: float | None = None,
+        expert_ranks: Sequence[int] | None = None,
+        ring_bytes: int | None = None,
+    ) -> None:
+        if not isinstance(group, Group):
+            raise InvalidType(
+                f"Exchange: group is a {type(group).__name__}; pass a ferry.Group, "
+                "from Group.from_env(), Group.from_torch(process_group) or Group.from_mpi(comm)"
+            )
+        self.group = group
+        options = _native.ExchangeOptions()
+        try:
+            options.num_experts = self.num_experts = integer("num_experts", num_experts)
+            options.hidden = self.hidden = integer("hidden", hidden)
+            options.topk = self.topk = integer("topk", topk)
+            options.max_tokens = self.max_tokens = integer("max_tokens", max_tokens)
+            options.cuda_index = self._cuda_index = cuda_index(device)
+            options.arena_bytes = self.arena_bytes = integer("arena_bytes", arena_bytes)
+            options.num_sms = optional_integer("num_sms", num_sms)
+            options.timeout_seconds = seconds("timeout", timeout)
+            options.expert_ranks = [] if expert_ranks is None else integers("expert_ranks", expert_ranks)
+            options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
+        except Error as error:
+            options.refusal = str(error)
+            with contextlib.suppress(InvalidValue):
+                _native.Exchange(group, options)  # fails on every rank, so that no peer waits for this one
+            raise self._named(error, "Exchange") from None
+        with self._on_own_card():  # NCCL gathers on the current card
+            self._native = _native.Exchange(group, options)
+        self._communication: CommunicationStream | None = None
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._cuda_index < 0 else f"cuda:{self._cuda_index}"
+
+    @property
+    def local_experts(self) -> list[int]:
+        """The ids of this rank's experts, in the order of their groups and counts."""
+        return self._native.local_experts
+
+    @property
+    def num_sms(self) -> int:
+        """The SMs that a call uses unless it asks for another number; 0 on CPUs."""
+        return self._native.num_sms
+
+    @property
+    def window_bytes(self) -> int:
+        """The device memory that this rank holds, the arena aside."""
+        return self._native.window_bytes
+
+    def dispatch(
+        self,
+        x: Array,
+        topk_ids: Array | None = None,
+        topk_weights: Array | None = None,
+        **options: Unpack[DispatchOptions],
+    ) -> Dispatched:
+        """Carries each token to the ranks that own its experts, in the current stream's order.
+
+        Args:
+            x: [tokens, hidden] in bfloat16, float16, float32 or float8_e4m3fn, with any strides.
+            topk_ids: [tokens, topk] in int32 or int64; -1 is no expert. Left out when `route` is given.
+            topk_weights: [tokens, topk] in float32. Without them every weight is 1.
+            **options: See `DispatchOptions`.
+        """
+        return self._run(DispatchCall(x, topk_ids, topk_weights, options))
+
+    def combine(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> Array:
+        """Returns the experts' rows to their tokens and sums them into [tokens, hidden].
+
+        Args:
+            rows: Laid out as dispatch returned them, of any width, in bfloat16, float16 or float32.
+            route: From that dispatch.
+            **options: See `CombineOptions`.
+        """
+        return self._run(CombineCall(rows, route, options))
+
+    def dispatch_async(
+        self,
+        x: Array,
+        topk_ids: Array | None = None,
+        topk_weights: Array | None = None,
+        *,
+        after: Any = None,
+        **options: Unpack[DispatchOptions],
+    ) -> tuple[Dispatched, Event]:
+        """`dispatch` on the communication stream. Use the result only after `event.wait()`.
+
+        The work follows what is queued on the current stream, or, if `after` is an event, that event alone.
+        """
+        return self._run_async(DispatchCall(x, topk_ids, topk_weights, options), after)
+
+    def combine_async(
+        self, rows: Array, route: Route, *, after: Any = None, **options: Unpack[CombineOptions]
+    ) -> tuple[Array, Event]:
+        """`combine` on the communication stream; see `dispatch_async`."""
+        return self._run_async(CombineCall(rows, route, options), after)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
+        """An uninitialised array in the arena, which peers can reach. It may outlive the exchange.
+
+        In the rank layout, pass one as dispatch's `out` or as combine's `rows`, and nothing is staged. The result
+        is a PyTorch tensor on a GPU or for a PyTorch dtype, and otherwise a NumPy array.
+        """
+        try:
+            sizes = integers("shape", shape) if hasattr(shape, "__len__") else [integer("shape", shape)]
+            if any(size < 0 for size in sizes):
+                raise InvalidValue(f"shape is {sizes}; no size may be negative")
+            dtype = resolve_dtype(dtype, on_gpu=self._cuda_index >= 0)
+            count = integer("the size in bytes", math.prod(sizes) * dtype.itemsize)
+        except Error as error:
+            raise self._named(error, "empty") from None
+        return reinterpret(self._native.arena_bytes(count), dtype, sizes)
+
+    def check(self) -> None:
+        """Waits for this rank's calls and for the current stream, then raises any error that they met."""
+        self._native.check(current_stream(self._cuda_index))
+
+    def close(self) -> None:
+        """Lets this rank's queued calls finish, frees everything, and raises any error not yet raised.
+
+        Idempotent. Ranks may close in any order.
+        """
+        self._native.close()
+        self._communication = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with contextlib.nullcontext() if kind is None else contextlib.suppress(Error):
+            self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"ferry.Exchange({self.group!r}, num_experts={self.num_experts}, hidden={self.hidden}, "
+            f"topk={self.topk}, max_tokens={self.max_tokens}, device={self.device!r})"
+        )
+
+    def _run(self, call: Call[Result]) -> Result:
+        return call.run(self._native, self._prepare(call))
+
+    def _run_async(self, call: Call[Result], after: Any) -> tuple[Result, Event]:
+        if self._cuda_index < 0:
+            return self._run(call), Event()
+        launch = self._prepare(call, after)
+        if self._communication is None:
+            self._communication = CommunicationStream(self._cuda_index)
+        with self._communication.call(launch, after, call.inputs()) as event:
+            return call.run(self._native, launch), event
+
+    def _prepare(self, call: Call[Any], after: Any = None) -> Launch:
+        launch = Launch(call.first, current_stream(self._cuda_index))
+        try:
+            call.convert(launch)
+            if after is not None:
+                CommunicationStream.check_after(after)
+        except Error as error:
+            self._refuse(error, call.name, launch)
+        return launch
+
+    def _refuse(self, error: Error, call: str, launch: Launch) -> NoReturn:
+        self._native.refuse(str(error), launch.stream)
+        raise self._named(error, call) from None
+
+    def _named(self, error: Error, call: str) -> Error:
+        return type(error)(f"rank {self.group.rank}, {call}: {error}", [self.group.rank])
+
+    def _on_own_card(self) -> contextlib.AbstractContextManager[Any]:
+        torch = sys.modules.get("torch")
+        if torch is None or not 0 <= self._cuda_index < torch.cuda.device_count():
+            return contextlib.nullcontext()
+        card: contextlib.AbstractContextManager[Any] = torch.cuda.device(self._cuda_index)
+        return card

@@ -1,0 +1,73 @@
+"""The ranks that take part in an exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferry import _native
+from ferry._arguments import integer
+from ferry.errors import Error, InvalidType, InvalidValue
+
+
+class Group:
+    """A rank, a size, and a way to swap a few bytes while an `Exchange` is being built.
+
+    `all_gather` takes this rank's bytes and returns every rank's, in rank order. No rows pass through it, and an
+    exchange does not need its group once it exists.
+    """
+
+    def __init__(self, rank: int, size: int, all_gather: Callable[[bytes], Sequence[bytes]]) -> None:
+        self.rank = integer("rank", rank, bits=32)
+        self.size = integer("size", size, bits=32)
+        self._all_gather = all_gather
+        if not 0 <= self.rank < self.size:
+            raise InvalidValue(f"rank is {rank} in a group of size {size}; it must be from 0 to size - 1")
+
+    @classmethod
+    def from_env(cls) -> Group:
+        """The group that `ferry run`, torchrun, mpirun or srun started; with no launcher, one rank. Collective."""
+        joined = _native.Group.from_env()
+        return cls(joined.rank, joined.size, joined.all_gather)
+
+    @classmethod
+    def from_torch(cls, process_group: Any = None) -> Group:
+        """A `torch.distributed` group of any backend; by default the whole world."""
+        import torch.distributed as dist
+
+        if not dist.is_available() or not dist.is_initialized():
+            raise InvalidValue("Group.from_torch: call torch.distributed.init_process_group first")
+        if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise InvalidValue(
+                f"Group.from_torch: rank {dist.get_rank()} is not in process_group; call this on its members only"
+            )
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise InvalidType(f"Group.from_torch: process_group is a {type(process_group).__name__}; pass a ProcessGroup")
+        size = dist.get_world_size(process_group)
+
+        def all_gather(blob: bytes) -> list[bytes]:
+            blobs = [b""] * size
+            dist.all_gather_object(blobs, blob, group=process_group)
+            return blobs
+
+        return cls(dist.get_rank(process_group), size, all_gather)
+
+    @classmethod
+    def from_mpi(cls, comm: Any = None) -> Group:
+        """An mpi4py communicator; by default `COMM_WORLD`."""
+        from mpi4py import MPI
+
+        comm = MPI.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+            raise InvalidType(f"Group.from_mpi: comm is {comm!r}; pass an intracommunicator that this rank is in")
+        return cls(comm.Get_rank(), comm.Get_size(), comm.allgather)
+
+    def all_gather(self, blob: bytes) -> list[bytes]:
+        """Every rank's `blob`, in rank order. Collective, and meant for a few kilobytes."""
+        try:
+            return list(self._all_gather(blob))
+        except RuntimeError as error:
+            raise Error(f"rank {self.rank}: the group's all-gather failed, so a peer may have died: {error}") from error
+
+    def __repr__(self) -> str:
+        return f"ferry.Group(rank={self.rank}, size={self.size})"

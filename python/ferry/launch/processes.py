@@ -1,0 +1,97 @@
+"""One process a rank, none of which outlives the launcher."""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from ferry.launch.mps import share_gpus
+
+# Time for the others to report a failure in their own words, and then to obey SIGTERM.
+_GRACE_SECONDS = 5.0
+_PR_SET_PDEATHSIG = 1
+
+Process = subprocess.Popen[bytes]
+
+
+def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, env: Mapping[str, str] | None = None) -> int:
+    """Runs `command` once for each rank. Returns 0, or the exit code of the first rank to fail."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_exit_on_sigterm())
+        shared = job_variables(ranks) | dict(env or {}) | (stack.enter_context(share_gpus(ranks)) if mps else {})
+        processes: list[Process] = []
+        stack.callback(_end, processes)
+        prctl = ctypes.CDLL(None).prctl
+        for rank in range(ranks):
+            own = dict.fromkeys(("FERRY_RANK", "RANK", "LOCAL_RANK"), str(rank))
+            processes.append(
+                subprocess.Popen(
+                    command,
+                    env=os.environ | shared | own,
+                    stdin=None if rank == 0 else subprocess.DEVNULL,
+                    preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                )
+            )
+        return _watch(processes)
+
+
+def job_variables(ranks: int) -> dict[str, str]:
+    """Ferry's own variables, and those with which `torch.distributed` starts too."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    defaults = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)), "GLOO_SOCKET_IFNAME": "lo"}
+    return {
+        **{name: os.environ.get(name, value) for name, value in defaults.items()},
+        **dict.fromkeys(("FERRY_WORLD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
+        "FERRY_JOB": secrets.token_hex(16),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+    }
+
+
+def _watch(processes: list[Process]) -> int:
+    while True:
+        codes = [process.poll() for process in processes]
+        # A rank that was killed is more likely the cause than one that then raised.
+        failures = sorted((code > 0, rank, code) for rank, code in enumerate(codes) if code)
+        if failures:
+            _, rank, code = failures[0]
+            _wait_for_all(processes)
+            ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            print(f"ferry: rank {rank} {ending}", file=sys.stderr)
+            return code if code > 0 else 128 - code
+        if None not in codes:
+            return 0
+        time.sleep(0.02)
+
+
+def _wait_for_all(processes: list[Process]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(max(0.0, deadline - time.monotonic()))
+
+
+def _end(processes: list[Process]) -> None:
+    for process in processes:
+        process.terminate()
+    _wait_for_all(processes)
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

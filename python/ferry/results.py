@@ -1,0 +1,90 @@
+"""What a dispatch returns."""
+
+from dataclasses import dataclass
+
+from ferry import _native
+from ferry._arguments import LAYOUTS
+from ferry._arrays import Array
+
+# Positions in a route's summary; see include/ferry/route.h.
+_ROWS, _NEEDED, _OVERFLOW, _COUNTS = 0, 1, 2, 4
+
+
+class Route:
+    """Where every row of one dispatch went.
+
+    A plain value: many can be alive at once, each serves any number of combines and further dispatches, and none
+    depends on the tensors that it was made from.
+    """
+
+    __slots__ = ("_host_counts", "_native", "_summary", "_tables")
+
+    def __init__(
+        self, native: _native.Route, tables: tuple[Array, Array], summary: Array, host_counts: list[int] | None
+    ) -> None:
+        self._native = native
+        self._tables = tables  # the native route points into these
+        self._summary = summary
+        self._host_counts = host_counts
+
+    @property
+    def layout(self) -> str:
+        return LAYOUTS[self._native.layout]
+
+    @property
+    def num_tokens(self) -> int:
+        """Rows that dispatch takes and combine returns."""
+        return self._native.tokens
+
+    @property
+    def num_rows(self) -> int:
+        """Rows that dispatch returns and combine takes."""
+        return self._native.rows
+
+    def __repr__(self) -> str:
+        return f"ferry.Route(layout={self.layout!r}, num_tokens={self.num_tokens}, num_rows={self.num_rows})"
+
+
+@dataclass(slots=True, eq=False)
+class Dispatched:
+    """The rows that reached this rank. Arrays are on the exchange's device."""
+
+    rows: Array
+    """[n, hidden]."""
+    scales: Array | None
+    """[n, scales a row], for FP8 rows that have them."""
+    topk_ids: Array | None
+    """Rank layout: [n, topk] local expert numbers, -1 for experts elsewhere. None when a route was reused."""
+    topk_weights: Array | None
+    """Rank layout: [n, topk], 0 for experts elsewhere. Expert layout: [n]. None when no weights were given."""
+    route: Route
+
+    @property
+    def counts(self) -> Array:
+        """int32 [local experts]: how many top-k slots chose each, without padding."""
+        return self.route._summary[_COUNTS : _COUNTS + self.route._native.local_experts]
+
+    @property
+    def offsets(self) -> Array:
+        """int32 [local experts + 1]: where each expert's group starts in the expert layout, padding included."""
+        return self.route._summary[_COUNTS + self.route._native.local_experts :]
+
+    @property
+    def host_counts(self) -> list[int] | None:
+        """`counts` as a list, at no further cost. None with `capacity`, where the host never learns them."""
+        return self.route._host_counts
+
+    @property
+    def used(self) -> Array:
+        """int32 scalar: the rows in use. Less than `len(rows)` only with `capacity`."""
+        return self.route._summary[_ROWS, ...]
+
+    @property
+    def needed(self) -> Array:
+        """int32 scalar: the rows that this rank needed, whether or not they fitted."""
+        return self.route._summary[_NEEDED, ...]
+
+    @property
+    def overflow(self) -> Array:
+        """int32 scalar: 1 if any rank had too little room."""
+        return self.route._summary[_OVERFLOW, ...]

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "ferry/exchange.h"
+#include "protocol/steps.h"
+#include "window/mapping.h"
+
+namespace ferry {
+
+// Runs steps on one kind of device. A backend reports a failed step on the board, not by throwing.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  // Set-up, in this order.
+  [[nodiscard]] virtual i64 default_ring_bytes() const = 0;
+  [[nodiscard]] virtual std::string card() const = 0;  // the same text for ranks that share a GPU
+  virtual Mapping create_window(i64 bytes) = 0;
+  virtual std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) = 0;
+
+  // Clears the window's signals, installs `tables`, and points `self.board` where steps can reach it.
+  // `while_waiting` is called during long waits on the host, and may throw.
+  virtual void start(Self& self, const Tables& tables, int ranks_on_card, InterruptCheck while_waiting) = 0;
+
+  // Runs `steps`, ordered after this exchange's earlier calls.
+  virtual void call(const Launch& launch, const std::function<void()>& steps) = 0;
+
+  // Only inside `call`.
+  virtual void run(const RefusalStep& step, const Launch& launch) = 0;
+  virtual void run(const CountStep& step, const Launch& launch) = 0;
+  virtual void run(const IndexStep& step, const Launch& launch) = 0;
+  virtual void run(const DispatchStep& step, const Launch& launch) = 0;
+  virtual void run(const CombineStep& step, const Launch& launch) = 0;
+  virtual void allocate(Tensor& tensor, const Launch& launch) = 0;
+  virtual void follow_allocations(const Launch& /*launch*/) {}
+  [[nodiscard]] virtual bool capturing() const { return false; }
+
+  // Waits until `ready`, which a queued step will bring about.
+  virtual void wait_for(const std::function<bool()>& /*ready*/, const Launch& /*launch*/) {}
+
+  // Waits for every step queued so far, and for the work on `stream` if one is given.
+  virtual void drain(std::optional<void*> /*stream*/) {}
+
+  // Lets steps take place again after a failure has been raised. Nothing may be queued.
+  virtual void resume() = 0;
+
+  [[nodiscard]] virtual int num_sms() const { return 0; }
+};
+
+std::unique_ptr<Backend> make_cpu_backend();
+
+// Throws `ResourceError` if this build, the driver or the card cannot run it.
+std::unique_ptr<Backend> make_cuda_backend(int device, std::optional<i64> num_sms);
+
+}  // namespace ferry

@@ -1,0 +1,96 @@
+#include "backends/backend.h"
+
+#include <sched.h>
+
+#include <cfenv>
+#include <cstdlib>
+
+#include "backends/cpu/steps.h"
+#include "core/text.h"
+#include "ferry/error.h"
+
+namespace ferry {
+namespace cpu {
+namespace {
+
+// Callers may have turned on flush-to-zero, which would change the bits of sums.
+class IeeeArithmetic {
+ public:
+  IeeeArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  IeeeArithmetic(const IeeeArithmetic&) = delete;
+  IeeeArithmetic& operator=(const IeeeArithmetic&) = delete;
+  ~IeeeArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+// A launcher that pins each rank to a core leaves it one; then the machine's count is the one that matters.
+int cores_for_the_job() {
+  cpu_set_t allowed;
+  const int own = ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  return own > 1 ? own : static_cast<int>(::sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] i64 default_ring_bytes() const override { return 2 << 20; }
+  [[nodiscard]] std::string card() const override { return {}; }
+  Mapping create_window(i64 bytes) override { return create_host_memory(bytes); }
+
+  std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) override {
+    return map_host_memory(handle, bytes);
+  }
+
+  void start(Self& self, const Tables& tables, int /*ranks_on_card*/, InterruptCheck while_waiting) override {
+    self.window().head().tables = tables;
+    self_ = self;
+    waiting_ = {self.ranks <= cores_for_the_job(), std::move(while_waiting)};
+  }
+
+  void call(const Launch& /*launch*/, const std::function<void()>& steps) override { steps(); }
+
+  void run(const RefusalStep& step, const Launch& /*launch*/) override {
+    Meeting meeting(step.self, waiting_);
+    if (meeting.await_turn()) meeting.publish(step.header);
+    meeting.finish();
+  }
+
+  void run(const CountStep& step, const Launch& /*launch*/) override { count(step, waiting_); }
+  void run(const IndexStep& step, const Launch& /*launch*/) override { index(step, waiting_); }
+
+  void run(const DispatchStep& step, const Launch& /*launch*/) override {
+    const IeeeArithmetic arithmetic;
+    dispatch(step, waiting_, math_);
+  }
+
+  void run(const CombineStep& step, const Launch& /*launch*/) override {
+    const IeeeArithmetic arithmetic;
+    combine(step, waiting_, math_);
+  }
+
+  void allocate(Tensor& tensor, const Launch& /*launch*/) override {
+    constexpr i64 kAlignment = 64;
+    const i64 bytes = round_up(tensor.span_bytes() + 1, kAlignment);
+    tensor.data = std::aligned_alloc(kAlignment, bytes);
+    if (tensor.data == nullptr) throw ResourceError("no memory for an output of " + bytes_text(bytes));
+    tensor.owner = std::shared_ptr<void>(tensor.data, [](void* data) { std::free(data); });
+  }
+
+  void resume() override { self_.progress().halted = 0; }
+
+ private:
+  const RowMath& math_ = RowMath::choose();
+  Self self_;
+  Waiting waiting_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<cpu::CpuBackend>(); }
+
+}  // namespace ferry

@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "backends/cpu/steps.h"
+#include "protocol/spoiling.h"
+
+namespace ferry::cpu {
+namespace {
+
+using Shares = std::array<TileShare, kMaxRanks>;
+
+void count_tile(const CountStep& step, i32 tile, i32* tally, Header& header) {
+  const RouteTables& route = step.route;
+  std::array<u32, kMaxRanks> bound{};
+  for (i32 lane = 0; lane < route.tokens_in(tile); ++lane) {
+    const i32 token = tile * kTileTokens + lane;
+    for (i32 slot = 0; slot < route.topk; ++slot) {
+      const i64 at = route.slot_at(token, slot);
+      bool bad = false;
+      const Seat seat = route.seats[at] = seat_to_count(step, token, slot, bad);
+      if (bad && header.fault == Fault::kNone) report_bad_id(step, at, header);
+      if (!seat.taken()) continue;
+      if (route.by_expert()) route.places[at] = tally[seat.number];
+      ++tally[seat.number];
+      bound[seat.rank] |= 1U << lane;
+    }
+  }
+  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
+    i32& tokens = tally[step.placement.experts + rank];
+    route.shares[i64{tile} * step.self.ranks + rank] = {bound[rank], tokens};
+    tokens += count_bits(bound[rank]);
+  }
+}
+
+void count_segments(const CountStep& step, i32* tally, Header& header) {
+  const RouteTables& route = step.route;
+  const i64 columns = tally_columns(step.placement);
+  for (i32 segment = 0; segment < route.segments; ++segment) {
+    std::fill_n(tally, columns, 0);
+    const i32 end = lesser(route.tiles, (segment + 1) * route.segment_tiles);
+    for (i32 tile = segment * route.segment_tiles; tile < end; ++tile) count_tile(step, tile, tally, header);
+    std::copy_n(tally, columns, route.segment_tallies + segment * columns);
+  }
+}
+
+bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
+  const Self& self = step.self;
+  const i32 slot = step.ring.slot(tile);
+  for (i32 peer = 0; peer < self.ranks && !step.ring.first_lap(tile); ++peer) {
+    if (!meeting.reached(self.window().reply(peer, slot), tile - step.ring.slots)) return false;
+  }
+  Shares shares;
+  for (i32 peer = 0; peer < self.ranks; ++peer) shares[peer] = describe_share(step, tile, peer);
+  for (i32 lane = 0; lane < step.route.tokens_in(tile); ++lane) describe_token(step, tile, lane, shares.data());
+  for (i32 peer = 0; peer < self.ranks; ++peer) {
+    meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
+  }
+  return true;
+}
+
+bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
+  const Self& self = step.self;
+  const i32 slot = step.ring.slot(tile);
+  Shares shares;
+  for (i32 source = 0; source < self.ranks; ++source) {
+    const i32 tiles = meeting.header_of(source).panel_items;
+    if (tile < tiles && !meeting.reached(self.window().invite(source, slot), tile)) return false;
+    shares[source] = read_share(step, tile, source, tiles);
+  }
+  for (i32 lane = 0; lane < kTileTokens; ++lane) read_token(step, tile, lane, shares.data());
+  for (i32 source = 0; source < self.ranks; ++source) {
+    if (tile >= meeting.header_of(source).panel_items) continue;
+    meeting.signal(source, self.window_of(source).reply(self.rank, slot), tile);
+  }
+  return true;
+}
+
+}  // namespace
+
+void count(const CountStep& step, const Waiting& waiting) {
+  Meeting meeting(step.self, waiting);
+  if (meeting.await_turn()) {
+    const auto scratch = std::make_unique_for_overwrite<SettleScratch>();
+    Header header = step.header;
+    count_segments(step, scratch->totals, header);
+    scan_segments({}, step, scratch->totals);
+    send_tally({}, step, meeting.number(), scratch->totals);
+    meeting.publish(header);
+    if (meeting.collect()) meeting.set_outcome(settle_counts({}, step, meeting.number(), *scratch));
+  }
+  meeting.finish();
+}
+
+void index(const IndexStep& step, const Waiting& waiting) {
+  Meeting meeting(step.self, waiting);
+  if (meeting.open(step.header)) {
+    i32 most_tiles = 0;
+    for (i32 peer = 0; peer < step.self.ranks; ++peer) {
+      most_tiles = greater(most_tiles, meeting.header_of(peer).panel_items);
+    }
+    write_totals({}, step, meeting.number());
+    meeting.drive_both(
+        step.route.tiles, [&](i32 tile) { return describe_tile(step, meeting, tile); }, most_tiles,
+        [&](i32 tile) { return read_tile(step, meeting, tile); });
+  }
+  if (!meeting.fine()) spoil({}, step);
+  meeting.finish(1);
+}
+
+}  // namespace ferry::cpu

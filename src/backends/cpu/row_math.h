@@ -1,0 +1,25 @@
+#pragma once
+
+#include <span>
+
+#include "protocol/peer_view.h"
+
+namespace ferry::cpu {
+
+// The arithmetic on rows, compiled once for each instruction set. All sets give the same bits.
+struct RowMath {
+  const char* instruction_set;
+
+  // Starts at +0, does one FP32 fused multiply-add for each addend in order, and rounds once.
+  void (*sum)(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out);
+
+  void (*cast)(DType dtype, const Addend& row, i32 columns, Cast cast, std::byte* values, std::byte* scales);
+
+  // The best that this processor runs, or the one that FERRY_CPU_ISA names.
+  static const RowMath& choose();
+};
+
+// Copies a row whose columns may lie apart.
+void gather_columns(std::byte* out, const Addend& row, i32 columns, i32 element_bytes);
+
+}  // namespace ferry::cpu

@@ -1,0 +1,236 @@
+#include "backends/backend.h"
+
+#include <thread>
+
+#include "backends/cuda/kernels.h"
+#include "core/atomic.h"
+#include "core/patience.h"
+#include "ferry/error.h"
+#include "ferry/system.h"
+#include "window/cuda_driver.h"
+
+namespace ferry {
+namespace gpu {
+namespace {
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+using Stream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+Event make_event() {
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+  return {event, cudaEventDestroy};
+}
+
+cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
+
+GpuInfo usable_gpu(int device) {
+  const CudaInfo info = cuda_info();
+  if (!info.problem.empty()) throw ResourceError(info.problem);
+  if (device >= std::ssize(info.gpus)) {
+    throw InvalidValue(text("device is cuda:", device, ", but this process sees ", info.gpus.size(),
+                            " GPUs; pass a lower index, or change CUDA_VISIBLE_DEVICES"));
+  }
+  const GpuInfo& gpu = info.gpus[device];
+  if (!gpu.problem.empty()) throw ResourceError(text("cannot use ", gpu.name, ": ", gpu.problem));
+  return gpu;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device, std::optional<i64> num_sms)
+      : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)) {
+    const CudaContext::Scope scope(*context_);
+    most_sms_ = static_cast<i32>(lesser<double>(gpu_.sms, env_number("FERRY_MAX_SMS", 1).value_or(gpu_.sms)));
+    wanted_sms_ = num_sms.value_or(kDefaultSms);
+    budget_.tuning.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
+    check_cuda(cudaDeviceGetAttribute(&budget_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+               "read the GPU's shared memory size");
+    load_all_kernels();
+    cudaStream_t stream = nullptr;
+    check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    own_stream_.reset(stream);
+    for (Event* event : {&last_call_, &last_captured_call_, &marker_}) *event = make_event();
+  }
+
+  CudaBackend(const CudaBackend&) = delete;
+  CudaBackend& operator=(const CudaBackend&) = delete;
+
+  ~CudaBackend() override {
+    const CudaContext::Scope scope(*context_);
+    if (host_board_ != nullptr) (void)cudaHostUnregister(host_board_);
+    own_stream_.reset();
+    for (Event* event : {&last_call_, &last_captured_call_, &marker_}) event->reset();
+  }
+
+  [[nodiscard]] i64 default_ring_bytes() const override { return kDefaultRingBytes; }
+  [[nodiscard]] std::string card() const override { return gpu_.uuid; }
+  Mapping create_window(i64 bytes) override { return create_device_memory(context_, bytes); }
+
+  std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) override {
+    return map_device_memory(context_, handle, bytes);
+  }
+
+  void start(Self& self, const Tables& tables, int ranks_on_card, InterruptCheck while_waiting) override {
+    const CudaContext::Scope scope(*context_);
+    // Ranks that share a card wait for one another, so each must leave SMs for the rest.
+    most_sms_ = lesser(most_sms_, greater(1, gpu_.sms / ranks_on_card));
+    while_waiting_ = std::move(while_waiting);
+    progress_ = &self.progress();
+
+    check_cuda(cudaHostRegister(self.board, sizeof(Board), cudaHostRegisterMapped), "pin the status page");
+    host_board_ = self.board;
+    void* mapped = nullptr;
+    check_cuda(cudaHostGetDevicePointer(&mapped, host_board_, 0), "map the status page");
+    self.board = static_cast<Board*>(mapped);
+
+    check_cuda(cudaMemsetAsync(self.base, 0, self.layout.ring, own_stream_.get()), "clear the window");
+    check_cuda(cudaMemcpyAsync(&self.window().head().tables, &tables, sizeof(tables), cudaMemcpyHostToDevice,
+                               own_stream_.get()),
+               "write the window's tables");
+    check_cuda(cudaStreamSynchronize(own_stream_.get()), "prepare the window");
+  }
+
+  void call(const Launch& launch, const std::function<void()>& steps) override {
+    const CudaContext::Scope scope(*context_);
+    cudaStream_t stream = as_stream(launch.stream);
+    const u64 capture = capture_of(stream);
+    capturing_ = capture != 0;
+    // An event recorded outside a capture, or in another one, cannot be waited for inside it.
+    cudaEvent_t last = capturing_ ? last_captured_call_.get() : last_call_.get();
+    if (!capturing_ || std::exchange(last_capture_, capture) == capture) {
+      check_cuda(cudaStreamWaitEvent(stream, last), "order a call after the one before");
+    }
+    try {
+      steps();
+    } catch (...) {
+      (void)cudaEventRecord(last, stream);
+      throw;
+    }
+    check_cuda(cudaEventRecord(last, stream), "record the end of a call");
+  }
+
+  void run(const RefusalStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const CountStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const IndexStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const CombineStep& step, const Launch& launch) override { enqueue(step, launch); }
+
+  void allocate(Tensor& tensor, const Launch& launch) override {
+    cudaStream_t stream = as_stream(launch.stream);
+    check_cuda(cudaMallocAsync(&tensor.data, greater<i64>(tensor.span_bytes(), 1), stream), "allocate an output");
+    tensor.owner = std::shared_ptr<void>(tensor.data, [context = context_, stream](void* data) {
+      const CudaContext::Scope scope(*context);
+      (void)cudaFreeAsync(data, stream);
+    });
+  }
+
+  void follow_allocations(const Launch& launch) override {
+    if (!launch.allocation_stream || *launch.allocation_stream == launch.stream) return;
+    check_cuda(cudaEventRecord(marker_.get(), as_stream(*launch.allocation_stream)), "mark an allocation");
+    check_cuda(cudaStreamWaitEvent(as_stream(launch.stream), marker_.get()), "wait for an allocation");
+  }
+
+  [[nodiscard]] bool capturing() const override { return capturing_; }
+
+  void wait_for(const std::function<bool()>& ready, const Launch& launch) override {
+    poll(ready, [&] { (void)is_complete(cudaStreamQuery(as_stream(launch.stream))); });
+  }
+
+  void drain(std::optional<void*> stream) override {
+    const CudaContext::Scope scope(*context_);
+    if (stream) {
+      if (capture_of(as_stream(*stream)) != 0) {
+        throw InvalidValue("cannot wait for the device during CUDA graph capture; do it after the capture");
+      }
+      check_cuda(cudaEventRecord(marker_.get(), as_stream(*stream)), "mark a stream");
+      poll([&] { return is_complete(cudaEventQuery(marker_.get())); }, [] {});
+    }
+    poll([&] { return is_complete(cudaEventQuery(last_call_.get())); }, [] {});
+    // Replays of captured calls may be on any stream.
+    if (!stream && last_capture_ != 0) check_cuda(cudaDeviceSynchronize(), "wait for graph replays");
+  }
+
+  void resume() override {
+    const CudaContext::Scope scope(*context_);
+    check_cuda(cudaMemsetAsync(&progress_->halted, 0, sizeof(u32), own_stream_.get()), "resume after an error");
+    check_cuda(cudaStreamSynchronize(own_stream_.get()), "resume after an error");
+  }
+
+  [[nodiscard]] int num_sms() const override { return static_cast<int>(lesser<i64>(wanted_sms_, most_sms_)); }
+
+ private:
+  void load_all_kernels() const {
+    for (auto* load :
+         {load_refusal_kernels, load_count_kernels, load_index_kernels, load_dispatch_kernels, load_combine_kernels}) {
+      const cudaError_t result = load(budget_.shared_bytes);
+      if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+        (void)cudaGetLastError();
+        throw ResourceError(text(gpu_.name, " is sm_", gpu_.major, gpu_.minor, ", and this build has code for ",
+                                 FERRY_CUDA_ARCHITECTURES, "; install Ferry again with CUDAARCHS=", gpu_.major,
+                                 gpu_.minor));
+      }
+      check_cuda(result, "load Ferry's kernels");
+    }
+  }
+
+  // 0 if the stream is not being captured.
+  static u64 capture_of(cudaStream_t stream) {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    check_cuda(cudaStreamGetCaptureInfo(stream, &status, &id), "look at the stream");
+    return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
+  }
+
+  static bool is_complete(cudaError_t result) {
+    if (result != cudaErrorNotReady) check_cuda(result, "wait for the GPU");
+    return result == cudaSuccess;
+  }
+
+  // Spins at first, because the GPU stands idle from the moment that a count is ready until the host sees it.
+  void poll(const std::function<bool()>& ready, const std::function<void()>& now_and_then) const {
+    constexpr double kSpinSeconds = 0.02;
+    const auto start = Clock::now();
+    for (auto last_check = start; !ready();) {
+      if (seconds_since(start) < kSpinSeconds) {
+        std::this_thread::yield();
+        continue;
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+      if (Clock::now() - last_check < kWaitSlice) continue;
+      while_waiting_();
+      now_and_then();
+      last_check = Clock::now();
+    }
+  }
+
+  template <class Step>
+  void enqueue(const Step& step, const Launch& where) {
+    budget_.sms = static_cast<i32>(lesser<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
+    check_cuda(launch(step, budget_, as_stream(where.stream)), "launch a kernel");
+  }
+
+  GpuInfo gpu_;
+  std::shared_ptr<CudaContext> context_;
+  i64 wanted_sms_ = 0;
+  i32 most_sms_ = 0;
+  Budget budget_;
+  InterruptCheck while_waiting_;
+  Progress* progress_ = nullptr;
+  Board* host_board_ = nullptr;
+  Stream own_stream_{nullptr, cudaStreamDestroy};
+  Event last_call_{nullptr, cudaEventDestroy};
+  Event last_captured_call_{nullptr, cudaEventDestroy};
+  Event marker_{nullptr, cudaEventDestroy};
+  u64 last_capture_ = 0;
+  bool capturing_ = false;
+};
+
+}  // namespace
+}  // namespace gpu
+
+std::unique_ptr<Backend> make_cuda_backend(int device, std::optional<i64> num_sms) {
+  return std::make_unique<gpu::CudaBackend>(device, num_sms);
+}
+
+}  // namespace ferry

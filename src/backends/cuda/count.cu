@@ -1,0 +1,131 @@
+#include "backends/cuda/device/meeting.cuh"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/load_kernel.cuh"
+#include "protocol/counting.h"
+
+namespace ferry::gpu {
+namespace {
+
+// One warp's running tally of its segment, in shared memory.
+class SegmentCounter {
+ public:
+  __host__ __device__ static i32 words(const Placement& placement) { return tally_columns(placement) + placement.ranks; }
+
+  __device__ SegmentCounter(const CountStep& step, i32* memory)
+      : step_(step),
+        route_(step.route),
+        tally_(memory),
+        bound_(reinterpret_cast<u32*>(memory + tally_columns(step.placement))) {}
+
+  __device__ void count(i32 segment) const {
+    const i32 columns = tally_columns(step_.placement);
+    for (i32 at = this_lane(); at < words(step_.placement); at += kWarpLanes) tally_[at] = 0;
+    __syncwarp();
+    const i32 end = lesser(route_.tiles, (segment + 1) * route_.segment_tiles);
+    for (i32 tile = segment * route_.segment_tiles; tile < end; ++tile) count_tile(tile);
+    for (i32 column = this_lane(); column < columns; column += kWarpLanes) {
+      route_.segment_tallies[i64{segment} * columns + column] = tally_[column];
+    }
+    __syncwarp();
+  }
+
+ private:
+  __device__ void count_tile(i32 tile) const {
+    constexpr i32 kBatch = 8;  // loads in flight
+    const i32 slots = route_.tokens_in(tile) * route_.topk;
+    for (i32 first = 0; first < slots; first += kBatch * kWarpLanes) {
+      Seat seats[kBatch];
+      i32 first_bad = slots;
+#pragma unroll
+      for (i32 i = 0; i < kBatch; ++i) {
+        const i32 at = first + i * kWarpLanes + this_lane();
+        bool bad = false;
+        if (at < slots) seats[i] = seat_to_count(step_, tile * kTileTokens + at / route_.topk, at % route_.topk, bad);
+        if (bad) first_bad = lesser(first_bad, at);
+      }
+      if (first_bad < slots) {
+        atomicMax(reinterpret_cast<unsigned long long*>(&step_.self.progress().bad_id),
+                  ~static_cast<u64>(route_.slot_at(tile * kTileTokens, first_bad)));
+      }
+#pragma unroll
+      for (i32 i = 0; i < kBatch; ++i) count_slots(tile, first + i * kWarpLanes + this_lane(), slots, seats[i]);
+    }
+    __syncwarp();
+    for (i32 rank = this_lane(); rank < step_.self.ranks; rank += kWarpLanes) {
+      i32& tokens = tally_[step_.placement.experts + rank];
+      route_.shares[i64{tile} * step_.self.ranks + rank] = {bound_[rank], tokens};
+      tokens += __popc(bound_[rank]);
+      bound_[rank] = 0;
+    }
+    __syncwarp();
+  }
+
+  // Each lane has one slot, in (token, slot) order. Lanes with the same seat take places in lane order.
+  __device__ void count_slots(i32 tile, i32 at, i32 slots, Seat seat) const {
+    const i64 position = route_.slot_at(tile * kTileTokens, at);
+    if (at < slots) route_.seats[position] = seat;
+    if (seat.taken()) atomicOr(&bound_[seat.rank], 1U << (at / route_.topk));
+    if (route_.by_expert()) {
+      __syncwarp();
+      const u32 alike = __match_any_sync(kAllLanes, static_cast<i32>(seat.number));
+      if (seat.taken()) route_.places[position] = tally_[seat.number] + count_bits_below(alike, this_lane());
+      __syncwarp();
+    }
+    if (seat.taken()) atomicAdd(&tally_[seat.number], 1);
+  }
+
+  const CountStep& step_;
+  const RouteTables& route_;
+  i32* tally_;
+  u32* bound_;  // for each rank, the tile's tokens that go there
+};
+
+__device__ void swap_and_settle(const CountStep& step, const Meeting& meeting, SettleScratch& scratch) {
+  const Team block = this_block();
+  const u64 bad_id = step.self.progress().bad_id;
+  if (block.index == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), meeting.own_header());
+  scan_segments(block, step, scratch.totals);
+  if (!meeting.await_turn()) return;
+  send_tally(block, step, meeting.number(), scratch.totals);
+  __syncthreads();
+  meeting.publish();
+  if (!meeting.collect([](i32, const Header&) {})) return;
+  meeting.fail(settle_counts(block, step, meeting.number(), scratch));
+  if (meeting.all_fine() && block.index == 0 && step.serial != 0) {
+    system_word(step.self.board->count_serial).store(step.serial, cuda::memory_order_release);
+  }
+}
+
+// Warps count segments with no waits. The last block to finish swaps the totals with the peers.
+__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
+    count_kernel(const __grid_constant__ CountStep step, const i32 counting_warps) {
+  auto& state = in_shared_memory<MeetingState>();
+  extern __shared__ i32 scratch[];
+  const Meeting meeting(step.self, state);
+  const i32 warp = this_warp();
+  if (meeting.begin([&] { return step.header; }) && warp < counting_warps) {
+    const SegmentCounter counter(step, scratch + warp * SegmentCounter::words(step.placement));
+    const i32 blocks = static_cast<i32>(gridDim.x);
+    for (i32 segment = warp * blocks + blockIdx.x; segment < step.route.segments; segment += counting_warps * blocks) {
+      counter.count(segment);
+    }
+  }
+  if (!meeting.leave()) return;
+  if (meeting.all_fine()) swap_and_settle(step, meeting, *reinterpret_cast<SettleScratch*>(scratch));
+  meeting.finish(0);
+}
+
+}  // namespace
+
+cudaError_t load_count_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, count_kernel); }
+
+cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream) {
+  const i32 warp_bytes = 4 * SegmentCounter::words(step.placement);
+  const i32 warps = lesser(kPlannerWarps, dynamic_shared_bytes<MeetingState>(budget.shared_bytes) / warp_bytes);
+  const i32 blocks = lesser(budget.sms, greater(1, ceil_div(step.route.segments, 4)));
+  const i32 shared_bytes = greater<i32>(warps * warp_bytes, sizeof(SettleScratch));
+  count_kernel<<<blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream>>>(step, warps);
+  return cudaGetLastError();
+}
+
+}  // namespace ferry::gpu

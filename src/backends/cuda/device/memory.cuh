@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cuda/ptx>
+
+#include "backends/cuda/device/warp.cuh"
+
+// Loads, stores and bulk copies that carry an L2 policy, which `cuda::ptx` does not offer for all of them.
+namespace ferry::gpu {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define FERRY_HAS_BULK_COPY 1
+#else
+#define FERRY_HAS_BULK_COPY 0
+#endif
+
+struct CachePolicy {
+  u64 bits;
+
+  __device__ static CachePolicy of(Keep keep) {
+    u64 bits = 0;
+    if (keep == Keep::kBriefly) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(bits));
+    } else if (keep == Keep::kLong) {
+      asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(bits));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(bits));
+    }
+    return {bits};
+  }
+};
+
+__device__ __forceinline__ u32 low_bits(const void* pointer) { return static_cast<u32>(reinterpret_cast<u64>(pointer)); }
+
+__device__ __forceinline__ uint4 load_vector(const std::byte* global, CachePolicy policy) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(global), "l"(policy.bits));
+  return value;
+}
+
+__device__ __forceinline__ void store_vector(std::byte* global, uint4 value, CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global), "r"(value.x),
+               "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy.bits)
+               : "memory");
+}
+
+#if FERRY_HAS_BULK_COPY
+__device__ __forceinline__ u32 shared_address(const void* shared) {
+  return static_cast<u32>(__cvta_generic_to_shared(shared));
+}
+
+__device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, i32 bytes, u64* landed,
+                                          CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(landed)), "l"(policy.bits)
+      : "memory");
+}
+
+__device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, i32 bytes, CachePolicy policy) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
+               "r"(shared_address(shared)), "r"(bytes), "l"(policy.bits)
+               : "memory");
+}
+#endif
+
+// A warp copies `count` words, `stride` bytes apart at the source, with `kBatch` loads in flight in each lane.
+template <class Word, i32 kBatch>
+__device__ __forceinline__ void copy_words(std::byte* to, const std::byte* from, i32 count, i64 stride) {
+#pragma unroll 1
+  for (i32 first = this_lane(); first < count; first += kBatch * kWarpLanes) {
+    Word batch[kBatch];
+#pragma unroll
+    for (i32 i = 0; i < kBatch; ++i) {
+      batch[i] = *reinterpret_cast<const Word*>(from + lesser(first + i * kWarpLanes, count - 1) * stride);
+    }
+#pragma unroll
+    for (i32 i = 0; i < kBatch; ++i) {
+      if (first + i * kWarpLanes < count) reinterpret_cast<Word*>(to)[first + i * kWarpLanes] = batch[i];
+    }
+  }
+}
+
+// A warp copies `count` elements of 1, 2 or 4 bytes, `stride` bytes apart at the source.
+__device__ __forceinline__ void copy_elements(std::byte* to, const std::byte* from, i32 count, i32 width, i64 stride) {
+  if (width == 4) return copy_words<u32, 2>(to, from, count, stride);
+  if (width == 2) return copy_words<u16, 2>(to, from, count, stride);
+  copy_words<u8, 2>(to, from, count, stride);
+}
+
+// A warp copies bytes in the widest words that the two addresses allow.
+__device__ __forceinline__ void copy_bytes(std::byte* to, const std::byte* from, i32 bytes) {
+  const u32 misalignment = low_bits(to) | low_bits(from);
+  const i32 shift = misalignment % 16 == 0 ? 4 : __ffs(static_cast<i32>(misalignment | 4)) - 1;
+  if (shift == 4) {
+    copy_words<uint4, 4>(to, from, bytes >> 4, 16);
+  } else {
+    copy_elements(to, from, bytes >> shift, 1 << shift, 1 << shift);
+  }
+  const i32 tail = (bytes >> shift << shift) + this_lane();
+  if (tail < bytes) to[tail] = from[tail];
+}
+
+}  // namespace ferry::gpu

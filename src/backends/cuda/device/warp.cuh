@@ -1,0 +1,69 @@
+#pragma once
+
+#include "backends/cuda/tuning.h"
+#include "protocol/steps.h"
+
+namespace ferry::gpu {
+
+inline constexpr u32 kAllLanes = 0xFFFFFFFFU;
+
+__device__ __forceinline__ i32 this_thread() { return static_cast<i32>(threadIdx.x); }
+__device__ __forceinline__ i32 this_lane() { return this_thread() % kWarpLanes; }
+
+// The shuffle tells the compiler that the value is the same in every lane.
+__device__ __forceinline__ i32 this_warp() { return __shfl_sync(kAllLanes, this_thread() / kWarpLanes, 0); }
+
+__device__ __forceinline__ Team this_block() { return {this_thread(), static_cast<i32>(blockDim.x)}; }
+
+__device__ __forceinline__ Team this_grid() {
+  return {static_cast<i32>(blockIdx.x * blockDim.x + threadIdx.x), static_cast<i32>(gridDim.x * blockDim.x)};
+}
+
+// The block's one `T`, with no constructor run.
+template <class T>
+__device__ __forceinline__ T& in_shared_memory() {
+  __shared__ __align__(16) std::byte storage[sizeof(T)];
+  return *reinterpret_cast<T*>(storage);
+}
+
+// Also orders the lanes' memory accesses, so that what one lane has acquired all may read.
+__device__ __forceinline__ bool in_all_lanes(bool condition) {
+  __syncwarp();
+  return __all_sync(kAllLanes, condition);
+}
+
+// Calls `visit(lane)`, in every lane, for each lane in which `condition` holds.
+template <class Visit>
+__device__ __forceinline__ void for_each_lane(bool condition, Visit visit) {
+  for (u32 lanes = __ballot_sync(kAllLanes, condition); lanes != 0; lanes &= lanes - 1) {
+    visit(__ffs(static_cast<i32>(lanes)) - 1);
+  }
+}
+
+// Hands a step's items, in order, to whichever warps are running. The earliest unfinished item is therefore
+// always in a running warp, and a kernel advances however few of its blocks are resident. Which warp gets an
+// item changes no result.
+class Tickets {
+ public:
+  __device__ Tickets(u32& counter, i32 items, bool takes_part = true) : counter_(counter), items_(items) {
+    if (takes_part) draw_next();
+  }
+
+  // Call once for each item taken, early enough to hide the counter's latency.
+  __device__ void draw_next() {
+    if (this_lane() == 0) next_ = atomicInc(&counter_, 0x7FFFFFFFU);
+  }
+
+  // False when none is left.
+  __device__ bool take(i32& item) const {
+    item = static_cast<i32>(__shfl_sync(kAllLanes, next_, 0));
+    return item < items_;
+  }
+
+ private:
+  u32& counter_;
+  i32 items_;
+  u32 next_ = 0;
+};
+
+}  // namespace ferry::gpu

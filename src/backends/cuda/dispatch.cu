@@ -1,0 +1,209 @@
+#include "backends/cuda/device/cast.cuh"
+#include "backends/cuda/device/meeting.cuh"
+#include "backends/cuda/device/row_buffer.cuh"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/load_kernel.cuh"
+#include "protocol/spoiling.h"
+
+namespace ferry::gpu {
+namespace {
+
+struct Shared {
+  MeetingState meeting;
+  PeerView peers[kMaxRanks];
+  u64 landed[kMoverWarps];
+};
+
+// One warp's part in a dispatch. It either sends this rank's tokens or receives the peers'.
+class DispatchWarp {
+ public:
+  __device__ DispatchWarp(const DispatchStep& step, const Tuning& tuning, const Meeting& meeting,
+                          const PeerView* peers, const RowBuffer& buffer)
+      : step_(step), tuning_(tuning), meeting_(meeting), peers_(peers), buffer_(buffer) {}
+
+  // Reads each token once. It goes straight to the ranks whose outputs are in reach, and to the ring for the rest.
+  __device__ void send(bool ring_used) {
+    const RouteTables& route = step_.route;
+    Tickets tickets(step_.self.progress().next_home_item, route.tokens * step_.format.panels);
+    for (i32 item = 0; tickets.take(item);) {
+      const PanelItem at = PanelItem::of(item, route.tokens);
+      const Panel panel = step_.format.panel(at.panel);
+      buffer_.reclaim();
+      pack(at.index, panel);
+      const Term term = lane_term(at.index);
+      const bool direct = term.rank >= 0 && peers_[term.rank].direct;
+      if (ring_used && !wait_until_free(item)) break;
+      buffer_.settle();
+      tickets.draw_next();
+
+      if (ring_used) stage(item, panel, direct ? -1 : term.rank);
+      for_each_lane(direct, [&](i32 lane) {
+        const PeerView& peer = peers_[__shfl_sync(kAllLanes, term.rank, lane)];
+        place(panel, peer.rows, peer.scales, __shfl_sync(kAllLanes, term.index, lane));
+      });
+    }
+    buffer_.flush();
+  }
+
+  // Reads each arrival once from its source's ring, and writes it to every row that it fills.
+  __device__ void receive() {
+    const RouteTables& route = step_.route;
+    const i32 arrivals = route.head->arrivals;
+    Tickets tickets(step_.self.progress().next_expert_item, arrivals * step_.format.panels);
+    for (i32 item = 0; tickets.take(item);) {
+      const PanelItem at = PanelItem::of(item, arrivals);
+      const Arrival arrival = route.arrivals[at.index];
+      if (arrival.source == step_.self.rank && !route.by_expert()) {
+        tickets.draw_next();
+        continue;
+      }
+      const i32 row = lane_row(arrival.index);
+      const i32 sent = at.panel * peers_[arrival.source].panel_items + arrival.token;
+      const i32 slot = step_.ring.slot(sent);
+      const Window source = meeting_.window_of(arrival.source);
+      const Panel panel = step_.format.panel(at.panel);
+      buffer_.reclaim();
+      if (!in_all_lanes(this_lane() != 0 || meeting_.wait(step_.self.window().invite(arrival.source, slot), sent))) break;
+      RowBuffer::follow_signal();
+      buffer_.load(step_.ring.memory(source, sent), panel.bytes(), CachePolicy::of(tuning_.ring));
+      tickets.draw_next();
+      buffer_.settle();
+      if (this_lane() == 0) meeting_.signal_read(source.reply(step_.self.rank, slot), sent);
+      for_each_lane(row >= 0, [&](i32 lane) {
+        place(panel, step_.out, step_.out_scales, __shfl_sync(kAllLanes, row, lane));
+      });
+    }
+    buffer_.flush();
+  }
+
+  // Zeroes the rows that pad the groups of experts `first`, `first + stride`, and so on.
+  __device__ void zero_gaps(i32 first, i32 stride) {
+    if (first >= step_.route.local_experts) return;
+    buffer_.reclaim();
+    for (i32 at = this_lane(); at < step_.ring.slot_bytes / 16; at += kWarpLanes) {
+      reinterpret_cast<uint4*>(buffer_.data())[at] = {};
+    }
+    buffer_.settle();
+    for (i32 expert = first; expert < step_.route.local_experts; expert += stride) {
+      const Gap gap = step_.route.gaps[expert];
+      for (i32 row = gap.begin; row < gap.end; ++row) {
+        for (i32 panel = 0; panel < step_.format.panels; ++panel) {
+          place(step_.format.panel(panel), step_.out, step_.out_scales, row);
+        }
+      }
+    }
+    buffer_.flush();
+  }
+
+ private:
+  // Lane i gets the token's term i; the rank is -1 past the last.
+  [[nodiscard]] __device__ Term lane_term(i32 token) const {
+    const i32 at = step_.route.term_begin[token] + this_lane();
+    return at < step_.route.term_begin[token + 1] ? step_.route.terms[at] : Term{-1, 0};
+  }
+
+  // Each output row that an arrival fills, in some lane; -1 in the others.
+  [[nodiscard]] __device__ i32 lane_row(i32 index) const {
+    const RouteTables& route = step_.route;
+    if (!route.by_expert()) return this_lane() == 0 ? index : -1;
+    return this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())].place : -1;
+  }
+
+  // Starts to bring a panel into its travelling form in the buffer.
+  __device__ void pack(i32 token, const Panel& panel) {
+    const Addend row = Addend::of(step_.in, token, panel);
+    const CachePolicy policy = CachePolicy::of(tuning_.inputs);
+    if (step_.cast != Cast::kNone) {
+      return with_format(step_.in_dtype, [&]<class Format>(Format) {
+        cast_panel<Format>(row, panel, step_.cast, buffer_.data(), policy);
+      });
+    }
+    buffer_.load_columns(row, panel, step_.format.element_bytes, policy);
+    copy_words<u32, 2>(buffer_.data() + panel.scale_offset(), step_.in_scales.at(token, panel.first_word), panel.words,
+                    step_.in_scales.column_stride);
+  }
+
+  __device__ void place(const Panel& panel, const Matrix& rows, const Matrix& scales, i32 row) const {
+    buffer_.store(rows.at(row, panel.first_column), panel.value_bytes, CachePolicy::of(tuning_.outputs));
+    const auto* words = reinterpret_cast<const u32*>(buffer_.data() + panel.scale_offset());
+#pragma unroll 1
+    for (i32 word = this_lane(); word < panel.words; word += kWarpLanes) {
+      scales.get<u32>(row, panel.first_word + word) = words[word];
+    }
+  }
+
+  // Waits for every reader of the slot's last item. An item with no reader gives its turn instead.
+  [[nodiscard]] __device__ bool wait_until_free(i32 item) const {
+    if (step_.ring.first_lap(item)) return true;
+    const Window own = step_.self.window();
+    const i32 previous = item - step_.ring.slots;
+    const i32 slot = step_.ring.slot(item);
+    const i32 reader = lane_term(PanelItem::of(previous, step_.route.tokens).index).rank;
+    const bool read = reader >= 0 && !peers_[reader].direct;
+    const bool unread = __ballot_sync(kAllLanes, read) == 0 && this_lane() == 0;
+    return in_all_lanes(!(read || unread) || meeting_.wait(read ? own.reply(reader, slot) : own.turn(slot), previous));
+  }
+
+  // `reader` is a rank to invite, or -1.
+  __device__ void stage(i32 item, const Panel& panel, i32 reader) const {
+    const Window own = step_.self.window();
+    const i32 slot = step_.ring.slot(item);
+    if (__ballot_sync(kAllLanes, reader >= 0) == 0) {
+      if (this_lane() == 0) meeting_.signal_read(own.turn(slot), item);
+      return;
+    }
+    RowBuffer::follow_signal();
+    buffer_.store(step_.ring.memory(own, item), panel.bytes(), CachePolicy::of(tuning_.ring));
+    buffer_.flush();
+    if (reader >= 0) meeting_.signal_written(meeting_.window_of(reader).invite(step_.self.rank, slot), item);
+    __syncwarp();
+  }
+
+  const DispatchStep& step_;
+  const Tuning& tuning_;
+  const Meeting& meeting_;
+  const PeerView* peers_;
+  RowBuffer buffer_;
+};
+
+// Each of the first `warps` warps has a buffer. The first `senders` send, and the rest receive.
+__global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
+    dispatch_kernel(const __grid_constant__ DispatchStep step, const __grid_constant__ Tuning tuning, const i32 warps,
+                    const i32 senders) {
+  auto& shared = in_shared_memory<Shared>();
+  extern __shared__ __align__(128) std::byte buffers[];
+  const Meeting meeting(step.self, shared.meeting);
+  const i32 index = this_warp();
+  if (meeting.open_with_peers(step, shared.peers) && index < warps) {
+    const RowBuffer buffer(buffers + index * step.ring.slot_bytes, &shared.landed[index], tuning.bulk);
+    DispatchWarp warp(step, tuning, meeting, shared.peers, buffer);
+    if (index < senders) {
+      warp.send(any_needs_ring(shared.peers, step.self.ranks));
+    } else {
+      warp.receive();
+    }
+    if (step.header.signature.align > 1 && step.route.by_expert()) {
+      warp.zero_gaps(index * static_cast<i32>(gridDim.x) + blockIdx.x, warps * static_cast<i32>(gridDim.x));
+    }
+  }
+  if (!meeting.leave()) return;
+  if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
+  meeting.finish(step.format.panels);
+}
+
+}  // namespace
+
+cudaError_t load_dispatch_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, dispatch_kernel); }
+
+cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream) {
+  const Tuning& tuning = budget.tuning;
+  const i32 warps = lesser(kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes) / step.ring.slot_bytes);
+  const bool receives = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
+  const i32 percent = step.cast == Cast::kNone ? tuning.stager_percent : tuning.caster_percent;
+  const i32 senders = receives ? ceil_div(warps * percent, 100) : warps;
+  const i32 threads = greater(warps * kWarpLanes, Meeting::kLeastThreads);
+  dispatch_kernel<<<budget.sms, threads, warps * step.ring.slot_bytes, stream>>>(step, tuning, warps, senders);
+  return cudaGetLastError();
+}
+
+}  // namespace ferry::gpu

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "backends/cuda/tuning.h"
+#include "protocol/steps.h"
+
+namespace ferry::gpu {
+
+// Each loads its kernels into the current context and raises their limit of shared memory. A first launch
+// would do that under the context's lock, and could then wait for a kernel that is waiting for a peer.
+cudaError_t load_count_kernels(i32 shared_bytes);
+cudaError_t load_index_kernels(i32 shared_bytes);
+cudaError_t load_dispatch_kernels(i32 shared_bytes);
+cudaError_t load_combine_kernels(i32 shared_bytes);
+cudaError_t load_refusal_kernels(i32 shared_bytes);
+
+cudaError_t launch(const RefusalStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream);
+
+}  // namespace ferry::gpu

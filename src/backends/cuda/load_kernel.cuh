@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/base.h"
+
+namespace ferry::gpu {
+
+// Loads kernels and lets each use whatever of `shared_bytes` its static variables leave.
+template <class... Kernel>
+cudaError_t load_kernels(i32 shared_bytes, Kernel*... kernels) {
+  for (const void* kernel : {reinterpret_cast<const void*>(kernels)...}) {
+    cudaFuncAttributes attributes{};
+    cudaError_t result = cudaFuncGetAttributes(&attributes, kernel);
+    if (result != cudaSuccess) return result;
+    result = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  shared_bytes - static_cast<i32>(attributes.sharedSizeBytes));
+    if (result != cudaSuccess) return result;
+  }
+  return cudaSuccess;
+}
+
+// What is left for row buffers beside a kernel's one static variable.
+template <class Shared>
+constexpr i32 dynamic_shared_bytes(i32 shared_bytes) {
+  return shared_bytes - round_up<i32>(sizeof(Shared), 1024);
+}
+
+}  // namespace ferry::gpu

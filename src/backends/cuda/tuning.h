@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/base.h"
+
+// Choices that change speed and never a result. docs/performance.md has the measurements behind them.
+namespace ferry::gpu {
+
+inline constexpr int kWarpLanes = 32;
+inline constexpr int kMoverWarps = 32;
+inline constexpr int kPlannerWarps = 16;
+inline constexpr int kDefaultSms = 16;
+inline constexpr i64 kDefaultRingBytes = 2 << 20;
+
+// How long a line should stay in L2.
+enum class Keep : i32 { kNormal, kBriefly, kLong };
+
+struct Tuning {
+  bool bulk = true;  // copy with the TMA engine
+  Keep inputs = Keep::kBriefly;
+  Keep outputs = Keep::kBriefly;
+  Keep ring = Keep::kNormal;
+  i32 stager_percent = 30;  // of a dispatch's warps, when it also reads rings
+  i32 caster_percent = 45;
+  i32 senders = 14;
+  i32 ring_team = 6;    // warps that sum one token together, when terms come through the ring
+  i32 direct_team = 4;  // and when none do
+};
+
+// What a launch may use.
+struct Budget {
+  i32 sms = 1;
+  i32 shared_bytes = 0;  // for one block
+  Tuning tuning;
+};
+
+}  // namespace ferry::gpu

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// Marks code that both backends compile.
+#ifdef __CUDACC__
+#define FERRY_HD __host__ __device__ __forceinline__
+#else
+#define FERRY_HD inline __attribute__((always_inline))
+#endif
+
+namespace ferry {
+
+using i32 = std::int32_t;
+using i64 = std::int64_t;
+using u8 = std::uint8_t;
+using u16 = std::uint16_t;
+using u32 = std::uint32_t;
+using u64 = std::uint64_t;
+
+inline constexpr int kMaxRanks = 72;
+inline constexpr int kMaxTopk = 32;
+inline constexpr int kMaxExperts = 4096;
+inline constexpr int kMaxBiases = 2;
+inline constexpr i32 kMaxHidden = 1 << 24;
+inline constexpr i32 kMaxRows = (1 << 30) - 1;
+
+template <class T>
+FERRY_HD constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+FERRY_HD constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+template <class T>
+FERRY_HD constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+FERRY_HD constexpr T greater(T a, T b) {
+  return b > a ? b : a;
+}
+
+FERRY_HD int count_bits(u32 bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+FERRY_HD int count_bits_below(u32 bits, int position) { return count_bits(bits & ((1U << position) - 1)); }
+
+FERRY_HD bool has_bit(u32 bits, int position) { return ((bits >> position) & 1U) != 0; }
+
+template <class To, class From>
+FERRY_HD To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return __builtin_bit_cast(To, from);
+}
+
+// A two-dimensional view with strides in bytes.
+struct Matrix {
+  std::byte* data = nullptr;
+  i64 row_stride = 0;
+  i64 column_stride = 0;
+
+  [[nodiscard]] FERRY_HD std::byte* at(i64 row, i64 column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+
+  template <class T>
+  [[nodiscard]] FERRY_HD T& get(i64 row, i64 column) const {
+    return *reinterpret_cast<T*>(at(row, column));
+  }
+};
+
+}  // namespace ferry

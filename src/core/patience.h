@@ -1,0 +1,32 @@
+#pragma once
+
+#include <chrono>
+#include <cstdio>
+#include <string>
+
+#include "core/text.h"
+
+namespace ferry {
+
+using Clock = std::chrono::steady_clock;
+
+// The longest that a waiting thread sleeps before it looks for interrupts and lost peers.
+inline constexpr std::chrono::milliseconds kWaitSlice{50};
+
+inline double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+// A slow peer is not a dead peer: a wait warns once, and gives up only much later.
+struct Patience {
+  double warn_seconds;
+  double limit_seconds;
+
+  static Patience from_env() {
+    return {env_number("FERRY_WARN_AFTER", 0).value_or(30), env_number("FERRY_TIMEOUT", 0.001).value_or(1800)};
+  }
+};
+
+inline void warn(const std::string& message) { (void)std::fprintf(stderr, "ferry: %s\n", message.c_str()); }
+
+}  // namespace ferry

@@ -1,0 +1,49 @@
+#include "core/text.h"
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <iomanip>
+#include <system_error>
+
+#include "ferry/error.h"
+
+namespace ferry {
+
+std::string ranks_text(const std::vector<int>& ranks) {
+  std::string result = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t i = 0; i < ranks.size(); ++i) {
+    if (i > 0) result += i + 1 == ranks.size() ? " and " : ", ";
+    result += std::to_string(ranks[i]);
+  }
+  return result;
+}
+
+std::string bytes_text(i64 bytes) {
+  constexpr std::array kUnits{"bytes", "KiB", "MiB", "GiB", "TiB"};
+  auto value = static_cast<double>(bytes);
+  std::size_t unit = 0;
+  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  return text(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, " ", kUnits[unit]);
+}
+
+std::string errno_text() { return std::generic_category().message(errno); }
+
+std::optional<std::string> env_text(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::optional<double> env_number(const char* name, double least) {
+  const auto value = env_text(name);
+  if (!value) return std::nullopt;
+  char* end = nullptr;
+  const double number = std::strtod(value->c_str(), &end);
+  if (*end != '\0' || !(number >= least)) {
+    throw InvalidValue(text(name, " is \"", *value, "\"; set it to a number of at least ", least));
+  }
+  return number;
+}
+
+}  // namespace ferry

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "core/base.h"
+
+namespace ferry {
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+// "rank 3", or "ranks 0, 2 and 5".
+std::string ranks_text(const std::vector<int>& ranks);
+
+// "1.5 GiB".
+std::string bytes_text(i64 bytes);
+
+// What `errno` says.
+std::string errno_text();
+
+// The variable's value, unless it is unset or empty.
+std::optional<std::string> env_text(const char* name);
+
+// Throws `InvalidValue` unless the variable is unset, empty or a number of at least `least`.
+std::optional<double> env_number(const char* name, double least);
+
+}  // namespace ferry

@@ -1,0 +1,145 @@
+#include "exchange/diagnosis.h"
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+namespace ferry {
+namespace {
+
+const char* call_of(StepKind kind) { return kind == StepKind::kCombine ? "combine" : "dispatch"; }
+
+const char* step_text(StepKind kind) {
+  switch (kind) {
+    case StepKind::kCount:
+    case StepKind::kIndex:
+      return "a dispatch with topk_ids";
+    case StepKind::kDispatch:
+      return "a dispatch along a route";
+    default:
+      return "a combine";
+  }
+}
+
+std::string fault_text(const Header& header, const Board& board) {
+  if (header.fault == Fault::kBadId) {
+    return text("topk_ids holds ", header.fault_value, " for token ", header.fault_place, "; ids run from 0 to ",
+                header.signature.experts - 1, ", and -1 means no expert");
+  }
+  if (header.fault == Fault::kFailedRoute) {
+    return "route comes from a dispatch that failed; dispatch again and use the new route";
+  }
+  const char* reason = &board.reasons[header.fault_place % Board::kReasons][0];
+  return {reason, ::strnlen(reason, Board::kReasonBytes)};
+}
+
+std::vector<std::pair<const char*, std::string>> fields_of(const Signature& signature) {
+  return {{"the call", step_text(signature.kind)},
+          {"route", text("the route of step ", signature.route)},
+          {"layout", signature.layout == Layout::kExpert ? "\"expert\"" : "\"rank\""},
+          {"the rows' dtype", name_of(signature.dtype)},
+          {"hidden", text(signature.hidden)},
+          {"the scales", text(signature.scale_words, " of ", name_of(signature.scale_dtype), " a row")},
+          {"topk", text(signature.topk)},
+          {"num_experts", text(signature.experts)},
+          {"align", text(signature.align)},
+          {"overflow", signature.drops != 0 ? "\"drop\"" : "\"error\""},
+          {"the stage of the dispatch", text(static_cast<int>(signature.kind))}};
+}
+
+[[noreturn]] void throw_disagreement(const Membership& member, const Board& board, const std::string& call) {
+  const int rank = member.self.rank;
+  if (board.headers[rank].fault != Fault::kNone) {
+    throw InvalidValue(text("rank ", rank, ", ", call, ": ", fault_text(board.headers[rank], board)), {rank});
+  }
+  std::vector<int> faulty;
+  for (int peer = 0; peer < member.self.ranks; ++peer) {
+    if (board.headers[peer].fault != Fault::kNone) faulty.push_back(peer);
+  }
+  if (!faulty.empty()) {
+    throw PeerRefused(text("rank ", rank, ", ", call, ": ", ranks_text(faulty),
+                           " could not make the call, so no rank did. On rank ", faulty[0], ": ",
+                           fault_text(board.headers[faulty[0]], *member.boards[faulty[0]])),
+                      faulty);
+  }
+  const auto own = fields_of(board.headers[rank].signature);
+  for (std::size_t field = 0; field < own.size(); ++field) {
+    std::vector<std::string> values(member.self.ranks);
+    for (int peer = 0; peer < member.self.ranks; ++peer) {
+      values[peer] = fields_of(board.headers[peer].signature)[field].second;
+    }
+    if (const auto mismatch = find_mismatch(rank, call, own[field].first, values)) throw Mismatch(*mismatch);
+  }
+  throw Mismatch(text("rank ", rank, ", ", call, ": the ranks' headers differ in no known field"));
+}
+
+[[noreturn]] void throw_overflow(const Membership& member, const Board& board, const std::string& call) {
+  std::vector<int> full;
+  std::string details;
+  bool past_limit = false;
+  for (int peer = 0; peer < member.self.ranks; ++peer) {
+    const i32 needed = board.needed[peer];
+    if (needed <= board.headers[peer].capacity) continue;
+    past_limit |= needed > kMaxRows;
+    details += text(full.empty() ? "" : "; ", "rank ", peer, " needs ", needed > kMaxRows ? "at least " : "", needed,
+                    " rows and has room for ", board.headers[peer].capacity);
+    full.push_back(peer);
+  }
+  throw Overflow(text("rank ", member.self.rank, ", ", call, ": ", details, ". No rows moved. ",
+                      past_limit ? "That is the most that a rank can receive; send fewer tokens at a time"
+                                 : "Give a larger capacity or out, or pass overflow=\"drop\""),
+                 full);
+}
+
+}  // namespace
+
+void rethrow_naming(const std::exception_ptr& error, int rank, const char* call) {
+  const auto named = [&]<class Kind>(const Kind& original) {
+    return Kind(text("rank ", rank, ", ", call, ": ", original.what()),
+                original.ranks().empty() ? std::vector{rank} : original.ranks());
+  };
+  try {
+    std::rethrow_exception(error);
+  } catch (const InvalidValue& original) {
+    throw named(original);
+  } catch (const InvalidType& original) {
+    throw named(original);
+  } catch (const ResourceError& original) {
+    throw named(original);
+  }
+}
+
+std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const std::string& name,
+                                      const std::vector<std::string>& values) {
+  std::map<std::string, std::vector<int>> holders;
+  for (int peer = 0; peer < std::ssize(values); ++peer) holders[values[peer]].push_back(peer);
+  if (holders.size() == 1) return std::nullopt;
+
+  std::string usual = values[0];
+  std::string details;
+  for (const auto& [value, ranks] : holders) {
+    if (ranks.size() > holders[usual].size()) usual = value;
+    details += text(details.empty() ? "" : "; ", value, " on ", ranks_text(ranks));
+  }
+  std::vector<int> odd;
+  for (int peer = 0; peer < std::ssize(values); ++peer) {
+    if (values[peer] != usual) odd.push_back(peer);
+  }
+  return Mismatch(text("rank ", rank, ", ", call, ": the ranks disagree on ", name, ": ", details,
+                       ". Make it the same on all ranks"),
+                  odd);
+}
+
+std::exception_ptr diagnose(const Membership& member) {
+  const Board& board = *member.boards[member.self.rank];
+  const Header& own = board.headers[member.self.rank];
+  const std::string call = text(call_of(own.signature.kind), " (step ", own.step, ")");
+  try {
+    if (board.failure == Outcome::kOverflowed) throw_overflow(member, board, call);
+    throw_disagreement(member, board, call);
+  } catch (const Error&) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace ferry

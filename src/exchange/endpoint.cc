@@ -1,0 +1,110 @@
+#include "exchange/endpoint.h"
+
+#include "core/atomic.h"
+#include "exchange/diagnosis.h"
+
+namespace ferry {
+namespace {
+
+u64 next_identity() {
+  static std::atomic<u64> exchanges{0};
+  return ++exchanges;
+}
+
+}  // namespace
+
+Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
+    : interrupt_check_(options.interrupt_check),
+      member_(join(group, options, [this] { check_for_interrupt(); })),
+      watchdog_(member_),
+      arena_(std::make_shared<Arena>(member_.windows[group.rank()], member_.self.layout.arena, options.arena_bytes)),
+      device_(options.device),
+      identity_(next_identity()),
+      num_experts_(static_cast<i32>(options.num_experts)) {}
+
+void Endpoint::call(const char* name, const Launch& launch, const std::function<void()>& body) {
+  call_name_ = name;
+  backend().call(launch, [&] {
+    if (!backend().capturing()) throw_failure(launch.stream);
+    body();
+    // A CPU call has ended by now, so it can raise its own error. An overflow still waits for the next call,
+    // as on a GPU, so that the caller can read how much room was needed.
+    if (!device_.is_cuda() && failure() != Outcome::kOverflowed) throw_failure(launch.stream);
+  });
+}
+
+void Endpoint::prepare(const Launch& launch, const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    const std::exception_ptr original = std::current_exception();
+    refuse(error.what(), launch);
+    rethrow_naming(original, self().rank, call_name_);
+  }
+}
+
+void Endpoint::refuse(const std::string& reason, const Launch& launch) {
+  if (backend().capturing()) return;  // a capture runs no step, so no peer is waiting
+  refusals_ = (refusals_ + 1) % Board::kReasons;
+  char* kept = &board().reasons[refusals_][0];
+  kept[reason.copy(kept, Board::kReasonBytes - 1)] = '\0';
+  backend().run(RefusalStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}}, {.stream = launch.stream});
+}
+
+const Board& Endpoint::await_count(u64 serial, const Launch& launch) {
+  const auto counted = [&] { return load_acquire(board().count_serial) == serial; };
+  backend().wait_for([&] { return counted() || failure() != Outcome::kFine; }, launch);
+  throw_failure(launch.stream);
+  return board();
+}
+
+void Endpoint::check(void* stream) {
+  call_name_ = "check";
+  backend().drain(stream);
+  throw_failure(stream);
+}
+
+void Endpoint::finish_queued_calls() {
+  call_name_ = "close";
+  try {
+    backend().drain(std::nullopt);
+  } catch (...) {
+    // An interrupt has set the abort word, so the kernels end at once. Their memory must outlast them.
+    interrupt_check_ = {};
+    backend().drain(std::nullopt);
+    throw;
+  }
+  if (!broken_) throw_failure(std::nullopt);
+}
+
+// Peers may be half way through a step with this rank, so there is no going on after an interrupt.
+void Endpoint::check_for_interrupt() {
+  try {
+    if (interrupt_check_) interrupt_check_();
+  } catch (...) {
+    broken_ = true;
+    watchdog_.give_up(std::make_exception_ptr(
+        Error(text("rank ", self().rank, ": a call was interrupted; create a new Exchange to go on"), {self().rank})));
+    throw;
+  }
+}
+
+Outcome Endpoint::failure() const { return load_acquire(board().failure); }
+
+// Every rank fails in the same step and skips all later ones until its host has thrown the error. However far
+// each host had run ahead, the first call that each makes afterwards is therefore the same step.
+void Endpoint::throw_failure(std::optional<void*> stream) {
+  const Outcome outcome = failure();
+  if (outcome == Outcome::kAborted || watchdog_.gave_up()) {
+    broken_ = true;
+    watchdog_.throw_cause(call_name_);
+  }
+  if (outcome == Outcome::kFine) return;
+  const std::exception_ptr error = diagnose(member_);
+  backend().drain(stream);
+  store_release(board().failure, Outcome::kFine);
+  backend().resume();
+  std::rethrow_exception(error);
+}
+
+}  // namespace ferry

@@ -1,0 +1,128 @@
+#include "exchange/watchdog.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <csignal>
+
+#include "core/atomic.h"
+#include "ferry/error.h"
+
+namespace ferry {
+
+Watchdog::Watchdog(const Membership& member) : member_(member), stop_(::eventfd(0, EFD_CLOEXEC)) {
+  if (!stop_) throw ResourceError("cannot start the watchdog: " + errno_text());
+  thread_ = std::thread([this] { watch(); });
+}
+
+Watchdog::~Watchdog() {
+  ::eventfd_write(stop_.get(), 1);
+  thread_.join();
+  for (const Socket& link : member_.links) link.hang_up();
+}
+
+void Watchdog::give_up(std::exception_ptr error) {
+  const std::lock_guard lock(mutex_);
+  if (cause_) return;
+  cause_ = std::move(error);
+  store_release(board(member_.self.rank).abort_from, 0);
+  for (const Socket& link : member_.links) link.hang_up();
+}
+
+bool Watchdog::gave_up() const { return load_acquire(board(member_.self.rank).abort_from) == 0; }
+
+void Watchdog::throw_cause(const char* call) {
+  const u64 step = load_acquire(board(member_.self.rank).finished) + 1;
+  std::vector<int> lost;
+  std::vector<int> gave_up;  // usually because of the same loss
+  {
+    const std::lock_guard lock(mutex_);
+    for (const int peer : departed_) {
+      if (load_acquire(board(peer).finished) >= step) continue;
+      (load_acquire(board(peer).abort_from) == 0 ? gave_up : lost).push_back(peer);
+    }
+  }
+  const std::vector<int>& blamed = lost.empty() ? gave_up : lost;
+  give_up(std::make_exception_ptr(
+      PeerLost(text("rank ", member_.self.rank, ", ", call, ": lost ", describe(blamed), ", which ",
+                    lost.empty() ? "gave up" : "died or closed its Exchange", " before step ", step,
+                    " was done. Its own output says why. Create a new Exchange to go on"),
+               blamed)));
+  std::rethrow_exception(cause_);
+}
+
+void Watchdog::watch() {
+  sigset_t all;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  ::pthread_setname_np(::pthread_self(), "ferry-watchdog");
+
+  // Nothing is sent on a link after set-up, so any event on one is the peer's departure.
+  std::vector<pollfd> watched;
+  for (const Socket& link : member_.links) watched.push_back({link.fd(), POLLIN, 0});
+  watched.push_back({stop_.get(), POLLIN, 0});
+  while (watched.back().revents == 0) {
+    ::poll(watched.data(), watched.size(), static_cast<int>(2 * kWaitSlice.count()));
+    {
+      const std::lock_guard lock(mutex_);
+      for (int peer = 0; peer < member_.self.ranks; ++peer) {
+        if (watched[peer].revents == 0) continue;
+        watched[peer] = {-1, 0, 0};
+        note_departure(peer);
+      }
+    }
+    if (!gave_up()) check_clock();
+  }
+}
+
+// A peer that finished its steps and left spoils none of them: only the steps after those must give up.
+void Watchdog::note_departure(int peer) {
+  departed_.push_back(peer);
+  u64& abort_from = board(member_.self.rank).abort_from;
+  store_release(abort_from, lesser(load_acquire(abort_from), load_acquire(board(peer).finished) + 1));
+}
+
+void Watchdog::check_clock() {
+  const int rank = member_.self.rank;
+  const u64 step = load_acquire(board(rank).started);
+  if (step != timed_step_) {
+    timed_step_ = step;
+    timed_since_ = Clock::now();
+    warned_ = false;
+  }
+  if (step <= load_acquire(board(rank).finished) || step >= load_acquire(board(rank).abort_from)) return;
+  const double waited = seconds_since(timed_since_);
+  const bool past_limit = waited > member_.patience.limit_seconds;
+  if (!past_limit && (warned_ || waited <= member_.patience.warn_seconds)) return;
+
+  std::vector<int> absent;
+  std::vector<int> unfinished;
+  for (int peer = 0; peer < member_.self.ranks; ++peer) {
+    if (load_acquire(board(peer).started) < step) absent.push_back(peer);
+    if (peer != rank && load_acquire(board(peer).finished) < step) unfinished.push_back(peer);
+  }
+  const std::vector<int>& late = absent.empty() ? unfinished : absent;
+  if (late.empty()) return;
+  const std::string complaint =
+      text("rank ", rank, " has waited ", static_cast<i64>(waited), " s in step ", step, " for ", describe(late));
+  if (past_limit) {
+    give_up(std::make_exception_ptr(
+        PeerTimeout(complaint + "; if that is expected, raise timeout= or FERRY_TIMEOUT", late)));
+  } else {
+    warn(complaint + ", and goes on waiting");
+    warned_ = true;
+  }
+}
+
+std::string Watchdog::describe(const std::vector<int>& peers) const {
+  std::string result;
+  for (const int peer : peers) {
+    const Board& theirs = board(peer);
+    result += text(result.empty() ? "" : ", ", "rank ", peer, " (pid ", theirs.pid, " on ", &theirs.host[0],
+                   ", last in step ", load_acquire(theirs.started), ")");
+  }
+  return result;
+}
+
+}  // namespace ferry

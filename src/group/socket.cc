@@ -1,0 +1,192 @@
+#include "group/socket.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "ferry/error.h"
+
+namespace ferry {
+namespace {
+
+constexpr std::size_t kMaxDescriptors = 4;
+constexpr int kSocketType = SOCK_SEQPACKET | SOCK_CLOEXEC;
+
+struct Address {
+  sockaddr_un address{};
+  socklen_t length = 0;
+
+  explicit Address(const std::string& name) {
+    address.sun_family = AF_UNIX;
+    const std::size_t copied = name.copy(&address.sun_path[1], sizeof(address.sun_path) - 1);
+    length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + copied);
+  }
+
+  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
+};
+
+struct Control {
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes{};
+};
+
+[[noreturn]] void fail(const char* action) {
+  const bool out_of_files = errno == EMFILE || errno == ETOOMANYREFS;
+  throw ResourceError(
+      text("cannot ", action, ": ", errno_text(), out_of_files ? "; raise the limit with `ulimit -n`" : ""));
+}
+
+template <class Call>
+auto retry_if_interrupted(Call call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+}  // namespace
+
+SetupWait::SetupWait(int rank, std::string purpose, Patience patience, InterruptCheck interrupt_check)
+    : rank_(rank),
+      purpose_(std::move(purpose)),
+      patience_(patience),
+      interrupt_check_(std::move(interrupt_check)) {}
+
+void SetupWait::tick(const std::vector<int>& late) {
+  if (interrupt_check_) interrupt_check_();
+  const double waited = seconds_since(start_);
+  const auto complaint = [&] {
+    return text("rank ", rank_, " has waited ", static_cast<i64>(waited), " s for ", ranks_text(late), " to ",
+                purpose_);
+  };
+  if (waited > patience_.limit_seconds) {
+    throw PeerTimeout(complaint() + "; if that is expected, raise FERRY_TIMEOUT", late);
+  }
+  if (waited > patience_.warn_seconds && !std::exchange(warned_, true)) warn(complaint() + ", and goes on waiting");
+}
+
+void SetupWait::lost(int peer) const {
+  throw PeerLost(text("rank ", rank_, " waited for rank ", peer, " to ", purpose_,
+                      ", but it has exited; its own output says why"),
+                 {peer});
+}
+
+Socket::Socket(int fd) : descriptor_(fd) {
+  if (fd < 0) fail("open a socket");
+}
+
+Socket Socket::listen(const std::string& name) {
+  Socket socket(::socket(AF_UNIX, kSocketType | SOCK_NONBLOCK, 0));
+  const Address address(name);
+  if (::bind(socket.fd(), address.get(), address.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
+    fail("listen on a Unix socket (is the same job already starting?)");
+  }
+  return socket;
+}
+
+Socket Socket::connect(const std::string& name) {
+  Socket socket(::socket(AF_UNIX, kSocketType, 0));
+  const Address address(name);
+  const int result = retry_if_interrupted([&] { return ::connect(socket.fd(), address.get(), address.length); });
+  return result == 0 && socket.peer_is_this_user() ? std::move(socket) : Socket();
+}
+
+Socket Socket::accept() const {
+  if (!readable()) return {};
+  const int accepted = ::accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC);
+  if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
+  Socket socket(accepted);
+  return socket.peer_is_this_user() ? std::move(socket) : Socket();
+}
+
+bool Socket::peer_is_this_user() const {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  return ::getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == ::geteuid();
+}
+
+bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors) const {
+  std::string framed = "." + bytes;  // an empty packet would read as the end of the stream
+  iovec payload{framed.data(), framed.size()};
+  msghdr message{.msg_iov = &payload, .msg_iovlen = 1};
+  Control control;
+  if (!descriptors.empty()) {
+    const std::size_t length = descriptors.size() * sizeof(int);
+    message.msg_control = control.bytes.data();
+    message.msg_controllen = CMSG_SPACE(length);
+    cmsghdr* rights = CMSG_FIRSTHDR(&message);
+    rights->cmsg_len = CMSG_LEN(length);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), descriptors.data(), length);
+  }
+  if (retry_if_interrupted([&] { return ::sendmsg(fd(), &message, MSG_NOSIGNAL); }) >= 0) return true;
+  if (errno != EPIPE && errno != ECONNRESET) fail("send to a peer");
+  return false;
+}
+
+bool Socket::readable() const {
+  pollfd request{fd(), POLLIN, 0};
+  return ::poll(&request, 1, static_cast<int>(kWaitSlice.count())) > 0;
+}
+
+std::optional<Message> Socket::receive() const {
+  std::string framed(std::size_t{1} << 17, '\0');
+  iovec payload{framed.data(), framed.size()};
+  Control control;
+  msghdr header{.msg_iov = &payload,
+                .msg_iovlen = 1,
+                .msg_control = control.bytes.data(),
+                .msg_controllen = control.bytes.size()};
+  const ssize_t length = retry_if_interrupted([&] { return ::recvmsg(fd(), &header, MSG_CMSG_CLOEXEC); });
+  if (length <= 0) return std::nullopt;
+  Message message{framed.substr(1, length - 1), {}};
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+    for (std::size_t at = 0; at < rights->cmsg_len - CMSG_LEN(0); at += sizeof(int)) {
+      int received = -1;
+      std::memcpy(&received, CMSG_DATA(rights) + at, sizeof(int));
+      message.descriptors.emplace_back(received);
+    }
+  }
+  if ((header.msg_flags & MSG_CTRUNC) != 0) {
+    errno = EMFILE;
+    fail("receive a peer's window");
+  }
+  return message;
+}
+
+Message Socket::receive_from(int peer, SetupWait& wait) const {
+  while (!readable()) wait.tick({peer});
+  auto message = receive();
+  if (!message) wait.lost(peer);
+  return std::move(*message);
+}
+
+void Socket::hang_up() const { ::shutdown(fd(), SHUT_RDWR); }
+
+std::string greeting(const std::string& token, int rank) { return text(token, " ", rank); }
+
+void accept_ranks(const Socket& listener, const std::string& token, int first, std::vector<Socket>& sockets,
+                  SetupWait& wait) {
+  std::vector<int> missing;
+  for (int rank = first; rank < std::ssize(sockets); ++rank) missing.push_back(rank);
+  std::vector<Socket> unnamed;
+  while (!missing.empty()) {
+    wait.tick(missing);
+    if (Socket socket = listener.accept()) unnamed.push_back(std::move(socket));
+    std::erase_if(unnamed, [&](Socket& socket) {
+      if (!socket.readable()) return false;
+      const auto message = socket.receive();
+      std::erase_if(missing, [&](int rank) {
+        if (!message || message->bytes != greeting(token, rank)) return false;
+        sockets[rank] = std::move(socket);
+        return true;
+      });
+      return true;
+    });
+  }
+}
+
+}  // namespace ferry

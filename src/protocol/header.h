@@ -1,0 +1,69 @@
+#pragma once
+
+#include "core/base.h"
+#include "ferry/route.h"
+
+namespace ferry {
+
+// A call is one or more steps. Every rank numbers its steps from 1, and step n of one meets step n of all.
+enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine };
+
+// What all ranks must agree on.
+struct Signature {
+  StepKind kind = StepKind::kRefusal;
+  Layout layout = Layout::kExpert;
+  DType dtype = DType::kFloat32;
+  i32 hidden = 0;
+  DType scale_dtype = DType::kFloat32;
+  i32 scale_words = 0;
+  i32 topk = 0;
+  i32 experts = 0;
+  i32 align = 0;
+  i32 drops = 0;
+  u64 route = 0;  // the step that planned the route in use
+
+  [[nodiscard]] FERRY_HD bool matches(const Signature& other) const {
+    return kind == other.kind && layout == other.layout && dtype == other.dtype && hidden == other.hidden &&
+           scale_dtype == other.scale_dtype && scale_words == other.scale_words && topk == other.topk &&
+           experts == other.experts && align == other.align && drops == other.drops && route == other.route;
+  }
+};
+
+// Why a rank cannot take part in a step.
+enum class Fault : i32 {
+  kNone,
+  kRefused,      // `fault_place` is the number of the reason on the rank's board
+  kBadId,        // `fault_value` is the id and `fault_place` its token
+  kFailedRoute,  // the route's own dispatch failed
+};
+
+// An expert-side tensor in the arena, which peers may reach during this step. Offsets are from the window.
+struct Exposure {
+  i64 rows_offset = -1;
+  i64 row_stride = 0;
+  i64 scales_offset = 0;
+  i64 scale_row_stride = 0;
+  i64 scale_column_stride = 0;
+
+  [[nodiscard]] FERRY_HD bool exposed() const { return rows_offset >= 0; }
+};
+
+// What a rank tells every peer at the start of a step.
+struct alignas(16) Header {
+  Signature signature;
+  Fault fault = Fault::kNone;
+  i32 panel_items = 0;  // items that pass through the rank's ring for each panel
+  i32 capacity = kMaxRows;
+  i32 fault_place = 0;
+  i64 fault_value = 0;
+  Exposure exposure;
+  u64 unused = 0;
+  u64 step = 0;  // the signal: written last, with release
+
+  [[nodiscard]] FERRY_HD bool agrees_with(const Header& own) const {
+    return fault == Fault::kNone && signature.matches(own.signature);
+  }
+};
+static_assert(sizeof(Header) == 128);
+
+}  // namespace ferry

@@ -1,0 +1,171 @@
+#pragma once
+
+#include "protocol/counting.h"
+
+// The arithmetic of an index step. A home rank describes each tile of its tokens in a slot of its ring, and
+// every rank reads its own part of that. One lane handles one token.
+namespace ferry {
+
+// What one rank needs to know about one token.
+struct alignas(8) Claim {
+  i32 term;
+  u32 slots;  // the top-k slots whose experts are on the rank
+};
+
+class TileRecord {
+ public:
+  FERRY_HD TileRecord(const IndexStep& step, i32 home, i32 tile)
+      : shares_(reinterpret_cast<TileShare*>(step.ring.memory(step.self.window_of(home), tile))),
+        claims_(reinterpret_cast<Claim*>(shares_ + step.self.ranks)),
+        slots_(reinterpret_cast<Slot*>(claims_ + i64{step.self.ranks} * kTileTokens)) {}
+
+  static i32 bytes(i32 ranks, i32 topk) {
+    return static_cast<i32>(ranks * sizeof(TileShare) + (ranks * sizeof(Claim) + topk * sizeof(Slot)) * kTileTokens);
+  }
+
+  [[nodiscard]] FERRY_HD TileShare& share(i32 rank) const { return shares_[rank]; }
+  [[nodiscard]] FERRY_HD Claim& claim(i32 rank, i32 lane) const { return claims_[rank * kTileTokens + lane]; }
+  [[nodiscard]] FERRY_HD Slot& slot(i32 slot, i32 lane) const { return slots_[slot * kTileTokens + lane]; }
+
+ private:
+  TileShare* shares_;
+  Claim* claims_;
+  Slot* slots_;
+};
+
+namespace detail {
+
+// How many (token, rank) pairs have a lower token than this lane's.
+FERRY_HD i32 pairs_before(const TileShare* shares, i32 ranks, i32 lane, u32 sum_of_origins) {
+  u32 pairs = 0;
+  for (i32 rank = 0; rank < ranks; ++rank) pairs += shares[rank].first + count_bits_below(shares[rank].tokens, lane);
+  return static_cast<i32>(pairs - sum_of_origins);
+}
+
+FERRY_HD void write_rank_slot(const IndexStep& step, i64 at, Slot slot) {
+  if (step.wide_ids) {
+    reinterpret_cast<i64*>(step.out_ids)[at] = slot.place;
+  } else {
+    reinterpret_cast<i32*>(step.out_ids)[at] = slot.place;
+  }
+  if (step.out_weights != nullptr) step.out_weights[at] = slot.weight;
+}
+
+FERRY_HD void write_slot(const IndexStep& step, i32 arrival, i32 number, Slot slot) {
+  const i64 at = step.route.slot_at(arrival, number);
+  if (!step.route.by_expert()) return write_rank_slot(step, at, slot);
+  step.route.slots[at] = slot;
+  if (step.out_weights != nullptr && slot.place >= 0) step.out_weights[slot.place] = slot.weight;
+}
+
+}  // namespace detail
+
+// The share that this rank sends to `rank`, which also goes into the record.
+FERRY_HD TileShare describe_share(const IndexStep& step, i32 tile, i32 rank) {
+  const TileShare share = CountNotes{step.route, step.placement, step.self.counted()}.share(tile, rank);
+  TileRecord(step, step.self.rank, tile).share(rank) = share;
+  return share;
+}
+
+// Writes one token's terms and its part of the record. `shares` come from `describe_share`.
+FERRY_HD void describe_token(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
+  constexpr i32 kBatch = 8;  // slots whose loads are in flight together
+  const RouteTables& route = step.route;
+  const CountNotes notes{route, step.placement, step.self.counted()};
+  const TileRecord record(step, step.self.rank, tile);
+  const i32 token = tile * kTileTokens + lane;
+  const Seat* seats = route.seats + route.slot_at(token, 0);
+
+  for (i32 first = 0; first < route.topk; first += kBatch) {
+    Slot batch[kBatch];
+    for (i32 i = 0; i < kBatch; ++i) {
+      const i32 slot = lesser(first + i, route.topk - 1);
+      const Seat seat = seats[slot];
+      batch[i] = {-1, step.weights.data == nullptr ? 1.0F : step.weights.get<float>(token, slot)};
+      if (!seat.taken()) continue;
+      batch[i].place =
+          route.by_expert() ? notes.row(token, slot, seat) : seat.number - step.placement.first_seat(seat.rank);
+    }
+    for (i32 i = 0; i < kBatch; ++i) {
+      if (first + i < route.topk) record.slot(first + i, lane) = batch[i];
+    }
+  }
+
+  i32 term = detail::pairs_before(shares, step.self.ranks, lane, notes.counted.sum_of_token_bases);
+  route.term_begin[token] = term;
+  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
+    if (!has_bit(shares[rank].tokens, lane)) continue;
+    u32 slots = 0;
+    for (i32 slot = 0; slot < route.topk; ++slot) slots |= (seats[slot].rank == rank ? 1U : 0U) << slot;
+    record.claim(rank, lane) = {term, slots};
+    route.terms[term++] = {rank, shares[rank].first + count_bits_below(shares[rank].tokens, lane)};
+  }
+  if (token == route.tokens - 1) route.head->terms = route.term_begin[route.tokens] = term;
+}
+
+// The share that `source` sends to this rank. `source_tiles` is how many tiles it has.
+FERRY_HD TileShare read_share(const IndexStep& step, i32 tile, i32 source, i32 source_tiles) {
+  if (tile >= source_tiles) return {0, step.self.counted().source_begin[source + 1]};
+  return TileRecord(step, source, tile).share(step.self.rank);
+}
+
+// Writes the arrivals of one token number from every source. `shares` come from `read_share`.
+FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
+  constexpr i32 kBatch = 8;
+  i32 position = detail::pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_source_begins);
+  for (i32 source = 0; source < step.self.ranks; ++source) {
+    if (!has_bit(shares[source].tokens, lane)) continue;
+    const TileRecord record(step, source, tile);
+    const Claim claim = record.claim(step.self.rank, lane);
+    const i32 index = shares[source].first + count_bits_below(shares[source].tokens, lane);
+    step.route.arrivals[position++] = {index, source, tile * kTileTokens + lane, claim.term};
+    for (i32 first = 0; first < step.route.topk; first += kBatch) {
+      Slot batch[kBatch];
+      for (i32 i = 0; i < kBatch; ++i) {
+        batch[i] = has_bit(claim.slots, first + i) ? record.slot(first + i, lane) : Slot{-1, 0.0F};
+      }
+      for (i32 i = 0; i < kBatch; ++i) {
+        if (first + i < step.route.topk) detail::write_slot(step, index, first + i, batch[i]);
+      }
+    }
+  }
+}
+
+// Gives ids of -1 and weights of 0 to the rows from `first` on.
+FERRY_HD void blank_rows_from(const Team& team, const IndexStep& step, i32 first) {
+  const RouteTables& route = step.route;
+  if (!route.by_expert()) {
+    for (i64 at = route.slot_at(first, team.index); at < route.slot_at(route.rows, 0); at += team.size) {
+      detail::write_rank_slot(step, at, {-1, 0.0F});
+    }
+  } else if (step.out_weights != nullptr) {
+    for (i32 row = first + team.index; row < route.rows; row += team.size) step.out_weights[row] = 0.0F;
+  }
+}
+
+// Writes everything that no token's lane does: the route's head, the summary, the padding and the tail.
+FERRY_HD void write_totals(const Team& team, const IndexStep& step, u64 number) {
+  const RouteTables& route = step.route;
+  const Counted& counted = step.self.counted();
+  i32* offsets = step.summary + summary::kCounts + route.local_experts;
+  for (i32 expert = team.index; expert < route.local_experts; expert += team.size) {
+    const i32 count = counted.counts[expert];
+    const Gap gap{counted.offsets[expert] + count, counted.offsets[expert + 1]};
+    step.summary[summary::kCounts + expert] = count;
+    offsets[expert + 1] = gap.end;
+    route.gaps[expert] = gap;
+    if (!route.by_expert() || step.out_weights == nullptr) continue;
+    for (i32 row = gap.begin; row < gap.end; ++row) step.out_weights[row] = 0.0F;
+  }
+  blank_rows_from(team, step, counted.rows);
+  if (team.index != team.size - 1) return;
+  route.head->identity = number;
+  route.head->arrivals = counted.source_begin[step.self.ranks];
+  if (route.tokens == 0) route.head->terms = route.term_begin[0] = 0;
+  offsets[0] = 0;
+  step.summary[summary::kRows] = counted.rows;
+  step.summary[summary::kNeeded] = counted.needed;
+  step.summary[summary::kOverflow] = counted.overflow;
+}
+
+}  // namespace ferry

@@ -1,0 +1,136 @@
+#pragma once
+
+#include "core/placement.h"
+#include "ferry/route.h"
+
+namespace ferry {
+
+// Tokens are planned in tiles, one bit of a mask and one lane of a warp for each.
+inline constexpr i32 kTileTokens = 32;
+
+// Runs of tiles that are counted side by side.
+inline constexpr i32 kMaxSegments = 128;
+
+struct RouteHead {
+  u64 identity;  // the step that planned the route; 0 if planning failed
+  i32 terms;
+  i32 arrivals;
+};
+
+// One (token, rank) pair, seen from the token's home. A token's terms are listed in the order of its sum.
+struct alignas(8) Term {
+  i32 rank;
+  i32 index;  // among that rank's arrivals, which are numbered by (source rank, token)
+};
+
+// The same pair, seen from the experts' rank. Arrivals are listed by (token, source rank), an order that all
+// ranks share, so that whoever has the earliest unfinished pair never waits for a later one.
+struct alignas(16) Arrival {
+  i32 index;
+  i32 source;
+  i32 token;
+  i32 term;  // its number among the source's terms
+};
+
+// One top-k slot of an arrival. `place` is a row in the expert layout, else a local expert; or -1.
+struct alignas(8) Slot {
+  i32 place;
+  float weight;
+};
+
+// The rows that pad one expert's group.
+struct Gap {
+  i32 begin;
+  i32 end;
+};
+
+// Which tokens of a tile go to one rank, and the number of the first of them.
+struct alignas(8) TileShare {
+  u32 tokens;
+  i32 first;
+};
+
+// Hands out consecutive pieces of one allocation.
+class Carver {
+ public:
+  explicit Carver(void* base) : base_(static_cast<std::byte*>(base)) {}
+
+  template <class T>
+  T* take(i64 count) {
+    const i64 offset = bytes_;
+    bytes_ += round_up<i64>(count * i64{sizeof(T)}, 16);
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+  }
+
+  [[nodiscard]] i64 words() const { return greater<i64>(bytes_ / 4, 4); }
+
+ private:
+  std::byte* base_;
+  i64 bytes_ = 0;
+};
+
+// The tables inside a `Route`. Before its tensors exist, this still tells their sizes.
+struct RouteTables {
+  Layout layout = Layout::kExpert;
+  i32 tokens = 0;
+  i32 topk = 0;
+  i32 local_experts = 0;
+  i32 rows = 0;
+  i32 tiles = 0;
+  i32 segments = 0;
+  i32 segment_tiles = 0;
+
+  // In `Route::sent`.
+  RouteHead* head = nullptr;
+  Gap* gaps = nullptr;        // [local experts]
+  i32* term_begin = nullptr;  // [tokens + 1]
+  Term* terms = nullptr;
+
+  // Also there: the count step's notes. Places and firsts count from the start of their segment.
+  Seat* seats = nullptr;           // [tokens, topk]
+  i32* places = nullptr;           // [tokens, topk], expert layout
+  TileShare* shares = nullptr;     // [tiles, ranks]
+  i32* segment_tallies = nullptr;  // [segments, experts + ranks]: what earlier segments hold
+
+  // In `Route::received`.
+  Arrival* arrivals = nullptr;
+  Slot* slots = nullptr;  // [arrivals, topk], expert layout
+
+  i64 sent_words = 0;
+  i64 received_words = 0;
+
+  static RouteTables of(const Route& route, i32 ranks) {
+    RouteTables tables{route.layout, route.tokens, route.topk, route.local_experts, route.rows};
+    tables.tiles = ceil_div(route.tokens, kTileTokens);
+    tables.segment_tiles = greater(1, ceil_div(tables.tiles, kMaxSegments));
+    tables.segments = ceil_div(tables.tiles, tables.segment_tiles);
+    const i64 tokens = route.tokens;
+    const i64 slots_kept = route.layout == Layout::kExpert ? route.topk : 0;
+
+    Carver sent(route.sent.data);
+    tables.head = sent.take<RouteHead>(1);
+    tables.gaps = sent.take<Gap>(route.local_experts);
+    tables.term_begin = sent.take<i32>(tokens + 1);
+    tables.terms = sent.take<Term>(tokens * lesser(route.topk, ranks));
+    tables.seats = sent.take<Seat>(tokens * route.topk);
+    tables.places = sent.take<i32>(tokens * slots_kept);
+    tables.shares = sent.take<TileShare>(i64{tables.tiles} * ranks);
+    tables.segment_tallies = sent.take<i32>(i64{tables.segments} * (route.num_experts + ranks));
+    tables.sent_words = sent.words();
+
+    Carver received(route.received.data);
+    tables.arrivals = received.take<Arrival>(route.max_arrivals);
+    tables.slots = received.take<Slot>(route.max_arrivals * slots_kept);
+    tables.received_words = received.words();
+    return tables;
+  }
+
+  [[nodiscard]] FERRY_HD bool by_expert() const { return layout == Layout::kExpert; }
+  [[nodiscard]] FERRY_HD i64 slot_at(i32 row, i32 slot) const { return i64{row} * topk + slot; }
+
+  [[nodiscard]] FERRY_HD i32 tokens_in(i32 tile) const {
+    return lesser(kTileTokens, tokens - tile * kTileTokens);
+  }
+};
+
+}  // namespace ferry

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "protocol/indexing.h"
+
+// A step that fails cannot always raise at once, so it leaves outputs that no one can take for a result:
+// counts of zero, ids of -1, and rows of NaN.
+namespace ferry {
+namespace detail {
+
+FERRY_HD void clear_counts(const Team& team, i32* cells, i32 local_experts) {
+  if (team.index == 0) cells[summary::kRows] = 0;
+  for (i32 at = team.index; at < 2 * local_experts + 1; at += team.size) cells[summary::kCounts + at] = 0;
+}
+
+// A byte of all ones makes NaN in every row type.
+FERRY_HD void fill_with_nan(const Team& team, const Matrix& matrix, i32 rows, i32 row_bytes) {
+  const bool wide = ((reinterpret_cast<u64>(matrix.data) | u64(matrix.row_stride) | u64(row_bytes)) % 8) == 0;
+  for (i32 row = 0; row < rows; ++row) {
+    std::byte* bytes = matrix.at(row, 0);
+    if (wide) {
+      for (i32 at = team.index; at < row_bytes / 8; at += team.size) reinterpret_cast<u64*>(bytes)[at] = ~u64{0};
+    } else {
+      for (i32 at = team.index; at < row_bytes; at += team.size) bytes[at] = std::byte{0xFF};
+    }
+  }
+}
+
+}  // namespace detail
+
+FERRY_HD void spoil(const Team& team, const IndexStep& step) {
+  detail::clear_counts(team, step.summary, step.route.local_experts);
+  blank_rows_from(team, step, 0);
+  if (team.index != 0) return;
+  *step.route.head = {};
+  step.summary[summary::kNeeded] = step.self.counted().needed;
+  step.summary[summary::kOverflow] = step.self.counted().overflow;
+}
+
+FERRY_HD void spoil(const Team& team, const DispatchStep& step) {
+  if (step.summary != nullptr) detail::clear_counts(team, step.summary, step.route.local_experts);
+  detail::fill_with_nan(team, step.out, step.route.rows, step.format.hidden * step.format.element_bytes);
+}
+
+FERRY_HD void spoil(const Team& team, const CombineStep& step) {
+  detail::fill_with_nan(team, step.out, step.route.tokens, step.format.hidden * step.format.element_bytes);
+}
+
+}  // namespace ferry

@@ -1,0 +1,119 @@
+#pragma once
+
+#include "core/placement.h"
+#include "protocol/header.h"
+
+namespace ferry {
+
+inline constexpr int kMaxSlots = 1024;
+
+// A tally has one column for each seat (rows bound there), then one for each rank (tokens bound there).
+inline constexpr int kMaxTallyColumns = kMaxExperts + kMaxRanks;
+
+// Kept in the window, not in kernel arguments, so that a captured graph holds none of these values.
+struct Tables {
+  std::byte* windows[kMaxRanks];  // every rank's window, as mapped in this process
+  PlacementTable placement;
+};
+
+// Where the sequence of steps stands. Only the owner touches it.
+struct Progress {
+  u64 step;    // the last step that took place
+  u64 epoch;   // no ring signal is above this
+  u32 halted;  // a step failed, and the host has not raised the error yet
+
+  // Used by the blocks of one kernel, and zero between kernels.
+  u32 aborted;
+  u32 blocks_in;
+  u32 blocks_out;
+  u64 bad_id;  // the inverted position of the first id out of range
+  alignas(128) u32 next_home_item;
+  alignas(128) u32 next_expert_item;
+};
+
+// What a count step leaves for the step that follows it. Only the owner touches it.
+struct Counted {
+  i32 bases[kMaxTallyColumns];      // where this rank's first row or token lands, for each column
+  i32 counts[kMaxExperts];          // rows for each local expert
+  i32 offsets[kMaxExperts + 1];     // where each local expert's group starts
+  i32 capacities[kMaxRanks];        // each rank's
+  i32 source_begin[kMaxRanks + 1];  // the first arrival from each rank
+  u32 sum_of_token_bases;
+  u32 sum_of_source_begins;
+  i32 rows;
+  i32 needed;
+  i32 overflow;
+};
+
+// The start of every window.
+struct WindowHead {
+  Tables tables;
+  Progress progress;
+  Counted counted;
+  alignas(128) u32 doorbell;  // CPU backend: 1 while the owner may be asleep
+  alignas(128) Header headers[2][kMaxRanks];
+  u64 done[kMaxRanks];  // the last step in which each rank has finished with an exposed tensor
+  alignas(128) u64 turns[kMaxSlots];
+};
+
+// Where everything lives in a window. It depends on no call's shape, and is the same on all ranks.
+struct WindowLayout {
+  i64 signals = 0;
+  i64 tallies = 0;
+  i64 ring = 0;
+  i64 ring_bytes = 0;
+  i64 arena = 0;
+
+  static WindowLayout of(i64 ranks, i64 ring_bytes) {
+    constexpr i64 kPage = 4096;
+    WindowLayout layout;
+    layout.signals = round_up<i64>(sizeof(WindowHead), kPage);
+    layout.tallies = layout.signals + ranks * 2 * kMaxSlots * i64{sizeof(u64)};
+    layout.ring = round_up(layout.tallies + ranks * 2 * kMaxTallyColumns * i64{sizeof(i32)}, kPage);
+    layout.ring_bytes = ring_bytes;
+    layout.arena = round_up(layout.ring + ring_bytes, kPage);
+    return layout;
+  }
+};
+
+// One rank's window. Every signal has one writer, `from`, and is polled only by the window's owner.
+class Window {
+ public:
+  FERRY_HD Window(std::byte* base, const WindowLayout& layout) : base_(base), layout_(layout) {}
+
+  [[nodiscard]] FERRY_HD WindowHead& head() const { return *reinterpret_cast<WindowHead*>(base_); }
+  [[nodiscard]] FERRY_HD Header& header(u64 step, int from) const { return head().headers[step % 2][from]; }
+  [[nodiscard]] FERRY_HD std::byte* ring() const { return base_ + layout_.ring; }
+
+  [[nodiscard]] FERRY_HD i32* tally(u64 step, int from) const {
+    return reinterpret_cast<i32*>(base_ + layout_.tallies) + (2 * i64{from} + i64(step % 2)) * kMaxTallyColumns;
+  }
+
+  // From a ring's owner: this slot of my ring is yours to read (dispatch) or to write (combine).
+  [[nodiscard]] FERRY_HD u64& invite(int from, int slot) const { return signals(from)[slot]; }
+
+  // To a ring's owner: I have read, or written, this slot of your ring.
+  [[nodiscard]] FERRY_HD u64& reply(int from, int slot) const { return signals(from)[kMaxSlots + slot]; }
+
+  // From the owner to itself: keeps a slot's items in order when some of them involve no peer.
+  [[nodiscard]] FERRY_HD u64& turn(int slot) const { return head().turns[slot]; }
+
+  [[nodiscard]] FERRY_HD Matrix exposed_rows(const Exposure& exposure, i64 element_bytes) const {
+    if (!exposure.exposed()) return {};
+    return {base_ + exposure.rows_offset, exposure.row_stride, element_bytes};
+  }
+
+  [[nodiscard]] FERRY_HD Matrix exposed_scales(const Exposure& exposure) const {
+    return {base_ + exposure.scales_offset, exposure.scale_row_stride, exposure.scale_column_stride};
+  }
+
+ private:
+  [[nodiscard]] FERRY_HD u64* signals(int from) const {
+    return reinterpret_cast<u64*>(base_ + layout_.signals) + i64{from} * 2 * kMaxSlots;
+  }
+
+  std::byte* base_;
+  const WindowLayout& layout_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,72 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <fstream>
+#include <limits>
+
+#include "core/text.h"
+#include "ferry/error.h"
+#include "window/mapping.h"
+
+namespace ferry {
+namespace {
+
+constexpr i64 kUnknown = std::numeric_limits<i64>::max();
+
+// The number after `key` in a file of "key number" lines; with no key, the file's first word.
+i64 number_in(const char* path, const std::string& key = {}) {
+  std::ifstream file(path);
+  for (std::string word; !key.empty() && word != key && file >> word;) {
+  }
+  i64 number = 0;
+  return file >> number ? number : kUnknown;
+}
+
+// Asking the kernel for more than this would wake its out-of-memory killer instead of failing.
+i64 available_bytes() {
+  const i64 free_kib = number_in("/proc/meminfo", "MemAvailable:");
+  i64 available = free_kib == kUnknown ? kUnknown : free_kib * 1024;
+  const i64 limit = number_in("/sys/fs/cgroup/memory.max");
+  const i64 anonymous = number_in("/sys/fs/cgroup/memory.stat", "anon");
+  const i64 shared = number_in("/sys/fs/cgroup/memory.stat", "shmem");
+  if (limit != kUnknown && anonymous != kUnknown && shared != kUnknown) {
+    available = lesser(available, limit - anonymous - shared);
+  }
+  return lesser(available, number_in("/sys/fs/cgroup/memory/memory.limit_in_bytes"));
+}
+
+[[noreturn]] void fail(i64 bytes, const std::string& cause) {
+  throw ResourceError(text("no memory for a window of ", bytes_text(bytes), " (", cause,
+                           "); lower arena_bytes or ring_bytes, or free some memory"));
+}
+
+}  // namespace
+
+Mapping create_host_memory(i64 bytes) {
+  if (const i64 available = available_bytes(); bytes > available) {
+    fail(bytes, bytes_text(available) + " is available");
+  }
+  Descriptor handle(::memfd_create("ferry", MFD_CLOEXEC));
+  if (!handle) throw ResourceError("cannot create shared memory: " + errno_text());
+  ::fchmod(handle.get(), S_IRUSR | S_IWUSR);
+  constexpr i64 kPiece = 32 << 20;  // a signal undoes the piece in hand, so keep each one short
+  for (i64 at = 0; at < bytes;) {
+    if (::fallocate(handle.get(), 0, at, lesser(kPiece, bytes - at)) == 0) {
+      at += kPiece;
+    } else if (errno != EINTR) {
+      fail(bytes, errno_text());
+    }
+  }
+  std::shared_ptr<std::byte> memory = map_host_memory(handle, bytes);
+  return {std::move(memory), bytes, std::move(handle)};
+}
+
+std::shared_ptr<std::byte> map_host_memory(const Descriptor& handle, i64 bytes) {
+  void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle.get(), 0);
+  if (address == MAP_FAILED) fail(bytes, errno_text());
+  return {static_cast<std::byte*>(address), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+}
+
+}  // namespace ferry

@@ -1,0 +1,150 @@
+"""Runs a test's function in one process a rank. The processes are kept, because starting them takes longest."""
+
+import gc
+import multiprocessing
+import os
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import ml_dtypes
+import numpy as np
+
+import ferry
+
+
+class Rank:
+    """What a function gets: its group, and arrays of the backend's kind from NumPy's and back."""
+
+    def __init__(self, group, backend):
+        self.group, self.rank, self.size = group, group.rank, group.size
+        self.backend = backend
+        self.on_gpu = backend == "cuda"
+        self.device = "cpu"
+        if self.on_gpu:
+            import torch
+
+            self.device = f"cuda:{self.rank % torch.cuda.device_count()}"
+            torch.cuda.set_device(self.device)
+
+    def exchange(self, num_experts=8, hidden=16, topk=2, **options):
+        options = {"device": self.device, "timeout": 60} | options
+        return ferry.Exchange(self.group, num_experts, hidden, topk, **options)
+
+    def barrier(self):
+        self.group.all_gather(b"")
+
+    def dtype(self, dtype):
+        if self.backend == "cpu":
+            return np.dtype(dtype)
+        import torch
+
+        return getattr(torch, np.dtype(dtype).name)
+
+    def put(self, array):
+        if self.backend == "cpu":
+            return array.copy()
+        import torch
+
+        if array.size == 0:
+            return torch.empty(array.shape, dtype=self.dtype(array.dtype), device=self.device)
+        flat = torch.from_numpy(array.copy().reshape(-1).view(np.uint8))
+        return flat.to(self.device).view(self.dtype(array.dtype)).view(array.shape)
+
+    def get(self, array):
+        if isinstance(array, np.ndarray):
+            return array
+        import torch
+
+        name = str(array.dtype).removeprefix("torch.")
+        bits = getattr(torch, {1: "uint8", 2: "int16", 4: "int32", 8: "int64"}[array.element_size()])
+        return array.view(bits).cpu().numpy().view(getattr(ml_dtypes, name, name))
+
+    def delay(self, seconds):
+        """Holds up this rank's next call: on the device, where the host would run ahead."""
+        if self.on_gpu:
+            import torch
+
+            torch.cuda._sleep(int(seconds * 1.5e9))
+        else:
+            time.sleep(seconds)
+
+
+def _serve(pipe, variables):
+    os.environ.update(variables)
+
+    def all_gather(blob):
+        pipe.send(("gather", blob))
+        return pipe.recv()
+
+    while job := pipe.recv():
+        function, arguments, rank, size, backend = job
+        try:
+            result = function(Rank(ferry.Group(rank, size, all_gather), backend), *arguments)
+            gc.collect(0)
+            pipe.send(("done", result))
+        except BaseException:
+            pipe.send(("failed", traceback.format_exc()))
+
+
+class Pool:
+    def __init__(self, backend, variables=None):
+        self.backend = backend
+        self._variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | (variables or {})
+        self._workers = []
+
+    def run(self, size, function, *arguments, may_die=(), seconds=240):
+        """Each rank's result; None for a rank in `may_die` that did."""
+        context = multiprocessing.get_context("spawn")
+        while len(self._workers) < size:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._variables), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        pipes = [pipe for _, pipe in self._workers[:size]]
+        for rank, pipe in enumerate(pipes):
+            pipe.send((function, arguments, rank, size, self.backend))
+        try:
+            return self._collect(pipes, may_die, time.monotonic() + seconds)
+        except BaseException:
+            self.close(wait_seconds=0)
+            raise
+        finally:
+            if may_die:
+                self.close()
+
+    def _collect(self, pipes, may_die, deadline):
+        results, blobs, failures = {}, {}, []
+        while running := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
+            ready = wait(running, max(0, deadline - time.monotonic()))
+            if not ready:
+                failures.append(f"still running: ranks {[pipes.index(pipe) for pipe in running]}")
+                break
+            for pipe in ready:
+                rank = pipes.index(pipe)
+                try:
+                    kind, value = pipe.recv()
+                except (EOFError, ConnectionError):
+                    kind, value = ("done", None) if rank in may_die else ("failed", "the process died")
+                (blobs if kind == "gather" else results)[rank] = value
+                if kind == "failed":
+                    failures.append(f"rank {rank}: {value}")
+                    deadline = min(deadline, time.monotonic() + 2)
+            if len(blobs) == len(pipes):
+                for pipe in pipes:
+                    pipe.send([blobs[rank] for rank in range(len(pipes))])
+                blobs = {}
+        assert not failures, "\n".join(failures[:3])
+        return [results[rank] for rank in range(len(pipes))]
+
+    def close(self, wait_seconds=30):
+        workers, self._workers = self._workers, []
+        for process, pipe in workers:
+            if wait_seconds and process.is_alive():
+                pipe.send(None)
+        for process, pipe in workers:
+            process.join(wait_seconds)
+            process.kill()
+            process.join()
+            pipe.close()

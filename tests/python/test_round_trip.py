@@ -1,0 +1,236 @@
+"""Dispatch, combine and route reuse give the reference's bits, whatever the shape."""
+
+import dataclasses
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ferry
+from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
+from support.ranks import Pool
+from support.reference import BF16, FP8
+
+FP16, FP32 = np.dtype(np.float16), np.dtype(np.float32)
+EVERY_RANK = frozenset(range(72))
+
+NAMED_CASES = {
+    "one rank": Case(tokens=(37,)),
+    "a real width": Case(tokens=(48,) * 8, hidden=7168, topk=8, num_experts=256),
+    "a real width in the arena": Case(tokens=(48,) * 8, hidden=7168, topk=8, num_experts=256, arena=EVERY_RANK),
+    "some ranks in the arena": Case(tokens=(200, 150, 3, 90), hidden=2048, topk=3, arena=frozenset({1, 2}), small_ring=True),
+    "many laps of a small ring": Case(tokens=(700, 900, 40), hidden=1024, topk=4, routing="holes", small_ring=True),
+    "many tiles a segment": Case(tokens=(9000, 5000), hidden=8, topk=3, num_experts=11, small_ring=True),
+    "uneven tokens": Case(tokens=(0, 65, 1, 32), align=1, biases=1),
+    "no tokens anywhere": Case(tokens=(0, 0, 0), room=0),
+    "no expert chosen": Case(tokens=(9, 4), routing="none", biases=2),
+    "every token to one expert": Case(tokens=(70, 70, 70, 70), topk=4, routing="one", seed=5),
+    "the same id twice": Case(tokens=(40, 33), topk=6, routing="repeats"),
+    "fewer experts than ranks": Case(tokens=(20,) * 5, num_experts=3),
+    "experts that the ranks do not divide": Case(tokens=(30,) * 3, num_experts=10, id_dtype=np.int32),
+    "experts placed at random": Case(tokens=(50,) * 4, num_experts=37, topk=5, shuffled=True),
+    "top-32 of 4096": Case(tokens=(35, 2, 64), topk=32, num_experts=4096, hidden=24),
+    "top-32 on one rank": Case(tokens=(35, 2), topk=32, num_experts=2, hidden=520, biases=2),
+    "top-16 of 896": Case(tokens=(5,) * 4, hidden=3584, topk=16, num_experts=896),
+    "one column": Case(tokens=(40, 3), hidden=1),
+    "an odd width": Case(tokens=(40, 3, 7), hidden=1001, dtype=FP16, biases=1),
+    "rows wider than a panel": Case(tokens=(21, 30, 2), hidden=20000, dtype=FP32, biases=1, small_ring=True),
+    "wide rows cast": Case(tokens=(21, 9), hidden=40001, cast="fp8_ue8m0", scale_order="column"),
+    "2880 cast": Case(tokens=(5,) * 4, hidden=2880, topk=4, num_experts=32, cast="fp8"),
+    "cast into the arena": Case(tokens=(33, 50), hidden=1024, cast="fp8_pow2", scale_order="column", arena=EVERY_RANK),
+    "FP8 with scales": Case(tokens=(60,) * 4, hidden=7168, topk=4, dtype=FP8, scale_words=56, strides="transposed"),
+    "FP8 with packed scales": Case(tokens=(60, 7), hidden=2048, dtype=FP8, scale_words=4, scale_dtype=np.int32),
+    "wide FP8 with many scales": Case(tokens=(9, 7), hidden=20000, dtype=FP8, scale_words=5001),
+    "spare capacity": Case(tokens=(20, 31), room=45),
+    "dropped rows": Case(tokens=(90, 70, 80), topk=3, room=-40),
+    "no weights": Case(tokens=(20, 20), topk=3, weights=False),
+    "one SM": Case(tokens=(300,) * 4, hidden=512, topk=4, num_sms=1, small_ring=True),
+    "a thousand SMs": Case(tokens=(300, 200), hidden=512, num_sms=1000),
+} | {
+    f"any bits in {dtype.name}, cast {cast}": Case(tokens=(64, 64), hidden=1160, topk=3, dtype=dtype, cast=cast, wild=True)
+    for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0")]
+}
+
+
+@pytest.mark.parametrize("layout", ["expert", "rank"])
+@pytest.mark.parametrize("name", NAMED_CASES)
+def test_named_case(ranks, name, layout):
+    case = dataclasses.replace(NAMED_CASES[name], layout=layout)
+    ranks.run(case.ranks, run_case, case)
+
+
+@st.composite
+def cases(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    size = draw(st.integers(1, 8))
+    hidden = draw(st.integers(1, 300) | st.sampled_from([512, 1024, 2880, 4104, 9000]))
+    most_tokens = 90 if hidden < 1000 else 20
+    layout, dtype = one_of("expert", "rank"), one_of(BF16, FP16, FP32, FP8)
+    return Case(
+        tokens=tuple(draw(st.lists(st.integers(0, most_tokens), min_size=size, max_size=size))),
+        hidden=hidden,
+        topk=draw(st.integers(1, 32 if hidden < 1000 else 6)),
+        num_experts=draw(st.integers(1, 70) | st.sampled_from([256, 4095, 4096])),
+        layout=layout,
+        dtype=dtype,
+        id_dtype=one_of(np.int64, np.int32),
+        routing=one_of("uniform", "holes", "repeats", "one"),
+        align=one_of(1, 3, 8) if layout == "expert" else 1,
+        weights=one_of(True, True, False),
+        cast=None if dtype == FP8 else one_of(None, None, "fp8", "fp8_pow2", "fp8_ue8m0"),
+        scale_words=one_of(0, 1, -(-hidden // 128), -(-hidden // 32)) if dtype == FP8 else 0,
+        scale_dtype=one_of(np.float32, np.int32),
+        scale_order=one_of("row", "column"),
+        room=one_of(None, None, 0, 13, -1, -25),
+        strides=one_of("dense", "rows", "columns", "transposed", "shifted"),
+        arena=draw(st.just(EVERY_RANK) | st.frozensets(st.integers(0, size - 1))),
+        biases=draw(st.integers(0, 2)),
+        wild=draw(st.booleans()),
+        shuffled=draw(st.booleans()),
+        small_ring=draw(st.booleans()),
+        num_sms=one_of(None, 1, 3),
+        seed=draw(st.integers(0, 2**31)),
+    )
+
+
+@settings(max_examples=120)
+@given(case=cases())
+def test_any_case(ranks, case):
+    ranks.run(case.ranks, run_case, case)
+
+
+@pytest.mark.cpu
+@settings(max_examples=25)
+@given(case=cases().filter(lambda case: case.ranks <= 3))
+def test_any_case_with_torch_tensors_on_the_cpu(pools, case):
+    pools["torch"].run(case.ranks, run_case, case)
+
+
+def run_case_with(me, variables, case):
+    with mock.patch.dict(os.environ, variables):
+        run_case(me, case)
+
+
+def instruction_sets():
+    best = ferry._native.cpu_instruction_set()
+    every = ["avx512", "avx2", "portable"]
+    return every[every.index(best) :]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("name", [name for name in NAMED_CASES if name.startswith(("any bits", "an odd", "2880"))])
+def test_every_instruction_set_gives_the_same_bits(pools, instruction_set, name):
+    case = NAMED_CASES[name]
+    pools["cpu"].run(case.ranks, run_case_with, {"FERRY_CPU_ISA": instruction_set}, case)
+
+
+@pytest.mark.gpu
+@settings(max_examples=20)
+@given(case=cases())
+def test_any_case_without_bulk_copies(pools, case):
+    pools["cuda"].run(case.ranks, run_case_with, {"FERRY_CUDA_BULK": "0"}, case)
+
+
+def many_ranks(me):
+    tokens = tuple(rank % 3 if rank % 33 else 40 for rank in range(me.size))
+    case = Case(tokens=tokens, hidden=24, topk=32, num_experts=200, routing="holes", small_ring=True, biases=2)
+    run_case(me, case)
+    run_case(me, dataclasses.replace(case, layout="rank", arena=frozenset(range(0, me.size, 2))))
+
+
+@pytest.mark.large
+def test_many_ranks(ranks, mps_variables):
+    # MPS serves 48 processes at most. More than 32 is what makes a warp loop over its peers.
+    pool = Pool(ranks.backend, mps_variables)
+    try:
+        pool.run(34 if ranks.backend == "cuda" else 72, many_ranks)
+    finally:
+        pool.close()
+
+
+def identical_tokens(me, layout, tokens, hidden):
+    x = me.put(np.random.default_rng(me.rank).integers(-64, 64, (tokens, hidden), np.int8).astype(BF16))
+    ids, weights = me.put(np.tile(np.arange(8), (tokens, 1))), me.put(np.full((tokens, 8), 1 / 8, np.float32))
+    rows = 0 if me.rank else 2 * tokens * (8 if layout == "expert" else 1)
+    with me.exchange(16, hidden, 8, arena_bytes=2 * rows * hidden) as ep:
+        got = ep.dispatch(x, ids, weights, layout=layout, out=ep.empty((rows, hidden), me.dtype(BF16)))
+        assert got.rows.shape[0] == rows
+        last = np.random.default_rng(1).integers(-64, 64, (tokens, hidden), np.int8)[-3:].astype(BF16)
+        assert_same_bits("the last rows", me.get(got.rows[-3:]), last[: min(rows, 3)])
+        assert_same_bits("combined", me.get(ep.combine(got.rows, got.route)), me.get(x))
+    return rows * hidden
+
+
+@pytest.mark.large
+def test_more_than_two_to_the_31_elements(ranks):
+    assert ranks.run(2, identical_tokens, "expert", 33_000, 4096)[0] > 2**31
+
+
+def unlike_layers(me):
+    shapes = [
+        Case(tokens=(30, 30), hidden=256, dtype=FP8, scale_words=2),
+        Case(tokens=(3, 50), hidden=5000, topk=7, num_experts=33, layout="rank"),
+        Case(tokens=(30, 0), hidden=12, dtype=FP32, topk=1, num_experts=1),
+    ]
+    with me.exchange() as ep:
+        with me.exchange(hidden=99) as other:
+            for case in shapes:
+                RoundTrip(me, ep, World(case)).run()
+                RoundTrip(me, other, World(dataclasses.replace(case, seed=9))).run()
+        RoundTrip(me, ep, World(shapes[0])).run()
+
+
+def test_two_exchanges_carry_unlike_layers(ranks):
+    ranks.run(2, unlike_layers)
+
+
+def routes_out_of_order(me):
+    with me.exchange() as ep:
+        trips = [
+            RoundTrip(me, ep, World(Case(tokens=(9 + seed, 40, 3), layout=layout, seed=seed)))
+            for seed, layout in enumerate(["expert", "rank"] * 3)
+        ]
+        results = [trip.plan_and_dispatch() for trip in trips]
+        for got in results:  # callers may overwrite what they were given
+            for array in (got.counts, got.offsets, got.topk_weights):
+                array[...] = 7
+        for index in (4, 0, 5, 0, 2, 3):
+            trips[index].combine(results[index].route)
+            trips[index].dispatch(trips[index].world.x, route=results[index].route)
+
+
+def test_many_routes_are_alive_at_once(ranks):
+    ranks.run(3, routes_out_of_order)
+
+
+def combine_options(me):
+    world = World(Case(tokens=(12, 20), topk=3))
+    unweighted = World(dataclasses.replace(world.case, weights=False))
+    with me.exchange() as ep:
+        route = RoundTrip(me, ep, world).plan_and_dispatch().route
+        rows = me.put(unweighted.expert_rows[me.rank])
+        assert_same_bits("unweighted", me.get(ep.combine(rows, route, weighted=False)), unweighted.combined(me.rank))
+
+        bias = world.x[me.rank]
+        residual = me.put(bias)
+        assert ep.combine(rows, route, weighted=False, bias=residual, out=residual) is residual
+        assert_same_bits("added in place", me.get(residual), unweighted.combined(me.rank, [bias]))
+
+
+def test_combine_without_weights_and_into_its_bias(ranks):
+    ranks.run(2, combine_options)
+
+
+@pytest.mark.cpu
+def test_negative_and_zero_strides():
+    x = np.arange(24, dtype=np.float32).reshape(4, 6)
+    with ferry.Exchange(ferry.Group.from_env(), 2, 6, 1) as ep:
+        got = ep.dispatch(x[::-1, ::-1], np.broadcast_to(np.int64(1), (4, 1)))
+        assert_same_bits("rows", got.rows, x[::-1, ::-1])
+        assert_same_bits("combined", ep.combine(got.rows[::-1], got.route), x[:, ::-1])

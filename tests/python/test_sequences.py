@@ -1,0 +1,114 @@
+"""Long runs of calls, with ranks drifting apart."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from support import reference
+from support.cases import Case, World, put_in_arena, run_case
+from support.reference import BF16
+
+
+def as_bits(array):
+    if isinstance(array, np.ndarray):
+        return array.view(np.int16)
+    import torch
+
+    return array.view(torch.int16)
+
+
+class Rehearsed:
+    """A case whose inputs and expected outputs are on the device, so that checking it needs no host sync."""
+
+    def __init__(self, me, ep, case):
+        world = World(case)
+        self.ep, self.case, self.capacity = ep, case, world.capacity
+        self.inputs = [me.put(each[me.rank]) for each in (world.x, world.ids, world.weights)]
+        self.rows = me.put(reference.gather(world.plans[me.rank], world.x))
+        self.combined = me.put(world.combined(me.rank))
+        rows = world.expert_rows[me.rank]
+        self.expert_rows = me.put(rows)
+        self.arena = put_in_arena(me, ep, rows) if me.rank in case.arena else None
+
+    def wrong_values(self, delay):
+        case = self.case
+        delay()
+        got = self.ep.dispatch(
+            *self.inputs, layout=case.layout, align=case.align, capacity=self.capacity, out=self.arena, num_sms=case.num_sms
+        )
+        wrong = (as_bits(got.rows[: len(self.rows)]) != as_bits(self.rows)).sum()
+        got.rows[...] = self.expert_rows
+        delay()
+        out = self.ep.combine(got.rows, got.route, num_sms=case.num_sms)
+        got.rows[...] = 0  # a peer that was still reading would now sum zeros
+        return wrong + (as_bits(out) != as_bits(self.combined)).sum()
+
+
+def back_to_back(me, calls):
+    shared, own = np.random.default_rng(0), np.random.default_rng(1 + me.rank)
+
+    def random_case(seed):
+        layout = str(shared.choice(["expert", "rank"]))
+        return Case(
+            tokens=tuple(int(shared.choice([0, 1, 7, 33, 120])) for _ in range(me.size)),
+            hidden=int(shared.choice([8, 100, 1024, 2048])),
+            topk=int(shared.integers(1, 6)),
+            num_experts=16,
+            layout=layout,
+            align=int(shared.choice([1, 4])) if layout == "expert" else 1,
+            routing=str(shared.choice(["uniform", "holes", "one"])),
+            room=[None, 3][seed % 2],
+            arena=frozenset(np.flatnonzero(shared.random(me.size) < shared.choice([0, 0.5, 1])).tolist()),
+            num_sms=int(own.choice([1, 2, 16])),
+            seed=seed,
+        )
+
+    def delay():
+        if own.random() < 0.05:
+            me.delay(own.random() * 1e-3)
+
+    with me.exchange(16, arena_bytes=64 << 20, ring_bytes=16384 * me.size) as ep:
+        rehearsed = [Rehearsed(me, ep, random_case(seed)) for seed in range(32)]
+        wrong = sum(rehearsed[choice].wrong_values(delay) for choice in shared.integers(0, 32, calls // 2))
+        ep.check()
+    return int(wrong)
+
+
+@pytest.mark.large
+def test_ten_thousand_calls_of_varying_size_with_random_delays(ranks):
+    assert ranks.run(4, back_to_back, 10_000) == [0] * 4
+
+
+def rare_bad_row(me, layout, rounds):
+    wrong = 0
+    with me.exchange(8, 7168, 2) as ep:
+        for tokens in (256, 1024):
+            own = tokens if me.rank == 0 else 0
+            ids = me.put(np.tile([4, 5] if layout == "expert" else [2, 5], (own, 1)))
+            pool = me.put(np.random.default_rng(0).integers(-100, 100, (own + rounds, 7168)).astype(BF16))
+            for start in range(rounds):
+                x = pool[start : start + own]
+                got = ep.dispatch(x, ids, layout=layout, capacity=2 * tokens)
+                wrong += (ep.combine(got.rows, got.route) != x + x).sum()
+        ep.check()
+    return int(wrong)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("layout", ["expert", "rank"])
+def test_no_rare_bad_row(pools, layout):
+    assert pools["cuda"].run(4, rare_bad_row, layout, 2500) == [0] * 4
+
+
+def empty_ranks(me):
+    for turn, layout in enumerate(["expert", "rank"] * 4):
+        tokens = tuple(0 if rank == turn // 2 else 6 for rank in range(me.size))
+        case = Case(tokens=tokens, hidden=128, layout=layout, routing="repeats", seed=turn)
+        run_case(me, case)
+        run_case(me, dataclasses.replace(case, tokens=(0,) * me.size))
+
+
+def test_ranks_with_no_tokens_and_no_rows(ranks):
+    ranks.run(4, empty_ranks)
