@@ -23,6 +23,7 @@ endif()
 
 add_library(
   ferry STATIC
+  src/core/system.cc
   src/core/tensor.cc
   src/core/text.cc
   src/group/from_env.cc

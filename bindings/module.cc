@@ -236,6 +236,7 @@ void bind_system(nb::module_& module) {
       .def_ro("gpus", &CudaInfo::gpus);
   module.def("cuda_info", &cuda_info);
   module.def("cpu_instruction_set", &cpu_instruction_set);
+  module.def("most_sms", &most_sms);
   module.def("version", &version);
 }
 

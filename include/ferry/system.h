@@ -30,6 +30,9 @@ struct CudaInfo {
 // The instruction set that CPU exchanges use here: "avx512", "avx2" or "portable".
 [[nodiscard]] const char* cpu_instruction_set();
 
+// The most SMs that a rank may use: its share of a card's, and no more than FERRY_MAX_SMS.
+[[nodiscard]] int most_sms(int card_sms, int ranks_on_card);
+
 // Looks at the driver and the cards without making a CUDA context.
 [[nodiscard]] CudaInfo cuda_info();
 

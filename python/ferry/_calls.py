@@ -134,13 +134,14 @@ class DispatchCall:
             native, host_counts = exchange.dispatch(self._payload, self._plan, launch)
             route = Route(native, (made[Output.SENT], made[Output.RECEIVED]), made[Output.SUMMARY], host_counts)
         out, out_scales = self._options.get("out"), self._options.get("out_scales")
-        return Dispatched(
-            made[Output.ROWS] if out is None else out[: route.num_rows],
-            made[Output.SCALES] if out_scales is None else out_scales[: route.num_rows],
-            made[Output.TOPK_IDS],
-            made[Output.TOPK_WEIGHTS],
-            route,
+        scales = made[Output.SCALES] if out_scales is None else out_scales[: route.num_rows]
+        if out is None:
+            return Dispatched(made[Output.ROWS], scales, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS], route)
+        # These were made before the count was known, with as many rows as `out`.
+        rows, ids, weights = (
+            None if each is None else each[: route.num_rows] for each in (out, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS])
         )
+        return Dispatched(rows, scales, ids, weights, route)
 
     def inputs(self) -> list[Any]:
         return [self.first, self._ids, self._weights, *self._options.values()]

@@ -10,6 +10,13 @@
 #define FERRY_HD inline __attribute__((always_inline))
 #endif
 
+// Before a loop whose loads should be in flight together on a GPU.
+#ifdef __CUDA_ARCH__
+#define FERRY_UNROLL_8 _Pragma("unroll 8")
+#else
+#define FERRY_UNROLL_8
+#endif
+
 namespace ferry {
 
 using i32 = std::int32_t;

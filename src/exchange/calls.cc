@@ -15,6 +15,9 @@ class Call {
     Dispatched got;
     Route& route = got.route;
     Cargo cargo;
+    // If the room is known beforehand, every step is queued at once, and the device never waits for the host.
+    const bool room_known = routing.capacity || (payload.out && (payload.out_scales || !has_scales(payload)));
+    i32 room = 0;
     prepare([&] {
       cargo = check_payload(payload, endpoint_.device());
       check_routing(routing, payload, endpoint_.device());
@@ -23,24 +26,25 @@ class Call {
                            "capture; pass capacity, or an earlier route");
       }
       route = start_route(routing);
-      if (routing.capacity) allocate_results(payload, routing, cargo, i32(*routing.capacity), i32(*routing.capacity), got);
+      room = static_cast<i32>(routing.capacity.value_or(room_in(payload)));
+      if (room_known) allocate_results(payload, routing, cargo, room, room, got);
     });
 
     CountStep count = count_step(routing, route, cargo);
-    count.header.capacity = routing.capacity ? route.rows : room_in(payload);
+    count.header.capacity = room;
     count.serial = routing.capacity ? 0 : endpoint_.next_count_serial();
     run(count);
     if (routing.drop_overflow) {
       count.second_count = true;
       run(count);
     }
-    if (!routing.capacity) {
+    if (!room_known) {
       const Board& board = endpoint_.await_count(count.serial, launch_);
-      got.host_counts.emplace(&board.counts[0], &board.counts[route.local_experts]);
       prepare([&] { allocate_results(payload, routing, cargo, board.rows, board.arrivals, got); });
     }
     run(index_step(routing, count, got));
     run(dispatch_step(payload, cargo, got));
+    if (!routing.capacity) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
     return got;
   }
 
@@ -153,6 +157,16 @@ class Call {
                                : allocate(Output::kTopkWeights, DType::kFloat32, {rows});
   }
 
+  static bool has_scales(const Payload& payload) { return payload.scales || payload.cast != Cast::kNone; }
+
+  static void cut_to_counts(const Board& board, Dispatched& got) {
+    got.host_counts.emplace(&board.counts[0], &board.counts[got.route.local_experts]);
+    got.rows.shape[0] = got.route.rows = board.rows;
+    for (std::optional<Tensor>* each : {&got.scales, &got.topk_ids, &got.topk_weights}) {
+      if (*each) (*each)->shape[0] = board.rows;
+    }
+  }
+
   static Header header_of(StepKind kind, const Route& route, const Cargo& cargo) {
     return {.signature = {kind, route.layout, cargo.dtype, cargo.hidden, cargo.scale_dtype, cargo.scale_words,
                           route.topk, route.num_experts, route.align}};
@@ -192,7 +206,7 @@ class Call {
             .header = header_of(kind, route, cargo),
             .route = RouteTables::of(route, self_.ranks),
             .format = format,
-            .ring = Ring::of(self_.layout.ring_bytes, format.panel(0).bytes())};
+            .ring = Ring::of(ring_bytes_for(kind, self_.layout.ring_bytes), format.panel(0).bytes())};
   }
 
   [[nodiscard]] DispatchStep dispatch_step(const Payload& payload, const Cargo& cargo, const Dispatched& got) const {

@@ -117,7 +117,10 @@ std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const s
 
   std::string usual = values[0];
   std::string details;
-  for (const auto& [value, ranks] : holders) {
+  for (int peer = 0; peer < std::ssize(values); ++peer) {
+    const std::string& value = values[peer];
+    const std::vector<int>& ranks = holders[value];
+    if (ranks[0] != peer) continue;
     if (ranks.size() > holders[usual].size()) usual = value;
     details += text(details.empty() ? "" : "; ", value, " on ", ranks_text(ranks));
   }

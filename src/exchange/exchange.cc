@@ -6,11 +6,8 @@
 
 #include "exchange/calls.h"
 #include "exchange/diagnosis.h"
-#include "ferry/system.h"
 
 namespace ferry {
-
-const char* version() { return FERRY_VERSION; }
 
 // Guards an endpoint against other threads, use after `close`, and forked children.
 class Exchange::Impl {

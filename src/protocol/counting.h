@@ -77,11 +77,9 @@ FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals
   }
 }
 
-FERRY_HD void send_tally(const Team& team, const CountStep& step, u64 number, const i32* totals) {
-  const i32 columns = tally_columns(step.placement);
-  for (i32 cell = team.index; cell < columns * step.self.ranks; cell += team.size) {
-    step.self.window_of(cell / columns).tally(number, step.self.rank)[cell % columns] = totals[cell % columns];
-  }
+FERRY_HD void send_tally(const Team& team, const CountStep& step, const Window& to, u64 number, const i32* totals) {
+  i32* tally = to.tally(number, step.self.rank);
+  for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) tally[column] = totals[column];
 }
 
 // Fast memory for `settle_counts`, shared by the team.
@@ -103,6 +101,7 @@ FERRY_HD void add_tallies(const Team& team, const CountStep& step, u64 number, S
   for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) {
     i64 total = 0;
     i64 before = 0;
+    FERRY_UNROLL_8
     for (i32 source = 0; source < self.ranks; ++source) {
       const i32 count = self.window().tally(number, source)[column];
       total += count;

@@ -10,6 +10,11 @@ inline constexpr i32 kMaxPanelBytes = 16384;
 // A ring must hold one panel from every rank, or a token's sum could wait for its own credit.
 inline i64 least_ring_bytes(int ranks) { return greater(ranks, 2) * i64{kMaxPanelBytes}; }
 
+// A dispatch stages each token once and a combine each term, so a dispatch needs less, and stays in cache.
+inline i64 ring_bytes_for(StepKind kind, i64 ring_bytes) {
+  return kind == StepKind::kDispatch ? greater<i64>(ring_bytes / 3, 2 * kMaxPanelBytes) : ring_bytes;
+}
+
 // How one step cuts a ring into slots. Item i of a rank's step passes through slot i % slots of its ring.
 struct Ring {
   i32 slots = 1;

@@ -2,4 +2,6 @@
 
 from ferry.launch.processes import run_ranks
 
-__all__ = ["run_ranks"]
+MAX_RANKS = 72
+
+__all__ = ["MAX_RANKS", "run_ranks"]

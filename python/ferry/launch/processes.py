@@ -9,7 +9,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 from ferry.launch.mps import share_gpus
 
@@ -20,11 +21,11 @@ _PR_SET_PDEATHSIG = 1
 Process = subprocess.Popen[bytes]
 
 
-def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, env: Mapping[str, str] | None = None) -> int:
+def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, stdout: TextIO | None = None) -> int:
     """Runs `command` once for each rank. Returns 0, or the exit code of the first rank to fail."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_exit_on_sigterm())
-        shared = job_variables(ranks) | dict(env or {}) | (stack.enter_context(share_gpus(ranks)) if mps else {})
+        shared = job_variables(ranks) | (stack.enter_context(share_gpus(ranks)) if mps else {})
         processes: list[Process] = []
         stack.callback(_end, processes)
         prctl = ctypes.CDLL(None).prctl
@@ -35,6 +36,7 @@ def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, env: Mapp
                     command,
                     env=os.environ | shared | own,
                     stdin=None if rank == 0 else subprocess.DEVNULL,
+                    stdout=stdout,
                     preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
                 )
             )

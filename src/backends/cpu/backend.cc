@@ -37,7 +37,7 @@ int cores_for_the_job() {
 
 class CpuBackend final : public Backend {
  public:
-  [[nodiscard]] i64 default_ring_bytes() const override { return 2 << 20; }
+  [[nodiscard]] i64 default_ring_bytes() const override { return 3 << 20; }
   [[nodiscard]] std::string card() const override { return {}; }
   Mapping create_window(i64 bytes) override { return create_host_memory(bytes); }
 

@@ -85,7 +85,9 @@ void count(const CountStep& step, const Waiting& waiting) {
     Header header = step.header;
     count_segments(step, scratch->totals, header);
     scan_segments({}, step, scratch->totals);
-    send_tally({}, step, meeting.number(), scratch->totals);
+    for (i32 peer = 0; peer < step.self.ranks; ++peer) {
+      send_tally({}, step, step.self.window_of(peer), meeting.number(), scratch->totals);
+    }
     meeting.publish(header);
     if (meeting.collect()) meeting.set_outcome(settle_counts({}, step, meeting.number(), *scratch));
   }

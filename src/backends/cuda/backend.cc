@@ -41,7 +41,6 @@ class CudaBackend final : public Backend {
   CudaBackend(int device, std::optional<i64> num_sms)
       : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)) {
     const CudaContext::Scope scope(*context_);
-    most_sms_ = static_cast<i32>(lesser<double>(gpu_.sms, env_number("FERRY_MAX_SMS", 1).value_or(gpu_.sms)));
     wanted_sms_ = num_sms.value_or(kDefaultSms);
     budget_.tuning.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
     check_cuda(cudaDeviceGetAttribute(&budget_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
@@ -73,8 +72,7 @@ class CudaBackend final : public Backend {
 
   void start(Self& self, const Tables& tables, int ranks_on_card, InterruptCheck while_waiting) override {
     const CudaContext::Scope scope(*context_);
-    // Ranks that share a card wait for one another, so each must leave SMs for the rest.
-    most_sms_ = lesser(most_sms_, greater(1, gpu_.sms / ranks_on_card));
+    most_sms_ = most_sms(gpu_.sms, ranks_on_card);
     while_waiting_ = std::move(while_waiting);
     progress_ = &self.progress();
 
@@ -207,6 +205,7 @@ class CudaBackend final : public Backend {
   template <class Step>
   void enqueue(const Step& step, const Launch& where) {
     budget_.sms = static_cast<i32>(lesser<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
+    if (const char* t = getenv("FERRY_TUNE")) { Tuning& u = budget_.tuning; sscanf(t, "%d %d %d %d %d %d %d %d", (int*)&u.inputs, (int*)&u.outputs, (int*)&u.ring, &u.stager_percent, &u.caster_percent, &u.senders, &u.ring_team, &u.direct_team); } // TEMP
     check_cuda(launch(step, budget_, as_stream(where.stream)), "launch a kernel");
   }
 

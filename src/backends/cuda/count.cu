@@ -86,7 +86,9 @@ __device__ void swap_and_settle(const CountStep& step, const Meeting& meeting, S
   if (block.index == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), meeting.own_header());
   scan_segments(block, step, scratch.totals);
   if (!meeting.await_turn()) return;
-  send_tally(block, step, meeting.number(), scratch.totals);
+  for (i32 peer = 0; peer < step.self.ranks; ++peer) {
+    send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.totals);
+  }
   __syncthreads();
   meeting.publish();
   if (!meeting.collect([](i32, const Header&) {})) return;

@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
       warp.zero_gaps(index * static_cast<i32>(gridDim.x) + blockIdx.x, warps * static_cast<i32>(gridDim.x));
     }
   }
-  if (!meeting.leave()) return;
+  if (!meeting.leave<cuda::thread_scope_system>()) return;
   if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
   meeting.finish(step.format.panels);
 }

@@ -9,7 +9,7 @@ inline constexpr int kWarpLanes = 32;
 inline constexpr int kMoverWarps = 32;
 inline constexpr int kPlannerWarps = 16;
 inline constexpr int kDefaultSms = 16;
-inline constexpr i64 kDefaultRingBytes = 2 << 20;
+inline constexpr i64 kDefaultRingBytes = 9 << 19;
 
 // How long a line should stay in L2.
 enum class Keep : i32 { kNormal, kBriefly, kLong };

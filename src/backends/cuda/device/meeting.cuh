@@ -19,6 +19,7 @@ struct MeetingState {
   u64 epoch;
   Outcome outcome;
   i32 most_items;
+  u32 last_abort_check;
   bool first_in;
   bool last_out;
   std::byte* windows[kMaxRanks];
@@ -51,6 +52,7 @@ class Meeting {
       state_.epoch = progress.epoch;
       state_.outcome = progress.halted != 0 ? Outcome::kSkipped : Outcome::kFine;
       state_.most_items = 0;
+      state_.last_abort_check = 0;
       state_.first_in = arrival == 0;
     }
     return all_fine();
@@ -58,7 +60,7 @@ class Meeting {
 
   // Block. Waits until peers have no more use for the places that this step's header and tally go to.
   __device__ bool await_turn() const {
-    if (deals_with_peer()) wait_for(self_.window().header(number() - 1, this_thread()).step, number() - 1, true);
+    if (deals_with_peer()) wait_for(self_.window().header(number() - 1, this_thread()).step, number() - 1);
     return all_fine();
   }
 
@@ -125,13 +127,16 @@ class Meeting {
     return __syncthreads_and(outcome() == Outcome::kFine) != 0;
   }
 
-  // Block. True in the last block to get here, which then sees all that the others wrote.
+  // Block. True in the last block to get here, which then sees all that the others wrote. A kernel whose blocks
+  // write to peers with no signal of their own needs system scope.
+  template <cuda::thread_scope kScope = cuda::thread_scope_device>
   __device__ bool leave() const {
     __syncthreads();
     if (this_thread() == 0) {
       Progress& progress = self_.progress();
       if (outcome() == Outcome::kAborted) atomicExch(&progress.aborted, 1);
-      state_.last_out = system_word(progress.blocks_out).fetch_add(1, cuda::memory_order_acq_rel) == gridDim.x - 1;
+      const cuda::atomic_ref<u32, kScope> blocks_out(progress.blocks_out);
+      state_.last_out = blocks_out.fetch_add(1, cuda::memory_order_acq_rel) == gridDim.x - 1;
       if (state_.last_out && system_word(progress.aborted).load(cuda::memory_order_relaxed) != 0) {
         fail(Outcome::kAborted);
       }
@@ -189,17 +194,26 @@ class Meeting {
     if (this_thread() == 0) system_word(self_.board->started).store(number(), cuda::memory_order_relaxed);
   }
 
-  __device__ bool wait_for(u64& word, u64 value, bool before_header = false) const {
-    constexpr u32 kPollsPerAbortCheck = 256;  // the abort word is across the PCIe bus
-    for (u32 polls = 1; system_word(word).load(cuda::memory_order_acquire) < value; ++polls) {
-      __nanosleep(polls < kPollsPerAbortCheck ? 20 : 500);
-      if (polls % kPollsPerAbortCheck != 0) continue;
-      if (before_header) system_word(self_.board->started).store(number(), cuda::memory_order_relaxed);
-      if (outcome() == Outcome::kAborted ||
-          system_word(self_.board->abort_from).load(cuda::memory_order_relaxed) <= number()) {
+  // Reads of one word of host memory are served one after another. If every waiting lane made them, they would
+  // queue for milliseconds, so a block makes one in each period.
+  [[nodiscard]] __device__ bool told_to_abort() const {
+    constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
+    const u32 period = static_cast<u32>(clock64() >> kPeriodBits);
+    if (atomicExch(&state_.last_abort_check, period) == period) return outcome() == Outcome::kAborted;
+    system_word(self_.board->started).store(number(), cuda::memory_order_relaxed);  // even before the header
+    return system_word(self_.board->abort_from).load(cuda::memory_order_relaxed) <= number();
+  }
+
+  __device__ bool wait_for(u64& word, u64 value) const {
+    constexpr u32 kEagerPolls = 256;
+    for (u32 polls = 0; system_word(word).load(cuda::memory_order_acquire) < value;) {
+      if (polls < kEagerPolls) {
+        ++polls;
+      } else if (told_to_abort()) {
         fail(Outcome::kAborted);
         return false;
       }
+      __nanosleep(polls < kEagerPolls ? 20 : 250);
     }
     return true;
   }

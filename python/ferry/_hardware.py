@@ -1,0 +1,122 @@
+"""The few array operations that `ferry demo` and `ferry bench` need: NumPy on CPUs, PyTorch on GPUs."""
+
+import enum
+import importlib.util
+import itertools
+import os
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ferry import _native
+from ferry._arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
+from ferry.errors import ResourceError
+
+
+class DeviceChoice(str, enum.Enum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+def why_no_gpu() -> str | None:
+    """What keeps Python programs here from using a GPU, or None."""
+    info = _native.cuda_info()
+    if problem := info.problem or next((gpu.problem for gpu in info.gpus if gpu.problem), None):
+        return problem
+    if importlib.util.find_spec("torch") is None:
+        return "GPU tensors come from PyTorch, which is not installed; run `pip install torch`"
+    import torch
+
+    return None if torch.version.cuda else "this PyTorch was built without CUDA; install a CUDA build of it"
+
+
+def choose_device(choice: DeviceChoice) -> str:
+    problem = None if choice == DeviceChoice.CPU else why_no_gpu()
+    if problem and choice == DeviceChoice.CUDA:
+        raise ResourceError(f"cannot run on GPUs: {problem}")
+    return "cpu" if problem or choice == DeviceChoice.CPU else "cuda"
+
+
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def describe(device: str, ranks: int) -> str:
+    if device == "cpu":
+        return f"{len(os.sched_getaffinity(0))} cores of {cpu_name()} ({_native.cpu_instruction_set()})"
+    gpus = _native.cuda_info().gpus[:ranks]
+    return f"{len(gpus)} x {gpus[0].name}" + (", shared by the ranks" if len(gpus) < ranks else "")
+
+
+class Cpu:
+    device = "cpu"
+    xp: Any = np
+
+    def put(self, array: Array) -> Array:
+        return array
+
+    def dtype(self, name: str) -> Any:
+        return NUMPY_DTYPES[DTYPE_NAMES.index(name)]
+
+    def convert(self, array: Array, name: str) -> Array:
+        return array.astype(self.dtype(name))
+
+    def to_torch(self, array: Array) -> Array:
+        import torch
+
+        return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+    def from_torch(self, tensor: Array) -> Array:
+        import torch
+
+        return tensor.view(torch.uint8).numpy().view(self.dtype(str(tensor.dtype).removeprefix("torch.")))
+
+    def time_each(self, call: Callable[[], object], count: int) -> list[float]:
+        """Microseconds from the end of each of `count` back-to-back calls to the end of the next."""
+        call()
+        ends = [time.perf_counter()]
+        for _ in range(count):
+            call()
+            ends.append(time.perf_counter())
+        return [1e6 * (later - earlier) for earlier, later in itertools.pairwise(ends)]
+
+
+class Gpu(Cpu):
+    def __init__(self, rank: int) -> None:
+        import torch
+
+        self.xp = torch
+        self.device = f"cuda:{rank % torch.cuda.device_count()}"
+        torch.cuda.set_device(self.device)
+
+    def put(self, array: Array) -> Array:
+        return self.xp.from_numpy(array).to(self.device)
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def convert(self, array: Array, name: str) -> Array:
+        return array.to(self.dtype(name))
+
+    def to_torch(self, array: Array) -> Array:
+        return array
+
+    from_torch = to_torch
+
+    def time_each(self, call: Callable[[], object], count: int) -> list[float]:
+        ends = [self.xp.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        for end in ends:
+            call()
+            end.record()
+        ends[-1].synchronize()
+        return [1e3 * earlier.elapsed_time(later) for earlier, later in itertools.pairwise(ends)]
+
+
+def hardware_for(device: str, rank: int) -> Cpu:
+    return Cpu() if device == "cpu" else Gpu(rank)

@@ -1,0 +1,1 @@
+"""`ferry bench`. docs/performance.md describes the method."""

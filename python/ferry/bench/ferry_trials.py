@@ -1,0 +1,63 @@
+"""Ferry, with ordinary tensors and with arena tensors."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import ferry
+from ferry.bench import settings as names
+from ferry.bench.trial import Trial
+from ferry.bench.workload import Workload
+
+
+def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
+    settings = work.settings
+    # Only the rank layout has anything to gain from the arena.
+    arena_bytes = 0 if work.by_expert else work.num_rows * (6 * settings.hidden + 8) + 4096
+    with ferry.Exchange(
+        group, settings.experts, settings.hidden, settings.topk, device=work.hardware.device, arena_bytes=arena_bytes
+    ) as ep:
+        for sms in settings.sms or [None]:
+            yield from _trials(work, ep, sms, in_arena=False)
+            if not work.by_expert:
+                yield from _trials(work, ep, sms, in_arena=True)
+
+
+def _trials(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool) -> Iterator[Trial]:
+    def empty(width: int, dtype: str) -> Any:
+        return ep.empty((work.num_rows, width), work.hardware.dtype(dtype)) if in_arena else None
+
+    layout: Any = work.settings.layout
+    hidden = work.settings.hidden
+    out, out_fp8 = empty(hidden, "bfloat16"), empty(hidden, "float8_e4m3fn")
+    out_scales = empty(work.scales.shape[1], "float32")
+    expert_rows = work.expert_rows
+    if in_arena:
+        expert_rows = empty(hidden, "bfloat16")
+        expert_rows[...] = work.expert_rows
+
+    def dispatch() -> ferry.Dispatched:
+        return ep.dispatch(work.x, work.ids, work.weights, layout=layout, out=out, num_sms=sms)
+
+    def dispatch_fp8() -> ferry.Dispatched:
+        return ep.dispatch(
+            work.x_fp8, work.ids, work.weights, scales=work.scales, layout=layout, out=out_fp8, out_scales=out_scales, num_sms=sms
+        )
+
+    def is_dispatched(got: ferry.Dispatched) -> bool:
+        return work.is_dispatched(got.rows)
+
+    def is_dispatched_fp8(got: ferry.Dispatched) -> bool:
+        return work.is_dispatched_fp8(got.rows, got.scales)
+
+    route = dispatch().route
+    calls: dict[str, tuple[Any, Any]] = {
+        names.DISPATCH: (dispatch, is_dispatched),
+        names.DISPATCH_REUSED: (lambda: ep.dispatch(work.x, route=route, out=out, num_sms=sms), is_dispatched),
+        names.DISPATCH_FP8: (dispatch_fp8, is_dispatched_fp8),
+        names.COMBINE: (lambda: ep.combine(expert_rows, route, num_sms=sms), work.is_combined),
+        names.ROUND_TRIP: (lambda: ep.combine(expert_rows, dispatch().route, num_sms=sms), work.is_combined),
+    }
+    for call, (run, is_right) in calls.items():
+        if in_arena:
+            out[...] = 0  # or the check would pass on what the last trial left
+        yield Trial(call, names.FERRY_ARENA if in_arena else names.FERRY, run, is_right, sms)

@@ -1,0 +1,51 @@
+"""Starts the benchmark's ranks and collects what they measured."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ferry.bench import settings as names
+from ferry.bench.settings import Measurement, Settings
+from ferry.launch import run_ranks
+
+
+def available_baselines() -> tuple[list[str], list[str]]:
+    """The CPU baselines that can run here, and a note for each that cannot."""
+    if importlib.util.find_spec("torch") is None:
+        return [], ["No baselines: they permute with PyTorch. Run `pip install torch`."]
+    if importlib.util.find_spec("mpi4py") is None or shutil.which("mpirun") is None:
+        return [names.TORCH], [f"No {names.MPI} baseline: install Open MPI, and run `pip install mpi4py`."]
+    return [names.TORCH, names.MPI], []
+
+
+def measure(settings: Settings) -> tuple[list[Measurement], bool]:
+    """What was measured, and whether every rank got to the end."""
+    with tempfile.TemporaryDirectory(prefix="ferry-bench-") as folder:
+        results = Path(folder, "results")
+        results.touch()
+        worker = [sys.executable, "-m", "ferry.bench.worker", json.dumps(dataclasses.asdict(settings)), str(results)]
+        libraries = [names.FERRY, *[names.PEER] * bool(settings.peer), *(set(settings.baselines) - {names.MPI})]
+        code = run_ranks(settings.ranks, worker + libraries, mps=settings.device == "cuda", stdout=sys.stderr)
+        if code == 0 and names.MPI in settings.baselines:
+            code = _run_under_mpi(settings.ranks, [*worker, names.MPI])
+        return [Measurement(**json.loads(line)) for line in results.read_text().splitlines()], code == 0
+
+
+def _run_under_mpi(ranks: int, command: list[str]) -> int:
+    cores = len(os.sched_getaffinity(0))
+    # Open MPI reads these, and other MPIs ignore them.
+    defaults = {
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        "OMP_NUM_THREADS": str(max(1, cores // ranks)),
+    }
+    launch = ["mpirun", "-n", str(ranks), "--bind-to", "none", *command]
+    return subprocess.run(launch, env=defaults | dict(os.environ), stdout=sys.stderr, check=False).returncode

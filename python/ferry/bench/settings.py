@@ -1,0 +1,76 @@
+"""What to measure, and what a measurement says."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Routing(str, enum.Enum):
+    UNIFORM = "uniform"
+    SKEWED = "skewed"
+    GROUPED = "group-limited"
+
+
+class Layout(str, enum.Enum):
+    RANK = "rank"
+    EXPERT = "expert"
+
+
+class Preset(str, enum.Enum):
+    DEEPSEEK_V3 = "deepseek-v3"
+    QWEN3_235B = "qwen3-235b"
+    MIXTRAL = "mixtral"
+    GPT_OSS = "gpt-oss"
+
+
+# Hidden size, experts, top-k.
+PRESET_SHAPES = {
+    Preset.DEEPSEEK_V3: (7168, 256, 8),
+    Preset.QWEN3_235B: (4096, 128, 8),
+    Preset.MIXTRAL: (4096, 8, 2),
+    Preset.GPT_OSS: (2880, 128, 4),
+}
+
+DISPATCH = "dispatch"
+DISPATCH_REUSED = "dispatch, route reused"
+DISPATCH_FP8 = "dispatch FP8"
+COMBINE = "combine"
+ROUND_TRIP = "round trip"
+CALLS = (DISPATCH, DISPATCH_REUSED, DISPATCH_FP8, COMBINE, ROUND_TRIP)
+
+FERRY = "Ferry"
+FERRY_ARENA = "Ferry, arena"
+PEER = "deep_ep"
+TORCH = "all_to_all_single"
+MPI = "MPI_Alltoallv"
+LIBRARIES = (FERRY, FERRY_ARENA, PEER, TORCH, MPI)
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    ranks: int
+    tokens: int
+    hidden: int
+    experts: int
+    topk: int
+    routing: str
+    layout: str
+    sms: list[int]  # empty on CPUs
+    iterations: int
+    seed: int
+    baselines: list[str]
+    peer: str | None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    call: str
+    library: str
+    sms: int | None
+    microseconds: float  # the median, over iterations, of the slowest rank
+    microseconds_p10: float
+    microseconds_p90: float
+    floor_microseconds: float
+    bytes_crossed: int  # rows and scales, over all ranks
+    correct: bool
+    detail: str

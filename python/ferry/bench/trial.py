@@ -1,0 +1,20 @@
+"""What the benchmark needs from each library that it times."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Trial:
+    """One call of one library, as a user would make it."""
+
+    call: str
+    library: str
+    run: Callable[[], Any]
+    is_right: Callable[[Any], bool]
+    sms: int | None = None
+
+    # Other ways to make the same call, by name. Measuring puts the quickest in `run`, and its name in `chosen`.
+    variants: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    chosen: str = ""

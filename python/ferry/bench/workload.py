@@ -1,0 +1,125 @@
+"""Every library's inputs, and the outputs that it must give. Any rank can make any other's from the seed."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ferry._arrays import Array
+from ferry._hardware import Cpu
+from ferry.bench import settings as names
+from ferry.bench.settings import Layout, Routing, Settings
+
+# As in DeepSeek-V3: a token's experts come from half of eight groups.
+_GROUPS = 8
+
+
+def choose_experts(settings: Settings, rank: int) -> Array:
+    """[tokens, topk] distinct ids."""
+    experts, topk = settings.experts, settings.topk
+    scores = np.random.default_rng([settings.seed, 0, rank]).gumbel(size=(settings.tokens, experts))
+    if settings.routing == Routing.SKEWED:
+        # The n-th most popular expert is chosen in proportion to 1 / n^0.7, and all ranks favour the same ones.
+        scores -= 0.7 * np.log(1 + np.random.default_rng([settings.seed, 1]).permutation(experts))
+    elif settings.routing == Routing.GROUPED:
+        groups = min(_GROUPS, experts)
+        group_of = np.arange(experts) * groups // experts
+        best = np.stack([scores[:, group_of == group].max(1) for group in range(groups)], 1)
+        standing = (-best).argsort(1).argsort(1)
+        scores -= 1000 * (standing >= max(1, groups // 2))[:, group_of]
+    return np.ascontiguousarray((-scores).argsort(1)[:, :topk])
+
+
+class Workload:
+    def __init__(self, settings: Settings, hardware: Cpu, rank: int) -> None:
+        self.settings, self.hardware, self.rank = settings, hardware, rank
+        self.xp: Any = hardware.xp
+        self.by_expert = settings.layout == Layout.EXPERT
+        blocks = np.array_split(np.arange(settings.experts), settings.ranks)
+        self.rank_of = np.concatenate([np.full(len(block), owner) for owner, block in enumerate(blocks)])
+        self.all_ids = [choose_experts(settings, source) for source in range(settings.ranks)]
+
+        rng = np.random.default_rng([settings.seed, 2])
+        self._values = hardware.convert(
+            hardware.put(rng.standard_normal((settings.tokens, settings.hidden), np.float32)), "bfloat16"
+        )
+        self._scales = hardware.put(rng.random((settings.tokens, -(-settings.hidden // 128)), np.float32))
+        self._weights = rng.random((settings.tokens, settings.topk), np.float32)
+
+        self.x = self._rows_of(rank)
+        self.x_fp8 = hardware.convert(self.x, "float8_e4m3fn")
+        self.scales = self._scales + rank
+        self.ids = hardware.put(self.all_ids[rank])
+        self.weights = hardware.put(self._weights)
+
+        arrivals = [self._arrivals(source) for source in range(settings.ranks)]
+        self._source_tokens = [hardware.put(tokens) for tokens, _ in arrivals]
+        self._order = hardware.put(np.concatenate([experts for _, experts in arrivals]).argsort(kind="stable"))
+        self.num_rows = len(self._order)
+
+    def _rows_of(self, source: int) -> Array:
+        return self.xp.roll(self._values, source, 1)
+
+    def _arrivals(self, source: int) -> tuple[Array, Array]:
+        """The tokens that fill this rank's rows, and the groups that they join."""
+        ids = self.all_ids[source]
+        here = self.rank_of[ids] == self.rank
+        tokens = np.nonzero(here if self.by_expert else here.any(1))[0].copy()
+        return tokens, ids[here] if self.by_expert else np.zeros_like(tokens)
+
+    def _arranged(self, rows_of: Any) -> Array:
+        parts = [rows_of(source)[tokens] for source, tokens in enumerate(self._source_tokens)]
+        return self.xp.concatenate(parts)[self._order]
+
+    @functools.cached_property
+    def _received(self) -> Array:
+        return self._arranged(self._rows_of)
+
+    @functools.cached_property
+    def expert_rows(self) -> Array:
+        """Each rank's experts multiply by their rank's number plus one."""
+        return self._times(self._received, self.rank + 1)
+
+    def _times(self, rows: Array, factor: int) -> Array:
+        return self.hardware.convert(self.hardware.convert(rows, "float32") * factor, "bfloat16")
+
+    def _same_bits(self, got: Array, expected: Array) -> bool:
+        as_bytes = self.hardware.dtype("uint8")
+        return bool(got.shape == expected.shape and (got.view(as_bytes) == expected.view(as_bytes)).all())
+
+    def is_dispatched(self, rows: Array) -> bool:
+        return self._same_bits(rows, self._received)
+
+    def is_dispatched_fp8(self, rows: Array, scales: Array) -> bool:
+        return self._same_bits(rows, self.hardware.convert(self._received, "float8_e4m3fn")) and self._same_bits(
+            scales, self._arranged(lambda source: self._scales + source)
+        )
+
+    @functools.cached_property
+    def _combined(self) -> Array:
+        total = self.hardware.convert(self.x, "float32") * 0
+        for owner in range(self.settings.ranks):
+            there = self.rank_of[self.all_ids[self.rank]] == owner
+            share = (there * self._weights).sum(1) if self.by_expert else there.any(1).astype(np.float32)
+            total += self.hardware.put(share)[:, None] * self.hardware.convert(self._times(self.x, owner + 1), "float32")
+        return total
+
+    def is_combined(self, out: Array) -> bool:
+        """Libraries round at different points, so each value may be off by a BF16 rounding for each term."""
+        tolerance = (min(self.settings.topk, self.settings.ranks) + 1) * 2.0**-8
+        return bool((abs(self.hardware.convert(out, "float32") - self._combined) <= tolerance * abs(self._combined)).all())
+
+    def row_bytes(self, call: str) -> int:
+        if call == names.DISPATCH_FP8:
+            return int(self.settings.hidden + 4 * self._scales.shape[1])
+        return 2 * self.settings.hidden * (2 if call == names.ROUND_TRIP else 1)
+
+    def bytes_crossed(self, call: str) -> int:
+        """Every library here sends one row for each token and other rank that it goes to."""
+        pairs = sum(
+            int((self.rank_of[ids] == owner).any(1).sum())
+            for source, ids in enumerate(self.all_ids)
+            for owner in range(self.settings.ranks)
+            if owner != source
+        )
+        return pairs * self.row_bytes(call)

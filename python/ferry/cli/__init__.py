@@ -1,0 +1,37 @@
+"""The `ferry` command: one module for each subcommand."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import ferry
+from ferry.cli import bench, demo, doctor, run
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo.demo)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(bench.bench)
+app.command()(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ferry {ferry.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _ferry(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Expert-parallel dispatch and combine for Mixture-of-Experts models."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="ferry")
+    except ferry.Error as error:
+        sys.exit(f"ferry: {error}")

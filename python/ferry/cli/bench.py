@@ -1,0 +1,95 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ferry import _native
+from ferry._hardware import DeviceChoice, choose_device, describe
+from ferry.bench import report, runner
+from ferry.bench.settings import PRESET_SHAPES, Layout, Preset, Routing, Settings
+from ferry.launch import MAX_RANKS
+
+_SHARED_GPU_NOTE = (
+    "The ranks shared a GPU, so these figures show the kernels' efficiency (memory traffic, SMs, latency), not a link's."
+)
+
+
+def bench(
+    preset: Annotated[Preset, typer.Option(case_sensitive=False, help="The model's shape.")] = Preset.DEEPSEEK_V3,
+    ranks: Annotated[
+        int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="By default 8 on GPUs, 2 on CPUs.")
+    ] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="On each rank. By default 4096 on GPUs, 1024 on CPUs.")] = None,
+    hidden: Annotated[int | None, typer.Option(min=1, max=2**24, help="In place of the preset's.")] = None,
+    experts: Annotated[int | None, typer.Option(min=1, max=4096, help="In place of the preset's.")] = None,
+    topk: Annotated[int | None, typer.Option(min=1, max=32, help="In place of the preset's.")] = None,
+    routing: Annotated[Routing, typer.Option(case_sensitive=False, help="How tokens choose.")] = Routing.UNIFORM,
+    layout: Annotated[Layout, typer.Option(case_sensitive=False, help="Of the received rows.")] = Layout.RANK,
+    device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
+    sms: Annotated[str, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4.")] = "16",
+    iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
+    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
+    baselines: Annotated[bool, typer.Option(help="On CPUs, time all_to_all_single and MPI_Alltoallv too.")] = True,
+    peer: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+) -> None:
+    """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
+    chosen = choose_device(device)
+    on_gpu = chosen == "cuda"
+    ranks = ranks or (8 if on_gpu else 2)
+    shape = [given or usual for given, usual in zip((hidden, experts, topk), PRESET_SHAPES[preset], strict=True)]
+    if shape[2] > shape[1]:
+        raise typer.BadParameter(f"a token cannot choose {shape[2]} of {shape[1]} experts", param_hint="--topk")
+    budgets = _budgets(sms, ranks, on_gpu)
+    libraries, notes = runner.available_baselines() if baselines and not on_gpu else ([], [])
+    if on_gpu and ranks > len(_native.cuda_info().gpus):
+        notes.append(_SHARED_GPU_NOTE)
+    settings = Settings(
+        device=chosen,
+        ranks=ranks,
+        tokens=tokens or (4096 if on_gpu else 1024),
+        hidden=shape[0],
+        experts=shape[1],
+        topk=shape[2],
+        routing=routing.value,
+        layout=layout.value,
+        sms=budgets,
+        iterations=iterations,
+        seed=seed,
+        baselines=libraries,
+        peer=peer and _peer_folder(peer, layout),
+    )
+
+    print(f"Starting {ranks} ranks", file=sys.stderr)
+    measurements, complete = runner.measure(settings)
+    if not complete:
+        notes.append("The run ended early; the messages above say why.")
+    if as_json:
+        print(report.as_json(settings, describe(chosen, ranks), measurements, notes))
+    elif measurements:
+        report.print_table(settings, describe(chosen, ranks), measurements, notes)
+    raise typer.Exit(0 if complete and all(each.correct for each in measurements) else 1)
+
+
+def _budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
+    words = sms.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise typer.BadParameter(f"{sms!r} is not a list of positive numbers, such as 16,8,4", param_hint="--sms")
+    if not on_gpu:
+        return []
+    # Ferry would clamp a larger budget, and the table would then name the wrong one.
+    gpus = _native.cuda_info().gpus
+    most = _native.most_sms(gpus[0].sms, -(-ranks // len(gpus)))
+    return sorted({min(int(word), most) for word in words}, reverse=True)
+
+
+def _peer_folder(peer: Path, layout: Layout) -> str:
+    if layout != Layout.RANK:
+        raise typer.BadParameter("deep_ep's Buffer has only the rank layout; use --layout rank", param_hint="--peer")
+    for folder in (peer.resolve(), peer.resolve().parent):
+        if (folder / "deep_ep" / "__init__.py").is_file() and peer.resolve() in (folder, folder / "deep_ep"):
+            return str(folder)
+    raise typer.BadParameter(f"{peer} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer")
