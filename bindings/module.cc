@@ -47,7 +47,8 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 
 // Only the main thread handles signals, and another might not get the lock back while Python shuts down.
 InterruptCheck signal_check() {
-  const auto main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  const auto main_thread =
+      nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   return [main_thread] {
     if (PyThread_get_thread_ident() != main_thread || !nb::is_alive()) return;
     const nb::gil_scoped_acquire locked;
@@ -67,8 +68,9 @@ Launch launch_of(nb::handle place) {
     const auto as_tuple = [&](const Tensor::Extents& extents) {
       return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
     };
-    const nb::object address = place.attr("allocate")(static_cast<int>(output), static_cast<int>(tensor.dtype),
-                                                      as_tuple(tensor.shape), as_tuple(tensor.strides));
+    const nb::object address =
+        place.attr("allocate")(static_cast<int>(output), static_cast<int>(tensor.dtype),
+                               as_tuple(tensor.shape), as_tuple(tensor.strides));
     // Text in place of an address is the reason why there is no memory.
     if (nb::isinstance<nb::str>(address)) throw ResourceError(nb::cast<std::string>(address));
     tensor.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(address));
@@ -78,7 +80,8 @@ Launch launch_of(nb::handle place) {
 
 // `group` is a `ferry.Group`, which outlives the result.
 Group group_of(nb::handle group) {
-  return {nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size")), [group](const std::string& blob) {
+  return {nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size")),
+          [group](const std::string& blob) {
             const nb::gil_scoped_acquire locked;
             std::vector<std::string> blobs;
             for (const nb::handle each : group.attr("all_gather")(nb::bytes(blob.data(), blob.size()))) {
@@ -114,7 +117,8 @@ void bind_group(nb::module_& module) {
 
 void bind_arguments(nb::module_& module) {
   nb::class_<ExchangeOptions>(module, "ExchangeOptions")
-      .def("__init__", [](ExchangeOptions* self) { new (self) ExchangeOptions{.interrupt_check = signal_check()}; })
+      .def("__init__",
+           [](ExchangeOptions* self) { new (self) ExchangeOptions{.interrupt_check = signal_check()}; })
       .def_rw("num_experts", &ExchangeOptions::num_experts)
       .def_rw("hidden", &ExchangeOptions::hidden)
       .def_rw("topk", &ExchangeOptions::topk)
@@ -145,7 +149,8 @@ void bind_arguments(nb::module_& module) {
              MaybeInt capacity, bool drop, MaybeInt num_experts) {
             new (self) Routing{ids, weights, static_cast<Layout>(layout), align, capacity, drop, num_experts};
           },
-          "ids"_a, "weights"_a.none(), "layout"_a, "align"_a, "capacity"_a.none(), "drop"_a, "num_experts"_a.none());
+          "ids"_a, "weights"_a.none(), "layout"_a, "align"_a, "capacity"_a.none(), "drop"_a,
+          "num_experts"_a.none());
 
   nb::class_<Route>(module, "Route")
       .def_prop_ro("layout", [](const Route& self) { return static_cast<int>(self.layout); })
@@ -166,7 +171,8 @@ nb::object arena_bytes(Exchange& exchange, std::int64_t bytes) {
   }
   const nb::capsule owner(new Tensor(block), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
   const auto size = static_cast<std::size_t>(bytes);
-  if (!block.device.is_cuda()) return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(block.data, {size}, owner));
+  if (!block.device.is_cuda())
+    return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(block.data, {size}, owner));
   return nb::cast(nb::ndarray<std::uint8_t>(block.data, {size}, owner, {}, nb::dtype<std::uint8_t>(),
                                             nb::device::cuda::value, block.device.cuda_index));
 }
@@ -195,8 +201,8 @@ void bind_exchange(nb::module_& module) {
            })
       .def(
           "combine",
-          [](Exchange& self, const Tensor& rows, const Route& route, std::vector<Tensor> biases, bool weighted,
-             const MaybeTensor& out, nb::handle place) {
+          [](Exchange& self, const Tensor& rows, const Route& route, std::vector<Tensor> biases,
+             bool weighted, const MaybeTensor& out, nb::handle place) {
             const Launch launch = launch_of(place);
             const nb::gil_scoped_release unlocked;
             self.combine(rows, route, {std::move(biases), weighted, out}, launch);

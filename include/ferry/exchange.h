@@ -68,9 +68,9 @@ struct Dispatched {
   Route route;
 
   // Absent when a route was reused.
-  std::optional<Tensor> topk_ids;      // rank layout: [rows, topk] local ids, or -1
-  std::optional<Tensor> topk_weights;  // rank layout: [rows, topk]; expert layout: [rows]
-  std::optional<Tensor> summary;       // see `ferry::summary`
+  std::optional<Tensor> topk_ids;                        // rank layout: [rows, topk] local ids, or -1
+  std::optional<Tensor> topk_weights;                    // rank layout: [rows, topk]; expert layout: [rows]
+  std::optional<Tensor> summary;                         // see `ferry::summary`
   std::optional<std::vector<std::int32_t>> host_counts;  // absent with `capacity` too
 };
 

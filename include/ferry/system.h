@@ -13,7 +13,7 @@ struct GpuInfo {
   int minor = 0;
   int sms = 0;
   std::int64_t memory_bytes = 0;
-  std::string problem;             // why Ferry cannot use the card; empty if it can
+  std::string problem;           // why Ferry cannot use the card; empty if it can
   std::vector<int> unreachable;  // other cards whose memory this one cannot map
 };
 

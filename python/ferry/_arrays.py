@@ -95,5 +95,5 @@ def reinterpret(block: Any, dtype: Any, shape: list[int]) -> Array:
         return block.view(dtype).reshape(shape)
     import torch
 
-    flat = torch.from_numpy(block) if isinstance(block, np.ndarray) else torch.from_dlpack(block)
+    flat = torch.from_numpy(block) if isinstance(block, np.ndarray) else torch.utils.dlpack.from_dlpack(block)
     return flat.view(dtype).view(shape) if len(flat) else flat.new_empty(shape, dtype=dtype)

@@ -139,7 +139,8 @@ class DispatchCall:
             return Dispatched(made[Output.ROWS], scales, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS], route)
         # These were made before the count was known, with as many rows as `out`.
         rows, ids, weights = (
-            None if each is None else each[: route.num_rows] for each in (out, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS])
+            None if each is None else each[: route.num_rows]
+            for each in (out, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS])
         )
         return Dispatched(rows, scales, ids, weights, route)
 

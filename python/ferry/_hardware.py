@@ -107,7 +107,8 @@ class Gpu(Cpu):
     def to_torch(self, array: Array) -> Array:
         return array
 
-    from_torch = to_torch
+    def from_torch(self, tensor: Array) -> Array:
+        return tensor
 
     def time_each(self, call: Callable[[], object], count: int) -> list[float]:
         ends = [self.xp.cuda.Event(enable_timing=True) for _ in range(count + 1)]

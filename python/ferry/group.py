@@ -42,7 +42,9 @@ class Group:
                 f"Group.from_torch: rank {dist.get_rank()} is not in process_group; call this on its members only"
             )
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
-            raise InvalidType(f"Group.from_torch: process_group is a {type(process_group).__name__}; pass a ProcessGroup")
+            raise InvalidType(
+                f"Group.from_torch: process_group is a {type(process_group).__name__}; pass a ProcessGroup"
+            )
         size = dist.get_world_size(process_group)
 
         def all_gather(blob: bytes) -> list[bytes]:

@@ -7,7 +7,8 @@
 namespace ferry {
 
 CudaInfo cuda_info() {
-  return {.problem = "this build of Ferry has no CUDA code; install it again with nvcc 12.5 or later on PATH"};
+  return {.problem =
+              "this build of Ferry has no CUDA code; install it again with nvcc 12.5 or later on PATH"};
 }
 
 std::unique_ptr<Backend> make_cuda_backend(int /*device*/, std::optional<i64> /*num_sms*/) {

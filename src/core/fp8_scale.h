@@ -8,7 +8,9 @@ namespace ferry {
 inline constexpr i32 kScaleGroup = 128;
 inline constexpr float kFp8Max = 448.0F;
 
-FERRY_HD i32 values_per_scale_word(Cast cast) { return cast == Cast::kFp8Ue8m0 ? 4 * kScaleGroup : kScaleGroup; }
+FERRY_HD i32 values_per_scale_word(Cast cast) {
+  return cast == Cast::kFp8Ue8m0 ? 4 * kScaleGroup : kScaleGroup;
+}
 
 // How one group of values is cast to E4M3. Each operation is one IEEE rounding, so both backends agree.
 struct Fp8Scale {

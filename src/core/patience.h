@@ -23,7 +23,8 @@ struct Patience {
   double limit_seconds;
 
   static Patience from_env() {
-    return {env_number("FERRY_WARN_AFTER", 0).value_or(30), env_number("FERRY_TIMEOUT", 0.001).value_or(1800)};
+    return {env_number("FERRY_WARN_AFTER", 0).value_or(30),
+            env_number("FERRY_TIMEOUT", 0.001).value_or(1800)};
   }
 };
 

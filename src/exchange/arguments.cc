@@ -15,7 +15,8 @@ constexpr i64 kMostBytes = i64{1} << 50;
 constexpr i64 kMostAlign = 1 << 20;
 
 void check_range(const char* name, i64 value, i64 least, i64 most) {
-  if (value < least || value > most) throw InvalidValue(text(name, " is ", value, "; it must be from ", least, " to ", most));
+  if (value < least || value > most)
+    throw InvalidValue(text(name, " is ", value, "; it must be from ", least, " to ", most));
 }
 
 void check_matrix(const char* name, const Tensor& tensor, const char* shape, Device device,
@@ -25,9 +26,11 @@ void check_matrix(const char* name, const Tensor& tensor, const char* shape, Dev
     for (const DType dtype : dtypes) names += text(names.empty() ? "" : " or ", name_of(dtype));
     throw InvalidType(text(name, " has dtype ", name_of(tensor.dtype), "; convert it to ", names));
   }
-  if (tensor.dims != 2) throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; reshape it to ", shape));
+  if (tensor.dims != 2)
+    throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; reshape it to ", shape));
   if (tensor.device != device) {
-    throw InvalidValue(text(name, " is on ", tensor.device.name(), "; move it to the Exchange's device, ", device.name()));
+    throw InvalidValue(
+        text(name, " is on ", tensor.device.name(), "; move it to the Exchange's device, ", device.name()));
   }
   if (tensor.shape[0] == 0 || tensor.shape[1] == 0) return;
   const i64 size = size_of(tensor.dtype);
@@ -39,13 +42,15 @@ void check_matrix(const char* name, const Tensor& tensor, const char* shape, Dev
 
 void check_shape(const char* name, const Tensor& tensor, i64 rows, i64 columns, const char* why) {
   if (tensor.shape[0] == rows && tensor.shape[1] == columns) return;
-  throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; it must be [", rows, ", ", columns, "], ", why));
+  throw InvalidValue(
+      text(name, " has shape ", tensor.shape_text(), "; it must be [", rows, ", ", columns, "], ", why));
 }
 
 void check_apart(const char* name, const Tensor& out, const char* other_name, const Tensor& other) {
   const Extent a = Extent::of(out);
   const Extent b = Extent::of(other);
-  if (a.begin != a.end && b.begin != b.end && std::less<>()(a.begin, b.end) && std::less<>()(b.begin, a.end)) {
+  if (a.begin != a.end && b.begin != b.end && std::less<>()(a.begin, b.end) &&
+      std::less<>()(b.begin, a.end)) {
     throw InvalidValue(text(name, " shares memory with ", other_name, "; give it memory of its own"));
   }
 }
@@ -60,7 +65,8 @@ bool is_packed_along(const Tensor& tensor, int inner) {
 void check_out(const Tensor& out, DType dtype, i64 hidden, Device device) {
   check_matrix("out", out, "[rows, hidden]", device, {dtype});
   check_shape("out", out, out.shape[0], hidden, "as wide as the rows");
-  if (!is_packed_along(out, 1)) throw InvalidValue("out has rows that are strided or overlap; pass contiguous rows");
+  if (!is_packed_along(out, 1))
+    throw InvalidValue("out has rows that are strided or overlap; pass contiguous rows");
 }
 
 Cargo cargo_of(const Payload& payload, Device device) {
@@ -68,7 +74,8 @@ Cargo cargo_of(const Payload& payload, Device device) {
   const auto hidden = static_cast<i32>(x.shape[1]);
   const bool is_fp8 = x.dtype == DType::kFloat8E4M3;
   if (payload.cast != Cast::kNone) {
-    if (is_fp8 || payload.scales) throw InvalidValue("cast is set, but x is FP8 already or has scales; drop one of them");
+    if (is_fp8 || payload.scales)
+      throw InvalidValue("cast is set, but x is FP8 already or has scales; drop one of them");
     return {DType::kFloat8E4M3, hidden, payload.cast == Cast::kFp8Ue8m0 ? DType::kInt32 : DType::kFloat32,
             ceil_div(hidden, values_per_scale_word(payload.cast))};
   }
@@ -88,7 +95,8 @@ void check_outs(const Payload& payload, const Cargo& cargo, Device device) {
   if (payload.out) check_out(*payload.out, cargo.dtype, cargo.hidden, device);
   if (payload.out_scales) {
     const Tensor& scales = *payload.out_scales;
-    if (cargo.scale_words == 0) throw InvalidValue("out_scales is given, but the rows have no scales; drop it");
+    if (cargo.scale_words == 0)
+      throw InvalidValue("out_scales is given, but the rows have no scales; drop it");
     check_matrix("out_scales", scales, "[rows, scales a row]", device, {cargo.scale_dtype});
     check_shape("out_scales", scales, scales.shape[0], cargo.scale_words, "as wide as the scales");
     if (!is_packed_along(scales, 0) && !is_packed_along(scales, 1)) {
@@ -96,7 +104,8 @@ void check_outs(const Payload& payload, const Cargo& cargo, Device device) {
     }
     if (payload.out) check_apart("out_scales", scales, "out", *payload.out);
   }
-  for (const auto& [name, out] : {std::pair{"out", &payload.out}, std::pair{"out_scales", &payload.out_scales}}) {
+  for (const auto& [name, out] :
+       {std::pair{"out", &payload.out}, std::pair{"out_scales", &payload.out_scales}}) {
     if (!*out) continue;
     check_apart(name, **out, "x", payload.x);
     if (payload.scales) check_apart(name, **out, "scales", *payload.scales);
@@ -133,11 +142,12 @@ void check_options(const ExchangeOptions& options, int ranks) {
   if (options.ring_bytes) check_range("ring_bytes", *options.ring_bytes, least_ring_bytes(ranks), kMostBytes);
   if (options.num_sms) check_range("num_sms", *options.num_sms, 1, INT32_MAX);
   if (options.timeout_seconds && !(*options.timeout_seconds > 0)) {
-    throw InvalidValue(text("timeout is ", *options.timeout_seconds, "; it must be a positive number of seconds"));
+    throw InvalidValue(
+        text("timeout is ", *options.timeout_seconds, "; it must be a positive number of seconds"));
   }
   if (!options.expert_ranks.empty() && std::ssize(options.expert_ranks) != options.num_experts) {
-    throw InvalidValue(text("expert_ranks has ", options.expert_ranks.size(), " entries; it needs one for each of the ",
-                            options.num_experts, " experts"));
+    throw InvalidValue(text("expert_ranks has ", options.expert_ranks.size(),
+                            " entries; it needs one for each of the ", options.num_experts, " experts"));
   }
   for (const i64 rank : options.expert_ranks) check_range("an entry of expert_ranks", rank, 0, ranks - 1);
 }
@@ -168,14 +178,16 @@ void check_routing(const Routing& routing, const Payload& payload, Device device
   if (routing.num_experts) check_range("num_experts", *routing.num_experts, 1, kMaxExperts);
   check_range("align", routing.align, 1, kMostAlign);
   if (routing.align != 1 && routing.layout != Layout::kExpert) {
-    throw InvalidValue("align pads each expert's group, and the rank layout has none; drop it, or use layout=\"expert\"");
+    throw InvalidValue(
+        "align pads each expert's group, and the rank layout has none; drop it, or use layout=\"expert\"");
   }
   if (routing.capacity) {
     check_range("capacity", *routing.capacity, 0, kMaxRows);
     check_room(payload, *routing.capacity, "capacity");
   }
   if (routing.drop_overflow && (!routing.capacity || *routing.capacity % routing.align != 0)) {
-    throw InvalidValue(text("overflow=\"drop\" needs a capacity that is a multiple of align (", routing.align, ")"));
+    throw InvalidValue(
+        text("overflow=\"drop\" needs a capacity that is a multiple of align (", routing.align, ")"));
   }
 }
 
@@ -193,7 +205,8 @@ void check_combine(const Tensor& rows, const Route& route, const CombineOptions&
   for (const Tensor& bias : options.biases) {
     check_matrix("bias", bias, "[tokens, hidden]", device, {rows.dtype});
     check_shape("bias", bias, route.tokens, hidden, "like the result");
-    const bool in_place = options.out && options.out->data == bias.data && options.out->strides == bias.strides;
+    const bool in_place =
+        options.out && options.out->data == bias.data && options.out->strides == bias.strides;
     if (options.out && !in_place) check_apart("out", *options.out, "part of bias", bias);
   }
   if (!options.out) return;
@@ -211,7 +224,8 @@ i32 room_in(const Payload& payload) {
 
 Matrix matrix_of(const Tensor& tensor) {
   const i64 size = size_of(tensor.dtype);
-  return {tensor.as<std::byte>(), tensor.strides[0] * size, tensor.shape[1] > 1 ? tensor.strides[1] * size : size};
+  return {tensor.as<std::byte>(), tensor.strides[0] * size,
+          tensor.shape[1] > 1 ? tensor.strides[1] * size : size};
 }
 
 }  // namespace ferry

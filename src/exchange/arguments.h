@@ -3,7 +3,8 @@
 #include "core/base.h"
 #include "ferry/exchange.h"
 
-// Checks of a rank's own arguments. Each throws `InvalidValue` or `InvalidType`, naming the argument and the cure.
+// Checks of a rank's own arguments. Each throws `InvalidValue` or `InvalidType`, naming the argument and the
+// cure.
 namespace ferry {
 
 // The rows of a payload as they travel and arrive.

@@ -9,7 +9,8 @@ namespace {
 
 class Call {
  public:
-  Call(Endpoint& endpoint, const Launch& launch) : endpoint_(endpoint), launch_(launch), self_(endpoint.self()) {}
+  Call(Endpoint& endpoint, const Launch& launch)
+      : endpoint_(endpoint), launch_(launch), self_(endpoint.self()) {}
 
   Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing) {
     Dispatched got;
@@ -22,8 +23,9 @@ class Call {
       cargo = check_payload(payload, endpoint_.device());
       check_routing(routing, payload, endpoint_.device());
       if (!routing.capacity && endpoint_.backend().capturing()) {
-        throw InvalidValue("without capacity the host waits for the counts, which it cannot do during CUDA graph "
-                           "capture; pass capacity, or an earlier route");
+        throw InvalidValue(
+            "without capacity the host waits for the counts, which it cannot do during CUDA graph "
+            "capture; pass capacity, or an earlier route");
       }
       route = start_route(routing);
       room = static_cast<i32>(routing.capacity.value_or(room_in(payload)));
@@ -142,13 +144,14 @@ class Call {
     got.scales->shape[0] = rows;
   }
 
-  void allocate_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows, i32 arrivals,
-                        Dispatched& got) const {
+  void allocate_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows,
+                        i32 arrivals, Dispatched& got) const {
     Route& route = got.route;
     route.rows = rows;
     route.max_arrivals = arrivals;
     allocate_rows(payload, cargo, got);
-    route.received = allocate(Output::kReceived, DType::kInt32, {RouteTables::of(route, self_.ranks).received_words});
+    route.received =
+        allocate(Output::kReceived, DType::kInt32, {RouteTables::of(route, self_.ranks).received_words});
     got.summary = allocate(Output::kSummary, DType::kInt32, {summary::kCounts + 2 * route.local_experts + 1});
     const bool by_rank = route.layout == Layout::kRank;
     if (by_rank) got.topk_ids = allocate(Output::kTopkIds, routing.topk_ids.dtype, {rows, route.topk});
@@ -183,7 +186,8 @@ class Call {
     return step;
   }
 
-  [[nodiscard]] IndexStep index_step(const Routing& routing, const CountStep& count, const Dispatched& got) const {
+  [[nodiscard]] IndexStep index_step(const Routing& routing, const CountStep& count,
+                                     const Dispatched& got) const {
     IndexStep step{.self = self_,
                    .header = count.header,
                    .route = RouteTables::of(got.route, self_.ranks),
@@ -209,7 +213,8 @@ class Call {
             .ring = Ring::of(ring_bytes_for(kind, self_.layout.ring_bytes), format.panel(0).bytes())};
   }
 
-  [[nodiscard]] DispatchStep dispatch_step(const Payload& payload, const Cargo& cargo, const Dispatched& got) const {
+  [[nodiscard]] DispatchStep dispatch_step(const Payload& payload, const Cargo& cargo,
+                                           const Dispatched& got) const {
     auto step = moving_step<DispatchStep>(StepKind::kDispatch, got.route, cargo);
     step.header.exposure = exposure_of(got.route, got.rows, got.scales);
     step.in_dtype = payload.x.dtype;
@@ -223,17 +228,20 @@ class Call {
   }
 
   // Peers reach an expert-side tensor directly if it lies in the arena and has one row for each arrival.
-  [[nodiscard]] Exposure exposure_of(const Route& route, const Tensor& rows, const std::optional<Tensor>& scales) const {
+  [[nodiscard]] Exposure exposure_of(const Route& route, const Tensor& rows,
+                                     const std::optional<Tensor>& scales) const {
     const auto in_arena = [&](const Tensor& tensor) {
       const Extent extent = Extent::of(tensor);
       return endpoint_.arena().holds(extent.begin, extent.end);
     };
     const Matrix values = matrix_of(rows);
-    if (route.layout != Layout::kRank || !in_arena(rows) || values.column_stride != size_of(rows.dtype)) return {};
+    if (route.layout != Layout::kRank || !in_arena(rows) || values.column_stride != size_of(rows.dtype))
+      return {};
     if (!scales) return {values.data - self_.base, values.row_stride};
     if (!in_arena(*scales)) return {};
     const Matrix words = matrix_of(*scales);
-    return {values.data - self_.base, values.row_stride, words.data - self_.base, words.row_stride, words.column_stride};
+    return {values.data - self_.base, values.row_stride, words.data - self_.base, words.row_stride,
+            words.column_stride};
   }
 
   Endpoint& endpoint_;
@@ -243,16 +251,18 @@ class Call {
 
 }  // namespace
 
-Dispatched plan_and_dispatch(Endpoint& endpoint, const Payload& payload, const Routing& routing, const Launch& launch) {
+Dispatched plan_and_dispatch(Endpoint& endpoint, const Payload& payload, const Routing& routing,
+                             const Launch& launch) {
   return Call(endpoint, launch).plan_and_dispatch(payload, routing);
 }
 
-Dispatched dispatch_along(Endpoint& endpoint, const Payload& payload, const Route& route, const Launch& launch) {
+Dispatched dispatch_along(Endpoint& endpoint, const Payload& payload, const Route& route,
+                          const Launch& launch) {
   return Call(endpoint, launch).dispatch_along(payload, route);
 }
 
-Tensor combine_along(Endpoint& endpoint, const Tensor& rows, const Route& route, const CombineOptions& options,
-                     const Launch& launch) {
+Tensor combine_along(Endpoint& endpoint, const Tensor& rows, const Route& route,
+                     const CombineOptions& options, const Launch& launch) {
   return Call(endpoint, launch).combine_along(rows, route, options);
 }
 

@@ -23,8 +23,8 @@ const char* step_text(StepKind kind) {
 
 std::string fault_text(const Header& header, const Board& board) {
   if (header.fault == Fault::kBadId) {
-    return text("topk_ids holds ", header.fault_value, " for token ", header.fault_place, "; ids run from 0 to ",
-                header.signature.experts - 1, ", and -1 means no expert");
+    return text("topk_ids holds ", header.fault_value, " for token ", header.fault_place,
+                "; ids run from 0 to ", header.signature.experts - 1, ", and -1 means no expert");
   }
   if (header.fault == Fault::kFailedRoute) {
     return "route comes from a dispatch that failed; dispatch again and use the new route";
@@ -81,8 +81,8 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
     const i32 needed = board.needed[peer];
     if (needed <= board.headers[peer].capacity) continue;
     past_limit |= needed > kMaxRows;
-    details += text(full.empty() ? "" : "; ", "rank ", peer, " needs ", needed > kMaxRows ? "at least " : "", needed,
-                    " rows and has room for ", board.headers[peer].capacity);
+    details += text(full.empty() ? "" : "; ", "rank ", peer, " needs ", needed > kMaxRows ? "at least " : "",
+                    needed, " rows and has room for ", board.headers[peer].capacity);
     full.push_back(peer);
   }
   throw Overflow(text("rank ", member.self.rank, ", ", call, ": ", details, ". No rows moved. ",

@@ -11,7 +11,8 @@
 // Turns what went wrong into errors that name the rank, the cause and the cure.
 namespace ferry {
 
-// Throws `error` again. One of Ferry's own about this rank's arguments or resources gains the rank and the call.
+// Throws `error` again. One of Ferry's own about this rank's arguments or resources gains the rank and the
+// call.
 [[noreturn]] void rethrow_naming(const std::exception_ptr& error, int rank, const char* call);
 
 // Empty if every rank's value of `name` is the same. Blames the ranks outside the largest like-minded set.

@@ -17,7 +17,8 @@ Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
     : interrupt_check_(options.interrupt_check),
       member_(join(group, options, [this] { check_for_interrupt(); })),
       watchdog_(member_),
-      arena_(std::make_shared<Arena>(member_.windows[group.rank()], member_.self.layout.arena, options.arena_bytes)),
+      arena_(std::make_shared<Arena>(member_.windows[group.rank()], member_.self.layout.arena,
+                                     options.arena_bytes)),
       device_(options.device),
       identity_(next_identity()),
       num_experts_(static_cast<i32>(options.num_experts)) {}
@@ -48,7 +49,8 @@ void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   refusals_ = (refusals_ + 1) % Board::kReasons;
   char* kept = &board().reasons[refusals_][0];
   kept[reason.copy(kept, Board::kReasonBytes - 1)] = '\0';
-  backend().run(RefusalStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}}, {.stream = launch.stream});
+  backend().run(RefusalStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},
+                {.stream = launch.stream});
 }
 
 const Board& Endpoint::await_count(u64 serial, const Launch& launch) {
@@ -84,7 +86,8 @@ void Endpoint::check_for_interrupt() {
   } catch (...) {
     broken_ = true;
     watchdog_.give_up(std::make_exception_ptr(
-        Error(text("rank ", self().rank, ": a call was interrupted; create a new Exchange to go on"), {self().rank})));
+        Error(text("rank ", self().rank, ": a call was interrupted; create a new Exchange to go on"),
+              {self().rank})));
     throw;
   }
 }

@@ -38,11 +38,13 @@ class Exchange::Impl {
   template <class Use>
   auto use(const char* name, const Use& use) {
     if (forked()) {
-      throw Error(text("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"), {rank_});
+      throw Error(text("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"),
+                  {rank_});
     }
     const std::lock_guard lock(mutex_);
     if (!endpoint_) {
-      throw InvalidValue(text("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"), {rank_});
+      throw InvalidValue(text("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
+                         {rank_});
     }
     return use(*endpoint_);
   }
@@ -58,7 +60,8 @@ class Exchange::Impl {
 
   void close() {
     if (forked()) {
-      [[maybe_unused]] const Endpoint* left = endpoint_.release();  // its thread and its GPU context exist only in the parent
+      [[maybe_unused]] const Endpoint* left =
+          endpoint_.release();  // its thread and its GPU context exist only in the parent
       return;
     }
     const std::lock_guard lock(mutex_);
@@ -83,24 +86,29 @@ class Exchange::Impl {
   std::vector<i32> local_experts_;
 };
 
-Exchange::Exchange(const Group& group, const ExchangeOptions& options) : impl_(std::make_unique<Impl>(group, options)) {}
+Exchange::Exchange(const Group& group, const ExchangeOptions& options)
+    : impl_(std::make_unique<Impl>(group, options)) {}
 Exchange::Exchange(Exchange&&) noexcept = default;
 Exchange& Exchange::operator=(Exchange&&) noexcept = default;
 Exchange::~Exchange() = default;
 
 Dispatched Exchange::dispatch(const Payload& payload, const Routing& routing, const Launch& launch) {
-  return impl_->call<Dispatched>(
-      "dispatch", launch, [&](Endpoint& endpoint) { return plan_and_dispatch(endpoint, payload, routing, launch); });
+  return impl_->call<Dispatched>("dispatch", launch, [&](Endpoint& endpoint) {
+    return plan_and_dispatch(endpoint, payload, routing, launch);
+  });
 }
 
 Dispatched Exchange::dispatch(const Payload& payload, const Route& route, const Launch& launch) {
-  return impl_->call<Dispatched>("dispatch", launch,
-                                 [&](Endpoint& endpoint) { return dispatch_along(endpoint, payload, route, launch); });
+  return impl_->call<Dispatched>("dispatch", launch, [&](Endpoint& endpoint) {
+    return dispatch_along(endpoint, payload, route, launch);
+  });
 }
 
-Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options, const Launch& launch) {
-  return impl_->call<Tensor>("combine", launch,
-                             [&](Endpoint& endpoint) { return combine_along(endpoint, rows, route, options, launch); });
+Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
+                         const Launch& launch) {
+  return impl_->call<Tensor>("combine", launch, [&](Endpoint& endpoint) {
+    return combine_along(endpoint, rows, route, options, launch);
+  });
 }
 
 Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {

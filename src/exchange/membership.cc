@@ -67,7 +67,8 @@ class Joining {
       : group_(group), options_(options), rank_(group.rank()), ranks_(group.size()) {}
 
   Membership run(const InterruptCheck& while_waiting) {
-    for (const std::string& lines : on_every_rank([&] { return prepare().lines(); })) cards_.emplace_back(lines);
+    for (const std::string& lines : on_every_rank([&] { return prepare().lines(); }))
+      cards_.emplace_back(lines);
     require_same_settings();
     on_every_rank([&] { return connect_to_lower_ranks(), std::string(); });
     on_every_rank([&] { return map_peers_and_start(while_waiting), std::string(); });
@@ -88,7 +89,8 @@ class Joining {
       blob = kFine + stage();
     } catch (const std::exception& error) {
       failure = std::current_exception();
-      blob = (dynamic_cast<const PeerLost*>(&error) != nullptr ? kCutOff : kFailed) + std::string(error.what());
+      blob =
+          (dynamic_cast<const PeerLost*>(&error) != nullptr ? kCutOff : kFailed) + std::string(error.what());
       member_.links.clear();  // ends the waits of peers that are in the same stage
       listener_ = {};
     }
@@ -97,8 +99,9 @@ class Joining {
       for (const char kind : {kFailed, kCutOff}) {
         for (int peer = 0; peer < ranks_; ++peer) {
           if (peer == rank_ || !blobs[peer].starts_with(kind)) continue;
-          throw PeerRefused(text("rank ", rank_, ", Exchange: rank ", peer, " could not join: ", blobs[peer].substr(1)),
-                            {peer});
+          throw PeerRefused(
+              text("rank ", rank_, ", Exchange: rank ", peer, " could not join: ", blobs[peer].substr(1)),
+              {peer});
         }
       }
     }
@@ -111,13 +114,14 @@ class Joining {
     check_options(options_, ranks_);
     member_.patience = Patience::from_env();
     if (options_.timeout_seconds) member_.patience.limit_seconds = *options_.timeout_seconds;
-    member_.backend =
-        options_.device.is_cuda() ? make_cuda_backend(options_.device.cuda_index, options_.num_sms) : make_cpu_backend();
+    member_.backend = options_.device.is_cuda()
+                          ? make_cuda_backend(options_.device.cuda_index, options_.num_sms)
+                          : make_cpu_backend();
     const std::vector<i64> expert_ranks = expert_ranks_of(options_, ranks_);
     member_.placement = std::make_unique<PlacementTable>(PlacementTable::from_ranks(expert_ranks, ranks_));
 
-    const i64 ring_bytes =
-        options_.ring_bytes.value_or(greater(member_.backend->default_ring_bytes(), 2 * least_ring_bytes(ranks_)));
+    const i64 ring_bytes = options_.ring_bytes.value_or(
+        greater(member_.backend->default_ring_bytes(), 2 * least_ring_bytes(ranks_)));
     const WindowLayout layout = WindowLayout::of(ranks_, ring_bytes);
     window_ = member_.backend->create_window(layout.arena + options_.arena_bytes);
     member_.window_bytes = window_.bytes - options_.arena_bytes;
@@ -138,8 +142,10 @@ class Joining {
     card.set("topk", options_.topk);
     card.set("max_tokens", options_.max_tokens);
     card.set("ring_bytes", ring_bytes);
-    const std::string_view placement(reinterpret_cast<const char*>(expert_ranks.data()), 8 * expert_ranks.size());
-    card.set("expert_ranks", text("a list with checksum ", std::hex, std::hash<std::string_view>{}(placement)));
+    const std::string_view placement(reinterpret_cast<const char*>(expert_ranks.data()),
+                                     8 * expert_ranks.size());
+    card.set("expert_ranks",
+             text("a list with checksum ", std::hex, std::hash<std::string_view>{}(placement)));
     card.set("address", address);
     card.set("token", random_name());
     card.set("host", &board.host[0]);
@@ -149,8 +155,8 @@ class Joining {
   }
 
   void require_same_settings() const {
-    for (const char* name :
-         {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens", "ring_bytes", "expert_ranks"}) {
+    for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
+                             "ring_bytes", "expert_ranks"}) {
       std::vector<std::string> values;
       for (const Card& card : cards_) values.push_back(card.get(name));
       if (const auto mismatch = find_mismatch(rank_, "Exchange", name, values)) throw Mismatch(*mismatch);
@@ -163,10 +169,11 @@ class Joining {
     for (int peer = 0; peer < rank_; ++peer) {
       Socket& link = member_.links[peer] = Socket::connect(cards_[peer].get("address"));
       if (link && link.send(greeting(cards_[peer].get("token"), rank_))) continue;
-      throw ResourceError(text("cannot reach rank ", peer, " (on ", cards_[peer].get("host"),
-                               ") through a Unix socket; all ranks of an exchange must be alive, and run as one "
-                               "user on one host, in one network namespace"),
-                          {peer});
+      throw ResourceError(
+          text("cannot reach rank ", peer, " (on ", cards_[peer].get("host"),
+               ") through a Unix socket; all ranks of an exchange must be alive, and run as one "
+               "user on one host, in one network namespace"),
+          {peer});
     }
   }
 

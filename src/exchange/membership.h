@@ -23,8 +23,8 @@ struct Membership {
   std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
 };
 
-// Collective. Checks the options, creates this rank's window and maps every peer's. If that fails on any rank,
-// it throws on all.
+// Collective. Checks the options, creates this rank's window and maps every peer's. If that fails on any
+// rank, it throws on all.
 Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting);
 
 }  // namespace ferry

@@ -104,8 +104,8 @@ void Watchdog::check_clock() {
   }
   const std::vector<int>& late = absent.empty() ? unfinished : absent;
   if (late.empty()) return;
-  const std::string complaint =
-      text("rank ", rank, " has waited ", static_cast<i64>(waited), " s in step ", step, " for ", describe(late));
+  const std::string complaint = text("rank ", rank, " has waited ", static_cast<i64>(waited), " s in step ",
+                                     step, " for ", describe(late));
   if (past_limit) {
     give_up(std::make_exception_ptr(
         PeerTimeout(complaint + "; if that is expected, raise timeout= or FERRY_TIMEOUT", late)));

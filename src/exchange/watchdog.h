@@ -8,8 +8,8 @@
 
 namespace ferry {
 
-// A thread that watches the links to the peers, and the clock, and sets the abort word when a step cannot end.
-// It makes no CUDA call and takes no lock of the caller's.
+// A thread that watches the links to the peers, and the clock, and sets the abort word when a step cannot
+// end. It makes no CUDA call and takes no lock of the caller's.
 class Watchdog {
  public:
   explicit Watchdog(const Membership& member);

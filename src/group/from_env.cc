@@ -40,7 +40,10 @@ const std::vector<Launcher>& launchers() {
        "OMPI_COMM_WORLD_LOCAL_SIZE",
        {"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_ess_base_jobid"}},
       {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {"PMI_KVSNAME", "SLURM_JOB_ID", "SLURM_STEP_ID"}},
-      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+      {"SLURM_PROCID",
+       "SLURM_STEP_NUM_TASKS",
+       "SLURM_STEP_TASKS_PER_NODE",
+       {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
   };
   return kLaunchers;
 }
@@ -52,7 +55,8 @@ Job find_job() {
     if (!env_text(launcher.rank) || !env_text(launcher.size)) continue;
     Job job{env_count(launcher.rank, 0), env_count(launcher.size, 1), {}};
     if (job.rank >= job.size) {
-      throw InvalidValue(text(launcher.rank, " is ", job.rank, "; it must be below ", launcher.size, ", ", job.size));
+      throw InvalidValue(
+          text(launcher.rank, " is ", job.rank, "; it must be below ", launcher.size, ", ", job.size));
     }
     if (const auto local = env_text(launcher.local_size); local && *local != text(job.size)) {
       throw ResourceError(text("rank ", job.rank, ": the job's ", job.size, " ranks span hosts (",
@@ -90,7 +94,8 @@ class Star {
   std::vector<std::string> all_gather(const std::string& blob) {
     const std::lock_guard lock(mutex_);
     SetupWait wait(job_.rank, "create an Exchange", Patience::from_env(), interrupt_check_);
-    if (blob.size() > kMaxBlobBytes) throw InvalidValue(text("a blob holds at most ", kMaxBlobBytes, " bytes"));
+    if (blob.size() > kMaxBlobBytes)
+      throw InvalidValue(text("a blob holds at most ", kMaxBlobBytes, " bytes"));
     try {
       return job_.rank == 0 ? gather_and_relay(blob, wait) : send_and_collect(blob, wait);
     } catch (...) {
@@ -107,7 +112,8 @@ class Star {
   std::vector<std::string> gather_and_relay(const std::string& blob, SetupWait& wait) {
     std::vector<std::string> blobs{blob};
     try {
-      for (int peer = 1; peer < job_.size; ++peer) blobs.push_back(sockets_[peer].receive_from(peer, wait).bytes);
+      for (int peer = 1; peer < job_.size; ++peer)
+        blobs.push_back(sockets_[peer].receive_from(peer, wait).bytes);
     } catch (const PeerLost& lost) {
       for (int peer = 1; peer < job_.size; ++peer) (void)sockets_[peer].send(text(kLost, lost.ranks()[0]));
       throw;

@@ -8,7 +8,8 @@ namespace ferry {
 Group::Group(int rank, int size, AllGather all_gather)
     : rank_(rank), size_(size), all_gather_(std::move(all_gather)) {
   if (rank < 0 || rank >= size) {
-    throw InvalidValue(text("rank is ", rank, " in a group of size ", size, "; it must be from 0 to size - 1"));
+    throw InvalidValue(
+        text("rank is ", rank, " in a group of size ", size, "; it must be from 0 to size - 1"));
   }
 }
 

@@ -64,7 +64,8 @@ void SetupWait::tick(const std::vector<int>& late) {
   if (waited > patience_.limit_seconds) {
     throw PeerTimeout(complaint() + "; if that is expected, raise FERRY_TIMEOUT", late);
   }
-  if (waited > patience_.warn_seconds && !std::exchange(warned_, true)) warn(complaint() + ", and goes on waiting");
+  if (waited > patience_.warn_seconds && !std::exchange(warned_, true))
+    warn(complaint() + ", and goes on waiting");
 }
 
 void SetupWait::lost(int peer) const {
@@ -89,7 +90,8 @@ Socket Socket::listen(const std::string& name) {
 Socket Socket::connect(const std::string& name) {
   Socket socket(::socket(AF_UNIX, kSocketType, 0));
   const Address address(name);
-  const int result = retry_if_interrupted([&] { return ::connect(socket.fd(), address.get(), address.length); });
+  const int result =
+      retry_if_interrupted([&] { return ::connect(socket.fd(), address.get(), address.length); });
   return result == 0 && socket.peer_is_this_user() ? std::move(socket) : Socket();
 }
 

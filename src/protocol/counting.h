@@ -67,7 +67,8 @@ FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals
     i32 total = 0;
     for (i32 first = 0; first < step.route.segments; first += kBatch) {
       i32 batch[kBatch];
-      for (i32 i = 0; i < kBatch; ++i) batch[i] = first + i < step.route.segments ? cells[(first + i) * columns] : 0;
+      for (i32 i = 0; i < kBatch; ++i)
+        batch[i] = first + i < step.route.segments ? cells[(first + i) * columns] : 0;
       for (i32 i = 0; i < kBatch; ++i) {
         if (first + i < step.route.segments) cells[(first + i) * columns] = total;
         total += batch[i];
@@ -77,9 +78,11 @@ FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals
   }
 }
 
-FERRY_HD void send_tally(const Team& team, const CountStep& step, const Window& to, u64 number, const i32* totals) {
+FERRY_HD void send_tally(const Team& team, const CountStep& step, const Window& to, u64 number,
+                         const i32* totals) {
   i32* tally = to.tally(number, step.self.rank);
-  for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) tally[column] = totals[column];
+  for (i32 column = team.index; column < tally_columns(step.placement); column += team.size)
+    tally[column] = totals[column];
 }
 
 // Fast memory for `settle_counts`, shared by the team.
@@ -166,7 +169,8 @@ FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 numb
   const Self& self = step.self;
   detail::add_tallies(team, step, number, scratch);
   Team::sync();
-  for (i32 rank = team.index; rank < self.ranks; rank += team.size) detail::lay_out_groups(step, rank, scratch);
+  for (i32 rank = team.index; rank < self.ranks; rank += team.size)
+    detail::lay_out_groups(step, rank, scratch);
   Team::sync();
 
   bool overflow = false;
@@ -186,7 +190,8 @@ FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 numb
   }
 
   if (!past_limit && (!overflow || step.header.signature.drops != 0)) return Outcome::kFine;
-  for (i32 rank = team.index; rank < self.ranks; rank += team.size) self.board->needed[rank] = scratch.needed[rank];
+  for (i32 rank = team.index; rank < self.ranks; rank += team.size)
+    self.board->needed[rank] = scratch.needed[rank];
   return Outcome::kOverflowed;
 }
 

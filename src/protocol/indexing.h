@@ -20,7 +20,8 @@ class TileRecord {
         slots_(reinterpret_cast<Slot*>(claims_ + i64{step.self.ranks} * kTileTokens)) {}
 
   static i32 bytes(i32 ranks, i32 topk) {
-    return static_cast<i32>(ranks * sizeof(TileShare) + (ranks * sizeof(Claim) + topk * sizeof(Slot)) * kTileTokens);
+    return static_cast<i32>(ranks * sizeof(TileShare) +
+                            (ranks * sizeof(Claim) + topk * sizeof(Slot)) * kTileTokens);
   }
 
   [[nodiscard]] FERRY_HD TileShare& share(i32 rank) const { return shares_[rank]; }
@@ -38,7 +39,8 @@ namespace detail {
 // How many (token, rank) pairs have a lower token than this lane's.
 FERRY_HD i32 pairs_before(const TileShare* shares, i32 ranks, i32 lane, u32 sum_of_origins) {
   u32 pairs = 0;
-  for (i32 rank = 0; rank < ranks; ++rank) pairs += shares[rank].first + count_bits_below(shares[rank].tokens, lane);
+  for (i32 rank = 0; rank < ranks; ++rank)
+    pairs += shares[rank].first + count_bits_below(shares[rank].tokens, lane);
   return static_cast<i32>(pairs - sum_of_origins);
 }
 
@@ -83,8 +85,8 @@ FERRY_HD void describe_token(const IndexStep& step, i32 tile, i32 lane, const Ti
       const Seat seat = seats[slot];
       batch[i] = {-1, step.weights.data == nullptr ? 1.0F : step.weights.get<float>(token, slot)};
       if (!seat.taken()) continue;
-      batch[i].place =
-          route.by_expert() ? notes.row(token, slot, seat) : seat.number - step.placement.first_seat(seat.rank);
+      batch[i].place = route.by_expert() ? notes.row(token, slot, seat)
+                                         : seat.number - step.placement.first_seat(seat.rank);
     }
     for (i32 i = 0; i < kBatch; ++i) {
       if (first + i < route.topk) record.slot(first + i, lane) = batch[i];
@@ -112,7 +114,8 @@ FERRY_HD TileShare read_share(const IndexStep& step, i32 tile, i32 source, i32 s
 // Writes the arrivals of one token number from every source. `shares` come from `read_share`.
 FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
   constexpr i32 kBatch = 8;
-  i32 position = detail::pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_source_begins);
+  i32 position =
+      detail::pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_source_begins);
   for (i32 source = 0; source < step.self.ranks; ++source) {
     if (!has_bit(shares[source].tokens, lane)) continue;
     const TileRecord record(step, source, tile);

@@ -15,13 +15,15 @@ struct PeerView {
 namespace detail {
 
 template <class Step>
-FERRY_HD PeerView view_of(const Step& step, i32 peer, const Header& header, Matrix own_rows, Matrix own_scales) {
+FERRY_HD PeerView view_of(const Step& step, i32 peer, const Header& header, Matrix own_rows,
+                          Matrix own_scales) {
   // In the expert layout one arrival is several rows, and only one may cross the link.
   if (step.route.by_expert()) return {false, header.panel_items, {}, {}};
   if (peer == step.self.rank) return {true, header.panel_items, own_rows, own_scales};
   const Window window = step.self.window_of(peer);
   return {header.exposure.exposed(), header.panel_items,
-          window.exposed_rows(header.exposure, step.format.element_bytes), window.exposed_scales(header.exposure)};
+          window.exposed_rows(header.exposure, step.format.element_bytes),
+          window.exposed_scales(header.exposure)};
 }
 
 }  // namespace detail

@@ -18,7 +18,8 @@ FERRY_HD void fill_with_nan(const Team& team, const Matrix& matrix, i32 rows, i3
   for (i32 row = 0; row < rows; ++row) {
     std::byte* bytes = matrix.at(row, 0);
     if (wide) {
-      for (i32 at = team.index; at < row_bytes / 8; at += team.size) reinterpret_cast<u64*>(bytes)[at] = ~u64{0};
+      for (i32 at = team.index; at < row_bytes / 8; at += team.size)
+        reinterpret_cast<u64*>(bytes)[at] = ~u64{0};
     } else {
       for (i32 at = team.index; at < row_bytes; at += team.size) bytes[at] = std::byte{0xFF};
     }

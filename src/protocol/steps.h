@@ -18,7 +18,9 @@ struct Self {
   [[nodiscard]] FERRY_HD Window window() const { return {base, layout}; }
   [[nodiscard]] FERRY_HD Progress& progress() const { return window().head().progress; }
   [[nodiscard]] FERRY_HD Counted& counted() const { return window().head().counted; }
-  [[nodiscard]] FERRY_HD Window window_of(i32 peer) const { return {window().head().tables.windows[peer], layout}; }
+  [[nodiscard]] FERRY_HD Window window_of(i32 peer) const {
+    return {window().head().tables.windows[peer], layout};
+  }
 };
 
 struct RefusalStep {

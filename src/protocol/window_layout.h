@@ -86,7 +86,8 @@ class Window {
   [[nodiscard]] FERRY_HD std::byte* ring() const { return base_ + layout_.ring; }
 
   [[nodiscard]] FERRY_HD i32* tally(u64 step, int from) const {
-    return reinterpret_cast<i32*>(base_ + layout_.tallies) + (2 * i64{from} + i64(step % 2)) * kMaxTallyColumns;
+    return reinterpret_cast<i32*>(base_ + layout_.tallies) +
+           (2 * i64{from} + i64(step % 2)) * kMaxTallyColumns;
   }
 
   // From a ring's owner: this slot of my ring is yours to read (dispatch) or to write (combine).

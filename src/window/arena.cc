@@ -22,9 +22,10 @@ std::shared_ptr<void> Arena::take(i64 bytes) {
       in_use += size;
     }
     if (start + bytes > bytes_) {
-      throw ResourceError(text("no room for ", bytes_text(bytes), " in the arena, which holds ", bytes_text(bytes_),
-                               " with ", bytes_text(in_use), " in use; create the Exchange with arena_bytes=",
-                               start + bytes, " or more, or drop some arena tensors"));
+      throw ResourceError(text("no room for ", bytes_text(bytes), " in the arena, which holds ",
+                               bytes_text(bytes_), " with ", bytes_text(in_use),
+                               " in use; create the Exchange with arena_bytes=", start + bytes,
+                               " or more, or drop some arena tensors"));
     }
     taken_.emplace(start, bytes);
   }

@@ -120,7 +120,8 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   properties.requestedHandleTypes = kHandleType;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, {context->device()}};
   std::size_t granularity = 0;
-  check(driver().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED), "size a window");
+  check(driver().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+        "size a window");
   bytes = round_up(bytes, static_cast<i64>(granularity));
 
   std::size_t free = 0;
@@ -141,8 +142,8 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   return {map_region(region), bytes, std::move(handle)};
 }
 
-std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context, const Descriptor& handle,
-                                             i64 bytes) {
+std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
+                                             const Descriptor& handle, i64 bytes) {
   const CudaContext::Scope scope(*context);
   const auto region = std::make_shared<DeviceRegion>(context, bytes);
   check(driver().import_handle(&region->allocation, bits_as<void*>(i64{handle.get()}), kHandleType),

@@ -44,7 +44,7 @@ class CudaContext {
 // Device memory through CUDA's virtual memory calls. Its contents are not set.
 Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 bytes);
 
-std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context, const Descriptor& handle,
-                                             i64 bytes);
+std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
+                                             const Descriptor& handle, i64 bytes);
 
 }  // namespace ferry

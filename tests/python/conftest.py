@@ -8,7 +8,9 @@ from ferry import _native
 from ferry.launch.mps import share_gpus
 from support.ranks import Pool
 
-settings.register_profile("ferry", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "ferry", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("ferry")
 
 BACKENDS = [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -61,7 +61,9 @@ DISPATCH_MISTAKES = {
     "an id too high": Mistake({"topk_ids": ids_with(8)}, ValueError, "holds 8 for token 4; ids run from 0 to 7"),
     "an id too low": Mistake({"topk_ids": ids_with(-2, np.int32)}, ValueError, "holds -2 for token 4"),
     "an id that wraps in 32 bits": Mistake({"topk_ids": ids_with(2**32 + 1)}, ValueError, "holds 4294967297"),
-    "BF16 weights": Mistake({"topk_weights": np.ones((6, 2), BF16)}, TypeError, "topk_weights .* convert it to float32"),
+    "BF16 weights": Mistake(
+        {"topk_weights": np.ones((6, 2), BF16)}, TypeError, "topk_weights .* convert it to float32"
+    ),
     "too many weights": Mistake({"topk_weights": np.ones((6, 3), np.float32)}, ValueError, "like topk_ids"),
     "an unknown layout": Mistake({"layout": "Expert"}, ValueError, "layout is 'Expert'; use one of 'expert', 'rank'"),
     "an unknown keyword": Mistake({"capcity": 5}, TypeError, "no argument 'capcity'; the keywords are .*capacity"),
@@ -144,7 +146,9 @@ def misused_tensors(me):
         prove_usable(me, ep)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("torch", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("torch", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_tensors_that_cannot_be_used(pools, backend):
     pools[backend].run(2, misused_tensors)
 
@@ -180,7 +184,9 @@ def different_calls_and_routes(me):
         own = [first, second][me.rank]
         raises_by_check(ep, ferry.Mismatch, "disagree on route", lambda: ep.combine(own.rows, own.route))
         raises_by_check(other, ValueError, "made by another Exchange", lambda: other.combine(own.rows, own.route))
-        raises_by_check(ep, ValueError, "align is given together", lambda: ep.dispatch(good(me)["x"], route=own.route, align=2))
+        raises_by_check(
+            ep, ValueError, "align is given together", lambda: ep.dispatch(good(me)["x"], route=own.route, align=2)
+        )
         prove_usable(me, ep)
         prove_usable(me, other)
 
@@ -303,7 +309,13 @@ def disagreeing_setup(me, name, values):
 
 @pytest.mark.parametrize(
     ("name", "values"),
-    [("max_tokens", (64, 96)), ("num_experts", (8, 16)), ("hidden", (16, 32)), ("topk", (1, 2)), ("ring_bytes", (65536, 99999))],
+    [
+        ("max_tokens", (64, 96)),
+        ("num_experts", (8, 16)),
+        ("hidden", (16, 32)),
+        ("topk", (1, 2)),
+        ("ring_bytes", (65536, 99999)),
+    ],
 )
 def test_ranks_disagree_on_a_setting(ranks, name, values):
     for message in ranks.run(2, disagreeing_setup, name, values):
@@ -318,7 +330,7 @@ def arena_limits(me):
     dtype = me.dtype(np.float32)
     with me.exchange(arena_bytes=4096) as ep:
         whole = ep.empty((32, 32), dtype)
-        with pytest.raises(ferry.ResourceError, match="rank 0, empty: no room .* arena_bytes=4100"):
+        with pytest.raises(ferry.ResourceError, match=r"rank 0, empty: no room .* arena_bytes=4100"):
             ep.empty(1, dtype)
         view = whole[3:]
         del whole
@@ -328,7 +340,11 @@ def arena_limits(me):
         halves = [ep.empty(512, dtype), ep.empty([2, 16, 16], dtype), ep.empty((0, 5), dtype)]
         for value, half in enumerate(halves):
             half[...] = value
-        for shape, wrong_dtype, words in [((-1, 2), dtype, "negative"), (1.5, dtype, "integer"), (1, "text", "dtype is")]:
+        for shape, wrong_dtype, words in [
+            ((-1, 2), dtype, "negative"),
+            (1.5, dtype, "integer"),
+            (1, "text", "dtype is"),
+        ]:
             with pytest.raises(ferry.Error, match=words):
                 ep.empty(shape, wrong_dtype)
     for value, half in enumerate(halves):

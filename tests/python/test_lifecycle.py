@@ -70,7 +70,7 @@ def one_rank_never_comes(me):
             assert caught.value.ranks == [1]
         me.barrier()
         if me.rank == 1:
-            with pytest.raises(ferry.PeerLost, match="rank 0 .* gave up"):
+            with pytest.raises(ferry.PeerLost, match=r"rank 0 .* gave up"):
                 small_dispatch(me, ep)
 
 

@@ -21,7 +21,9 @@ NAMED_CASES = {
     "one rank": Case(tokens=(37,)),
     "a real width": Case(tokens=(48,) * 8, hidden=7168, topk=8, num_experts=256),
     "a real width in the arena": Case(tokens=(48,) * 8, hidden=7168, topk=8, num_experts=256, arena=EVERY_RANK),
-    "some ranks in the arena": Case(tokens=(200, 150, 3, 90), hidden=2048, topk=3, arena=frozenset({1, 2}), small_ring=True),
+    "some ranks in the arena": Case(
+        tokens=(200, 150, 3, 90), hidden=2048, topk=3, arena=frozenset({1, 2}), small_ring=True
+    ),
     "many laps of a small ring": Case(tokens=(700, 900, 40), hidden=1024, topk=4, routing="holes", small_ring=True),
     "many tiles a segment": Case(tokens=(9000, 5000), hidden=8, topk=3, num_experts=11, small_ring=True),
     "uneven tokens": Case(tokens=(0, 65, 1, 32), align=1, biases=1),
@@ -50,7 +52,9 @@ NAMED_CASES = {
     "one SM": Case(tokens=(300,) * 4, hidden=512, topk=4, num_sms=1, small_ring=True),
     "a thousand SMs": Case(tokens=(300, 200), hidden=512, num_sms=1000),
 } | {
-    f"any bits in {dtype.name}, cast {cast}": Case(tokens=(64, 64), hidden=1160, topk=3, dtype=dtype, cast=cast, wild=True)
+    f"any bits in {dtype.name}, cast {cast}": Case(
+        tokens=(64, 64), hidden=1160, topk=3, dtype=dtype, cast=cast, wild=True
+    )
     for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0")]
 }
 

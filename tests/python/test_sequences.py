@@ -35,7 +35,12 @@ class Rehearsed:
         case = self.case
         delay()
         got = self.ep.dispatch(
-            *self.inputs, layout=case.layout, align=case.align, capacity=self.capacity, out=self.arena, num_sms=case.num_sms
+            *self.inputs,
+            layout=case.layout,
+            align=case.align,
+            capacity=self.capacity,
+            out=self.arena,
+            num_sms=case.num_sms,
         )
         wrong = (as_bits(got.rows[: len(self.rows)]) != as_bits(self.rows)).sum()
         got.rows[...] = self.expert_rows

@@ -79,7 +79,9 @@ class _Baseline:
             partial = torch.zeros((sum(handle.coming), rows.shape[1]))
             rows = partial.index_add_(0, handle.arrivals, rows * handle.weights[:, None]).to(rows.dtype)
         # Adding in BF16 is less exact than what Ferry does, but it is the quickest way.
-        return torch.zeros_like(self._x).index_add_(0, handle.sent_tokens, self._swap(rows, handle.going, handle.coming))
+        return torch.zeros_like(self._x).index_add_(
+            0, handle.sent_tokens, self._swap(rows, handle.going, handle.coming)
+        )
 
 
 def baseline_trials(work: Workload, library: str) -> Iterator[Trial]:

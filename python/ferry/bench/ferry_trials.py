@@ -16,7 +16,7 @@ def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
     with ferry.Exchange(
         group, settings.experts, settings.hidden, settings.topk, device=work.hardware.device, arena_bytes=arena_bytes
     ) as ep:
-        for sms in settings.sms or [None]:
+        for sms in settings.budgets:
             yield from _trials(work, ep, sms, in_arena=False)
             if not work.by_expert:
                 yield from _trials(work, ep, sms, in_arena=True)
@@ -40,7 +40,14 @@ def _trials(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool)
 
     def dispatch_fp8() -> ferry.Dispatched:
         return ep.dispatch(
-            work.x_fp8, work.ids, work.weights, scales=work.scales, layout=layout, out=out_fp8, out_scales=out_scales, num_sms=sms
+            work.x_fp8,
+            work.ids,
+            work.weights,
+            scales=work.scales,
+            layout=layout,
+            out=out_fp8,
+            out_scales=out_scales,
+            num_sms=sms,
         )
 
     def is_dispatched(got: ferry.Dispatched) -> bool:

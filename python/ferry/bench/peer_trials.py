@@ -27,9 +27,11 @@ def import_peer(folder: str) -> Any:
 def peer_trials(work: Workload, folder: str) -> Iterator[Trial]:
     world = torch_world()
     deep_ep = import_peer(folder)
-    for sms in work.settings.sms or [None]:
+    for sms in work.settings.budgets:
         configs = {f"chunks of {chunk}": deep_ep.Config(sms or 20, chunk, _QUEUE_TOKENS) for chunk in _SEND_CHUNKS}
-        room = max(config.get_nvl_buffer_size_hint(2 * work.settings.hidden, world.size()) for config in configs.values())
+        room = max(
+            config.get_nvl_buffer_size_hint(2 * work.settings.hidden, world.size()) for config in configs.values()
+        )
         buffer = deep_ep.Buffer(world, room, 0, explicitly_destroy=True)
         yield from _trials(work, buffer, configs, sms)
         buffer.destroy()

@@ -35,14 +35,19 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
         table.add_column(heading, justify="right")
 
     ordered = sorted(
-        measurements, key=lambda each: (-(each.sms or 0), names.CALLS.index(each.call), names.LIBRARIES.index(each.library))
+        measurements,
+        key=lambda each: (-(each.sms or 0), names.CALLS.index(each.call), names.LIBRARIES.index(each.library)),
     )
     for (sms, call), grouped in itertools.groupby(ordered, lambda each: (each.sms, each.call)):
         lines = list(grouped)
         theirs = next((each.microseconds for each in lines if each.library == rival), None)
         for each in lines:
             cells = [call if each is lines[0] else "", each.library, *([str(sms)] if sms else [])]
-            cells += [f"{each.microseconds:,.0f}", f"{each.floor_microseconds:,.0f}", f"{each.bytes_crossed / 1e6:,.1f}"]
+            cells += [
+                f"{each.microseconds:,.0f}",
+                f"{each.floor_microseconds:,.0f}",
+                f"{each.bytes_crossed / 1e6:,.1f}",
+            ]
             if rival:
                 cells.append(f"{theirs / each.microseconds:.2f}x" if theirs else "")
             table.add_row(*cells, "ok" if each.correct else "WRONG", end_section=each is lines[-1])

@@ -61,6 +61,10 @@ class Settings:
     baselines: list[str]
     peer: str | None
 
+    @property
+    def budgets(self) -> list[int | None]:
+        return [*self.sms] or [None]
+
 
 @dataclass(frozen=True)
 class Measurement:

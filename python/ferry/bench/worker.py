@@ -38,7 +38,9 @@ class Judge:
         correct = bool(self._gather([trial.is_right(trial.run())]).all())
         floor = self._floor(self._work.row_bytes(trial.call))
         crossed = self._work.bytes_crossed(trial.call)
-        return Measurement(trial.call, trial.library, trial.sms, median, p10, p90, floor, crossed, correct, trial.chosen)
+        return Measurement(
+            trial.call, trial.library, trial.sms, median, p10, p90, floor, crossed, correct, trial.chosen
+        )
 
     def slowest(self, run: Callable[[], object], count: int) -> Any:
         """For each of `count` calls, the time of the rank that took longest. The calls keep the ranks in step."""

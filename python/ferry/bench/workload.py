@@ -101,13 +101,17 @@ class Workload:
         for owner in range(self.settings.ranks):
             there = self.rank_of[self.all_ids[self.rank]] == owner
             share = (there * self._weights).sum(1) if self.by_expert else there.any(1).astype(np.float32)
-            total += self.hardware.put(share)[:, None] * self.hardware.convert(self._times(self.x, owner + 1), "float32")
+            total += self.hardware.put(share)[:, None] * self.hardware.convert(
+                self._times(self.x, owner + 1), "float32"
+            )
         return total
 
     def is_combined(self, out: Array) -> bool:
         """Libraries round at different points, so each value may be off by a BF16 rounding for each term."""
         tolerance = (min(self.settings.topk, self.settings.ranks) + 1) * 2.0**-8
-        return bool((abs(self.hardware.convert(out, "float32") - self._combined) <= tolerance * abs(self._combined)).all())
+        return bool(
+            (abs(self.hardware.convert(out, "float32") - self._combined) <= tolerance * abs(self._combined)).all()
+        )
 
     def row_bytes(self, call: str) -> int:
         if call == names.DISPATCH_FP8:

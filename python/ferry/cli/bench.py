@@ -10,9 +10,7 @@ from ferry.bench import report, runner
 from ferry.bench.settings import PRESET_SHAPES, Layout, Preset, Routing, Settings
 from ferry.launch import MAX_RANKS
 
-_SHARED_GPU_NOTE = (
-    "The ranks shared a GPU, so these figures show the kernels' efficiency (memory traffic, SMs, latency), not a link's."
-)
+_SHARED_GPU_NOTE = "The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."
 
 
 def bench(
@@ -20,7 +18,9 @@ def bench(
     ranks: Annotated[
         int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="By default 8 on GPUs, 2 on CPUs.")
     ] = None,
-    tokens: Annotated[int | None, typer.Option(min=1, help="On each rank. By default 4096 on GPUs, 1024 on CPUs.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, help="On each rank. By default 4096 on GPUs, 1024 on CPUs.")
+    ] = None,
     hidden: Annotated[int | None, typer.Option(min=1, max=2**24, help="In place of the preset's.")] = None,
     experts: Annotated[int | None, typer.Option(min=1, max=4096, help="In place of the preset's.")] = None,
     topk: Annotated[int | None, typer.Option(min=1, max=32, help="In place of the preset's.")] = None,
@@ -60,7 +60,7 @@ def bench(
         iterations=iterations,
         seed=seed,
         baselines=libraries,
-        peer=peer and _peer_folder(peer, layout),
+        peer=_peer_folder(peer, layout) if peer else None,
     )
 
     print(f"Starting {ranks} ranks", file=sys.stderr)
@@ -92,4 +92,6 @@ def _peer_folder(peer: Path, layout: Layout) -> str:
     for folder in (peer.resolve(), peer.resolve().parent):
         if (folder / "deep_ep" / "__init__.py").is_file() and peer.resolve() in (folder, folder / "deep_ep"):
             return str(folder)
-    raise typer.BadParameter(f"{peer} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer")
+    raise typer.BadParameter(
+        f"{peer} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer"
+    )

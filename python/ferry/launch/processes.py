@@ -66,7 +66,9 @@ def _watch(processes: list[Process]) -> int:
         if failures:
             _, rank, code = failures[0]
             _wait_for_all(processes)
-            ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            ending = (
+                f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            )
             print(f"ferry: rank {rank} {ending}", file=sys.stderr)
             return code if code > 0 else 128 - code
         if None not in codes:

@@ -50,7 +50,8 @@ class Combine {
       }
       sum(count, panel, image);
     } else {
-      gather_columns(image, Addend::of(step_.in, arrival.index, panel), panel.columns, step_.format.element_bytes);
+      gather_columns(image, Addend::of(step_.in, arrival.index, panel), panel.columns,
+                     step_.format.element_bytes);
     }
     meeting_.signal(arrival.source, home.reply(self_.rank, slot), sent);
     return true;

@@ -30,8 +30,8 @@ class Dispatch {
     if (route_.by_expert()) zero_gaps();
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
     meeting_.drive_both(
-        route_.tokens * step_.format.panels, [&](i32 item) { return send(item); }, arrivals * step_.format.panels,
-        [&](i32 item) { return receive(item); });
+        route_.tokens * step_.format.panels, [&](i32 item) { return send(item); },
+        arrivals * step_.format.panels, [&](i32 item) { return receive(item); });
   }
 
  private:
@@ -66,7 +66,8 @@ class Dispatch {
     return {image, scales};
   }
 
-  static void place(const Piece& piece, const Panel& panel, const Matrix& rows, const Matrix& scales, i32 row) {
+  static void place(const Piece& piece, const Panel& panel, const Matrix& rows, const Matrix& scales,
+                    i32 row) {
     std::memcpy(rows.at(row, panel.first_column), piece.values, panel.value_bytes);
     for (i64 word = 0; word < panel.words; ++word) {
       std::memcpy(scales.at(row, panel.first_word + word), piece.scales + 4 * word, 4);
@@ -79,14 +80,17 @@ class Dispatch {
     const std::span<const Term> terms = terms_of(token);
     if (terms.empty()) return true;
     const Panel panel = step_.format.panel(panel_index);
-    const bool staged = std::ranges::any_of(terms, [&](const Term& term) { return !peers_[term.rank].direct; });
-    const Piece piece = pack(token, panel, staged ? step_.ring.memory(self_.window(), item) : spare_.data(), staged);
+    const bool staged =
+        std::ranges::any_of(terms, [&](const Term& term) { return !peers_[term.rank].direct; });
+    const Piece piece =
+        pack(token, panel, staged ? step_.ring.memory(self_.window(), item) : spare_.data(), staged);
     for (const Term& term : terms) {
       const PeerView& peer = peers_[term.rank];
       if (peer.direct) {
         place(piece, panel, peer.rows, peer.scales, term.index);
       } else {
-        meeting_.signal(term.rank, self_.window_of(term.rank).invite(self_.rank, step_.ring.slot(item)), item);
+        meeting_.signal(term.rank, self_.window_of(term.rank).invite(self_.rank, step_.ring.slot(item)),
+                        item);
       }
     }
     return true;

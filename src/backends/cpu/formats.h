@@ -14,7 +14,9 @@ FERRY_HD u32 select(bool condition, u32 if_true, u32 if_false) {
   return (if_true & mask) | (if_false & ~mask);
 }
 
-FERRY_HD bool is_nan(u32 bits) { return static_cast<i32>(bits & kMagnitudeBits) > static_cast<i32>(kInfinityBits); }
+FERRY_HD bool is_nan(u32 bits) {
+  return static_cast<i32>(bits & kMagnitudeBits) > static_cast<i32>(kInfinityBits);
+}
 
 // The exponent and mantissa bits of a narrower format, for a finite magnitude. Too large a one gives too
 // large a code, which the caller clamps.

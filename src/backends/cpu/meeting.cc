@@ -62,7 +62,8 @@ bool Meeting::drive(const std::function<Turn()>& attempt) {
   while (true) {
     const bool may_sleep = !waiting_.spin || seconds_since(last_progress) > kSpinSeconds;
     if (may_sleep) {
-      // Pairs with the fence in `wake_signalled`: either the attempt sees the signal or the peer sees the bell.
+      // Pairs with the fence in `wake_signalled`: either the attempt sees the signal or the peer sees the
+      // bell.
       doorbell.store(1);
       std::atomic_thread_fence(std::memory_order_seq_cst);
     }
@@ -106,7 +107,8 @@ bool Meeting::drive_both(i32 home_items, const std::function<bool(i32)>& home, i
 void Meeting::release_exposed() {
   if (!fine()) return;
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (header_of(peer).exposure.exposed()) raise(peer, self_.window_of(peer).head().done[self_.rank], number_);
+    if (header_of(peer).exposure.exposed())
+      raise(peer, self_.window_of(peer).head().done[self_.rank], number_);
   }
   wake_signalled();
   if (!header_of(self_.rank).exposure.exposed()) return;

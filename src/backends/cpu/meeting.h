@@ -42,7 +42,9 @@ class Meeting {
 
   // Pairs with `reached`.
   void signal(int peer, u64& word, i32 item) { raise(peer, word, stamp(epoch_, item)); }
-  [[nodiscard]] bool reached(const u64& word, i32 item) const { return load_acquire(word) >= stamp(epoch_, item); }
+  [[nodiscard]] bool reached(const u64& word, i32 item) const {
+    return load_acquire(word) >= stamp(epoch_, item);
+  }
 
   // Repeats `attempt` until it is done, sleeping while it is blocked. False if the step was aborted.
   bool drive(const std::function<Turn()>& attempt);
@@ -74,7 +76,8 @@ class Meeting {
 template <class Step>
 std::vector<PeerView> views_of_peers(const Step& step, const Meeting& meeting) {
   std::vector<PeerView> views(step.self.ranks);
-  for (int peer = 0; peer < step.self.ranks; ++peer) views[peer] = view_of(step, peer, meeting.header_of(peer));
+  for (int peer = 0; peer < step.self.ranks; ++peer)
+    views[peer] = view_of(step, peer, meeting.header_of(peer));
   return views;
 }
 

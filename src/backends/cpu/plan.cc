@@ -52,7 +52,8 @@ bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   }
   Shares shares;
   for (i32 peer = 0; peer < self.ranks; ++peer) shares[peer] = describe_share(step, tile, peer);
-  for (i32 lane = 0; lane < step.route.tokens_in(tile); ++lane) describe_token(step, tile, lane, shares.data());
+  for (i32 lane = 0; lane < step.route.tokens_in(tile); ++lane)
+    describe_token(step, tile, lane, shares.data());
   for (i32 peer = 0; peer < self.ranks; ++peer) {
     meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
   }

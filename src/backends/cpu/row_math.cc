@@ -31,7 +31,8 @@ FERRY_HD void sum_block(std::span<const Addend> addends, i64 first, i32 width, s
     const i64 stride = kDense ? i64{sizeof(Bits)} : addend.stride;
     const std::byte* data = addend.data + first * stride;
     const float weight = addend.weight;
-    for (i32 i = 0; i < columns; ++i) sums[i] = __builtin_fmaf(value_at<Format>(data, stride, i), weight, sums[i]);
+    for (i32 i = 0; i < columns; ++i)
+      sums[i] = __builtin_fmaf(value_at<Format>(data, stride, i), weight, sums[i]);
   }
   Bits* results = reinterpret_cast<Bits*>(out) + first;
   for (i32 i = 0; i < columns; ++i) results[i] = Format::narrow(sums[i]);
@@ -42,7 +43,8 @@ FERRY_HD void sum_row(std::span<const Addend> addends, i32 columns, std::byte* o
   bool dense = true;
   for (const Addend& addend : addends) dense &= addend.stride == sizeof(typename Format::Bits);
   i32 first = 0;
-  for (; dense && first + kBlock <= columns; first += kBlock) sum_block<Format, true>(addends, first, kBlock, out);
+  for (; dense && first + kBlock <= columns; first += kBlock)
+    sum_block<Format, true>(addends, first, kBlock, out);
   for (; first < columns; first += kBlock) {
     sum_block<Format, false>(addends, first, lesser(kBlock, columns - first), out);
   }
@@ -61,7 +63,8 @@ FERRY_HD Fp8Scale cast_group(const Addend& row, i64 first, i32 width, Cast cast,
     largest = greater(largest, select(is_nan(bits), 0, bits & kMagnitudeBits));
   }
   const Fp8Scale scale = Fp8Scale::of(bits_as<float>(largest), cast);
-  for (i32 i = 0; i < columns; ++i) out[first + i] = static_cast<std::byte>(to_e4m3(values[i] * scale.multiplier));
+  for (i32 i = 0; i < columns; ++i)
+    out[first + i] = static_cast<std::byte>(to_e4m3(values[i] * scale.multiplier));
   return scale;
 }
 
@@ -90,15 +93,15 @@ FERRY_HD void cast_any(DType dtype, const Addend& row, i32 columns, Cast cast, s
 }
 
 // Everything above is inlined here, and so compiled anew under each set's attributes.
-#define FERRY_ROW_MATH(Name, ...)                                                                        \
-  struct Name {                                                                                          \
+#define FERRY_ROW_MATH(Name, ...)                                                                            \
+  struct Name {                                                                                              \
     __VA_ARGS__ static void sum(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out) { \
-      sum_any(dtype, addends, columns, out);                                                             \
-    }                                                                                                    \
-    __VA_ARGS__ static void cast(DType dtype, const Addend& row, i32 columns, Cast cast, std::byte* values, \
-                                 std::byte* scales) {                                                    \
-      cast_any(dtype, row, columns, cast, values, scales);                                               \
-    }                                                                                                    \
+      sum_any(dtype, addends, columns, out);                                                                 \
+    }                                                                                                        \
+    __VA_ARGS__ static void cast(DType dtype, const Addend& row, i32 columns, Cast cast, std::byte* values,  \
+                                 std::byte* scales) {                                                        \
+      cast_any(dtype, row, columns, cast, values, scales);                                                   \
+    }                                                                                                        \
   }
 
 FERRY_ROW_MATH(Portable, );
@@ -115,7 +118,8 @@ std::vector<RowMath> runnable_here() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512", Avx512::sum, Avx512::cast});
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", Avx2::sum, Avx2::cast});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.push_back({"avx2", Avx2::sum, Avx2::cast});
 #endif
   sets.push_back({"portable", Portable::sum, Portable::cast});
   return sets;
@@ -131,7 +135,8 @@ const RowMath& RowMath::choose() {
     if (!wanted || *wanted == math.instruction_set) return math;
     names += text(names.empty() ? "" : ", ", math.instruction_set);
   }
-  throw InvalidValue(text("FERRY_CPU_ISA is \"", *wanted, "\"; unset it, or use one that runs here: ", names));
+  throw InvalidValue(
+      text("FERRY_CPU_ISA is \"", *wanted, "\"; unset it, or use one that runs here: ", names));
 }
 
 void gather_columns(std::byte* out, const Addend& row, i32 columns, i32 element_bytes) {

@@ -116,7 +116,8 @@ class CudaBackend final : public Backend {
 
   void allocate(Tensor& tensor, const Launch& launch) override {
     cudaStream_t stream = as_stream(launch.stream);
-    check_cuda(cudaMallocAsync(&tensor.data, greater<i64>(tensor.span_bytes(), 1), stream), "allocate an output");
+    check_cuda(cudaMallocAsync(&tensor.data, greater<i64>(tensor.span_bytes(), 1), stream),
+               "allocate an output");
     tensor.owner = std::shared_ptr<void>(tensor.data, [context = context_, stream](void* data) {
       const CudaContext::Scope scope(*context);
       (void)cudaFreeAsync(data, stream);
@@ -151,7 +152,8 @@ class CudaBackend final : public Backend {
 
   void resume() override {
     const CudaContext::Scope scope(*context_);
-    check_cuda(cudaMemsetAsync(&progress_->halted, 0, sizeof(u32), own_stream_.get()), "resume after an error");
+    check_cuda(cudaMemsetAsync(&progress_->halted, 0, sizeof(u32), own_stream_.get()),
+               "resume after an error");
     check_cuda(cudaStreamSynchronize(own_stream_.get()), "resume after an error");
   }
 
@@ -159,14 +161,14 @@ class CudaBackend final : public Backend {
 
  private:
   void load_all_kernels() const {
-    for (auto* load :
-         {load_refusal_kernels, load_count_kernels, load_index_kernels, load_dispatch_kernels, load_combine_kernels}) {
+    for (auto* load : {load_refusal_kernels, load_count_kernels, load_index_kernels, load_dispatch_kernels,
+                       load_combine_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
       if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
         (void)cudaGetLastError();
-        throw ResourceError(text(gpu_.name, " is sm_", gpu_.major, gpu_.minor, ", and this build has code for ",
-                                 FERRY_CUDA_ARCHITECTURES, "; install Ferry again with CUDAARCHS=", gpu_.major,
-                                 gpu_.minor));
+        throw ResourceError(text(gpu_.name, " is sm_", gpu_.major, gpu_.minor,
+                                 ", and this build has code for ", FERRY_CUDA_ARCHITECTURES,
+                                 "; install Ferry again with CUDAARCHS=", gpu_.major, gpu_.minor));
       }
       check_cuda(result, "load Ferry's kernels");
     }
@@ -205,7 +207,11 @@ class CudaBackend final : public Backend {
   template <class Step>
   void enqueue(const Step& step, const Launch& where) {
     budget_.sms = static_cast<i32>(lesser<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
-    if (const char* t = getenv("FERRY_TUNE")) { Tuning& u = budget_.tuning; sscanf(t, "%d %d %d %d %d %d %d %d", (int*)&u.inputs, (int*)&u.outputs, (int*)&u.ring, &u.stager_percent, &u.caster_percent, &u.senders, &u.ring_team, &u.direct_team); } // TEMP
+    if (const char* t = getenv("FERRY_TUNE")) {
+      Tuning& u = budget_.tuning;
+      sscanf(t, "%d %d %d %d %d %d %d %d", (int*)&u.inputs, (int*)&u.outputs, (int*)&u.ring,
+             &u.stager_percent, &u.caster_percent, &u.senders, &u.ring_team, &u.direct_team);
+    }  // TEMP
     check_cuda(launch(step, budget_, as_stream(where.stream)), "launch a kernel");
   }
 

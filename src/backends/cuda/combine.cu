@@ -26,10 +26,11 @@ struct Roles {
 
 // Sums the rows that an arrival filled, with their weights, into the buffer.
 template <class Format>
-__device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& panel, RowSum& sum, std::byte* buffer,
-                             CachePolicy policy) {
+__device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& panel, RowSum& sum,
+                             std::byte* buffer, CachePolicy policy) {
   const RouteTables& route = step.route;
-  const Slot slot = this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
+  const Slot slot =
+      this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
   const u32 filled = __ballot_sync(kAllLanes, slot.place >= 0);
   if (slot.place >= 0) {
     sum.addends[count_bits_below(filled, this_lane())] =
@@ -106,8 +107,8 @@ class TeamLead {
       sum.columns = panel.columns;
     }
     next_writer_ = -1;
-    return in_all_lanes(this_lane() >= count ||
-                        await_term(begin + this_lane(), at.panel, panel, sum.addends[step_.num_biases + this_lane()]));
+    return in_all_lanes(this_lane() >= count || await_term(begin + this_lane(), at.panel, panel,
+                                                           sum.addends[step_.num_biases + this_lane()]));
   }
 
   __device__ void free_slots() const {
@@ -154,12 +155,14 @@ template <class Format>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
-  const SumPolicies policies{CachePolicy::of(ring_used ? tuning.ring : tuning.inputs), CachePolicy::of(tuning.outputs)};
+  const SumPolicies policies{CachePolicy::of(ring_used ? tuning.ring : tuning.inputs),
+                             CachePolicy::of(tuning.outputs)};
   const bool leads = team.index < kWarpLanes;
   TeamLead lead(step, meeting, peers, ring_used);
   Tickets tickets(step.self.progress().next_home_item, step.route.tokens * step.format.panels, leads);
   while (true) {
-    if (i32 item = 0; leads && !(tickets.take(item) && lead.prepare(item, sum)) && this_lane() == 0) sum.count = -1;
+    if (i32 item = 0; leads && !(tickets.take(item) && lead.prepare(item, sum)) && this_lane() == 0)
+      sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
     sum_rows<Format>(team, sum, policies);
@@ -171,7 +174,8 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
 
 template <class Format>
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
-    combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning, const Roles roles) {
+    combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
+                   const Roles roles) {
   auto& shared = in_shared_memory<Shared>();
   extern __shared__ __align__(128) std::byte buffers[];
   const Meeting meeting(step.self, shared.meeting);
@@ -206,7 +210,8 @@ Roles deal_roles(const CombineStep& step, const Budget& budget) {
 }  // namespace
 
 cudaError_t load_combine_kernels(i32 shared_bytes) {
-  return load_kernels(shared_bytes, combine_kernel<BFloat16>, combine_kernel<Float16>, combine_kernel<Float32>);
+  return load_kernels(shared_bytes, combine_kernel<BFloat16>, combine_kernel<Float16>,
+                      combine_kernel<Float32>);
 }
 
 cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
@@ -215,7 +220,8 @@ cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t s
   auto* kernel = dtype == DType::kBFloat16  ? combine_kernel<BFloat16>
                  : dtype == DType::kFloat16 ? combine_kernel<Float16>
                                             : combine_kernel<Float32>;
-  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(step, budget.tuning, roles);
+  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(
+      step, budget.tuning, roles);
   return cudaGetLastError();
 }
 

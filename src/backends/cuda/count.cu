@@ -9,7 +9,9 @@ namespace {
 // One warp's running tally of its segment, in shared memory.
 class SegmentCounter {
  public:
-  __host__ __device__ static i32 words(const Placement& placement) { return tally_columns(placement) + placement.ranks; }
+  __host__ __device__ static i32 words(const Placement& placement) {
+    return tally_columns(placement) + placement.ranks;
+  }
 
   __device__ SegmentCounter(const CountStep& step, i32* memory)
       : step_(step),
@@ -40,7 +42,8 @@ class SegmentCounter {
       for (i32 i = 0; i < kBatch; ++i) {
         const i32 at = first + i * kWarpLanes + this_lane();
         bool bad = false;
-        if (at < slots) seats[i] = seat_to_count(step_, tile * kTileTokens + at / route_.topk, at % route_.topk, bad);
+        if (at < slots)
+          seats[i] = seat_to_count(step_, tile * kTileTokens + at / route_.topk, at % route_.topk, bad);
         if (bad) first_bad = lesser(first_bad, at);
       }
       if (first_bad < slots) {
@@ -48,7 +51,8 @@ class SegmentCounter {
                   ~static_cast<u64>(route_.slot_at(tile * kTileTokens, first_bad)));
       }
 #pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) count_slots(tile, first + i * kWarpLanes + this_lane(), slots, seats[i]);
+      for (i32 i = 0; i < kBatch; ++i)
+        count_slots(tile, first + i * kWarpLanes + this_lane(), slots, seats[i]);
     }
     __syncwarp();
     for (i32 rank = this_lane(); rank < step_.self.ranks; rank += kWarpLanes) {
@@ -108,7 +112,8 @@ __global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
   if (meeting.begin([&] { return step.header; }) && warp < counting_warps) {
     const SegmentCounter counter(step, scratch + warp * SegmentCounter::words(step.placement));
     const i32 blocks = static_cast<i32>(gridDim.x);
-    for (i32 segment = warp * blocks + blockIdx.x; segment < step.route.segments; segment += counting_warps * blocks) {
+    for (i32 segment = warp * blocks + blockIdx.x; segment < step.route.segments;
+         segment += counting_warps * blocks) {
       counter.count(segment);
     }
   }
@@ -123,7 +128,8 @@ cudaError_t load_count_kernels(i32 shared_bytes) { return load_kernels(shared_by
 
 cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream) {
   const i32 warp_bytes = 4 * SegmentCounter::words(step.placement);
-  const i32 warps = lesser(kPlannerWarps, dynamic_shared_bytes<MeetingState>(budget.shared_bytes) / warp_bytes);
+  const i32 warps =
+      lesser(kPlannerWarps, dynamic_shared_bytes<MeetingState>(budget.shared_bytes) / warp_bytes);
   const i32 blocks = lesser(budget.sms, greater(1, ceil_div(step.route.segments, 4)));
   const i32 shared_bytes = greater<i32>(warps * warp_bytes, sizeof(SettleScratch));
   count_kernel<<<blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream>>>(step, warps);

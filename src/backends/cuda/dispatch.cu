@@ -21,7 +21,8 @@ class DispatchWarp {
                           const PeerView* peers, const RowBuffer& buffer)
       : step_(step), tuning_(tuning), meeting_(meeting), peers_(peers), buffer_(buffer) {}
 
-  // Reads each token once. It goes straight to the ranks whose outputs are in reach, and to the ring for the rest.
+  // Reads each token once. It goes straight to the ranks whose outputs are in reach, and to the ring for the
+  // rest.
   __device__ void send(bool ring_used) {
     const RouteTables& route = step_.route;
     Tickets tickets(step_.self.progress().next_home_item, route.tokens * step_.format.panels);
@@ -63,7 +64,9 @@ class DispatchWarp {
       const Window source = meeting_.window_of(arrival.source);
       const Panel panel = step_.format.panel(at.panel);
       buffer_.reclaim();
-      if (!in_all_lanes(this_lane() != 0 || meeting_.wait(step_.self.window().invite(arrival.source, slot), sent))) break;
+      if (!in_all_lanes(this_lane() != 0 ||
+                        meeting_.wait(step_.self.window().invite(arrival.source, slot), sent)))
+        break;
       RowBuffer::follow_signal();
       buffer_.load(step_.ring.memory(source, sent), panel.bytes(), CachePolicy::of(tuning_.ring));
       tickets.draw_next();
@@ -119,8 +122,8 @@ class DispatchWarp {
       });
     }
     buffer_.load_columns(row, panel, step_.format.element_bytes, policy);
-    copy_words<u32, 2>(buffer_.data() + panel.scale_offset(), step_.in_scales.at(token, panel.first_word), panel.words,
-                    step_.in_scales.column_stride);
+    copy_words<u32, 2>(buffer_.data() + panel.scale_offset(), step_.in_scales.at(token, panel.first_word),
+                       panel.words, step_.in_scales.column_stride);
   }
 
   __device__ void place(const Panel& panel, const Matrix& rows, const Matrix& scales, i32 row) const {
@@ -141,7 +144,8 @@ class DispatchWarp {
     const i32 reader = lane_term(PanelItem::of(previous, step_.route.tokens).index).rank;
     const bool read = reader >= 0 && !peers_[reader].direct;
     const bool unread = __ballot_sync(kAllLanes, read) == 0 && this_lane() == 0;
-    return in_all_lanes(!(read || unread) || meeting_.wait(read ? own.reply(reader, slot) : own.turn(slot), previous));
+    return in_all_lanes(!(read || unread) ||
+                        meeting_.wait(read ? own.reply(reader, slot) : own.turn(slot), previous));
   }
 
   // `reader` is a rank to invite, or -1.
@@ -168,8 +172,8 @@ class DispatchWarp {
 
 // Each of the first `warps` warps has a buffer. The first `senders` send, and the rest receive.
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
-    dispatch_kernel(const __grid_constant__ DispatchStep step, const __grid_constant__ Tuning tuning, const i32 warps,
-                    const i32 senders) {
+    dispatch_kernel(const __grid_constant__ DispatchStep step, const __grid_constant__ Tuning tuning,
+                    const i32 warps, const i32 senders) {
   auto& shared = in_shared_memory<Shared>();
   extern __shared__ __align__(128) std::byte buffers[];
   const Meeting meeting(step.self, shared.meeting);
@@ -197,12 +201,14 @@ cudaError_t load_dispatch_kernels(i32 shared_bytes) { return load_kernels(shared
 
 cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream) {
   const Tuning& tuning = budget.tuning;
-  const i32 warps = lesser(kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes) / step.ring.slot_bytes);
+  const i32 warps =
+      lesser(kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes) / step.ring.slot_bytes);
   const bool receives = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
   const i32 percent = step.cast == Cast::kNone ? tuning.stager_percent : tuning.caster_percent;
   const i32 senders = receives ? ceil_div(warps * percent, 100) : warps;
   const i32 threads = greater(warps * kWarpLanes, Meeting::kLeastThreads);
-  dispatch_kernel<<<budget.sms, threads, warps * step.ring.slot_bytes, stream>>>(step, tuning, warps, senders);
+  dispatch_kernel<<<budget.sms, threads, warps * step.ring.slot_bytes, stream>>>(step, tuning, warps,
+                                                                                 senders);
   return cudaGetLastError();
 }
 

@@ -23,7 +23,8 @@ __device__ void describe_tiles(const IndexStep& step, const Meeting& meeting, Ti
     }
     if (!in_all_lanes(free)) return;
 
-    for (i32 peer = this_lane(); peer < self.ranks; peer += kWarpLanes) shares[peer] = describe_share(step, tile, peer);
+    for (i32 peer = this_lane(); peer < self.ranks; peer += kWarpLanes)
+      shares[peer] = describe_share(step, tile, peer);
     __syncwarp();
     if (this_lane() < step.route.tokens_in(tile)) describe_token(step, tile, this_lane(), shares);
     __syncwarp();
@@ -33,14 +34,16 @@ __device__ void describe_tiles(const IndexStep& step, const Meeting& meeting, Ti
   }
 }
 
-__device__ void read_tiles(const IndexStep& step, const Meeting& meeting, const i32* tiles_of, TileShare* shares) {
+__device__ void read_tiles(const IndexStep& step, const Meeting& meeting, const i32* tiles_of,
+                           TileShare* shares) {
   const Self& self = step.self;
   Tickets tickets(self.progress().next_expert_item, meeting.most_items());
   for (i32 tile = 0; tickets.take(tile); tickets.draw_next()) {
     const i32 slot = step.ring.slot(tile);
     bool described = true;
     for (i32 source = this_lane(); source < self.ranks; source += kWarpLanes) {
-      described = described && (tile >= tiles_of[source] || meeting.wait(self.window().invite(source, slot), tile));
+      described =
+          described && (tile >= tiles_of[source] || meeting.wait(self.window().invite(source, slot), tile));
       if (described) shares[source] = read_share(step, tile, source, tiles_of[source]);
     }
     if (!in_all_lanes(described)) return;
@@ -55,7 +58,8 @@ __device__ void read_tiles(const IndexStep& step, const Meeting& meeting, const 
 }
 
 // Half of each block's warps describe this rank's tiles, and half read the peers'.
-__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes) index_kernel(const __grid_constant__ IndexStep step) {
+__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
+    index_kernel(const __grid_constant__ IndexStep step) {
   auto& shared = in_shared_memory<Shared>();
   const Meeting meeting(step.self, shared.meeting);
   if (meeting.open([&] { return step.header; },

@@ -11,7 +11,8 @@ std::string uuid_text(const cudaUUID_t& uuid) {
   std::string result = "GPU";
   for (int at = 0; at < 16; ++at) {
     const bool starts_group = at == 0 || at == 4 || at == 6 || at == 8 || at == 10;
-    result += text(starts_group ? "-" : "", std::hex, std::setfill('0'), std::setw(2), u8(uuid.bytes[at]) + 0);
+    result +=
+        text(starts_group ? "-" : "", std::hex, std::setfill('0'), std::setw(2), u8(uuid.bytes[at]) + 0);
   }
   return result;
 }
@@ -19,7 +20,7 @@ std::string uuid_text(const cudaUUID_t& uuid) {
 GpuInfo describe_gpu(int device, int devices) {
   cudaDeviceProp card{};
   check_cuda(cudaGetDeviceProperties(&card, device), "read a GPU's properties");
-  GpuInfo gpu{&card.name[0], uuid_text(card.uuid),      card.major,
+  GpuInfo gpu{&card.name[0], uuid_text(card.uuid),     card.major,
               card.minor,    card.multiProcessorCount, static_cast<i64>(card.totalGlobalMem)};
   if (card.major < 8) {
     gpu.problem = "Ferry needs compute capability 8.0 or later; use a newer card, or device=\"cpu\"";
@@ -28,7 +29,8 @@ GpuInfo describe_gpu(int device, int devices) {
   }
   for (int other = 0; other < devices; ++other) {
     int reachable = 1;
-    if (other != device) check_cuda(cudaDeviceCanAccessPeer(&reachable, device, other), "look for peer access");
+    if (other != device)
+      check_cuda(cudaDeviceCanAccessPeer(&reachable, device, other), "look for peer access");
     if (reachable == 0) gpu.unreachable.push_back(other);
   }
   return gpu;
@@ -45,8 +47,9 @@ CudaInfo cuda_info() {
   if (info.driver_version == 0) {
     info.problem = "no CUDA driver is installed; install NVIDIA's driver, or use device=\"cpu\"";
   } else if (result == cudaErrorInsufficientDriver) {
-    info.problem = text("the driver supports CUDA ", info.driver_version / 1000, " and this build needs CUDA ",
-                        CUDART_VERSION / 1000, "; update the driver, or build Ferry with an older nvcc");
+    info.problem =
+        text("the driver supports CUDA ", info.driver_version / 1000, " and this build needs CUDA ",
+             CUDART_VERSION / 1000, "; update the driver, or build Ferry with an older nvcc");
   } else if (result != cudaSuccess) {
     info.problem = text(cudaGetErrorString(result), "; check CUDA_VISIBLE_DEVICES, or use device=\"cpu\"");
   } else {

@@ -175,7 +175,9 @@ class RoundTrip:
             if scales:
                 blank = guarded((self.rows + 2, scales[0].shape[1]), scales[0].dtype)
                 by_column = case.scale_order == "column"
-                outs["out_scales"] = put_in_arena(me, self.ep, blank.T).T if by_column else put_in_arena(me, self.ep, blank)
+                outs["out_scales"] = (
+                    put_in_arena(me, self.ep, blank.T).T if by_column else put_in_arena(me, self.ep, blank)
+                )
         got = self.ep.dispatch(
             self.put(xs[me.rank]),
             scales=self.put(self.world.scales[me.rank]) if case.scale_words else None,

@@ -113,7 +113,9 @@ def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=()):
             if layout == "rank":
                 terms[token].append(rows[parts[0][1]])
             else:
-                scaled = [(rows[index], 1 if weights is None else weights[token, slot]) for slot, index in sorted(parts)]
+                scaled = [
+                    (rows[index], 1 if weights is None else weights[token, slot]) for slot, index in sorted(parts)
+                ]
                 terms[token].append(weighted_sum(scaled, width, dtype))
     result = np.empty((tokens, width), dtype)
     for token, rows in enumerate(terms):

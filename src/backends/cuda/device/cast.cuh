@@ -11,8 +11,9 @@ namespace detail {
 
 __device__ __forceinline__ u32 to_e4m3x4(const float* values, float multiplier) {
   const auto pair = [&](i32 at) -> u32 {
-    return __nv_cvt_float2_to_fp8x2({__fmul_rn(values[at], multiplier), __fmul_rn(values[at + 1], multiplier)},
-                                    __NV_SATFINITE, __NV_E4M3);
+    return __nv_cvt_float2_to_fp8x2(
+        {__fmul_rn(values[at], multiplier), __fmul_rn(values[at + 1], multiplier)}, __NV_SATFINITE,
+        __NV_E4M3);
   };
   return pair(0) | (pair(2) << 16);
 }
@@ -34,7 +35,8 @@ __device__ __forceinline__ void cast_values(const Values<Format>& values, i32 co
   if (column % kScaleGroup == 0) scale.store(scales, column / kScaleGroup, cast);
   // The last word may pass `columns`, but not the 16-byte boundary at which the scales start.
 #pragma unroll
-  for (i32 i = 0; i < kCount; i += 4) *reinterpret_cast<u32*>(out + column + i) = to_e4m3x4(values.at + i, scale.multiplier);
+  for (i32 i = 0; i < kCount; i += 4)
+    *reinterpret_cast<u32*>(out + column + i) = to_e4m3x4(values.at + i, scale.multiplier);
 }
 
 }  // namespace detail
@@ -48,7 +50,8 @@ __device__ __forceinline__ void cast_panel(const Addend& row, const Panel& panel
   constexpr i32 kWarpColumns = kCount * kWarpLanes;
   constexpr i32 kBatch = 4;
   std::byte* scales = image + panel.scale_offset();
-  if (this_lane() == 0) reinterpret_cast<u32*>(scales)[panel.words - 1] = 0;  // a packed word may be part full
+  if (this_lane() == 0)
+    reinterpret_cast<u32*>(scales)[panel.words - 1] = 0;  // a packed word may be part full
   __syncwarp();
 
   if (low_bits(row.data) % 16 == 0 && row.stride == kElementBytes && panel.columns % kCount == 0) {
@@ -74,7 +77,8 @@ __device__ __forceinline__ void cast_panel(const Addend& row, const Panel& panel
     Values<Format> values;
 #pragma unroll
     for (i32 i = 0; i < kCount; ++i) {
-      if (column + i < panel.columns) values.at[i] = load_element<Format>(row.data + i64{column + i} * row.stride);
+      if (column + i < panel.columns)
+        values.at[i] = load_element<Format>(row.data + i64{column + i} * row.stride);
     }
     detail::cast_values(values, column, panel.columns, cast, image, scales);
   }

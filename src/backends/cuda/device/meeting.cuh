@@ -37,14 +37,18 @@ class Meeting {
   [[nodiscard]] __device__ i32 most_items() const { return state_.most_items; }
   [[nodiscard]] __device__ Header& own_header() const { return state_.own; }
   [[nodiscard]] __device__ Window window_of(i32 peer) const { return {state_.windows[peer], self_.layout}; }
-  [[nodiscard]] __device__ const Header& header_of(i32 peer) const { return self_.window().header(number(), peer); }
+  [[nodiscard]] __device__ const Header& header_of(i32 peer) const {
+    return self_.window().header(number(), peer);
+  }
 
-  // Block. Everything is read on the device, so a graph replay sees fresh values. False if the step is skipped.
+  // Block. Everything is read on the device, so a graph replay sees fresh values. False if the step is
+  // skipped.
   template <class MakeHeader>
   __device__ bool begin(MakeHeader make_header) const {
     Progress& progress = self_.progress();
     const i32 from_end = static_cast<i32>(blockDim.x) - 1 - this_thread();
-    if (deals_with_peer()) state_.windows[this_thread()] = self_.window().head().tables.windows[this_thread()];
+    if (deals_with_peer())
+      state_.windows[this_thread()] = self_.window().head().tables.windows[this_thread()];
     if (from_end == 0) {
       const u32 arrival = atomicAdd(&progress.blocks_in, 1);
       state_.own = make_header();
@@ -69,13 +73,15 @@ class Meeting {
     if (deals_with_peer()) {
       Header& copy = window_of(this_thread()).header(number(), self_.rank);
       const auto* from = reinterpret_cast<const uint4*>(&state_.own);
-      for (i32 i = 0; i < offsetof(Header, unused) / sizeof(uint4); ++i) reinterpret_cast<uint4*>(&copy)[i] = from[i];
+      for (i32 i = 0; i < offsetof(Header, unused) / sizeof(uint4); ++i)
+        reinterpret_cast<uint4*>(&copy)[i] = from[i];
       system_word(copy.step).store(number(), cuda::memory_order_release);
     }
     announce_start();
   }
 
-  // Block. Waits for all headers, and is true if they agree with this rank's. Thread r calls `note(r, header)`.
+  // Block. Waits for all headers, and is true if they agree with this rank's. Thread r calls `note(r,
+  // header)`.
   template <class Note>
   __device__ bool collect(Note note) const {
     if (deals_with_peer() && wait_for(self_.window().header(number(), this_thread()).step, number())) {
@@ -127,8 +133,8 @@ class Meeting {
     return __syncthreads_and(outcome() == Outcome::kFine) != 0;
   }
 
-  // Block. True in the last block to get here, which then sees all that the others wrote. A kernel whose blocks
-  // write to peers with no signal of their own needs system scope.
+  // Block. True in the last block to get here, which then sees all that the others wrote. A kernel whose
+  // blocks write to peers with no signal of their own needs system scope.
   template <cuda::thread_scope kScope = cuda::thread_scope_device>
   __device__ bool leave() const {
     __syncthreads();
@@ -178,7 +184,8 @@ class Meeting {
     if (result != Outcome::kAborted) system_word(board.finished).store(number(), cuda::memory_order_relaxed);
     if (result == Outcome::kFine) return;
     progress.halted = 1;
-    system_word(reinterpret_cast<u32&>(board.failure)).store(static_cast<u32>(result), cuda::memory_order_release);
+    system_word(reinterpret_cast<u32&>(board.failure))
+        .store(static_cast<u32>(result), cuda::memory_order_release);
   }
 
  private:
@@ -194,8 +201,8 @@ class Meeting {
     if (this_thread() == 0) system_word(self_.board->started).store(number(), cuda::memory_order_relaxed);
   }
 
-  // Reads of one word of host memory are served one after another. If every waiting lane made them, they would
-  // queue for milliseconds, so a block makes one in each period.
+  // Reads of one word of host memory are served one after another. If every waiting lane made them, they
+  // would queue for milliseconds, so a block makes one in each period.
   [[nodiscard]] __device__ bool told_to_abort() const {
     constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
     const u32 period = static_cast<u32>(clock64() >> kPeriodBits);

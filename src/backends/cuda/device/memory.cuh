@@ -29,7 +29,9 @@ struct CachePolicy {
   }
 };
 
-__device__ __forceinline__ u32 low_bits(const void* pointer) { return static_cast<u32>(reinterpret_cast<u64>(pointer)); }
+__device__ __forceinline__ u32 low_bits(const void* pointer) {
+  return static_cast<u32>(reinterpret_cast<u64>(pointer));
+}
 
 __device__ __forceinline__ uint4 load_vector(const std::byte* global, CachePolicy policy) {
   uint4 value;
@@ -53,20 +55,22 @@ __device__ __forceinline__ u32 shared_address(const void* shared) {
 __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, i32 bytes, u64* landed,
                                           CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(shared)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(landed)), "l"(policy.bits)
       : "memory");
 }
 
-__device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, i32 bytes, CachePolicy policy) {
+__device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, i32 bytes,
+                                           CachePolicy policy) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
                "r"(shared_address(shared)), "r"(bytes), "l"(policy.bits)
                : "memory");
 }
 #endif
 
-// A warp copies `count` words, `stride` bytes apart at the source, with `kBatch` loads in flight in each lane.
+// A warp copies `count` words, `stride` bytes apart at the source, with `kBatch` loads in flight in each
+// lane.
 template <class Word, i32 kBatch>
 __device__ __forceinline__ void copy_words(std::byte* to, const std::byte* from, i32 count, i64 stride) {
 #pragma unroll 1
@@ -84,7 +88,8 @@ __device__ __forceinline__ void copy_words(std::byte* to, const std::byte* from,
 }
 
 // A warp copies `count` elements of 1, 2 or 4 bytes, `stride` bytes apart at the source.
-__device__ __forceinline__ void copy_elements(std::byte* to, const std::byte* from, i32 count, i32 width, i64 stride) {
+__device__ __forceinline__ void copy_elements(std::byte* to, const std::byte* from, i32 count, i32 width,
+                                              i64 stride) {
   if (width == 4) return copy_words<u32, 2>(to, from, count, stride);
   if (width == 2) return copy_words<u16, 2>(to, from, count, stride);
   copy_words<u8, 2>(to, from, count, stride);

@@ -40,8 +40,8 @@ class RowBuffer {
     if (fits_bulk(from, bytes)) {
       loading_ = true;
       if (this_lane() != 0) return;
-      cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta, cuda::ptx::space_shared,
-                                           landed_, static_cast<u32>(bytes));
+      cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                           cuda::ptx::space_shared, landed_, static_cast<u32>(bytes));
       return bulk_load(data_, from, bytes, landed_, policy);
     }
 #endif

@@ -25,7 +25,8 @@ namespace detail {
 // Keeps `kRows` times `kVectors` loads in flight for each thread. Takes more than `kRows` addends only if
 // `kVectors` is 1, because otherwise the sums would not fit in registers beside the loads.
 template <class Format, i32 kRows, i32 kVectors>
-__device__ __forceinline__ void sum_vectors(const Team& team, const RowSum& sum, i32 bytes, SumPolicies policies) {
+__device__ __forceinline__ void sum_vectors(const Team& team, const RowSum& sum, i32 bytes,
+                                            SumPolicies policies) {
   const i32 count = sum.count;
   const i32 step = 16 * team.size;
 #pragma unroll 1
@@ -72,7 +73,8 @@ __device__ __forceinline__ void sum_elements(const Team& team, const RowSum& sum
     float total = 0.0F;
     for (i32 row = 0; row < sum.count; ++row) {
       const Addend& addend = sum.addends[row];
-      total = __fmaf_rn(load_element<Format>(addend.data + i64{column} * addend.stride), addend.weight, total);
+      total =
+          __fmaf_rn(load_element<Format>(addend.data + i64{column} * addend.stride), addend.weight, total);
     }
     reinterpret_cast<Element*>(sum.out)[column] = static_cast<Element>(total);
   }
