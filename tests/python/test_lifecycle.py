@@ -70,8 +70,9 @@ def one_rank_never_comes(me):
             assert caught.value.ranks == [1]
         me.barrier()
         if me.rank == 1:
-            with pytest.raises(ferry.PeerLost, match=r"rank 0 .* gave up"):
-                small_dispatch(me, ep)
+            with pytest.raises(ferry.PeerLost, match=r"rank 0 .* gave up"):  # noqa: PT012
+                small_dispatch(me, ep)  # the counts that rank 0 left are enough for a GPU's host to return
+                ep.check()
 
 
 def test_a_wait_ends_at_its_limit(ranks):

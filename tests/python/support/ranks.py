@@ -1,5 +1,6 @@
 """Runs a test's function in one process a rank. The processes are kept, because starting them takes longest."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -142,7 +143,8 @@ class Pool:
         workers, self._workers = self._workers, []
         for process, pipe in workers:
             if wait_seconds and process.is_alive():
-                pipe.send(None)
+                with contextlib.suppress(BrokenPipeError):  # a killed process closes its pipe before it ends
+                    pipe.send(None)
         for process, pipe in workers:
             process.join(wait_seconds)
             process.kill()
