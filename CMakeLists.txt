@@ -18,7 +18,6 @@ find_package(Threads REQUIRED)
 
 if(FERRY_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-g1>")
-  add_link_options(-fsanitize=address,undefined)
 endif()
 
 add_library(
@@ -53,6 +52,9 @@ target_include_directories(
   PRIVATE src)
 target_compile_definitions(ferry PRIVATE FERRY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ferry PRIVATE Threads::Threads)
+if(FERRY_SANITIZE)
+  target_link_options(ferry INTERFACE -fsanitize=address,undefined)
+endif()
 
 # A multiply and an add that the compiler fused by itself would give other bits than the GPU's.
 set(ferry_flags -ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${FERRY_WERROR}>:-Werror>)
@@ -61,12 +63,14 @@ set_source_files_properties(src/backends/cpu/row_math.cc PROPERTIES COMPILE_OPTI
 
 include(cmake/cuda.cmake)
 
+# A wheel takes the component "python", so one build tree can serve both it and a C++ install.
 if(FERRY_PYTHON)
+  set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)
   add_subdirectory(bindings)
 endif()
-if(NOT SKBUILD)
-  include(cmake/install.cmake)
-endif()
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
+include(cmake/install.cmake)
+
 if(FERRY_TESTS)
   enable_testing()
   add_subdirectory(examples/cpp)

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include <array>
+#include <charconv>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -48,7 +48,29 @@ const std::vector<Launcher>& launchers() {
   return kLaunchers;
 }
 
-int env_count(const char* name, int least) { return static_cast<int>(lesser(*env_number(name, least), 1e9)); }
+int env_count(const char* name, int least) {
+  constexpr int kMost = 1 << 16;
+  const std::string value = env_text(name).value_or("");
+  int count = 0;
+  const char* end = value.data() + value.size();
+  const auto [stop, problem] = std::from_chars(value.data(), end, count);
+  if (problem != std::errc() || stop != end || count < least || count > kMost) {
+    throw InvalidValue(
+        text(name, " is \"", value, "\"; set it to a whole number from ", least, " to ", kMost));
+  }
+  return count;
+}
+
+// Ranks that each took themselves for the whole job would compute something else, without a word.
+void refuse_half_a_job() {
+  for (const Launcher& launcher : launchers()) {
+    const bool has_rank = env_text(launcher.rank).value_or("0") != "0";
+    if (!has_rank && env_text(launcher.size).value_or("1") == "1") continue;
+    throw InvalidValue(text(has_rank ? launcher.rank : launcher.size, " is set, but ",
+                            has_rank ? launcher.size : launcher.rank,
+                            " is not; set both, or neither for a group of one rank"));
+  }
+}
 
 Job find_job() {
   for (const Launcher& launcher : launchers()) {
@@ -71,6 +93,7 @@ Job find_job() {
     job.name = text("ferry-job-", ::geteuid(), "-", std::hex, std::hash<std::string>{}(key));
     return job;
   }
+  refuse_half_a_job();
   return {};
 }
 

@@ -11,6 +11,7 @@ Group::Group(int rank, int size, AllGather all_gather)
     throw InvalidValue(
         text("rank is ", rank, " in a group of size ", size, "; it must be from 0 to size - 1"));
   }
+  if (size > 1 && !all_gather_) throw InvalidValue(text("a group of ", size, " ranks needs an all_gather"));
 }
 
 std::vector<std::string> Group::all_gather(const std::string& blob) const {

@@ -98,7 +98,7 @@ def _trials() -> Iterator[Finding]:
     for device in ["cpu"] if why_no_gpu() else ["cpu", "cuda"]:
         name = f"two ranks on {device}"
         command = [sys.executable, "-m", "ferry", "demo", "--ranks=2", "--tokens=8", f"--device={device}"]
-        environment = os.environ | {"FERRY_TIMEOUT": "60"}
+        environment = {"FERRY_TIMEOUT": "60", **os.environ}
         trial = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if trial.returncode == 0:
             yield Finding(name, "ok", "a round trip matches one process")

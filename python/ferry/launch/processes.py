@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import secrets
 import signal
@@ -12,7 +13,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
+from ferry.errors import ResourceError
 from ferry.launch.mps import share_gpus
+from ferry.launch.orphans import end_orphans
 
 # Time for the others to report a failure in their own words, and then to obey SIGTERM.
 _GRACE_SECONDS = 5.0
@@ -24,23 +27,30 @@ Process = subprocess.Popen[bytes]
 def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, stdout: TextIO | None = None) -> int:
     """Runs `command` once for each rank. Returns 0, or the exit code of the first rank to fail."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_exit_on_sigterm())
+        stack.enter_context(_exit_on(signal.SIGTERM))
+        stack.enter_context(_exit_on(signal.SIGHUP))
         shared = job_variables(ranks) | (stack.enter_context(share_gpus(ranks)) if mps else {})
+        stack.enter_context(end_orphans(_GRACE_SECONDS))
         processes: list[Process] = []
         stack.callback(_end, processes)
-        prctl = ctypes.CDLL(None).prctl
         for rank in range(ranks):
-            own = dict.fromkeys(("FERRY_RANK", "RANK", "LOCAL_RANK"), str(rank))
-            processes.append(
-                subprocess.Popen(
-                    command,
-                    env=os.environ | shared | own,
-                    stdin=None if rank == 0 else subprocess.DEVNULL,
-                    stdout=stdout,
-                    preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-                )
-            )
+            processes.append(_start(rank, command, shared, stdout))
         return _watch(processes)
+
+
+def _start(rank: int, command: Sequence[str], shared: dict[str, str], stdout: TextIO | None) -> Process:
+    prctl = ctypes.CDLL(None).prctl
+    try:
+        return subprocess.Popen(
+            command,
+            env=os.environ | shared | dict.fromkeys(("FERRY_RANK", "RANK", "LOCAL_RANK"), str(rank)),
+            stdin=None if rank == 0 else subprocess.DEVNULL,
+            stdout=stdout,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+    except OSError as error:
+        cure = "; begin a script with a #! line" if error.errno == errno.ENOEXEC else ""
+        raise ResourceError(f"cannot start {command[0]} as rank {rank}: {error.strerror}{cure}") from error
 
 
 def job_variables(ranks: int) -> dict[str, str]:
@@ -93,9 +103,12 @@ def _end(processes: list[Process]) -> None:
 
 
 @contextlib.contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def _exit_on(ending: signal.Signals) -> Iterator[None]:
+    """Turns the signal into an exception, so that the ranks and the MPS daemon are ended first."""
+    previous = signal.getsignal(ending)
+    if previous != signal.SIG_IGN:  # as under nohup
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(ending, previous)

@@ -1,0 +1,107 @@
+# Every target does its own set-up, in .venv and build/, and rebuilds only what has changed.
+#
+#   make demo       run a real MoE layer over several ranks
+#   make test       run all tests; PYTEST_ARGS='-m "not large"' leaves out the slowest
+#   make sanitize   run the CPU tests under ASan and UBSan
+#   make lint       clang-format, clang-tidy, ruff and mypy
+#   make wheel      build a wheel in dist/
+#   make clean      remove .venv, build/ and dist/
+
+export PYTHON ?= python3
+FERRY_CUDA ?= AUTO
+FERRY_WERROR ?= OFF
+
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+# Ninja's default is two more jobs than there are cores, which only adds to the memory needed.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+# uv installs PyTorch several times as fast as pip does, but does not read pip's choice of index.
+PIP_INDEX = $(shell "$(BIN)/pip" config list | sed -n "s/.*\.index-url='\(.*\)'/\1/p" | tail -1)
+UV_INSTALL = "$(BIN)/uv" pip install --quiet $(addprefix --default-index=,$(PIP_INDEX))
+INSTALL = $(UV_INSTALL) --python $(VENV)
+
+HAS_GPU = $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -vx 0)
+
+# The editable install, the C++ tests, the wheel and clang-tidy all share one build tree.
+TESTS := ON
+BUILD = --no-build-isolation -Ccmake.define.FERRY_WERROR=$(FERRY_WERROR) -Ccmake.define.FERRY_TESTS=$(TESTS)
+RELEASE = $(BUILD) -Cbuild-dir=build/release -Ccmake.define.FERRY_CUDA=$(FERRY_CUDA) \
+	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+SANITIZED = $(BUILD) -Cbuild-dir=build/sanitize -Ccmake.define.FERRY_CUDA=OFF -Ccmake.define.FERRY_SANITIZE=ON \
+	-Ccmake.build-type=RelWithDebInfo -Ccmake.define.CMAKE_CXX_FLAGS_RELWITHDEBINFO=-O1 -Cinstall.strip=false
+EDITABLE := --no-deps --reinstall-package ferry-ep --editable .
+
+CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
+CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test sanitize lint lint-quick tidy wheel clean build test-tools gtest
+
+demo: $(VENV)/.build
+	$(if $(HAS_GPU),@echo "There is a GPU: installing PyTorch"; $(INSTALL) -r pyproject.toml --extra torch)
+	@$(MAKE) --no-print-directory build TESTS=OFF
+	@"$(BIN)/ferry" demo
+
+test: build test-tools
+	$(CTEST) build/release
+	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
+# Python also frees little at exit, so only the C++ tests look for leaks.
+sanitize: test-tools gtest build/sanitize-venv
+	@echo "Building Ferry with ASan and UBSan"
+	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)
+	$(CTEST) build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	build/sanitize-venv/bin/python -m pytest tests/python -m "not large and not gpu and not command" $(PYTEST_ARGS)
+
+lint: lint-quick tidy
+
+lint-quick: $(VENV)/.test
+	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+tidy: build $(VENV)/.test
+	$(VENV)/bin/python scripts/tidy.py build/release $(TIDY_FILES)
+
+wheel: $(VENV)/.build gtest
+	$(VENV)/bin/uv build --quiet --python $(VENV) --wheel $(RELEASE)
+
+clean:
+	rm -rf $(VENV) build dist
+
+build: $(VENV)/.build $(if $(filter ON,$(TESTS)),gtest)
+	@echo "Building Ferry (minutes the first time, if there is CUDA code to compile)"
+	@$(INSTALL) $(RELEASE) $(EDITABLE)
+
+gtest: $(VENV)/.build
+	@scripts/system-packages libgtest-dev
+
+test-tools: $(VENV)/.test gtest
+	@scripts/system-packages openmpi-bin spin
+
+$(VENV)/bin/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "Ferry needs Python 3.10 or later; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	@scripts/system-packages g++ python3-venv python3-dev
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check "uv>=0.7"
+
+$(VENV)/.build: pyproject.toml | $(VENV)/bin/uv
+	@echo "Installing the build tools"
+	@$(INSTALL) -r pyproject.toml --group build
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.build
+	@echo "Installing PyTorch, and the tools for tests and lint"
+	@$(INSTALL) -r pyproject.toml --group test --group lint
+	@touch $@
+
+# Sees every package in .venv except its Ferry, whose hook there only .venv's own Python runs.
+build/sanitize-venv: | $(VENV)/bin/uv
+	$(VENV)/bin/python -m venv --without-pip $@
+	echo "$(CURDIR)"/$(VENV)/lib/python*/site-packages > "$$(echo $@/lib/python*/site-packages)/shared.pth"

@@ -1,0 +1,275 @@
+"""The `ferry` command, run as a user would run it."""
+
+import json
+import os
+import re
+import signal
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import ferry
+from ferry import _native
+from support.commands import FERRY, finish, run, start
+
+pytestmark = pytest.mark.command
+
+MATCHES = "OK: every rank matches one process."
+TINY = ("--device=cpu", "--tokens=16", "--iterations=2")
+CALLS = {"dispatch", "dispatch, route reused", "dispatch FP8", "combine", "round trip"}
+
+
+def run_ferry(*arguments, **options):
+    return run(*FERRY, *arguments, **options)
+
+
+def at_startup(folder, code):
+    """Variables with which every Python process runs `code` first."""
+    (folder / "sitecustomize.py").write_text(textwrap.dedent(code))
+    return {"PYTHONPATH": folder}
+
+
+@pytest.fixture
+def without_torch(tmp_path):
+    variables = at_startup(tmp_path, "import sys; sys.modules['torch'] = None")
+    assert "ModuleNotFoundError" in run(sys.executable, "-c", "import torch", code=1, **variables).stderr
+    return variables
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(code):
+        header = "import os, signal, subprocess, sys, time\nrank = int(os.environ['RANK'])\n"
+        # One write a line, so that the ranks' lines do not mix.
+        say = "def say(*words): os.write(1, (' '.join(map(str, words)) + '\\n').encode())\n"
+        path = tmp_path / "script.py"
+        path.write_text(header + say + textwrap.dedent(code))
+        return path
+
+    return write
+
+
+def test_version():
+    assert run_ferry("--version").stdout == f"ferry {ferry.__version__}\n"
+
+
+class TestDemo:
+    def test_every_token_reaches_its_experts(self):
+        output = run_ferry("demo", "--device=cpu", "--ranks=3", "--tokens=20").stdout
+        received = [int(rows) for rows in re.findall(r"^ +\d +\d+-\d+ +(\d+) .* same bits$", output, re.MULTILINE)]
+        assert (len(received), sum(received)) == (3, 3 * 20 * 4)
+        assert MATCHES in output
+
+    def test_needs_no_torch(self, without_torch):
+        output = run_ferry("demo", **without_torch).stdout
+        assert re.search(r"4 ranks on \d+ cores", output)
+        assert MATCHES in output
+
+    def test_a_wrong_result_fails(self, tmp_path):
+        code = """
+            import ferry
+            combine = ferry.Exchange.combine
+            ferry.Exchange.combine = lambda *arguments: combine(*arguments) * 1.01
+        """
+        output = run_ferry("demo", "--device=cpu", "-n2", "--tokens=4", code=1, **at_startup(tmp_path, code)).stdout
+        assert "FAILED" in output
+
+    def test_says_why_it_cannot_use_gpus(self):
+        errors = run_ferry("demo", "--device=cuda", code=1, CUDA_VISIBLE_DEVICES="").stderr
+        assert errors.startswith("ferry: cannot run on GPUs: ")
+
+    @pytest.mark.gpu
+    def test_uses_the_gpu(self):
+        output = run_ferry("demo").stdout
+        assert _native.cuda_info().gpus[0].name in output
+        assert MATCHES in output
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+class TestRun:
+    def test_each_rank_gets_its_number_and_the_arguments(self, script):
+        program = script("say(rank, os.environ['WORLD_SIZE'], os.environ['LOCAL_RANK'], sys.argv[1:])")
+        output = run_ferry("run", "-n", 3, program, "-n", 7, "--help", "two words").stdout
+        assert sorted(output.splitlines()) == [
+            f"{rank} 3 {rank} ['-n', '7', '--help', 'two words']" for rank in range(3)
+        ]
+
+    def test_a_module(self, script):
+        program = script("say(__name__)")
+        assert run_ferry("run", "-m", program.stem, PYTHONPATH=program.parent).stdout == "__main__\n" * 2
+
+    def test_a_program_on_the_path(self):
+        assert sorted(run_ferry("run", "printenv", "RANK").stdout.split()) == ["0", "1"]
+
+    def test_only_rank_zero_reads_the_input(self, script):
+        output = run_ferry("run", script("say(rank, repr(sys.stdin.read()))"), stdin="hello").stdout
+        assert sorted(output.splitlines()) == ["0 'hello'", "1 ''"]
+
+    @pytest.mark.parametrize(
+        ("ending", "code", "words"),
+        [
+            ("sys.exit(7)", 7, "rank 1 exited with code 7"),
+            ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was ended by signal 9"),
+        ],
+    )
+    def test_the_exit_code_is_that_of_the_rank_that_failed(self, script, ending, code, words):
+        assert words in run_ferry("run", "-n", 3, script(f"if rank == 1: {ending}"), code=code).stderr
+
+    def test_a_failing_rank_ends_the_rest_and_leaves_nothing(self, script, tmp_path):
+        program = script("""
+            import ferry
+            say(os.getpid(), subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
+            with ferry.Exchange(ferry.Group.from_env(), 8, 16, 2):
+                if rank == 2:
+                    os._exit(3)
+                time.sleep(600)
+        """)
+        temporary = tmp_path / "temporary"
+        temporary.mkdir()
+        shared_before = set(os.listdir("/dev/shm"))
+        pids = run_ferry("run", "-n", 3, program, code=3, TMPDIR=temporary).stdout.split()
+        assert [is_running(pid) for pid in pids] == [False] * 6
+        assert set(os.listdir("/dev/shm")) <= shared_before
+        assert not os.listdir(temporary)
+
+    @pytest.mark.parametrize(
+        ("ending", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]
+    )
+    def test_no_rank_outlives_the_launcher(self, script, tmp_path, ending, code):
+        # Tests that run in the background or under nohup would hand down ignored signals.
+        defaults = """
+            import signal
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        """
+        program = script("say(os.getpid()); time.sleep(600)")
+        launcher = start(*FERRY, "run", "--no-mps", program, **at_startup(tmp_path, defaults))
+        pids = [int(launcher.stdout.readline()) for _ in range(2)]
+        assert all(map(is_running, pids))
+        launcher.send_signal(ending)
+        finish(launcher, code)  # which waits for the ranks too, since they hold the same pipes
+
+    @pytest.mark.parametrize(
+        ("arguments", "words"),
+        [(["no-such-script.py"], "there is no file 'no-such-script.py'"), (["-n", 73, "true"], "1<=x<=72")],
+    )
+    def test_bad_arguments(self, arguments, words):
+        assert words in run_ferry("run", *arguments, code=2).stderr
+
+    def test_a_program_that_cannot_start(self, tmp_path):
+        program = tmp_path / "job"
+        program.write_text("echo hello\n")
+        program.chmod(0o755)
+        errors = run_ferry("run", program, code=1).stderr
+        assert errors == f"ferry: cannot start {program} as rank 0: Exec format error; begin a script with a #! line\n"
+
+
+class TestDoctor:
+    def findings(self, **options):
+        report = json.loads(run_ferry("doctor", "--json", **options).stdout)
+        return {finding["name"]: (finding["state"], finding["detail"]) for finding in report["findings"]}
+
+    def test_the_table(self):
+        output = run_ferry("doctor").stdout
+        assert re.search(rf"ok +Ferry +{ferry.__version__}", output)
+        assert re.search(r"ok +two ranks on cpu", output)
+
+    def test_what_is_absent_is_no_failure_and_has_a_cure(self, tmp_path):
+        findings = self.findings(PATH=tmp_path, CUDA_VISIBLE_DEVICES="")
+        assert findings["GPUs"][0] == findings["mpirun"][0] == "absent"
+        assert "install Open MPI" in findings["mpirun"][1]
+
+    @pytest.mark.parametrize("name", ["FERRY_CPU_ISA", "FERRY_TIMEOUT"])
+    def test_a_bad_setting_is_found(self, name):
+        state, detail = self.findings(code=1, **{name: "nonsense"})["two ranks on cpu"]
+        assert state == "broken"
+        assert f'{name} is "nonsense"' in detail
+
+
+def bench(*arguments, **options):
+    return json.loads(run_ferry("bench", "--json", *TINY, *arguments, **options).stdout)
+
+
+def verdicts(report, library):
+    return {each["call"]: each["correct"] for each in report["measurements"] if each["library"] == library}
+
+
+def write_peer(folder, spoilt=None):
+    source = (Path(__file__).parent / "support" / "fake_deep_ep.py").read_text()
+    (folder / "deep_ep").mkdir()
+    (folder / "deep_ep" / "__init__.py").write_text(f"{source}\nSPOILT = {spoilt!r}\n")
+    return f"--peer={folder}"
+
+
+class TestBench:
+    @pytest.mark.parametrize(
+        ("preset", "routing", "shape"),
+        [
+            ("deepseek-v3", "group-limited", [7168, 256, 8]),
+            ("qwen3-235b", "skewed", [4096, 128, 8]),
+            ("mixtral", "uniform", [4096, 8, 2]),
+            ("gpt-oss", "uniform", [2880, 128, 4]),
+        ],
+    )
+    def test_presets_and_routings(self, preset, routing, shape):
+        report = bench(f"--preset={preset}", f"--routing={routing}", "--no-baselines")
+        assert [report["settings"][name] for name in ("hidden", "experts", "topk", "routing")] == [*shape, routing]
+        assert verdicts(report, "Ferry") == verdicts(report, "Ferry, arena") == dict.fromkeys(CALLS, True)
+
+    def test_the_bytes_that_crossed(self):
+        report = bench("--ranks=3", "--hidden=256", "--experts=3", "--topk=3", "--no-baselines")
+        crossed = {each["call"]: each["bytes_crossed"] for each in report["measurements"]}
+        rows = 3 * 16 * 2  # every token goes to both other ranks
+        assert crossed["dispatch"] == crossed["combine"] == rows * 512
+        assert crossed["dispatch FP8"] == rows * (256 + 8)
+        assert crossed["round trip"] == rows * 1024
+
+    @pytest.mark.parametrize("layout", ["rank", "expert"])
+    def test_both_baselines(self, layout):
+        report = bench("--hidden=128", f"--layout={layout}")
+        assert verdicts(report, "Ferry") == dict.fromkeys(CALLS, True)
+        for library in ("all_to_all_single", "MPI_Alltoallv"):
+            assert verdicts(report, library) == dict.fromkeys(("dispatch", "combine", "round trip"), True)
+
+    def test_the_table_without_torch(self, without_torch):
+        result = run_ferry("bench", *TINY, "--hidden=128", **without_torch)
+        assert re.search(r"round trip +Ferry +[\d,]+ +[\d,]+ +[\d.]+ +ok", result.stdout)
+        assert "No baselines: they permute with PyTorch" in result.stdout
+        assert "Ferry: round trip" in result.stderr
+
+    def test_a_peer(self, tmp_path):
+        report = bench("--hidden=128", "--no-baselines", write_peer(tmp_path))
+        assert verdicts(report, "deep_ep") == dict.fromkeys(CALLS, True)
+
+    @pytest.mark.parametrize(
+        ("spoilt", "lines"),
+        [("dispatch", ["dispatch", "dispatch, route reused"]), ("combine", ["combine", "round trip"])],
+    )
+    def test_a_peer_with_one_wrong_value(self, tmp_path, spoilt, lines):
+        peer = write_peer(tmp_path, spoilt)
+        table = run_ferry("bench", *TINY, "--hidden=128", "--no-baselines", peer, code=1).stdout
+        # A call is named on the first of its three lines, and the peer has the last.
+        assert re.findall(r"^ *(\S.*?)  +Ferry .* ok *\n.* ok *\n +deep_ep .* WRONG", table, re.MULTILINE) == lines
+        assert table.count("WRONG") == len(lines)
+
+    @pytest.mark.parametrize(
+        ("arguments", "words"),
+        [
+            (["--preset=gpt-7"], "deepseek-v3"),
+            (["--experts=4", "--topk=5"], "cannot choose 5 of 4 experts"),
+            (["--sms=16,many"], "not a list of positive numbers"),
+            (["--peer={folder}"], "holds no deep_ep/__init__.py"),
+            (["--peer={folder}", "--layout=expert"], "only the rank layout"),
+        ],
+    )
+    def test_bad_arguments(self, tmp_path, arguments, words):
+        arguments = [argument.format(folder=tmp_path) for argument in arguments]
+        assert words in run_ferry("bench", *TINY, *arguments, code=2).stderr
