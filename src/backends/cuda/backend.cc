@@ -207,11 +207,7 @@ class CudaBackend final : public Backend {
   template <class Step>
   void enqueue(const Step& step, const Launch& where) {
     budget_.sms = static_cast<i32>(lesser<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
-    if (const char* t = getenv("FERRY_TUNE")) {
-      Tuning& u = budget_.tuning;
-      sscanf(t, "%d %d %d %d %d %d %d %d", (int*)&u.inputs, (int*)&u.outputs, (int*)&u.ring,
-             &u.stager_percent, &u.caster_percent, &u.senders, &u.ring_team, &u.direct_team);
-    }  // TEMP
+    budget_.tuning = Tuning::for_budget(budget_.sms, budget_.tuning.bulk);
     check_cuda(launch(step, budget_, as_stream(where.stream)), "launch a kernel");
   }
 

@@ -155,7 +155,7 @@ template <class Format>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
-  const SumPolicies policies{CachePolicy::of(ring_used ? tuning.ring : tuning.inputs),
+  const SumPolicies policies{CachePolicy::of(tuning.ring),
                              CachePolicy::of(tuning.outputs)};
   const bool leads = team.index < kWarpLanes;
   TeamLead lead(step, meeting, peers, ring_used);

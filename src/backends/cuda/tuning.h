@@ -20,10 +20,16 @@ struct Tuning {
   Keep outputs = Keep::kBriefly;
   Keep ring = Keep::kNormal;
   i32 stager_percent = 30;  // of a dispatch's warps, when it also reads rings
-  i32 caster_percent = 45;
-  i32 senders = 14;
-  i32 ring_team = 6;    // warps that sum one token together, when terms come through the ring
-  i32 direct_team = 4;  // and when none do
+  i32 caster_percent = 60;
+  i32 senders = 14;     // of a combine's warps
+  i32 ring_team = 3;    // warps that sum one token together, when terms come through the ring
+  i32 direct_team = 1;  // and when none do
+
+  // With many SMs the ring is the limit, so large teams give slots back sooner. With few, the SMs are.
+  static Tuning for_budget(i32 sms, bool bulk) {
+    if (sms >= 12) return {.bulk = bulk, .senders = 8, .ring_team = 12, .direct_team = 8};
+    return {.bulk = bulk, .ring_team = sms >= 6 ? 6 : 3};
+  }
 };
 
 // What a launch may use.

@@ -211,16 +211,19 @@ class Meeting {
     return system_word(self_.board->abort_from).load(cuda::memory_order_relaxed) <= number();
   }
 
+  // An acquiring load also empties the SM's L1, which slows every other warp there, so polls are relaxed.
   __device__ bool wait_for(u64& word, u64 value) const {
     constexpr u32 kEagerPolls = 256;
     for (u32 polls = 0; system_word(word).load(cuda::memory_order_acquire) < value;) {
-      if (polls < kEagerPolls) {
-        ++polls;
-      } else if (told_to_abort()) {
-        fail(Outcome::kAborted);
-        return false;
-      }
-      __nanosleep(polls < kEagerPolls ? 20 : 250);
+      do {
+        if (polls < kEagerPolls) {
+          ++polls;
+        } else if (told_to_abort()) {
+          fail(Outcome::kAborted);
+          return false;
+        }
+        __nanosleep(polls < kEagerPolls ? 20 : 250);
+      } while (system_word(word).load(cuda::memory_order_relaxed) < value);
     }
     return true;
   }
