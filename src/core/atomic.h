@@ -16,7 +16,7 @@ void store_release(T& word, std::type_identity_t<T> value) {
 }
 
 inline void pause_briefly() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");

@@ -22,9 +22,9 @@ struct PlacementTable {
   static PlacementTable from_ranks(std::span<const i64> expert_ranks, int ranks) {
     PlacementTable table{};
     std::int16_t seat = 0;
-    for (std::int16_t rank = 0; rank < ranks; ++rank) {
+    for (int rank = 0; rank < ranks; ++rank) {
       for (std::size_t expert = 0; expert < expert_ranks.size(); ++expert) {
-        if (expert_ranks[expert] == rank) table.seat_of[expert] = {rank, seat++};
+        if (expert_ranks[expert] == rank) table.seat_of[expert] = {static_cast<std::int16_t>(rank), seat++};
       }
       table.first_seat[rank + 1] = seat;
     }

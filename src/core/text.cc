@@ -30,7 +30,7 @@ std::string bytes_text(i64 bytes) {
 std::string errno_text() { return std::generic_category().message(errno); }
 
 std::optional<std::string> env_text(const char* name) {
-  const char* value = std::getenv(name);
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): Ferry never sets a variable
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }

@@ -71,7 +71,7 @@ class Call {
       out = options.out ? *options.out : allocate(Output::kRows, rows.dtype, {route.tokens, rows.shape[1]});
     });
     const Cargo cargo{rows.dtype, static_cast<i32>(rows.shape[1])};
-    CombineStep step = moving_step<CombineStep>(StepKind::kCombine, route, cargo);
+    auto step = moving_step<CombineStep>(StepKind::kCombine, route, cargo);
     step.header.exposure = exposure_of(route, rows, std::nullopt);
     step.weighted = options.weighted;
     step.in = matrix_of(rows);

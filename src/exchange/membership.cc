@@ -158,6 +158,7 @@ class Joining {
     for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
                              "ring_bytes", "expert_ranks"}) {
       std::vector<std::string> values;
+      values.reserve(cards_.size());
       for (const Card& card : cards_) values.push_back(card.get(name));
       if (const auto mismatch = find_mismatch(rank_, "Exchange", name, values)) throw Mismatch(*mismatch);
     }

@@ -60,6 +60,7 @@ void Watchdog::watch() {
 
   // Nothing is sent on a link after set-up, so any event on one is the peer's departure.
   std::vector<pollfd> watched;
+  watched.reserve(member_.links.size() + 1);
   for (const Socket& link : member_.links) watched.push_back({link.fd(), POLLIN, 0});
   watched.push_back({stop_.get(), POLLIN, 0});
   while (watched.back().revents == 0) {

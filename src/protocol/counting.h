@@ -128,6 +128,7 @@ FERRY_HD void lay_out_groups(const CountStep& step, i32 rank, SettleScratch& scr
   i32 start = 0;
   for (i32 expert = 0; expert < experts; ++expert) {
     if (offsets != nullptr) offsets[expert] = start;
+    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): `add_tallies` fills every column
     const u32 total = scratch.totals[first + expert];
     scratch.before[first + expert] = saturate(i64{scratch.before[first + expert]} + start);
     start = saturate(i64{start} + (align == 1 ? total : round_up(total, align)));
@@ -148,6 +149,7 @@ FERRY_HD void note_own_totals(const CountStep& step, const SettleScratch& scratc
     sum_of_token_bases += scratch.before[step.placement.experts + rank];
     begin = saturate(i64{begin} + scratch.from_source[rank]);
   }
+  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): there is at least one rank
   counted.source_begin[step.self.ranks] = begin;
   counted.sum_of_source_begins = sum_of_source_begins;
   counted.sum_of_token_bases = sum_of_token_bases;

@@ -25,7 +25,9 @@ struct Ring {
     return {static_cast<i32>(lesser<i64>(ring_bytes / slot_bytes, kMaxSlots)), slot_bytes};
   }
 
-  [[nodiscard]] FERRY_HD i32 slot(i32 item) const { return static_cast<i32>(u32(item) % u32(slots)); }
+  [[nodiscard]] FERRY_HD i32 slot(i32 item) const {
+    return static_cast<i32>(static_cast<u32>(item) % static_cast<u32>(slots));
+  }
   [[nodiscard]] FERRY_HD bool first_lap(i32 item) const { return item < slots; }
 
   [[nodiscard]] FERRY_HD std::byte* memory(const Window& window, i32 item) const {

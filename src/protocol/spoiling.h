@@ -14,7 +14,10 @@ FERRY_HD void clear_counts(const Team& team, i32* cells, i32 local_experts) {
 
 // A byte of all ones makes NaN in every row type.
 FERRY_HD void fill_with_nan(const Team& team, const Matrix& matrix, i32 rows, i32 row_bytes) {
-  const bool wide = ((reinterpret_cast<u64>(matrix.data) | u64(matrix.row_stride) | u64(row_bytes)) % 8) == 0;
+  const bool wide = (reinterpret_cast<u64>(matrix.data) | static_cast<u64>(matrix.row_stride) |
+                     static_cast<u64>(row_bytes)) %
+                        8 ==
+                    0;
   for (i32 row = 0; row < rows; ++row) {
     std::byte* bytes = matrix.at(row, 0);
     if (wide) {

@@ -87,7 +87,7 @@ class Window {
 
   [[nodiscard]] FERRY_HD i32* tally(u64 step, int from) const {
     return reinterpret_cast<i32*>(base_ + layout_.tallies) +
-           (2 * i64{from} + i64(step % 2)) * kMaxTallyColumns;
+           (2 * i64{from} + static_cast<i64>(step % 2)) * kMaxTallyColumns;
   }
 
   // From a ring's owner: this slot of my ring is yours to read (dispatch) or to write (combine).

@@ -19,8 +19,10 @@ void* find_in_driver(const char* name) {
 
 // Looked up at run time, so that the library loads on machines with no driver.
 struct Driver {
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is being declared
 #define FERRY_DRIVER_CALL(member, name) \
   decltype(&(name)) member = reinterpret_cast<decltype(&(name))>(find_in_driver(#name))
+  // NOLINTEND(bugprone-macro-parentheses)
   FERRY_DRIVER_CALL(error_text, cuGetErrorString);
   FERRY_DRIVER_CALL(attribute, cuDeviceGetAttribute);
   FERRY_DRIVER_CALL(retain_context, cuDevicePrimaryCtxRetain);
@@ -65,6 +67,7 @@ struct DeviceRegion {
   DeviceRegion(const DeviceRegion&) = delete;
   DeviceRegion& operator=(const DeviceRegion&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): only the first call of `driver` can throw
   ~DeviceRegion() {
     if (process != ::getpid()) return;  // a forked child may not call the driver
     const CudaContext::Scope scope(*context);
@@ -78,7 +81,7 @@ std::shared_ptr<std::byte> map_region(const std::shared_ptr<DeviceRegion>& regio
   check(driver().reserve(&region->address, region->bytes, 0, 0, 0), "reserve addresses for a window");
   check(driver().map(region->address, region->bytes, 0, region->allocation, 0), "map a window");
   region->mapped = true;
-  const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, {region->context->device()}},
+  const CUmemAccessDesc access{{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = region->context->device()},
                                CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   check(driver().set_access(region->address, region->bytes, &access, 1),
         "reach a window (do the cards have peer access? see `ferry doctor`)");
@@ -97,11 +100,13 @@ CudaContext::CudaContext(int device) : device_(device) {
   check(driver().retain_context(&context_, device), "open the GPU");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only the first call of `driver` can throw
 CudaContext::~CudaContext() { driver().release_context(device_); }
 
 CudaContext::Scope::Scope(const CudaContext& context)
     : pushed_(driver().push_context(context.context_) == CUDA_SUCCESS) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only the first call of `driver` can throw
 CudaContext::Scope::~Scope() {
   CUcontext popped = nullptr;
   if (pushed_) driver().pop_context(&popped);
@@ -118,7 +123,7 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = kHandleType;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, {context->device()}};
+  properties.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = context->device()};
   std::size_t granularity = 0;
   check(driver().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
         "size a window");

@@ -52,7 +52,8 @@ inline void run_ranks(int size, const std::function<void(const Group&)>& body) {
 
 template <class T = float>
 std::vector<T> values_of(const Tensor& tensor) {
-  return {tensor.as<T>(), tensor.as<T>() + tensor.span_bytes() / sizeof(T)};
+  const std::size_t count = tensor.span_bytes() / sizeof(T);
+  return {tensor.as<T>(), tensor.as<T>() + count};
 }
 
 // One rank's inputs, which any rank can make. The values are small integers, so every sum is exact.

@@ -136,7 +136,7 @@ const RowMath& RowMath::choose() {
     names += text(names.empty() ? "" : ", ", math.instruction_set);
   }
   throw InvalidValue(
-      text("FERRY_CPU_ISA is \"", *wanted, "\"; unset it, or use one that runs here: ", names));
+      text("FERRY_CPU_ISA is \"", wanted.value_or(""), "\"; unset it, or use one that runs here: ", names));
 }
 
 void gather_columns(std::byte* out, const Addend& row, i32 columns, i32 element_bytes) {

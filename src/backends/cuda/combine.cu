@@ -155,8 +155,7 @@ template <class Format>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
-  const SumPolicies policies{CachePolicy::of(tuning.ring),
-                             CachePolicy::of(tuning.outputs)};
+  const SumPolicies policies{CachePolicy::of(tuning.ring), CachePolicy::of(tuning.outputs)};
   const bool leads = team.index < kWarpLanes;
   TeamLead lead(step, meeting, peers, ring_used);
   Tickets tickets(step.self.progress().next_home_item, step.route.tokens * step.format.panels, leads);

@@ -11,8 +11,8 @@ std::string uuid_text(const cudaUUID_t& uuid) {
   std::string result = "GPU";
   for (int at = 0; at < 16; ++at) {
     const bool starts_group = at == 0 || at == 4 || at == 6 || at == 8 || at == 10;
-    result +=
-        text(starts_group ? "-" : "", std::hex, std::setfill('0'), std::setw(2), u8(uuid.bytes[at]) + 0);
+    result += text(starts_group ? "-" : "", std::hex, std::setfill('0'), std::setw(2),
+                   static_cast<u8>(uuid.bytes[at]) + 0);
   }
   return result;
 }
