@@ -6,13 +6,13 @@
  *   DEATH   one rank may die
  */
 
+/* After an error every program starts over, so the n-th call since then must meet the peers' n-th. */
+bool calls_meet_their_counterparts = true;
+
 #define RANKS_ARE_ALIKE  /* so the death of rank 0 stands for any */
 #include "meeting.pml"
 
 #define CALLS_IN_FLIGHT 2
-
-/* After an error every program starts over, so the n-th call since then must meet the peers' n-th. */
-bool calls_meet_their_counterparts = true;
 
 /* Each entry is a call's kind, and how many calls its host had made since it last raised an error. */
 chan stream[RANKS] = [CALLS_IN_FLIGHT] of { mtype, byte };

@@ -12,7 +12,8 @@
 
 mtype = { Refusal, Dispatch, Combine, Fine, Disagreed, Aborted };
 
-/* Properties are variables so that Spin's report names them. ONLY=name checks that one alone. */
+/* Properties are variables so that Spin's report names them. ONLY=name checks that one alone, so a model
+ * declares its own before it includes this file. */
 bool headers_are_read_before_reuse = true;
 bool headers_are_of_this_step = true;
 bool finished_steps_are_not_aborted = true;

@@ -7,6 +7,12 @@
  *   STRICT      an exposed tensor is its owner's again even after a step that was aborted
  */
 
+bool slots_are_read_before_reuse = true;
+bool reads_get_their_item = true;
+bool signals_only_grow = true;
+bool success_has_every_row = true;
+bool tensors_are_touched_only_while_exposed = true;
+
 #include "meeting.pml"
 
 #ifndef HOME_WARPS
@@ -18,12 +24,6 @@
 #define MAX_STEPS 3
 #define MAX_TOKENS 5
 #define MAX_SLOTS 3
-
-bool slots_are_read_before_reuse = true;
-bool reads_get_their_item = true;
-bool signals_only_grow = true;
-bool success_has_every_row = true;
-bool tensors_are_touched_only_while_exposed = true;
 
 /* What the scenario sets. */
 typedef Route {
