@@ -81,4 +81,8 @@ def main(device: str, tokens: int) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], int(sys.argv[2])))
+    try:
+        sys.exit(main(sys.argv[1], int(sys.argv[2])))
+    except ferry.Error as error:
+        sys.stderr.write(f"ferry: {error}\n")  # one write, so that the ranks' lines do not mix
+        sys.exit(1)

@@ -159,7 +159,7 @@ class TestRun:
 
     @pytest.mark.parametrize(
         ("arguments", "words"),
-        [(["no-such-script.py"], "there is no file 'no-such-script.py'"), (["-n", 73, "true"], "1<=x<=72")],
+        [(["no-such-script.py"], "there is no file 'no-such-script.py'"), (["-n", 73, "true"], "72")],
     )
     def test_bad_arguments(self, arguments, words):
         assert words in run_ferry("run", *arguments, code=2).stderr

@@ -103,8 +103,9 @@ def _trials() -> Iterator[Finding]:
         if trial.returncode == 0:
             yield Finding(name, "ok", "a round trip matches one process")
         else:
-            lines = [line for line in trial.stderr.splitlines() if not line.startswith((" ", "Traceback"))]
-            yield Finding(name, "broken", lines[0] if lines else f"run `ferry demo --device={device}` to see why")
+            lines = [line for line in trial.stderr.splitlines() if line and not line.startswith((" ", "Traceback"))]
+            cause = lines[0] if lines else f"run `ferry demo --device={device}` to see why"
+            yield Finding(name, "broken", cause.removeprefix("ferry: "))
 
 
 def _version(number: int) -> str:
