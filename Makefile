@@ -14,6 +14,8 @@ FERRY_WERROR ?= OFF
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
+# uv installs no bytecode, and without it each of the tests' hundreds of processes would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 # Ninja's default is two more jobs than there are cores, which only adds to the memory needed.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
