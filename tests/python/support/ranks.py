@@ -13,6 +13,9 @@ import numpy as np
 
 import ferry
 
+# CPU ranks are forked from a server that has made these imports once.
+multiprocessing.set_forkserver_preload(["ferry", "hypothesis.strategies", "pytest"])
+
 
 class Rank:
     """What a function gets: its group, and arrays of the backend's kind from NumPy's and back."""
@@ -96,7 +99,7 @@ class Pool:
 
     def run(self, size, function, *arguments, may_die=(), seconds=240):
         """Each rank's result; None for a rank in `may_die` that did."""
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn" if self.backend == "cuda" else "forkserver")
         while len(self._workers) < size:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._variables), daemon=True)
