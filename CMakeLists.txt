@@ -31,17 +31,22 @@ add_library(
   src/window/arena.cc
   src/window/host_memory.cc
   src/backends/cpu/backend.cc
-  src/backends/cpu/combine.cc
-  src/backends/cpu/dispatch.cc
   src/backends/cpu/meeting.cc
   src/backends/cpu/plan.cc
+  src/backends/cpu/ring_combine.cc
+  src/backends/cpu/ring_dispatch.cc
   src/backends/cpu/row_math.cc
+  src/backends/cpu/slot_combine.cc
+  src/backends/cpu/slot_dispatch.cc
   src/exchange/arguments.cc
   src/exchange/calls.cc
   src/exchange/diagnosis.cc
   src/exchange/endpoint.cc
   src/exchange/exchange.cc
+  src/exchange/hooks.cc
   src/exchange/membership.cc
+  src/exchange/outputs.cc
+  src/exchange/step_maker.cc
   src/exchange/watchdog.cc)
 add_library(ferry::ferry ALIAS ferry)
 set_target_properties(ferry PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -63,9 +63,11 @@ Launch launch_of(nb::handle place) {
   if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr("allocation_stream"))) {
     launch.allocation_stream = std::bit_cast<void*>(*other);
   }
+  if (const nb::object hook = place.attr("hook"); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
   launch.allocator = [place](Output output, Tensor& tensor) {
     const nb::gil_scoped_acquire locked;
     const auto as_tuple = [&](const Tensor::Extents& extents) {
+      if (tensor.dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
       return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
     };
     const nb::object address =
@@ -137,10 +139,23 @@ void bind_arguments(nb::module_& module) {
       .def(
           "__init__",
           [](Payload* self, const Tensor& x, const MaybeTensor& scales, int cast, bool column_major,
-             const MaybeTensor& out, const MaybeTensor& out_scales) {
-            new (self) Payload{x, scales, static_cast<Cast>(cast), column_major, out, out_scales};
+             const MaybeTensor& out, const MaybeTensor& out_scales, std::optional<float> global_scale,
+             const MaybeTensor& global_scale_tensor) {
+            new (self) Payload{x,          scales,       static_cast<Cast>(cast), column_major, out,
+                               out_scales, global_scale, global_scale_tensor};
           },
-          "x"_a, "scales"_a.none(), "cast"_a, "column_major"_a, "out"_a.none(), "out_scales"_a.none());
+          "x"_a, "scales"_a.none(), "cast"_a, "column_major"_a, "out"_a.none(), "out_scales"_a.none(),
+          "global_scale"_a.none(), "global_scale_tensor"_a.none());
+
+  nb::class_<ReadySignals>(module, "ReadySignals")
+      .def(
+          "__init__",
+          [](ReadySignals* self, const Tensor& signals, MaybeInt block_rows, std::int64_t threshold) {
+            new (self) ReadySignals{signals, block_rows, threshold};
+          },
+          "signals"_a, "block_rows"_a.none(), "threshold"_a);
+
+  nb::class_<Hook>(module, "Hook").def(nb::init<>());
 
   nb::class_<Routing>(module, "Routing")
       .def(
@@ -159,18 +174,20 @@ void bind_arguments(nb::module_& module) {
       .def_ro("topk", &Route::topk)
       .def_ro("align", &Route::align)
       .def_ro("tokens", &Route::tokens)
-      .def_ro("rows", &Route::rows);
+      .def_ro("rows", &Route::rows)
+      .def_ro("group_rows", &Route::group_rows);
 }
 
-// Bytes of the arena: a NumPy array on the CPU, a DLPack capsule on a GPU.
-nb::object arena_bytes(Exchange& exchange, std::int64_t bytes) {
+// Bytes of the window: a NumPy array on the CPU, a DLPack capsule on a GPU.
+template <class Find>
+nb::object window_bytes(const Find& find) {
   Tensor block;
   {
     const nb::gil_scoped_release unlocked;
-    block = exchange.empty(DType::kUInt8, {bytes});
+    block = find();
   }
   const nb::capsule owner(new Tensor(block), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
-  const auto size = static_cast<std::size_t>(bytes);
+  const auto size = static_cast<std::size_t>(block.span_bytes());
   if (!block.device.is_cuda())
     return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(block.data, {size}, owner));
   return nb::cast(nb::ndarray<std::uint8_t>(block.data, {size}, owner, {}, nb::dtype<std::uint8_t>(),
@@ -202,13 +219,34 @@ void bind_exchange(nb::module_& module) {
       .def(
           "combine",
           [](Exchange& self, const Tensor& rows, const Route& route, std::vector<Tensor> biases,
-             bool weighted, const MaybeTensor& out, nb::handle place) {
+             bool weighted, const MaybeTensor& out, const std::optional<ReadySignals>& ready,
+             nb::handle place) {
             const Launch launch = launch_of(place);
             const nb::gil_scoped_release unlocked;
-            self.combine(rows, route, {std::move(biases), weighted, out}, launch);
+            self.combine(rows, route, {std::move(biases), weighted, out, ready}, launch);
           },
-          "rows"_a, "route"_a, "biases"_a, "weighted"_a, "out"_a.none(), "place"_a)
-      .def("arena_bytes", &arena_bytes)
+          "rows"_a, "route"_a, "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "place"_a)
+      .def("receive",
+           [](Exchange& self, nb::handle place) {
+             const Launch launch = launch_of(place);
+             const nb::gil_scoped_release unlocked;
+             self.receive(*launch.hook, launch);
+           })
+      .def(
+          "barrier",
+          [](Exchange& self, std::uintptr_t stream) {
+            self.barrier({.stream = std::bit_cast<void*>(stream)});
+          },
+          unlocked_call)
+      .def("arena_bytes",
+           [](Exchange& self, std::int64_t bytes) {
+             return window_bytes([&] { return self.empty(DType::kUInt8, {bytes}); });
+           })
+      .def("expert_load",
+           [](const Exchange& self) { return window_bytes([&] { return self.counters().expert_load; }); })
+      .def(
+          "wait_nanoseconds",
+          [](const Exchange& self) { return window_bytes([&] { return self.counters().wait_nanoseconds; }); })
       .def(
           "check", [](Exchange& self, std::uintptr_t stream) { self.check(std::bit_cast<void*>(stream)); },
           unlocked_call)

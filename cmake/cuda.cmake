@@ -34,10 +34,9 @@ target_sources(
           src/backends/cuda/backend.cc
           src/backends/cuda/probe.cc
           src/backends/cuda/combine.cu
-          src/backends/cuda/count.cu
-          src/backends/cuda/dispatch.cu
-          src/backends/cuda/index.cu
-          src/backends/cuda/refusal.cu)
+          src/backends/cuda/empty.cu
+          src/backends/cuda/ring_dispatch.cu
+          src/backends/cuda/slot_dispatch.cu)
 set_target_properties(ferry PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ferry/group.h"
+#include "ferry/hook.h"
 #include "ferry/route.h"
 #include "ferry/tensor.h"
 
@@ -18,7 +19,7 @@ struct ExchangeOptions {
   std::int64_t num_experts = 0;
   std::int64_t hidden = 0;
   std::int64_t topk = 0;
-  std::int64_t max_tokens = 128;
+  std::int64_t max_tokens = 128;           // the most in a padded or hooked call
   std::vector<std::int64_t> expert_ranks;  // each expert's rank; empty deals consecutive blocks
   std::optional<std::int64_t> ring_bytes;  // staging memory; the default suits the device's cache
 
@@ -33,22 +34,26 @@ struct ExchangeOptions {
   std::string refusal;
 };
 
-// A cast to FP8 E4M3 inside dispatch, with one scale for each 128 values.
+// A cast inside dispatch. Scales of one byte are packed four to an int32.
 enum class Cast : std::int32_t {
   kNone,
-  kFp8,       // FP32 scales
-  kFp8Pow2,   // FP32 scales, rounded up to powers of two
-  kFp8Ue8m0,  // the same scales as exponent bytes, four to an int32
+  kFp8,       // E4M3, with an FP32 scale for each 128 values
+  kFp8Pow2,   // the same, with scales rounded up to powers of two
+  kFp8Ue8m0,  // those scales as exponent bytes
+  kMxFp8,     // E4M3, with an exponent byte for each 32 values
+  kNvFp4,     // E2M1, two to a uint8, with an E4M3 scale for each 16 values
 };
 
 // What a dispatch carries and where it lands.
 struct Payload {
   Tensor x;                      // [tokens, hidden]
-  std::optional<Tensor> scales;  // [tokens, any], float32 or int32, for FP8 rows
+  std::optional<Tensor> scales;  // [tokens, any], float32 or int32, for FP8 or uint8 rows
   Cast cast = Cast::kNone;
   bool column_major_scales = false;
   std::optional<Tensor> out;  // receives the rows; in the arena, peers write to it directly
   std::optional<Tensor> out_scales;
+  std::optional<float> global_scale;          // for NVFP4; 1 by default
+  std::optional<Tensor> global_scale_tensor;  // the same as one float32 on the device
 };
 
 // Which experts each token chose and how their rows are to be laid out.
@@ -57,7 +62,7 @@ struct Routing {
   std::optional<Tensor> topk_weights;  // [tokens, topk], float32
   Layout layout = Layout::kExpert;
   std::int64_t align = 1;
-  std::optional<std::int64_t> capacity;  // fixes the number of rows, so the host need not wait for counts
+  std::optional<std::int64_t> capacity;  // fixes the rows (padded: each expert's), so the host need not wait
   bool drop_overflow = false;
   std::optional<std::int64_t> num_experts;
 };
@@ -69,15 +74,29 @@ struct Dispatched {
 
   // Absent when a route was reused.
   std::optional<Tensor> topk_ids;                        // rank layout: [rows, topk] local ids, or -1
-  std::optional<Tensor> topk_weights;                    // rank layout: [rows, topk]; expert layout: [rows]
+  std::optional<Tensor> topk_weights;                    // rank layout: [rows, topk]; else one for each row
   std::optional<Tensor> summary;                         // see `ferry::summary`
   std::optional<std::vector<std::int32_t>> host_counts;  // absent with `capacity` too
 };
 
+// Lets a combine in the padded layout start while its rows are still being written.
+struct ReadySignals {
+  Tensor signals;  // int32 [local experts, blocks], or [local experts] for one block each
+  std::optional<std::int64_t> block_rows;
+  std::int64_t threshold = 1;  // a block is taken once its signal has reached this
+};
+
 struct CombineOptions {
   std::vector<Tensor> biases;  // at most two, each [tokens, hidden]
-  bool weighted = true;        // false leaves out the expert layout's weights
+  bool weighted = true;        // false leaves out the weights of the expert and padded layouts
   std::optional<Tensor> out;
+  std::optional<ReadySignals> ready;
+};
+
+// Views of counters on the exchange's device. Calls only add to them, so zero them to start afresh.
+struct Counters {
+  Tensor expert_load;       // int64 [local experts]: rows received
+  Tensor wait_nanoseconds;  // int64 [ranks]: time spent waiting for each rank to join a call
 };
 
 enum class Output : std::int32_t { kRows, kScales, kTopkIds, kTopkWeights, kSummary, kSent, kReceived };
@@ -92,6 +111,7 @@ struct Launch {
   Allocator allocator;                     // by default the heap, or `cudaMallocAsync` on `stream`
   std::optional<void*> allocation_stream;  // if `allocator` uses another stream: the work waits for it
   std::optional<std::int64_t> num_sms;
+  Hook* hook = nullptr;  // if set, a dispatch or combine only sends, and this is what `receive` takes
 };
 
 // One rank's end of an expert-parallel exchange. Construction, `dispatch` and `combine` are collective, and
@@ -115,6 +135,12 @@ class Exchange {
   Tensor combine(const Tensor& rows, const Route& route, const CombineOptions& options = {},
                  const Launch& launch = {});
 
+  // Completes the call that filled `hook`, whose outputs are valid only after this. Not collective.
+  void receive(const Hook& hook, const Launch& launch = {});
+
+  // Holds up the stream (on CPUs, the caller) until every rank has reached its barrier.
+  void barrier(const Launch& launch = {});
+
   // An uninitialised tensor in the arena, which peers can reach. It may outlive the exchange.
   Tensor empty(DType dtype, std::span<const std::int64_t> shape);
   Tensor empty(DType dtype, std::initializer_list<std::int64_t> shape) {
@@ -131,6 +157,7 @@ class Exchange {
   // Idempotent. Peers may close in any order. The destructor does the same, and prints the error.
   void close();
 
+  [[nodiscard]] Counters counters() const;
   [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;
   [[nodiscard]] int num_sms() const;                // 0 on CPUs
   [[nodiscard]] std::int64_t window_bytes() const;  // the arena aside

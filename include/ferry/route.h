@@ -9,6 +9,7 @@ namespace ferry {
 enum class Layout : std::int32_t {
   kExpert,  // one row for each (token, slot), grouped by local expert
   kRank,    // one row for each token that chose any local expert
+  kPadded,  // as `kExpert`, with the same number of rows set aside for every expert
 };
 
 // Where every row of one dispatch went. A plain value: it points into no window, many can be alive at once,
@@ -21,8 +22,10 @@ struct Route {
   std::int32_t align = 1;
   std::int32_t tokens = 0;        // rows on the token side
   std::int32_t rows = 0;          // rows on the expert side, padding and unused capacity included
+  std::int32_t group_rows = 0;    // padded layout: rows for each local expert
   std::int32_t max_arrivals = 0;  // tokens that `received` has room for
   std::uint64_t exchange = 0;     // identifies the exchange that made the route
+  bool tried_slots = false;       // its dispatch was small enough for the decoding path on this rank
 
   // Opaque int32 tables on the exchange's device.
   Tensor sent;
@@ -31,8 +34,8 @@ struct Route {
 
 // Positions in the int32 tensor `Dispatched::summary`.
 namespace summary {
-inline constexpr int kRows = 0;      // rows in use, alignment included
-inline constexpr int kNeeded = 1;    // rows that this rank needed, whether or not they fitted
+inline constexpr int kRows = 0;    // rows in use, alignment included
+inline constexpr int kNeeded = 1;  // rows that this rank (padded: its fullest expert) needed, fitting or not
 inline constexpr int kOverflow = 2;  // 1 if any rank had too little room
 inline constexpr int kCounts = 4;    // then one count for each local expert, then one more offset than that
 }  // namespace summary

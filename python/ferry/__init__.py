@@ -16,6 +16,7 @@ from ferry.errors import (
 from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.group import Group
+from ferry.hooks import Hook
 from ferry.results import Dispatched, Route
 
 __version__ = _native.version()
@@ -28,6 +29,7 @@ __all__ = [
     "Event",
     "Exchange",
     "Group",
+    "Hook",
     "InvalidType",
     "InvalidValue",
     "Mismatch",

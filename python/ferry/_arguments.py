@@ -8,8 +8,8 @@ from typing import Any
 from ferry.errors import InvalidType, InvalidValue
 
 # Each in the order of its C++ enum.
-LAYOUTS = ("expert", "rank")
-CASTS = (None, "fp8", "fp8_pow2", "fp8_ue8m0")
+LAYOUTS = ("expert", "rank", "padded")
+CASTS = (None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4")
 SCALE_ORDERS = ("row", "column")
 OVERFLOWS = ("error", "drop")
 
@@ -34,6 +34,13 @@ def integers(name: str, values: Any) -> list[int]:
     except TypeError:
         raise InvalidType(f"{name} is {values!r}; pass a sequence of integers") from None
     return [integer(f"an entry of {name}", entry) for entry in entries]
+
+
+def real(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidValue(f"{name} is far out of range; pass a smaller number") from None
 
 
 def flag(name: str, value: Any) -> bool:

@@ -89,11 +89,12 @@ def resolve_dtype(dtype: Any, on_gpu: bool) -> Any:
     return torch_dtypes()[code] if on_gpu else NUMPY_DTYPES[code]
 
 
-def reinterpret(block: Any, dtype: Any, shape: list[int]) -> Array:
-    """Views bytes of the arena as an array of the kind that `dtype` belongs to."""
+def reinterpret(block: Any, dtype: Any, shape: list[int] | None) -> Array:
+    """Views bytes of the window as an array of the kind that `dtype` belongs to; with no shape, a flat one."""
     if isinstance(dtype, np.dtype):
-        return block.view(dtype).reshape(shape)
+        return block.view(dtype).reshape(-1 if shape is None else shape)
     import torch
 
     flat = torch.from_numpy(block) if isinstance(block, np.ndarray) else torch.utils.dlpack.from_dlpack(block)
+    shape = [len(flat) // dtype.itemsize] if shape is None else shape
     return flat.view(dtype).view(shape) if len(flat) else flat.new_empty(shape, dtype=dtype)

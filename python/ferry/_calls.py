@@ -1,10 +1,11 @@
 """The arguments of dispatch and combine, and their translation to and from the native library."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 from ferry import _native
-from ferry._arguments import CASTS, LAYOUTS, OVERFLOWS, SCALE_ORDERS, choice, flag, integer, optional_integer
+from ferry._arguments import CASTS, LAYOUTS, OVERFLOWS, SCALE_ORDERS, choice, flag, integer, optional_integer, real
 from ferry._arrays import Array, optional_view, output_view, view_of
 from ferry._launch import Launch, Output
 from ferry.errors import InvalidType, InvalidValue
@@ -14,12 +15,14 @@ Result = TypeVar("Result", covariant=True)
 
 
 class RoutingOptions(TypedDict, total=False):
-    layout: Literal["expert", "rank"]
-    """A row for each (token, slot), grouped by local expert (the default); or a row for each token."""
+    layout: Literal["expert", "rank", "padded"]
+    """A row for each (token, slot), grouped by local expert (the default); a row for each token; or as "expert",
+    with the same room set aside for every expert."""
     align: int
     """Pads each expert's group with zero rows to a multiple of this."""
     capacity: int | None
-    """Returns exactly this many rows, so the host does not wait for the counts."""
+    """Returns exactly this many rows, so the host does not wait for the counts. In the padded layout it is each
+    expert's rows, by default ranks times `max_tokens`."""
     overflow: Literal["error", "drop"]
     """What happens to rows beyond `capacity`."""
     num_experts: int | None
@@ -30,9 +33,11 @@ class DispatchOptions(RoutingOptions, total=False):
     route: Route | None
     """Sends `x` along an earlier dispatch's route, with no planning and no wait on the host."""
     scales: Array | None
-    """[tokens, any] in float32 or int32, which travel with FP8 rows."""
-    cast: Literal["fp8", "fp8_pow2", "fp8_ue8m0"] | None
-    """Casts to FP8 on the way, with a scale for each 128 values: FP32, FP32 powers of two, or packed UE8M0."""
+    """[tokens, any] in float32 or int32, which travel with FP8 or uint8 rows."""
+    cast: Literal["fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4"] | None
+    """Casts on the way. The first three have a scale for each 128 values: FP32, FP32 powers of two, or packed UE8M0."""
+    global_scale: float | Array | None
+    """For "nvfp4": a number, or one float32 on the device. By default 1."""
     scale_order: Literal["row", "column"]
     """The memory order of the received scales."""
     out: Array | None
@@ -47,7 +52,14 @@ class CombineOptions(TypedDict, total=False):
     bias: Array | Sequence[Array | None] | None
     """[tokens, hidden], or two such, added first."""
     weighted: bool
-    """False leaves out the expert layout's weights, which makes combine the gradient of dispatch."""
+    """False leaves out the weights, which makes combine the gradient of dispatch."""
+    ready: Array | None
+    """Padded layout: int32 [local experts], or [local experts, blocks] with `block_rows`. Rows are taken only once
+    their signal has reached `ready_threshold`, so the call may start while they are being written."""
+    block_rows: int | None
+    """The rows of an expert that each signal stands for."""
+    ready_threshold: int
+    """By default 1."""
     out: Array | None
     """Receives the result."""
     num_sms: int | None
@@ -80,6 +92,10 @@ def _check_route(route: Any) -> Route:
     return route
 
 
+def _first_rows(array: Array, route: Route) -> Array:
+    return array[:, : route._native.group_rows] if route.layout == "padded" else array[: route.num_rows]
+
+
 class DispatchCall:
     name = "dispatch"
 
@@ -93,6 +109,8 @@ class DispatchCall:
         options = self._options
         _check_names(options, DispatchOptions.__optional_keys__)
         launch.num_sms = optional_integer("num_sms", options.get("num_sms"))
+        global_scale = options.get("global_scale")
+        is_number = isinstance(global_scale, numbers.Real)
         self._payload = _native.Payload(
             view_of("x", self.first),
             optional_view("scales", options.get("scales")),
@@ -100,6 +118,8 @@ class DispatchCall:
             choice("scale_order", options.get("scale_order", "row"), SCALE_ORDERS) == 1,
             output_view("out", options.get("out")),
             output_view("out_scales", options.get("out_scales")),
+            real("global_scale", global_scale) if is_number else None,
+            None if is_number else optional_view("global_scale", global_scale),
         )
         route = options.get("route")
         self._plan = self._routing() if route is None else self._reused(_check_route(route))
@@ -134,14 +154,12 @@ class DispatchCall:
             native, host_counts = exchange.dispatch(self._payload, self._plan, launch)
             route = Route(native, (made[Output.SENT], made[Output.RECEIVED]), made[Output.SUMMARY], host_counts)
         out, out_scales = self._options.get("out"), self._options.get("out_scales")
-        scales = made[Output.SCALES] if out_scales is None else out_scales[: route.num_rows]
+        scales = made[Output.SCALES] if out_scales is None else _first_rows(out_scales, route)
+        ids, weights = made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS]
         if out is None:
-            return Dispatched(made[Output.ROWS], scales, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS], route)
-        # These were made before the count was known, with as many rows as `out`.
-        rows, ids, weights = (
-            None if each is None else each[: route.num_rows]
-            for each in (out, made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS])
-        )
+            return Dispatched(made[Output.ROWS], scales, ids, weights, route)
+        # These may have been made before the count was known, with as many rows as `out`.
+        rows, ids, weights = (None if each is None else _first_rows(each, route) for each in (out, ids, weights))
         return Dispatched(rows, scales, ids, weights, route)
 
     def inputs(self) -> list[Any]:
@@ -166,10 +184,25 @@ class CombineCall:
         self._bias_views = [view_of("bias", bias) for bias in self._biases]
         self._out = output_view("out", self._options.get("out"))
         self._weighted = flag("weighted", self._options.get("weighted", True))
+        self._ready = self._ready_signals()
+
+    def _ready_signals(self) -> _native.ReadySignals | None:
+        options = self._options
+        if options.get("ready") is None:
+            if options.get("block_rows") is not None or "ready_threshold" in options:
+                raise InvalidValue("block_rows and ready_threshold describe ready; pass that too, or drop them")
+            return None
+        return _native.ReadySignals(
+            view_of("ready", options["ready"]),
+            optional_integer("block_rows", options.get("block_rows")),
+            integer("ready_threshold", options.get("ready_threshold", 1)),
+        )
 
     def run(self, exchange: _native.Exchange, launch: Launch) -> Array:
-        exchange.combine(self._rows, self._route._native, self._bias_views, self._weighted, self._out, launch)
+        exchange.combine(
+            self._rows, self._route._native, self._bias_views, self._weighted, self._out, self._ready, launch
+        )
         return launch.outputs[Output.ROWS] if self._out is None else self._options["out"]
 
     def inputs(self) -> list[Any]:
-        return [self.first, self._route, *self._biases, self._options.get("out")]
+        return [self.first, self._route, *self._biases, self._options.get("out"), self._options.get("ready")]

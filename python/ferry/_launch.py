@@ -35,12 +35,13 @@ class Launch:
     Outputs come from the caller's own allocator, so they are ordinary arrays of the same kind as `like`.
     """
 
-    __slots__ = ("allocation_stream", "like", "num_sms", "outputs", "stream")
+    __slots__ = ("allocation_stream", "hook", "like", "num_sms", "outputs", "stream")
 
     def __init__(self, like: Array, stream: int) -> None:
         self.like = like
         self.stream = stream
         self.allocation_stream: int | None = None
+        self.hook: Any = None
         self.num_sms: int | None = None
         self.outputs: list[Any] = [None] * len(Output)
 
@@ -61,4 +62,5 @@ class Launch:
 def _numpy_empty(code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
     if strides[-1] == 1:
         return np.empty(shape, NUMPY_DTYPES[code])
-    return np.empty((shape[1], strides[1]), NUMPY_DTYPES[code]).T[: shape[0]]
+    *groups, rows, columns = shape
+    return np.empty((*groups, columns, strides[-1]), NUMPY_DTYPES[code]).swapaxes(-1, -2)[..., :rows, :]

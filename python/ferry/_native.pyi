@@ -29,8 +29,21 @@ class ExchangeOptions:
 
 class Payload:
     def __init__(
-        self, x: View, scales: View | None, cast: int, column_major: bool, out: View | None, out_scales: View | None
+        self,
+        x: View,
+        scales: View | None,
+        cast: int,
+        column_major: bool,
+        out: View | None,
+        out_scales: View | None,
+        global_scale: float | None,
+        global_scale_tensor: View | None,
     ) -> None: ...
+
+class ReadySignals:
+    def __init__(self, signals: View, block_rows: int | None, threshold: int) -> None: ...
+
+class Hook: ...
 
 class Routing:
     def __init__(
@@ -52,6 +65,7 @@ class Route:
     align: int
     tokens: int
     rows: int
+    group_rows: int
 
 class Exchange:
     local_experts: list[int]
@@ -61,8 +75,19 @@ class Exchange:
     def dispatch(self, payload: Payload, routing: Routing, place: Launch, /) -> tuple[Route, list[int] | None]: ...
     def dispatch_along(self, payload: Payload, route: Route, place: Launch, /) -> None: ...
     def combine(
-        self, rows: View, route: Route, biases: Sequence[View], weighted: bool, out: View | None, place: Launch
+        self,
+        rows: View,
+        route: Route,
+        biases: Sequence[View],
+        weighted: bool,
+        out: View | None,
+        ready: ReadySignals | None,
+        place: Launch,
     ) -> None: ...
+    def receive(self, place: Launch, /) -> None: ...
+    def barrier(self, stream: int, /) -> None: ...
+    def expert_load(self) -> Any: ...
+    def wait_nanoseconds(self) -> Any: ...
     def arena_bytes(self, count: int, /) -> Any: ...
     def check(self, stream: int, /) -> None: ...
     def refuse(self, reason: str, stream: int, /) -> None: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from ferry._launch import Launch, current_stream
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
 from ferry.group import Group
+from ferry.hooks import Hook
 from ferry.results import Dispatched, Route
 
 
@@ -32,7 +34,7 @@ class Exchange:
         num_experts: Experts on all ranks together, up to 4096.
         hidden: The usual width of a row. A call may bring any other.
         topk: The usual number of experts a token, up to 32. A call may bring any other.
-        max_tokens: Must be the same on all ranks. The "expert" and "rank" layouts take batches of any size.
+        max_tokens: The most tokens in a padded or hooked call; the same on all ranks. Other calls take any number.
         device: "cpu", "cuda" (PyTorch's current card) or "cuda:N".
         arena_bytes: Room for `empty`.
         num_sms: The most SMs that a call uses; 16 by default. FERRY_MAX_SMS caps it.
@@ -82,6 +84,7 @@ class Exchange:
         with self._on_own_card():  # NCCL gathers on the current card
             self._native = _native.Exchange(group, options)
         self._communication: CommunicationStream | None = None
+        self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
 
     @property
     def device(self) -> str:
@@ -102,6 +105,16 @@ class Exchange:
         """The device memory that this rank holds, the arena aside."""
         return self._native.window_bytes
 
+    @property
+    def expert_load(self) -> Array:
+        """int64 [local experts] on the device: the rows each has received. A live view; zero it to start afresh."""
+        return self._counters(self._native.expert_load())
+
+    @property
+    def wait_nanoseconds(self) -> Array:
+        """int64 [ranks] on the device: how long this rank has waited for each to join a call. A live view too."""
+        return self._counters(self._native.wait_nanoseconds())
+
     def dispatch(
         self,
         x: Array,
@@ -112,7 +125,7 @@ class Exchange:
         """Carries each token to the ranks that own its experts, in the current stream's order.
 
         Args:
-            x: [tokens, hidden] in bfloat16, float16, float32 or float8_e4m3fn, with any strides.
+            x: [tokens, hidden] in bfloat16, float16, float32, float8_e4m3fn or uint8, with any strides.
             topk_ids: [tokens, topk] in int32 or int64; -1 is no expert. Left out when `route` is given.
             topk_weights: [tokens, topk] in float32. Without them every weight is 1.
             **options: See `DispatchOptions`.
@@ -150,11 +163,32 @@ class Exchange:
         """`combine` on the communication stream; see `dispatch_async`."""
         return self._run_async(CombineCall(rows, route, options), after)
 
+    def dispatch_with_hook(
+        self,
+        x: Array,
+        topk_ids: Array | None = None,
+        topk_weights: Array | None = None,
+        **options: Unpack[DispatchOptions],
+    ) -> tuple[Dispatched, Hook]:
+        """Only sends, and holds no SM afterwards. The result is valid once `hook()` has been called.
+
+        All ranks must use a hook for the same calls, and at most two may be open. Inputs may be overwritten at once.
+        """
+        return self._run_with_hook(DispatchCall(x, topk_ids, topk_weights, options))
+
+    def combine_with_hook(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> tuple[Array, Hook]:
+        """See `dispatch_with_hook`. `rows` may be overwritten at once, but the hook reads `bias`."""
+        return self._run_with_hook(CombineCall(rows, route, options))
+
+    def barrier(self) -> None:
+        """Holds up the current stream (on CPUs, the caller) until every rank has reached its barrier."""
+        self._native.barrier(current_stream(self._cuda_index))
+
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
         """An uninitialised array in the arena, which peers can reach. It may outlive the exchange.
 
-        In the rank layout, pass one as dispatch's `out` or as combine's `rows`, and nothing is staged. The result
-        is a PyTorch tensor on a GPU or for a PyTorch dtype, and otherwise a NumPy array.
+        In the rank and padded layouts, pass one as dispatch's `out` or as combine's `rows`, and nothing is staged.
+        The result is a PyTorch tensor on a GPU or for a PyTorch dtype, and otherwise a NumPy array.
         """
         try:
             sizes = integers("shape", shape) if hasattr(shape, "__len__") else [integer("shape", shape)]
@@ -192,7 +226,20 @@ class Exchange:
         )
 
     def _run(self, call: Call[Result]) -> Result:
-        return call.run(self._native, self._prepare(call))
+        return self._launch(call, self._prepare(call))
+
+    def _launch(self, call: Call[Result], launch: Launch) -> Result:
+        # A call may receive an earlier one, whose tensors another thread must not free meanwhile.
+        _held = list(self._hooks) if self._hooks else None
+        return call.run(self._native, launch)
+
+    def _run_with_hook(self, call: Call[Result]) -> tuple[Result, Hook]:
+        launch = self._prepare(call)
+        launch.hook = _native.Hook()
+        result = self._launch(call, launch)
+        hook = Hook(self._native, self._cuda_index, launch, call.inputs())
+        self._hooks.add(hook)
+        return result, hook
 
     def _run_async(self, call: Call[Result], after: Any) -> tuple[Result, Event]:
         if self._cuda_index < 0:
@@ -201,7 +248,7 @@ class Exchange:
         if self._communication is None:
             self._communication = CommunicationStream(self._cuda_index)
         with self._communication.call(launch, after, call.inputs()) as event:
-            return call.run(self._native, launch), event
+            return self._launch(call, launch), event
 
     def _prepare(self, call: Call[Any], after: Any = None) -> Launch:
         launch = Launch(call.first, current_stream(self._cuda_index))
@@ -216,6 +263,9 @@ class Exchange:
     def _refuse(self, error: Error, call: str, launch: Launch) -> NoReturn:
         self._native.refuse(str(error), launch.stream)
         raise self._named(error, call) from None
+
+    def _counters(self, block: Any) -> Array:
+        return reinterpret(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
 
     def _named(self, error: Error, call: str) -> Error:
         return type(error)(f"rank {self.group.rank}, {call}: {error}", [self.group.rank])

@@ -38,7 +38,7 @@ class Route:
 
     @property
     def num_rows(self) -> int:
-        """Rows that dispatch returns and combine takes."""
+        """Rows that dispatch returns and combine takes; in the padded layout, of all experts together."""
         return self._native.rows
 
     def __repr__(self) -> str:
@@ -50,13 +50,13 @@ class Dispatched:
     """The rows that reached this rank. Arrays are on the exchange's device."""
 
     rows: Array
-    """[n, hidden]."""
+    """[n, hidden]. In the padded layout n is [local experts, capacity], and rows past `counts` are undefined."""
     scales: Array | None
-    """[n, scales a row], for FP8 rows that have them."""
+    """[n, scales a row], for cast rows that have them."""
     topk_ids: Array | None
     """Rank layout: [n, topk] local expert numbers, -1 for experts elsewhere. None when a route was reused."""
     topk_weights: Array | None
-    """Rank layout: [n, topk], 0 for experts elsewhere. Expert layout: [n]. None when no weights were given."""
+    """Rank layout: [n, topk], 0 for experts elsewhere. Other layouts: [n]. None when no weights were given."""
     route: Route
 
     @property
@@ -66,22 +66,22 @@ class Dispatched:
 
     @property
     def offsets(self) -> Array:
-        """int32 [local experts + 1]: where each expert's group starts in the expert layout, padding included."""
+        """int32 [local experts + 1]: where each expert's group starts, padding included. Not for the rank layout."""
         return self.route._summary[_COUNTS + self.route._native.local_experts :]
 
     @property
     def host_counts(self) -> list[int] | None:
-        """`counts` as a list, at no further cost. None with `capacity`, where the host never learns them."""
+        """`counts` as a list, at no further cost. None where the host never learns them: padded, or with `capacity`."""
         return self.route._host_counts
 
     @property
     def used(self) -> Array:
-        """int32 scalar: the rows in use. Less than `len(rows)` only with `capacity`."""
+        """int32 scalar: the rows in use. Less than `route.num_rows` only when padded or with `capacity`."""
         return self.route._summary[_ROWS, ...]
 
     @property
     def needed(self) -> Array:
-        """int32 scalar: the rows that this rank needed, whether or not they fitted."""
+        """int32 scalar: the rows that this rank (padded: its fullest expert) needed, whether or not they fitted."""
         return self.route._summary[_NEEDED, ...]
 
     @property

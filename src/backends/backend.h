@@ -1,9 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <string>
 
+#include "core/function_ref.h"
 #include "ferry/exchange.h"
 #include "protocol/steps.h"
 #include "window/mapping.h"
@@ -29,10 +29,11 @@ class Backend {
   virtual void start(Self& self, const Tables& tables, int ranks_on_card, InterruptCheck while_waiting) = 0;
 
   // Runs `steps`, ordered after this exchange's earlier calls.
-  virtual void call(const Launch& launch, const std::function<void()>& steps) = 0;
+  virtual void call(const Launch& launch, FunctionRef<void()> steps) = 0;
 
   // Only inside `call`.
-  virtual void run(const RefusalStep& step, const Launch& launch) = 0;
+  virtual void run(const EmptyStep& step, const Launch& launch) = 0;
+  virtual void run(const SlotDispatchStep& step, const Launch& launch) = 0;
   virtual void run(const CountStep& step, const Launch& launch) = 0;
   virtual void run(const IndexStep& step, const Launch& launch) = 0;
   virtual void run(const DispatchStep& step, const Launch& launch) = 0;
@@ -42,7 +43,7 @@ class Backend {
   [[nodiscard]] virtual bool capturing() const { return false; }
 
   // Waits until `ready`, which a queued step will bring about.
-  virtual void wait_for(const std::function<bool()>& /*ready*/, const Launch& /*launch*/) {}
+  virtual void wait_for(FunctionRef<bool()> /*ready*/, const Launch& /*launch*/) {}
 
   // Waits for every step queued so far, and for the work on `stream` if one is given.
   virtual void drain(std::optional<void*> /*stream*/) {}

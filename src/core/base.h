@@ -31,6 +31,7 @@ inline constexpr int kMaxTopk = 32;
 inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxBiases = 2;
 inline constexpr i32 kMaxHidden = 1 << 24;
+inline constexpr i32 kMaxSlotTokens = 1 << 16;
 inline constexpr i32 kMaxRows = (1 << 30) - 1;
 
 template <class T>
@@ -76,6 +77,16 @@ struct Matrix {
   std::byte* data = nullptr;
   i64 row_stride = 0;
   i64 column_stride = 0;
+
+  // In the padded layout the rows lie in groups, and only `row` finds them.
+  i64 group_stride = 0;
+  i32 group_rows = 0;
+
+  [[nodiscard]] FERRY_HD std::byte* row(i32 number) const {
+    if (group_rows == 0) return data + number * row_stride;
+    const u32 group = static_cast<u32>(number) / static_cast<u32>(group_rows);
+    return data + group * group_stride + (number - group * group_rows) * row_stride;
+  }
 
   [[nodiscard]] FERRY_HD std::byte* at(i64 row, i64 column) const {
     return data + row * row_stride + column * column_stride;

@@ -1,12 +1,12 @@
 #include "exchange/arguments.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <functional>
 
 #include "core/text.h"
 #include "ferry/error.h"
-#include "protocol/ring.h"
 
 namespace ferry {
 namespace {
@@ -19,31 +19,49 @@ void check_range(const char* name, i64 value, i64 least, i64 most) {
     throw InvalidValue(text(name, " is ", value, "; it must be from ", least, " to ", most));
 }
 
-void check_matrix(const char* name, const Tensor& tensor, const char* shape, Device device,
+i64 rows_of(const Tensor& tensor) { return tensor.shape.at(tensor.dims - 2); }
+i64 width_of(const Tensor& tensor) { return tensor.shape.at(tensor.dims - 1); }
+bool is_empty(const Tensor& tensor) {
+  return std::ranges::count(std::span(tensor.shape).first(tensor.dims), 0) > 0;
+}
+
+// `shape` names each dimension.
+void check_tensor(const char* name, const Tensor& tensor, std::string_view shape, Device device,
                   std::initializer_list<DType> dtypes) {
   if (std::ranges::find(dtypes, tensor.dtype) == dtypes.end()) {
     std::string names;
     for (const DType dtype : dtypes) names += text(names.empty() ? "" : " or ", name_of(dtype));
     throw InvalidType(text(name, " has dtype ", name_of(tensor.dtype), "; convert it to ", names));
   }
-  if (tensor.dims != 2)
+  if (tensor.dims != 1 + std::ranges::count(shape, ',')) {
     throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; reshape it to ", shape));
+  }
   if (tensor.device != device) {
     throw InvalidValue(
         text(name, " is on ", tensor.device.name(), "; move it to the Exchange's device, ", device.name()));
   }
-  if (tensor.shape[0] == 0 || tensor.shape[1] == 0) return;
+  if (is_empty(tensor)) return;
   const i64 size = size_of(tensor.dtype);
+  const i64 column_stride = width_of(tensor) > 1 ? tensor.strides.at(tensor.dims - 1) * size : size;
   if (tensor.data == nullptr) throw InvalidValue(text(name, " has no memory; pass a tensor with storage"));
-  if (bits_as<u64>(tensor.data) % size != 0 || std::abs(matrix_of(tensor).column_stride) > INT32_MAX) {
+  if (bits_as<u64>(tensor.data) % size != 0 || std::abs(column_stride) > INT32_MAX) {
     throw InvalidValue(text(name, " has elements that are not aligned, or over 2 GiB apart; pass a copy"));
   }
 }
 
+// Of the last two dimensions.
 void check_shape(const char* name, const Tensor& tensor, i64 rows, i64 columns, const char* why) {
-  if (tensor.shape[0] == rows && tensor.shape[1] == columns) return;
-  throw InvalidValue(
-      text(name, " has shape ", tensor.shape_text(), "; it must be [", rows, ", ", columns, "], ", why));
+  if (rows_of(tensor) == rows && width_of(tensor) == columns) return;
+  throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; it must be [",
+                          tensor.dims == 3 ? text(tensor.shape[0], ", ") : "", rows, ", ", columns, "], ",
+                          why));
+}
+
+void check_one_group_each(const char* name, const Tensor& tensor, const Route& route) {
+  if (route.layout != Layout::kPadded || tensor.shape[0] == route.local_experts) return;
+  throw InvalidValue(text(name, " has shape ", tensor.shape_text(),
+                          "; it must have a group for each of this rank's ", route.local_experts,
+                          " experts"));
 }
 
 void check_apart(const char* name, const Tensor& out, const char* other_name, const Tensor& other) {
@@ -57,49 +75,84 @@ void check_apart(const char* name, const Tensor& out, const char* other_name, co
 
 // True if no two elements are at one address, with `inner` as the dimension whose neighbours touch.
 bool is_packed_along(const Tensor& tensor, int inner) {
-  const int outer = 1 - inner;
-  return tensor.shape[0] == 0 || ((tensor.shape[inner] <= 1 || tensor.strides[inner] == 1) &&
-                                  (tensor.shape[outer] <= 1 || tensor.strides[outer] >= tensor.shape[inner]));
+  if (is_empty(tensor)) return true;
+  if (tensor.shape.at(inner) > 1 && tensor.strides.at(inner) != 1) return false;
+  std::array<std::pair<i64, i64>, Tensor::kMaxDims> strides_and_sizes{};
+  for (int dim = 0; dim < tensor.dims; ++dim)
+    strides_and_sizes.at(dim) = {tensor.strides.at(dim), tensor.shape.at(dim)};
+  std::ranges::sort(strides_and_sizes);
+  i64 reach = 1;
+  for (const auto& [stride, size] : strides_and_sizes) {
+    if (size <= 1) continue;
+    if (stride < reach) return false;
+    reach += (size - 1) * stride;
+  }
+  return true;
 }
 
-void check_out(const Tensor& out, DType dtype, i64 hidden, Device device) {
-  check_matrix("out", out, "[rows, hidden]", device, {dtype});
-  check_shape("out", out, out.shape[0], hidden, "as wide as the rows");
-  if (!is_packed_along(out, 1))
+const char* rows_shape(bool padded) {
+  return padded ? "[local experts, capacity, hidden]" : "[rows, hidden]";
+}
+
+void check_out(const Tensor& out, bool padded, DType dtype, i64 hidden, Device device) {
+  check_tensor("out", out, rows_shape(padded), device, {dtype});
+  check_shape("out", out, rows_of(out), hidden, "as wide as the rows");
+  if (!is_packed_along(out, out.dims - 1))
     throw InvalidValue("out has rows that are strided or overlap; pass contiguous rows");
+}
+
+void check_global_scale(const Payload& payload, Device device) {
+  if (!payload.global_scale && !payload.global_scale_tensor) return;
+  if (payload.cast != Cast::kNvFp4)
+    throw InvalidValue(R"(global_scale goes with cast="nvfp4"; drop it, or set that)");
+  if (const auto scale = payload.global_scale; scale && !(std::isnormal(*scale) && *scale > 0)) {
+    throw InvalidValue(text("global_scale is ", *scale, "; it must be positive and finite"));
+  }
+  if (!payload.global_scale_tensor) return;
+  const Tensor& scale = *payload.global_scale_tensor;
+  if (scale.dims > Tensor::kMaxDims || is_empty(scale) || scale.span_bytes() != size_of(scale.dtype)) {
+    throw InvalidValue(text("global_scale has shape ", scale.shape_text(), "; pass a single value"));
+  }
+  check_tensor("global_scale", Tensor::view(scale.data, scale.dtype, {1}, scale.device), "[1]", device,
+               {DType::kFloat32});
 }
 
 Cargo cargo_of(const Payload& payload, Device device) {
   const Tensor& x = payload.x;
   const auto hidden = static_cast<i32>(x.shape[1]);
-  const bool is_fp8 = x.dtype == DType::kFloat8E4M3;
+  const bool is_cast = size_of(x.dtype) == 1;
   if (payload.cast != Cast::kNone) {
-    if (is_fp8 || payload.scales)
-      throw InvalidValue("cast is set, but x is FP8 already or has scales; drop one of them");
-    return {DType::kFloat8E4M3, hidden, payload.cast == Cast::kFp8Ue8m0 ? DType::kInt32 : DType::kFloat32,
-            ceil_div(hidden, values_per_scale_word(payload.cast))};
+    if (is_cast || payload.scales)
+      throw InvalidValue("cast is set, but x is cast already or has scales; drop one of them");
+    const CastShape shape = CastShape::of(payload.cast);
+    return {shape.values_per_byte == 1 ? DType::kFloat8E4M3 : DType::kUInt8,
+            ceil_div(hidden, shape.values_per_byte),
+            shape.groups_per_word == 1 ? DType::kFloat32 : DType::kInt32,
+            ceil_div(hidden, shape.values_per_word())};
   }
   if (!payload.scales) return {x.dtype, hidden};
   const Tensor& scales = *payload.scales;
-  if (!is_fp8) {
-    throw InvalidType(text("scales go with float8_e4m3fn rows, and x has dtype ", name_of(x.dtype),
+  if (!is_cast) {
+    throw InvalidType(text("scales go with float8_e4m3fn or uint8 rows, and x has dtype ", name_of(x.dtype),
                            "; drop scales, and use cast to have Ferry make them"));
   }
-  check_matrix("scales", scales, "[tokens, scales a token]", device, {DType::kFloat32, DType::kInt32});
+  check_tensor("scales", scales, "[tokens, scales a token]", device, {DType::kFloat32, DType::kInt32});
   check_shape("scales", scales, x.shape[0], scales.shape[1], "with one row for each token");
   check_range("the width of scales", scales.shape[1], 1, hidden);
   return {x.dtype, hidden, scales.dtype, static_cast<i32>(scales.shape[1])};
 }
 
-void check_outs(const Payload& payload, const Cargo& cargo, Device device) {
-  if (payload.out) check_out(*payload.out, cargo.dtype, cargo.hidden, device);
+void check_outs(const Payload& payload, bool padded, const Cargo& cargo, Device device) {
+  if (payload.out) check_out(*payload.out, padded, cargo.dtype, cargo.hidden, device);
   if (payload.out_scales) {
     const Tensor& scales = *payload.out_scales;
     if (cargo.scale_words == 0)
       throw InvalidValue("out_scales is given, but the rows have no scales; drop it");
-    check_matrix("out_scales", scales, "[rows, scales a row]", device, {cargo.scale_dtype});
-    check_shape("out_scales", scales, scales.shape[0], cargo.scale_words, "as wide as the scales");
-    if (!is_packed_along(scales, 0) && !is_packed_along(scales, 1)) {
+    check_tensor("out_scales", scales,
+                 padded ? "[local experts, capacity, scales a row]" : "[rows, scales a row]", device,
+                 {cargo.scale_dtype});
+    check_shape("out_scales", scales, rows_of(scales), cargo.scale_words, "as wide as the scales");
+    if (!is_packed_along(scales, scales.dims - 2) && !is_packed_along(scales, scales.dims - 1)) {
       throw InvalidValue("out_scales is strided or overlaps itself; pass a row-major or column-major tensor");
     }
     if (payload.out) check_apart("out_scales", scales, "out", *payload.out);
@@ -110,6 +163,36 @@ void check_outs(const Payload& payload, const Cargo& cargo, Device device) {
     check_apart(name, **out, "x", payload.x);
     if (payload.scales) check_apart(name, **out, "scales", *payload.scales);
   }
+}
+
+void check_ready(const ReadySignals& ready, const Route& route, Device device) {
+  if (route.layout != Layout::kPadded)
+    throw InvalidValue(R"(ready goes with layout="padded"; drop it, or dispatch in that layout)");
+  const Tensor& signals = ready.signals;
+  check_tensor("ready", signals,
+               ready.block_rows ? "[local experts, blocks]" : "[local experts] (or give block_rows)", device,
+               {DType::kInt32});
+  check_one_group_each("ready", signals, route);
+  check_range("ready_threshold", ready.threshold, INT32_MIN, INT32_MAX);
+  if (!ready.block_rows) return;
+  check_range("block_rows", *ready.block_rows, 1, kMaxRows);
+  const i64 blocks = ceil_div<i64>(route.group_rows, *ready.block_rows);
+  check_shape("ready", signals, route.local_experts, greater(blocks, signals.shape[1]),
+              "with a signal for each block of rows");
+}
+
+void check_token_limit(const Self& self, i64 tokens) {
+  const i32 most = self.layout.slots.max_tokens;
+  if (tokens <= most) return;
+  throw InvalidValue(text("there are ", tokens,
+                          " tokens, and a padded or hooked call takes at most max_tokens, which is ", most,
+                          "; raise max_tokens on every rank, or use another layout with no hook"));
+}
+
+[[noreturn]] void refuse_wide_rows(i64 rows, const Cargo& cargo, i64 room) {
+  throw InvalidValue(text(rows, " rows of ", cargo.format().slot_bytes(), " bytes do not fit the ", room,
+                          " bytes that a padded or hooked call has; create the Exchange with a larger "
+                          "hidden, topk or max_tokens"));
 }
 
 void check_room(const Payload& payload, i64 rows, const char* source) {
@@ -137,7 +220,7 @@ void check_options(const ExchangeOptions& options, int ranks) {
   check_range("num_experts", options.num_experts, 1, kMaxExperts);
   check_range("hidden", options.hidden, 1, kMaxHidden);
   check_range("topk", options.topk, 1, kMaxTopk);
-  check_range("max_tokens", options.max_tokens, 0, kMaxRows);
+  check_range("max_tokens", options.max_tokens, 0, kMaxSlotTokens);
   check_range("arena_bytes", options.arena_bytes, 0, kMostBytes);
   if (options.ring_bytes) check_range("ring_bytes", *options.ring_bytes, least_ring_bytes(ranks), kMostBytes);
   if (options.num_sms) check_range("num_sms", *options.num_sms, 1, INT32_MAX);
@@ -156,76 +239,117 @@ void check_launch(const Launch& launch) {
   if (launch.num_sms) check_range("num_sms", *launch.num_sms, 1, INT32_MAX);
 }
 
-Cargo check_payload(const Payload& payload, Device device) {
-  check_matrix("x", payload.x, "[tokens, hidden]", device,
-               {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3});
+Cargo check_payload(const Payload& payload, Layout layout, Device device) {
+  check_tensor("x", payload.x, "[tokens, hidden]", device,
+               {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3, DType::kUInt8});
   check_range("the width of x", payload.x.shape[1], 1, kMaxHidden);
   const Cargo cargo = cargo_of(payload, device);
-  check_outs(payload, cargo, device);
+  check_global_scale(payload, device);
+  check_outs(payload, layout == Layout::kPadded, cargo, device);
   return cargo;
 }
 
 void check_routing(const Routing& routing, const Payload& payload, Device device) {
   const Tensor& ids = routing.topk_ids;
-  check_matrix("topk_ids", ids, "[tokens, topk]", device, {DType::kInt32, DType::kInt64});
+  check_tensor("topk_ids", ids, "[tokens, topk]", device, {DType::kInt32, DType::kInt64});
   check_shape("topk_ids", ids, payload.x.shape[0], ids.shape[1], "with one row for each row of x");
   check_range("the width of topk_ids (topk)", ids.shape[1], 1, kMaxTopk);
   check_range("the number of tokens", ids.shape[0], 0, kMaxRows / ids.shape[1]);
   if (routing.topk_weights) {
-    check_matrix("topk_weights", *routing.topk_weights, "[tokens, topk]", device, {DType::kFloat32});
+    check_tensor("topk_weights", *routing.topk_weights, "[tokens, topk]", device, {DType::kFloat32});
     check_shape("topk_weights", *routing.topk_weights, ids.shape[0], ids.shape[1], "like topk_ids");
   }
   if (routing.num_experts) check_range("num_experts", *routing.num_experts, 1, kMaxExperts);
   check_range("align", routing.align, 1, kMostAlign);
   if (routing.align != 1 && routing.layout != Layout::kExpert) {
     throw InvalidValue(
-        "align pads each expert's group, and the rank layout has none; drop it, or use layout=\"expert\"");
+        R"(align pads each expert's group in the expert layout alone; drop it, or use layout="expert")");
   }
   if (routing.capacity) {
     check_range("capacity", *routing.capacity, 0, kMaxRows);
     check_room(payload, *routing.capacity, "capacity");
   }
-  if (routing.drop_overflow && (!routing.capacity || *routing.capacity % routing.align != 0)) {
+  if (routing.drop_overflow && routing.layout != Layout::kPadded &&
+      (!routing.capacity || *routing.capacity % routing.align != 0)) {
     throw InvalidValue(
         text("overflow=\"drop\" needs a capacity that is a multiple of align (", routing.align, ")"));
   }
 }
 
+void check_groups(const Payload& payload, const Route& route) {
+  if (payload.out) check_one_group_each("out", *payload.out, route);
+  if (payload.out_scales) check_one_group_each("out_scales", *payload.out_scales, route);
+  check_range("capacity times the number of experts", i64{route.group_rows} * route.num_experts, 0, kMaxRows);
+}
+
 void check_reuse(const Payload& payload, const Route& route) {
   check_shape("x", payload.x, route.tokens, payload.x.shape[1], "with the tokens that route was made for");
-  check_room(payload, route.rows, "route");
+  check_groups(payload, route);
+  check_room(payload, route.layout == Layout::kPadded ? route.group_rows : route.rows, "route");
 }
 
 void check_combine(const Tensor& rows, const Route& route, const CombineOptions& options, Device device) {
-  check_matrix("rows", rows, "[rows, hidden]", device, {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-  const i64 hidden = rows.shape[1];
-  check_shape("rows", rows, route.rows, hidden, "with as many rows as dispatch returned");
+  const bool padded = route.layout == Layout::kPadded;
+  check_tensor("rows", rows, rows_shape(padded), device,
+               {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+  const i64 hidden = width_of(rows);
+  check_one_group_each("rows", rows, route);
+  check_shape("rows", rows, padded ? route.group_rows : route.rows, hidden,
+              "with as many rows as dispatch returned");
+  if (options.ready) check_ready(*options.ready, route, device);
   check_range("the width of rows", hidden, 1, kMaxHidden);
   check_range("the number of biases", std::ssize(options.biases), 0, kMaxBiases);
   for (const Tensor& bias : options.biases) {
-    check_matrix("bias", bias, "[tokens, hidden]", device, {rows.dtype});
+    check_tensor("bias", bias, "[tokens, hidden]", device, {rows.dtype});
     check_shape("bias", bias, route.tokens, hidden, "like the result");
     const bool in_place =
         options.out && options.out->data == bias.data && options.out->strides == bias.strides;
     if (options.out && !in_place) check_apart("out", *options.out, "part of bias", bias);
   }
   if (!options.out) return;
-  check_out(*options.out, rows.dtype, hidden, device);
+  check_out(*options.out, false, rows.dtype, hidden, device);
   check_shape("out", *options.out, route.tokens, hidden, "with one row for each token");
   check_apart("out", *options.out, "rows", rows);
 }
 
+bool slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo) {
+  const SlotLayout& slots = self.layout.slots;
+  return tokens <= slots.max_tokens && tokens * cargo.format().slot_bytes() <= slots.source_bytes;
+}
+
+bool slots_hold_terms(const Self& self, i64 tokens, const Route& route, const Cargo& cargo) {
+  const i64 terms = tokens * RouteTables::of(route, self.ranks).terms_per_token(self.ranks);
+  return terms * cargo.format().slot_bytes() <= self.layout.slots.row_bytes;
+}
+
+void check_slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo) {
+  check_token_limit(self, tokens);
+  if (!slots_hold_tokens(self, tokens, cargo))
+    refuse_wide_rows(tokens, cargo, self.layout.slots.source_bytes);
+}
+
+void check_slots_hold_terms(const Self& self, const Route& route, const Cargo& cargo) {
+  check_token_limit(self, route.tokens);
+  if (slots_hold_terms(self, route.tokens, route, cargo)) return;
+  const i64 terms = i64{route.tokens} * RouteTables::of(route, self.ranks).terms_per_token(self.ranks);
+  refuse_wide_rows(terms, cargo, self.layout.slots.row_bytes);
+}
+
 i32 room_in(const Payload& payload) {
   i64 room = kMaxRows;
-  if (payload.out) room = lesser(room, payload.out->shape[0]);
-  if (payload.out_scales) room = lesser(room, payload.out_scales->shape[0]);
+  if (payload.out) room = lesser(room, rows_of(*payload.out));
+  if (payload.out_scales) room = lesser(room, rows_of(*payload.out_scales));
   return static_cast<i32>(room);
 }
 
+Cargo cargo_of_rows(const Tensor& rows) { return {rows.dtype, static_cast<i32>(width_of(rows))}; }
+
 Matrix matrix_of(const Tensor& tensor) {
   const i64 size = size_of(tensor.dtype);
-  return {tensor.as<std::byte>(), tensor.strides[0] * size,
-          tensor.shape[1] > 1 ? tensor.strides[1] * size : size};
+  const bool grouped = tensor.dims == 3;
+  return {tensor.as<std::byte>(), tensor.strides.at(tensor.dims - 2) * size,
+          width_of(tensor) > 1 ? tensor.strides.at(tensor.dims - 1) * size : size,
+          grouped ? tensor.strides[0] * size : 0, grouped ? static_cast<i32>(tensor.shape[1]) : 0};
 }
 
 }  // namespace ferry

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/base.h"
 #include "ferry/exchange.h"
+#include "protocol/steps.h"
 
 // Checks of a rank's own arguments. Each throws `InvalidValue` or `InvalidType`, naming the argument and the
 // cure.
@@ -13,6 +13,8 @@ struct Cargo {
   i32 hidden = 0;
   DType scale_dtype = DType::kFloat32;
   i32 scale_words = 0;
+
+  [[nodiscard]] RowFormat format() const { return RowFormat::of(hidden, size_of(dtype), scale_words); }
 };
 
 // The bytes that a tensor's elements lie in.
@@ -25,14 +27,22 @@ struct Extent {
 
 void check_options(const ExchangeOptions& options, int ranks);
 void check_launch(const Launch& launch);
-Cargo check_payload(const Payload& payload, Device device);
+Cargo check_payload(const Payload& payload, Layout layout, Device device);
 void check_routing(const Routing& routing, const Payload& payload, Device device);
+void check_groups(const Payload& payload, const Route& route);
 void check_reuse(const Payload& payload, const Route& route);
 void check_combine(const Tensor& rows, const Route& route, const CombineOptions& options, Device device);
 
-// The most rows that `out` and `out_scales` hold.
+// Whether a dispatch, or a combine, of so many tokens fits the slots.
+bool slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo);
+bool slots_hold_terms(const Self& self, i64 tokens, const Route& route, const Cargo& cargo);
+void check_slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo);
+void check_slots_hold_terms(const Self& self, const Route& route, const Cargo& cargo);
+
+// The most rows that `out` and `out_scales` hold; in the padded layout, for each expert.
 i32 room_in(const Payload& payload);
 
+Cargo cargo_of_rows(const Tensor& rows);
 Matrix matrix_of(const Tensor& tensor);
 
 }  // namespace ferry

@@ -1,8 +1,8 @@
 #include "exchange/calls.h"
 
-#include "exchange/arguments.h"
+#include "exchange/outputs.h"
+#include "exchange/step_maker.h"
 #include "ferry/error.h"
-#include "protocol/indexing.h"
 
 namespace ferry {
 namespace {
@@ -10,31 +10,48 @@ namespace {
 class Call {
  public:
   Call(Endpoint& endpoint, const Launch& launch)
-      : endpoint_(endpoint), launch_(launch), self_(endpoint.self()) {}
+      : endpoint_(endpoint),
+        launch_(launch),
+        self_(endpoint.self()),
+        outputs_(endpoint, launch),
+        steps_(endpoint, launch) {}
 
   Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing) {
     Dispatched got;
     Route& route = got.route;
     Cargo cargo;
+    const bool padded = routing.layout == Layout::kPadded;
+    const bool syncs = !padded && !routing.capacity;
     // If the room is known beforehand, every step is queued at once, and the device never waits for the host.
-    const bool room_known = routing.capacity || (payload.out && (payload.out_scales || !has_scales(payload)));
+    const bool room_known = !syncs || (payload.out && (payload.out_scales || !has_scales(payload)));
     i32 room = 0;
     prepare([&] {
-      cargo = check_payload(payload, endpoint_.device());
+      cargo = check_payload(payload, routing.layout, endpoint_.device());
       check_routing(routing, payload, endpoint_.device());
-      if (!routing.capacity && endpoint_.backend().capturing()) {
+      if (syncs) check_may_sync();
+      if (needs_slots(routing.layout)) check_slots_hold_tokens(self_, routing.topk_ids.shape[0], cargo);
+      if (hooked() && routing.drop_overflow && !padded) {
         throw InvalidValue(
-            "without capacity the host waits for the counts, which it cannot do during CUDA graph "
-            "capture; pass capacity, or an earlier route");
+            R"(a hooked call drops rows only in the padded layout; use that, or overflow="error")");
       }
-      route = start_route(routing);
-      room = static_cast<i32>(routing.capacity.value_or(room_in(payload)));
-      if (room_known) allocate_results(payload, routing, cargo, room, room, got);
+      room = room_for(payload, routing);
+      route = outputs_.start_route(routing, padded ? room : 0);
+      route.tried_slots = needs_slots(routing.layout) || suits_slots(routing, route, cargo);
+      if (padded) {
+        check_groups(payload, route);
+        outputs_.add_results(payload, routing, cargo, route.local_experts * room, most_arrivals(), got);
+      } else if (room_known) {
+        outputs_.add_results(payload, routing, cargo, room, room, got);
+      }
     });
 
-    CountStep count = count_step(routing, route, cargo);
-    count.header.capacity = room;
-    count.serial = routing.capacity ? 0 : endpoint_.next_count_serial();
+    CountStep count = steps_.count(routing, route, cargo, room);
+    if (route.tried_slots) {
+      run_in_slots(StepMaker::planned_in_slots(count, steps_.index(routing, count, got),
+                                               steps_.dispatch(payload, cargo, got)));
+      return got;
+    }
+    count.serial = syncs ? endpoint_.next_count_serial() : 0;
     run(count);
     if (routing.drop_overflow) {
       count.second_count = true;
@@ -42,11 +59,11 @@ class Call {
     }
     if (!room_known) {
       const Board& board = endpoint_.await_count(count.serial, launch_);
-      prepare([&] { allocate_results(payload, routing, cargo, board.rows, board.arrivals, got); });
+      prepare([&] { outputs_.add_results(payload, routing, cargo, board.rows, board.arrivals, got); });
     }
-    run(index_step(routing, count, got));
-    run(dispatch_step(payload, cargo, got));
-    if (!routing.capacity) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
+    run(steps_.index(routing, count, got));
+    run(steps_.dispatch(payload, cargo, got));
+    if (syncs) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
     return got;
   }
 
@@ -55,11 +72,17 @@ class Call {
     Cargo cargo;
     prepare([&] {
       check_own(route);
-      cargo = check_payload(payload, endpoint_.device());
+      cargo = check_payload(payload, route.layout, endpoint_.device());
       check_reuse(payload, route);
-      allocate_rows(payload, cargo, got);
+      if (needs_slots(route.layout)) check_slots_hold_tokens(self_, route.tokens, cargo);
+      outputs_.add_rows(payload, cargo, got);
     });
-    run(dispatch_step(payload, cargo, got));
+    const DispatchStep rows = steps_.dispatch(payload, cargo, got);
+    if (needs_slots(route.layout)) {
+      run_in_slots(steps_.reused_in_slots(route, cargo, rows));
+    } else {
+      run(rows);
+    }
     return got;
   }
 
@@ -68,16 +91,19 @@ class Call {
     prepare([&] {
       check_own(route);
       check_combine(rows, route, options, endpoint_.device());
-      out = options.out ? *options.out : allocate(Output::kRows, rows.dtype, {route.tokens, rows.shape[1]});
+      const Cargo cargo = cargo_of_rows(rows);
+      if (needs_slots(route.layout)) check_slots_hold_terms(self_, route, cargo);
+      out = options.out ? *options.out
+                        : outputs_.allocate(Output::kRows, rows.dtype, {route.tokens, cargo.hidden});
     });
-    const Cargo cargo{rows.dtype, static_cast<i32>(rows.shape[1])};
-    auto step = moving_step<CombineStep>(StepKind::kCombine, route, cargo);
-    step.header.exposure = exposure_of(route, rows, std::nullopt);
-    step.weighted = options.weighted;
-    step.in = matrix_of(rows);
-    for (const Tensor& bias : options.biases) step.biases[step.num_biases++] = matrix_of(bias);
-    step.out = matrix_of(out);
-    run(step);
+    if (needs_slots(route.layout)) {
+      run_in_slots(steps_.combine(rows, route, options, out, SlotUse::kAlways));
+    } else if (route.tried_slots &&
+               slots_hold_terms(self_, self_.layout.slots.max_tokens, route, cargo_of_rows(rows))) {
+      run_in_slots(steps_.combine(rows, route, options, out, SlotUse::kIfRouteIsSmall));
+    } else {
+      run(steps_.combine(rows, route, options, out, SlotUse::kNever));
+    }
     return out;
   }
 
@@ -86,6 +112,7 @@ class Call {
   void prepare(const Work& work) {
     endpoint_.prepare(launch_, [&] {
       check_launch(launch_);
+      if (hooked()) endpoint_.hooks().check_room();
       work();
     });
     endpoint_.backend().follow_allocations(launch_);
@@ -96,157 +123,48 @@ class Call {
     endpoint_.backend().run(step, launch_);
   }
 
+  template <class Step>
+  void run_in_slots(const Step& step) {
+    endpoint_.hooks().run(step, launch_);
+  }
+
+  [[nodiscard]] bool hooked() const { return launch_.hook != nullptr; }
+  [[nodiscard]] bool needs_slots(Layout layout) const { return layout == Layout::kPadded || hooked(); }
+  [[nodiscard]] i32 most_arrivals() const { return self_.ranks * self_.layout.slots.max_tokens; }
+
+  // A capacity beyond what the slots could deliver says that peers may bring large batches.
+  [[nodiscard]] bool suits_slots(const Routing& routing, const Route& route, const Cargo& cargo) const {
+    const i64 most_rows = i64{most_arrivals()} * route.topk + i64{route.local_experts} * (route.align - 1);
+    return routing.capacity && *routing.capacity <= most_rows && !routing.drop_overflow &&
+           most_arrivals() > 0 && slots_hold_tokens(self_, route.tokens, cargo);
+  }
+
+  [[nodiscard]] i32 room_for(const Payload& payload, const Routing& routing) const {
+    const bool by_default = routing.layout == Layout::kPadded && !payload.out && !payload.out_scales;
+    return static_cast<i32>(routing.capacity.value_or(by_default ? most_arrivals() : room_in(payload)));
+  }
+
+  void check_may_sync() const {
+    if (hooked())
+      throw InvalidValue(R"(a hooked call cannot wait for the counts; pass capacity, or layout="padded")");
+    if (!endpoint_.backend().capturing()) return;
+    throw InvalidValue(
+        "without capacity the host waits for the counts, which it cannot do during CUDA graph "
+        R"(capture; pass capacity, layout="padded", or an earlier route)");
+  }
+
   void check_own(const Route& route) const {
     if (route.exchange == endpoint_.identity()) return;
     throw InvalidValue("route was made by another Exchange; use a route from a dispatch on this one");
   }
 
-  [[nodiscard]] Tensor allocate(Output output, Tensor tensor) const {
-    if (launch_.allocator) {
-      launch_.allocator(output, tensor);
-    } else {
-      endpoint_.backend().allocate(tensor, launch_);
-    }
-    return tensor;
-  }
-
-  [[nodiscard]] Tensor allocate(Output output, DType dtype, std::initializer_list<i64> shape) const {
-    return allocate(output, Tensor::view(nullptr, dtype, shape, endpoint_.device()));
-  }
-
-  // The table covers the exchange's own experts. A call with another number of them deals consecutive blocks.
-  [[nodiscard]] Placement placement_of(i32 experts, const PlacementTable& table) const {
-    return {experts == endpoint_.num_experts() ? &table : nullptr, experts, self_.ranks};
-  }
-
-  [[nodiscard]] Route start_route(const Routing& routing) const {
-    const auto experts = static_cast<i32>(routing.num_experts.value_or(endpoint_.num_experts()));
-    Route route{.layout = routing.layout,
-                .num_experts = experts,
-                .local_experts = placement_of(experts, endpoint_.placement()).experts_on(self_.rank),
-                .topk = static_cast<i32>(routing.topk_ids.shape[1]),
-                .align = static_cast<i32>(routing.align),
-                .tokens = static_cast<i32>(routing.topk_ids.shape[0]),
-                .exchange = endpoint_.identity()};
-    route.sent = allocate(Output::kSent, DType::kInt32, {RouteTables::of(route, self_.ranks).sent_words});
-    return route;
-  }
-
-  void allocate_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const {
-    const i64 rows = got.route.rows;
-    got.rows = payload.out ? *payload.out : allocate(Output::kRows, cargo.dtype, {rows, cargo.hidden});
-    got.rows.shape[0] = rows;
-    if (cargo.scale_words == 0) return;
-    Tensor scales = Tensor::view(nullptr, cargo.scale_dtype, {rows, cargo.scale_words}, endpoint_.device());
-    // Grouped GEMMs read column-major scales with TMA, which needs each column to start on 16 bytes.
-    if (payload.column_major_scales) scales.strides = {1, round_up<i64>(rows, 4)};
-    got.scales = payload.out_scales ? *payload.out_scales : allocate(Output::kScales, scales);
-    got.scales->shape[0] = rows;
-  }
-
-  void allocate_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows,
-                        i32 arrivals, Dispatched& got) const {
-    Route& route = got.route;
-    route.rows = rows;
-    route.max_arrivals = arrivals;
-    allocate_rows(payload, cargo, got);
-    route.received =
-        allocate(Output::kReceived, DType::kInt32, {RouteTables::of(route, self_.ranks).received_words});
-    got.summary = allocate(Output::kSummary, DType::kInt32, {summary::kCounts + 2 * route.local_experts + 1});
-    const bool by_rank = route.layout == Layout::kRank;
-    if (by_rank) got.topk_ids = allocate(Output::kTopkIds, routing.topk_ids.dtype, {rows, route.topk});
-    if (!routing.topk_weights) return;
-    got.topk_weights = by_rank ? allocate(Output::kTopkWeights, DType::kFloat32, {rows, route.topk})
-                               : allocate(Output::kTopkWeights, DType::kFloat32, {rows});
-  }
-
   static bool has_scales(const Payload& payload) { return payload.scales || payload.cast != Cast::kNone; }
-
-  static void cut_to_counts(const Board& board, Dispatched& got) {
-    got.host_counts.emplace(&board.counts[0], &board.counts[got.route.local_experts]);
-    got.rows.shape[0] = got.route.rows = board.rows;
-    for (std::optional<Tensor>* each : {&got.scales, &got.topk_ids, &got.topk_weights}) {
-      if (*each) (*each)->shape[0] = board.rows;
-    }
-  }
-
-  static Header header_of(StepKind kind, const Route& route, const Cargo& cargo) {
-    return {.signature = {kind, route.layout, cargo.dtype, cargo.hidden, cargo.scale_dtype, cargo.scale_words,
-                          route.topk, route.num_experts, route.align}};
-  }
-
-  [[nodiscard]] CountStep count_step(const Routing& routing, const Route& route, const Cargo& cargo) const {
-    CountStep step{.self = self_,
-                   .header = header_of(StepKind::kCount, route, cargo),
-                   .route = RouteTables::of(route, self_.ranks),
-                   .placement = placement_of(route.num_experts, self_.window().head().tables.placement),
-                   .ids = matrix_of(routing.topk_ids),
-                   .wide_ids = routing.topk_ids.dtype == DType::kInt64};
-    step.header.signature.drops = routing.drop_overflow ? 1 : 0;
-    return step;
-  }
-
-  [[nodiscard]] IndexStep index_step(const Routing& routing, const CountStep& count,
-                                     const Dispatched& got) const {
-    IndexStep step{.self = self_,
-                   .header = count.header,
-                   .route = RouteTables::of(got.route, self_.ranks),
-                   .placement = count.placement,
-                   .ring = Ring::of(self_.layout.ring_bytes, TileRecord::bytes(self_.ranks, got.route.topk)),
-                   .weights = routing.topk_weights ? matrix_of(*routing.topk_weights) : Matrix{},
-                   .out_ids = got.topk_ids ? got.topk_ids->as<std::byte>() : nullptr,
-                   .wide_ids = count.wide_ids,
-                   .out_weights = got.topk_weights ? got.topk_weights->as<float>() : nullptr,
-                   .summary = got.summary ? got.summary->as<i32>() : nullptr};
-    step.header.signature.kind = StepKind::kIndex;
-    step.header.panel_items = step.route.tiles;
-    return step;
-  }
-
-  template <class Step>
-  [[nodiscard]] Step moving_step(StepKind kind, const Route& route, const Cargo& cargo) const {
-    const RowFormat format = RowFormat::of(cargo.hidden, size_of(cargo.dtype), cargo.scale_words);
-    return {.self = self_,
-            .header = header_of(kind, route, cargo),
-            .route = RouteTables::of(route, self_.ranks),
-            .format = format,
-            .ring = Ring::of(ring_bytes_for(kind, self_.layout.ring_bytes), format.panel(0).bytes())};
-  }
-
-  [[nodiscard]] DispatchStep dispatch_step(const Payload& payload, const Cargo& cargo,
-                                           const Dispatched& got) const {
-    auto step = moving_step<DispatchStep>(StepKind::kDispatch, got.route, cargo);
-    step.header.exposure = exposure_of(got.route, got.rows, got.scales);
-    step.in_dtype = payload.x.dtype;
-    step.cast = payload.cast;
-    step.in = matrix_of(payload.x);
-    if (payload.scales) step.in_scales = matrix_of(*payload.scales);
-    step.out = matrix_of(got.rows);
-    if (got.scales) step.out_scales = matrix_of(*got.scales);
-    if (got.summary) step.summary = got.summary->as<i32>();
-    return step;
-  }
-
-  // Peers reach an expert-side tensor directly if it lies in the arena and has one row for each arrival.
-  [[nodiscard]] Exposure exposure_of(const Route& route, const Tensor& rows,
-                                     const std::optional<Tensor>& scales) const {
-    const auto in_arena = [&](const Tensor& tensor) {
-      const Extent extent = Extent::of(tensor);
-      return endpoint_.arena().holds(extent.begin, extent.end);
-    };
-    const Matrix values = matrix_of(rows);
-    if (route.layout != Layout::kRank || !in_arena(rows) || values.column_stride != size_of(rows.dtype))
-      return {};
-    if (!scales) return {values.data - self_.base, values.row_stride};
-    if (!in_arena(*scales)) return {};
-    const Matrix words = matrix_of(*scales);
-    return {values.data - self_.base, values.row_stride, words.data - self_.base, words.row_stride,
-            words.column_stride};
-  }
 
   Endpoint& endpoint_;
   const Launch& launch_;
   const Self& self_;
+  Outputs outputs_;
+  StepMaker steps_;
 };
 
 }  // namespace

@@ -7,7 +7,13 @@
 namespace ferry {
 namespace {
 
-const char* call_of(StepKind kind) { return kind == StepKind::kCombine ? "combine" : "dispatch"; }
+const char* call_of(StepKind kind) {
+  return kind == StepKind::kCombine ? "combine" : kind == StepKind::kBarrier ? "barrier" : "dispatch";
+}
+
+const char* layout_text(Layout layout) {
+  return layout == Layout::kExpert ? R"("expert")" : layout == Layout::kRank ? R"("rank")" : R"("padded")";
+}
 
 const char* step_text(StepKind kind) {
   switch (kind) {
@@ -16,6 +22,8 @@ const char* step_text(StepKind kind) {
       return "a dispatch with topk_ids";
     case StepKind::kDispatch:
       return "a dispatch along a route";
+    case StepKind::kBarrier:
+      return "a barrier";
     default:
       return "a combine";
   }
@@ -27,7 +35,8 @@ std::string fault_text(const Header& header, const Board& board) {
                 "; ids run from 0 to ", header.signature.experts - 1, ", and -1 means no expert");
   }
   if (header.fault == Fault::kFailedRoute) {
-    return "route comes from a dispatch that failed; dispatch again and use the new route";
+    return "route comes from a dispatch that failed, or whose hook has not run; call the hook, or dispatch "
+           "again";
   }
   const char* reason = &board.reasons[header.fault_place % Board::kReasons][0];
   return {reason, ::strnlen(reason, Board::kReasonBytes)};
@@ -36,13 +45,15 @@ std::string fault_text(const Header& header, const Board& board) {
 std::vector<std::pair<const char*, std::string>> fields_of(const Signature& signature) {
   return {{"the call", step_text(signature.kind)},
           {"route", text("the route of step ", signature.route)},
-          {"layout", signature.layout == Layout::kExpert ? "\"expert\"" : "\"rank\""},
+          {"layout", layout_text(signature.layout)},
+          {"the hook", signature.hooked != 0 ? "a hook" : "none"},
           {"the rows' dtype", name_of(signature.dtype)},
           {"hidden", text(signature.hidden)},
           {"the scales", text(signature.scale_words, " of ", name_of(signature.scale_dtype), " a row")},
           {"topk", text(signature.topk)},
           {"num_experts", text(signature.experts)},
           {"align", text(signature.align)},
+          {"capacity", text(signature.group_rows)},
           {"overflow", signature.drops != 0 ? "\"drop\"" : "\"error\""},
           {"the stage of the dispatch", text(static_cast<int>(signature.kind))}};
 }
@@ -77,12 +88,14 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
   std::vector<int> full;
   std::string details;
   bool past_limit = false;
+  const bool padded = board.headers[0].signature.layout == Layout::kPadded;
   for (int peer = 0; peer < member.self.ranks; ++peer) {
     const i32 needed = board.needed[peer];
     if (needed <= board.headers[peer].capacity) continue;
     past_limit |= needed > kMaxRows;
-    details += text(full.empty() ? "" : "; ", "rank ", peer, " needs ", needed > kMaxRows ? "at least " : "",
-                    needed, " rows and has room for ", board.headers[peer].capacity);
+    details +=
+        text(full.empty() ? "" : "; ", "rank ", peer, " needs ", needed > kMaxRows ? "at least " : "", needed,
+             padded ? " rows for one expert" : " rows", " and has room for ", board.headers[peer].capacity);
     full.push_back(peer);
   }
   throw Overflow(text("rank ", member.self.rank, ", ", call, ": ", details, ". No rows moved. ",

@@ -1,6 +1,7 @@
 #include "exchange/endpoint.h"
 
 #include "core/atomic.h"
+#include "exchange/arguments.h"
 #include "exchange/diagnosis.h"
 
 namespace ferry {
@@ -17,24 +18,56 @@ Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
     : interrupt_check_(options.interrupt_check),
       member_(join(group, options, [this] { check_for_interrupt(); })),
       watchdog_(member_),
+      hooks_(*member_.backend),
       arena_(std::make_shared<Arena>(member_.windows[group.rank()], member_.self.layout.arena,
                                      options.arena_bytes)),
       device_(options.device),
       identity_(next_identity()),
       num_experts_(static_cast<i32>(options.num_experts)) {}
 
-void Endpoint::call(const char* name, const Launch& launch, const std::function<void()>& body) {
+void Endpoint::call(const char* name, const Launch& launch, FunctionRef<void()> body) {
   call_name_ = name;
   backend().call(launch, [&] {
     if (!backend().capturing()) throw_failure(launch.stream);
+    prepare(launch, [&] { hooks_.check_capture(); });
+    hooks_.settle(launch);
     body();
-    // A CPU call has ended by now, so it can raise its own error. An overflow still waits for the next call,
-    // as on a GPU, so that the caller can read how much room was needed.
-    if (!device_.is_cuda() && failure() != Outcome::kOverflowed) throw_failure(launch.stream);
+    throw_own_failure(launch);
   });
 }
 
-void Endpoint::prepare(const Launch& launch, const std::function<void()>& work) {
+void Endpoint::receive(const Hook& hook, const Launch& launch) {
+  call_name_ = "hook";
+  try {
+    check_launch(launch);
+    hooks_.check_own(hook);
+  } catch (const Error&) {
+    rethrow_naming(std::current_exception(), self().rank, call_name_);
+  }
+  backend().call(launch, [&] {
+    hooks_.receive(hook, launch);
+    throw_own_failure(launch);
+  });
+}
+
+// A CPU call has ended by now, so it can raise its own error. An overflow still waits for the next call, as
+// on a GPU, so that the caller can read how much room was needed.
+void Endpoint::throw_own_failure(const Launch& launch) {
+  if (!device_.is_cuda() && failure() != Outcome::kOverflowed) throw_failure(launch.stream);
+}
+
+Counters Endpoint::counters() const {
+  const auto view = [&](i64* first, i64 count) {
+    Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
+    tensor.owner = member_.windows[self().rank];
+    return tensor;
+  };
+  Statistics& statistics = self().window().head().statistics;
+  return {view(&statistics.expert_load[0], local_experts_of(num_experts_)),
+          view(&statistics.wait_nanoseconds[0], self().ranks)};
+}
+
+void Endpoint::prepare(const Launch& launch, FunctionRef<void()> work) {
   try {
     work();
   } catch (const std::exception& error) {
@@ -49,7 +82,7 @@ void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   refusals_ = (refusals_ + 1) % Board::kReasons;
   char* kept = &board().reasons[refusals_][0];
   kept[reason.copy(kept, Board::kReasonBytes - 1)] = '\0';
-  backend().run(RefusalStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},
+  backend().run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},
                 {.stream = launch.stream});
 }
 
@@ -62,6 +95,8 @@ const Board& Endpoint::await_count(u64 serial, const Launch& launch) {
 
 void Endpoint::check(void* stream) {
   call_name_ = "check";
+  if (hooks_.any_dropped())
+    backend().call({.stream = stream}, [&] { hooks_.discard_dropped({.stream = stream}); });
   backend().drain(stream);
   throw_failure(stream);
 }
@@ -98,7 +133,7 @@ Outcome Endpoint::failure() const { return load_acquire(board().failure); }
 // each host had run ahead, the first call that each makes afterwards is therefore the same step.
 void Endpoint::throw_failure(std::optional<void*> stream) {
   const Outcome outcome = failure();
-  if (outcome == Outcome::kAborted || watchdog_.gave_up()) {
+  if (outcome >= Outcome::kAborted || watchdog_.gave_up()) {
     broken_ = true;
     watchdog_.throw_cause(call_name_);
   }

@@ -54,6 +54,7 @@ class Exchange::Impl {
     return use(name, [&](Endpoint& endpoint) {
       Result result;
       endpoint.call(name, launch, [&] { result = body(endpoint); });
+      if (launch.hook != nullptr) endpoint.hooks().hand_out(*launch.hook);
       return result;
     });
   }
@@ -109,6 +110,21 @@ Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOp
   return impl_->call<Tensor>("combine", launch, [&](Endpoint& endpoint) {
     return combine_along(endpoint, rows, route, options, launch);
   });
+}
+
+void Exchange::receive(const Hook& hook, const Launch& launch) {
+  impl_->use("hook", [&](Endpoint& endpoint) { endpoint.receive(hook, launch); });
+}
+
+void Exchange::barrier(const Launch& launch) {
+  impl_->use("barrier", [&](Endpoint& endpoint) {
+    const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier}}};
+    endpoint.call("barrier", launch, [&] { endpoint.backend().run(step, {.stream = launch.stream}); });
+  });
+}
+
+Counters Exchange::counters() const {
+  return impl_->use("counters", [](const Endpoint& endpoint) { return endpoint.counters(); });
 }
 
 Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {

@@ -122,7 +122,8 @@ class Joining {
 
     const i64 ring_bytes = options_.ring_bytes.value_or(
         greater(member_.backend->default_ring_bytes(), 2 * least_ring_bytes(ranks_)));
-    const WindowLayout layout = WindowLayout::of(ranks_, ring_bytes);
+    const WindowLayout layout = WindowLayout::of(
+        ranks_, ring_bytes, SlotLayout::of(ranks_, options_.max_tokens, options_.hidden, options_.topk));
     window_ = member_.backend->create_window(layout.arena + options_.arena_bytes);
     member_.window_bytes = window_.bytes - options_.arena_bytes;
     board_ = create_host_memory(kBoardBytes);

@@ -33,7 +33,9 @@ void Watchdog::give_up(std::exception_ptr error) {
 bool Watchdog::gave_up() const { return load_acquire(board(member_.self.rank).abort_from) == 0; }
 
 void Watchdog::throw_cause(const char* call) {
-  const u64 step = load_acquire(board(member_.self.rank).finished) + 1;
+  check_order();
+  const Board& own = board(member_.self.rank);
+  const u64 step = greater(load_acquire(own.waiting_in), u64{1});
   std::vector<int> lost;
   std::vector<int> gave_up;  // usually because of the same loss
   {
@@ -73,6 +75,7 @@ void Watchdog::watch() {
         note_departure(peer);
       }
     }
+    check_order();
     if (!gave_up()) check_clock();
   }
 }
@@ -84,29 +87,47 @@ void Watchdog::note_departure(int peer) {
   store_release(abort_from, lesser(load_acquire(abort_from), load_acquire(board(peer).finished) + 1));
 }
 
+void Watchdog::check_order() {
+  const int rank = member_.self.rank;
+  if (gave_up() || load_acquire(board(rank).failure) != Outcome::kMisordered) return;
+  give_up(std::make_exception_ptr(
+      InvalidValue(text("rank ", rank,
+                        ": a CUDA graph was replayed while a hooked call was open, or left one open; call "
+                        "every hook before "
+                        "a replay, and capture each hook with its call. Create a new Exchange to go on"),
+                   {rank})));
+}
+
+u64 Watchdog::last_step_of(int rank) const {
+  return greater(load_acquire(board(rank).finished), load_acquire(board(rank).waiting_in));
+}
+
 void Watchdog::check_clock() {
   const int rank = member_.self.rank;
-  const u64 step = load_acquire(board(rank).started);
+  const u64 step = load_acquire(board(rank).waiting_in);
   if (step != timed_step_) {
     timed_step_ = step;
     timed_since_ = Clock::now();
     warned_ = false;
   }
-  if (step <= load_acquire(board(rank).finished) || step >= load_acquire(board(rank).abort_from)) return;
+  if (step == 0 || step >= load_acquire(board(rank).abort_from)) return;
   const double waited = seconds_since(timed_since_);
   const bool past_limit = waited > member_.patience.limit_seconds;
   if (!past_limit && (warned_ || waited <= member_.patience.warn_seconds)) return;
 
   std::vector<int> absent;
+  std::vector<int> gated;
   std::vector<int> unfinished;
   for (int peer = 0; peer < member_.self.ranks; ++peer) {
-    if (load_acquire(board(peer).started) < step) absent.push_back(peer);
+    if (last_step_of(peer) < step) absent.push_back(peer);
+    if (load_acquire(board(peer).gated) != 0) gated.push_back(peer);
     if (peer != rank && load_acquire(board(peer).finished) < step) unfinished.push_back(peer);
   }
-  const std::vector<int>& late = absent.empty() ? unfinished : absent;
+  const bool at_gate = absent.empty() && !gated.empty();
+  const std::vector<int>& late = at_gate ? gated : absent.empty() ? unfinished : absent;
   if (late.empty()) return;
   const std::string complaint = text("rank ", rank, " has waited ", static_cast<i64>(waited), " s in step ",
-                                     step, " for ", describe(late));
+                                     step, " for ", at_gate ? "the ready signals of " : "", describe(late));
   if (past_limit) {
     give_up(std::make_exception_ptr(
         PeerTimeout(complaint + "; if that is expected, raise timeout= or FERRY_TIMEOUT", late)));
@@ -121,7 +142,7 @@ std::string Watchdog::describe(const std::vector<int>& peers) const {
   for (const int peer : peers) {
     const Board& theirs = board(peer);
     result += text(result.empty() ? "" : ", ", "rank ", peer, " (pid ", theirs.pid, " on ", &theirs.host[0],
-                   ", last in step ", load_acquire(theirs.started), ")");
+                   ", last in step ", last_step_of(peer), ")");
   }
   return result;
 }

@@ -30,7 +30,9 @@ class Watchdog {
  private:
   void watch();
   void note_departure(int peer);
+  void check_order();
   void check_clock();
+  [[nodiscard]] u64 last_step_of(int rank) const;
   [[nodiscard]] std::string describe(const std::vector<int>& peers) const;
   [[nodiscard]] Board& board(int rank) const { return *member_.boards[rank]; }
 

@@ -1,11 +1,9 @@
 #pragma once
 
-#include "protocol/steps.h"
+#include "protocol/ledger.h"
 
 // The arithmetic of a count step. Every address comes from a prefix sum, so it depends on the routing alone.
 namespace ferry {
-
-FERRY_HD i32 tally_columns(const Placement& placement) { return placement.experts + placement.ranks; }
 
 FERRY_HD i64 read_id(const CountStep& step, i32 token, i32 slot) {
   return step.wide_ids ? step.ids.get<i64>(token, slot) : step.ids.get<i32>(token, slot);
@@ -85,116 +83,64 @@ FERRY_HD void send_tally(const Team& team, const CountStep& step, const Window& 
     tally[column] = totals[column];
 }
 
-// Fast memory for `settle_counts`, shared by the team.
-struct SettleScratch {
-  i32 totals[kMaxTallyColumns];
-  i32 before[kMaxTallyColumns];  // from lower ranks
-  i32 needed[kMaxRanks];
-  i32 capacities[kMaxRanks];
-  i32 from_source[kMaxRanks];
+// Fast memory for a count step, shared by the team.
+struct CountScratch {
+  Seating seating;
+  Ledger ledger;
 };
 
 namespace detail {
 
-// Sums past the limit stop there, so that they are refused and not wrapped round.
-FERRY_HD i32 saturate(i64 count) { return static_cast<i32>(lesser<i64>(count, i64{kMaxRows} + 1)); }
-
-FERRY_HD void add_tallies(const Team& team, const CountStep& step, u64 number, SettleScratch& scratch) {
+FERRY_HD void note_own_totals(const CountStep& step, const Ledger& ledger) {
   const Self& self = step.self;
-  for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) {
-    i64 total = 0;
-    i64 before = 0;
-    FERRY_UNROLL_8
-    for (i32 source = 0; source < self.ranks; ++source) {
-      const i32 count = self.window().tally(number, source)[column];
-      total += count;
-      before += source < self.rank ? count : 0;
-    }
-    scratch.totals[column] = saturate(total);
-    scratch.before[column] = saturate(before);
-  }
-  for (i32 rank = team.size - 1 - team.index; rank < self.ranks; rank += team.size) {
-    scratch.capacities[rank] = self.window().header(number, rank).capacity;
-    scratch.from_source[rank] = self.window().tally(number, rank)[step.placement.experts + self.rank];
-  }
-}
-
-// Lays out one rank's groups, and moves `before` to count from the start of that rank's output.
-FERRY_HD void lay_out_groups(const CountStep& step, i32 rank, SettleScratch& scratch) {
-  const i32 first = step.placement.first_seat(rank);
-  const i32 experts = step.placement.experts_on(rank);
-  const u32 align = step.header.signature.align;
-  i32* offsets = rank == step.self.rank ? step.self.counted().offsets : nullptr;
-  i32 start = 0;
-  for (i32 expert = 0; expert < experts; ++expert) {
-    if (offsets != nullptr) offsets[expert] = start;
-    // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): `add_tallies` fills every column
-    const u32 total = scratch.totals[first + expert];
-    scratch.before[first + expert] = saturate(i64{scratch.before[first + expert]} + start);
-    start = saturate(i64{start} + (align == 1 ? total : round_up(total, align)));
-  }
-  if (offsets != nullptr) offsets[experts] = start;
-  scratch.needed[rank] = step.route.by_expert() ? start : scratch.totals[step.placement.experts + rank];
-}
-
-FERRY_HD void note_own_totals(const CountStep& step, const SettleScratch& scratch, bool overflow) {
-  Counted& counted = step.self.counted();
-  i32 begin = 0;
+  Counted& counted = self.counted();
   u32 sum_of_source_begins = 0;
   u32 sum_of_token_bases = 0;
-  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
-    counted.source_begin[rank] = begin;
-    counted.capacities[rank] = scratch.capacities[rank];
-    sum_of_source_begins += begin;
-    sum_of_token_bases += scratch.before[step.placement.experts + rank];
-    begin = saturate(i64{begin} + scratch.from_source[rank]);
+  for (i32 rank = 0; rank < self.ranks; ++rank) {
+    counted.source_begin[rank] = ledger.source_begin[rank];
+    counted.capacities[rank] = ledger.capacities[rank];
+    sum_of_source_begins += ledger.source_begin[rank];
+    sum_of_token_bases += ledger.before[step.placement.experts + rank];
   }
-  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): there is at least one rank
-  counted.source_begin[step.self.ranks] = begin;
+  counted.source_begin[self.ranks] = ledger.source_begin[self.ranks];
   counted.sum_of_source_begins = sum_of_source_begins;
   counted.sum_of_token_bases = sum_of_token_bases;
-  counted.rows = scratch.needed[step.self.rank];
+  counted.rows = ledger.needed[self.rank];
   if (!step.second_count) {
     counted.needed = counted.rows;
-    counted.overflow = overflow ? 1 : 0;
+    counted.overflow = ledger.overflows(self.ranks) ? 1 : 0;
   }
   if (step.serial != 0) {
-    step.self.board->arrivals = begin;
-    step.self.board->rows = scratch.needed[step.self.rank];
+    self.board->arrivals = ledger.source_begin[self.ranks];
+    self.board->rows = ledger.needed[self.rank];
   }
 }
 
 }  // namespace detail
 
-// Once every tally is in, fills `Counted`. All ranks see the same numbers, so all reach the same outcome.
-FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 number, SettleScratch& scratch) {
+// Once every tally is in, fills `Counted`.
+FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 number, CountScratch& scratch) {
   const Self& self = step.self;
-  detail::add_tallies(team, step, number, scratch);
-  Team::sync();
-  for (i32 rank = team.index; rank < self.ranks; rank += team.size)
-    detail::lay_out_groups(step, rank, scratch);
-  Team::sync();
+  const Window own = self.window();
+  Ledger& ledger = scratch.ledger;
+  ledger.fill(team, step, scratch.seating,
+              {own.tally(number, 0), i64{2} * kMaxTallyColumns, &own.header(number, 0)});
 
-  bool overflow = false;
-  bool past_limit = false;
-  for (i32 rank = 0; rank < self.ranks; ++rank) {
-    overflow |= scratch.needed[rank] > scratch.capacities[rank];
-    past_limit |= scratch.needed[rank] > kMaxRows;
-  }
-  if (team.index == team.size - 1) detail::note_own_totals(step, scratch, overflow);
+  if (team.index == team.size - 1) detail::note_own_totals(step, ledger);
   for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) {
-    self.counted().bases[column] = scratch.before[column];
+    self.counted().bases[column] = ledger.before[column];
   }
-  const i32* own_totals = scratch.totals + step.placement.first_seat(self.rank);
-  for (i32 expert = team.index; expert < step.route.local_experts; expert += team.size) {
+  const i32* own_totals = ledger.totals + scratch.seating.first[self.rank];
+  for (i32 expert = team.index; expert <= step.route.local_experts; expert += team.size) {
+    self.counted().offsets[expert] = ledger.offsets[expert];
+    if (expert == step.route.local_experts) break;
     self.counted().counts[expert] = own_totals[expert];
     if (step.serial != 0) self.board->counts[expert] = own_totals[expert];
   }
 
-  if (!past_limit && (!overflow || step.header.signature.drops != 0)) return Outcome::kFine;
-  for (i32 rank = team.index; rank < self.ranks; rank += team.size)
-    self.board->needed[rank] = scratch.needed[rank];
-  return Outcome::kOverflowed;
+  const Outcome outcome = ledger.outcome(step);
+  if (outcome != Outcome::kFine) ledger.report_overflow(team, self);
+  return outcome;
 }
 
 }  // namespace ferry

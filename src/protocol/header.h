@@ -6,7 +6,7 @@
 namespace ferry {
 
 // A call is one or more steps. Every rank numbers its steps from 1, and step n of one meets step n of all.
-enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine };
+enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier };
 
 // What all ranks must agree on.
 struct Signature {
@@ -19,13 +19,16 @@ struct Signature {
   i32 topk = 0;
   i32 experts = 0;
   i32 align = 0;
+  i32 group_rows = 0;
   i32 drops = 0;
+  i32 hooked = 0;
   u64 route = 0;  // the step that planned the route in use
 
   [[nodiscard]] FERRY_HD bool matches(const Signature& other) const {
     return kind == other.kind && layout == other.layout && dtype == other.dtype && hidden == other.hidden &&
            scale_dtype == other.scale_dtype && scale_words == other.scale_words && topk == other.topk &&
-           experts == other.experts && align == other.align && drops == other.drops && route == other.route;
+           experts == other.experts && align == other.align && group_rows == other.group_rows &&
+           drops == other.drops && hooked == other.hooked && route == other.route;
   }
 };
 
@@ -41,9 +44,11 @@ enum class Fault : i32 {
 struct Exposure {
   i64 rows_offset = -1;
   i64 row_stride = 0;
+  i64 group_stride = 0;
   i64 scales_offset = 0;
   i64 scale_row_stride = 0;
   i64 scale_column_stride = 0;
+  i64 scale_group_stride = 0;
 
   [[nodiscard]] FERRY_HD bool exposed() const { return rows_offset >= 0; }
 };
@@ -52,18 +57,21 @@ struct Exposure {
 struct alignas(16) Header {
   Signature signature;
   Fault fault = Fault::kNone;
-  i32 panel_items = 0;  // items that pass through the rank's ring for each panel
+  i32 panel_items = 0;  // items that pass through the rank's ring for each panel, or tokens in the slots
   i32 capacity = kMaxRows;
   i32 fault_place = 0;
   i64 fault_value = 0;
   Exposure exposure;
-  u64 unused = 0;
+  i32 piece_columns = 0;  // the width of the pieces that the rank writes into slots; 0 if it uses the rings
+  i32 unused[3] = {};
   u64 step = 0;  // the signal: written last, with release
+
+  [[nodiscard]] FERRY_HD bool in_slots() const { return piece_columns != 0; }
 
   [[nodiscard]] FERRY_HD bool agrees_with(const Header& own) const {
     return fault == Fault::kNone && signature.matches(own.signature);
   }
 };
-static_assert(sizeof(Header) == 128);
+static_assert(sizeof(Header) == 160 && offsetof(Header, step) == 152);
 
 }  // namespace ferry

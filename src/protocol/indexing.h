@@ -53,14 +53,14 @@ FERRY_HD void write_rank_slot(const IndexStep& step, i64 at, Slot slot) {
   if (step.out_weights != nullptr) step.out_weights[at] = slot.weight;
 }
 
+}  // namespace detail
+
 FERRY_HD void write_slot(const IndexStep& step, i32 arrival, i32 number, Slot slot) {
   const i64 at = step.route.slot_at(arrival, number);
-  if (!step.route.by_expert()) return write_rank_slot(step, at, slot);
+  if (!step.route.by_expert()) return detail::write_rank_slot(step, at, slot);
   step.route.slots[at] = slot;
   if (step.out_weights != nullptr && slot.place >= 0) step.out_weights[slot.place] = slot.weight;
 }
-
-}  // namespace detail
 
 // The share that this rank sends to `rank`, which also goes into the record.
 FERRY_HD TileShare describe_share(const IndexStep& step, i32 tile, i32 rank) {
@@ -128,7 +128,7 @@ FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileSh
         batch[i] = has_bit(claim.slots, first + i) ? record.slot(first + i, lane) : Slot{-1, 0.0F};
       }
       for (i32 i = 0; i < kBatch; ++i) {
-        if (first + i < step.route.topk) detail::write_slot(step, index, first + i, batch[i]);
+        if (first + i < step.route.topk) write_slot(step, index, first + i, batch[i]);
       }
     }
   }
@@ -146,29 +146,51 @@ FERRY_HD void blank_rows_from(const Team& team, const IndexStep& step, i32 first
   }
 }
 
-// Writes everything that no token's lane does: the route's head, the summary, the padding and the tail.
-FERRY_HD void write_totals(const Team& team, const IndexStep& step, u64 number) {
+FERRY_HD void write_count(const IndexStep& step, i32 expert, i32 count) {
+  step.summary[summary::kCounts + expert] = count;
+  if (step.expert_load != nullptr) Team::add(step.expert_load[expert], i64{count});
+}
+
+// What reached this rank in the expert or the rank layout.
+struct Totals {
+  const i32* counts;
+  const i32* offsets;
+  i32 rows;
+  i32 needed;
+  i32 overflow;
+};
+
+// Writes the summary, the padding and the tail.
+FERRY_HD void write_totals(const Team& team, const IndexStep& step, const Totals& totals) {
   const RouteTables& route = step.route;
-  const Counted& counted = step.self.counted();
   i32* offsets = step.summary + summary::kCounts + route.local_experts;
   for (i32 expert = team.index; expert < route.local_experts; expert += team.size) {
-    const i32 count = counted.counts[expert];
-    const Gap gap{counted.offsets[expert] + count, counted.offsets[expert + 1]};
-    step.summary[summary::kCounts + expert] = count;
+    const i32 count = totals.counts[expert];
+    const Gap gap{totals.offsets[expert] + count, totals.offsets[expert + 1]};
+    write_count(step, expert, count);
     offsets[expert + 1] = gap.end;
     route.gaps[expert] = gap;
     if (!route.by_expert() || step.out_weights == nullptr) continue;
     for (i32 row = gap.begin; row < gap.end; ++row) step.out_weights[row] = 0.0F;
   }
-  blank_rows_from(team, step, counted.rows);
+  blank_rows_from(team, step, totals.rows);
+  if (team.index != team.size - 1) return;
+  offsets[0] = 0;
+  step.summary[summary::kRows] = totals.rows;
+  step.summary[summary::kNeeded] = totals.needed;
+  step.summary[summary::kOverflow] = totals.overflow;
+}
+
+// Writes everything that no token's lane does.
+FERRY_HD void write_head_and_totals(const Team& team, const IndexStep& step, u64 number) {
+  const RouteTables& route = step.route;
+  const Counted& counted = step.self.counted();
+  write_totals(team, step, {counted.counts, counted.offsets, counted.rows, counted.needed, counted.overflow});
   if (team.index != team.size - 1) return;
   route.head->identity = number;
   route.head->arrivals = counted.source_begin[step.self.ranks];
+  route.head->origins = route.head->small = 0;
   if (route.tokens == 0) route.head->terms = route.term_begin[0] = 0;
-  offsets[0] = 0;
-  step.summary[summary::kRows] = counted.rows;
-  step.summary[summary::kNeeded] = counted.needed;
-  step.summary[summary::kOverflow] = counted.overflow;
 }
 
 }  // namespace ferry

@@ -6,8 +6,10 @@ namespace ferry {
 
 // How this rank's tokens reach one peer's expert side during a step that moves rows.
 struct PeerView {
-  bool direct = false;  // `rows` and `scales` are in reach, so the ring is not used
+  bool direct = false;   // `rows` and `scales` are in reach, so nothing is staged
+  bool borrows = false;  // the peer reaches into this rank's tensor
   i32 panel_items = 0;
+  i32 piece_columns = 0;
   Matrix rows;
   Matrix scales;
 };
@@ -15,26 +17,51 @@ struct PeerView {
 namespace detail {
 
 template <class Step>
-FERRY_HD PeerView view_of(const Step& step, i32 peer, const Header& header, Matrix own_rows,
-                          Matrix own_scales) {
-  // In the expert layout one arrival is several rows, and only one may cross the link.
-  if (step.route.by_expert()) return {false, header.panel_items, {}, {}};
-  if (peer == step.self.rank) return {true, header.panel_items, own_rows, own_scales};
+FERRY_HD PeerView view_of(const Step& step, i32 peer, const Header& header, bool lends) {
   const Window window = step.self.window_of(peer);
-  return {header.exposure.exposed(), header.panel_items,
-          window.exposed_rows(header.exposure, step.format.element_bytes),
-          window.exposed_scales(header.exposure)};
+  const i32 group_rows = step.route.group_rows;
+  return {header.exposure.exposed(),
+          lends,
+          header.panel_items,
+          header.piece_columns,
+          window.exposed_rows(header.exposure, step.format.element_bytes, group_rows),
+          window.exposed_scales(header.exposure, group_rows)};
 }
 
 }  // namespace detail
 
 FERRY_HD PeerView view_of(const DispatchStep& step, i32 peer, const Header& header) {
-  return detail::view_of(step, peer, header, step.out, step.out_scales);
+  if (peer != step.self.rank) return detail::view_of(step, peer, header, step.header.exposure.exposed());
+  return {!step.route.by_expert(), false, header.panel_items, 0, step.out, step.out_scales};
+}
+
+// A rank that writes into a peer's output must first wait for the tallies. Only one that exposes its own
+// does.
+FERRY_HD PeerView view_of(const SlotDispatchStep& step, i32 peer, const Header& header) {
+  PeerView view = detail::view_of(step.rows, peer, header, false);
+  view.direct = view.borrows = view.direct && step.header.exposure.exposed();
+  return view;
 }
 
 FERRY_HD PeerView view_of(const CombineStep& step, i32 peer, const Header& header) {
-  return detail::view_of(step, peer, header, step.in, {});
+  if (peer != step.self.rank) return detail::view_of(step, peer, header, step.header.exposure.exposed());
+  return {step.sums_own_in_place, false, header.panel_items, header.piece_columns, step.in, {}};
 }
+
+// Where one row and its scales start.
+struct RowPlace {
+  std::byte* values = nullptr;
+  std::byte* scales = nullptr;
+  i64 scale_stride = 0;
+
+  FERRY_HD static RowPlace of(const Matrix& rows, const Matrix& scales, i32 row) {
+    return {rows.row(row), scales.row(row), scales.column_stride};
+  }
+
+  FERRY_HD static RowPlace of(const RowSlot& slot, const RowFormat& format) {
+    return {slot.data, slot.data + format.whole().scale_offset(), sizeof(u32)};
+  }
+};
 
 // The rank whose term passes through the same slot one lap after `item`, or -1 if there is none.
 FERRY_HD i32 next_writer(const CombineStep& step, i32 item, i32 terms) {
@@ -50,7 +77,24 @@ struct alignas(16) Addend {
   float weight;
 
   FERRY_HD static Addend of(const Matrix& matrix, i32 row, const Panel& panel, float weight = 1.0F) {
-    return {matrix.at(row, panel.first_column), static_cast<i32>(matrix.column_stride), weight};
+    return {matrix.row(row) + panel.first_column * matrix.column_stride,
+            static_cast<i32>(matrix.column_stride), weight};
+  }
+};
+
+// The values of a token that go into one panel of its travelling form.
+struct InputPanel {
+  Addend row;
+  i32 columns;
+  i32 element_bytes;
+
+  FERRY_HD static InputPanel of(const DispatchStep& step, i32 token, const Panel& panel) {
+    if (step.cast.cast == Cast::kNone)
+      return {Addend::of(step.in, token, panel), panel.columns, step.format.element_bytes};
+    const i32 packing = CastShape::of(step.cast.cast).values_per_byte;
+    const i32 first = panel.first_column * packing;
+    return {Addend::of(step.in, token, {first}), lesser(panel.columns * packing, step.cast.columns - first),
+            step.in_dtype == DType::kFloat32 ? 4 : 2};
   }
 };
 

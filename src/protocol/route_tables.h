@@ -15,9 +15,13 @@ struct RouteHead {
   u64 identity;  // the step that planned the route; 0 if planning failed
   i32 terms;
   i32 arrivals;
+  i32 origins;
+  i32 small;  // 1 if it was planned in the slots, so that every rank's tokens are known to be few
 };
 
 // One (token, rank) pair, seen from the token's home. A token's terms are listed in the order of its sum.
+// The padded layout has one for each top-k slot instead, whose index is a row, and whose rank is -1 if it has
+// none.
 struct alignas(8) Term {
   i32 rank;
   i32 index;  // among that rank's arrivals, which are numbered by (source rank, token)
@@ -32,7 +36,14 @@ struct alignas(16) Arrival {
   i32 term;  // its number among the source's terms
 };
 
-// One top-k slot of an arrival. `place` is a row in the expert layout, else a local expert; or -1.
+// One row in use in the padded layout, and the term that it goes back to. They are listed in the rows' order.
+struct alignas(16) Origin {
+  i32 row;
+  i32 source;
+  i32 term;
+};
+
+// One top-k slot of an arrival. `place` is a local expert in the rank layout, else a row; or -1.
 struct alignas(8) Slot {
   i32 place;
   float weight;
@@ -76,6 +87,7 @@ struct RouteTables {
   i32 topk = 0;
   i32 local_experts = 0;
   i32 rows = 0;
+  i32 group_rows = 0;
   i32 tiles = 0;
   i32 segments = 0;
   i32 segment_tiles = 0;
@@ -85,6 +97,7 @@ struct RouteTables {
   Gap* gaps = nullptr;        // [local experts]
   i32* term_begin = nullptr;  // [tokens + 1]
   Term* terms = nullptr;
+  float* weights = nullptr;  // [tokens, topk], padded layout
 
   // Also there: the count step's notes. Places and firsts count from the start of their segment.
   Seat* seats = nullptr;           // [tokens, topk]
@@ -94,24 +107,27 @@ struct RouteTables {
 
   // In `Route::received`.
   Arrival* arrivals = nullptr;
-  Slot* slots = nullptr;  // [arrivals, topk], expert layout
+  Slot* slots = nullptr;  // [arrivals, topk], not in the rank layout
+  Origin* origins = nullptr;
 
   i64 sent_words = 0;
   i64 received_words = 0;
 
   static RouteTables of(const Route& route, i32 ranks) {
-    RouteTables tables{route.layout, route.tokens, route.topk, route.local_experts, route.rows};
+    RouteTables tables{route.layout,        route.tokens, route.topk,
+                       route.local_experts, route.rows,   route.group_rows};
     tables.tiles = ceil_div(route.tokens, kTileTokens);
     tables.segment_tiles = greater(1, ceil_div(tables.tiles, kMaxSegments));
     tables.segments = ceil_div(tables.tiles, tables.segment_tiles);
     const i64 tokens = route.tokens;
-    const i64 slots_kept = route.layout == Layout::kExpert ? route.topk : 0;
+    const i64 slots_kept = tables.by_expert() ? route.topk : 0;
 
     Carver sent(route.sent.data);
     tables.head = sent.take<RouteHead>(1);
     tables.gaps = sent.take<Gap>(route.local_experts);
     tables.term_begin = sent.take<i32>(tokens + 1);
-    tables.terms = sent.take<Term>(tokens * lesser(route.topk, ranks));
+    tables.terms = sent.take<Term>(tokens * tables.terms_per_token(ranks));
+    tables.weights = sent.take<float>(tables.padded() ? tokens * route.topk : 0);
     tables.seats = sent.take<Seat>(tokens * route.topk);
     tables.places = sent.take<i32>(tokens * slots_kept);
     tables.shares = sent.take<TileShare>(i64{tables.tiles} * ranks);
@@ -121,11 +137,17 @@ struct RouteTables {
     Carver received(route.received.data);
     tables.arrivals = received.take<Arrival>(route.max_arrivals);
     tables.slots = received.take<Slot>(route.max_arrivals * slots_kept);
+    tables.origins =
+        received.take<Origin>(tables.padded() ? lesser<i64>(route.rows, route.max_arrivals * slots_kept) : 0);
     tables.received_words = received.words();
     return tables;
   }
 
-  [[nodiscard]] FERRY_HD bool by_expert() const { return layout == Layout::kExpert; }
+  [[nodiscard]] FERRY_HD bool by_expert() const { return layout != Layout::kRank; }
+  [[nodiscard]] FERRY_HD bool padded() const { return layout == Layout::kPadded; }
+  [[nodiscard]] FERRY_HD i32 terms_per_token(i32 ranks) const {
+    return padded() ? topk : lesser(topk, ranks);
+  }
   [[nodiscard]] FERRY_HD i64 slot_at(i32 row, i32 slot) const { return i64{row} * topk + slot; }
 
   [[nodiscard]] FERRY_HD i32 tokens_in(i32 tile) const {

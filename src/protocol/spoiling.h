@@ -12,15 +12,11 @@ FERRY_HD void clear_counts(const Team& team, i32* cells, i32 local_experts) {
   for (i32 at = team.index; at < 2 * local_experts + 1; at += team.size) cells[summary::kCounts + at] = 0;
 }
 
-// A byte of all ones makes NaN in every row type.
+// A byte of all ones makes NaN in every row type but NVFP4, whose scales carry it.
 FERRY_HD void fill_with_nan(const Team& team, const Matrix& matrix, i32 rows, i32 row_bytes) {
-  const bool wide = (reinterpret_cast<u64>(matrix.data) | static_cast<u64>(matrix.row_stride) |
-                     static_cast<u64>(row_bytes)) %
-                        8 ==
-                    0;
   for (i32 row = 0; row < rows; ++row) {
-    std::byte* bytes = matrix.at(row, 0);
-    if (wide) {
+    std::byte* bytes = matrix.row(row);
+    if (reinterpret_cast<u64>(bytes) % 8 == 0 && row_bytes % 8 == 0) {
       for (i32 at = team.index; at < row_bytes / 8; at += team.size)
         reinterpret_cast<u64*>(bytes)[at] = ~u64{0};
     } else {
@@ -31,11 +27,15 @@ FERRY_HD void fill_with_nan(const Team& team, const Matrix& matrix, i32 rows, i3
 
 }  // namespace detail
 
-FERRY_HD void spoil(const Team& team, const IndexStep& step) {
+FERRY_HD void clear_route(const Team& team, const IndexStep& step) {
   detail::clear_counts(team, step.summary, step.route.local_experts);
+  if (team.index == 0) *step.route.head = {};
+}
+
+FERRY_HD void spoil(const Team& team, const IndexStep& step) {
+  clear_route(team, step);
   blank_rows_from(team, step, 0);
   if (team.index != 0) return;
-  *step.route.head = {};
   step.summary[summary::kNeeded] = step.self.counted().needed;
   step.summary[summary::kOverflow] = step.self.counted().overflow;
 }
@@ -43,9 +43,24 @@ FERRY_HD void spoil(const Team& team, const IndexStep& step) {
 FERRY_HD void spoil(const Team& team, const DispatchStep& step) {
   if (step.summary != nullptr) detail::clear_counts(team, step.summary, step.route.local_experts);
   detail::fill_with_nan(team, step.out, step.route.rows, step.format.hidden * step.format.element_bytes);
+  for (i32 row = team.index; row < step.route.rows; row += team.size) {
+    std::byte* words = step.out_scales.row(row);
+    for (i32 word = 0; word < step.format.scale_words; ++word) {
+      *reinterpret_cast<u32*>(words + word * step.out_scales.column_stride) = ~0U;
+    }
+  }
+}
+
+// Also blanks the route of a hooked call, which counts as failed until its hook has run.
+FERRY_HD void leave_outputs(const Team& team, const SlotDispatchStep& step, Outcome outcome) {
+  if (step.plans && step.part.phase == Phase::kSend) clear_route(team, step.index);
+  if (!step.part.receives() || outcome <= Outcome::kRetry) return;
+  if (step.plans) spoil(team, step.index);
+  spoil(team, step.rows);
 }
 
 FERRY_HD void spoil(const Team& team, const CombineStep& step) {
+  if (!step.part.receives()) return;
   detail::fill_with_nan(team, step.out, step.route.tokens, step.format.hidden * step.format.element_bytes);
 }
 

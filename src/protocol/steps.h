@@ -3,6 +3,7 @@
 #include "protocol/board.h"
 #include "protocol/ring.h"
 #include "protocol/route_tables.h"
+#include "protocol/team.h"
 
 // The arguments of each kind of step: plain values, which a kernel takes as they are.
 namespace ferry {
@@ -23,9 +24,12 @@ struct Self {
   }
 };
 
-struct RefusalStep {
+// A refusal or a barrier.
+struct EmptyStep {
   Self self;
   Header header;
+
+  [[nodiscard]] FERRY_HD bool refuses() const { return header.signature.kind == StepKind::kRefusal; }
 };
 
 // Counts the rows bound for each expert and rank, swaps the counts, and finds where this rank's rows start.
@@ -52,6 +56,7 @@ struct IndexStep {
   bool wide_ids = false;
   float* out_weights = nullptr;
   i32* summary = nullptr;
+  i64* expert_load = nullptr;  // null for experts other than the exchange's own
 };
 
 struct DispatchStep {
@@ -61,7 +66,7 @@ struct DispatchStep {
   RowFormat format;  // as the rows travel
   Ring ring;
   DType in_dtype = DType::kFloat32;
-  Cast cast = Cast::kNone;
+  CastSpec cast;
   Matrix in;
   Matrix in_scales;
   Matrix out;
@@ -69,41 +74,70 @@ struct DispatchStep {
   i32* summary = nullptr;  // emptied if the step fails; null when a route is reused
 };
 
+// Plans and moves in one step. If a peer chose the rings, it goes on to take the three steps that it holds.
+struct SlotDispatchStep {
+  Part part;
+  bool plans = true;  // false for a route that is reused
+  Header header;
+  DispatchStep rows;
+  CountStep count;
+  IndexStep index;
+};
+
+// Holds back each block of an expert's rows until its signal has reached the threshold.
+struct Gate {
+  Matrix signals;  // [local experts, blocks]; null if there is no gate
+  i32 block_rows = 1;
+  i32 threshold = 1;
+
+  [[nodiscard]] FERRY_HD i32& signal(i32 row, i32 group_rows) const {
+    return signals.get<i32>(row / group_rows, row % group_rows / block_rows);
+  }
+};
+
+enum class SlotUse : i32 { kNever, kIfRouteIsSmall, kAlways };
+
 struct CombineStep {
   Self self;
   Header header;
   RouteTables route;
   RowFormat format;
   Ring ring;
+  Part part;
+  SlotUse slot_use = SlotUse::kNever;
   bool weighted = true;
+  bool sums_own_in_place = false;  // this rank's own rows need not be sent
   Matrix in;
+  Gate gate;
   i32 num_biases = 0;
   Matrix biases[kMaxBiases];
   Matrix out;
+
+  [[nodiscard]] FERRY_HD bool in_slots(const RouteHead& head) const {
+    return slot_use == SlotUse::kAlways || (slot_use == SlotUse::kIfRouteIsSmall && head.small != 0);
+  }
 };
 
-// The header of a step that moves rows. The route's state is read here, where a graph replay sees it afresh.
-template <class Step>
-FERRY_HD Header header_with_route(const Step& step) {
-  Header header = step.header;
-  const RouteHead head = *step.route.head;
+// The route's state is read when a step runs, where a graph replay sees it afresh.
+FERRY_HD void name_route(const RouteHead& head, Header& header) {
   header.signature.route = head.identity;
   if (head.identity == 0) header.fault = Fault::kFailedRoute;
-  header.panel_items = header.signature.kind == StepKind::kCombine ? head.terms : step.route.tokens;
+}
+
+FERRY_HD Header header_of(const DispatchStep& step) {
+  Header header = step.header;
+  name_route(*step.route.head, header);
+  header.panel_items = step.route.tokens;
   return header;
 }
 
-// The threads that run a piece of shared code together: a block or a grid on the GPU, one thread on the CPU.
-struct Team {
-  i32 index = 0;
-  i32 size = 1;
-
-  // For a block only.
-  FERRY_HD static void sync() {
-#ifdef __CUDA_ARCH__
-    __syncthreads();
-#endif
-  }
-};
+// `piece_columns` is what the rank would send through the slots.
+FERRY_HD Header header_of(const CombineStep& step, const RouteHead& head, i32 piece_columns) {
+  Header header = step.header;
+  name_route(head, header);
+  header.panel_items = head.terms;
+  header.piece_columns = step.in_slots(head) ? piece_columns : 0;
+  return header;
+}
 
 }  // namespace ferry

@@ -1,14 +1,10 @@
 #pragma once
 
-#include "core/placement.h"
-#include "protocol/header.h"
+#include "protocol/slot_layout.h"
 
 namespace ferry {
 
 inline constexpr int kMaxSlots = 1024;
-
-// A tally has one column for each seat (rows bound there), then one for each rank (tokens bound there).
-inline constexpr int kMaxTallyColumns = kMaxExperts + kMaxRanks;
 
 // Kept in the window, not in kernel arguments, so that a captured graph holds none of these values.
 struct Tables {
@@ -16,19 +12,10 @@ struct Tables {
   PlacementTable placement;
 };
 
-// Where the sequence of steps stands. Only the owner touches it.
-struct Progress {
-  u64 step;    // the last step that took place
-  u64 epoch;   // no ring signal is above this
-  u32 halted;  // a step failed, and the host has not raised the error yet
-
-  // Used by the blocks of one kernel, and zero between kernels.
-  u32 aborted;
-  u32 blocks_in;
-  u32 blocks_out;
-  u64 bad_id;  // the inverted position of the first id out of range
-  alignas(128) u32 next_home_item;
-  alignas(128) u32 next_expert_item;
+// Steps only add to these, and the user may read or zero them.
+struct Statistics {
+  i64 expert_load[kMaxExperts];     // rows that each local expert has received
+  i64 wait_nanoseconds[kMaxRanks];  // spent waiting for each rank to join a step
 };
 
 // What a count step leaves for the step that follows it. Only the owner touches it.
@@ -50,9 +37,12 @@ struct WindowHead {
   Tables tables;
   Progress progress;
   Counted counted;
-  alignas(128) u32 doorbell;  // CPU backend: 1 while the owner may be asleep
+  alignas(128) Statistics statistics;
+  Header kept_headers[kMaxHooks][kMaxRanks];  // of hooked calls that later steps have overtaken
+  alignas(128) u32 doorbell;                  // CPU backend: 1 while the owner may be asleep
   alignas(128) Header headers[2][kMaxRanks];
-  u64 done[kMaxRanks];  // the last step in which each rank has finished with an exposed tensor
+  u64 done[kMaxRanks];             // the last step in which each rank has finished with an exposed tensor
+  u64 credits[kBanks][kMaxRanks];  // the last hooked message that each rank has taken out of its bank
   alignas(128) u64 turns[kMaxSlots];
 };
 
@@ -60,18 +50,22 @@ struct WindowHead {
 struct WindowLayout {
   i64 signals = 0;
   i64 tallies = 0;
-  i64 ring = 0;
+  i64 flags = 0;
+  i64 ring = 0;  // all before this starts as zero
   i64 ring_bytes = 0;
+  i64 banks = 0;
   i64 arena = 0;
+  SlotLayout slots;
 
-  static WindowLayout of(i64 ranks, i64 ring_bytes) {
+  static WindowLayout of(i64 ranks, i64 ring_bytes, const SlotLayout& slots) {
     constexpr i64 kPage = 4096;
-    WindowLayout layout;
+    WindowLayout layout{.ring_bytes = ring_bytes, .slots = slots};
     layout.signals = round_up<i64>(sizeof(WindowHead), kPage);
     layout.tallies = layout.signals + ranks * 2 * kMaxSlots * i64{sizeof(u64)};
-    layout.ring = round_up(layout.tallies + ranks * 2 * kMaxTallyColumns * i64{sizeof(i32)}, kPage);
-    layout.ring_bytes = ring_bytes;
-    layout.arena = round_up(layout.ring + ring_bytes, kPage);
+    layout.flags = round_up(layout.tallies + ranks * 2 * kMaxTallyColumns * i64{sizeof(i32)}, kPage);
+    layout.ring = round_up(layout.flags + kBanks * slots.flags_in_bank() * i64{sizeof(u64)}, kPage);
+    layout.banks = round_up(layout.ring + ring_bytes, kPage);
+    layout.arena = round_up(layout.banks + kBanks * slots.bank_bytes, kPage);
     return layout;
   }
 };
@@ -84,6 +78,16 @@ class Window {
   [[nodiscard]] FERRY_HD WindowHead& head() const { return *reinterpret_cast<WindowHead*>(base_); }
   [[nodiscard]] FERRY_HD Header& header(u64 step, int from) const { return head().headers[step % 2][from]; }
   [[nodiscard]] FERRY_HD std::byte* ring() const { return base_ + layout_.ring; }
+
+  [[nodiscard]] FERRY_HD const Header* headers(const Standing& standing) const {
+    return standing.settled ? head().kept_headers[standing.part.hook] : head().headers[standing.number % 2];
+  }
+
+  [[nodiscard]] FERRY_HD Bank bank(i32 number) const {
+    const SlotLayout& slots = layout_.slots;
+    return {base_ + layout_.banks + number * slots.bank_bytes,
+            reinterpret_cast<u64*>(base_ + layout_.flags) + number * slots.flags_in_bank(), slots};
+  }
 
   [[nodiscard]] FERRY_HD i32* tally(u64 step, int from) const {
     return reinterpret_cast<i32*>(base_ + layout_.tallies) +
@@ -99,13 +103,16 @@ class Window {
   // From the owner to itself: keeps a slot's items in order when some of them involve no peer.
   [[nodiscard]] FERRY_HD u64& turn(int slot) const { return head().turns[slot]; }
 
-  [[nodiscard]] FERRY_HD Matrix exposed_rows(const Exposure& exposure, i64 element_bytes) const {
+  [[nodiscard]] FERRY_HD Matrix exposed_rows(const Exposure& exposure, i64 element_bytes,
+                                             i32 group_rows) const {
     if (!exposure.exposed()) return {};
-    return {base_ + exposure.rows_offset, exposure.row_stride, element_bytes};
+    return {base_ + exposure.rows_offset, exposure.row_stride, element_bytes, exposure.group_stride,
+            group_rows};
   }
 
-  [[nodiscard]] FERRY_HD Matrix exposed_scales(const Exposure& exposure) const {
-    return {base_ + exposure.scales_offset, exposure.scale_row_stride, exposure.scale_column_stride};
+  [[nodiscard]] FERRY_HD Matrix exposed_scales(const Exposure& exposure, i32 group_rows) const {
+    return {base_ + exposure.scales_offset, exposure.scale_row_stride, exposure.scale_column_stride,
+            exposure.scale_group_stride, group_rows};
   }
 
  private:

@@ -138,7 +138,7 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   if (created == CUDA_ERROR_OUT_OF_MEMORY) {
     throw ResourceError(text("no memory for a window of ", bytes_text(bytes), " (the GPU has ",
                              bytes_text(static_cast<i64>(free)),
-                             " free); lower arena_bytes or ring_bytes, or free some memory"));
+                             " free); lower arena_bytes, max_tokens or ring_bytes, or free some memory"));
   }
   check(created, "create a window");
   int fd = -1;

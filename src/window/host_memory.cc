@@ -39,7 +39,7 @@ i64 available_bytes() {
 
 [[noreturn]] void fail(i64 bytes, const std::string& cause) {
   throw ResourceError(text("no memory for a window of ", bytes_text(bytes), " (", cause,
-                           "); lower arena_bytes or ring_bytes, or free some memory"));
+                           "); lower arena_bytes, max_tokens or ring_bytes, or free some memory"));
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ DISPATCH_MISTAKES = {
     "an unknown layout": Mistake({"layout": "Expert"}, ValueError, "layout is 'Expert'; use one of 'expert', 'rank'"),
     "an unknown keyword": Mistake({"capcity": 5}, TypeError, "no argument 'capcity'; the keywords are .*capacity"),
     "align of zero": Mistake({"align": 0}, ValueError, "align is 0"),
-    "align by rank": Mistake({"align": 4, "layout": "rank"}, ValueError, "the rank layout has none"),
+    "align by rank": Mistake({"align": 4, "layout": "rank"}, ValueError, "in the expert layout alone"),
     "negative capacity": Mistake({"capacity": -1}, ValueError, "capacity is -1"),
     "fractional capacity": Mistake({"capacity": 1.5}, TypeError, "capacity is 1.5; pass an integer"),
     "an enormous capacity": Mistake({"capacity": 10**30}, ValueError, "far out of range"),

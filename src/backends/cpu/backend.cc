@@ -48,28 +48,33 @@ class CpuBackend final : public Backend {
   void start(Self& self, const Tables& tables, int /*ranks_on_card*/, InterruptCheck while_waiting) override {
     self.window().head().tables = tables;
     self_ = self;
-    waiting_ = {self.ranks <= cores_for_the_job(), std::move(while_waiting)};
+    tools_.waiting = {self.ranks <= cores_for_the_job(), std::move(while_waiting)};
   }
 
-  void call(const Launch& /*launch*/, const std::function<void()>& steps) override { steps(); }
+  void call(const Launch& /*launch*/, FunctionRef<void()> steps) override {
+    const IeeeArithmetic arithmetic;
+    steps();
+  }
 
-  void run(const RefusalStep& step, const Launch& /*launch*/) override {
-    Meeting meeting(step.self, waiting_);
-    if (meeting.await_turn()) meeting.publish(step.header);
+  void run(const EmptyStep& step, const Launch& /*launch*/) override {
+    Meeting meeting(step.self, tools_.waiting);
+    if (meeting.announce(step.header) && !step.refuses()) meeting.collect();
     meeting.finish();
   }
 
-  void run(const CountStep& step, const Launch& /*launch*/) override { count(step, waiting_); }
-  void run(const IndexStep& step, const Launch& /*launch*/) override { index(step, waiting_); }
-
+  void run(const CountStep& step, const Launch& /*launch*/) override { count(step, tools_); }
+  void run(const IndexStep& step, const Launch& /*launch*/) override { index(step, tools_); }
   void run(const DispatchStep& step, const Launch& /*launch*/) override {
-    const IeeeArithmetic arithmetic;
-    dispatch(step, waiting_, math_);
+    dispatch_through_rings(step, tools_);
+  }
+  void run(const SlotDispatchStep& step, const Launch& /*launch*/) override {
+    dispatch_through_slots(step, tools_);
   }
 
   void run(const CombineStep& step, const Launch& /*launch*/) override {
-    const IeeeArithmetic arithmetic;
-    combine(step, waiting_, math_);
+    if (step.slot_use == SlotUse::kAlways || step.in_slots(*step.route.head))
+      return combine_through_slots(step, tools_);
+    combine_through_rings(step, tools_);
   }
 
   void allocate(Tensor& tensor, const Launch& /*launch*/) override {
@@ -83,9 +88,8 @@ class CpuBackend final : public Backend {
   void resume() override { self_.progress().halted = 0; }
 
  private:
-  const RowMath& math_ = RowMath::choose();
   Self self_;
-  Waiting waiting_;
+  Tools tools_{};
 };
 
 }  // namespace

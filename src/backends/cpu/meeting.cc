@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <optional>
+#include <utility>
 
 #include "core/patience.h"
 
@@ -17,45 +19,70 @@ constexpr double kSpinSeconds = 50e-6;
 // Items between wake-ups: enough to pay for the system call, few enough to keep a peer's core busy.
 constexpr int kBatchItems = 16;
 
-void sleep_while_set(u32& doorbell) {
-  const timespec slice{0, std::chrono::nanoseconds(kWaitSlice).count()};
-  ::syscall(SYS_futex, &doorbell, FUTEX_WAIT, 1, &slice, nullptr, 0);
+// Handles the next batch of items, and is true if there was any that did not have to wait.
+bool advance(i32& next, i32 items, ItemHandler handle) {
+  const i32 first = next;
+  while (next < lesser(items, first + kBatchItems) && handle(next)) ++next;
+  return next != first;
 }
 
 }  // namespace
 
-Meeting::Meeting(const Self& self, const Waiting& waiting)
+Meeting::Meeting(const Self& self, const Waiting& waiting, Part part)
     : self_(self),
       waiting_(waiting),
-      number_(self.progress().step + 1),
-      epoch_(self.progress().epoch),
-      outcome_(self.progress().halted != 0 ? Outcome::kSkipped : Outcome::kFine) {}
+      standing_(Standing::at_start(self.progress(), part)),
+      outcome_(standing_.outcome) {}
 
-bool Meeting::await_turn() {
-  if (!fine()) return false;
-  store_release(self_.board->started, number_);
-  return until_all(
-      [&](int peer) { return load_acquire(self_.window().header(number_ - 1, peer).step) >= number_ - 1; });
+bool Meeting::await_turn() { return fine() && (standing_.follows_agreement || await_headers(number() - 1)); }
+
+bool Meeting::await_bank(const Header& header) {
+  if (!await_turn()) return false;
+  may_write_banks_ = header.fault != Fault::kFailedRoute;
+  return standing_.credit == 0 || drive_through(self_.ranks, [&](i32 peer) {
+           // A peer gives its credit before it sends its header, so they are read in the other order.
+           const bool joined = load_acquire(headers()[peer].step) >= number();
+           if (load_acquire(self_.window().head().credits[standing_.bank()][peer]) >= standing_.credit)
+             return true;
+           may_write_banks_ &= !joined;
+           return joined;
+         });
 }
 
 void Meeting::publish(const Header& header) {
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    Header& copy = self_.window_of(peer).header(number_, self_.rank);
+    Header& copy = self_.window_of(peer).header(number(), self_.rank);
     std::memcpy(static_cast<void*>(&copy), &header, offsetof(Header, step));
-    raise(peer, copy.step, number_);
+    raise(peer, copy.step, number());
   }
   wake_signalled();
 }
 
 bool Meeting::collect() {
-  if (!until_all([&](int peer) { return load_acquire(header_of(peer).step) >= number_; })) return false;
-  for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (!header_of(peer).agrees_with(header_of(self_.rank))) outcome_ = Outcome::kDisagreed;
-  }
+  if (!standing_.settled && !await_headers(number())) return false;
+  for (int peer = 0; peer < self_.ranks; ++peer)
+    outcome_ = greater(outcome_, judge(headers()[peer], headers()[self_.rank]));
   return fine();
 }
 
-bool Meeting::drive(const std::function<Turn()>& attempt) {
+bool Meeting::await_headers(u64 step) {
+  std::bitset<kMaxRanks> arrived;
+  std::optional<Clock::time_point> blocked_since;
+  return drive([&] {
+    for (int peer = 0; peer < self_.ranks; ++peer) {
+      if (arrived[peer] || load_acquire(self_.window().header(step, peer).step) < step) continue;
+      arrived.set(peer);
+      if (!blocked_since) continue;
+      self_.window().head().statistics.wait_nanoseconds[peer] +=
+          std::chrono::nanoseconds(Clock::now() - *blocked_since).count();
+    }
+    if (std::cmp_equal(arrived.count(), self_.ranks)) return Turn::kDone;
+    if (!blocked_since) blocked_since = Clock::now();
+    return Turn::kBlocked;
+  });
+}
+
+bool Meeting::drive(FunctionRef<Turn()> attempt, bool at_gate) {
   const std::atomic_ref doorbell(self_.window().head().doorbell);
   auto last_progress = Clock::now();
   auto last_check = last_progress;
@@ -75,11 +102,12 @@ bool Meeting::drive(const std::function<Turn()>& attempt) {
       last_progress = Clock::now();
     } else if (!may_sleep) {
       pause_briefly();
-    } else if (load_acquire(self_.board->abort_from) <= number_) {
+    } else if (load_acquire(self_.board->abort_from) <= number()) {
+      store_release(self_.board->waiting_in, number());
       outcome_ = Outcome::kAborted;
       return false;
     } else {
-      sleep_while_set(self_.window().head().doorbell);
+      sleep(at_gate);
       if (Clock::now() - last_check < kWaitSlice) continue;
       waiting_.while_waiting();
       last_check = Clock::now();
@@ -87,15 +115,26 @@ bool Meeting::drive(const std::function<Turn()>& attempt) {
   }
 }
 
-bool Meeting::drive_both(i32 home_items, const std::function<bool(i32)>& home, i32 expert_items,
-                         const std::function<bool(i32)>& expert) {
+void Meeting::sleep(bool at_gate) {
+  constexpr std::chrono::microseconds kGateSlice{100};
+  store_release(self_.board->waiting_in, number());
+  store_release(self_.board->gated, at_gate ? 1 : 0);
+  const timespec slice{0, std::chrono::nanoseconds(at_gate ? kGateSlice : kWaitSlice).count()};
+  ::syscall(SYS_futex, &self_.window().head().doorbell, FUTEX_WAIT, 1, &slice, nullptr, 0);
+}
+
+bool Meeting::drive_through(i32 items, ItemHandler handle, bool at_gate) {
+  i32 next = 0;
+  const auto attempt = [&] {
+    const bool advanced = advance(next, items, handle);
+    return next == items ? Turn::kDone : advanced ? Turn::kAdvanced : Turn::kBlocked;
+  };
+  return drive(attempt, at_gate);
+}
+
+bool Meeting::drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert) {
   i32 next_home = 0;
   i32 next_expert = 0;
-  const auto advance = [](i32& next, i32 items, const std::function<bool(i32)>& handle) {
-    const i32 first = next;
-    while (next < lesser(items, first + kBatchItems) && handle(next)) ++next;
-    return next != first;
-  };
   return drive([&] {
     const bool home_advanced = advance(next_home, home_items, home);
     const bool expert_advanced = advance(next_expert, expert_items, expert);
@@ -104,31 +143,36 @@ bool Meeting::drive_both(i32 home_items, const std::function<bool(i32)>& home, i
   });
 }
 
-void Meeting::release_exposed() {
-  if (!fine()) return;
+void Meeting::release_exposed(const PeerView* peers) {
+  if (!fine() || standing_.part.phase != Phase::kWhole) return;
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (header_of(peer).exposure.exposed())
-      raise(peer, self_.window_of(peer).head().done[self_.rank], number_);
+    if (peers[peer].direct) raise(peer, self_.window_of(peer).head().done[self_.rank], number());
   }
-  wake_signalled();
-  if (!header_of(self_.rank).exposure.exposed()) return;
-  until_all([&](int peer) { return load_acquire(self_.window().head().done[peer]) >= number_; });
+  drive_through(self_.ranks, [&](i32 peer) {
+    return !peers[peer].borrows || is_raised(self_.window().head().done[peer]);
+  });
 }
 
 void Meeting::finish(i32 panels) {
-  if (outcome_ == Outcome::kSkipped) return;
-  Progress& progress = self_.progress();
   Board& board = *self_.board;
   i32 most_items = 0;
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (fine() && panels > 0) most_items = greater(most_items, header_of(peer).panel_items);
-    if (!fine() && outcome_ != Outcome::kAborted) board.headers[peer] = header_of(peer);
+    if (fine() && panels > 0) most_items = greater(most_items, headers()[peer].panel_items);
+    if (is_agreed_failure(outcome_)) board.headers[peer] = headers()[peer];
+    if (standing_.keeps_headers(outcome_))
+      self_.window().head().kept_headers[standing_.part.hook][peer] = headers()[peer];
+    if (standing_.gives_credit(outcome_)) {
+      raise(peer, self_.window_of(peer).head().credits[standing_.bank()][self_.rank], standing_.message);
+    }
   }
-  progress.step = number_;
-  progress.epoch += static_cast<u64>(most_items) * panels;
-  progress.halted = fine() ? 0 : 1;
-  if (outcome_ != Outcome::kAborted) store_release(board.finished, number_);
-  if (!fine()) store_release(board.failure, outcome_);
+  wake_signalled();
+  standing_.record(self_.progress(), outcome_, headers()[self_.rank], static_cast<u64>(most_items) * panels);
+  if (standing_.serves_peers(outcome_)) store_release(board.finished, number());
+  if (outcome_ != Outcome::kAborted) {
+    store_release(board.waiting_in, 0);
+    store_release(board.gated, 0);
+  }
+  if (is_failure(outcome_)) store_release(board.failure, outcome_);
 }
 
 void Meeting::raise(int peer, u64& word, u64 value) {
@@ -147,14 +191,6 @@ void Meeting::wake_signalled() {
     }
   }
   signalled_.reset();
-}
-
-bool Meeting::until_all(const std::function<bool(int)>& arrived) {
-  int next = 0;
-  return drive([&] {
-    while (next < self_.ranks && arrived(next)) ++next;
-    return next == self_.ranks ? Turn::kDone : Turn::kBlocked;
-  });
 }
 
 }  // namespace ferry::cpu

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <bitset>
-#include <functional>
 
 #include "core/atomic.h"
+#include "core/function_ref.h"
 #include "ferry/group.h"
 #include "protocol/peer_view.h"
 
@@ -14,71 +14,86 @@ struct Waiting {
   InterruptCheck while_waiting;
 };
 
-// What one attempt at some work came to.
-enum class Turn { kBlocked, kAdvanced, kDone };
+// Handles the item given and returns true, or returns false if it would have to wait.
+using ItemHandler = FunctionRef<bool(i32)>;
 
 // This rank's part in one step: its header, its signals, its waits and its ending.
 class Meeting {
  public:
-  Meeting(const Self& self, const Waiting& waiting);
+  Meeting(const Self& self, const Waiting& waiting, Part part = {});
 
+  [[nodiscard]] Outcome outcome() const { return outcome_; }
   [[nodiscard]] bool fine() const { return outcome_ == Outcome::kFine; }
-  [[nodiscard]] u64 number() const { return number_; }
-  [[nodiscard]] const Header& header_of(int peer) const { return self_.window().header(number_, peer); }
+  [[nodiscard]] const Standing& standing() const { return standing_; }
+  [[nodiscard]] u64 number() const { return standing_.number; }
+  [[nodiscard]] const Header* headers() const { return self_.window().headers(standing_); }
+  [[nodiscard]] Bank bank_of(int peer) const { return self_.window_of(peer).bank(standing_.bank()); }
+  [[nodiscard]] bool may_write_banks() const { return may_write_banks_; }
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
 
   // Waits until peers have no more use for the places that this step's header and tally go to.
   bool await_turn();
+
+  // Also waits until every peer has emptied the bank, or has shown that this step cannot succeed.
+  bool await_bank(const Header& header);
+
   void publish(const Header& header);
 
   // Waits for all headers, and is true if they agree with this rank's.
   bool collect();
 
-  bool open(const Header& header) {
+  template <class Step>
+  bool collect_peers(const Step& step, PeerView* peers) {
+    if (!collect()) return false;
+    for (int peer = 0; peer < self_.ranks; ++peer) peers[peer] = view_of(step, peer, headers()[peer]);
+    return true;
+  }
+
+  bool announce(const Header& header) {
     if (!await_turn()) return false;
     publish(header);
-    return collect();
+    return true;
   }
 
-  // Pairs with `reached`.
-  void signal(int peer, u64& word, i32 item) { raise(peer, word, stamp(epoch_, item)); }
+  // For a ring's slot. Pairs with `reached`.
+  void signal(int peer, u64& word, i32 item) { raise(peer, word, stamp(standing_.epoch, item)); }
   [[nodiscard]] bool reached(const u64& word, i32 item) const {
-    return load_acquire(word) >= stamp(epoch_, item);
+    return load_acquire(word) >= stamp(standing_.epoch, item);
   }
 
-  // Repeats `attempt` until it is done, sleeping while it is blocked. False if the step was aborted.
-  bool drive(const std::function<Turn()>& attempt);
+  // For a bank's slot. Pairs with `is_raised`.
+  void raise_flag(int peer, u64& flag) { raise(peer, flag, number()); }
+  [[nodiscard]] bool is_raised(const u64& flag) const { return load_acquire(flag) >= number(); }
 
-  // Drives two lists of items side by side, so that waiting in one never holds up the other. Each callback
-  // handles the item given and returns true, or returns false if it would have to wait.
-  bool drive_both(i32 home_items, const std::function<bool(i32)>& home, i32 expert_items,
-                  const std::function<bool(i32)>& expert);
+  // Handles items in order, sleeping while it is blocked. False if the step was aborted. No peer wakes a wait
+  // `at_gate`, so that one looks again soon.
+  bool drive_through(i32 items, ItemHandler handle, bool at_gate = false);
 
-  // If this rank exposed a tensor, waits until all peers have finished with it.
-  void release_exposed();
+  // Drives two lists of items side by side, so that waiting in one never holds up the other.
+  bool drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert);
+
+  // Says that this rank has finished with the peers' exposed tensors, and waits until they have with its own.
+  void release_exposed(const PeerView* peers);
 
   // Records the outcome. `panels` is how many times each rank's `panel_items` passed through its ring.
   void finish(i32 panels = 0);
 
  private:
+  // What one attempt at some work came to.
+  enum class Turn { kBlocked, kAdvanced, kDone };
+
+  bool drive(FunctionRef<Turn()> attempt, bool at_gate = false);
+  void sleep(bool at_gate);
+  bool await_headers(u64 step);
   void raise(int peer, u64& word, u64 value);
   void wake_signalled();
-  bool until_all(const std::function<bool(int)>& arrived);
 
   const Self& self_;
   const Waiting& waiting_;
-  u64 number_;
-  u64 epoch_;
+  Standing standing_;
   Outcome outcome_;
+  bool may_write_banks_ = false;
   std::bitset<kMaxRanks> signalled_;
 };
-
-template <class Step>
-std::vector<PeerView> views_of_peers(const Step& step, const Meeting& meeting) {
-  std::vector<PeerView> views(step.self.ranks);
-  for (int peer = 0; peer < step.self.ranks; ++peer)
-    views[peer] = view_of(step, peer, meeting.header_of(peer));
-  return views;
-}
 
 }  // namespace ferry::cpu

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <memory>
 
 #include "backends/cpu/steps.h"
 #include "protocol/spoiling.h"
@@ -65,44 +64,49 @@ bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   const i32 slot = step.ring.slot(tile);
   Shares shares;
   for (i32 source = 0; source < self.ranks; ++source) {
-    const i32 tiles = meeting.header_of(source).panel_items;
+    const i32 tiles = meeting.headers()[source].panel_items;
     if (tile < tiles && !meeting.reached(self.window().invite(source, slot), tile)) return false;
     shares[source] = read_share(step, tile, source, tiles);
   }
   for (i32 lane = 0; lane < kTileTokens; ++lane) read_token(step, tile, lane, shares.data());
   for (i32 source = 0; source < self.ranks; ++source) {
-    if (tile >= meeting.header_of(source).panel_items) continue;
+    if (tile >= meeting.headers()[source].panel_items) continue;
     meeting.signal(source, self.window_of(source).reply(self.rank, slot), tile);
   }
   return true;
 }
 
-}  // namespace
-
-void count(const CountStep& step, const Waiting& waiting) {
-  Meeting meeting(step.self, waiting);
+Outcome count_once(const CountStep& step, Tools& tools) {
+  i32* totals = &tools.counts.ledger.totals[0];
+  Meeting meeting(step.self, tools.waiting);
   if (meeting.await_turn()) {
-    const auto scratch = std::make_unique_for_overwrite<SettleScratch>();
     Header header = step.header;
-    count_segments(step, scratch->totals, header);
-    scan_segments({}, step, scratch->totals);
-    for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-      send_tally({}, step, step.self.window_of(peer), meeting.number(), scratch->totals);
-    }
+    count_segments(step, totals, header);
+    scan_segments({}, step, totals);
+    for (i32 peer = 0; peer < step.self.ranks; ++peer)
+      send_tally({}, step, step.self.window_of(peer), meeting.number(), totals);
     meeting.publish(header);
-    if (meeting.collect()) meeting.set_outcome(settle_counts({}, step, meeting.number(), *scratch));
+    tools.counts.seating.load({}, step.placement);
+    if (meeting.collect()) meeting.set_outcome(settle_counts({}, step, meeting.number(), tools.counts));
   }
   meeting.finish();
+  return meeting.outcome();
 }
 
-void index(const IndexStep& step, const Waiting& waiting) {
-  Meeting meeting(step.self, waiting);
-  if (meeting.open(step.header)) {
+}  // namespace
+
+void count(const CountStep& step, Tools& tools) {
+  if (count_once(step, tools) == Outcome::kRetry) count_once(step, tools);
+}
+
+void index(const IndexStep& step, Tools& tools) {
+  Meeting meeting(step.self, tools.waiting);
+  if (meeting.announce(step.header) && meeting.collect()) {
     i32 most_tiles = 0;
     for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-      most_tiles = greater(most_tiles, meeting.header_of(peer).panel_items);
+      most_tiles = greater(most_tiles, meeting.headers()[peer].panel_items);
     }
-    write_totals({}, step, meeting.number());
+    write_head_and_totals({}, step, meeting.number());
     meeting.drive_both(
         step.route.tiles, [&](i32 tile) { return describe_tile(step, meeting, tile); }, most_tiles,
         [&](i32 tile) { return read_tile(step, meeting, tile); });

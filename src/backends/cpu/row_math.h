@@ -13,7 +13,8 @@ struct RowMath {
   // Starts at +0, does one FP32 fused multiply-add for each addend in order, and rounds once.
   void (*sum)(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out);
 
-  void (*cast)(DType dtype, const Addend& row, i32 columns, Cast cast, std::byte* values, std::byte* scales);
+  void (*cast)(DType dtype, const Addend& row, i32 columns, const CastSpec& spec, std::byte* values,
+               std::byte* scales);
 
   // The best that this processor runs, or the one that FERRY_CPU_ISA names.
   static const RowMath& choose();

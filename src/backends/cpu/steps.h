@@ -2,12 +2,25 @@
 
 #include "backends/cpu/meeting.h"
 #include "backends/cpu/row_math.h"
+#include "protocol/manifest_writer.h"
 
 namespace ferry::cpu {
 
-void count(const CountStep& step, const Waiting& waiting);
-void index(const IndexStep& step, const Waiting& waiting);
-void dispatch(const DispatchStep& step, const Waiting& waiting, const RowMath& math);
-void combine(const CombineStep& step, const Waiting& waiting, const RowMath& math);
+// What steps work with, taken once so that none of them allocates.
+struct Tools {
+  Waiting waiting;
+  const RowMath& math = RowMath::choose();
+  CountScratch counts;
+  ManifestWriter writer;
+  PeerView peers[kMaxRanks];
+  alignas(64) std::byte spare_panel[kMaxPanelBytes];
+};
+
+void count(const CountStep& step, Tools& tools);
+void index(const IndexStep& step, Tools& tools);
+void dispatch_through_rings(const DispatchStep& step, Tools& tools);
+void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools);
+void combine_through_rings(const CombineStep& step, Tools& tools);
+void combine_through_slots(const CombineStep& step, Tools& tools);
 
 }  // namespace ferry::cpu

@@ -89,7 +89,7 @@ class CudaBackend final : public Backend {
     check_cuda(cudaStreamSynchronize(own_stream_.get()), "prepare the window");
   }
 
-  void call(const Launch& launch, const std::function<void()>& steps) override {
+  void call(const Launch& launch, FunctionRef<void()> steps) override {
     const CudaContext::Scope scope(*context_);
     cudaStream_t stream = as_stream(launch.stream);
     const u64 capture = capture_of(stream);
@@ -108,7 +108,8 @@ class CudaBackend final : public Backend {
     check_cuda(cudaEventRecord(last, stream), "record the end of a call");
   }
 
-  void run(const RefusalStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const EmptyStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const SlotDispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const CountStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const IndexStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
@@ -132,7 +133,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] bool capturing() const override { return capturing_; }
 
-  void wait_for(const std::function<bool()>& ready, const Launch& launch) override {
+  void wait_for(FunctionRef<bool()> ready, const Launch& launch) override {
     poll(ready, [&] { (void)is_complete(cudaStreamQuery(as_stream(launch.stream))); });
   }
 
@@ -161,8 +162,8 @@ class CudaBackend final : public Backend {
 
  private:
   void load_all_kernels() const {
-    for (auto* load : {load_refusal_kernels, load_count_kernels, load_index_kernels, load_dispatch_kernels,
-                       load_combine_kernels}) {
+    for (auto* load :
+         {load_empty_kernels, load_ring_dispatch_kernels, load_slot_dispatch_kernels, load_combine_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
       if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
         (void)cudaGetLastError();
@@ -188,7 +189,7 @@ class CudaBackend final : public Backend {
   }
 
   // Spins at first, because the GPU stands idle from the moment that a count is ready until the host sees it.
-  void poll(const std::function<bool()>& ready, const std::function<void()>& now_and_then) const {
+  void poll(FunctionRef<bool()> ready, FunctionRef<void()> now_and_then) const {
     constexpr double kSpinSeconds = 0.02;
     const auto start = Clock::now();
     for (auto last_check = start; !ready();) {

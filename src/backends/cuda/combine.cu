@@ -1,209 +1,40 @@
-#include "backends/cuda/device/meeting.cuh"
-#include "backends/cuda/device/row_buffer.cuh"
-#include "backends/cuda/device/sum.cuh"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/load_kernel.cuh"
+#include "backends/cuda/steps/slot_combine.cuh"
 #include "protocol/spoiling.h"
 
 namespace ferry::gpu {
 namespace {
 
-constexpr i32 kNamedBarriers = 15;
-
 struct Shared {
-  MeetingState meeting;
-  PeerView peers[kMaxRanks];
-  u64 landed[kMoverWarps];
-  RowSum sums[kMoverWarps];
+  CombineShared combine;
+  SlotCombinePlan plan;
 };
 
-// How a block's warps are dealt out: senders first, then teams.
-struct Roles {
-  i32 senders;
-  i32 teams;
-  i32 team_warps;
-};
-
-// Sums the rows that an arrival filled, with their weights, into the buffer.
-template <class Format>
-__device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& panel, RowSum& sum,
-                             std::byte* buffer, CachePolicy policy) {
-  const RouteTables& route = step.route;
-  const Slot slot =
-      this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
-  const u32 filled = __ballot_sync(kAllLanes, slot.place >= 0);
-  if (slot.place >= 0) {
-    sum.addends[count_bits_below(filled, this_lane())] =
-        Addend::of(step.in, slot.place, panel, step.weighted ? slot.weight : 1.0F);
-  }
-  if (this_lane() == 0) {
-    sum.out = buffer;
-    sum.count = __popc(filled);
-    sum.columns = panel.columns;
-  }
-  __syncwarp();
-  sum_rows<Format>({this_lane(), kWarpLanes}, sum, {policy, policy});
-}
-
-// Pushes this rank's term of each arrival into its home's ring. The term is made ready first, so that it
-// holds its slot for as short a time as it can.
-template <class Format>
-__device__ void send_terms(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
-                           const PeerView* peers, RowBuffer buffer, RowSum& sum) {
-  const Self& self = step.self;
-  const i32 arrivals = step.route.head->arrivals;
-  Tickets tickets(self.progress().next_expert_item, arrivals * step.format.panels);
-  for (i32 item = 0; tickets.take(item);) {
-    const PanelItem at = PanelItem::of(item, arrivals);
-    const Arrival arrival = step.route.arrivals[at.index];
-    if (arrival.source == self.rank && !step.route.by_expert()) {
-      tickets.draw_next();
-      continue;
-    }
-    const Panel panel = step.format.panel(at.panel);
-    buffer.reclaim();
-    if (step.route.by_expert()) {
-      sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
-    } else {
-      buffer.load_columns(Addend::of(step.in, arrival.index, panel), panel, step.format.element_bytes,
-                          CachePolicy::of(tuning.inputs));
-    }
-
-    const i32 sent = at.panel * peers[arrival.source].panel_items + arrival.term;
-    const i32 slot = step.ring.slot(sent);
-    const bool invited = in_all_lanes(this_lane() != 0 || step.ring.first_lap(sent) ||
-                                      meeting.wait(self.window().invite(arrival.source, slot), sent));
-    buffer.settle();
-    if (!invited) return;
-    RowBuffer::follow_signal();
-    const Window home = meeting.window_of(arrival.source);
-    buffer.store(step.ring.memory(home, sent), panel.bytes(), CachePolicy::of(tuning.ring));
-    tickets.draw_next();
-    buffer.flush();
-    if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
-  }
-}
-
-// The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
-// Lane i deals with the token's term i.
-class TeamLead {
- public:
-  __device__ TeamLead(const CombineStep& step, const Meeting& meeting, const PeerView* peers, bool ring_used)
-      : step_(step), meeting_(meeting), peers_(peers), ring_used_(ring_used) {}
-
-  // False if the step was aborted.
-  __device__ bool prepare(i32 item, RowSum& sum) {
-    const RouteTables& route = step_.route;
-    const PanelItem at = PanelItem::of(item, route.tokens);
-    const Panel panel = step_.format.panel(at.panel);
-    const i32 begin = route.term_begin[at.index];
-    const i32 count = route.term_begin[at.index + 1] - begin;
-    if (this_lane() < step_.num_biases) {
-      sum.addends[this_lane()] = Addend::of(step_.biases[this_lane()], at.index, panel);
-    }
-    if (this_lane() == 0) {
-      sum.out = step_.out.at(at.index, panel.first_column);
-      sum.count = step_.num_biases + count;
-      sum.columns = panel.columns;
-    }
-    next_writer_ = -1;
-    return in_all_lanes(this_lane() >= count || await_term(begin + this_lane(), at.panel, panel,
-                                                           sum.addends[step_.num_biases + this_lane()]));
-  }
-
-  __device__ void free_slots() const {
-    if (next_writer_ < 0) return;
-    const i32 slot = step_.ring.slot(held_);
-    u64& word = peers_[next_writer_].direct ? step_.self.window().turn(slot)
-                                            : meeting_.window_of(next_writer_).invite(step_.self.rank, slot);
-    meeting_.signal_read(word, held_ + step_.ring.slots);
-  }
-
- private:
-  // A term that is read in place still waits for its turn at its slot, and passes the slot on. Otherwise a
-  // later term could be invited while an earlier one is still being read.
-  __device__ bool await_term(i32 number, i32 panel_index, const Panel& panel, Addend& addend) {
-    const Term term = step_.route.terms[number];
-    const PeerView& peer = peers_[term.rank];
-    const i32 terms = meeting_.own_header().panel_items;
-    const Window own = step_.self.window();
-    held_ = panel_index * terms + number;
-    addend = peer.direct ? Addend::of(peer.rows, term.index, panel)
-                         : Addend{step_.ring.memory(own, held_), step_.format.element_bytes, 1.0F};
-    if (!ring_used_) return true;
-    next_writer_ = next_writer(step_, held_, terms);
-    if (peer.direct && step_.ring.first_lap(held_)) return true;
-    const i32 slot = step_.ring.slot(held_);
-    return meeting_.wait(peer.direct ? own.turn(slot) : own.reply(term.rank, slot), held_);
-  }
-
-  const CombineStep& step_;
-  const Meeting& meeting_;
-  const PeerView* peers_;
-  bool ring_used_;
-  i32 held_ = 0;
-  i32 next_writer_ = -1;
-};
-
-__device__ void sync_team(i32 number, const Team& team) {
-  __syncwarp();
-  if (team.size > kWarpLanes) asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "r"(team.size) : "memory");
-}
-
-// A team of warps sums one token at a time, so that each token gives its slots back soon.
-template <class Format>
-__device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
-                           const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
-  const bool ring_used = any_needs_ring(peers, step.self.ranks);
-  const SumPolicies policies{CachePolicy::of(tuning.ring), CachePolicy::of(tuning.outputs)};
-  const bool leads = team.index < kWarpLanes;
-  TeamLead lead(step, meeting, peers, ring_used);
-  Tickets tickets(step.self.progress().next_home_item, step.route.tokens * step.format.panels, leads);
-  while (true) {
-    if (i32 item = 0; leads && !(tickets.take(item) && lead.prepare(item, sum)) && this_lane() == 0)
-      sum.count = -1;
-    sync_team(number, team);
-    if (sum.count < 0) return;
-    sum_rows<Format>(team, sum, policies);
-    if (leads) tickets.draw_next();
-    sync_team(number, team);
-    lead.free_slots();
-  }
-}
-
+// Whether the rows go through the slots or the rings may depend on the route, which only the device can read.
 template <class Format>
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
     combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
-                   const Roles roles) {
+                   const CombineRoles roles) {
   auto& shared = in_shared_memory<Shared>();
   extern __shared__ __align__(128) std::byte buffers[];
-  const Meeting meeting(step.self, shared.meeting);
-  const i32 warp = this_warp();
-  if (meeting.open_with_peers(step, shared.peers)) {
-    if (warp < roles.senders) {
-      const RowBuffer buffer(buffers + warp * step.ring.slot_bytes, &shared.landed[warp], tuning.bulk);
-      send_terms<Format>(step, tuning, meeting, shared.peers, buffer, shared.sums[warp]);
-    } else if (const i32 number = (warp - roles.senders) / roles.team_warps; number < roles.teams) {
-      const i32 first_warp = roles.senders + number * roles.team_warps;
-      const Team team{this_thread() - first_warp * kWarpLanes, roles.team_warps * kWarpLanes};
-      sum_tokens<Format>(step, tuning, meeting, shared.peers, number, team, shared.sums[first_warp]);
+  const Meeting meeting(step.self, shared.combine.meeting, static_cast<i32>(gridDim.x));
+  const auto make_header = [&] {
+    const RouteHead head = *step.route.head;
+    shared.plan = SlotCombinePlan::of(step, head, tuning);
+    return header_of(step, head, shared.plan.pieces.panel_columns);
+  };
+  if (this_thread() == 0 && !step.part.sends()) shared.plan = {};
+  if (meeting.begin(make_header, step.part)) {
+    if (meeting.own_header().in_slots()) {
+      SlotCombine<Format>(step, tuning, meeting, shared.plan, shared.combine).run();
+    } else {
+      combine_through_rings<Format>(step, tuning, roles, meeting, shared.combine, buffers);
     }
   }
   if (!meeting.leave()) return;
-  if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
-  meeting.finish(step.format.panels);
-}
-
-Roles deal_roles(const CombineStep& step, const Budget& budget) {
-  const Tuning& tuning = budget.tuning;
-  const bool sends = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
-  const i32 buffers = dynamic_shared_bytes<Shared>(budget.shared_bytes) / step.ring.slot_bytes;
-  const i32 senders = sends ? lesser(tuning.senders, buffers) : 0;
-  // Each thread of a team should have at least two vectors of a row.
-  const i32 widest = greater(1, step.format.panel(0).value_bytes / (2 * 16 * kWarpLanes));
-  const i32 team_warps = lesser(widest, sends ? tuning.ring_team : tuning.direct_team);
-  const i32 teams = (kMoverWarps - senders) / team_warps;
-  return {senders, team_warps > 1 ? lesser(teams, kNamedBarriers) : teams, team_warps};
+  if (!meeting.release_exposed(shared.combine.peers)) spoil(this_block(), step);
+  meeting.finish(meeting.own_header().in_slots() ? 0 : step.format.panels);
 }
 
 }  // namespace
@@ -214,13 +45,19 @@ cudaError_t load_combine_kernels(i32 shared_bytes) {
 }
 
 cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
-  const Roles roles = deal_roles(step, budget);
+  // Shared memory comes out of L1, which the slots' loads in flight need.
+  constexpr i32 kBuffersBesideSlots = 64 << 10;
+  const i32 most = dynamic_shared_bytes<Shared>(budget.shared_bytes);
+  const i32 room = step.slot_use == SlotUse::kNever    ? most
+                   : step.slot_use == SlotUse::kAlways ? 0
+                                                       : lesser(most, kBuffersBesideSlots);
+  const CombineRoles roles = CombineRoles::deal(step, budget.tuning, room);
   const DType dtype = step.header.signature.dtype;
   auto* kernel = dtype == DType::kBFloat16  ? combine_kernel<BFloat16>
                  : dtype == DType::kFloat16 ? combine_kernel<Float16>
                                             : combine_kernel<Float32>;
-  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(
-      step, budget.tuning, roles);
+  kernel<<<blocks_for(step.part, budget), kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes,
+           stream>>>(step, budget.tuning, roles);
   return cudaGetLastError();
 }
 

@@ -9,13 +9,17 @@ namespace ferry::gpu {
 
 // Each loads its kernels into the current context and raises their limit of shared memory. A first launch
 // would do that under the context's lock, and could then wait for a kernel that is waiting for a peer.
-cudaError_t load_count_kernels(i32 shared_bytes);
-cudaError_t load_index_kernels(i32 shared_bytes);
-cudaError_t load_dispatch_kernels(i32 shared_bytes);
+cudaError_t load_empty_kernels(i32 shared_bytes);
+cudaError_t load_ring_dispatch_kernels(i32 shared_bytes);
+cudaError_t load_slot_dispatch_kernels(i32 shared_bytes);
 cudaError_t load_combine_kernels(i32 shared_bytes);
-cudaError_t load_refusal_kernels(i32 shared_bytes);
 
-cudaError_t launch(const RefusalStep& step, const Budget& budget, cudaStream_t stream);
+inline i32 blocks_for(const Part& part, const Budget& budget) {
+  return part.sends() || part.receives() ? budget.sms : 1;
+}
+
+cudaError_t launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream);

@@ -21,9 +21,19 @@ struct Tuning {
   Keep ring = Keep::kNormal;
   i32 stager_percent = 30;  // of a dispatch's warps, when it also reads rings
   i32 caster_percent = 60;
-  i32 senders = 14;     // of a combine's warps
-  i32 ring_team = 3;    // warps that sum one token together, when terms come through the ring
-  i32 direct_team = 1;  // and when none do
+  i32 senders = 14;          // of a combine's warps
+  i32 summing_senders = 14;  // in the expert layout
+  i32 ring_team = 3;         // warps that sum one token together, when terms come through the ring
+  i32 direct_team = 1;       // and when none do
+
+  // For the slots.
+  Keep slot_outputs = Keep::kNormal;  // few enough that the next kernel may find them in L2
+  Keep slot_sums = Keep::kBriefly;
+  i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sums while it sends
+  i32 slot_senders = 16;
+  i32 piece_bytes = 4096;
+  i32 sum_bytes = 2048;
+  i32 discards = 1;
 
   // With many SMs the ring is the limit, so large teams give slots back sooner. With few, the SMs are.
   static Tuning for_budget(i32 sms, bool bulk) {

@@ -7,7 +7,92 @@
 #include "protocol/peer_view.h"
 
 namespace ferry::gpu {
+
+// A warp casts a row in grains, and each lane has this many neighbouring values of a grain.
+inline constexpr i32 kLaneValues = 16;
+inline constexpr i32 kGrainValues = kLaneValues * kWarpLanes;
+
+// One lane's part of a grain that has been cast. Positions count from the start of the panel.
+struct Grain {
+  uint4 bytes;
+  u32 word;
+  i32 first_byte;
+  i32 byte_count;
+  i32 word_number;  // negative if the lane has no scale word to write
+
+  __device__ void store(std::byte* values, std::byte* scales, i64 scale_stride) const {
+    std::byte* to = values + first_byte;
+    if (byte_count == 16 && low_bits(to) % 16 == 0) {
+      *reinterpret_cast<uint4*>(to) = bytes;
+    } else if (byte_count == 8 && low_bits(to) % 8 == 0) {
+      *reinterpret_cast<uint2*>(to) = {bytes.x, bytes.y};
+    } else {
+#pragma unroll 1
+      for (i32 at = 0; at < byte_count; ++at) {
+        const u32 four = at < 8 ? (at < 4 ? bytes.x : bytes.y) : (at < 12 ? bytes.z : bytes.w);
+        to[at] = static_cast<std::byte>(four >> (at % 4 * 8));
+      }
+    }
+    if (word_number >= 0) *reinterpret_cast<u32*>(scales + word_number * scale_stride) = word;
+  }
+};
+
 namespace detail {
+
+// A lane's values as they lie in memory, so that their loads can be in flight while the last grain is cast.
+struct RawValues {
+  uint4 vectors[4] = {};
+
+  // Values past `columns` are zero.
+  __device__ static RawValues load(const Addend& row, i32 first, i32 columns, i32 element_bytes) {
+    RawValues raw;
+    const std::byte* from = row.data + i64{first} * row.stride;
+    if (first + kLaneValues <= columns && row.stride == element_bytes && low_bits(from) % 16 == 0) {
+#pragma unroll
+      for (i32 i = 0; i < 4; ++i) {
+        if (i < element_bytes) raw.vectors[i] = reinterpret_cast<const uint4*>(from)[i];
+      }
+    } else if (first < columns) {
+      raw = gather(from, row.stride, columns - first, element_bytes);
+    }
+    return raw;
+  }
+
+  __device__ void widen(DType dtype, float* values) const {
+    with_format(dtype, [&]<class Format>(Format) {
+      constexpr i32 kCount = Values<Format>::kCount;
+#pragma unroll
+      for (i32 i = 0; i < kLaneValues / kCount; ++i) {
+        const auto some = Values<Format>::of(vectors[i]);
+#pragma unroll
+        for (i32 j = 0; j < kCount; ++j) values[i * kCount + j] = some.at[j];
+      }
+    });
+  }
+
+ private:
+  __device__ static RawValues gather(const std::byte* from, i64 stride, i32 count, i32 element_bytes) {
+    // Shifts each value in from the top, because an index that is not constant would send these to memory.
+    u32 words[kLaneValues] = {};
+#pragma unroll 1
+    for (i32 word = 0; word < kLaneValues; ++word) {
+      const i32 at = element_bytes == 4 ? word : 2 * word;
+      const auto half = [&](i32 i) -> u32 {
+        return i < lesser(count, kLaneValues) ? *reinterpret_cast<const u16*>(from + i * stride) : 0;
+      };
+#pragma unroll
+      for (i32 i = 0; i + 1 < kLaneValues; ++i) words[i] = words[i + 1];
+      words[kLaneValues - 1] = element_bytes == 2 ? half(at) | (half(at + 1) << 16)
+                               : at < count       ? *reinterpret_cast<const u32*>(from + at * stride)
+                                                  : 0;
+    }
+    RawValues raw;
+#pragma unroll
+    for (i32 i = 0; i < 4; ++i)
+      raw.vectors[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    return raw;
+  }
+};
 
 __device__ __forceinline__ u32 to_e4m3x4(const float* values, float multiplier) {
   const auto pair = [&](i32 at) -> u32 {
@@ -18,69 +103,88 @@ __device__ __forceinline__ u32 to_e4m3x4(const float* values, float multiplier) 
   return pair(0) | (pair(2) << 16);
 }
 
-// The lanes that share a group of 128 cast it. `column` is this lane's first; past `columns` nothing is kept.
-template <class Format>
-__device__ __forceinline__ void cast_values(const Values<Format>& values, i32 column, i32 columns, Cast cast,
-                                            std::byte* out, std::byte* scales) {
-  constexpr i32 kCount = Values<Format>::kCount;
+__device__ __forceinline__ u32 to_e2m1x8(const float* values, float multiplier) {
+  u32 word = 0;
+#pragma unroll
+  for (i32 i = 0; i < 8; ++i) word |= to_e2m1(__fmul_rn(values[i], multiplier)) << (4 * i);
+  return word;
+}
+
+// Each fills `bytes` and returns the stored scale of the lane's group.
+__device__ __forceinline__ u32 cast_to_fp8(const float* values, Cast cast, uint4& bytes) {
   float largest = 0.0F;
 #pragma unroll
-  for (const float value : values.at) largest = fmaxf(largest, fabsf(value));  // skips NaN
-#pragma unroll
-  for (i32 distance = kScaleGroup / kCount / 2; distance > 0; distance /= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+  for (i32 i = 0; i < kLaneValues; ++i) largest = fmaxf(largest, fabsf(values[i]));  // skips NaN
+  largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+  if (cast != Cast::kMxFp8) {
+    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 4));
   }
-  if (column >= columns) return;
-  const Fp8Scale scale = Fp8Scale::of(largest, cast);
-  if (column % kScaleGroup == 0) scale.store(scales, column / kScaleGroup, cast);
-  // The last word may pass `columns`, but not the 16-byte boundary at which the scales start.
+  const GroupScale scale = GroupScale::for_fp8(largest, cast);
+  bytes = {to_e4m3x4(values, scale.multiplier), to_e4m3x4(values + 4, scale.multiplier),
+           to_e4m3x4(values + 8, scale.multiplier), to_e4m3x4(values + 12, scale.multiplier)};
+  return scale.stored;
+}
+
+__device__ __forceinline__ u32 cast_to_fp4(const float* values, float global, uint4& bytes) {
+  u32 largest = 0;  // magnitudes order like their bits, with NaN on top
 #pragma unroll
-  for (i32 i = 0; i < kCount; i += 4)
-    *reinterpret_cast<u32*>(out + column + i) = to_e4m3x4(values.at + i, scale.multiplier);
+  for (i32 i = 0; i < kLaneValues; ++i) largest = greater(largest, __float_as_uint(values[i]) & 0x7FFFFFFFU);
+  const float wanted = GroupScale::wanted_for_fp4(__uint_as_float(largest), global);
+  const GroupScale scale =
+      GroupScale::for_fp4(__nv_cvt_float_to_fp8(wanted, __NV_SATFINITE, __NV_E4M3), global);
+  bytes = {to_e2m1x8(values, scale.multiplier), to_e2m1x8(values + 8, scale.multiplier), 0, 0};
+  return scale.stored;
+}
+
+// `first` is the lane's first value, of the panel's `columns`.
+__device__ __forceinline__ Grain cast_grain(const float* values, i32 first, i32 columns, Cast cast,
+                                            float global) {
+  const CastShape shape = CastShape::of(cast);
+  const i32 group_shift = __ffs(shape.group) - 1;
+  const i32 byte_shift = shape.values_per_byte - 1;
+  Grain grain;
+  grain.word = cast == Cast::kNvFp4 ? cast_to_fp4(values, global, grain.bytes)
+                                    : cast_to_fp8(values, cast, grain.bytes);
+  if (shape.groups_per_word > 1) {
+    const i32 group_lanes = shape.group / kLaneValues;
+    const bool in_row = (first >> group_shift << group_shift) < columns;
+    grain.word = in_row ? grain.word << ((first >> group_shift) % 4 * 8) : 0;
+    grain.word |= __shfl_xor_sync(kAllLanes, grain.word, group_lanes);
+    grain.word |= __shfl_xor_sync(kAllLanes, grain.word, 2 * group_lanes);
+  }
+  const i32 word_shift = __ffs(shape.values_per_word()) - 1;
+  grain.word_number =
+      first < columns && (first & (shape.values_per_word() - 1)) == 0 ? first >> word_shift : -1;
+  grain.first_byte = first >> byte_shift;
+  grain.byte_count = (lesser(kLaneValues, columns - first) + byte_shift) >> byte_shift;
+  return grain;
 }
 
 }  // namespace detail
 
-// A warp casts one panel of a row to FP8, and writes its travelling form to `image`.
-template <class Format>
-__device__ __forceinline__ void cast_panel(const Addend& row, const Panel& panel, Cast cast, std::byte* image,
-                                           CachePolicy policy) {
-  constexpr i32 kCount = Values<Format>::kCount;
-  constexpr i32 kElementBytes = 16 / kCount;
-  constexpr i32 kWarpColumns = kCount * kWarpLanes;
-  constexpr i32 kBatch = 4;
-  std::byte* scales = image + panel.scale_offset();
-  if (this_lane() == 0)
-    reinterpret_cast<u32*>(scales)[panel.words - 1] = 0;  // a packed word may be part full
-  __syncwarp();
-
-  if (low_bits(row.data) % 16 == 0 && row.stride == kElementBytes && panel.columns % kCount == 0) {
-#pragma unroll 1
-    for (i32 first = 0; first < panel.columns; first += kBatch * kWarpColumns) {
-      uint4 batch[kBatch] = {};
-#pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) {
-        const i32 column = first + i * kWarpColumns + this_lane() * kCount;
-        if (column < panel.columns) batch[i] = load_vector(row.data + column * kElementBytes, policy);
-      }
-#pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) {
-        const i32 column = first + i * kWarpColumns + this_lane() * kCount;
-        detail::cast_values(Values<Format>::of(batch[i]), column, panel.columns, cast, image, scales);
-      }
-    }
-    return;
+// A warp starts the values on their way into L2.
+__device__ __forceinline__ void prefetch(const InputPanel& input) {
+  constexpr i32 kLineBytes = 128;
+  if (input.row.stride != input.element_bytes) return;
+  for (i32 at = this_lane() * kLineBytes; at < input.columns * input.element_bytes;
+       at += kWarpLanes * kLineBytes) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(input.row.data + at));
   }
+}
+
+// A warp casts a panel, and every lane calls `take(grain)` for each grain.
+template <class Take>
+__device__ __forceinline__ void cast_panel(const DispatchStep& step, const InputPanel& input, Take take) {
+  const float global = step.cast.global();
+  i32 first = this_lane() * kLaneValues;
+  auto raw = detail::RawValues::load(input.row, first, input.columns, input.element_bytes);
 #pragma unroll 1
-  for (i32 first = 0; first < panel.columns; first += kWarpColumns) {
-    const i32 column = first + this_lane() * kCount;
-    Values<Format> values;
-#pragma unroll
-    for (i32 i = 0; i < kCount; ++i) {
-      if (column + i < panel.columns)
-        values.at[i] = load_element<Format>(row.data + i64{column + i} * row.stride);
-    }
-    detail::cast_values(values, column, panel.columns, cast, image, scales);
+  for (i32 done = 0; done < input.columns; done += kGrainValues, first += kGrainValues) {
+    float values[kLaneValues];
+    raw.widen(step.in_dtype, values);
+    raw = detail::RawValues::load(input.row, first + kGrainValues, input.columns, input.element_bytes);
+    take(detail::cast_grain(values, first, input.columns, step.cast.cast, global));
   }
 }
 

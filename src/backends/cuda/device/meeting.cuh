@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda/atomic>
+#include <cuda/ptx>
 
 #include "backends/cuda/device/warp.cuh"
 #include "protocol/peer_view.h"
@@ -15,13 +16,14 @@ __device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system
 // A block's view of the step, in shared memory.
 struct MeetingState {
   Header own;
-  u64 number;
-  u64 epoch;
+  Standing standing;
   Outcome outcome;
   i32 most_items;
   u32 last_abort_check;
   bool first_in;
   bool last_out;
+  bool stalled;  // the board says that this step is waiting
+  bool doomed;   // a peer has gone into another kind of step with its bank still full
   std::byte* windows[kMaxRanks];
 };
 
@@ -31,101 +33,139 @@ class Meeting {
  public:
   static constexpr i32 kLeastThreads = 128;
 
-  __device__ Meeting(const Self& self, MeetingState& state) : self_(self), state_(state) {}
+  __device__ Meeting(const Self& self, MeetingState& state, i32 blocks)
+      : self_(self), state_(state), blocks_(blocks) {}
 
-  [[nodiscard]] __device__ u64 number() const { return state_.number; }
+  [[nodiscard]] __device__ const Standing& standing() const { return state_.standing; }
+  [[nodiscard]] __device__ u64 number() const { return standing().number; }
   [[nodiscard]] __device__ i32 most_items() const { return state_.most_items; }
+  [[nodiscard]] __device__ bool speaks_for_rank() const { return state_.first_in; }
   [[nodiscard]] __device__ Header& own_header() const { return state_.own; }
+  [[nodiscard]] __device__ std::byte* const* windows() const { return state_.windows; }
   [[nodiscard]] __device__ Window window_of(i32 peer) const { return {state_.windows[peer], self_.layout}; }
-  [[nodiscard]] __device__ const Header& header_of(i32 peer) const {
-    return self_.window().header(number(), peer);
+  [[nodiscard]] __device__ Bank bank_of(i32 peer) const { return window_of(peer).bank(standing().bank()); }
+  [[nodiscard]] __device__ const Header* headers() const { return self_.window().headers(standing()); }
+
+  [[nodiscard]] __device__ Outcome outcome() const {
+    return static_cast<Outcome>(*static_cast<volatile u32*>(outcome_word()));
   }
 
   // Block. Everything is read on the device, so a graph replay sees fresh values. False if the step is
   // skipped.
   template <class MakeHeader>
-  __device__ bool begin(MakeHeader make_header) const {
+  __device__ bool begin(MakeHeader make_header, Part part = {}) const {
     Progress& progress = self_.progress();
+    // Each of these waits for memory, so each has its own warp.
     const i32 from_end = static_cast<i32>(blockDim.x) - 1 - this_thread();
     if (deals_with_peer())
       state_.windows[this_thread()] = self_.window().head().tables.windows[this_thread()];
     if (from_end == 0) {
-      const u32 arrival = atomicAdd(&progress.blocks_in, 1);
-      state_.own = make_header();
-      state_.number = progress.step + 1;
-      state_.epoch = progress.epoch;
-      state_.outcome = progress.halted != 0 ? Outcome::kSkipped : Outcome::kFine;
       state_.most_items = 0;
       state_.last_abort_check = 0;
-      state_.first_in = arrival == 0;
+      state_.stalled = state_.doomed = false;
+      state_.first_in = atomicAdd(&progress.blocks_in, 1) == 0;
+    } else if (from_end == kWarpLanes) {
+      state_.standing = Standing::at_start(progress, part);
+      state_.outcome = standing().outcome;
+      if (!part.sends()) state_.own = headers()[self_.rank];
+    } else if (from_end == 2 * kWarpLanes && part.sends()) {
+      state_.own = make_header();
     }
     return all_fine();
   }
 
   // Block. Waits until peers have no more use for the places that this step's header and tally go to.
   __device__ bool await_turn() const {
-    if (deals_with_peer()) wait_for(self_.window().header(number() - 1, this_thread()).step, number() - 1);
+    if (standing().follows_agreement) return true;
+    if (deals_with_peer()) await_header(number() - 1);
     return all_fine();
+  }
+
+  // Block. Also waits until every peer has emptied the bank, or has shown that this step cannot succeed.
+  __device__ bool await_bank() const {
+    if (!await_turn()) return false;
+    if (standing().credit == 0) return true;
+    if (deals_with_peer()) {
+      u64& credit = self_.window().head().credits[standing().bank()][this_thread()];
+      u64& joined = self_.window().header(number(), this_thread()).step;
+      wait_until([&](cuda::memory_order order) {
+        return system_word(credit).load(order) >= standing().credit ||
+               system_word(joined).load(order) >= number();
+      });
+      if (system_word(credit).load(cuda::memory_order_acquire) < standing().credit) state_.doomed = true;
+    }
+    return all_fine();
+  }
+
+  [[nodiscard]] __device__ bool may_write_banks() const {
+    return !state_.doomed && state_.own.fault != Fault::kFailedRoute;
   }
 
   // Block. Releases the header and all that the block wrote before its last barrier.
   __device__ void publish() const {
-    if (deals_with_peer()) {
-      Header& copy = window_of(this_thread()).header(number(), self_.rank);
-      const auto* from = reinterpret_cast<const uint4*>(&state_.own);
-      for (i32 i = 0; i < offsetof(Header, unused) / sizeof(uint4); ++i)
-        reinterpret_cast<uint4*>(&copy)[i] = from[i];
-      system_word(copy.step).store(number(), cuda::memory_order_release);
-    }
-    announce_start();
+    if (!deals_with_peer()) return;
+    Header& copy = window_of(this_thread()).header(number(), self_.rank);
+    const auto* from = reinterpret_cast<const uint4*>(&state_.own);
+    for (i32 i = 0; i < offsetof(Header, step) / sizeof(uint4); ++i)
+      reinterpret_cast<uint4*>(&copy)[i] = from[i];
+    system_word(copy.step).store(number(), cuda::memory_order_release);
   }
 
   // Block. Waits for all headers, and is true if they agree with this rank's. Thread r calls `note(r,
   // header)`.
   template <class Note>
   __device__ bool collect(Note note) const {
-    if (deals_with_peer() && wait_for(self_.window().header(number(), this_thread()).step, number())) {
-      const Header header = header_of(this_thread());
-      if (!header.agrees_with(state_.own)) fail(Outcome::kDisagreed);
+    if (deals_with_peer() && (standing().settled || await_header(number()))) {
+      const Header header = headers()[this_thread()];
+      fail(judge(header, state_.own));
       atomicMax(&state_.most_items, header.panel_items);
       note(this_thread(), header);
     }
     return all_fine();
   }
 
-  // Block. The first block to run speaks for the rank.
-  template <class MakeHeader, class Note>
-  __device__ bool open(MakeHeader make_header, Note note) const {
-    if (!begin(make_header)) return false;
-    if (state_.first_in) {
-      if (!await_turn()) return false;
-      publish();
-    }
-    return collect(note);
-  }
-
   // Block. Also fills `peers`.
   template <class Step>
-  __device__ bool open_with_peers(const Step& step, PeerView* peers) const {
-    return open([&] { return header_with_route(step); },
-                [&](i32 peer, const Header& header) { peers[peer] = view_of(step, peer, header); });
+  __device__ bool collect_peers(const Step& step, PeerView* peers) const {
+    return collect([&](i32 peer, const Header& header) { peers[peer] = view_of(step, peer, header); });
   }
 
-  // Says that a slot has been written. Releases; pairs with `wait`.
+  // Block. The first block to run speaks for the rank.
+  __device__ bool announce() const {
+    if (!speaks_for_rank()) return true;
+    if (!await_turn()) return false;
+    publish();
+    return true;
+  }
+
+  // Says that a ring's slot has been written. Releases; pairs with `wait`.
   __device__ void signal_written(u64& word, i32 item) const {
-    system_word(word).store(stamp(state_.epoch, item), cuda::memory_order_release);
+    system_word(word).store(stamp(standing().epoch, item), cuda::memory_order_release);
   }
 
-  // Says that a slot has been read. The values have arrived by then, so there is nothing left to order.
+  // Says that a ring's slot has been read. The values have arrived by then, so there is nothing left to
+  // order.
   __device__ void signal_read(u64& word, i32 item) const {
-    system_word(word).store(stamp(state_.epoch, item), cuda::memory_order_relaxed);
+    system_word(word).store(stamp(standing().epoch, item), cuda::memory_order_relaxed);
   }
 
-  // Acquires. False if the step was aborted.
-  __device__ bool wait(u64& word, i32 item) const { return wait_for(word, stamp(state_.epoch, item)); }
+  // Says that a piece of a bank has been written. Releases; pairs with `await_flag`.
+  __device__ void raise_flag(u64& flag) const {
+    system_word(flag).store(number(), cuda::memory_order_release);
+  }
 
-  // Aborts outrank the other failures.
-  __device__ void fail(Outcome outcome) const { atomicMax(outcome_word(), static_cast<u32>(outcome)); }
+  // These acquire, and are false if the step was aborted.
+  __device__ bool wait(u64& word, i32 item) const { return wait_for(word, stamp(standing().epoch, item)); }
+  __device__ bool await_flag(u64& flag) const { return wait_for(flag, number()); }
+
+  __device__ bool await_gate(i32& signal, i32 threshold) const {
+    return wait_until([&](cuda::memory_order order) { return system_word(signal).load(order) >= threshold; },
+                      true);
+  }
+
+  __device__ void fail(Outcome outcome) const {
+    if (outcome != Outcome::kFine) atomicMax(outcome_word(), static_cast<u32>(outcome));
+  }
 
   // Block.
   [[nodiscard]] __device__ bool all_fine() const {
@@ -133,33 +173,40 @@ class Meeting {
     return __syncthreads_and(outcome() == Outcome::kFine) != 0;
   }
 
-  // Block. True in the last block to get here, which then sees all that the others wrote. A kernel whose
-  // blocks write to peers with no signal of their own needs system scope.
-  template <cuda::thread_scope kScope = cuda::thread_scope_device>
-  __device__ bool leave() const {
+  // Block. True in the last block to get here, which then sees all that the others wrote. Pass true if blocks
+  // wrote to peers with no signal of their own.
+  __device__ bool leave(bool wrote_to_peers = false) const {
+    // One word counts the blocks that left, those that were aborted and those that stalled.
+    constexpr u32 kFieldBits = 10;
+    constexpr u32 kField = (1U << kFieldBits) - 1;
     __syncthreads();
     if (this_thread() == 0) {
-      Progress& progress = self_.progress();
-      if (outcome() == Outcome::kAborted) atomicExch(&progress.aborted, 1);
-      const cuda::atomic_ref<u32, kScope> blocks_out(progress.blocks_out);
-      state_.last_out = blocks_out.fetch_add(1, cuda::memory_order_acq_rel) == gridDim.x - 1;
-      if (state_.last_out && system_word(progress.aborted).load(cuda::memory_order_relaxed) != 0) {
-        fail(Outcome::kAborted);
-      }
+      const u32 own = 1 | (outcome() == Outcome::kAborted ? 1U << kFieldBits : 0) |
+                      (state_.stalled ? 1U << (2 * kFieldBits) : 0);
+      u32& word = self_.progress().blocks_out;
+      const u32 all =
+          own + (wrote_to_peers ? system_word(word).fetch_add(own, cuda::memory_order_acq_rel)
+                                : cuda::atomic_ref<u32, cuda::thread_scope_device>(word).fetch_add(
+                                      own, cuda::memory_order_acq_rel));
+      state_.last_out = (all & kField) == blocks_;
+      state_.stalled = (all >> (2 * kFieldBits)) != 0;
+      if (((all >> kFieldBits) & kField) != 0) fail(Outcome::kAborted);
     }
     __syncthreads();
     return state_.last_out;
   }
 
-  // Last block. If this rank exposed a tensor, waits until all peers have finished with it.
+  // Last block. Says that it has finished with the peers' exposed tensors, and waits until they have with its
+  // own.
   __device__ bool release_exposed(const PeerView* peers) const {
     if (!all_fine()) return false;
+    if (standing().part.phase != Phase::kWhole) return true;
     const i32 peer = this_thread();
     if (deals_with_peer() && peer != self_.rank) {
       if (peers[peer].direct) {
         system_word(window_of(peer).head().done[self_.rank]).store(number(), cuda::memory_order_release);
       }
-      if (state_.own.exposure.exposed()) wait_for(self_.window().head().done[peer], number());
+      if (peers[peer].borrows) wait_for(self_.window().head().done[peer], number());
     }
     return all_fine();
   }
@@ -169,67 +216,92 @@ class Meeting {
     __syncthreads();
     const Outcome result = outcome();
     Board& board = *self_.board;
-    const bool agreed_failure = result == Outcome::kDisagreed || result == Outcome::kOverflowed;
-    if (agreed_failure && deals_with_peer()) board.headers[this_thread()] = header_of(this_thread());
+    Progress& progress = self_.progress();
+    if (const i32 peer = this_thread(); deals_with_peer()) {
+      if (is_agreed_failure(result)) board.headers[peer] = headers()[peer];
+      if (standing().keeps_headers(result))
+        self_.window().head().kept_headers[standing().part.hook][peer] = headers()[peer];
+      if (standing().gives_credit(result)) {
+        system_word(window_of(peer).head().credits[standing().bank()][self_.rank])
+            .store(standing().message, cuda::memory_order_release);
+      }
+    }
+    if (this_thread() < kTicketLanes) progress.ticket_lanes[this_thread()].next = 0;
     __syncthreads();
     if (this_thread() != 0) return;
 
-    Progress& progress = self_.progress();
-    progress.aborted = progress.blocks_in = progress.blocks_out = 0;
+    if (standing().serves_peers(result))
+      system_word(board.finished).store(number(), cuda::memory_order_relaxed);
+    progress.blocks_in = progress.blocks_out = 0;
     progress.next_home_item = progress.next_expert_item = 0;
     progress.bad_id = 0;
-    if (result == Outcome::kSkipped) return;
-    progress.step = number();
-    if (result == Outcome::kFine) progress.epoch = state_.epoch + static_cast<u64>(most_items()) * panels;
-    if (result != Outcome::kAborted) system_word(board.finished).store(number(), cuda::memory_order_relaxed);
-    if (result == Outcome::kFine) return;
-    progress.halted = 1;
-    system_word(reinterpret_cast<u32&>(board.failure))
-        .store(static_cast<u32>(result), cuda::memory_order_release);
+    standing().record(progress, result, state_.own, static_cast<u64>(most_items()) * panels);
+    if (state_.stalled && result != Outcome::kAborted) {
+      system_word(board.waiting_in).store(0, cuda::memory_order_relaxed);
+      system_word(board.gated).store(0, cuda::memory_order_relaxed);
+    }
+    if (is_failure(result)) {
+      system_word(reinterpret_cast<u32&>(board.failure))
+          .store(static_cast<u32>(result), cuda::memory_order_release);
+    }
   }
 
  private:
   [[nodiscard]] __device__ bool deals_with_peer() const { return this_thread() < self_.ranks; }
   [[nodiscard]] __device__ u32* outcome_word() const { return reinterpret_cast<u32*>(&state_.outcome); }
 
-  [[nodiscard]] __device__ Outcome outcome() const {
-    return static_cast<Outcome>(*static_cast<volatile u32*>(outcome_word()));
-  }
-
-  // After the header has gone, because a write to host memory slows the next fence.
-  __device__ void announce_start() const {
-    if (this_thread() == 0) system_word(self_.board->started).store(number(), cuda::memory_order_relaxed);
+  __device__ bool await_header(u64 step) const {
+    u64& word = self_.window().header(step, this_thread()).step;
+    if (system_word(word).load(cuda::memory_order_acquire) >= step) return true;
+    const u64 start = cuda::ptx::get_sreg_globaltimer();
+    const bool arrived = wait_for(word, step);
+    if (speaks_for_rank() && this_thread() != self_.rank) {
+      Team::add(self_.window().head().statistics.wait_nanoseconds[this_thread()],
+                static_cast<i64>(cuda::ptx::get_sreg_globaltimer() - start));
+    }
+    return arrived;
   }
 
   // Reads of one word of host memory are served one after another. If every waiting lane made them, they
   // would queue for milliseconds, so a block makes one in each period.
-  [[nodiscard]] __device__ bool told_to_abort() const {
+  [[nodiscard]] __device__ bool told_to_abort(bool at_gate) const {
     constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
     const u32 period = static_cast<u32>(clock64() >> kPeriodBits);
     if (atomicExch(&state_.last_abort_check, period) == period) return outcome() == Outcome::kAborted;
-    system_word(self_.board->started).store(number(), cuda::memory_order_relaxed);  // even before the header
+    state_.stalled = true;
+    system_word(self_.board->waiting_in).store(number(), cuda::memory_order_relaxed);
+    if (at_gate) system_word(self_.board->gated).store(1, cuda::memory_order_relaxed);
     return system_word(self_.board->abort_from).load(cuda::memory_order_relaxed) <= number();
   }
 
-  // An acquiring load also empties the SM's L1, which slows every other warp there, so polls are relaxed.
   __device__ bool wait_for(u64& word, u64 value) const {
+    return wait_until([&](cuda::memory_order order) { return system_word(word).load(order) >= value; });
+  }
+
+  // An acquiring load also empties the SM's L1, which slows every other warp there, so long waits poll
+  // relaxed.
+  template <class Arrived>
+  __device__ bool wait_until(Arrived arrived, bool at_gate = false) const {
+    constexpr u32 kAcquiringPolls = 8;
     constexpr u32 kEagerPolls = 256;
-    for (u32 polls = 0; system_word(word).load(cuda::memory_order_acquire) < value;) {
+    for (u32 polls = 0; !arrived(cuda::memory_order_acquire);) {
+      if (++polls < kAcquiringPolls) continue;
       do {
         if (polls < kEagerPolls) {
           ++polls;
-        } else if (told_to_abort()) {
+        } else if (told_to_abort(at_gate)) {
           fail(Outcome::kAborted);
           return false;
         }
         __nanosleep(polls < kEagerPolls ? 20 : 250);
-      } while (system_word(word).load(cuda::memory_order_relaxed) < value);
+      } while (!arrived(cuda::memory_order_relaxed));
     }
     return true;
   }
 
   const Self& self_;
   MeetingState& state_;
+  i32 blocks_;
 };
 
 // Called by a whole warp.

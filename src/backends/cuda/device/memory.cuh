@@ -47,6 +47,14 @@ __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, Cac
                : "memory");
 }
 
+// A warp tells L2 that whole lines will not be read again, which saves writing them back to memory.
+__device__ __forceinline__ void discard_lines(std::byte* global, i32 bytes) {
+  constexpr i32 kLineBytes = 128;
+  for (i32 at = this_lane() * kLineBytes; at < bytes; at += kWarpLanes * kLineBytes) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(global + at) : "memory");
+  }
+}
+
 #if FERRY_HAS_BULK_COPY
 __device__ __forceinline__ u32 shared_address(const void* shared) {
   return static_cast<u32>(__cvta_generic_to_shared(shared));
@@ -106,6 +114,13 @@ __device__ __forceinline__ void copy_bytes(std::byte* to, const std::byte* from,
   }
   const i32 tail = (bytes >> shift << shift) + this_lane();
   if (tail < bytes) to[tail] = from[tail];
+}
+
+// By a warp.
+__device__ __forceinline__ void zero_bytes(std::byte* to, i32 bytes) {
+  const i32 vectors = low_bits(to) % 16 == 0 ? bytes / 16 : 0;
+  for (i32 at = this_lane(); at < vectors; at += kWarpLanes) reinterpret_cast<uint4*>(to)[at] = {};
+  for (i32 at = 16 * vectors + this_lane(); at < bytes; at += kWarpLanes) to[at] = {};
 }
 
 }  // namespace ferry::gpu

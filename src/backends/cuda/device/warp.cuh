@@ -15,9 +15,23 @@ __device__ __forceinline__ i32 this_warp() { return __shfl_sync(kAllLanes, this_
 
 __device__ __forceinline__ Team this_block() { return {this_thread(), static_cast<i32>(blockDim.x)}; }
 
-__device__ __forceinline__ Team this_grid() {
-  return {static_cast<i32>(blockIdx.x * blockDim.x + threadIdx.x), static_cast<i32>(gridDim.x * blockDim.x)};
+// Numbers the grid's warps so that neighbours are on different SMs.
+__device__ __forceinline__ i32 grid_warp() {
+  return this_warp() * static_cast<i32>(gridDim.x) + static_cast<i32>(blockIdx.x);
 }
+
+// The blocks that take a step together.
+struct Crew {
+  i32 block;
+  i32 blocks;
+
+  __device__ static Crew whole_grid() { return {static_cast<i32>(blockIdx.x), static_cast<i32>(gridDim.x)}; }
+  __device__ static Crew alone() { return {0, 1}; }
+
+  [[nodiscard]] __device__ Team threads() const {
+    return {block * static_cast<i32>(blockDim.x) + this_thread(), blocks * static_cast<i32>(blockDim.x)};
+  }
+};
 
 // The block's one `T`, with no constructor run.
 template <class T>
@@ -64,6 +78,37 @@ class Tickets {
   u32& counter_;
   i32 items_;
   u32 next_ = 0;
+};
+
+// The same for items that wait for nothing from one another. Only warps of one number share a counter, so
+// that a whole grid's first draws do not queue, and the first items go to different SMs.
+class WarpTickets {
+ public:
+  // `blocks` need only be the same in all of them. Each has `warps` warps that take part.
+  __device__ WarpTickets(Progress& progress, i32 items, i32 blocks, i32 warps, i32 warp = this_warp())
+      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, warp * blocks < items),
+        items_(items),
+        blocks_(blocks),
+        warps_(warps),
+        warp_(warp) {}
+
+  __device__ void draw_next() { tickets_.draw_next(); }
+
+  __device__ bool take(i32& item) const {
+    i32 ticket = 0;
+    tickets_.take(ticket);
+    item = (ticket / blocks_ * warps_ + warp_) * blocks_ + ticket % blocks_;
+    return item < items_;
+  }
+
+ private:
+  static_assert(kMoverWarps <= kTicketLanes);
+
+  Tickets tickets_;
+  i32 items_;
+  i32 blocks_;
+  i32 warps_;
+  i32 warp_;
 };
 
 }  // namespace ferry::gpu

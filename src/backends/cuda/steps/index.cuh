@@ -1,18 +1,17 @@
+#pragma once
+
 #include "backends/cuda/device/meeting.cuh"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/load_kernel.cuh"
 #include "protocol/spoiling.h"
 
 namespace ferry::gpu {
-namespace {
 
-struct Shared {
+struct IndexShared {
   MeetingState meeting;
   i32 tiles_of[kMaxRanks];
   TileShare shares[kPlannerWarps][kMaxRanks];
 };
 
-__device__ void describe_tiles(const IndexStep& step, const Meeting& meeting, TileShare* shares) {
+__device__ inline void describe_tiles(const IndexStep& step, const Meeting& meeting, TileShare* shares) {
   const Self& self = step.self;
   Tickets tickets(self.progress().next_home_item, step.route.tiles);
   for (i32 tile = 0; tickets.take(tile); tickets.draw_next()) {
@@ -34,8 +33,8 @@ __device__ void describe_tiles(const IndexStep& step, const Meeting& meeting, Ti
   }
 }
 
-__device__ void read_tiles(const IndexStep& step, const Meeting& meeting, const i32* tiles_of,
-                           TileShare* shares) {
+__device__ inline void read_tiles(const IndexStep& step, const Meeting& meeting, const i32* tiles_of,
+                                  TileShare* shares) {
   const Self& self = step.self;
   Tickets tickets(self.progress().next_expert_item, meeting.most_items());
   for (i32 tile = 0; tickets.take(tile); tickets.draw_next()) {
@@ -57,33 +56,21 @@ __device__ void read_tiles(const IndexStep& step, const Meeting& meeting, const 
   }
 }
 
-// Half of each block's warps describe this rank's tiles, and half read the peers'.
-__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
-    index_kernel(const __grid_constant__ IndexStep step) {
-  auto& shared = in_shared_memory<Shared>();
-  const Meeting meeting(step.self, shared.meeting);
-  if (meeting.open([&] { return step.header; },
-                   [&](i32 peer, const Header& header) { shared.tiles_of[peer] = header.panel_items; })) {
-    const i32 warp = this_warp();
-    if (warp % 2 == 0) {
+// Half of each block's planning warps describe this rank's tiles, and half read the peers'.
+__device__ __forceinline__ void take_index_step(const IndexStep& step, Crew crew, IndexShared& shared) {
+  const Meeting meeting(step.self, shared.meeting, crew.blocks);
+  if (meeting.begin([&] { return step.header; }) && meeting.announce() &&
+      meeting.collect([&](i32 peer, const Header& header) { shared.tiles_of[peer] = header.panel_items; })) {
+    if (const i32 warp = this_warp(); warp < kPlannerWarps && warp % 2 == 0) {
       describe_tiles(step, meeting, shared.shares[warp]);
-    } else {
+    } else if (warp < kPlannerWarps) {
       read_tiles(step, meeting, shared.tiles_of, shared.shares[warp]);
     }
-    write_totals(this_grid(), step, meeting.number());
+    write_head_and_totals(crew.threads(), step, meeting.number());
   }
   if (!meeting.leave()) return;
   if (!meeting.all_fine()) spoil(this_block(), step);
   meeting.finish(1);
-}
-
-}  // namespace
-
-cudaError_t load_index_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, index_kernel); }
-
-cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream) {
-  index_kernel<<<budget.sms, kPlannerWarps * kWarpLanes, 0, stream>>>(step);
-  return cudaGetLastError();
 }
 
 }  // namespace ferry::gpu

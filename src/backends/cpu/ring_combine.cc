@@ -1,21 +1,18 @@
-#include <array>
-#include <span>
-
+#include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
-#include "protocol/spoiling.h"
 
 namespace ferry::cpu {
 namespace {
 
 class Combine {
  public:
-  Combine(const CombineStep& step, Meeting& meeting, const RowMath& math)
+  Combine(const CombineStep& step, Meeting& meeting, const Tools& tools)
       : step_(step),
         self_(step.self),
         route_(step.route),
         meeting_(meeting),
-        math_(math),
-        peers_(views_of_peers(step, meeting)) {}
+        math_(tools.math),
+        peers_(&tools.peers[0]) {}
 
   void run() {
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
@@ -25,10 +22,6 @@ class Combine {
   }
 
  private:
-  void sum(i32 count, const Panel& panel, std::byte* out) const {
-    math_.sum(step_.header.signature.dtype, std::span(addends_.data(), count), panel.columns, out);
-  }
-
   bool send_term(i32 item) {
     const auto [panel_index, position] = PanelItem::of(item, route_.head->arrivals);
     const Arrival& arrival = route_.arrivals[position];
@@ -40,19 +33,7 @@ class Combine {
     }
 
     const Window home = self_.window_of(arrival.source);
-    const Panel panel = step_.format.panel(panel_index);
-    std::byte* image = step_.ring.memory(home, sent);
-    if (route_.by_expert()) {
-      i32 count = 0;
-      for (const Slot& each : std::span(route_.slots + route_.slot_at(arrival.index, 0), route_.topk)) {
-        if (each.place < 0) continue;
-        addends_[count++] = Addend::of(step_.in, each.place, panel, step_.weighted ? each.weight : 1.0F);
-      }
-      sum(count, panel, image);
-    } else {
-      gather_columns(image, Addend::of(step_.in, arrival.index, panel), panel.columns,
-                     step_.format.element_bytes);
-    }
+    write_term(step_, math_, arrival.index, step_.format.panel(panel_index), step_.ring.memory(home, sent));
     meeting_.signal(arrival.source, home.reply(self_.rank, slot), sent);
     return true;
   }
@@ -78,7 +59,8 @@ class Combine {
         return false;
       }
     }
-    sum(count, panel, step_.out.at(token, panel.first_column));
+    math_.sum(step_.header.signature.dtype, std::span(addends_.data(), count), panel.columns,
+              step_.out.at(token, panel.first_column));
 
     for (i32 freed = panel_index * terms + begin; freed < panel_index * terms + end; ++freed) {
       const i32 writer = next_writer(step_, freed, terms);
@@ -94,16 +76,19 @@ class Combine {
   const RouteTables& route_;
   Meeting& meeting_;
   const RowMath& math_;
-  std::vector<PeerView> peers_;
+  const PeerView* peers_;
   std::array<Addend, kMaxAddends> addends_{};
 };
 
 }  // namespace
 
-void combine(const CombineStep& step, const Waiting& waiting, const RowMath& math) {
-  Meeting meeting(step.self, waiting);
-  if (meeting.open(header_with_route(step))) Combine(step, meeting, math).run();
-  meeting.release_exposed();
+void combine_through_rings(const CombineStep& step, Tools& tools) {
+  Meeting meeting(step.self, tools.waiting);
+  if (meeting.announce(header_of(step, *step.route.head, 0)) &&
+      meeting.collect_peers(step, &tools.peers[0])) {
+    Combine(step, meeting, tools).run();
+  }
+  meeting.release_exposed(&tools.peers[0]);
   if (!meeting.fine()) spoil({}, step);
   meeting.finish(step.format.panels);
 }

@@ -1,10 +1,9 @@
+#pragma once
+
 #include "backends/cuda/device/meeting.cuh"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/load_kernel.cuh"
 #include "protocol/counting.h"
 
 namespace ferry::gpu {
-namespace {
 
 // One warp's running tally of its segment, in shared memory.
 class SegmentCounter {
@@ -84,14 +83,16 @@ class SegmentCounter {
   u32* bound_;  // for each rank, the tile's tokens that go there
 };
 
-__device__ void swap_and_settle(const CountStep& step, const Meeting& meeting, SettleScratch& scratch) {
+inline i32 counting_warps(const CountStep& step, i32 shared_bytes) {
+  return lesser(kPlannerWarps, shared_bytes / (4 * SegmentCounter::words(step.placement)));
+}
+
+// The rank's own totals are in the ledger.
+__device__ inline void swap_and_settle(const CountStep& step, const Meeting& meeting, CountScratch& scratch) {
   const Team block = this_block();
-  const u64 bad_id = step.self.progress().bad_id;
-  if (block.index == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), meeting.own_header());
-  scan_segments(block, step, scratch.totals);
   if (!meeting.await_turn()) return;
   for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-    send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.totals);
+    send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.ledger.totals);
   }
   __syncthreads();
   meeting.publish();
@@ -103,37 +104,32 @@ __device__ void swap_and_settle(const CountStep& step, const Meeting& meeting, S
 }
 
 // Warps count segments with no waits. The last block to finish swaps the totals with the peers.
-__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
-    count_kernel(const __grid_constant__ CountStep step, const i32 counting_warps) {
-  auto& state = in_shared_memory<MeetingState>();
-  extern __shared__ i32 scratch[];
-  const Meeting meeting(step.self, state);
-  const i32 warp = this_warp();
-  if (meeting.begin([&] { return step.header; }) && warp < counting_warps) {
-    const SegmentCounter counter(step, scratch + warp * SegmentCounter::words(step.placement));
-    const i32 blocks = static_cast<i32>(gridDim.x);
-    for (i32 segment = warp * blocks + blockIdx.x; segment < step.route.segments;
-         segment += counting_warps * blocks) {
+__device__ __forceinline__ void take_count_step(const CountStep& step, i32 warps, Crew crew,
+                                                MeetingState& state, std::byte* memory) {
+  const Meeting meeting(step.self, state, crew.blocks);
+  const auto make_header = [&] { return step.header; };
+  if (const i32 warp = this_warp(); meeting.begin(make_header) && warp < warps) {
+    const SegmentCounter counter(
+        step, reinterpret_cast<i32*>(memory) + warp * SegmentCounter::words(step.placement));
+    for (i32 segment = warp * crew.blocks + crew.block; segment < step.route.segments;
+         segment += warps * crew.blocks) {
       counter.count(segment);
     }
   }
   if (!meeting.leave()) return;
-  if (meeting.all_fine()) swap_and_settle(step, meeting, *reinterpret_cast<SettleScratch*>(scratch));
-  meeting.finish(0);
-}
+  if (!meeting.all_fine()) return meeting.finish(0);
 
-}  // namespace
-
-cudaError_t load_count_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, count_kernel); }
-
-cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream) {
-  const i32 warp_bytes = 4 * SegmentCounter::words(step.placement);
-  const i32 warps =
-      lesser(kPlannerWarps, dynamic_shared_bytes<MeetingState>(budget.shared_bytes) / warp_bytes);
-  const i32 blocks = lesser(budget.sms, greater(1, ceil_div(step.route.segments, 4)));
-  const i32 shared_bytes = greater<i32>(warps * warp_bytes, sizeof(SettleScratch));
-  count_kernel<<<blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream>>>(step, warps);
-  return cudaGetLastError();
+  auto& scratch = *reinterpret_cast<CountScratch*>(memory);
+  const u64 bad_id = step.self.progress().bad_id;
+  if (this_thread() == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), meeting.own_header());
+  scratch.seating.load(this_block(), step.placement);
+  scan_segments(this_block(), step, scratch.ledger.totals);
+  while (true) {
+    swap_and_settle(step, meeting, scratch);
+    meeting.finish(0);
+    if (__syncthreads_and(meeting.outcome() != Outcome::kRetry)) return;
+    meeting.begin(make_header);
+  }
 }
 
 }  // namespace ferry::gpu

@@ -1,33 +1,25 @@
 #include <algorithm>
-#include <array>
-#include <cstring>
-#include <span>
 
+#include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
-#include "protocol/spoiling.h"
 
 namespace ferry::cpu {
 namespace {
 
-// One panel of one row, ready to be copied.
-struct Piece {
-  const std::byte* values;
-  const std::byte* scales;
-};
-
 class Dispatch {
  public:
-  Dispatch(const DispatchStep& step, Meeting& meeting, const RowMath& math)
+  Dispatch(const DispatchStep& step, Meeting& meeting, Tools& tools)
       : step_(step),
         self_(step.self),
         route_(step.route),
         meeting_(meeting),
-        math_(math),
-        peers_(views_of_peers(step, meeting)),
+        tools_(tools),
+        peers_(&tools.peers[0], step.self.ranks),
         ring_used_(std::ranges::any_of(peers_, [](const PeerView& peer) { return !peer.direct; })) {}
 
   void run() {
-    if (route_.by_expert()) zero_gaps();
+    for (i32 expert = 0; expert < route_.local_experts && route_.by_expert(); ++expert)
+      zero_gap(step_, route_.gaps[expert]);
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
     meeting_.drive_both(
         route_.tokens * step_.format.panels, [&](i32 item) { return send(item); },
@@ -48,32 +40,6 @@ class Dispatch {
     });
   }
 
-  // Brings a panel into its travelling form at `image`. If it has that form already and need not be `staged`,
-  // its values stay where they are.
-  Piece pack(i32 token, const Panel& panel, std::byte* image, bool staged) const {
-    const Addend row = Addend::of(step_.in, token, panel);
-    std::byte* scales = image + panel.scale_offset();
-    if (step_.cast != Cast::kNone) {
-      std::memset(scales, 0, std::size_t{4} * panel.words);
-      math_.cast(step_.in_dtype, row, panel.columns, step_.cast, image, scales);
-      return {image, scales};
-    }
-    for (i64 word = 0; word < panel.words; ++word) {
-      std::memcpy(scales + 4 * word, step_.in_scales.at(token, panel.first_word + word), 4);
-    }
-    if (!staged && row.stride == step_.format.element_bytes) return {row.data, scales};
-    gather_columns(image, row, panel.columns, step_.format.element_bytes);
-    return {image, scales};
-  }
-
-  static void place(const Piece& piece, const Panel& panel, const Matrix& rows, const Matrix& scales,
-                    i32 row) {
-    std::memcpy(rows.at(row, panel.first_column), piece.values, panel.value_bytes);
-    for (i64 word = 0; word < panel.words; ++word) {
-      std::memcpy(scales.at(row, panel.first_word + word), piece.scales + 4 * word, 4);
-    }
-  }
-
   bool send(i32 item) {
     if (!slot_is_free(item)) return false;
     const auto [panel_index, token] = PanelItem::of(item, route_.tokens);
@@ -83,11 +49,12 @@ class Dispatch {
     const bool staged =
         std::ranges::any_of(terms, [&](const Term& term) { return !peers_[term.rank].direct; });
     const Piece piece =
-        pack(token, panel, staged ? step_.ring.memory(self_.window(), item) : spare_.data(), staged);
+        pack(step_, tools_.math, token, panel,
+             staged ? step_.ring.memory(self_.window(), item) : &tools_.spare_panel[0], staged);
     for (const Term& term : terms) {
       const PeerView& peer = peers_[term.rank];
       if (peer.direct) {
-        place(piece, panel, peer.rows, peer.scales, term.index);
+        place(piece, panel, step_.format, RowPlace::of(peer.rows, peer.scales, term.index));
       } else {
         meeting_.signal(term.rank, self_.window_of(term.rank).invite(self_.rank, step_.ring.slot(item)),
                         item);
@@ -110,41 +77,32 @@ class Dispatch {
     const Piece piece{image, image + panel.scale_offset()};
     if (route_.by_expert()) {
       for (const Slot& each : std::span(route_.slots + route_.slot_at(arrival.index, 0), route_.topk)) {
-        if (each.place >= 0) place(piece, panel, step_.out, step_.out_scales, each.place);
+        if (each.place >= 0)
+          place(piece, panel, step_.format, RowPlace::of(step_.out, step_.out_scales, each.place));
       }
     } else {
-      place(piece, panel, step_.out, step_.out_scales, arrival.index);
+      place(piece, panel, step_.format, RowPlace::of(step_.out, step_.out_scales, arrival.index));
     }
     meeting_.signal(arrival.source, source.reply(self_.rank, slot), sent);
     return true;
-  }
-
-  void zero_gaps() const {
-    const RowFormat& format = step_.format;
-    for (const Gap& gap : std::span(route_.gaps, route_.local_experts)) {
-      for (i32 row = gap.begin; row < gap.end; ++row) {
-        std::memset(step_.out.at(row, 0), 0, i64{format.hidden} * format.element_bytes);
-        for (i32 word = 0; word < format.scale_words; ++word) step_.out_scales.get<u32>(row, word) = 0;
-      }
-    }
   }
 
   const DispatchStep& step_;
   const Self& self_;
   const RouteTables& route_;
   Meeting& meeting_;
-  const RowMath& math_;
-  std::vector<PeerView> peers_;
+  Tools& tools_;
+  std::span<const PeerView> peers_;
   bool ring_used_;
-  alignas(64) std::array<std::byte, kMaxPanelBytes> spare_{};
 };
 
 }  // namespace
 
-void dispatch(const DispatchStep& step, const Waiting& waiting, const RowMath& math) {
-  Meeting meeting(step.self, waiting);
-  if (meeting.open(header_with_route(step))) Dispatch(step, meeting, math).run();
-  meeting.release_exposed();
+void dispatch_through_rings(const DispatchStep& step, Tools& tools) {
+  Meeting meeting(step.self, tools.waiting);
+  if (meeting.announce(header_of(step)) && meeting.collect_peers(step, &tools.peers[0]))
+    Dispatch(step, meeting, tools).run();
+  meeting.release_exposed(&tools.peers[0]);
   if (!meeting.fine()) spoil({}, step);
   meeting.finish(step.format.panels);
 }

@@ -1,14 +1,26 @@
+#pragma once
+
 #include "backends/cuda/device/cast.cuh"
 #include "backends/cuda/device/meeting.cuh"
 #include "backends/cuda/device/row_buffer.cuh"
-#include "backends/cuda/kernels.h"
-#include "backends/cuda/load_kernel.cuh"
 #include "protocol/spoiling.h"
 
 namespace ferry::gpu {
-namespace {
 
-struct Shared {
+// Each of a block's first `warps` warps has a buffer. The first `senders` send, and the rest receive.
+struct DispatchRoles {
+  i32 warps;
+  i32 senders;
+
+  static DispatchRoles deal(const DispatchStep& step, const Tuning& tuning, i32 buffer_bytes) {
+    const i32 warps = lesser(kMoverWarps, buffer_bytes / step.ring.slot_bytes);
+    const bool receives = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
+    const i32 percent = step.cast.cast == Cast::kNone ? tuning.stager_percent : tuning.caster_percent;
+    return {warps, receives ? lesser(warps - 1, ceil_div(warps * percent, 100)) : warps};
+  }
+};
+
+struct RingDispatchShared {
   MeetingState meeting;
   PeerView peers[kMaxRanks];
   u64 landed[kMoverWarps];
@@ -114,14 +126,14 @@ class DispatchWarp {
 
   // Starts to bring a panel into its travelling form in the buffer.
   __device__ void pack(i32 token, const Panel& panel) {
-    const Addend row = Addend::of(step_.in, token, panel);
-    const CachePolicy policy = CachePolicy::of(tuning_.inputs);
-    if (step_.cast != Cast::kNone) {
-      return with_format(step_.in_dtype, [&]<class Format>(Format) {
-        cast_panel<Format>(row, panel, step_.cast, buffer_.data(), policy);
+    const InputPanel input = InputPanel::of(step_, token, panel);
+    if (step_.cast.cast != Cast::kNone) {
+      prefetch(input);
+      return cast_panel(step_, input, [&](const Grain& grain) {
+        grain.store(buffer_.data(), buffer_.data() + panel.scale_offset(), sizeof(u32));
       });
     }
-    buffer_.load_columns(row, panel, step_.format.element_bytes, policy);
+    buffer_.load_columns(input.row, panel, step_.format.element_bytes, CachePolicy::of(tuning_.inputs));
     copy_words<u32, 2>(buffer_.data() + panel.scale_offset(), step_.in_scales.at(token, panel.first_word),
                        panel.words, step_.in_scales.column_stride);
   }
@@ -170,46 +182,26 @@ class DispatchWarp {
   RowBuffer buffer_;
 };
 
-// Each of the first `warps` warps has a buffer. The first `senders` send, and the rest receive.
-__global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
-    dispatch_kernel(const __grid_constant__ DispatchStep step, const __grid_constant__ Tuning tuning,
-                    const i32 warps, const i32 senders) {
-  auto& shared = in_shared_memory<Shared>();
-  extern __shared__ __align__(128) std::byte buffers[];
-  const Meeting meeting(step.self, shared.meeting);
+__device__ __forceinline__ void dispatch_through_rings(const DispatchStep& step, const Tuning& tuning,
+                                                       DispatchRoles roles, Crew crew,
+                                                       RingDispatchShared& shared, std::byte* buffers) {
+  const Meeting meeting(step.self, shared.meeting, crew.blocks);
   const i32 index = this_warp();
-  if (meeting.open_with_peers(step, shared.peers) && index < warps) {
+  if (meeting.begin([&] { return header_of(step); }) && meeting.announce() &&
+      meeting.collect_peers(step, shared.peers) && index < roles.warps) {
     const RowBuffer buffer(buffers + index * step.ring.slot_bytes, &shared.landed[index], tuning.bulk);
     DispatchWarp warp(step, tuning, meeting, shared.peers, buffer);
-    if (index < senders) {
+    if (index < roles.senders) {
       warp.send(any_needs_ring(shared.peers, step.self.ranks));
     } else {
       warp.receive();
     }
-    if (step.header.signature.align > 1 && step.route.by_expert()) {
-      warp.zero_gaps(index * static_cast<i32>(gridDim.x) + blockIdx.x, warps * static_cast<i32>(gridDim.x));
-    }
+    if (step.header.signature.align > 1)
+      warp.zero_gaps(index * crew.blocks + crew.block, roles.warps * crew.blocks);
   }
-  if (!meeting.leave<cuda::thread_scope_system>()) return;
+  if (!meeting.leave(true)) return;
   if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
   meeting.finish(step.format.panels);
-}
-
-}  // namespace
-
-cudaError_t load_dispatch_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, dispatch_kernel); }
-
-cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream) {
-  const Tuning& tuning = budget.tuning;
-  const i32 warps =
-      lesser(kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes) / step.ring.slot_bytes);
-  const bool receives = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
-  const i32 percent = step.cast == Cast::kNone ? tuning.stager_percent : tuning.caster_percent;
-  const i32 senders = receives ? ceil_div(warps * percent, 100) : warps;
-  const i32 threads = greater(warps * kWarpLanes, Meeting::kLeastThreads);
-  dispatch_kernel<<<budget.sms, threads, warps * step.ring.slot_bytes, stream>>>(step, tuning, warps,
-                                                                                 senders);
-  return cudaGetLastError();
 }
 
 }  // namespace ferry::gpu

@@ -1,0 +1,108 @@
+#include "backends/cpu/pieces.h"
+#include "backends/cpu/steps.h"
+
+namespace ferry::cpu {
+namespace {
+
+class SlotCombine {
+ public:
+  SlotCombine(const CombineStep& step, Meeting& meeting, Tools& tools)
+      : step_(step),
+        self_(step.self),
+        route_(step.route),
+        row_(step.format.whole()),
+        meeting_(meeting),
+        tools_(tools) {}
+
+  void run() {
+    const bool sends = step_.part.sends();
+    if (sends) {
+      const Header header = header_of(step_, *route_.head, step_.format.cut(1).panel_columns);
+      if (!meeting_.await_bank(header)) return;
+      meeting_.publish(header);
+    }
+    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
+    const bool meets_first = !sends || !meeting_.standing().follows_agreement;
+    if (meets_first && !meeting_.collect_peers(step_, &tools_.peers[0])) return;
+    if (sends && meeting_.may_write_banks() && !step_.header.exposure.exposed() && !send_terms()) return;
+    if (!step_.part.receives() || (!meets_first && !meeting_.collect_peers(step_, &tools_.peers[0]))) return;
+    meeting_.drive_through(route_.tokens, [&](i32 token) { return sum_token(token); });
+  }
+
+ private:
+  bool send_terms() {
+    if (!route_.padded()) {
+      return meeting_.drive_through(route_.head->arrivals, [&](i32 position) {
+        const Arrival& arrival = route_.arrivals[position];
+        return send({arrival.index, arrival.source, arrival.term});
+      });
+    }
+    const auto send_row = [&](i32 number) { return send(route_.origins[number]); };
+    return meeting_.drive_through(route_.head->origins, send_row, step_.gate.signals.data != nullptr);
+  }
+
+  // In the expert layout `row` is the arrival's index. False if the gate is still shut.
+  bool send(const Origin& origin) {
+    const Bank bank = meeting_.bank_of(origin.source);
+    const i32 slot_bytes = step_.format.slot_bytes();
+    if ((origin.source == self_.rank && step_.sums_own_in_place) || !bank.holds_term(origin.term, slot_bytes))
+      return true;
+    const Gate& gate = step_.gate;
+    if (gate.signals.data != nullptr &&
+        load_acquire(gate.signal(origin.row, route_.group_rows)) < gate.threshold)
+      return false;
+
+    const RowSlot slot = bank.term(origin.term, slot_bytes);
+    if (route_.padded()) {
+      gather_columns(slot.data, Addend::of(step_.in, origin.row, row_), row_.columns,
+                     step_.format.element_bytes);
+    } else {
+      write_term(step_, tools_.math, origin.row, row_, slot.data);
+    }
+    meeting_.raise_flag(origin.source, slot.flag(0));
+    return true;
+  }
+
+  bool sum_token(i32 token) {
+    std::size_t count = 0;
+    for (const Matrix& bias : std::span(&step_.biases[0], step_.num_biases))
+      addends_[count++] = Addend::of(bias, token, row_);
+    const i32 begin = route_.padded() ? token * route_.topk : route_.term_begin[token];
+    const i32 end = route_.padded() ? begin + route_.topk : route_.term_begin[token + 1];
+    for (i32 number = begin; number < end; ++number) {
+      const Term& term = route_.terms[number];
+      if (term.rank < 0) continue;
+      const float weight = route_.padded() && step_.weighted ? route_.weights[number] : 1.0F;
+      if (const PeerView& peer = tools_.peers[term.rank]; peer.direct) {
+        addends_[count++] = Addend::of(peer.rows, term.index, row_, weight);
+        continue;
+      }
+      const RowSlot slot = meeting_.bank_of(self_.rank).term(number, step_.format.slot_bytes());
+      if (!meeting_.is_raised(slot.flag(0))) return false;
+      addends_[count++] = {slot.data, step_.format.element_bytes, weight};
+    }
+    tools_.math.sum(step_.header.signature.dtype, std::span(addends_.data(), count), row_.columns,
+                    step_.out.row(token));
+    return true;
+  }
+
+  const CombineStep& step_;
+  const Self& self_;
+  const RouteTables& route_;
+  Panel row_;
+  Meeting& meeting_;
+  Tools& tools_;
+  std::array<Addend, kMaxAddends> addends_{};
+};
+
+}  // namespace
+
+void combine_through_slots(const CombineStep& step, Tools& tools) {
+  Meeting meeting(step.self, tools.waiting, step.part);
+  if (meeting.fine()) SlotCombine(step, meeting, tools).run();
+  meeting.release_exposed(&tools.peers[0]);
+  if (!meeting.fine()) spoil({}, step);
+  meeting.finish();
+}
+
+}  // namespace ferry::cpu

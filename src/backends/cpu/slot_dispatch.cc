@@ -1,0 +1,135 @@
+#include "backends/cpu/pieces.h"
+#include "backends/cpu/steps.h"
+#include "protocol/manifest_reader.h"
+
+namespace ferry::cpu {
+namespace {
+
+class SlotDispatch {
+ public:
+  SlotDispatch(const SlotDispatchStep& step, Meeting& meeting, Tools& tools)
+      : step_(step),
+        rows_(step.rows),
+        self_(rows_.self),
+        route_(rows_.route),
+        format_(rows_.format),
+        meeting_(meeting),
+        tools_(tools),
+        manifests_(step, tools.counts.seating, tools.counts.ledger, meeting.standing().bank(),
+                   meeting.headers()) {}
+
+  void run() {
+    const bool sends = step_.part.sends();
+    if (sends && !plan()) return;
+    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
+    const bool meets_first = !sends || pushes_direct() || !meeting_.standing().follows_agreement;
+    if (meets_first && !meet()) return;
+    for (i32 token = 0; sends && meeting_.may_write_banks() && token < route_.tokens; ++token) send(token);
+    if (!step_.part.receives() || (!meets_first && !meet())) return;
+
+    if (step_.plans) manifests_.write_route({}, meeting_.number());
+    for (i32 expert = 0; expert < route_.local_experts && step_.header.signature.align > 1; ++expert) {
+      zero_gap(rows_, manifests_.gap(expert));
+    }
+    meeting_.drive_through(manifests_.arrivals(), [&](i32 arrival) { return receive(arrival); });
+  }
+
+ private:
+  [[nodiscard]] bool pushes_direct() const { return step_.header.exposure.exposed(); }
+
+  bool plan() {
+    Header header = header_of(step_);
+    header.piece_columns = format_.cut(1).panel_columns;
+    if (!meeting_.await_bank(header)) return false;
+    if (meeting_.may_write_banks()) {
+      tools_.writer.write({}, step_, &self_.window().head().tables.windows[0], meeting_.standing().bank(),
+                          header);
+    }
+    meeting_.publish(header);
+    return true;
+  }
+
+  // Waits for every header, and adds up the tallies.
+  bool meet() {
+    if (!meeting_.collect_peers(step_, &tools_.peers[0])) return false;
+    if (step_.part.phase == Phase::kSend) return true;
+    auto& [seating, ledger] = tools_.counts;
+    seating.load({}, step_.count.placement);
+    ledger.fill({}, step_.count, seating,
+                tallies_in(meeting_.bank_of(self_.rank), self_, meeting_.headers()));
+    meeting_.set_outcome(ledger.outcome(step_.count));
+    if (!meeting_.fine()) ledger.report_overflow({}, self_);
+    return meeting_.fine();
+  }
+
+  void send(i32 token) {
+    std::array<RowPlace, kMaxTopk> places{};
+    std::array<std::pair<i32, u64*>, kMaxTopk> flags{};
+    std::size_t place_count = 0;
+    std::size_t flag_count = 0;
+    for (const Pick& pick :
+         std::span(meeting_.bank_of(self_.rank).picks() + route_.slot_at(token, 0), route_.topk)) {
+      if (!pick.seat.taken()) continue;
+      const bool first_on_rank = pick.term >= 0;
+      if (const PeerView& peer = tools_.peers[pick.seat.rank]; pushes_direct() && peer.direct) {
+        const i32 row = first_on_rank || route_.padded() ? manifests_.row_of(pick) : -1;
+        if (row >= 0) places[place_count++] = RowPlace::of(peer.rows, peer.scales, row);
+      } else if (first_on_rank) {
+        const RowSlot slot = meeting_.bank_of(pick.seat.rank).token(self_.rank, token, format_.slot_bytes());
+        places[place_count++] = RowPlace::of(slot, format_);
+        flags[flag_count++] = {pick.seat.rank, slot.flags};
+      }
+    }
+    for (i32 index = 0; index < format_.panels && place_count > 0; ++index) {
+      const Panel panel = format_.panel(index);
+      const Piece piece = pack(rows_, tools_.math, token, panel, &tools_.spare_panel[0], false);
+      for (const RowPlace& row : std::span(places.data(), place_count)) place(piece, panel, format_, row);
+    }
+    for (const auto& [rank, flag] : std::span(flags.data(), flag_count)) meeting_.raise_flag(rank, *flag);
+  }
+
+  bool receive(i32 arrival) {
+    const ManifestReader::Parcel parcel = manifests_.parcel(arrival);
+    if (tools_.peers[parcel.source].direct) return true;
+    const RowSlot slot =
+        meeting_.bank_of(self_.rank).token(parcel.source, parcel.entry->token, format_.slot_bytes());
+    if (!meeting_.is_raised(slot.flag(0))) return false;
+    const RowPlace from = RowPlace::of(slot, format_);
+    const auto fill = [&](i32 row) {
+      if (row >= 0)
+        place({from.values, from.scales}, format_.whole(), format_,
+              RowPlace::of(rows_.out, rows_.out_scales, row));
+    };
+    if (!route_.by_expert()) return fill(arrival), true;
+    for (i32 number = 0; number < route_.topk; ++number) {
+      if (has_bit(parcel.entry->slots, number))
+        fill(manifests_.row_of(parcel.source, parcel.choices[number]));
+    }
+    return true;
+  }
+
+  const SlotDispatchStep& step_;
+  const DispatchStep& rows_;
+  const Self& self_;
+  const RouteTables& route_;
+  const RowFormat& format_;
+  Meeting& meeting_;
+  Tools& tools_;
+  ManifestReader manifests_;
+};
+
+}  // namespace
+
+void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools) {
+  Meeting meeting(step.rows.self, tools.waiting, step.part);
+  if (meeting.fine()) SlotDispatch(step, meeting, tools).run();
+  meeting.release_exposed(&tools.peers[0]);
+  leave_outputs({}, step, meeting.outcome());
+  meeting.finish();
+  if (meeting.outcome() != Outcome::kRetry) return;
+  count(step.count, tools);
+  index(step.index, tools);
+  dispatch_through_rings(step.rows, tools);
+}
+
+}  // namespace ferry::cpu

@@ -1,0 +1,26 @@
+#include "backends/cuda/device/meeting.cuh"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/load_kernel.cuh"
+
+namespace ferry::gpu {
+namespace {
+
+// A refusal does not wait for the peers' headers, so the rank need not stay until they make the call.
+__global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
+  const Meeting meeting(step.self, in_shared_memory<MeetingState>(), 1);
+  if (meeting.begin([&] { return step.header; }) && meeting.announce() && !step.refuses()) {
+    meeting.collect([](i32, const Header&) {});
+  }
+  meeting.finish(0);
+}
+
+}  // namespace
+
+cudaError_t load_empty_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, empty_kernel); }
+
+cudaError_t launch(const EmptyStep& step, const Budget& /*budget*/, cudaStream_t stream) {
+  empty_kernel<<<1, Meeting::kLeastThreads, 0, stream>>>(step);
+  return cudaGetLastError();
+}
+
+}  // namespace ferry::gpu

@@ -1,0 +1,93 @@
+#include "exchange/outputs.h"
+
+namespace ferry {
+namespace {
+
+Tensor first_rows(Tensor tensor, const Route& route) {
+  tensor.shape.at(tensor.dims - 2) = route.layout == Layout::kPadded ? route.group_rows : route.rows;
+  return tensor;
+}
+
+// Grouped GEMMs read column-major scales with TMA, which needs each column to start on 16 bytes.
+void make_column_major(Tensor& scales) {
+  const int rows = scales.dims - 2;
+  const i64 column = round_up<i64>(scales.shape.at(rows), 4);
+  scales.strides[0] = column * scales.shape.at(rows + 1);
+  scales.strides.at(rows) = 1;
+  scales.strides.at(rows + 1) = column;
+}
+
+}  // namespace
+
+Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
+  const auto experts = static_cast<i32>(routing.num_experts.value_or(endpoint_.num_experts()));
+  Route route{.layout = routing.layout,
+              .num_experts = experts,
+              .local_experts = endpoint_.local_experts_of(experts),
+              .topk = static_cast<i32>(routing.topk_ids.shape[1]),
+              .align = static_cast<i32>(routing.align),
+              .tokens = static_cast<i32>(routing.topk_ids.shape[0]),
+              .group_rows = group_rows,
+              .exchange = endpoint_.identity()};
+  route.sent =
+      allocate(Output::kSent, DType::kInt32, {RouteTables::of(route, endpoint_.self().ranks).sent_words});
+  return route;
+}
+
+void Outputs::add_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows,
+                          i32 arrivals, Dispatched& got) const {
+  Route& route = got.route;
+  route.rows = rows;
+  route.max_arrivals = arrivals;
+  add_rows(payload, cargo, got);
+  route.received = allocate(Output::kReceived, DType::kInt32,
+                            {RouteTables::of(route, endpoint_.self().ranks).received_words});
+  got.summary = allocate(Output::kSummary, DType::kInt32, {summary::kCounts + 2 * route.local_experts + 1});
+  const bool by_rank = route.layout == Layout::kRank;
+  if (by_rank)
+    got.topk_ids = allocate(Output::kTopkIds, for_each_row(route, routing.topk_ids.dtype, route.topk));
+  if (!routing.topk_weights) return;
+  got.topk_weights =
+      allocate(Output::kTopkWeights, for_each_row(route, DType::kFloat32, by_rank ? route.topk : 0));
+}
+
+void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const {
+  const Route& route = got.route;
+  got.rows = payload.out ? first_rows(*payload.out, route)
+                         : allocate(Output::kRows, for_each_row(route, cargo.dtype, cargo.hidden));
+  if (cargo.scale_words == 0) return;
+  Tensor scales = for_each_row(route, cargo.scale_dtype, cargo.scale_words);
+  if (payload.column_major_scales) make_column_major(scales);
+  got.scales =
+      payload.out_scales ? first_rows(*payload.out_scales, route) : allocate(Output::kScales, scales);
+}
+
+Tensor Outputs::allocate(Output output, DType dtype, std::initializer_list<i64> shape) const {
+  return allocate(output, Tensor::view(nullptr, dtype, shape, endpoint_.device()));
+}
+
+Tensor Outputs::allocate(Output output, Tensor tensor) const {
+  if (launch_.allocator) {
+    launch_.allocator(output, tensor);
+  } else {
+    endpoint_.backend().allocate(tensor, launch_);
+  }
+  return tensor;
+}
+
+Tensor Outputs::for_each_row(const Route& route, DType dtype, i64 width) const {
+  const bool padded = route.layout == Layout::kPadded;
+  const std::array<i64, 3> sizes{route.local_experts, padded ? route.group_rows : route.rows, width};
+  const auto shape = std::span(sizes).first(width == 0 ? 2 : 3).subspan(padded ? 0 : 1);
+  return Tensor::view(nullptr, dtype, shape, endpoint_.device());
+}
+
+void cut_to_counts(const Board& board, Dispatched& got) {
+  got.host_counts.emplace(&board.counts[0], &board.counts[got.route.local_experts]);
+  got.rows.shape[0] = got.route.rows = board.rows;
+  for (std::optional<Tensor>* each : {&got.scales, &got.topk_ids, &got.topk_weights}) {
+    if (*each) (*each)->shape[0] = board.rows;
+  }
+}
+
+}  // namespace ferry

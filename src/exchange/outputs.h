@@ -1,0 +1,38 @@
+#pragma once
+
+#include "exchange/arguments.h"
+#include "exchange/endpoint.h"
+
+namespace ferry {
+
+// Gets a call's outputs from the caller's allocator, or takes the tensors that the caller passed for them.
+class Outputs {
+ public:
+  Outputs(const Endpoint& endpoint, const Launch& launch) : endpoint_(endpoint), launch_(launch) {}
+
+  // The part of a route that does not depend on what arrives.
+  [[nodiscard]] Route start_route(const Routing& routing, i32 group_rows) const;
+
+  // Everything else that a dispatch with planning returns.
+  void add_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows, i32 arrivals,
+                   Dispatched& got) const;
+
+  // The rows and scales for `got.route`.
+  void add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const;
+
+  [[nodiscard]] Tensor allocate(Output output, DType dtype, std::initializer_list<i64> shape) const;
+
+ private:
+  [[nodiscard]] Tensor allocate(Output output, Tensor tensor) const;
+
+  // A tensor with `width` elements for each of the route's rows, or one if `width` is 0.
+  [[nodiscard]] Tensor for_each_row(const Route& route, DType dtype, i64 width) const;
+
+  const Endpoint& endpoint_;
+  const Launch& launch_;
+};
+
+// Shortens the outputs of a dispatch that had more room than the board says it needed.
+void cut_to_counts(const Board& board, Dispatched& got);
+
+}  // namespace ferry

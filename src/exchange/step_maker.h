@@ -1,0 +1,42 @@
+#pragma once
+
+#include "exchange/arguments.h"
+#include "exchange/endpoint.h"
+
+namespace ferry {
+
+// Turns a call's checked arguments and its outputs into the plain values that its steps take.
+class StepMaker {
+ public:
+  StepMaker(const Endpoint& endpoint, const Launch& launch)
+      : endpoint_(endpoint), self_(endpoint.self()), hooked_(launch.hook != nullptr) {}
+
+  [[nodiscard]] CountStep count(const Routing& routing, const Route& route, const Cargo& cargo,
+                                i32 room) const;
+  [[nodiscard]] IndexStep index(const Routing& routing, const CountStep& count, const Dispatched& got) const;
+  [[nodiscard]] DispatchStep dispatch(const Payload& payload, const Cargo& cargo,
+                                      const Dispatched& got) const;
+
+  [[nodiscard]] static SlotDispatchStep planned_in_slots(const CountStep& count, const IndexStep& index,
+                                                         const DispatchStep& rows);
+  [[nodiscard]] SlotDispatchStep reused_in_slots(const Route& route, const Cargo& cargo,
+                                                 const DispatchStep& rows) const;
+
+  [[nodiscard]] CombineStep combine(const Tensor& rows, const Route& route, const CombineOptions& options,
+                                    const Tensor& out, SlotUse slot_use) const;
+
+ private:
+  [[nodiscard]] Header header(StepKind kind, const Route& route, const Cargo& cargo) const;
+  [[nodiscard]] CountStep count_without_ids(const Route& route, const Cargo& cargo, i32 room) const;
+  [[nodiscard]] Exposure exposure_of(const Route& route, const Tensor& rows,
+                                     const std::optional<Tensor>& scales) const;
+
+  template <class Step>
+  [[nodiscard]] Step moving(StepKind kind, const Route& route, const Cargo& cargo) const;
+
+  const Endpoint& endpoint_;
+  const Self& self_;
+  bool hooked_;
+};
+
+}  // namespace ferry

@@ -1,0 +1,141 @@
+#pragma once
+
+#include "protocol/board.h"
+
+// Where a rank's sequence of steps stands, and how each step moves it on.
+//
+// A step that goes through the slots carries a message, and messages take turns at the two banks of slots.
+namespace ferry {
+
+inline constexpr int kBanks = 2;
+inline constexpr int kMaxHooks = 2;
+inline constexpr int kTicketLanes = 32;
+
+// A hooked call runs its step in parts.
+enum class Phase : i32 {
+  kWhole,
+  kSend,
+  kSettle,   // learns whether the ranks agreed, which the next step must know; moves no rows
+  kReceive,  // settles too, if that is still to do
+  kDiscard,  // a receive for a hook that was dropped: it frees the bank and writes no output
+};
+
+struct Part {
+  Phase phase = Phase::kWhole;
+  i32 hook = 0;
+  bool needs_bank = false;
+
+  [[nodiscard]] FERRY_HD bool sends() const { return phase == Phase::kWhole || phase == Phase::kSend; }
+  [[nodiscard]] FERRY_HD bool receives() const { return phase == Phase::kWhole || phase == Phase::kReceive; }
+};
+
+// A hooked call between its send and its receive.
+struct OpenHook {
+  u64 step;  // 0 if there is none
+  u64 message;
+  u32 settled;
+};
+
+// Only the owner touches it.
+struct Progress {
+  u64 step;                 // the last step that took place
+  u64 agreed;               // the last step in which all ranks are known to have agreed
+  u64 epoch;                // no ring signal is above this
+  u64 messages;             // that have used a bank
+  u64 last_hooked[kBanks];  // the last message in each bank that had a hook
+  OpenHook hooks[kMaxHooks];
+  u32 halted;  // a step failed, and the host has not raised the error yet
+
+  // Used by the blocks of one kernel, and zero between kernels.
+  alignas(128) u32 blocks_in;
+  u32 blocks_out;
+  u64 bad_id;  // the inverted position of the first id out of range
+  alignas(128) u32 next_home_item;
+  alignas(128) u32 next_expert_item;
+  struct alignas(32) {
+    u32 next;
+  } ticket_lanes[kTicketLanes];
+};
+
+// What a step learns from `Progress` when it starts.
+struct Standing {
+  Part part;
+  Outcome outcome;
+  u64 number;
+  u64 epoch;
+  u64 message;
+  u64 credit;              // the message that peers must have received before the bank is written; 0 if none
+  bool follows_agreement;  // if not, a peer may still be in an earlier step
+  bool settled;
+
+  FERRY_HD static Standing at_start(const Progress& progress, Part part) {
+    if (!part.sends()) {
+      const OpenHook hook = progress.hooks[part.hook];
+      const Outcome outcome = hook.step == 0 ? Outcome::kSkipped : Outcome::kFine;
+      return {part, outcome, hook.step, progress.epoch, hook.message, 0, true, hook.settled != 0};
+    }
+    const u64 message = progress.messages + 1;
+    // The host queues what prevents these, but cannot see a graph replay coming.
+    bool misordered = false;
+    for (i32 i = 0; i < kMaxHooks; ++i) {
+      const OpenHook hook = progress.hooks[i];
+      const bool in_the_way = hook.settled == 0 || (part.needs_bank && hook.message + kBanks <= message) ||
+                              (part.phase == Phase::kSend && part.hook == i);
+      misordered |= hook.step != 0 && in_the_way;
+    }
+    const Outcome outcome = progress.halted != 0 ? Outcome::kSkipped
+                            : misordered         ? Outcome::kMisordered
+                                                 : Outcome::kFine;
+    // A message with no hook was received before its ranks sent their next headers.
+    const u64 even = progress.last_hooked[0];
+    const u64 odd = progress.last_hooked[1];
+    const u64 hooked = message % kBanks == 0 ? even : odd;
+    const u64 credit = hooked + kBanks == message ? hooked : 0;
+    return {
+        part, outcome, progress.step + 1, progress.epoch, message, credit, progress.agreed == progress.step,
+        false};
+  }
+
+  [[nodiscard]] FERRY_HD i32 bank() const { return static_cast<i32>(message % kBanks); }
+
+  // An overflow counts, because a slower peer may still be reading the bank's tallies.
+  [[nodiscard]] FERRY_HD static bool uses_up_bank(Outcome result) {
+    return result == Outcome::kFine || result == Outcome::kOverflowed;
+  }
+
+  [[nodiscard]] FERRY_HD bool keeps_headers(Outcome result) const {
+    return part.phase == Phase::kSettle && result == Outcome::kFine;
+  }
+
+  [[nodiscard]] FERRY_HD bool gives_credit(Outcome result) const {
+    return !part.sends() && uses_up_bank(result) && !keeps_headers(result);
+  }
+
+  // True if peers need nothing more from this rank for the step.
+  [[nodiscard]] FERRY_HD bool serves_peers(Outcome result) const {
+    return part.sends() && result < Outcome::kAborted;
+  }
+
+  // `ring_items` is the most that any ring carried.
+  FERRY_HD void record(Progress& progress, Outcome result, const Header& own, u64 ring_items) const {
+    if (result == Outcome::kSkipped) return;
+    if (part.sends()) progress.step = number;
+    if (is_failure(result)) progress.halted = 1;
+    if (part.phase == Phase::kSend) {
+      if (result == Outcome::kFine) progress.hooks[part.hook] = {number, message, 0};
+      return;
+    }
+    if (!part.sends())
+      progress.hooks[part.hook] = keeps_headers(result) ? OpenHook{number, message, 1} : OpenHook{};
+    if (settled) return;
+    if (own.in_slots() && uses_up_bank(result)) {
+      progress.messages = message;
+      if (!part.sends()) progress.last_hooked[bank()] = message;
+    }
+    if (result != Outcome::kFine || own.fault != Fault::kNone) return;
+    progress.agreed = number;
+    progress.epoch = epoch + ring_items;
+  }
+};
+
+}  // namespace ferry

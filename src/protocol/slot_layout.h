@@ -1,0 +1,124 @@
+#pragma once
+
+#include "protocol/route_tables.h"
+#include "protocol/sequence.h"
+
+// The slots: room for whole messages, which peers fill without asking first.
+namespace ferry {
+
+// A tally has one column for each seat (rows bound there), then one for each rank (tokens bound there).
+inline constexpr int kMaxTallyColumns = kMaxExperts + kMaxRanks;
+
+// A row crosses in pieces that start on multiples of this many bytes. Each such place has a flag.
+inline constexpr i32 kFlagSpacing = 512;
+
+// One token bound for a rank. A source lists them in token order.
+struct alignas(16) Entry {
+  i32 token;
+  i32 term;   // in the padded layout, that of its first top-k slot
+  u32 slots;  // the top-k slots whose experts are on the rank
+};
+
+// One of those slots.
+struct Choice {
+  i32 seat;
+  i32 place;  // among the source's rows for that seat
+  float weight;
+};
+
+// A top-k slot, as its home remembers it until the tallies are in.
+struct alignas(16) Pick {
+  Seat seat;
+  i32 place;
+  i32 entry;
+  i32 term;  // -1 unless this is the token's first slot on the rank
+};
+
+// The routing that one source sends to one rank beside the rows.
+struct Manifest {
+  i32* tally;
+  TileShare* shares;  // [tiles]
+  Entry* entries;
+  Choice* choices;  // [entries, topk]
+};
+
+// Sizes within a bank. They depend on the exchange's settings and on no call's shape.
+struct SlotLayout {
+  i32 max_tokens = 0;
+  i64 shares = 0;  // offsets within a manifest
+  i64 entries = 0;
+  i64 choices = 0;
+  i64 manifest_bytes = 0;
+  i64 source_bytes = 0;  // of rows from one source, in a dispatch
+  i64 row_bytes = 0;     // of all rows
+  i64 picks = 0;         // offsets within the bank, whose rows come first
+  i64 manifests = 0;
+  i64 bank_bytes = 0;
+
+  // Holds FP32 rows: `max_tokens` from every rank, or one for each of their top-k slots.
+  static SlotLayout of(i64 ranks, i64 max_tokens, i64 hidden, i64 topk) {
+    SlotLayout layout{static_cast<i32>(max_tokens)};
+    layout.shares = round_up<i64>(kMaxTallyColumns * sizeof(i32), 128);
+    layout.entries =
+        layout.shares + round_up<i64>(ceil_div<i64>(max_tokens, kTileTokens) * i64{sizeof(TileShare)}, 128);
+    layout.choices = layout.entries + max_tokens * i64{sizeof(Entry)};
+    layout.manifest_bytes = round_up<i64>(layout.choices + max_tokens * kMaxTopk * i64{sizeof(Choice)}, 128);
+    layout.row_bytes = max_tokens * greater(ranks, topk) * round_up<i64>(4 * hidden, kFlagSpacing);
+    layout.source_bytes = layout.row_bytes / ranks / kFlagSpacing * kFlagSpacing;
+    layout.picks = layout.row_bytes;
+    layout.manifests = layout.picks + max_tokens * kMaxTopk * i64{sizeof(Pick)};
+    layout.bank_bytes = round_up<i64>(layout.manifests + ranks * layout.manifest_bytes, kFlagSpacing);
+    return layout;
+  }
+
+  [[nodiscard]] FERRY_HD i64 flags_in_bank() const { return row_bytes / kFlagSpacing; }
+};
+
+// One row's place in a bank.
+struct RowSlot {
+  std::byte* data;
+  u64* flags;
+
+  // Holds the last step that wrote a piece which starts `offset` bytes into the row.
+  [[nodiscard]] FERRY_HD u64& flag(i32 offset) const {
+    return flags[static_cast<u32>(offset) / kFlagSpacing];
+  }
+};
+
+class Bank {
+ public:
+  FERRY_HD Bank(std::byte* base, u64* flags, const SlotLayout& layout)
+      : base_(base), flags_(flags), layout_(layout) {}
+
+  // A dispatch's rows go by token number, so that they need not wait for the planner.
+  [[nodiscard]] FERRY_HD RowSlot token(i32 source, i32 token, i32 slot_bytes) const {
+    return at(source * layout_.source_bytes + i64{token} * slot_bytes);
+  }
+
+  [[nodiscard]] FERRY_HD RowSlot term(i32 term, i32 slot_bytes) const { return at(i64{term} * slot_bytes); }
+
+  // A sender that passed wider rows than the home did finds that out only later.
+  [[nodiscard]] FERRY_HD bool holds_term(i32 term, i32 slot_bytes) const {
+    return (i64{term} + 1) * slot_bytes <= layout_.row_bytes;
+  }
+
+  [[nodiscard]] FERRY_HD Pick* picks() const { return reinterpret_cast<Pick*>(base_ + layout_.picks); }
+
+  [[nodiscard]] FERRY_HD Manifest manifest(i32 source) const {
+    std::byte* start = base_ + layout_.manifests + source * layout_.manifest_bytes;
+    return {reinterpret_cast<i32*>(start), reinterpret_cast<TileShare*>(start + layout_.shares),
+            reinterpret_cast<Entry*>(start + layout_.entries),
+            reinterpret_cast<Choice*>(start + layout_.choices)};
+  }
+
+ private:
+  [[nodiscard]] FERRY_HD RowSlot at(i64 offset) const {
+    return {base_ + offset, flags_ + static_cast<u64>(offset) / kFlagSpacing};
+  }
+
+  std::byte* base_;
+  u64* flags_;
+  const SlotLayout& layout_;
+};
+
+}  // namespace ferry
