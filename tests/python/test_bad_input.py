@@ -76,7 +76,7 @@ DISPATCH_MISTAKES = {
     "too many experts": Mistake({"num_experts": 4097}, ValueError, "num_experts is 4097; it must be from 1 to 4096"),
     "no SMs": Mistake({"num_sms": 0}, ValueError, "num_sms is 0"),
     "scales for BF16": Mistake({"scales": np.ones((6, 1), np.float32)}, TypeError, "scales go with float8_e4m3fn"),
-    "casting FP8": Mistake({"x": np.ones((6, 16), FP8), "cast": "fp8"}, ValueError, "FP8 already"),
+    "casting FP8": Mistake({"x": np.ones((6, 16), FP8), "cast": "fp8"}, ValueError, "cast already"),
     "out of another dtype": Mistake({"out": np.ones((99, 16), np.float32)}, TypeError, "out has dtype float32"),
     "out below capacity": Mistake({"out": np.ones((9, 16), BF16), "capacity": 50}, ValueError, "has 9 rows"),
     "a route that is none": Mistake({"route": "r"}, TypeError, "route is a str"),

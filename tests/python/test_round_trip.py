@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ferry
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
 from support.ranks import Pool
-from support.reference import BF16, FP8
+from support.reference import BF16, BYTES, FP8
 
 FP16, FP32 = np.dtype(np.float16), np.dtype(np.float32)
 EVERY_RANK = frozenset(range(72))
@@ -47,7 +47,12 @@ NAMED_CASES = {
     "FP8 with packed scales": Case(tokens=(60, 7), hidden=2048, dtype=FP8, scale_words=4, scale_dtype=np.int32),
     "wide FP8 with many scales": Case(tokens=(9, 7), hidden=20000, dtype=FP8, scale_words=5001),
     "spare capacity": Case(tokens=(20, 31), room=45),
+    "spare capacity in the rings": Case(tokens=(20, 31), room=45, max_tokens=0),
     "dropped rows": Case(tokens=(90, 70, 80), topk=3, room=-40),
+    "NVFP4 cast": Case(tokens=(33, 9), hidden=7168, cast="nvfp4", global_scale=600.0, scale_order="column"),
+    "wide rows cast to NVFP4": Case(tokens=(5, 9), hidden=40001, cast="nvfp4", arena=EVERY_RANK),
+    "NVFP4 with scales": Case(tokens=(20, 9), hidden=3584, dtype=BYTES, scale_words=112, scale_dtype=np.int32),
+    "MXFP8 cast": Case(tokens=(33, 9), hidden=2880, cast="mxfp8", arena=EVERY_RANK),
     "no weights": Case(tokens=(20, 20), topk=3, weights=False),
     "one SM": Case(tokens=(300,) * 4, hidden=512, topk=4, num_sms=1, small_ring=True),
     "a thousand SMs": Case(tokens=(300, 200), hidden=512, num_sms=1000),
@@ -55,8 +60,14 @@ NAMED_CASES = {
     f"any bits in {dtype.name}, cast {cast}": Case(
         tokens=(64, 64), hidden=1160, topk=3, dtype=dtype, cast=cast, wild=True
     )
-    for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0")]
+    for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0"), (BF16, "mxfp8"), (FP16, "nvfp4")]
 }
+
+
+def in_slots(case, **changes):
+    """The case with the room and the token limit that send it through the slots."""
+    room = case.room if case.room is not None and (case.room >= 0 or changes["layout"] == "padded") else 0
+    return dataclasses.replace(case, room=room, max_tokens=max(case.tokens), **changes)
 
 
 @pytest.mark.parametrize("layout", ["expert", "rank"])
@@ -64,6 +75,35 @@ NAMED_CASES = {
 def test_named_case(ranks, name, layout):
     case = dataclasses.replace(NAMED_CASES[name], layout=layout)
     ranks.run(case.ranks, run_case, case)
+
+
+@pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
+@pytest.mark.parametrize("name", NAMED_CASES)
+def test_named_case_in_the_slots(ranks, name, layout):
+    # The layouts share the code for hooks, so each name tries them with one layout.
+    hooked = ["padded", "expert", "rank"][len(name) % 3] == layout
+    case = in_slots(NAMED_CASES[name], layout=layout, hooked=hooked)
+    ranks.run(case.ranks, run_case, case)
+
+
+SLOT_CASES = {
+    "the default capacity": Case(tokens=(9, 3, 0), topk=1, layout="padded", max_tokens=10),
+    "a full decode batch": Case(
+        tokens=(128,) * 8, hidden=2048, topk=8, num_experts=128, layout="padded", room=0, cast="fp8"
+    ),
+    "aligned groups": Case(tokens=(9, 30), hidden=520, room=5, align=16, cast="fp8", scale_order="column"),
+    "no room at all": Case(tokens=(9, 30), layout="padded", room=-1000),
+    "ranks that own far more than their share": Case(
+        tokens=(9,) * 3, num_experts=4096, layout="padded", room=0, owners=(0, 1)
+    ),
+    "one rank's batch is too large": Case(tokens=(4, 40, 0), hidden=1024, room=0, max_tokens=32, align=4, cast="fp8"),
+    "the same in the arena": Case(tokens=(4, 40, 7), layout="rank", room=0, max_tokens=32, arena=EVERY_RANK),
+}
+
+
+@pytest.mark.parametrize("name", SLOT_CASES)
+def test_case_of_the_slots_alone(ranks, name):
+    ranks.run(SLOT_CASES[name].ranks, run_case, SLOT_CASES[name])
 
 
 @st.composite
@@ -74,19 +114,21 @@ def cases(draw):
     size = draw(st.integers(1, 8))
     hidden = draw(st.integers(1, 300) | st.sampled_from([512, 1024, 2880, 4104, 9000]))
     most_tokens = 90 if hidden < 1000 else 20
-    layout, dtype = one_of("expert", "rank"), one_of(BF16, FP16, FP32, FP8)
-    return Case(
+    layout, dtype = one_of("expert", "rank", "padded"), one_of(BF16, FP16, FP32, FP8)
+    cast = None if dtype == FP8 else one_of(None, None, None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4")
+    case = Case(
         tokens=tuple(draw(st.lists(st.integers(0, most_tokens), min_size=size, max_size=size))),
         hidden=hidden,
         topk=draw(st.integers(1, 32 if hidden < 1000 else 6)),
-        num_experts=draw(st.integers(1, 70) | st.sampled_from([256, 4095, 4096])),
+        num_experts=draw(st.integers(1, 70) | st.sampled_from([256, 4095, 4096] if layout != "padded" else [100])),
         layout=layout,
         dtype=dtype,
         id_dtype=one_of(np.int64, np.int32),
         routing=one_of("uniform", "holes", "repeats", "one"),
         align=one_of(1, 3, 8) if layout == "expert" else 1,
         weights=one_of(True, True, False),
-        cast=None if dtype == FP8 else one_of(None, None, "fp8", "fp8_pow2", "fp8_ue8m0"),
+        cast=cast,
+        global_scale=one_of(None, 0.01, 300.0) if cast == "nvfp4" else None,
         scale_words=one_of(0, 1, -(-hidden // 128), -(-hidden // 32)) if dtype == FP8 else 0,
         scale_dtype=one_of(np.float32, np.int32),
         scale_order=one_of("row", "column"),
@@ -100,9 +142,14 @@ def cases(draw):
         num_sms=one_of(None, 1, 3),
         seed=draw(st.integers(0, 2**31)),
     )
+    if layout == "padded" and case.routing in ("repeats", "one"):  # or every expert gets the room of the fullest
+        case = dataclasses.replace(case, num_experts=min(case.num_experts, 9), topk=min(case.topk, 6))
+    if layout == "padded" or draw(st.booleans()):
+        return in_slots(case, layout=layout, hooked=draw(st.booleans()))
+    return dataclasses.replace(case, max_tokens=one_of(0, most_tokens // 2, None))
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(case=cases())
 def test_any_case(ranks, case):
     ranks.run(case.ranks, run_case, case)
@@ -146,6 +193,8 @@ def many_ranks(me):
     case = Case(tokens=tokens, hidden=24, topk=32, num_experts=200, routing="holes", small_ring=True, biases=2)
     run_case(me, case)
     run_case(me, dataclasses.replace(case, layout="rank", arena=frozenset(range(0, me.size, 2))))
+    run_case(me, in_slots(case, layout="padded", arena=frozenset(range(0, me.size, 2))))
+    run_case(me, in_slots(case, layout="expert", hooked=True))
 
 
 @pytest.mark.large
@@ -182,8 +231,12 @@ def unlike_layers(me):
         Case(tokens=(3, 50), hidden=5000, topk=7, num_experts=33, layout="rank"),
         Case(tokens=(30, 0), hidden=12, dtype=FP32, topk=1, num_experts=1),
     ]
-    with me.exchange() as ep:
-        with me.exchange(hidden=99) as other:
+    shapes += [
+        Case(tokens=(128, 128), hidden=256, layout="padded", room=0, dtype=dtype, scale_words=2 * (dtype == FP8))
+        for dtype in (FP8, BF16, FP32)
+    ]
+    with me.exchange(hidden=256) as ep:
+        with me.exchange(hidden=299) as other:
             for case in shapes:
                 RoundTrip(me, ep, World(case)).run()
                 RoundTrip(me, other, World(dataclasses.replace(case, seed=9))).run()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support import reference
-from support.cases import Case, World, put_in_arena, run_case
+from support.cases import Case, World, flat_rows, put_in_arena, run_case
 from support.reference import BF16
 
 
@@ -25,27 +25,36 @@ class Rehearsed:
         world = World(case)
         self.ep, self.case, self.capacity = ep, case, world.capacity
         self.inputs = [me.put(each[me.rank]) for each in (world.x, world.ids, world.weights)]
-        self.rows = me.put(reference.gather(world.plans[me.rank], world.x))
+        self.defined = me.put(np.array(world.plans[me.rank].defined, np.int64))
+        self.rows = me.put(reference.gather(world.plans[me.rank], world.x))[self.defined]
         self.combined = me.put(world.combined(me.rank))
-        rows = world.expert_rows[me.rank]
+        rows = world.grouped(me.rank, world.expert_rows[me.rank])
         self.expert_rows = me.put(rows)
         self.arena = put_in_arena(me, ep, rows) if me.rank in case.arena else None
 
+    def _call(self, name, delay, *arguments, **options):
+        delay()
+        if not self.case.hooked:
+            return getattr(self.ep, name)(*arguments, num_sms=self.case.num_sms, **options)
+        result, hook = getattr(self.ep, f"{name}_with_hook")(*arguments, num_sms=self.case.num_sms, **options)
+        delay()
+        hook()
+        return result
+
     def wrong_values(self, delay):
         case = self.case
-        delay()
-        got = self.ep.dispatch(
+        got = self._call(
+            "dispatch",
+            delay,
             *self.inputs,
             layout=case.layout,
             align=case.align,
             capacity=self.capacity,
             out=self.arena,
-            num_sms=case.num_sms,
         )
-        wrong = (as_bits(got.rows[: len(self.rows)]) != as_bits(self.rows)).sum()
+        wrong = (as_bits(flat_rows(got.rows)[self.defined]) != as_bits(self.rows)).sum()
         got.rows[...] = self.expert_rows
-        delay()
-        out = self.ep.combine(got.rows, got.route, num_sms=case.num_sms)
+        out = self._call("combine", delay, got.rows, got.route)
         got.rows[...] = 0  # a peer that was still reading would now sum zeros
         return wrong + (as_bits(out) != as_bits(self.combined)).sum()
 
@@ -54,16 +63,20 @@ def back_to_back(me, calls):
     shared, own = np.random.default_rng(0), np.random.default_rng(1 + me.rank)
 
     def random_case(seed):
-        layout = str(shared.choice(["expert", "rank"]))
+        layout = str(shared.choice(["expert", "rank", "padded"]))
+        hooked = bool(shared.random() < 0.25)
+        in_slots = hooked or layout == "padded"
+        sizes = [0, 1, 7, 33] if in_slots else [0, 1, 7, 33, 120]
         return Case(
-            tokens=tuple(int(shared.choice([0, 1, 7, 33, 120])) for _ in range(me.size)),
+            tokens=tuple(int(shared.choice(sizes)) for _ in range(me.size)),
             hidden=int(shared.choice([8, 100, 1024, 2048])),
             topk=int(shared.integers(1, 6)),
             num_experts=16,
             layout=layout,
             align=int(shared.choice([1, 4])) if layout == "expert" else 1,
-            routing=str(shared.choice(["uniform", "holes", "one"])),
-            room=[None, 3][seed % 2],
+            routing=str(shared.choice(["uniform", "holes"] + ["one"] * (layout != "padded"))),
+            room=3 if in_slots or seed % 2 else None,
+            hooked=hooked,
             arena=frozenset(np.flatnonzero(shared.random(me.size) < shared.choice([0, 0.5, 1])).tolist()),
             num_sms=int(own.choice([1, 2, 16])),
             seed=seed,
@@ -73,7 +86,7 @@ def back_to_back(me, calls):
         if own.random() < 0.05:
             me.delay(own.random() * 1e-3)
 
-    with me.exchange(16, arena_bytes=64 << 20, ring_bytes=16384 * me.size) as ep:
+    with me.exchange(16, 2048, 5, max_tokens=40, arena_bytes=64 << 20, ring_bytes=16384 * me.size) as ep:
         rehearsed = [Rehearsed(me, ep, random_case(seed)) for seed in range(32)]
         wrong = sum(rehearsed[choice].wrong_values(delay) for choice in shared.integers(0, 32, calls // 2))
         ep.check()
@@ -87,10 +100,10 @@ def test_ten_thousand_calls_of_varying_size_with_random_delays(ranks):
 
 def rare_bad_row(me, layout, rounds):
     wrong = 0
-    with me.exchange(8, 7168, 2) as ep:
-        for tokens in (256, 1024):
+    with me.exchange(8, 7168, 2, max_tokens=256) as ep:
+        for tokens in (256, 256 if layout == "padded" else 1024):
             own = tokens if me.rank == 0 else 0
-            ids = me.put(np.tile([4, 5] if layout == "expert" else [2, 5], (own, 1)))
+            ids = me.put(np.tile([2, 5] if layout == "rank" else [4, 5], (own, 1)))
             pool = me.put(np.random.default_rng(0).integers(-100, 100, (own + rounds, 7168)).astype(BF16))
             for start in range(rounds):
                 x = pool[start : start + own]
@@ -102,14 +115,14 @@ def rare_bad_row(me, layout, rounds):
 
 @pytest.mark.gpu
 @pytest.mark.large
-@pytest.mark.parametrize("layout", ["expert", "rank"])
+@pytest.mark.parametrize("layout", ["expert", "rank", "padded"])
 def test_no_rare_bad_row(pools, layout):
     assert pools["cuda"].run(4, rare_bad_row, layout, 2500) == [0] * 4
 
 
 def empty_ranks(me):
-    for turn, layout in enumerate(["expert", "rank"] * 4):
-        tokens = tuple(0 if rank == turn // 2 else 6 for rank in range(me.size))
+    for turn, layout in enumerate(["expert", "rank", "padded"] * 4):
+        tokens = tuple(0 if rank == turn // 3 else 6 for rank in range(me.size))
         case = Case(tokens=tokens, hidden=128, layout=layout, routing="repeats", seed=turn)
         run_case(me, case)
         run_case(me, dataclasses.replace(case, tokens=(0,) * me.size))

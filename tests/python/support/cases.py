@@ -1,12 +1,13 @@
 """One round trip, described by a value: its inputs, and a check of every output against the reference."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from support import reference
-from support.reference import BF16, FP8
+from support.reference import BF16
 
 GUARD = 0x5A  # fills the memory around an output
 
@@ -36,7 +37,8 @@ class Case:
     align: int = 1
     weights: bool = True
     cast: str | None = None
-    scale_words: int = 0  # for rows that are FP8 already
+    global_scale: float | None = None
+    scale_words: int = 0  # for rows that are cast already
     scale_dtype: type = np.float32
     scale_order: str = "row"
     room: int | None = None  # capacity, as rows beyond the most that a rank needs; below 0, rows are dropped
@@ -45,7 +47,10 @@ class Case:
     biases: int = 0
     wild: bool = False  # any bit pattern: NaN, infinity, subnormals
     shuffled: bool = False  # experts are placed at random
+    owners: tuple = ()  # the only ranks with experts, which are placed at random
     small_ring: bool = False
+    max_tokens: int | None = None  # by default just enough for the slots; with 0, every call takes the rings
+    hooked: bool = False
     num_sms: int | None = None
     seed: int = 0
 
@@ -55,7 +60,17 @@ class Case:
 
     @property
     def combine_dtype(self):
-        return BF16 if self.dtype == FP8 else self.dtype
+        return BF16 if self.dtype.itemsize == 1 else self.dtype
+
+    @property
+    def padded(self):
+        return self.layout == "padded"
+
+    @property
+    def token_limit(self):
+        if self.max_tokens is not None:
+            return self.max_tokens
+        return max(self.tokens) if self.padded or self.hooked else min(128, max(self.tokens))
 
 
 class World:
@@ -66,8 +81,8 @@ class World:
         self.rng = np.random.default_rng(case.seed)
         self.experts = reference.expert_blocks(case.num_experts, case.ranks)
         self.expert_ranks = None
-        if case.shuffled:
-            self.expert_ranks = self.rng.integers(0, case.ranks, case.num_experts)
+        if case.shuffled or case.owners:
+            self.expert_ranks = self.rng.choice(case.owners or case.ranks, case.num_experts)
             self.experts = [np.flatnonzero(self.expert_ranks == rank).tolist() for rank in range(case.ranks)]
         self.ids = [self._ids(tokens) for tokens in case.tokens]
         self.weights = [self.rng.standard_normal(ids.shape, np.float32) for ids in self.ids]
@@ -80,7 +95,12 @@ class World:
             self.capacity = max(0, max(plan.needed for plan in self.plans) + case.room)
         if self.drops:
             self.capacity -= self.capacity % case.align
-            self.plans = self._plans(self.capacity)
+        # What the padded layout gives when it is asked for no capacity.
+        self.group_rows = case.ranks * case.token_limit if self.capacity is None else self.capacity
+        if case.padded and case.room is None and max(plan.needed for plan in self.plans) > self.group_rows:
+            self.capacity = self.group_rows = max(plan.needed for plan in self.plans)
+        if self.drops or case.padded:
+            self.plans = self._plans(self.group_rows)
 
     def _plans(self, drop_past):
         case = self.case
@@ -97,12 +117,18 @@ class World:
 
     def values(self, rows, columns, dtype):
         dtype = np.dtype(dtype)
-        if self.case.wild or dtype in (FP8, np.int32):
+        if self.case.wild or dtype.itemsize == 1 or dtype == np.int32:
             return self.rng.integers(0, 256, (rows, columns * dtype.itemsize), np.uint8).view(dtype)
         return self.rng.standard_normal((rows, columns), np.float32).astype(dtype)
 
     def rows_on(self, rank):
-        return len(self.plans[rank].rows) if self.capacity is None else self.capacity
+        return len(self.plans[rank].rows) if self.capacity is None or self.case.padded else self.capacity
+
+    def grouped(self, rank, array):
+        """Rows in the shape that the layout gives them."""
+        if not self.case.padded:
+            return array
+        return array.reshape(len(self.experts[rank]), self.group_rows, *array.shape[1:])
 
     @functools.cached_property
     def expert_rows(self):
@@ -118,7 +144,7 @@ class World:
     def travelling(self, xs):
         """Each rank's rows and scales as they cross."""
         if self.case.cast:
-            return zip(*(reference.cast_to_fp8(x, self.case.cast) for x in xs), strict=True)
+            return zip(*(reference.cast(x, self.case.cast, self.case.global_scale or 1) for x in xs), strict=True)
         return xs, self.scales if self.case.scale_words else None
 
     def combined(self, rank, biases=()):
@@ -128,16 +154,16 @@ class World:
 
 
 def put_strided(me, array, strides):
-    rows, columns = array.shape
+    *groups, rows, columns = array.shape
     if strides == "transposed":
-        return me.put(array.T.copy()).T
+        return me.put(array.swapaxes(-1, -2).copy()).swapaxes(-1, -2)
     shape, window = {
-        "dense": ((rows, columns), np.s_[:, :]),
-        "rows": ((2 * rows, columns), np.s_[::2, :]),
-        "columns": ((rows, 3 * columns), np.s_[:, ::3]),
-        "shifted": ((rows, columns + 1), np.s_[:, 1:]),
+        "dense": ((rows, columns), np.s_[...]),
+        "rows": ((2 * rows + 1, columns), np.s_[..., 1::2, :]),
+        "columns": ((rows, 3 * columns), np.s_[..., ::3]),
+        "shifted": ((rows, columns + 1), np.s_[..., 1:]),
     }[strides]
-    whole = np.zeros(shape, array.dtype)
+    whole = np.zeros((*groups, *shape), array.dtype)
     whole[window] = array
     return me.put(whole)[window]
 
@@ -149,7 +175,11 @@ def put_in_arena(me, ep, array):
 
 
 def guarded(shape, dtype):
-    return np.full((shape[0], shape[1] * np.dtype(dtype).itemsize), GUARD, np.uint8).view(dtype)
+    return np.full((*shape[:-1], shape[-1] * np.dtype(dtype).itemsize), GUARD, np.uint8).view(dtype)
+
+
+def flat_rows(array):
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 class RoundTrip:
@@ -164,44 +194,82 @@ class RoundTrip:
     def put(self, array):
         return put_strided(self.me, array, self.case.strides)
 
-    def dispatch(self, xs, **plan):
-        """Dispatches each rank's `xs`, and checks the rows and their scales."""
-        me, case, used = self.me, self.case, len(self.plan.rows)
-        rows, scales = self.world.travelling(xs)
-        expected = {"rows": reference.gather(self.plan, rows), "scales": scales and reference.gather(self.plan, scales)}
-        outs = {}
-        if self.in_arena:
-            outs["out"] = put_in_arena(me, self.ep, guarded((self.rows + 2, case.hidden), rows[0].dtype))
-            if scales:
-                blank = guarded((self.rows + 2, scales[0].shape[1]), scales[0].dtype)
-                by_column = case.scale_order == "column"
-                outs["out_scales"] = (
-                    put_in_arena(me, self.ep, blank.T).T if by_column else put_in_arena(me, self.ep, blank)
-                )
-        got = self.ep.dispatch(
+    def call(self, name, *arguments, **options):
+        """Returns the result, and a function to call before it is used. A hooked call's input is spoilt at once."""
+        options["num_sms"] = self.case.num_sms
+        if not self.case.hooked:
+            return getattr(self.ep, name)(*arguments, **options), lambda: None
+        result, hook = getattr(self.ep, f"{name}_with_hook")(*arguments, **options)
+        for sent in (arguments[0], *(options.get(each) for each in ("topk_ids", "topk_weights", "scales"))):
+            if sent is not None:
+                sent[...] = 0
+        return result, hook
+
+    def _arena_outputs(self, row, scales):
+        """Each has two spare rows, and is filled with a guard."""
+        me, world = self.me, self.world
+        shape = (len(world.experts[me.rank]), world.group_rows + 2) if self.case.padded else (self.rows + 2,)
+        outs = {"out": put_in_arena(me, self.ep, guarded((*shape, row.shape[1]), row.dtype))}
+        if scales is not None:
+            blank = guarded((*shape, scales.shape[1]), scales.dtype)
+            if self.case.scale_order == "column":
+                outs["out_scales"] = put_in_arena(me, self.ep, blank.swapaxes(-1, -2)).swapaxes(-1, -2)
+            else:
+                outs["out_scales"] = put_in_arena(me, self.ep, blank)
+        return outs
+
+    def _global_scale(self):
+        scale = self.case.global_scale
+        return self.me.put(np.full(1, scale, np.float32)) if scale and self.me.rank % 2 else scale
+
+    def send(self, xs, **plan):
+        """Dispatches each rank's `xs`. Returns a function that receives, checks, and gives the result."""
+        me, case, world = self.me, self.case, self.world
+        rows, scales = world.travelling(xs)
+        outs = self._arena_outputs(rows[0], scales and scales[0]) if self.in_arena else {}
+        if outs and case.padded and "route" not in plan:
+            plan["capacity"] = world.group_rows
+        got, hook = self.call(
+            "dispatch",
             self.put(xs[me.rank]),
-            scales=self.put(self.world.scales[me.rank]) if case.scale_words else None,
+            scales=self.put(world.scales[me.rank]) if case.scale_words else None,
             cast=case.cast,
+            global_scale=self._global_scale(),
             scale_order=case.scale_order,
-            num_sms=case.num_sms,
             **outs,
             **plan,
         )
-        assert tuple(got.rows.shape) == (self.rows, case.hidden)
-        assert_same_bits("rows", me.get(got.rows)[:used], expected["rows"])
-        assert (got.scales is None) == (scales is None)
-        if scales:
-            assert_same_bits("scales", me.get(got.scales)[:used], expected["scales"])
-            if case.scale_order == "column" and not outs and min(got.scales.shape) > 1:
-                strides = got.scales.stride() if me.backend != "cpu" else [s // 4 for s in got.scales.strides]
-                assert list(strides) == [1, -(-self.rows // 4) * 4]
-        for name, out in outs.items():
-            assert_same_bits(f"the rest of {name}", me.get(out)[used:], guarded(out[used:].shape, me.get(out).dtype))
-        return got
 
-    def plan_and_dispatch(self):
-        me, case, world, plan = self.me, self.case, self.world, self.plan
-        got = self.dispatch(
+        def receive():
+            hook()
+            assert (got.scales is None) == (scales is None)
+            self._check_rows("rows", got.rows, rows, outs.get("out"))
+            if scales:
+                self._check_rows("scales", got.scales, scales, outs.get("out_scales"))
+            if scales and case.scale_order == "column" and not outs and min(got.scales.shape) > 1:
+                strides = got.scales.stride() if me.backend != "cpu" else [s // 4 for s in got.scales.strides]
+                column = -(-got.scales.shape[-2] // 4) * 4
+                assert list(strides) == [column * got.scales.shape[-1], 1, column][-len(strides) :]
+            return got
+
+        return receive
+
+    def _check_rows(self, name, got, sources, out):
+        me, defined = self.me, self.plan.defined
+        assert tuple(got.shape) == self.world.grouped(me.rank, np.empty((self.rows, sources[0].shape[1]), bool)).shape
+        assert_same_bits(name, flat_rows(me.get(got))[defined], reference.gather(self.plan, sources)[defined])
+        if out is not None:
+            rest = me.get(out).copy()
+            written = np.unravel_index(np.array(defined, int), got.shape[:-1]) if defined else np.s_[:0]
+            rest[written] = guarded(rest.shape[-1:], rest.dtype)
+            assert_same_bits(f"the rest of the {name}' out", rest, guarded(rest.shape, rest.dtype))
+
+    def dispatch(self, xs, **plan):
+        return self.send(xs, **plan)()
+
+    def plan_and_send(self):
+        me, case, world = self.me, self.case, self.world
+        receive = self.send(
             world.x,
             topk_ids=self.put(world.ids[me.rank]),
             topk_weights=self.put(world.weights[me.rank]) if case.weights else None,
@@ -211,11 +279,18 @@ class RoundTrip:
             overflow="drop" if world.drops else "error",
             num_experts=case.num_experts,
         )
+        return lambda: self._check_plan(receive())
+
+    def plan_and_dispatch(self):
+        return self.plan_and_send()()
+
+    def _check_plan(self, got):
+        me, case, world, plan = self.me, self.case, self.world, self.plan
         assert_same_bits("counts", me.get(got.counts), plan.counts)
         assert_same_bits("offsets", me.get(got.offsets), plan.offsets)
-        assert got.host_counts == (plan.counts if world.capacity is None else None)
-        overflow = any(each.needed > len(each.rows) for each in world.plans)
-        assert (int(got.used), int(got.needed), int(got.overflow)) == (len(plan.rows), plan.needed, overflow)
+        assert got.host_counts == (plan.counts if world.capacity is None and not case.padded else None)
+        overflow = world.drops and any(each.needed > world.capacity for each in world.plans)
+        assert (int(got.used), int(got.needed), int(got.overflow)) == (len(plan.defined), plan.needed, overflow)
 
         tail = self.rows - len(plan.rows)
         if case.layout == "rank":
@@ -224,24 +299,30 @@ class RoundTrip:
             weights = np.pad(weights, ((0, tail), (0, 0)))
         else:
             assert got.topk_ids is None
-            weights = np.pad(reference.row_weights(plan, world.weights), (0, tail))
+            weights = world.grouped(me.rank, np.pad(reference.row_weights(plan, world.weights), (0, tail)))
         if case.weights:
             assert_same_bits("topk_weights", me.get(got.topk_weights), weights)
         else:
             assert got.topk_weights is None
         return got
 
-    def combine(self, route):
+    def send_back(self, route):
+        """Starts the combine, and returns a function that receives and checks it."""
         me, case, world = self.me, self.case, self.world
-        rows = world.expert_rows[me.rank]
+        rows = world.grouped(me.rank, world.expert_rows[me.rank])
         biases = [[world.values(n, case.hidden, rows.dtype) for _ in range(case.biases)] for n in case.tokens][me.rank]
-        out = self.ep.combine(
-            put_in_arena(me, self.ep, rows) if self.in_arena else self.put(rows),
-            route,
-            bias=[self.put(bias) for bias in biases],
-            num_sms=case.num_sms,
-        )
-        assert_same_bits("combined", me.get(out), world.combined(me.rank, biases))
+        on_device = put_in_arena(me, self.ep, rows) if self.in_arena else self.put(rows)
+        out, hook = self.call("combine", on_device, route, bias=[self.put(bias) for bias in biases])
+
+        def receive():
+            hook()
+            assert_same_bits("combined", me.get(out), world.combined(me.rank, biases))
+            return on_device  # an arena tensor must live until the call has ended
+
+        return receive
+
+    def combine(self, route):
+        self.send_back(route)()
 
     def run(self):
         got = self.plan_and_dispatch()
@@ -253,14 +334,14 @@ class RoundTrip:
 
 def run_case(me, case):
     world = World(case)
-    arena_bytes = 16 * (world.rows_on(me.rank) + 2) * case.hidden + 4096 if me.rank in case.arena else 0
-    ring_bytes = 16384 * max(2, case.ranks) if case.small_ring else None
+    spare_rows = 2 * max(1, len(world.experts[me.rank])) if case.padded else 2
     with me.exchange(
         case.num_experts,
-        case.hidden,
+        case.hidden + case.scale_words,
         case.topk,
-        arena_bytes=arena_bytes,
-        ring_bytes=ring_bytes,
+        max_tokens=case.token_limit,
+        arena_bytes=16 * (world.rows_on(me.rank) + spare_rows) * case.hidden + 4096 if me.rank in case.arena else 0,
+        ring_bytes=16384 * max(2, case.ranks) if case.small_ring else None,
         expert_ranks=world.expert_ranks,
     ) as ep:
         assert ep.local_experts == world.experts[me.rank]
@@ -269,6 +350,7 @@ def run_case(me, case):
 
 def prove_usable(me, ep, seed=1):
     """A checked round trip in each layout, as proof that an exchange has come through something unharmed."""
-    for layout in ("expert", "rank"):
-        case = Case(tokens=(5,) * me.size, num_experts=ep.num_experts, layout=layout, seed=seed)
+    for layout in ("padded", "expert", "rank"):
+        room = 1 if layout == "padded" else None
+        case = Case(tokens=(4,) * me.size, hidden=16, num_experts=ep.num_experts, layout=layout, room=room, seed=seed)
         RoundTrip(me, ep, World(case)).run()

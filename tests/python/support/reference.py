@@ -7,6 +7,7 @@ import numpy as np
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+BYTES = np.dtype(np.uint8)
 
 
 def expert_blocks(num_experts, ranks):
@@ -21,10 +22,14 @@ class Plan:
     counts: list
     offsets: list
     needed: int
+    defined: list  # the rows whose contents are promised
 
 
 def plan_rank(ids, experts, layout, align=1, drop_past=None):
-    """`ids` holds each rank's top-k ids, and `experts` the ids that this rank owns."""
+    """`ids` holds each rank's top-k ids, and `experts` the ids that this rank owns.
+
+    In the padded layout `drop_past` is each expert's room.
+    """
     chosen = {expert: [] for expert in experts}
     arrivals = []
     for source, own_ids in enumerate(ids):
@@ -39,7 +44,15 @@ def plan_rank(ids, experts, layout, align=1, drop_past=None):
         rows = arrivals[:drop_past]
         kept = [int(ids[source][token, slot]) for source, token, slots in rows for slot in slots]
         counts = [kept.count(expert) for expert in experts]
-        return Plan(rows, counts, np.cumsum([0, *counts]).tolist(), len(arrivals))
+        return Plan(rows, counts, np.cumsum([0, *counts]).tolist(), len(arrivals), list(range(len(rows))))
+
+    if layout == "padded":
+        needed = max(map(len, chosen.values()), default=0)
+        room = needed if drop_past is None else drop_past
+        rows = [row for expert in experts for row in (chosen[expert] + [None] * room)[:room]]
+        counts = [min(len(chosen[expert]), room) for expert in experts]
+        defined = [index for index, row in enumerate(rows) if row is not None]
+        return Plan(rows, counts, [room * group for group in range(len(experts) + 1)], needed, defined)
 
     rows, starts = [], []
     for expert in experts:
@@ -48,7 +61,7 @@ def plan_rank(ids, experts, layout, align=1, drop_past=None):
     needed, rows = len(rows), rows[:drop_past]
     offsets = [min(start, len(rows)) for start in [*starts, needed]]
     counts = [sum(row is not None for row in rows[offsets[i] : offsets[i + 1]]) for i in range(len(experts))]
-    return Plan(rows, counts, offsets, needed)
+    return Plan(rows, counts, offsets, needed, list(range(len(rows))))
 
 
 def gather(plan, arrays):
@@ -103,43 +116,68 @@ def weighted_sum(rows_and_weights, width, dtype):
 def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=()):
     """The result on rank `home`. `weights` are its own, and `expert_rows` holds what each rank's experts gave."""
     width, dtype = expert_rows[0].shape[1], expert_rows[0].dtype
-    terms = [[bias[token] for bias in biases] for token in range(tokens)]
+    terms = [[(bias[token], 1) for bias in biases] for token in range(tokens)]
+    by_slot = [{} for _ in range(tokens)]
     for plan, rows in zip(plans, expert_rows, strict=True):
-        by_token = {}
+        on_rank = {}
         for index, row in enumerate(plan.rows):
             if row is not None and row[0] == home:
-                by_token.setdefault(row[1], []).append((row[2][0], index))
-        for token, parts in by_token.items():
-            if layout == "rank":
-                terms[token].append(rows[parts[0][1]])
-            else:
-                scaled = [
-                    (rows[index], 1 if weights is None else weights[token, slot]) for slot, index in sorted(parts)
-                ]
-                terms[token].append(weighted_sum(scaled, width, dtype))
+                _, token, (slot, *_) = row
+                weight = 1 if weights is None or layout == "rank" else weights[token, slot]
+                on_rank.setdefault(token, {})[slot] = by_slot[token][slot] = (rows[index], weight)
+        for token, parts in on_rank.items():
+            in_order = [parts[slot] for slot in sorted(parts)]
+            if layout != "padded":
+                terms[token] += in_order if layout == "rank" else [(weighted_sum(in_order, width, dtype), 1)]
     result = np.empty((tokens, width), dtype)
-    for token, rows in enumerate(terms):
-        result[token] = weighted_sum([(row, 1) for row in rows], width, dtype)
+    for token, parts in enumerate(by_slot):
+        in_order = [parts[slot] for slot in sorted(parts)] if layout == "padded" else []
+        result[token] = weighted_sum(terms[token] + in_order, width, dtype)
     return result
 
 
-def cast_to_fp8(x, cast):
+def _in_groups(x, size):
     tokens, hidden = x.shape
-    groups = -(-hidden // 128)
-    values = np.zeros((tokens, groups * 128), np.float32)
+    values = np.zeros((tokens, -(-hidden // size) * size), np.float32)
     values[:, :hidden] = x.astype(np.float32)
-    values = values.reshape(tokens, groups, 128)
+    return values.reshape(tokens, values.shape[1] // size, size)
+
+
+def _first_columns(groups, columns):
+    return groups.reshape(len(groups), groups.shape[1] * groups.shape[2])[:, :columns].copy()
+
+
+def _four_to_a_word(scale_bytes):
+    return np.pad(scale_bytes.astype(np.uint8), ((0, 0), (0, -scale_bytes.shape[1] % 4))).view("<i4")
+
+
+def cast(x, kind, global_scale=1):
+    """The rows and their scales."""
+    return _cast_to_fp4(x, np.float32(global_scale)) if kind == "nvfp4" else _cast_to_fp8(x, kind)
+
+
+def _cast_to_fp8(x, kind):
+    values = _in_groups(x, 32 if kind == "mxfp8" else 128)
     with np.errstate(all="ignore"):
-        bound = np.maximum(np.float32(1e-4), np.where(np.isnan(values), 0, np.abs(values)).max(axis=2))
+        largest = np.where(np.isnan(values), 0, np.abs(values)).max(axis=2)
+        bound = largest if kind == "mxfp8" else np.maximum(np.float32(1e-4), largest)
         scales = bound * (np.float32(1) / np.float32(448))
         multipliers = np.float32(448) / bound
-        if cast != "fp8":
-            exponents = np.ceil(np.log2(scales.astype(np.float64)))
+        if kind != "fp8":
+            exponents = np.maximum(-126, np.ceil(np.log2(scales.astype(np.float64))))
             scales, multipliers = np.exp2(exponents).astype(np.float32), np.exp2(-exponents).astype(np.float32)
         scaled = np.clip(values * multipliers[:, :, None], -448, 448)
-    rows = round_to(scaled.reshape(tokens, groups * 128)[:, :hidden].copy(), FP8)
-    if cast != "fp8_ue8m0":
-        return rows, scales
-    packed = np.zeros((tokens, -(-groups // 4) * 4), np.uint8)
-    packed[:, :groups] = np.minimum(exponents + 127, 255)
-    return rows, packed.view("<i4")
+    rows = round_to(_first_columns(scaled, x.shape[1]), FP8)
+    return rows, scales if kind in ("fp8", "fp8_pow2") else _four_to_a_word(np.minimum(exponents + 127, 255))
+
+
+def _cast_to_fp4(x, global_scale):
+    values = _in_groups(x, 16)
+    with np.errstate(all="ignore"):
+        scales = round_to(np.minimum(global_scale * (np.abs(values).max(axis=2) / np.float32(6)), 448), FP8)
+        wide = scales.astype(np.float32)
+        scaled = values * np.where(wide > 0, global_scale / wide, np.float32(0))[:, :, None]
+    codes = np.clip(np.where(np.isnan(scaled), 0, scaled), -6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
+    return _first_columns(codes[..., ::2] | codes[..., 1::2] << 4, -(-x.shape[1] // 2)), _four_to_a_word(
+        scales.view(np.uint8)
+    )
