@@ -77,6 +77,10 @@ class Cpu:
 
         return tensor.view(torch.uint8).numpy().view(self.dtype(str(tensor.dtype).removeprefix("torch.")))
 
+    def replayable(self, call: Callable[[], Any]) -> tuple[Callable[[], Any], int]:
+        """A function that makes the call several times, on a GPU from a CUDA graph; and how many times that is."""
+        return call, 1
+
     def time_each(self, call: Callable[[], object], count: int) -> list[float]:
         """Microseconds from the end of each of `count` back-to-back calls to the end of the next."""
         call()
@@ -109,6 +113,20 @@ class Gpu(Cpu):
 
     def from_torch(self, tensor: Array) -> Array:
         return tensor
+
+    def replayable(self, call: Callable[[], Any]) -> tuple[Callable[[], Any], int]:
+        repeats = 20  # enough that launching the graph is a small part of its time
+        graph = self.xp.cuda.CUDAGraph()
+        with self.xp.cuda.graph(graph):
+            for _ in range(repeats - 1):
+                call()
+            result = call()
+
+        def replay() -> Any:
+            graph.replay()
+            return result
+
+        return replay, repeats
 
     def time_each(self, call: Callable[[], object], count: int) -> list[float]:
         ends = [self.xp.cuda.Event(enable_timing=True) for _ in range(count + 1)]

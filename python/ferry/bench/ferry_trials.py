@@ -14,7 +14,13 @@ def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
     # Only the rank layout has anything to gain from the arena.
     arena_bytes = 0 if work.by_expert else work.num_rows * (6 * settings.hidden + 8) + 4096
     with ferry.Exchange(
-        group, settings.experts, settings.hidden, settings.topk, device=work.hardware.device, arena_bytes=arena_bytes
+        group,
+        settings.experts,
+        settings.hidden,
+        settings.topk,
+        settings.max_tokens,
+        device=work.hardware.device,
+        arena_bytes=arena_bytes,
     ) as ep:
         for sms in settings.budgets:
             yield from _trials(work, ep, sms, in_arena=False)

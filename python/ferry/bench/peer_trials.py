@@ -58,7 +58,7 @@ def _trials(work: Workload, buffer: Any, configs: dict[str, Any], sms: int | Non
 
     def trial(call: str, run: Callable[[Any], Any], is_right: Callable[[Any], bool]) -> Trial:
         variants: dict[str, Callable[[], Any]] = {name: functools.partial(run, each) for name, each in configs.items()}
-        return Trial(call, names.PEER, next(iter(variants.values())), is_right, sms, variants)
+        return Trial(call, names.PEER, next(iter(variants.values())), is_right, sms, variants=variants)
 
     def is_dispatched(got: Any) -> bool:
         return work.is_dispatched(from_torch(got[0]))

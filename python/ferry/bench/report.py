@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
@@ -27,13 +28,14 @@ def as_json(settings: Settings, hardware: str, measurements: list[Measurement], 
     return json.dumps(report, indent=2)
 
 
-def print_table(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> None:
+def _table(settings: Settings, measurements: list[Measurement]) -> Table:
     rival = names.PEER if settings.peer else next(iter(settings.baselines), None)
     headings = ["us", "floor us", "MB crossed", *([f"vs {rival}"] if rival else []), "checked"]
     table = Table("call", "library", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ["SMs"] * bool(settings.sms) + headings:
         table.add_column(heading, justify="right")
 
+    digits = 1 if settings.decode else 0
     ordered = sorted(
         measurements,
         key=lambda each: (-(each.sms or 0), names.CALLS.index(each.call), names.LIBRARIES.index(each.library)),
@@ -44,24 +46,45 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
         for each in lines:
             cells = [call if each is lines[0] else "", each.library, *([str(sms)] if sms else [])]
             cells += [
-                f"{each.microseconds:,.0f}",
-                f"{each.floor_microseconds:,.0f}",
+                f"{each.microseconds:,.{digits}f}",
+                f"{each.floor_microseconds:,.{digits}f}",
                 f"{each.bytes_crossed / 1e6:,.1f}",
             ]
             if rival:
                 cells.append(f"{theirs / each.microseconds:.2f}x" if theirs else "")
             table.add_row(*cells, "ok" if each.correct else "WRONG", end_section=each is lines[-1])
+    return table
 
+
+def _decode_notes(settings: Settings, measurements: list[Measurement]) -> Iterator[str]:
+    if settings.device == "cuda":
+        yield "Every call ran inside a CUDA graph."
+    for each in measurements:
+        if each.call == names.BARRIER:
+            yield f"The latency floor, an exchange of signals and no rows, is {each.microseconds:.1f} us."
+    windows = {each.library: each.window_bytes for each in measurements if each.window_bytes}
+    for library in (names.FERRY, names.PEER):
+        if library in windows:
+            size = f"{windows[library] / 1e6:,.0f} MB"
+            yield f"{library} holds {size} a rank for up to {settings.max_tokens} tokens, any arena aside."
+
+
+def print_table(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> None:
     console = Console(markup=False, highlight=False)
     if not console.is_terminal:
         console.width = 120
     console.print(f"{settings.ranks} ranks on {hardware}")
-    console.print(
-        f"{settings.tokens} tokens a rank, hidden {settings.hidden}, top-{settings.topk} of {settings.experts}, "
-        f"{settings.routing} routing, {settings.layout} layout, BF16 unless stated"
-    )
-    console.print(table)
-    console.print(f"Times are the median of {settings.iterations} whole calls, on the slowest rank of each.")
+    for tokens in settings.batches:
+        console.print(
+            f"{tokens} token{'s' * (tokens > 1)} a rank, hidden {settings.hidden}, top-{settings.topk} of {settings.experts}, "
+            f"{settings.routing} routing, {settings.layout} layout and BF16 unless stated"
+        )
+        console.print(
+            _table(settings, [each for each in measurements if each.tokens == tokens and each.call != names.BARRIER])
+        )
+    console.print(f"Times are the median of {settings.iterations} runs of whole calls, on the slowest rank of each.")
     console.print("The floor is a plain copy that reads each input and writes each output once.")
+    if settings.decode:
+        notes = [*_decode_notes(settings, measurements), *notes]
     for note in notes:
         console.print(note)

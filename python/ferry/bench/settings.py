@@ -30,26 +30,36 @@ PRESET_SHAPES = {
     Preset.GPT_OSS: (2880, 128, 4),
 }
 
+# Each rank of a decoding job owns fewer experts than the presets would give it.
+DECODE_SHAPE = (7168, 128, 8)
+
 DISPATCH = "dispatch"
 DISPATCH_REUSED = "dispatch, route reused"
 DISPATCH_FP8 = "dispatch FP8"
 COMBINE = "combine"
 ROUND_TRIP = "round trip"
-CALLS = (DISPATCH, DISPATCH_REUSED, DISPATCH_FP8, COMBINE, ROUND_TRIP)
+DISPATCH_CAST = "dispatch, cast to FP8"
+ROUND_TRIP_CAST = "round trip, cast to FP8"
+BARRIER = "signals only"
+CALLS = (DISPATCH, DISPATCH_REUSED, DISPATCH_FP8, DISPATCH_CAST, COMBINE, ROUND_TRIP, ROUND_TRIP_CAST, BARRIER)
 
 FERRY = "Ferry"
 FERRY_ARENA = "Ferry, arena"
+FERRY_HOOKS = "Ferry, hooks"
+FERRY_EXPERT = "Ferry, expert layout"
+FERRY_RANK = "Ferry, rank layout"
 PEER = "deep_ep"
 TORCH = "all_to_all_single"
 MPI = "MPI_Alltoallv"
-LIBRARIES = (FERRY, FERRY_ARENA, PEER, TORCH, MPI)
+LIBRARIES = (FERRY, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, PEER, TORCH, MPI)
 
 
 @dataclass(frozen=True)
 class Settings:
     device: str
     ranks: int
-    tokens: int
+    batches: list[int]  # tokens on each rank
+    decode: bool
     hidden: int
     experts: int
     topk: int
@@ -65,16 +75,23 @@ class Settings:
     def budgets(self) -> list[int | None]:
         return [*self.sms] or [None]
 
+    @property
+    def max_tokens(self) -> int:
+        """An engine sets the limit once, for its largest decoding batch."""
+        return max(128, *self.batches) if self.decode else 0
+
 
 @dataclass(frozen=True)
 class Measurement:
     call: str
     library: str
+    tokens: int
     sms: int | None
     microseconds: float  # the median, over iterations, of the slowest rank
     microseconds_p10: float
     microseconds_p90: float
     floor_microseconds: float
     bytes_crossed: int  # rows and scales, over all ranks
+    window_bytes: int | None  # on each rank, when decoding
     correct: bool
     detail: str

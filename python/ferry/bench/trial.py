@@ -14,6 +14,9 @@ class Trial:
     run: Callable[[], Any]
     is_right: Callable[[Any], bool]
     sms: int | None = None
+    bytes_crossed: int | None = None  # by default a row for each token and other rank that it goes to
+    window_bytes: int | None = None
+    repeats: int = 1  # calls in each `run`
 
     # Other ways to make the same call, by name. Measuring puts the quickest in `run`, and its name in `chosen`.
     variants: dict[str, Callable[[], Any]] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import json
 import sys
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 
 import ferry
 from ferry._hardware import hardware_for
+from ferry.bench import decode_trials
 from ferry.bench import settings as names
 from ferry.bench.ferry_trials import ferry_trials
 from ferry.bench.settings import Measurement, Settings
@@ -21,35 +23,52 @@ from ferry.bench.workload import Workload
 _WARM_UP_CALLS = 3
 _TUNING_CALLS = 7
 
+# Gives the workload for a number of tokens and a layout.
+Workloads = Callable[[int, str], Workload]
+
 
 class Judge:
     """Times and checks trials, the same way for every library."""
 
     def __init__(self, work: Workload, group: ferry.Group) -> None:
         self._work, self._group = work, group
-        self._floor = functools.cache(self._measure_floor)
+        self._floors: dict[str, float] = {names.BARRIER: 0.0}
 
     def measure(self, trial: Trial) -> Measurement:
         if trial.variants:
             medians = {name: np.median(self.slowest(run, _TUNING_CALLS)) for name, run in trial.variants.items()}
             trial.chosen = min(medians, key=lambda name: medians[name])
             trial.run = trial.variants[trial.chosen]
-        p10, median, p90 = np.percentile(self.slowest(trial.run, self._work.settings.iterations), [10, 50, 90]).tolist()
-        correct = bool(self._gather([trial.is_right(trial.run())]).all())
-        floor = self._floor(self._work.row_bytes(trial.call))
-        crossed = self._work.bytes_crossed(trial.call)
+        times = self.slowest(trial.run, self._work.settings.iterations) / trial.repeats
+        p10, median, p90 = np.percentile(times, [10, 50, 90]).tolist()
         return Measurement(
-            trial.call, trial.library, trial.sms, median, p10, p90, floor, crossed, correct, trial.chosen
+            call=trial.call,
+            library=trial.library,
+            tokens=self._work.tokens,
+            sms=trial.sms,
+            microseconds=median,
+            microseconds_p10=p10,
+            microseconds_p90=p90,
+            correct=bool(self._gather([trial.is_right(trial.run())]).all()),
+            floor_microseconds=self._floor(trial.call),
+            bytes_crossed=self._work.bytes_crossed(trial.call) if trial.bytes_crossed is None else trial.bytes_crossed,
+            window_bytes=trial.window_bytes,
+            detail=trial.chosen,
         )
 
     def slowest(self, run: Callable[[], object], count: int) -> Any:
         """For each of `count` calls, the time of the rank that took longest. The calls keep the ranks in step."""
         return self._gather(self._work.hardware.time_each(run, _WARM_UP_CALLS + count)[_WARM_UP_CALLS:]).max(0)
 
-    def _measure_floor(self, row_bytes: int) -> float:
+    def _floor(self, call: str) -> float:
+        if call not in self._floors:
+            self._floors[call] = self._measure_floor(self._work.least_bytes(call))
+        return self._floors[call]
+
+    def _measure_floor(self, traffic: int) -> float:
         """The time of a plain copy, by all ranks at once, that reads and writes as much as a call must."""
         work = self._work
-        values = (work.settings.tokens + work.num_rows) * row_bytes // 4  # each is two bytes, read and written
+        values = traffic // 4  # each is two bytes, read and written
         pattern = work.x.reshape(-1)
         source = work.xp.tile(pattern, (values // len(pattern) + 1,))[:values]
         target = work.xp.empty_like(source)
@@ -57,17 +76,19 @@ class Judge:
         def copy() -> None:
             target[...] = source
 
+        run, repeats = work.hardware.replayable(copy) if work.settings.decode else (copy, 1)
         # Nothing keeps copying ranks in step, so the measure is the mean of the one that ends last.
-        work.hardware.time_each(copy, _WARM_UP_CALLS)
+        work.hardware.time_each(run, _WARM_UP_CALLS)
         self._gather([0])
-        return float(self._gather(work.hardware.time_each(copy, max(work.settings.iterations, 20))).mean(1).max())
+        times = self._gather(work.hardware.time_each(run, max(work.settings.iterations, 20)))
+        return float(times.mean(1).max()) / repeats
 
     def _gather(self, values: list[Any]) -> Any:
         blobs = self._group.all_gather(np.array(values, np.float32).tobytes())
         return np.stack([np.frombuffer(blob, np.float32) for blob in blobs])
 
 
-def _trials(work: Workload, group: ferry.Group, library: str) -> Iterator[Trial]:
+def _bulk_trials(work: Workload, group: ferry.Group, library: str) -> Iterator[Trial]:
     if library == names.FERRY:
         return ferry_trials(work, group)
     if library == names.PEER:
@@ -79,16 +100,49 @@ def _trials(work: Workload, group: ferry.Group, library: str) -> Iterator[Trial]
     return baseline_trials(work, library)
 
 
+def _decode_trials(
+    workload: Workloads, settings: Settings, group: ferry.Group, library: str
+) -> Iterator[tuple[Workload, Trial]]:
+    if library == names.PEER:
+        from ferry.bench.peer_decode_trials import open_buffer, peer_decode_trials
+
+        buffer, size = open_buffer(settings)
+        for work in (workload(tokens, "padded") for tokens in settings.batches):
+            yield from ((work, trial) for trial in peer_decode_trials(work, buffer, size))
+        buffer.destroy()
+        return
+    first = workload(settings.batches[0], "padded")
+    with decode_trials.open_exchange(first, group) as ep:
+        yield first, decode_trials.barrier_trial(first, ep)
+        for tokens, sms, (line, layout) in itertools.product(
+            settings.batches, settings.budgets, decode_trials.LAYOUTS.items()
+        ):
+            work = workload(tokens, layout)
+            yield from ((work, trial) for trial in decode_trials.ferry_decode_trials(work, ep, line, sms))
+
+
+def _trials(
+    workload: Workloads, settings: Settings, group: ferry.Group, library: str
+) -> Iterator[tuple[Workload, Trial]]:
+    if settings.decode:
+        yield from _decode_trials(workload, settings, group, library)
+        return
+    for work in (workload(tokens, settings.layout) for tokens in settings.batches):
+        yield from ((work, trial) for trial in _bulk_trials(work, group, library))
+
+
 def main(settings: Settings, libraries: list[str], results: Path) -> None:
     group = ferry.Group.from_env()
-    work = Workload(settings, hardware_for(settings.device, group.rank), group.rank)
-    judge = Judge(work, group)
+    hardware = hardware_for(settings.device, group.rank)
+    workload = functools.cache(functools.partial(Workload, settings, hardware, group.rank))
+    judge = functools.cache(functools.partial(Judge, group=group))
     for library in libraries:
-        for trial in _trials(work, group, library):
-            measured = judge.measure(trial)
+        for work, trial in _trials(workload, settings, group, library):
+            measured = judge(work).measure(trial)
             if group.rank == 0:
                 on_sms = f" on {trial.sms} SMs" if trial.sms else ""
-                print(f"{trial.library}{on_sms}: {trial.call}, {measured.microseconds:,.0f} us", file=sys.stderr)
+                what = f"{trial.call}, {work.tokens} tokens, {measured.microseconds:,.0f} us"
+                print(f"{trial.library}{on_sms}: {what}", file=sys.stderr)
                 with results.open("a") as file:
                     print(json.dumps(dataclasses.asdict(measured)), file=file)
 

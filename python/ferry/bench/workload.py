@@ -14,10 +14,10 @@ from ferry.bench.settings import Layout, Routing, Settings
 _GROUPS = 8
 
 
-def choose_experts(settings: Settings, rank: int) -> Array:
+def choose_experts(settings: Settings, tokens: int, rank: int) -> Array:
     """[tokens, topk] distinct ids."""
     experts, topk = settings.experts, settings.topk
-    scores = np.random.default_rng([settings.seed, 0, rank]).gumbel(size=(settings.tokens, experts))
+    scores = np.random.default_rng([settings.seed, 0, rank]).gumbel(size=(tokens, experts))
     if settings.routing == Routing.SKEWED:
         # The n-th most popular expert is chosen in proportion to 1 / n^0.7, and all ranks favour the same ones.
         scores -= 0.7 * np.log(1 + np.random.default_rng([settings.seed, 1]).permutation(experts))
@@ -31,20 +31,21 @@ def choose_experts(settings: Settings, rank: int) -> Array:
 
 
 class Workload:
-    def __init__(self, settings: Settings, hardware: Cpu, rank: int) -> None:
-        self.settings, self.hardware, self.rank = settings, hardware, rank
+    def __init__(self, settings: Settings, hardware: Cpu, rank: int, tokens: int, layout: str) -> None:
+        self.settings, self.hardware, self.rank, self.tokens = settings, hardware, rank, tokens
         self.xp: Any = hardware.xp
-        self.by_expert = settings.layout == Layout.EXPERT
+        self.by_expert = layout != Layout.RANK
         blocks = np.array_split(np.arange(settings.experts), settings.ranks)
+        self.local_experts = len(blocks[rank])
         self.rank_of = np.concatenate([np.full(len(block), owner) for owner, block in enumerate(blocks)])
-        self.all_ids = [choose_experts(settings, source) for source in range(settings.ranks)]
+        self.all_ids = [choose_experts(settings, tokens, source) for source in range(settings.ranks)]
 
         rng = np.random.default_rng([settings.seed, 2])
         self._values = hardware.convert(
-            hardware.put(rng.standard_normal((settings.tokens, settings.hidden), np.float32)), "bfloat16"
+            hardware.put(rng.standard_normal((tokens, settings.hidden), np.float32)), "bfloat16"
         )
-        self._scales = hardware.put(rng.random((settings.tokens, -(-settings.hidden // 128)), np.float32))
-        self._weights = rng.random((settings.tokens, settings.topk), np.float32)
+        self._scales = hardware.put(rng.random((tokens, -(-settings.hidden // 128)), np.float32))
+        self._weights = rng.random((tokens, settings.topk), np.float32)
 
         self.x = self._rows_of(rank)
         self.x_fp8 = hardware.convert(self.x, "float8_e4m3fn")
@@ -95,6 +96,16 @@ class Workload:
             scales, self._arranged(lambda source: self._scales + source)
         )
 
+    def is_dispatched_cast(self, rows: Array, scales: Array, places: Array) -> bool:
+        """E4M3 keeps four significant bits, down to 2^-6 of a scale."""
+        convert, hidden = self.hardware.convert, self.settings.hidden
+        if len(places) != self.num_rows:
+            return False
+        values = rows.view(self.hardware.dtype("uint8")).reshape(-1, hidden)[places].view(rows.dtype)
+        scale = scales.reshape(-1, scales.shape[-1])[places][:, self.hardware.put(np.arange(hidden) // 128)]
+        expected = convert(self._received, "float32")
+        return bool((abs(convert(values, "float32") * scale - expected) <= abs(expected) / 15 + scale / 500).all())
+
     @functools.cached_property
     def _combined(self) -> Array:
         total = self.hardware.convert(self.x, "float32") * 0
@@ -113,17 +124,28 @@ class Workload:
             (abs(self.hardware.convert(out, "float32") - self._combined) <= tolerance * abs(self._combined)).all()
         )
 
-    def row_bytes(self, call: str) -> int:
-        if call == names.DISPATCH_FP8:
-            return int(self.settings.hidden + 4 * self._scales.shape[1])
-        return 2 * self.settings.hidden * (2 if call == names.ROUND_TRIP else 1)
+    def row_bytes(self, call: str) -> tuple[int, int]:
+        """Of a row on its way to the experts, and on its way back."""
+        plain = 2 * self.settings.hidden
+        cast = self.settings.hidden + 4 * self._scales.shape[1]
+        there = cast if call in (names.DISPATCH_FP8, names.DISPATCH_CAST, names.ROUND_TRIP_CAST) else plain
+        returns = call in (names.COMBINE, names.ROUND_TRIP, names.ROUND_TRIP_CAST)
+        return 0 if call in (names.COMBINE, names.BARRIER) else there, plain if returns else 0
 
-    def bytes_crossed(self, call: str) -> int:
-        """Every library here sends one row for each token and other rank that it goes to."""
-        pairs = sum(
-            int((self.rank_of[ids] == owner).any(1).sum())
+    def least_bytes(self, call: str) -> int:
+        """What this rank must read and write, if each input is read once and each output written once."""
+        there, back = self.row_bytes(call)
+        read = 2 * self.settings.hidden if call in (names.DISPATCH_CAST, names.ROUND_TRIP_CAST) else there
+        return self.tokens * (read + back) + self.num_rows * (there + back)
+
+    def bytes_crossed(self, call: str, slots_out: bool = False, slots_back: bool = False) -> int:
+        """Each way, a row crosses for each (token, other rank), or for each top-k slot that is on another rank."""
+        away = [
+            self.rank_of[ids] == owner
             for source, ids in enumerate(self.all_ids)
             for owner in range(self.settings.ranks)
             if owner != source
-        )
-        return pairs * self.row_bytes(call)
+        ]
+        pairs, slots = sum(int(each.any(1).sum()) for each in away), sum(int(each.sum()) for each in away)
+        there, back = self.row_bytes(call)
+        return there * (slots if slots_out else pairs) + back * (slots if slots_back else pairs)

@@ -7,25 +7,38 @@ import typer
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, describe
 from ferry.bench import report, runner
-from ferry.bench.settings import PRESET_SHAPES, Layout, Preset, Routing, Settings
+from ferry.bench.settings import DECODE_SHAPE, PRESET_SHAPES, Layout, Preset, Routing, Settings
 from ferry.launch import MAX_RANKS
 
 _SHARED_GPU_NOTE = "The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."
 
 
 def bench(
-    preset: Annotated[Preset, typer.Option(case_sensitive=False, help="The model's shape.")] = Preset.DEEPSEEK_V3,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Small batches in the padded layout, and in CUDA graphs on GPUs.")
+    ] = False,
+    preset: Annotated[
+        Preset | None,
+        typer.Option(
+            case_sensitive=False, help="The model's shape. By default deepseek-v3, with 128 experts for --decode."
+        ),
+    ] = None,
     ranks: Annotated[
         int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="By default 8 on GPUs, 2 on CPUs.")
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=1, help="On each rank. By default 4096 on GPUs, 1024 on CPUs.")
+        str | None,
+        typer.Option(
+            help="On each rank; several, as 64,8. By default 4096 on GPUs, 1024 on CPUs, 128,16,1 for --decode."
+        ),
     ] = None,
     hidden: Annotated[int | None, typer.Option(min=1, max=2**24, help="In place of the preset's.")] = None,
     experts: Annotated[int | None, typer.Option(min=1, max=4096, help="In place of the preset's.")] = None,
     topk: Annotated[int | None, typer.Option(min=1, max=32, help="In place of the preset's.")] = None,
     routing: Annotated[Routing, typer.Option(case_sensitive=False, help="How tokens choose.")] = Routing.UNIFORM,
-    layout: Annotated[Layout, typer.Option(case_sensitive=False, help="Of the received rows.")] = Layout.RANK,
+    layout: Annotated[
+        Layout | None, typer.Option(case_sensitive=False, help="By default rank. --decode times every layout.")
+    ] = None,
     device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
     sms: Annotated[str, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4.")] = "16",
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
@@ -40,22 +53,29 @@ def bench(
     chosen = choose_device(device)
     on_gpu = chosen == "cuda"
     ranks = ranks or (8 if on_gpu else 2)
-    shape = [given or usual for given, usual in zip((hidden, experts, topk), PRESET_SHAPES[preset], strict=True)]
+    usual_shape = DECODE_SHAPE if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]
+    shape = [given or usual for given, usual in zip((hidden, experts, topk), usual_shape, strict=True)]
+    if decode and layout:
+        raise typer.BadParameter("--decode times every layout; drop one of the two", param_hint="--layout")
+    layout = layout or Layout.RANK
+    usual_tokens = "128,16,1" if decode else "4096" if on_gpu else "1024"
+    batches = _numbers(usual_tokens if tokens is None else tokens, "--tokens")
     if shape[2] > shape[1]:
         raise typer.BadParameter(f"a token cannot choose {shape[2]} of {shape[1]} experts", param_hint="--topk")
     budgets = _budgets(sms, ranks, on_gpu)
-    libraries, notes = runner.available_baselines() if baselines and not on_gpu else ([], [])
+    libraries, notes = runner.available_baselines() if baselines and not (on_gpu or decode) else ([], [])
     if on_gpu and ranks > len(_native.cuda_info().gpus):
         notes.append(_SHARED_GPU_NOTE)
     settings = Settings(
         device=chosen,
         ranks=ranks,
-        tokens=tokens or (4096 if on_gpu else 1024),
+        batches=batches,
+        decode=decode,
         hidden=shape[0],
         experts=shape[1],
         topk=shape[2],
         routing=routing.value,
-        layout=layout.value,
+        layout="padded" if decode else layout.value,
         sms=budgets,
         iterations=iterations,
         seed=seed,
@@ -74,16 +94,21 @@ def bench(
     raise typer.Exit(0 if complete and all(each.correct for each in measurements) else 1)
 
 
-def _budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
-    words = sms.replace(",", " ").split()
+def _numbers(given: str, option: str) -> list[int]:
+    words = given.replace(",", " ").split()
     if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise typer.BadParameter(f"{sms!r} is not a list of positive numbers, such as 16,8,4", param_hint="--sms")
+        raise typer.BadParameter(f"{given!r} is not a list of positive numbers, such as 16,8,4", param_hint=option)
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
+    wanted = _numbers(sms, "--sms")
     if not on_gpu:
         return []
     # Ferry would clamp a larger budget, and the table would then name the wrong one.
     gpus = _native.cuda_info().gpus
     most = _native.most_sms(gpus[0].sms, -(-ranks // len(gpus)))
-    return sorted({min(int(word), most) for word in words}, reverse=True)
+    return sorted({min(each, most) for each in wanted}, reverse=True)
 
 
 def _peer_folder(peer: Path, layout: Layout) -> str:
