@@ -177,7 +177,7 @@ class Exchange:
         return self._run_with_hook(DispatchCall(x, topk_ids, topk_weights, options))
 
     def combine_with_hook(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> tuple[Array, Hook]:
-        """See `dispatch_with_hook`. `rows` may be overwritten at once, but the hook reads `bias`."""
+        """See `dispatch_with_hook`. `rows` may be overwritten at once; leave `bias` and `out` alone until the hook."""
         return self._run_with_hook(CombineCall(rows, route, options))
 
     def barrier(self) -> None:
@@ -229,8 +229,10 @@ class Exchange:
         return self._launch(call, self._prepare(call))
 
     def _launch(self, call: Call[Result], launch: Launch) -> Result:
-        # A call may receive an earlier one, whose tensors another thread must not free meanwhile.
-        _held = list(self._hooks) if self._hooks else None
+        # A call may receive an earlier one. The list keeps another thread from freeing its tensors meanwhile.
+        open_hooks = list(self._hooks) if self._hooks else ()
+        for hook in open_hooks:
+            hook._keep_for(launch.stream)
         return call.run(self._native, launch)
 
     def _run_with_hook(self, call: Call[Result]) -> tuple[Result, Hook]:

@@ -15,32 +15,35 @@ class Hook:
     Calling it again does nothing. Dropping it uncalled gives up the results, and holds up no rank.
     """
 
-    __slots__ = ("__weakref__", "_cuda_index", "_exchange", "_in_use", "_launch")
+    __slots__ = ("__weakref__", "_cuda_index", "_exchange", "_in_use", "_launch", "_send_stream")
 
     def __init__(self, exchange: _native.Exchange, cuda_index: int, launch: Launch, inputs: list[Any]) -> None:
         self._exchange = exchange
         self._cuda_index = cuda_index
         self._launch: Launch | None = launch
+        self._send_stream = launch.stream
         self._in_use = [*inputs, *launch.outputs]
 
     def __call__(self) -> None:
         if self._launch is None:
             return
-        launch, send_stream = self._launch, self._launch.stream
-        launch.stream = current_stream(self._cuda_index)
-        try:
-            self._exchange.receive(launch)
-        finally:
-            if launch.stream != send_stream:
-                self._keep_for_current_stream()
-            self._launch, self._in_use = None, []
+        self._launch.stream = current_stream(self._cuda_index)
+        self._keep_for(self._launch.stream)
+        self._exchange.receive(self._launch)
+        self._launch, self._in_use = None, []
 
-    def _keep_for_current_stream(self) -> None:
-        """Or the allocator could give their memory to the sender's stream while the receive still uses it."""
+    def _keep_for(self, stream: int) -> None:
+        """Keeps the allocator from reusing the call's tensors while a receive on `stream` may be using them."""
+        if stream == self._send_stream or not self._in_use:
+            return
         import torch
 
-        stream = torch.cuda.current_stream(self._cuda_index)
+        receiver = (
+            torch.cuda.ExternalStream(stream, self._cuda_index)
+            if stream
+            else torch.cuda.default_stream(self._cuda_index)
+        )  # type: ignore[no-untyped-call]
         for each in self._in_use:
             for tensor in each._tables if isinstance(each, Route) else [each]:
                 if isinstance(tensor, torch.Tensor):
-                    tensor.record_stream(stream)
+                    tensor.record_stream(receiver)

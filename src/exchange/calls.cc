@@ -134,7 +134,8 @@ class Call {
 
   // A capacity beyond what the slots could deliver says that peers may bring large batches.
   [[nodiscard]] bool suits_slots(const Routing& routing, const Route& route, const Cargo& cargo) const {
-    const i64 most_rows = i64{most_arrivals()} * route.topk + i64{route.local_experts} * (route.align - 1);
+    const i64 rows_each = route.layout == Layout::kRank ? 1 : route.topk;
+    const i64 most_rows = most_arrivals() * rows_each + i64{route.local_experts} * (route.align - 1);
     return routing.capacity && *routing.capacity <= most_rows && !routing.drop_overflow &&
            most_arrivals() > 0 && slots_hold_tokens(self_, route.tokens, cargo);
   }

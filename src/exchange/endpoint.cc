@@ -38,13 +38,13 @@ void Endpoint::call(const char* name, const Launch& launch, FunctionRef<void()> 
 
 void Endpoint::receive(const Hook& hook, const Launch& launch) {
   call_name_ = "hook";
-  try {
-    check_launch(launch);
-    hooks_.check_own(hook);
-  } catch (const Error&) {
-    rethrow_naming(std::current_exception(), self().rank, call_name_);
-  }
   backend().call(launch, [&] {
+    try {
+      check_launch(launch);
+      hooks_.check_hook(hook);
+    } catch (const Error&) {
+      rethrow_naming(std::current_exception(), self().rank, call_name_);
+    }
     hooks_.receive(hook, launch);
     throw_own_failure(launch);
   });

@@ -28,9 +28,15 @@ void OpenHooks::check_room() const {
       text(kMaxHooks, " hooked calls are open already, which is the limit; call one of their hooks first"));
 }
 
-void OpenHooks::check_own(const Hook& hook) const {
-  if (std::ranges::find(calls_, hook.holder_, &Call::holder) != calls_.end()) return;
-  throw InvalidValue("hook is empty or from another Exchange; pass one that a call on this one has filled");
+void OpenHooks::check_hook(const Hook& hook) const {
+  const auto* call = std::ranges::find(calls_, hook.holder_, &Call::holder);
+  if (call == calls_.end()) {
+    throw InvalidValue("hook is empty or from another Exchange; pass one that a call on this one has filled");
+  }
+  if (!call->open || *call->holder != hook.serial_ || call->captured == backend_.capturing()) return;
+  throw InvalidValue(
+      call->captured ? "the hook's call was captured in a CUDA graph; capture the hook too"
+                     : "the hook's call was made before this CUDA graph capture; call the hook outside it");
 }
 
 void OpenHooks::settle(const Launch& launch) {
@@ -58,7 +64,7 @@ void OpenHooks::receive(const Hook& hook, const Launch& launch) {
   }
 }
 
-// A call whose bank is needed is received before its hook asks for that. The result is the same.
+// A call whose bank is needed is received before its hook asks for that.
 void OpenHooks::free_next_bank(const Launch& launch) {
   for (Call& call : calls_) {
     if (call.open && call.overtaken) resume(call, call.dropped() ? Phase::kDiscard : Phase::kReceive, launch);

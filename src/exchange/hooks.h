@@ -15,7 +15,7 @@ class OpenHooks {
   // These throw `InvalidValue`, and queue nothing.
   void check_capture();
   void check_room() const;
-  void check_own(const Hook& hook) const;
+  void check_hook(const Hook& hook) const;
 
   // Before any step: the ranks must know whether the last one failed.
   void settle(const Launch& launch);

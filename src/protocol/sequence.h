@@ -44,11 +44,13 @@ struct Progress {
   u64 messages;             // that have used a bank
   u64 last_hooked[kBanks];  // the last message in each bank that had a hook
   OpenHook hooks[kMaxHooks];
-  u32 halted;  // a step failed, and the host has not raised the error yet
+  u64 crew_call;  // CUDA backend: see `RetryCrew`
+  u32 halted;     // a step failed, and the host has not raised the error yet
 
   // Used by the blocks of one kernel, and zero between kernels.
   alignas(128) u32 blocks_in;
   u32 blocks_out;
+  u32 volunteers;
   u64 bad_id;  // the inverted position of the first id out of range
   alignas(128) u32 next_home_item;
   alignas(128) u32 next_expert_item;

@@ -9,6 +9,7 @@ import pytest
 import ferry
 from support import reference
 from support.cases import Case, World, assert_same_bits, prove_usable
+from support.profiling import launched_kernels
 
 
 def inputs_of(me, world):
@@ -115,14 +116,14 @@ def test_calls_on_different_streams_run_in_call_order(pools):
     pools["cuda"].run(2, calls_on_many_streams)
 
 
-def graph_replays(me, layout):
+def graph_replays(me, layout, max_tokens):
     import torch
 
-    capacity = 300
+    capacity = 110 if layout == "rank" else 220
     worlds = [World(Case(tokens=(50, 60), hidden=512, layout=layout, routing="holes", seed=seed)) for seed in range(5)]
     inputs = inputs_of(me, worlds[0])
     rows = torch.zeros((capacity, 512), dtype=torch.bfloat16, device=me.device)
-    with me.exchange() as ep:
+    with me.exchange(hidden=512, max_tokens=max_tokens) as ep:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             with pytest.raises(ferry.InvalidValue, match="during CUDA graph capture; pass capacity"):
@@ -147,25 +148,16 @@ def graph_replays(me, layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["expert", "rank"])
-def test_a_graph_replays_with_new_routing_between_eager_calls(pools, layout):
-    pools["cuda"].run(2, graph_replays, layout)
+@pytest.mark.parametrize("max_tokens", [4, 55, 128], ids=["rings", "mixed", "slots"])
+def test_a_graph_replays_with_new_routing_between_eager_calls(pools, layout, max_tokens):
+    pools["cuda"].run(2, graph_replays, layout, max_tokens)
 
 
 def blocks_launched(me, asked, cap):
-    import json
-    import tempfile
-
-    import torch
-
     with mock.patch.dict(os.environ, FERRY_MAX_SMS=cap), me.exchange(num_sms=asked) as ep:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with launched_kernels() as kernels:
             prove_usable(me, ep)
-        with tempfile.NamedTemporaryFile(suffix=".json") as trace:
-            profile.export_chrome_trace(trace.name)
-            with open(trace.name) as file:
-                events = json.load(file)["traceEvents"]
-        kernels = [event for event in events if event.get("cat") == "kernel" and "ferry" in event["name"]]
-        return ep.num_sms, max(event["args"]["grid"][0] for event in kernels)
+        return ep.num_sms, max(kernel["args"]["grid"][0] for kernel in kernels if "ferry" in kernel["name"])
 
 
 @pytest.mark.gpu

@@ -76,7 +76,7 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
     console.print(f"{settings.ranks} ranks on {hardware}")
     for tokens in settings.batches:
         console.print(
-            f"{tokens} token{'s' * (tokens > 1)} a rank, hidden {settings.hidden}, top-{settings.topk} of {settings.experts}, "
+            f"Batches of {tokens} a rank, hidden {settings.hidden}, top-{settings.topk} of {settings.experts}, "
             f"{settings.routing} routing, {settings.layout} layout and BF16 unless stated"
         )
         console.print(

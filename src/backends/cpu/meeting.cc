@@ -39,7 +39,7 @@ bool Meeting::await_turn() { return fine() && (standing_.follows_agreement || aw
 bool Meeting::await_bank(const Header& header) {
   if (!await_turn()) return false;
   may_write_banks_ = header.fault != Fault::kFailedRoute;
-  return standing_.credit == 0 || drive_through(self_.ranks, [&](i32 peer) {
+  return standing_.credit == 0 || await_peers([&](i32 peer) {
            // A peer gives its credit before it sends its header, so they are read in the other order.
            const bool joined = load_acquire(headers()[peer].step) >= number();
            if (load_acquire(self_.window().head().credits[standing_.bank()][peer]) >= standing_.credit)
@@ -66,11 +66,16 @@ bool Meeting::collect() {
 }
 
 bool Meeting::await_headers(u64 step) {
+  return await_peers([&](i32 peer) { return load_acquire(self_.window().header(step, peer).step) >= step; });
+}
+
+// Keeps count of the time that each takes.
+bool Meeting::await_peers(ItemHandler has_arrived) {
   std::bitset<kMaxRanks> arrived;
   std::optional<Clock::time_point> blocked_since;
   return drive([&] {
     for (int peer = 0; peer < self_.ranks; ++peer) {
-      if (arrived[peer] || load_acquire(self_.window().header(step, peer).step) < step) continue;
+      if (arrived[peer] || !has_arrived(peer)) continue;
       arrived.set(peer);
       if (!blocked_since) continue;
       self_.window().head().statistics.wait_nanoseconds[peer] +=

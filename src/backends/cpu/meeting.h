@@ -85,6 +85,7 @@ class Meeting {
   bool drive(FunctionRef<Turn()> attempt, bool at_gate = false);
   void sleep(bool at_gate);
   bool await_headers(u64 step);
+  bool await_peers(ItemHandler has_arrived);
   void raise(int peer, u64& word, u64 value);
   void wake_signalled();
 

@@ -1,3 +1,4 @@
+#include "backends/cuda/device/retry_crew.cuh"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/load_kernel.cuh"
 #include "backends/cuda/steps/count.cuh"
@@ -16,17 +17,24 @@ union Shared {
   RingDispatchShared rings;
 };
 
-// A peer's batch was too large for the slots. This rank's capacity is small, so one block is enough to go
-// along with it, and nothing needs queueing for a case that is rare.
+// A peer's batch was too large for the slots, so this rank goes along with it through the rings. Doing that
+// here spares every other call three launches that would do nothing.
 __device__ __noinline__ void dispatch_again(const SlotDispatchStep& step, const Tuning& tuning,
-                                            i32 counting_warps, DispatchRoles roles, Shared& shared,
-                                            std::byte* scratch) {
+                                            i32 counting_warps, DispatchRoles roles, bool last_out,
+                                            Shared& shared, std::byte* scratch) {
+  Crew& crew = in_shared_memory<Crew>();
+  const RetryCrew retry(step.rows.self.progress(), crew);
+  const u64 number = shared.slots.meeting.standing.number;
+  const bool retries = shared.slots.meeting.outcome == Outcome::kRetry;
   __syncthreads();
-  take_count_step(step.count, counting_warps, Crew::alone(), shared.index.meeting, scratch);
-  __syncthreads();
-  take_index_step(step.index, Crew::alone(), shared.index);
-  __syncthreads();
-  dispatch_through_rings(step.rows, tuning, roles, Crew::alone(), shared.rings, scratch);
+  if (last_out && retries) {
+    take_count_step(step.count, counting_warps, Crew::alone(), shared.index.meeting, scratch);
+    __syncthreads();
+    take_index_step(step.index, Crew::alone(), shared.index);
+  }
+  if (last_out) retry.call(number, retries);
+  if (retries && (last_out || retry.await_call(number)))
+    dispatch_through_rings(step.rows, tuning, roles, crew, shared.rings, scratch);
 }
 
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
@@ -35,8 +43,15 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
                          const DispatchRoles roles) {
   auto& shared = in_shared_memory<Shared>();
   extern __shared__ __align__(128) std::byte scratch[];
-  if (SlotDispatch(step, pieces, tuning, shared.slots, *reinterpret_cast<SlotScratch*>(scratch)).run()) {
-    dispatch_again(step, tuning, counting_warps, roles, shared, scratch);
+  const SlotDispatch dispatch(step, pieces, tuning, shared.slots, *reinterpret_cast<SlotScratch*>(scratch));
+  dispatch.run();
+  if (dispatch.meeting().outcome() == Outcome::kRetry)
+    RetryCrew(step.rows.self.progress(), in_shared_memory<Crew>()).volunteer();
+  const bool last_out = dispatch.leave();
+  // Blocks may have volunteered before the last was aborted.
+  if (const Outcome outcome = dispatch.meeting().outcome();
+      outcome == Outcome::kRetry || (last_out && outcome == Outcome::kAborted)) {
+    dispatch_again(step, tuning, counting_warps, roles, last_out, shared, scratch);
   }
 }
 

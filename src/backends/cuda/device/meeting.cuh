@@ -20,7 +20,7 @@ struct MeetingState {
   Outcome outcome;
   i32 most_items;
   u32 last_abort_check;
-  bool first_in;
+  bool speaks;  // the first block in, and later the last out
   bool last_out;
   bool stalled;  // the board says that this step is waiting
   bool doomed;   // a peer has gone into another kind of step with its bank still full
@@ -39,7 +39,7 @@ class Meeting {
   [[nodiscard]] __device__ const Standing& standing() const { return state_.standing; }
   [[nodiscard]] __device__ u64 number() const { return standing().number; }
   [[nodiscard]] __device__ i32 most_items() const { return state_.most_items; }
-  [[nodiscard]] __device__ bool speaks_for_rank() const { return state_.first_in; }
+  [[nodiscard]] __device__ bool speaks_for_rank() const { return state_.speaks; }
   [[nodiscard]] __device__ Header& own_header() const { return state_.own; }
   [[nodiscard]] __device__ std::byte* const* windows() const { return state_.windows; }
   [[nodiscard]] __device__ Window window_of(i32 peer) const { return {state_.windows[peer], self_.layout}; }
@@ -63,7 +63,7 @@ class Meeting {
       state_.most_items = 0;
       state_.last_abort_check = 0;
       state_.stalled = state_.doomed = false;
-      state_.first_in = atomicAdd(&progress.blocks_in, 1) == 0;
+      state_.speaks = atomicAdd(&progress.blocks_in, 1) == 0;
     } else if (from_end == kWarpLanes) {
       state_.standing = Standing::at_start(progress, part);
       state_.outcome = standing().outcome;
@@ -88,7 +88,7 @@ class Meeting {
     if (deals_with_peer()) {
       u64& credit = self_.window().head().credits[standing().bank()][this_thread()];
       u64& joined = self_.window().header(number(), this_thread()).step;
-      wait_until([&](cuda::memory_order order) {
+      await_peer([&](cuda::memory_order order) {
         return system_word(credit).load(order) >= standing().credit ||
                system_word(joined).load(order) >= number();
       });
@@ -190,7 +190,8 @@ class Meeting {
                                       own, cuda::memory_order_acq_rel));
       state_.last_out = (all & kField) == blocks_;
       state_.stalled = (all >> (2 * kFieldBits)) != 0;
-      if (((all >> kFieldBits) & kField) != 0) fail(Outcome::kAborted);
+      state_.speaks = state_.last_out;
+      if (state_.last_out && ((all >> kFieldBits) & kField) != 0) fail(Outcome::kAborted);
     }
     __syncthreads();
     return state_.last_out;
@@ -252,14 +253,20 @@ class Meeting {
 
   __device__ bool await_header(u64 step) const {
     u64& word = self_.window().header(step, this_thread()).step;
-    if (system_word(word).load(cuda::memory_order_acquire) >= step) return true;
+    return await_peer([&](cuda::memory_order order) { return system_word(word).load(order) >= step; });
+  }
+
+  // Thread r waits for something from rank r, and keeps count of the time.
+  template <class Arrived>
+  __device__ bool await_peer(Arrived arrived) const {
+    if (arrived(cuda::memory_order_acquire)) return true;
     const u64 start = cuda::ptx::get_sreg_globaltimer();
-    const bool arrived = wait_for(word, step);
+    const bool came = wait_until(arrived);
     if (speaks_for_rank() && this_thread() != self_.rank) {
       Team::add(self_.window().head().statistics.wait_nanoseconds[this_thread()],
                 static_cast<i64>(cuda::ptx::get_sreg_globaltimer() - start));
     }
-    return arrived;
+    return came;
   }
 
   // Reads of one word of host memory are served one after another. If every waiting lane made them, they

@@ -33,17 +33,23 @@ class SlotDispatch {
         scratch_(scratch),
         meeting_(step.rows.self, shared.meeting, static_cast<i32>(gridDim.x)) {}
 
-  // True in the last block, if the ranks must plan again for the rings.
-  __device__ bool run() const {
+  [[nodiscard]] __device__ const Meeting& meeting() const { return meeting_; }
+
+  // All of the block's own work.
+  __device__ void run() const {
     shared_.seating.load(this_block().turned(1), step_.count.placement);
     if (meeting_.begin([&] { return header_of(step_); }, step_.part)) exchange();
+  }
+
+  // True in the last block, which ends the step.
+  __device__ bool leave() const {
     if (!meeting_.leave(pushes_direct())) return false;
     meeting_.release_exposed(shared_.peers);
     const Outcome outcome = meeting_.outcome();
     if (outcome == Outcome::kOverflowed) scratch_.ledger.report_overflow(this_block(), rows_.self);
     leave_outputs(this_block(), step_, outcome);
     meeting_.finish(0);
-    return outcome == Outcome::kRetry;
+    return true;
   }
 
  private:
