@@ -63,8 +63,8 @@ proctype Stream(byte me) provided (RUNNING) {
        require(calls_meet_their_counterparts, !FINE || rank[me].own.kind == Refusal || ALL(SAME_CALL))
      };
      d_step {
-       retire_call();
        finish();
+       retire_call();
        failure[me] = (FINE -> failure[me] : rank[me].outcome);
        rank[me].outcome = (rank[me].outcome == Aborted -> Aborted : Fine)
      }

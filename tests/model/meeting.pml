@@ -41,6 +41,7 @@ typedef Rank {
   byte step;
   byte epoch;
   bool halted;
+  bool follows_agreement = true;
   mtype outcome = Fine;
   byte finished;
   byte abort_from = NEVER
@@ -68,10 +69,11 @@ hidden byte rank_of[12];
 #define FINE (rank[me].outcome == Fine)
 #define TOLD_TO_ABORT (rank[me].abort_from <= NUMBER)
 
-#ifdef BUG_NO_WAIT_BEFORE_PUBLISH
-#define SENT_PREVIOUS(peer) true
-#else
 #define SENT_PREVIOUS(peer) (HEADER(me, NUMBER - 1, peer).step >= NUMBER - 1)
+#ifdef BUG_NO_WAIT_BEFORE_PUBLISH
+#define HAS_TURN_TO_PUBLISH true
+#else
+#define HAS_TURN_TO_PUBLISH (rank[me].follows_agreement || ALL(SENT_PREVIOUS))
 #endif
 #define SENT_CURRENT(peer) (HEADER_OF(peer).step >= NUMBER)
 #define IS_CURRENT(peer) (HEADER_OF(peer).step == NUMBER)
@@ -93,7 +95,7 @@ inline send_header(to) {
 }
 
 inline publish_in_order(first, second) {
-  d_step { ALL(SENT_PREVIOUS) -> send_header(me); send_header(first) };
+  d_step { HAS_TURN_TO_PUBLISH -> send_header(me); send_header(first) };
   d_step {
     send_header(second);
 #ifdef BUG_FINISHED_AT_PUBLISH
@@ -106,7 +108,7 @@ inline publish() {
   if
   :: publish_in_order(NEXT, LAST)
   :: publish_in_order(LAST, NEXT)
-  :: d_step { TOLD_TO_ABORT -> abort_step() }
+  :: d_step { !rank[me].follows_agreement && TOLD_TO_ABORT -> abort_step() }
   fi
 }
 
@@ -123,6 +125,11 @@ inline collect() {
 inline finish() {
   rank[me].finished = (rank[me].outcome == Aborted -> rank[me].finished : NUMBER);
   rank[me].halted = !FINE;
+#ifdef BUG_REFUSAL_COUNTS_AS_AGREED
+  rank[me].follows_agreement = FINE;
+#else
+  rank[me].follows_agreement = FINE && rank[me].own.kind != Refusal;
+#endif
   rank[me].step++
 }
 

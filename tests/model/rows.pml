@@ -1,4 +1,4 @@
-/* Steps that move rows, through rings and exposed tensors. Mirrors dispatch.cu and combine.cu.
+/* Steps that move rows, through rings and exposed tensors. Mirrors ring_dispatch.cuh and ring_combine.cuh.
  *
  *   SCENARIO    an inline of scenarios.pml
  *   HOME_WARPS  1, or 2 warps that share rank 0's tokens and may end them out of order; other lists have one

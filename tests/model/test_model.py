@@ -20,14 +20,19 @@ CORRECT = [
     "rows SCENARIO=expert_layout HOME_WARPS=2 DEATH STRICT",
     "rows SCENARIO=failed_step_between DEATH",
     "rows SCENARIO=any_route HOME_WARPS=2",
+    "slots STEPS=4 FAULTS=1",
+    "slots STEPS=3 FAULTS=0 DEATH",
 ]
 
 CALLS = "calls STEPS=3 FAULTS=1"
 MIXED = "rows SCENARIO=dispatch_then_combine"
 TURNS = "rows SCENARIO=direct_between_laps HOME_WARPS=2"
+SLOTS = "slots STEPS=3 FAULTS=0"
+FAILING_SLOTS = "slots STEPS=3 FAULTS=1"
 
 SEEDED_BUGS = [
     (f"{CALLS} BUG_NO_WAIT_BEFORE_PUBLISH", "headers_are_read_before_reuse"),
+    (f"{CALLS} BUG_REFUSAL_COUNTS_AS_AGREED", "headers_are_read_before_reuse"),
     (f"{CALLS} BUG_ONE_HEADER_BUFFER", "headers_are_of_this_step"),
     (f"{CALLS} BUG_NO_SKIPPING", "calls_meet_their_counterparts"),
     (f"{CALLS} BUG_NO_DRAIN", "calls_meet_their_counterparts"),
@@ -43,6 +48,20 @@ SEEDED_BUGS = [
     (f"{TURNS} BUG_NO_DISPATCH_TURN", "slots_are_read_before_reuse"),
     (f"{TURNS} BUG_NO_COMBINE_TURN", "slots_are_read_before_reuse"),
     ("rows SCENARIO=ring_smaller_than_a_sum", "no_survivor_is_stuck"),
+    (f"{SLOTS} BUG_ONE_BANK", "banks_are_read_before_reuse"),
+    (f"{SLOTS} BUG_NO_WAIT_FOR_CREDIT", "banks_are_read_before_reuse"),
+    (f"{FAILING_SLOTS} BUG_DOOMED_STEP_WRITES", "banks_are_read_before_reuse"),
+    (f"{FAILING_SLOTS} BUG_ROWS_BEFORE_HEADERS", "banks_are_read_before_reuse"),
+    (f"{SLOTS} BUG_NO_WAIT_FOR_FLAGS", "receives_get_their_rows"),
+    (f"{FAILING_SLOTS} BUG_OVERFLOW_KEEPS_BANK", "receives_get_their_manifests"),
+    (f"{FAILING_SLOTS} BUG_FAILURE_USES_UP_BANK", "receives_get_their_manifests"),
+    (f"{SLOTS} BUG_HEADERS_NOT_KEPT", "receives_get_their_headers"),
+    (f"{SLOTS} BUG_NO_SETTLING", "headers_are_read_before_reuse"),
+    (f"{FAILING_SLOTS} BUG_NEVER_DOOMED", "no_survivor_is_stuck"),
+    (f"{SLOTS} BUG_NO_EARLY_RECEIVE", "no_survivor_is_stuck"),
+    (f"{FAILING_SLOTS} BUG_OVERFLOW_GIVES_NO_CREDIT", "no_survivor_is_stuck"),
+    (f"{SLOTS} BUG_DISCARD_GIVES_NO_CREDIT", "no_survivor_is_stuck"),
+    ("slots STEPS=1 FAULTS=0 DEATH BUG_FINISHED_AT_PUBLISH", "no_survivor_is_stuck"),
 ]
 
 
@@ -64,8 +83,8 @@ def search(folder, configuration):
     for source in MODELS.glob("*.pml"):
         shutil.copy(source, folder)
     run(folder, "spin", "-a", *(f"-D{switch}" for switch in switches), f"{model}.pml")
-    # Only the searches of calls.pml are long enough to repay the optimiser.
-    optimisation = "-O1" if model == "calls" and configuration in CORRECT else "-O0"
+    # Only the full searches of calls.pml and slots.pml are long enough to repay the optimiser.
+    optimisation = "-O1" if model != "rows" and configuration in CORRECT else "-O0"
     # Partial-order reduction is not sound with `provided` clauses.
     run(folder, "gcc", "-w", optimisation, "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=1024", "-o", "pan", "pan.c")
     # -E: warps and dead ranks stay blocked for good, so `Fate` judges end states in Spin's place.
