@@ -33,9 +33,10 @@ target_sources(
   PRIVATE src/window/cuda_driver.cc
           src/backends/cuda/backend.cc
           src/backends/cuda/probe.cc
-          src/backends/cuda/combine.cu
           src/backends/cuda/empty.cu
+          src/backends/cuda/ring_combine.cu
           src/backends/cuda/ring_dispatch.cu
+          src/backends/cuda/slot_combine.cu
           src/backends/cuda/slot_dispatch.cu)
 set_target_properties(ferry PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 

@@ -162,8 +162,8 @@ class CudaBackend final : public Backend {
 
  private:
   void load_all_kernels() const {
-    for (auto* load :
-         {load_empty_kernels, load_ring_dispatch_kernels, load_slot_dispatch_kernels, load_combine_kernels}) {
+    for (auto* load : {load_empty_kernels, load_ring_dispatch_kernels, load_slot_dispatch_kernels,
+                       load_ring_combine_kernels, load_slot_combine_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
       if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
         (void)cudaGetLastError();

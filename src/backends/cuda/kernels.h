@@ -12,7 +12,8 @@ namespace ferry::gpu {
 cudaError_t load_empty_kernels(i32 shared_bytes);
 cudaError_t load_ring_dispatch_kernels(i32 shared_bytes);
 cudaError_t load_slot_dispatch_kernels(i32 shared_bytes);
-cudaError_t load_combine_kernels(i32 shared_bytes);
+cudaError_t load_ring_combine_kernels(i32 shared_bytes);
+cudaError_t load_slot_combine_kernels(i32 shared_bytes);
 
 inline i32 blocks_for(const Part& part, const Budget& budget) {
   return part.sends() || part.receives() ? budget.sms : 1;
@@ -23,6 +24,11 @@ cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStrea
 cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream);
-cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream);
+
+inline cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
+  return (step.slot_use == SlotUse::kNever ? launch_in_rings : launch_in_slots)(step, budget, stream);
+}
 
 }  // namespace ferry::gpu

@@ -3,6 +3,7 @@
 #include <cuda_runtime.h>
 
 #include "core/base.h"
+#include "ferry/tensor.h"
 
 namespace ferry::gpu {
 
@@ -18,6 +19,11 @@ cudaError_t load_kernels(i32 shared_bytes, Kernel*... kernels) {
     if (result != cudaSuccess) return result;
   }
   return cudaSuccess;
+}
+
+template <class Kernel>
+Kernel* for_dtype(DType dtype, Kernel* bfloat16, Kernel* float16, Kernel* float32) {
+  return dtype == DType::kBFloat16 ? bfloat16 : dtype == DType::kFloat16 ? float16 : float32;
 }
 
 // What is left for row buffers beside a kernel's one static variable.

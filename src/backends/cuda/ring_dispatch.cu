@@ -48,8 +48,8 @@ cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t str
 }
 
 cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream) {
-  const auto roles =
-      DispatchRoles::deal(step, budget.tuning, dynamic_shared_bytes<RingDispatchShared>(budget.shared_bytes));
+  const auto roles = DispatchRoles::deal(step, budget.tuning, kMoverWarps,
+                                         dynamic_shared_bytes<RingDispatchShared>(budget.shared_bytes));
   const i32 threads = greater(roles.warps * kWarpLanes, Meeting::kLeastThreads);
   dispatch_kernel<<<budget.sms, threads, roles.warps * step.ring.slot_bytes, stream>>>(step, budget.tuning,
                                                                                        roles);

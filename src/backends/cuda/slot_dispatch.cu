@@ -37,7 +37,7 @@ __device__ __noinline__ void dispatch_again(const SlotDispatchStep& step, const 
     dispatch_through_rings(step.rows, tuning, roles, crew, shared.rings, scratch);
 }
 
-__global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
+__global__ void __launch_bounds__(kSlotWarps* kWarpLanes, 1)
     slot_dispatch_kernel(const __grid_constant__ RowFormat pieces, const __grid_constant__ Tuning tuning,
                          const __grid_constant__ SlotDispatchStep step, const i32 counting_warps,
                          const DispatchRoles roles) {
@@ -62,14 +62,14 @@ cudaError_t load_slot_dispatch_kernels(i32 shared_bytes) {
 }
 
 cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream) {
-  const i32 sending_warps = greater(1, budget.sms - 1) * kMoverWarps;
+  const i32 sending_warps = greater(1, budget.sms - 1) * kSlotWarps;
   const RowFormat pieces =
       step.rows.format.cut(greater(1, sending_warps / greater(1, step.rows.route.tokens)));
   SlotDispatchStep sized = step;
   sized.header.piece_columns = pieces.panel_columns;
-  slot_dispatch_kernel<<<blocks_for(step.part, budget), kMoverWarps * kWarpLanes, kScratchBytes, stream>>>(
+  slot_dispatch_kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, kScratchBytes, stream>>>(
       pieces, budget.tuning, sized, counting_warps(step.count, kScratchBytes),
-      DispatchRoles::deal(step.rows, budget.tuning, kScratchBytes));
+      DispatchRoles::deal(step.rows, budget.tuning, kSlotWarps, kScratchBytes));
   return cudaGetLastError();
 }
 

@@ -7,6 +7,7 @@ namespace ferry::gpu {
 
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kMoverWarps = 32;
+inline constexpr int kSlotWarps = 16;
 inline constexpr int kPlannerWarps = 16;
 inline constexpr int kDefaultSms = 16;
 inline constexpr i64 kDefaultRingBytes = 9 << 19;
@@ -30,7 +31,7 @@ struct Tuning {
   Keep slot_outputs = Keep::kNormal;  // few enough that the next kernel may find them in L2
   Keep slot_sums = Keep::kBriefly;
   i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sums while it sends
-  i32 slot_senders = 16;
+  i32 slot_senders = 10;
   i32 piece_bytes = 4096;
   i32 sum_bytes = 2048;
   i32 discards = 1;

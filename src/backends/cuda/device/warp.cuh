@@ -102,7 +102,7 @@ class WarpTickets {
   }
 
  private:
-  static_assert(kMoverWarps <= kTicketLanes);
+  static_assert(kSlotWarps <= kTicketLanes);
 
   Tickets tickets_;
   i32 items_;

@@ -3,6 +3,7 @@
 #include "backends/cuda/device/meeting.cuh"
 #include "backends/cuda/device/row_buffer.cuh"
 #include "backends/cuda/device/sum.cuh"
+#include "protocol/spoiling.h"
 
 namespace ferry::gpu {
 
@@ -19,15 +20,17 @@ struct CombineRoles {
   i32 teams;
   i32 team_warps;
 
-  static CombineRoles deal(const CombineStep& step, const Tuning& tuning, i32 buffer_bytes) {
+  static CombineRoles deal(const CombineStep& step, const Tuning& tuning, i32 warps, i32 buffer_bytes) {
     constexpr i32 kNamedBarriers = 15;
     const bool sends = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
     const i32 wanted = step.route.by_expert() ? tuning.summing_senders : tuning.senders;
-    const i32 senders = sends ? lesser(wanted, buffer_bytes / step.ring.slot_bytes) : 0;
+    const i32 senders =
+        sends ? lesser(lesser(wanted, warps * 3 / 4), buffer_bytes / step.ring.slot_bytes) : 0;
     // Each thread of a team should have at least two vectors of a row.
     const i32 widest = greater(1, step.format.panel(0).value_bytes / (2 * 16 * kWarpLanes));
-    const i32 team_warps = lesser(widest, sends ? tuning.ring_team : tuning.direct_team);
-    const i32 teams = (kMoverWarps - senders) / team_warps;
+    const i32 team_warps =
+        lesser(lesser(widest, warps - senders), sends ? tuning.ring_team : tuning.direct_team);
+    const i32 teams = (warps - senders) / team_warps;
     return {senders, team_warps > 1 ? lesser(teams, kNamedBarriers) : teams, team_warps};
   }
 };
@@ -192,6 +195,13 @@ __device__ void combine_through_rings(const CombineStep& step, const Tuning& tun
     const Team team{this_thread() - first_warp * kWarpLanes, roles.team_warps * kWarpLanes};
     sum_tokens<Format>(step, tuning, meeting, shared.peers, number, team, shared.sums[first_warp]);
   }
+}
+
+__device__ __forceinline__ void end_combine(const CombineStep& step, const Meeting& meeting,
+                                            const CombineShared& shared) {
+  if (!meeting.leave()) return;
+  if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
+  meeting.finish(meeting.own_header().in_slots() ? 0 : step.format.panels);
 }
 
 }  // namespace ferry::gpu

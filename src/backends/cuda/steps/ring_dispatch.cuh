@@ -12,8 +12,9 @@ struct DispatchRoles {
   i32 warps;
   i32 senders;
 
-  static DispatchRoles deal(const DispatchStep& step, const Tuning& tuning, i32 buffer_bytes) {
-    const i32 warps = lesser(kMoverWarps, buffer_bytes / step.ring.slot_bytes);
+  static DispatchRoles deal(const DispatchStep& step, const Tuning& tuning, i32 most_warps,
+                            i32 buffer_bytes) {
+    const i32 warps = lesser(most_warps, buffer_bytes / step.ring.slot_bytes);
     const bool receives = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
     const i32 percent = step.cast.cast == Cast::kNone ? tuning.stager_percent : tuning.caster_percent;
     return {warps, receives ? lesser(warps - 1, ceil_div(warps * percent, 100)) : warps};

@@ -21,7 +21,7 @@ struct SlotCombinePlan {
     const bool streams = step.part.phase == Phase::kWhole && step.gate.signals.data == nullptr &&
                          i64{rows} * row_bytes > i64{blocks} * tuning.stream_from_bytes;
     const bool by_origin = step.route.padded() && !streams;
-    const i32 senders = streams ? tuning.slot_senders : kMoverWarps;
+    const i32 senders = streams ? tuning.slot_senders : kSlotWarps;
     const i32 parts = greater(ceil_div(row_bytes, tuning.piece_bytes), blocks * senders / greater(1, rows));
     return {streams, by_origin, senders, rows == 0 || by_origin ? rows : head.arrivals,
             step.format.cut(parts)};
@@ -48,7 +48,7 @@ class SlotCombine {
       if (meeting_.speaks_for_rank()) meeting_.publish();
     }
     // The first warps deal with the peers, so the senders are the last.
-    const i32 sender = kMoverWarps - 1 - this_warp();
+    const i32 sender = kSlotWarps - 1 - this_warp();
     // After a failure, a slower peer may still be writing that step's rows, until its header comes.
     const bool meets_first = !sends || plan_.streams || !meeting_.standing().follows_agreement;
     if (meets_first && !meeting_.collect_peers(step_, peers_)) return;
@@ -56,7 +56,7 @@ class SlotCombine {
       send_terms(sender);
     if (!step_.part.receives() || (!meets_first && !meeting_.collect_peers(step_, peers_))) return;
 
-    const i32 summers = plan_.streams ? kMoverWarps - plan_.senders : kMoverWarps;
+    const i32 summers = plan_.streams ? kSlotWarps - plan_.senders : kSlotWarps;
     if (this_warp() < summers) sum_tokens(static_cast<i32>(gridDim.x) * summers);
   }
 

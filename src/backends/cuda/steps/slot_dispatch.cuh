@@ -100,7 +100,7 @@ class SlotDispatch {
   // Reads each piece of each token once, and writes it to every rank that it goes to.
   __device__ void send_rows() const {
     const i32 blocks = greater(1, static_cast<i32>(gridDim.x) - 1);  // the planner's is late
-    WarpTickets tickets(rows_.self.progress(), rows_.route.tokens * pieces_.panels, blocks, kMoverWarps);
+    WarpTickets tickets(rows_.self.progress(), rows_.route.tokens * pieces_.panels, blocks, kSlotWarps);
     for (i32 item = 0; tickets.take(item);) {
       const i32 token = item / pieces_.panels;
       const Panel panel = pieces_.panel(item % pieces_.panels);
@@ -149,7 +149,7 @@ class SlotDispatch {
   // No peer waits for any of this, so it can be dealt out beforehand, whichever blocks are resident.
   __device__ void receive() const {
     const ManifestReader manifests = reader();
-    const i32 warps = static_cast<i32>(gridDim.x) * kMoverWarps;
+    const i32 warps = static_cast<i32>(gridDim.x) * kSlotWarps;
     const i32 warp = grid_warp();
     // Rows start from the first warps and tables from the last, so a small call does both at once.
     if (step_.plans)

@@ -1,0 +1,38 @@
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/load_kernel.cuh"
+#include "backends/cuda/steps/ring_combine.cuh"
+
+namespace ferry::gpu {
+namespace {
+
+template <class Format>
+__global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
+    ring_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
+                        const CombineRoles roles) {
+  auto& shared = in_shared_memory<CombineShared>();
+  extern __shared__ __align__(128) std::byte buffers[];
+  const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
+  if (meeting.begin([&] { return header_of(step, *step.route.head, 0); })) {
+    combine_through_rings<Format>(step, tuning, roles, meeting, shared, buffers);
+  }
+  end_combine(step, meeting, shared);
+}
+
+}  // namespace
+
+cudaError_t load_ring_combine_kernels(i32 shared_bytes) {
+  return load_kernels(shared_bytes, ring_combine_kernel<BFloat16>, ring_combine_kernel<Float16>,
+                      ring_combine_kernel<Float32>);
+}
+
+cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
+  const auto roles = CombineRoles::deal(step, budget.tuning, kMoverWarps,
+                                        dynamic_shared_bytes<CombineShared>(budget.shared_bytes));
+  auto* kernel = for_dtype(step.header.signature.dtype, ring_combine_kernel<BFloat16>,
+                           ring_combine_kernel<Float16>, ring_combine_kernel<Float32>);
+  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(
+      step, budget.tuning, roles);
+  return cudaGetLastError();
+}
+
+}  // namespace ferry::gpu
