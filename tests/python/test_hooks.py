@@ -220,16 +220,17 @@ def gated_combine(me, block_rows, hooked, in_arena):
             }
             return ep.combine_with_hook(rows, route, **options) if hooked else (ep.combine(rows, route, **options), int)
 
-        write(blocks[:1])  # also loads the writer's kernels, which a waiting kernel could hold up
+        write(blocks)  # loads the writer's kernels, which a waiting kernel would hold up
+        rows[...], signals[...] = np.nan, 6
         if me.on_gpu:
             import torch
 
             torch.cuda.synchronize()
             with torch.cuda.stream(torch.cuda.Stream()):
                 out, hook = combine()
-            write(blocks[1:])
+            write(blocks)
         else:
-            writer = threading.Thread(target=write, args=(blocks[1:],))
+            writer = threading.Thread(target=write, args=(blocks,))
             writer.start()
             out, hook = combine()
             writer.join()
