@@ -31,6 +31,7 @@ add_library(
   src/window/arena.cc
   src/window/host_memory.cc
   src/backends/cpu/backend.cc
+  src/backends/cpu/manifest_writer.cc
   src/backends/cpu/meeting.cc
   src/backends/cpu/plan.cc
   src/backends/cpu/ring_combine.cc

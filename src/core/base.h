@@ -10,13 +10,6 @@
 #define FERRY_HD inline __attribute__((always_inline))
 #endif
 
-// Before a loop whose loads should be in flight together on a GPU.
-#ifdef __CUDA_ARCH__
-#define FERRY_UNROLL_8 _Pragma("unroll 8")
-#else
-#define FERRY_UNROLL_8
-#endif
-
 namespace ferry {
 
 using i32 = std::int32_t;
@@ -64,6 +57,15 @@ FERRY_HD int count_bits(u32 bits) {
 
 FERRY_HD int count_bits_below(u32 bits, int position) { return count_bits(bits & ((1U << position) - 1)); }
 
+// The fewest bits that can number `count` things.
+FERRY_HD i32 bits_for(i32 count) {
+#ifdef __CUDA_ARCH__
+  return count <= 1 ? 0 : 32 - __clz(count - 1);
+#else
+  return count <= 1 ? 0 : 32 - __builtin_clz(count - 1);
+#endif
+}
+
 FERRY_HD bool has_bit(u32 bits, int position) { return ((bits >> position) & 1U) != 0; }
 
 template <class To, class From>
@@ -78,7 +80,7 @@ struct Matrix {
   i64 row_stride = 0;
   i64 column_stride = 0;
 
-  // In the padded layout the rows lie in groups, and only `row` finds them.
+  // In the padded layout the rows may lie in groups that are apart, and then only `row` finds them.
   i64 group_stride = 0;
   i32 group_rows = 0;
 
@@ -95,6 +97,17 @@ struct Matrix {
   template <class T>
   [[nodiscard]] FERRY_HD T& get(i64 row, i64 column) const {
     return *reinterpret_cast<T*>(at(row, column));
+  }
+};
+
+// Where one row and its scales start.
+struct RowPlace {
+  std::byte* values = nullptr;
+  std::byte* scales = nullptr;
+  i32 scale_stride = 0;
+
+  FERRY_HD static RowPlace of(const Matrix& rows, const Matrix& scales, i32 row) {
+    return {rows.row(row), scales.row(row), static_cast<i32>(scales.column_stride)};
   }
 };
 

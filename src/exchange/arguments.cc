@@ -190,7 +190,7 @@ void check_token_limit(const Self& self, i64 tokens) {
 }
 
 [[noreturn]] void refuse_wide_rows(i64 rows, const Cargo& cargo, i64 room) {
-  throw InvalidValue(text(rows, " rows of ", cargo.format().slot_bytes(), " bytes do not fit the ", room,
+  throw InvalidValue(text(rows, " rows of ", cargo.format().slot_bytes, " bytes do not fit the ", room,
                           " bytes that a padded or hooked call has; create the Exchange with a larger "
                           "hidden, topk or max_tokens"));
 }
@@ -314,12 +314,12 @@ void check_combine(const Tensor& rows, const Route& route, const CombineOptions&
 
 bool slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo) {
   const SlotLayout& slots = self.layout.slots;
-  return tokens <= slots.max_tokens && tokens * cargo.format().slot_bytes() <= slots.source_bytes;
+  return tokens <= slots.max_tokens && tokens * cargo.format().slot_bytes <= slots.source_bytes;
 }
 
 bool slots_hold_terms(const Self& self, i64 tokens, const Route& route, const Cargo& cargo) {
   const i64 terms = tokens * RouteTables::of(route, self.ranks).terms_per_token(self.ranks);
-  return terms * cargo.format().slot_bytes() <= self.layout.slots.row_bytes;
+  return terms * cargo.format().slot_bytes <= self.layout.slots.row_bytes;
 }
 
 void check_slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo) {
@@ -346,7 +346,7 @@ Cargo cargo_of_rows(const Tensor& rows) { return {rows.dtype, static_cast<i32>(w
 
 Matrix matrix_of(const Tensor& tensor) {
   const i64 size = size_of(tensor.dtype);
-  const bool grouped = tensor.dims == 3;
+  const bool grouped = tensor.dims == 3 && tensor.strides[0] != tensor.shape[1] * tensor.strides[1];
   return {tensor.as<std::byte>(), tensor.strides.at(tensor.dims - 2) * size,
           width_of(tensor) > 1 ? tensor.strides.at(tensor.dims - 1) * size : size,
           grouped ? tensor.strides[0] * size : 0, grouped ? static_cast<i32>(tensor.shape[1]) : 0};

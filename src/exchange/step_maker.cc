@@ -138,11 +138,17 @@ Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
   if (route.layout == Layout::kExpert || hooked_ || !in_arena(rows) ||
       values.column_stride != size_of(rows.dtype))
     return {};
-  if (!scales) return {values.data - self_.base, values.row_stride, values.group_stride};
-  if (!in_arena(*scales)) return {};
-  const Matrix words = matrix_of(*scales);
-  return {values.data - self_.base, values.row_stride,   values.group_stride, words.data - self_.base,
-          words.row_stride,         words.column_stride, words.group_stride};
+  if (scales && !in_arena(*scales)) return {};
+  const Matrix words = scales ? matrix_of(*scales) : Matrix{self_.base};
+  return {values.data - self_.base,
+          values.row_stride,
+          values.group_stride,
+          words.data - self_.base,
+          words.row_stride,
+          words.group_stride,
+          static_cast<i32>(words.column_stride),
+          values.group_rows,
+          words.group_rows};
 }
 
 }  // namespace ferry

@@ -36,17 +36,20 @@ struct CountNotes {
   }
 };
 
-// The seat that a slot counts for. Sets `bad` if its id is out of range.
-FERRY_HD Seat seat_to_count(const CountStep& step, i32 token, i32 slot, bool& bad) {
-  if (step.second_count) {
-    const Seat seat = step.route.seats[step.route.slot_at(token, slot)];
-    if (!seat.taken()) return seat;
-    const CountNotes first{step.route, step.placement, step.self.counted()};
-    return first.row(token, slot, seat) < first.counted.capacities[seat.rank] ? seat : Seat{};
-  }
+// Sets `bad` if the slot's id is out of range.
+FERRY_HD Seat seat_of_id(const CountStep& step, i32 token, i32 slot, bool& bad) {
   const i64 id = read_id(step, token, slot);
   bad = id < -1 || id >= step.placement.experts;
   return bad || id < 0 ? Seat{} : step.placement.seat_of(static_cast<i32>(id));
+}
+
+// The seat that a slot counts for.
+FERRY_HD Seat seat_to_count(const CountStep& step, i32 token, i32 slot, bool& bad) {
+  if (!step.second_count) return seat_of_id(step, token, slot, bad);
+  const Seat seat = step.route.seats[step.route.slot_at(token, slot)];
+  if (!seat.taken()) return seat;
+  const CountNotes first{step.route, step.placement, step.self.counted()};
+  return first.row(token, slot, seat) < first.counted.capacities[seat.rank] ? seat : Seat{};
 }
 
 // `position` counts slots from the first token's first.
@@ -54,6 +57,22 @@ FERRY_HD void report_bad_id(const CountStep& step, i64 position, Header& header)
   header.fault = Fault::kBadId;
   header.fault_place = static_cast<i32>(position / step.route.topk);
   header.fault_value = read_id(step, header.fault_place, static_cast<i32>(position % step.route.topk));
+}
+
+FERRY_HD Seat chosen_seat(const SlotDispatchStep& step, i32 token, i32 slot, bool& bad) {
+  const RouteTables& route = step.rows.route;
+  return step.plans ? seat_of_id(step.count, token, slot, bad) : route.seats[route.slot_at(token, slot)];
+}
+
+FERRY_HD float chosen_weight(const SlotDispatchStep& step, i32 token, i32 slot) {
+  return step.index.weights.data == nullptr ? 1.0F : step.index.weights.get<float>(token, slot);
+}
+
+// What the route must remember about a slot, whatever the peers chose.
+FERRY_HD void keep_choice(const SlotDispatchStep& step, i32 position, Seat seat, float weight) {
+  if (!step.plans) return;
+  step.rows.route.seats[position] = seat;
+  if (step.rows.route.padded()) step.rows.route.weights[position] = weight;
 }
 
 // Turns the segments' tallies into what precedes each segment, and leaves this rank's totals in `totals`.
@@ -108,7 +127,7 @@ FERRY_HD void note_own_totals(const CountStep& step, const Ledger& ledger) {
   counted.rows = ledger.needed[self.rank];
   if (!step.second_count) {
     counted.needed = counted.rows;
-    counted.overflow = ledger.overflows(self.ranks) ? 1 : 0;
+    counted.overflow = ledger.overflow;
   }
   if (step.serial != 0) {
     self.board->arrivals = ledger.source_begin[self.ranks];
@@ -123,8 +142,8 @@ FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 numb
   const Self& self = step.self;
   const Window own = self.window();
   Ledger& ledger = scratch.ledger;
-  ledger.fill(team, step, scratch.seating,
-              {own.tally(number, 0), i64{2} * kMaxTallyColumns, &own.header(number, 0)});
+  ledger.fill(team, {self, step.route, step.header.signature, scratch.seating, &own.header(number, 0),
+                     own.tally(number, 0), 2 * kMaxTallyColumns});
 
   if (team.index == team.size - 1) detail::note_own_totals(step, ledger);
   for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) {
@@ -138,7 +157,7 @@ FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 numb
     if (step.serial != 0) self.board->counts[expert] = own_totals[expert];
   }
 
-  const Outcome outcome = ledger.outcome(step);
+  const Outcome outcome = ledger.outcome;
   if (outcome != Outcome::kFine) ledger.report_overflow(team, self);
   return outcome;
 }

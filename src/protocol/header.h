@@ -25,10 +25,14 @@ struct Signature {
   u64 route = 0;  // the step that planned the route in use
 
   [[nodiscard]] FERRY_HD bool matches(const Signature& other) const {
-    return kind == other.kind && layout == other.layout && dtype == other.dtype && hidden == other.hidden &&
-           scale_dtype == other.scale_dtype && scale_words == other.scale_words && topk == other.topk &&
-           experts == other.experts && align == other.align && group_rows == other.group_rows &&
-           drops == other.drops && hooked == other.hooked && route == other.route;
+    // No branches, so that a GPU loads all the fields at once.
+    const auto differs = [](auto a, auto b) { return static_cast<u64>(a) ^ static_cast<u64>(b); };
+    return (differs(kind, other.kind) | differs(layout, other.layout) | differs(dtype, other.dtype) |
+            differs(hidden, other.hidden) | differs(scale_dtype, other.scale_dtype) |
+            differs(scale_words, other.scale_words) | differs(topk, other.topk) |
+            differs(experts, other.experts) | differs(align, other.align) |
+            differs(group_rows, other.group_rows) | differs(drops, other.drops) |
+            differs(hooked, other.hooked) | differs(route, other.route)) == 0;
   }
 };
 
@@ -47,8 +51,10 @@ struct Exposure {
   i64 group_stride = 0;
   i64 scales_offset = 0;
   i64 scale_row_stride = 0;
-  i64 scale_column_stride = 0;
   i64 scale_group_stride = 0;
+  i32 scale_column_stride = 0;
+  i32 group_rows = 0;
+  i32 scale_group_rows = 0;
 
   [[nodiscard]] FERRY_HD bool exposed() const { return rows_offset >= 0; }
 };
@@ -63,13 +69,13 @@ struct alignas(16) Header {
   i64 fault_value = 0;
   Exposure exposure;
   i32 piece_columns = 0;  // the width of the pieces that the rank writes into slots; 0 if it uses the rings
-  i32 unused[3] = {};
+  i32 unused = 0;
   u64 step = 0;  // the signal: written last, with release
 
   [[nodiscard]] FERRY_HD bool in_slots() const { return piece_columns != 0; }
 
   [[nodiscard]] FERRY_HD bool agrees_with(const Header& own) const {
-    return fault == Fault::kNone && signature.matches(own.signature);
+    return signature.matches(own.signature) && fault == Fault::kNone;
   }
 };
 static_assert(sizeof(Header) == 160 && offsetof(Header, step) == 152);

@@ -55,10 +55,11 @@ FERRY_HD void write_rank_slot(const IndexStep& step, i64 at, Slot slot) {
 
 }  // namespace detail
 
-FERRY_HD void write_slot(const IndexStep& step, i32 arrival, i32 number, Slot slot) {
-  const i64 at = step.route.slot_at(arrival, number);
-  if (!step.route.by_expert()) return detail::write_rank_slot(step, at, slot);
-  step.route.slots[at] = slot;
+FERRY_HD void write_slot(const RouteTables& route, const IndexStep& step, i32 arrival, i32 number,
+                         Slot slot) {
+  const i64 at = route.slot_at(arrival, number);
+  if (!route.by_expert()) return detail::write_rank_slot(step, at, slot);
+  route.slots[at] = slot;
   if (step.out_weights != nullptr && slot.place >= 0) step.out_weights[slot.place] = slot.weight;
 }
 
@@ -128,7 +129,7 @@ FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileSh
         batch[i] = has_bit(claim.slots, first + i) ? record.slot(first + i, lane) : Slot{-1, 0.0F};
       }
       for (i32 i = 0; i < kBatch; ++i) {
-        if (first + i < step.route.topk) write_slot(step, index, first + i, batch[i]);
+        if (first + i < step.route.topk) write_slot(step.route, step, index, first + i, batch[i]);
       }
     }
   }
@@ -138,12 +139,17 @@ FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileSh
 FERRY_HD void blank_rows_from(const Team& team, const IndexStep& step, i32 first) {
   const RouteTables& route = step.route;
   if (!route.by_expert()) {
-    for (i64 at = route.slot_at(first, team.index); at < route.slot_at(route.rows, 0); at += team.size) {
-      detail::write_rank_slot(step, at, {-1, 0.0F});
-    }
+    for_range(route.slot_at(first, team.index), route.slot_at(route.rows, 0), team.size,
+              [&](i64 at) { detail::write_rank_slot(step, at, {-1, 0.0F}); });
   } else if (step.out_weights != nullptr) {
-    for (i32 row = first + team.index; row < route.rows; row += team.size) step.out_weights[row] = 0.0F;
+    for_range(first + team.index, route.rows, team.size, [&](i32 row) { step.out_weights[row] = 0.0F; });
   }
+}
+
+// By the lanes of one warp.
+FERRY_HD void zero_weights(const Team& team, const IndexStep& step, const Gap& gap) {
+  if (step.out_weights == nullptr) return;
+  for_range(gap.begin + team.lane(), gap.end, Lanes::kCount, [&](i32 row) { step.out_weights[row] = 0.0F; });
 }
 
 FERRY_HD void write_count(const IndexStep& step, i32 expert, i32 count) {
@@ -164,15 +170,15 @@ struct Totals {
 FERRY_HD void write_totals(const Team& team, const IndexStep& step, const Totals& totals) {
   const RouteTables& route = step.route;
   i32* offsets = step.summary + summary::kCounts + route.local_experts;
-  for (i32 expert = team.index; expert < route.local_experts; expert += team.size) {
+  team.for_each_by_lanes(route.local_experts, [&](i32 expert) {
     const i32 count = totals.counts[expert];
     const Gap gap{totals.offsets[expert] + count, totals.offsets[expert + 1]};
+    if (route.by_expert()) zero_weights(team, step, gap);
+    if (team.lane() != 0) return;
     write_count(step, expert, count);
     offsets[expert + 1] = gap.end;
     route.gaps[expert] = gap;
-    if (!route.by_expert() || step.out_weights == nullptr) continue;
-    for (i32 row = gap.begin; row < gap.end; ++row) step.out_weights[row] = 0.0F;
-  }
+  });
   blank_rows_from(team, step, totals.rows);
   if (team.index != team.size - 1) return;
   offsets[0] = 0;

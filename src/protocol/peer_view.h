@@ -6,10 +6,8 @@ namespace ferry {
 
 // How this rank's tokens reach one peer's expert side during a step that moves rows.
 struct PeerView {
-  bool direct = false;   // `rows` and `scales` are in reach, so nothing is staged
-  bool borrows = false;  // the peer reaches into this rank's tensor
+  bool direct = false;  // `rows` and `scales` are in reach, so nothing is staged
   i32 panel_items = 0;
-  i32 piece_columns = 0;
   Matrix rows;
   Matrix scales;
 };
@@ -17,51 +15,24 @@ struct PeerView {
 namespace detail {
 
 template <class Step>
-FERRY_HD PeerView view_of(const Step& step, i32 peer, const Header& header, bool lends) {
+FERRY_HD PeerView view_of(const Step& step, i32 peer, const Header& header) {
+  if (!header.exposure.exposed()) return {false, header.panel_items};
   const Window window = step.self.window_of(peer);
-  const i32 group_rows = step.route.group_rows;
-  return {header.exposure.exposed(),
-          lends,
-          header.panel_items,
-          header.piece_columns,
-          window.exposed_rows(header.exposure, step.format.element_bytes, group_rows),
-          window.exposed_scales(header.exposure, group_rows)};
+  return {true, header.panel_items, window.exposed_rows(header.exposure, step.format.element_bytes),
+          window.exposed_scales(header.exposure)};
 }
 
 }  // namespace detail
 
 FERRY_HD PeerView view_of(const DispatchStep& step, i32 peer, const Header& header) {
-  if (peer != step.self.rank) return detail::view_of(step, peer, header, step.header.exposure.exposed());
-  return {!step.route.by_expert(), false, header.panel_items, 0, step.out, step.out_scales};
-}
-
-// A rank that writes into a peer's output must first wait for the tallies. Only one that exposes its own
-// does.
-FERRY_HD PeerView view_of(const SlotDispatchStep& step, i32 peer, const Header& header) {
-  PeerView view = detail::view_of(step.rows, peer, header, false);
-  view.direct = view.borrows = view.direct && step.header.exposure.exposed();
-  return view;
+  if (peer != step.self.rank) return detail::view_of(step, peer, header);
+  return {!step.route.by_expert(), header.panel_items, step.out, step.out_scales};
 }
 
 FERRY_HD PeerView view_of(const CombineStep& step, i32 peer, const Header& header) {
-  if (peer != step.self.rank) return detail::view_of(step, peer, header, step.header.exposure.exposed());
-  return {step.sums_own_in_place, false, header.panel_items, header.piece_columns, step.in, {}};
+  if (peer != step.self.rank) return detail::view_of(step, peer, header);
+  return {step.sums_own_in_place, header.panel_items, step.in, {}};
 }
-
-// Where one row and its scales start.
-struct RowPlace {
-  std::byte* values = nullptr;
-  std::byte* scales = nullptr;
-  i64 scale_stride = 0;
-
-  FERRY_HD static RowPlace of(const Matrix& rows, const Matrix& scales, i32 row) {
-    return {rows.row(row), scales.row(row), scales.column_stride};
-  }
-
-  FERRY_HD static RowPlace of(const RowSlot& slot, const RowFormat& format) {
-    return {slot.data, slot.data + format.whole().scale_offset(), sizeof(u32)};
-  }
-};
 
 // The rank whose term passes through the same slot one lap after `item`, or -1 if there is none.
 FERRY_HD i32 next_writer(const CombineStep& step, i32 item, i32 terms) {

@@ -88,6 +88,7 @@ struct RouteTables {
   i32 local_experts = 0;
   i32 rows = 0;
   i32 group_rows = 0;
+  i32 slot_bits = 0;  // enough to number a token's top-k slots
   i32 tiles = 0;
   i32 segments = 0;
   i32 segment_tiles = 0;
@@ -114,8 +115,8 @@ struct RouteTables {
   i64 received_words = 0;
 
   static RouteTables of(const Route& route, i32 ranks) {
-    RouteTables tables{route.layout,        route.tokens, route.topk,
-                       route.local_experts, route.rows,   route.group_rows};
+    RouteTables tables{route.layout, route.tokens,     route.topk,          route.local_experts,
+                       route.rows,   route.group_rows, bits_for(route.topk)};
     tables.tiles = ceil_div(route.tokens, kTileTokens);
     tables.segment_tiles = greater(1, ceil_div(tables.tiles, kMaxSegments));
     tables.segments = ceil_div(tables.tiles, tables.segment_tiles);

@@ -20,8 +20,8 @@ struct Panel {
   i32 first_word;
   i32 words;
 
-  [[nodiscard]] FERRY_HD i32 scale_offset() const { return round_up(value_bytes, 16); }
-  [[nodiscard]] FERRY_HD i32 bytes() const { return scale_offset() + round_up(4 * words, 16); }
+  [[nodiscard]] FERRY_HD i32 scale_offset() const { return (value_bytes + 15) & ~15; }
+  [[nodiscard]] FERRY_HD i32 bytes() const { return scale_offset() + ((4 * words + 15) & ~15); }
 };
 
 // A row as it travels, cut into panels. The rings carry panel 0 of every row, then panel 1.
@@ -29,45 +29,45 @@ struct RowFormat {
   i32 hidden = 0;
   i32 element_bytes = 0;
   i32 scale_words = 0;
-  i32 word_columns = 0;  // columns that each scale word goes with; 0 if the words follow no known cast
+  i32 word_bits = 0;   // a scale word goes with this many bits' worth of columns
+  i32 slot_bytes = 0;  // of the row in a bank
   i32 panels = 1;
   i32 panel_columns = 0;
-  i32 panel_words = 0;
 
   // With the fewest panels that fit a ring's slots.
   static RowFormat of(i32 hidden, i32 element_bytes, i32 scale_words) {
-    RowFormat whole{hidden, element_bytes, scale_words};
-    for (const i32 columns : {32, kLargestScaleGroup, kColumnStep}) {
-      if (scale_words == ceil_div(hidden, columns)) whole.word_columns = columns;
-    }
+    RowFormat format{hidden, element_bytes, scale_words, bits_for(kColumnStep)};
+    while (ceil_div(hidden, 1 << format.word_bits) < scale_words) --format.word_bits;
+    format.slot_bytes = round_up(format.whole().bytes(), kFlagSpacing);
     for (i32 parts = greater(1, hidden * element_bytes / kMaxPanelBytes);; ++parts) {
-      const RowFormat format = whole.cut(parts);
+      format.panel_columns = round_up(ceil_div(hidden, parts), kColumnStep);
+      format.panels = ceil_div(hidden, format.panel_columns);
       if (format.panel(0).bytes() <= kMaxPanelBytes) return format;
     }
   }
 
-  // The same row in at most `parts` panels.
-  [[nodiscard]] FERRY_HD RowFormat cut(i32 parts) const {
+  // The same row cut in half `bits` times. The last panels may have no columns, or fewer than none.
+  [[nodiscard]] FERRY_HD RowFormat halved(i32 bits) const {
     RowFormat format = *this;
-    format.panel_columns = round_up(ceil_div(hidden, parts), kColumnStep);
-    format.panels = ceil_div(hidden, format.panel_columns);
-    if (scale_words == 0) return format;
-    format.panel_words =
-        word_columns != 0 ? format.panel_columns / word_columns : ceil_div(scale_words, format.panels);
+    format.panels = 1 << bits;
+    format.panel_columns = static_cast<i32>(round_up<u32>((hidden + format.panels - 1) >> bits, kColumnStep));
     return format;
   }
 
   [[nodiscard]] FERRY_HD Panel panel(i32 index) const {
     const i32 first_column = index * panel_columns;
     const i32 columns = lesser(panel_columns, hidden - first_column);
-    const i32 first_word = lesser(index * panel_words, scale_words);
+    const i32 first_word = lesser(first_column >> word_bits, scale_words);
     return {first_column, columns, columns * element_bytes, first_word,
-            lesser(panel_words, scale_words - first_word)};
+            lesser(panel_columns >> word_bits, scale_words - first_word)};
   }
 
   // A bank's slot holds a row this way, however its sender cut it.
   [[nodiscard]] FERRY_HD Panel whole() const { return {0, hidden, hidden * element_bytes, 0, scale_words}; }
-  [[nodiscard]] FERRY_HD i32 slot_bytes() const { return round_up(whole().bytes(), kFlagSpacing); }
 };
+
+FERRY_HD RowPlace place_of(const RowSlot& slot, const RowFormat& format) {
+  return {slot.data, slot.data + format.whole().scale_offset(), sizeof(u32)};
+}
 
 }  // namespace ferry

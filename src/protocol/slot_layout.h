@@ -34,6 +34,20 @@ struct alignas(16) Pick {
   i32 term;  // -1 unless this is the token's first slot on the rank
 };
 
+// Manifests count tokens in tiles of 32 top-k slots, where each token has a power of two of them. In a tile's
+// share, one of a token's bits is set if it goes to the rank.
+struct SlotTile {
+  i32 number;
+  u32 before_token;  // the bits of the tile's earlier tokens
+  u32 up_to_token;   // and of this one too
+
+  FERRY_HD static SlotTile of(i32 token, i32 slot_bits) {
+    const u32 first = static_cast<u32>(token) << slot_bits;
+    const u32 last = first % 32 + (1U << slot_bits) - 1;
+    return {static_cast<i32>(first / 32), (1U << (first % 32)) - 1, (2U << last) - 1};
+  }
+};
+
 // The routing that one source sends to one rank beside the rows.
 struct Manifest {
   i32* tally;
@@ -59,8 +73,7 @@ struct SlotLayout {
   static SlotLayout of(i64 ranks, i64 max_tokens, i64 hidden, i64 topk) {
     SlotLayout layout{static_cast<i32>(max_tokens)};
     layout.shares = round_up<i64>(kMaxTallyColumns * sizeof(i32), 128);
-    layout.entries =
-        layout.shares + round_up<i64>(ceil_div<i64>(max_tokens, kTileTokens) * i64{sizeof(TileShare)}, 128);
+    layout.entries = layout.shares + round_up<i64>(max_tokens * i64{sizeof(TileShare)}, 128);
     layout.choices = layout.entries + max_tokens * i64{sizeof(Entry)};
     layout.manifest_bytes = round_up<i64>(layout.choices + max_tokens * kMaxTopk * i64{sizeof(Choice)}, 128);
     layout.row_bytes = max_tokens * greater(ranks, topk) * round_up<i64>(4 * hidden, kFlagSpacing);

@@ -131,6 +131,12 @@ FERRY_HD Header header_of(const DispatchStep& step) {
   return header;
 }
 
+FERRY_HD Header header_of(const SlotDispatchStep& step) {
+  Header header = step.header;
+  if (!step.plans) name_route(*step.rows.route.head, header);
+  return header;
+}
+
 // `piece_columns` is what the rank would send through the slots.
 FERRY_HD Header header_of(const CombineStep& step, const RouteHead& head, i32 piece_columns) {
   Header header = step.header;

@@ -103,16 +103,18 @@ class Window {
   // From the owner to itself: keeps a slot's items in order when some of them involve no peer.
   [[nodiscard]] FERRY_HD u64& turn(int slot) const { return head().turns[slot]; }
 
-  [[nodiscard]] FERRY_HD Matrix exposed_rows(const Exposure& exposure, i64 element_bytes,
-                                             i32 group_rows) const {
-    if (!exposure.exposed()) return {};
+  [[nodiscard]] FERRY_HD Matrix exposed_rows(const Exposure& exposure, i64 element_bytes) const {
     return {base_ + exposure.rows_offset, exposure.row_stride, element_bytes, exposure.group_stride,
-            group_rows};
+            exposure.group_rows};
   }
 
-  [[nodiscard]] FERRY_HD Matrix exposed_scales(const Exposure& exposure, i32 group_rows) const {
+  [[nodiscard]] FERRY_HD Matrix exposed_scales(const Exposure& exposure) const {
     return {base_ + exposure.scales_offset, exposure.scale_row_stride, exposure.scale_column_stride,
-            exposure.scale_group_stride, group_rows};
+            exposure.scale_group_stride, exposure.scale_group_rows};
+  }
+
+  [[nodiscard]] FERRY_HD RowPlace exposed_row(const Exposure& exposure, i32 row) const {
+    return RowPlace::of(exposed_rows(exposure, 0), exposed_scales(exposure), row);
   }
 
  private:

@@ -148,13 +148,14 @@ bool Meeting::drive_both(i32 home_items, ItemHandler home, i32 expert_items, Ite
   });
 }
 
-void Meeting::release_exposed(const PeerView* peers) {
-  if (!fine() || standing_.part.phase != Phase::kWhole) return;
+void Meeting::release_exposed(bool mutual) {
+  const auto exposes = [&](int peer) { return headers()[peer].exposure.exposed(); };
+  if (!fine() || standing_.part.phase != Phase::kWhole || (mutual && !exposes(self_.rank))) return;
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (peers[peer].direct) raise(peer, self_.window_of(peer).head().done[self_.rank], number());
+    if (exposes(peer)) raise(peer, self_.window_of(peer).head().done[self_.rank], number());
   }
-  drive_through(self_.ranks, [&](i32 peer) {
-    return !peers[peer].borrows || is_raised(self_.window().head().done[peer]);
+  drive_through(exposes(self_.rank) ? self_.ranks : 0, [&](i32 peer) {
+    return (mutual && !exposes(peer)) || is_raised(self_.window().head().done[peer]);
   });
 }
 

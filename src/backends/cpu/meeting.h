@@ -73,7 +73,8 @@ class Meeting {
   bool drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert);
 
   // Says that this rank has finished with the peers' exposed tensors, and waits until they have with its own.
-  void release_exposed(const PeerView* peers);
+  // If `mutual`, only ranks that expose a tensor themselves have used any.
+  void release_exposed(bool mutual);
 
   // Records the outcome. `panels` is how many times each rank's `panel_items` passed through its ring.
   void finish(i32 panels = 0);

@@ -88,7 +88,7 @@ void combine_through_rings(const CombineStep& step, Tools& tools) {
       meeting.collect_peers(step, &tools.peers[0])) {
     Combine(step, meeting, tools).run();
   }
-  meeting.release_exposed(&tools.peers[0]);
+  meeting.release_exposed(false);
   if (!meeting.fine()) spoil({}, step);
   meeting.finish(step.format.panels);
 }

@@ -102,7 +102,7 @@ void dispatch_through_rings(const DispatchStep& step, Tools& tools) {
   Meeting meeting(step.self, tools.waiting);
   if (meeting.announce(header_of(step)) && meeting.collect_peers(step, &tools.peers[0]))
     Dispatch(step, meeting, tools).run();
-  meeting.release_exposed(&tools.peers[0]);
+  meeting.release_exposed(false);
   if (!meeting.fine()) spoil({}, step);
   meeting.finish(step.format.panels);
 }

@@ -17,7 +17,7 @@ class SlotCombine {
   void run() {
     const bool sends = step_.part.sends();
     if (sends) {
-      const Header header = header_of(step_, *route_.head, step_.format.cut(1).panel_columns);
+      const Header header = header_of(step_, *route_.head, step_.format.halved(0).panel_columns);
       if (!meeting_.await_bank(header)) return;
       meeting_.publish(header);
     }
@@ -44,7 +44,7 @@ class SlotCombine {
   // In the expert layout `row` is the arrival's index. False if the gate is still shut.
   bool send(const Origin& origin) {
     const Bank bank = meeting_.bank_of(origin.source);
-    const i32 slot_bytes = step_.format.slot_bytes();
+    const i32 slot_bytes = step_.format.slot_bytes;
     if ((origin.source == self_.rank && step_.sums_own_in_place) || !bank.holds_term(origin.term, slot_bytes))
       return true;
     const Gate& gate = step_.gate;
@@ -77,7 +77,7 @@ class SlotCombine {
         addends_[count++] = Addend::of(peer.rows, term.index, row_, weight);
         continue;
       }
-      const RowSlot slot = meeting_.bank_of(self_.rank).term(number, step_.format.slot_bytes());
+      const RowSlot slot = meeting_.bank_of(self_.rank).term(number, step_.format.slot_bytes);
       if (!meeting_.is_raised(slot.flag(0))) return false;
       addends_[count++] = {slot.data, step_.format.element_bytes, weight};
     }
@@ -100,7 +100,7 @@ class SlotCombine {
 void combine_through_slots(const CombineStep& step, Tools& tools) {
   Meeting meeting(step.self, tools.waiting, step.part);
   if (meeting.fine()) SlotCombine(step, meeting, tools).run();
-  meeting.release_exposed(&tools.peers[0]);
+  meeting.release_exposed(false);
   if (!meeting.fine()) spoil({}, step);
   meeting.finish();
 }

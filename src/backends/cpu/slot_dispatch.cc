@@ -1,3 +1,4 @@
+#include "backends/cpu/manifest_writer.h"
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
 #include "protocol/manifest_reader.h"
@@ -27,7 +28,12 @@ class SlotDispatch {
     for (i32 token = 0; sends && meeting_.may_write_banks() && token < route_.tokens; ++token) send(token);
     if (!step_.part.receives() || (!meets_first && !meet())) return;
 
-    if (step_.plans) manifests_.write_route({}, meeting_.number());
+    if (step_.plans) {
+      manifests_.write_slots({});
+      manifests_.write_arrivals({});
+      manifests_.write_terms({}, meeting_.number());
+      manifests_.write_summary({});
+    }
     for (i32 expert = 0; expert < route_.local_experts && step_.header.signature.align > 1; ++expert) {
       zero_gap(rows_, manifests_.gap(expert));
     }
@@ -36,14 +42,18 @@ class SlotDispatch {
 
  private:
   [[nodiscard]] bool pushes_direct() const { return step_.header.exposure.exposed(); }
+  [[nodiscard]] const Exposure& exposure_of(i32 peer) const { return meeting_.headers()[peer].exposure; }
+
+  // A rank that writes into a peer's output must first wait for the tallies. Only one that exposes its own
+  // does.
+  [[nodiscard]] bool is_direct(i32 peer) const { return pushes_direct() && exposure_of(peer).exposed(); }
 
   bool plan() {
     Header header = header_of(step_);
-    header.piece_columns = format_.cut(1).panel_columns;
+    header.piece_columns = format_.halved(0).panel_columns;
     if (!meeting_.await_bank(header)) return false;
     if (meeting_.may_write_banks()) {
-      tools_.writer.write({}, step_, &self_.window().head().tables.windows[0], meeting_.standing().bank(),
-                          header);
+      write_manifests(step_, meeting_.standing().bank(), &tools_.counts.ledger.totals[0], header);
     }
     meeting_.publish(header);
     return true;
@@ -51,13 +61,12 @@ class SlotDispatch {
 
   // Waits for every header, and adds up the tallies.
   bool meet() {
-    if (!meeting_.collect_peers(step_, &tools_.peers[0])) return false;
+    if (!meeting_.collect()) return false;
     if (step_.part.phase == Phase::kSend) return true;
     auto& [seating, ledger] = tools_.counts;
     seating.load({}, step_.count.placement);
-    ledger.fill({}, step_.count, seating,
-                tallies_in(meeting_.bank_of(self_.rank), self_, meeting_.headers()));
-    meeting_.set_outcome(ledger.outcome(step_.count));
+    manifests_.add_tallies({});
+    meeting_.set_outcome(ledger.outcome);
     if (!meeting_.fine()) ledger.report_overflow({}, self_);
     return meeting_.fine();
   }
@@ -71,12 +80,12 @@ class SlotDispatch {
          std::span(meeting_.bank_of(self_.rank).picks() + route_.slot_at(token, 0), route_.topk)) {
       if (!pick.seat.taken()) continue;
       const bool first_on_rank = pick.term >= 0;
-      if (const PeerView& peer = tools_.peers[pick.seat.rank]; pushes_direct() && peer.direct) {
+      if (const i32 peer = pick.seat.rank; is_direct(peer)) {
         const i32 row = first_on_rank || route_.padded() ? manifests_.row_of(pick) : -1;
-        if (row >= 0) places[place_count++] = RowPlace::of(peer.rows, peer.scales, row);
+        if (row >= 0) places[place_count++] = self_.window_of(peer).exposed_row(exposure_of(peer), row);
       } else if (first_on_rank) {
-        const RowSlot slot = meeting_.bank_of(pick.seat.rank).token(self_.rank, token, format_.slot_bytes());
-        places[place_count++] = RowPlace::of(slot, format_);
+        const RowSlot slot = meeting_.bank_of(pick.seat.rank).token(self_.rank, token, format_.slot_bytes);
+        places[place_count++] = place_of(slot, format_);
         flags[flag_count++] = {pick.seat.rank, slot.flags};
       }
     }
@@ -90,11 +99,11 @@ class SlotDispatch {
 
   bool receive(i32 arrival) {
     const ManifestReader::Parcel parcel = manifests_.parcel(arrival);
-    if (tools_.peers[parcel.source].direct) return true;
+    if (is_direct(parcel.source)) return true;
     const RowSlot slot =
-        meeting_.bank_of(self_.rank).token(parcel.source, parcel.entry->token, format_.slot_bytes());
+        meeting_.bank_of(self_.rank).token(parcel.source, parcel.entry->token, format_.slot_bytes);
     if (!meeting_.is_raised(slot.flag(0))) return false;
-    const RowPlace from = RowPlace::of(slot, format_);
+    const RowPlace from = place_of(slot, format_);
     const auto fill = [&](i32 row) {
       if (row >= 0)
         place({from.values, from.scales}, format_.whole(), format_,
@@ -123,7 +132,7 @@ class SlotDispatch {
 void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools) {
   Meeting meeting(step.rows.self, tools.waiting, step.part);
   if (meeting.fine()) SlotDispatch(step, meeting, tools).run();
-  meeting.release_exposed(&tools.peers[0]);
+  meeting.release_exposed(true);
   leave_outputs({}, step, meeting.outcome());
   meeting.finish();
   if (meeting.outcome() != Outcome::kRetry) return;

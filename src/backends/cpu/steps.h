@@ -2,7 +2,7 @@
 
 #include "backends/cpu/meeting.h"
 #include "backends/cpu/row_math.h"
-#include "protocol/manifest_writer.h"
+#include "protocol/spoiling.h"
 
 namespace ferry::cpu {
 
@@ -11,7 +11,6 @@ struct Tools {
   Waiting waiting;
   const RowMath& math = RowMath::choose();
   CountScratch counts;
-  ManifestWriter writer;
   PeerView peers[kMaxRanks];
   alignas(64) std::byte spare_panel[kMaxPanelBytes];
 };

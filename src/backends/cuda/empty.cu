@@ -9,8 +9,9 @@ namespace {
 __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
   const Meeting meeting(step.self, in_shared_memory<MeetingState>(), 1);
   if (meeting.begin([&] { return step.header; }) && meeting.announce() && !step.refuses()) {
-    meeting.collect([](i32, const Header&) {});
+    if (this_warp() == 0) meeting.meet_peers();
   }
+  __syncthreads();
   meeting.finish(0);
 }
 

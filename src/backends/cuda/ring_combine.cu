@@ -5,17 +5,22 @@
 namespace ferry::gpu {
 namespace {
 
+struct Shared {
+  MeetingState meeting;
+  RingCombineShared rings;
+};
+
 template <class Format>
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
     ring_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
                         const CombineRoles roles) {
-  auto& shared = in_shared_memory<CombineShared>();
+  auto& shared = in_shared_memory<Shared>();
   extern __shared__ __align__(128) std::byte buffers[];
   const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
   if (meeting.begin([&] { return header_of(step, *step.route.head, 0); })) {
-    combine_through_rings<Format>(step, tuning, roles, meeting, shared, buffers);
+    combine_through_rings<Format>(step, tuning, roles, meeting, shared.rings, buffers);
   }
-  end_combine(step, meeting, shared);
+  end_combine(step, meeting);
 }
 
 }  // namespace
@@ -26,8 +31,8 @@ cudaError_t load_ring_combine_kernels(i32 shared_bytes) {
 }
 
 cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
-  const auto roles = CombineRoles::deal(step, budget.tuning, kMoverWarps,
-                                        dynamic_shared_bytes<CombineShared>(budget.shared_bytes));
+  const auto roles =
+      CombineRoles::deal(step, budget.tuning, kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes));
   auto* kernel = for_dtype(step.header.signature.dtype, ring_combine_kernel<BFloat16>,
                            ring_combine_kernel<Float16>, ring_combine_kernel<Float32>);
   kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(

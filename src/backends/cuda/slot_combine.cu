@@ -1,41 +1,80 @@
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/load_kernel.cuh"
+#include "backends/cuda/steps/ring_combine.cuh"
 #include "backends/cuda/steps/slot_combine.cuh"
 
 namespace ferry::gpu {
 namespace {
 
+constexpr i32 kRingSharedBytes = round_up<i32>(sizeof(RingCombineShared), 128);
+
 // For a route whose dispatch had to go through the rings after all, which only the device knows.
 template <class Format>
 __device__ __noinline__ void combine_after_retry(const CombineStep& step, const Tuning& tuning,
-                                                 CombineRoles roles, CombineShared& shared,
-                                                 std::byte* buffers) {
-  const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
-  combine_through_rings<Format>(step, tuning, roles, meeting, shared, buffers);
+                                                 CombineRoles roles, Meeting meeting, std::byte* memory) {
+  combine_through_rings<Format>(step, tuning, roles, meeting, *reinterpret_cast<RingCombineShared*>(memory),
+                                memory + kRingSharedBytes);
 }
 
 template <class Format>
 __global__ void __launch_bounds__(kSlotWarps* kWarpLanes, 1)
-    slot_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
-                        const CombineRoles roles) {
-  auto& shared = in_shared_memory<CombineShared>();
-  auto& plan = in_shared_memory<SlotCombinePlan>();
-  extern __shared__ __align__(128) std::byte buffers[];
+    slot_combine_kernel(const __grid_constant__ SlotCombineShape shape, const __grid_constant__ Tuning tuning,
+                        const __grid_constant__ CombineStep step, const CombineRoles roles) {
+  auto& shared = in_shared_memory<SlotCombineShared>();
+  extern __shared__ __align__(128) std::byte memory[];
   const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
+  // The first warps deal with the peers, so the senders are the last.
+  const i32 sender = kSlotWarps - 1 - this_warp();
+  const bool sends = step.part.sends() && sender < shape.senders;
+  WarpTickets tickets(step.self.progress(), sender, shape.senders, sends);
   const auto make_header = [&] {
     const RouteHead head = *step.route.head;
-    plan = SlotCombinePlan::of(step, head, tuning);
-    return header_of(step, head, plan.pieces.panel_columns);
+    shared.piece_bits = shape.piece_bits(step, head);
+    shared.sources = step.route.padded() && !shape.by_token ? head.origins : head.arrivals;
+    return header_of(step, head, step.format.halved(shared.piece_bits).panel_columns);
   };
-  if (this_thread() == 0 && !step.part.sends()) plan = {};
   if (meeting.begin(make_header, step.part)) {
-    if (meeting.own_header().in_slots()) {
-      SlotCombine<Format>(step, tuning, meeting, plan, shared).run();
-    } else {
-      combine_after_retry<Format>(step, tuning, roles, shared, buffers);
+    if (!meeting.own_header().in_slots()) {
+      combine_after_retry<Format>(step, tuning, roles, meeting, memory);
+    } else if (!step.part.sends() || meeting.await_bank()) {
+      if (step.part.sends() && meeting.speaks_for_rank()) meeting.publish();
+      SlotCombine<Format> warp(step, shape, tuning, meeting, shared, memory);
+      if (sends) {
+        warp.send_terms(tickets);
+      } else if (step.part.receives()) {
+        warp.sum_tokens();
+      } else if (!step.part.sends() && this_warp() == 0) {
+        rarely([meeting] { return meeting.meet_peers(); });
+      }
     }
   }
-  end_combine(step, meeting, shared);
+  end_combine(step, meeting);
+}
+
+SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buffer_bytes) {
+  const Tuning& tuning = budget.tuning;
+  const RowFormat& format = step.format;
+  const bool whole = step.part.phase == Phase::kWhole;
+  const bool sends = step.part.sends() && !step.header.exposure.exposed();
+  const i64 bytes = i64{step.route.tokens} * step.route.topk * format.whole().value_bytes;
+  const bool by_token =
+      whole && step.gate.signals.data == nullptr && bytes > i64{budget.sms} * tuning.stream_from_bytes;
+  const i32 senders = !sends     ? 0
+                      : !whole   ? kSlotWarps
+                      : by_token ? tuning.stream_senders
+                                 : tuning.slot_senders;
+
+  // A range fills a buffer, unless that would leave warps with nothing to do.
+  const i32 vector_columns = 16 * kWarpLanes / format.element_bytes;
+  const i32 addends = step.num_biases + step.route.terms_per_token(step.self.ranks);
+  const i32 filling =
+      bits_for(ceil_div(format.whole().value_bytes, greater(128, buffer_bytes >> bits_for(addends))));
+  const Halvings ranges{lesser(filling, 30 - bits_for(step.route.tokens + 1) - 1),
+                        bits_for(ceil_div(format.hidden, vector_columns))};
+  const i32 range_bits = ranges.for_warps(step.route.tokens, budget.sms * (kSlotWarps - senders));
+  return {buffer_bytes, senders,
+          by_token,     Halvings::to_fit(format, lesser(buffer_bytes, tuning.piece_bytes), false),
+          range_bits,   round_up(ceil_div(format.hidden, 1 << range_bits), 128 / format.element_bytes)};
 }
 
 }  // namespace
@@ -46,14 +85,12 @@ cudaError_t load_slot_combine_kernels(i32 shared_bytes) {
 }
 
 cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
-  // Few buffers, because shared memory comes out of L1, which the slots' loads in flight need.
-  constexpr i32 kRetryBufferBytes = 4 * kMaxPanelBytes;
-  const auto roles = CombineRoles::deal(step, budget.tuning, kSlotWarps,
-                                        step.slot_use == SlotUse::kAlways ? 0 : kRetryBufferBytes);
+  const i32 room = dynamic_shared_bytes<SlotCombineShared>(budget.shared_bytes);
+  const auto roles = CombineRoles::deal(step, budget.tuning, kSlotWarps, room - kRingSharedBytes);
   auto* kernel = for_dtype(step.header.signature.dtype, slot_combine_kernel<BFloat16>,
                            slot_combine_kernel<Float16>, slot_combine_kernel<Float32>);
-  kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, roles.senders * step.ring.slot_bytes,
-           stream>>>(step, budget.tuning, roles);
+  kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, room, stream>>>(
+      shape_of(step, budget, room / kSlotWarps & ~127), budget.tuning, step, roles);
   return cudaGetLastError();
 }
 

@@ -9,49 +9,59 @@
 namespace ferry::gpu {
 namespace {
 
-constexpr i32 kScratchBytes = greater(sizeof(SlotScratch), sizeof(CountScratch));
+struct Shared {
+  SlotDispatchShared slots;
+  Crew crew;
+};
 
-union Shared {
-  SlotDispatch::Shared slots;
-  IndexShared index;
-  RingDispatchShared rings;
+// How the three steps of the rings are taken here, if they must be.
+struct Retry {
+  union RingShared {
+    IndexShared index;
+    RingDispatchShared rows;
+  };
+  static constexpr i32 kSharedBytes = round_up<i32>(sizeof(RingShared), 128);
+  static_assert(kSlotWarps >= kPlannerWarps);
+
+  i32 counting_warps;
+  DispatchRoles roles;
 };
 
 // A peer's batch was too large for the slots, so this rank goes along with it through the rings. Doing that
 // here spares every other call three launches that would do nothing.
-__device__ __noinline__ void dispatch_again(const SlotDispatchStep& step, const Tuning& tuning,
-                                            i32 counting_warps, DispatchRoles roles, bool last_out,
-                                            Shared& shared, std::byte* scratch) {
-  Crew& crew = in_shared_memory<Crew>();
-  const RetryCrew retry(step.rows.self.progress(), crew);
+__device__ __noinline__ void dispatch_again(const SlotDispatchStep& step, const Tuning& tuning, Retry retry,
+                                            bool last_out, Shared& shared, std::byte* memory) {
+  auto& rings = *reinterpret_cast<Retry::RingShared*>(memory);
+  std::byte* scratch = memory + Retry::kSharedBytes;
+  const RetryCrew crew(step.rows.self.progress(), shared.crew);
   const u64 number = shared.slots.meeting.standing.number;
   const bool retries = shared.slots.meeting.outcome == Outcome::kRetry;
   __syncthreads();
   if (last_out && retries) {
-    take_count_step(step.count, counting_warps, Crew::alone(), shared.index.meeting, scratch);
+    take_count_step(step.count, retry.counting_warps, Crew::alone(), rings.index.meeting, scratch);
     __syncthreads();
-    take_index_step(step.index, Crew::alone(), shared.index);
+    take_index_step(step.index, Crew::alone(), rings.index);
   }
-  if (last_out) retry.call(number, retries);
-  if (retries && (last_out || retry.await_call(number)))
-    dispatch_through_rings(step.rows, tuning, roles, crew, shared.rings, scratch);
+  if (last_out) crew.call(number, retries);
+  if (retries && (last_out || crew.await_call(number)))
+    dispatch_through_rings(step.rows, tuning, retry.roles, shared.crew, rings.rows, scratch);
 }
 
 __global__ void __launch_bounds__(kSlotWarps* kWarpLanes, 1)
-    slot_dispatch_kernel(const __grid_constant__ RowFormat pieces, const __grid_constant__ Tuning tuning,
-                         const __grid_constant__ SlotDispatchStep step, const i32 counting_warps,
-                         const DispatchRoles roles) {
+    slot_dispatch_kernel(const __grid_constant__ SlotDispatchShape shape,
+                         const __grid_constant__ Tuning tuning, const __grid_constant__ SlotDispatchStep step,
+                         const Retry retry) {
   auto& shared = in_shared_memory<Shared>();
-  extern __shared__ __align__(128) std::byte scratch[];
-  const SlotDispatch dispatch(step, pieces, tuning, shared.slots, *reinterpret_cast<SlotScratch*>(scratch));
+  extern __shared__ __align__(128) std::byte memory[];
+  SlotDispatch dispatch(step, shape, tuning, shared.slots, memory);
   dispatch.run();
   if (dispatch.meeting().outcome() == Outcome::kRetry)
-    RetryCrew(step.rows.self.progress(), in_shared_memory<Crew>()).volunteer();
+    RetryCrew(step.rows.self.progress(), shared.crew).volunteer();
   const bool last_out = dispatch.leave();
   // Blocks may have volunteered before the last was aborted.
   if (const Outcome outcome = dispatch.meeting().outcome();
       outcome == Outcome::kRetry || (last_out && outcome == Outcome::kAborted)) {
-    dispatch_again(step, tuning, counting_warps, roles, last_out, shared, scratch);
+    dispatch_again(step, tuning, retry, last_out, shared, memory);
   }
 }
 
@@ -62,14 +72,18 @@ cudaError_t load_slot_dispatch_kernels(i32 shared_bytes) {
 }
 
 cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream) {
-  const i32 sending_warps = greater(1, budget.sms - 1) * kSlotWarps;
-  const RowFormat pieces =
-      step.rows.format.cut(greater(1, sending_warps / greater(1, step.rows.route.tokens)));
+  const RowFormat& format = step.rows.format;
+  const i32 room = dynamic_shared_bytes<Shared>(budget.shared_bytes);
+  const i32 buffer_bytes = (room - SlotDispatch::kLedgerBytes) / kSlotWarps & ~127;
+  const Halvings pieces = Halvings::to_fit(format, buffer_bytes, step.rows.cast.cast != Cast::kNone);
+  const SlotDispatchShape shape{buffer_bytes,
+                                pieces.for_warps(step.rows.route.tokens, budget.sms * kSlotWarps), pieces};
+  const Retry retry{counting_warps(step.count, room - Retry::kSharedBytes),
+                    DispatchRoles::deal(step.rows, budget.tuning, kSlotWarps, room - Retry::kSharedBytes)};
   SlotDispatchStep sized = step;
-  sized.header.piece_columns = pieces.panel_columns;
-  slot_dispatch_kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, kScratchBytes, stream>>>(
-      pieces, budget.tuning, sized, counting_warps(step.count, kScratchBytes),
-      DispatchRoles::deal(step.rows, budget.tuning, kSlotWarps, kScratchBytes));
+  sized.header.piece_columns = format.halved(shape.piece_bits).panel_columns;
+  slot_dispatch_kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, room, stream>>>(
+      shape, budget.tuning, sized, retry);
   return cudaGetLastError();
 }
 

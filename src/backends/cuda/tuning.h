@@ -30,10 +30,10 @@ struct Tuning {
   // For the slots.
   Keep slot_outputs = Keep::kNormal;  // few enough that the next kernel may find them in L2
   Keep slot_sums = Keep::kBriefly;
-  i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sums while it sends
+  i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sends in the order of the tokens
+  i32 stream_senders = 9;
   i32 slot_senders = 10;
-  i32 piece_bytes = 4096;
-  i32 sum_bytes = 2048;
+  i32 piece_bytes = 16384;
   i32 discards = 1;
 
   // With many SMs the ring is the limit, so large teams give slots back sooner. With few, the SMs are.

@@ -16,24 +16,14 @@ inline constexpr i32 kGrainValues = kLaneValues * kWarpLanes;
 struct Grain {
   uint4 bytes;
   u32 word;
-  i32 first_byte;
-  i32 byte_count;
-  i32 word_number;  // negative if the lane has no scale word to write
+  i32 first_byte;  // these are negative if the lane has nothing of the kind to write
+  i32 word_number;
 
-  __device__ void store(std::byte* values, std::byte* scales, i64 scale_stride) const {
-    std::byte* to = values + first_byte;
-    if (byte_count == 16 && low_bits(to) % 16 == 0) {
-      *reinterpret_cast<uint4*>(to) = bytes;
-    } else if (byte_count == 8 && low_bits(to) % 8 == 0) {
-      *reinterpret_cast<uint2*>(to) = {bytes.x, bytes.y};
-    } else {
-#pragma unroll 1
-      for (i32 at = 0; at < byte_count; ++at) {
-        const u32 four = at < 8 ? (at < 4 ? bytes.x : bytes.y) : (at < 12 ? bytes.z : bytes.w);
-        to[at] = static_cast<std::byte>(four >> (at % 4 * 8));
-      }
-    }
-    if (word_number >= 0) *reinterpret_cast<u32*>(scales + word_number * scale_stride) = word;
+  // A panel's buffer has room for a whole vector at its end.
+  __device__ void store(std::byte* values, std::byte* scales, bool two_to_a_byte) const {
+    if (first_byte >= 0 && two_to_a_byte) *reinterpret_cast<uint2*>(values + first_byte) = {bytes.x, bytes.y};
+    if (first_byte >= 0 && !two_to_a_byte) *reinterpret_cast<uint4*>(values + first_byte) = bytes;
+    if (word_number >= 0) reinterpret_cast<u32*>(scales)[word_number] = word;
   }
 };
 
@@ -71,7 +61,8 @@ struct RawValues {
   }
 
  private:
-  __device__ static RawValues gather(const std::byte* from, i64 stride, i32 count, i32 element_bytes) {
+  __device__ __noinline__ static RawValues gather(const std::byte* from, i64 stride, i32 count,
+                                                  i32 element_bytes) {
     // Shifts each value in from the top, because an index that is not constant would send these to memory.
     u32 words[kLaneValues] = {};
 #pragma unroll 1
@@ -156,8 +147,7 @@ __device__ __forceinline__ Grain cast_grain(const float* values, i32 first, i32 
   const i32 word_shift = __ffs(shape.values_per_word()) - 1;
   grain.word_number =
       first < columns && (first & (shape.values_per_word() - 1)) == 0 ? first >> word_shift : -1;
-  grain.first_byte = first >> byte_shift;
-  grain.byte_count = (lesser(kLaneValues, columns - first) + byte_shift) >> byte_shift;
+  grain.first_byte = first < columns ? first >> byte_shift : -1;
   return grain;
 }
 
@@ -167,15 +157,13 @@ __device__ __forceinline__ Grain cast_grain(const float* values, i32 first, i32 
 __device__ __forceinline__ void prefetch(const InputPanel& input) {
   constexpr i32 kLineBytes = 128;
   if (input.row.stride != input.element_bytes) return;
-  for (i32 at = this_lane() * kLineBytes; at < input.columns * input.element_bytes;
-       at += kWarpLanes * kLineBytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(input.row.data + at));
-  }
+  for_range(this_lane() * kLineBytes, input.columns * input.element_bytes, kWarpLanes * kLineBytes,
+            [&](i32 at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(input.row.data + at)); });
 }
 
-// A warp casts a panel, and every lane calls `take(grain)` for each grain.
-template <class Take>
-__device__ __forceinline__ void cast_panel(const DispatchStep& step, const InputPanel& input, Take take) {
+// A warp casts a panel into its buffer.
+__device__ __forceinline__ void cast_panel(const DispatchStep& step, const InputPanel& input, std::byte* out,
+                                           std::byte* scales) {
   const float global = step.cast.global();
   i32 first = this_lane() * kLaneValues;
   auto raw = detail::RawValues::load(input.row, first, input.columns, input.element_bytes);
@@ -184,7 +172,8 @@ __device__ __forceinline__ void cast_panel(const DispatchStep& step, const Input
     float values[kLaneValues];
     raw.widen(step.in_dtype, values);
     raw = detail::RawValues::load(input.row, first + kGrainValues, input.columns, input.element_bytes);
-    take(detail::cast_grain(values, first, input.columns, step.cast.cast, global));
+    detail::cast_grain(values, first, input.columns, step.cast.cast, global)
+        .store(out, scales, step.cast.cast == Cast::kNvFp4);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <cuda/atomic>
 #include <cuda/ptx>
 
+#include "backends/cuda/device/halvings.cuh"
 #include "backends/cuda/device/warp.cuh"
 #include "protocol/peer_view.h"
 
@@ -24,11 +25,14 @@ struct MeetingState {
   bool last_out;
   bool stalled;  // the board says that this step is waiting
   bool doomed;   // a peer has gone into another kind of step with its bank still full
+  bool any_exposes;
+  bool exposes[kMaxRanks];
+  i32 piece_columns[kMaxRanks];
   std::byte* windows[kMaxRanks];
 };
 
 // This rank's part in one step: its header, its signals, its waits and its ending. Methods marked "block" are
-// called by every thread of a block. Thread r deals with rank r.
+// called by every thread of a block, and those marked "warp" by every lane of a warp.
 class Meeting {
  public:
   static constexpr i32 kLeastThreads = 128;
@@ -41,9 +45,11 @@ class Meeting {
   [[nodiscard]] __device__ i32 most_items() const { return state_.most_items; }
   [[nodiscard]] __device__ bool speaks_for_rank() const { return state_.speaks; }
   [[nodiscard]] __device__ Header& own_header() const { return state_.own; }
-  [[nodiscard]] __device__ std::byte* const* windows() const { return state_.windows; }
   [[nodiscard]] __device__ Window window_of(i32 peer) const { return {state_.windows[peer], self_.layout}; }
   [[nodiscard]] __device__ Bank bank_of(i32 peer) const { return window_of(peer).bank(standing().bank()); }
+  [[nodiscard]] __device__ Bank own_bank() const { return self_.window().bank(standing().bank()); }
+  [[nodiscard]] __device__ bool exposes(i32 peer) const { return state_.exposes[peer]; }
+  [[nodiscard]] __device__ i32 piece_columns(i32 peer) const { return state_.piece_columns[peer]; }
   [[nodiscard]] __device__ const Header* headers() const { return self_.window().headers(standing()); }
 
   [[nodiscard]] __device__ Outcome outcome() const {
@@ -62,7 +68,7 @@ class Meeting {
     if (from_end == 0) {
       state_.most_items = 0;
       state_.last_abort_check = 0;
-      state_.stalled = state_.doomed = false;
+      state_.stalled = state_.doomed = state_.any_exposes = false;
       state_.speaks = atomicAdd(&progress.blocks_in, 1) == 0;
     } else if (from_end == kWarpLanes) {
       state_.standing = Standing::at_start(progress, part);
@@ -71,30 +77,19 @@ class Meeting {
     } else if (from_end == 2 * kWarpLanes && part.sends()) {
       state_.own = make_header();
     }
-    return all_fine();
+    __syncthreads();
+    return standing().outcome == Outcome::kFine;
   }
 
   // Block. Waits until peers have no more use for the places that this step's header and tally go to.
   __device__ bool await_turn() const {
-    if (standing().follows_agreement) return true;
-    if (deals_with_peer()) await_header(number() - 1);
-    return all_fine();
+    return standing().follows_agreement || rarely([*this] { return await_earlier_steps(false); });
   }
 
   // Block. Also waits until every peer has emptied the bank, or has shown that this step cannot succeed.
   __device__ bool await_bank() const {
-    if (!await_turn()) return false;
-    if (standing().credit == 0) return true;
-    if (deals_with_peer()) {
-      u64& credit = self_.window().head().credits[standing().bank()][this_thread()];
-      u64& joined = self_.window().header(number(), this_thread()).step;
-      await_peer([&](cuda::memory_order order) {
-        return system_word(credit).load(order) >= standing().credit ||
-               system_word(joined).load(order) >= number();
-      });
-      if (system_word(credit).load(cuda::memory_order_acquire) < standing().credit) state_.doomed = true;
-    }
-    return all_fine();
+    return (standing().follows_agreement && standing().credit == 0) ||
+           rarely([*this] { return await_earlier_steps(true); });
   }
 
   [[nodiscard]] __device__ bool may_write_banks() const {
@@ -111,15 +106,35 @@ class Meeting {
     system_word(copy.step).store(number(), cuda::memory_order_release);
   }
 
-  // Block. Waits for all headers, and is true if they agree with this rank's. Thread r calls `note(r,
-  // header)`.
+  // Warp. False if the step was aborted.
+  __device__ bool await_headers() const { return standing().settled || await_headers_of(number()); }
+
+  // Warp. True if the headers agree with this rank's. Several warps may do this, since all write the same.
+  __device__ bool judge_headers() const {
+    Outcome verdict = Outcome::kFine;
+    for_range(this_lane(), self_.ranks, kWarpLanes, [&](i32 peer) {
+      const Header header = headers()[peer];
+      verdict = greater(verdict, judge(header, state_.own));
+      state_.piece_columns[peer] = header.piece_columns;
+      state_.exposes[peer] = header.exposure.exposed();
+      if (header.exposure.exposed()) state_.any_exposes = true;
+    });
+    fail(verdict);
+    return in_all_lanes(verdict == Outcome::kFine);
+  }
+
+  // Warp.
+  __device__ bool meet_peers() const { return await_headers() && judge_headers(); }
+
+  // Block. Waits for all headers, and is true if they agree with this rank's. Then `note(rank, header)` is
+  // called for each.
   template <class Note>
   __device__ bool collect(Note note) const {
-    if (deals_with_peer() && (standing().settled || await_header(number()))) {
-      const Header header = headers()[this_thread()];
-      fail(judge(header, state_.own));
-      atomicMax(&state_.most_items, header.panel_items);
-      note(this_thread(), header);
+    if (this_warp() == 0 && meet_peers()) {
+      for_range(this_lane(), self_.ranks, kWarpLanes, [&](i32 peer) {
+        atomicMax(&state_.most_items, headers()[peer].panel_items);
+        note(peer, headers()[peer]);
+      });
     }
     return all_fine();
   }
@@ -159,7 +174,7 @@ class Meeting {
   __device__ bool await_flag(u64& flag) const { return wait_for(flag, number()); }
 
   __device__ bool await_gate(i32& signal, i32 threshold) const {
-    return wait_until([&](cuda::memory_order order) { return system_word(signal).load(order) >= threshold; },
+    return wait_until([&] { return system_word(signal).load(cuda::memory_order_acquire) >= threshold; },
                       true);
   }
 
@@ -199,25 +214,51 @@ class Meeting {
 
   // Last block. Says that it has finished with the peers' exposed tensors, and waits until they have with its
   // own.
-  __device__ bool release_exposed(const PeerView* peers) const {
-    if (!all_fine()) return false;
-    if (standing().part.phase != Phase::kWhole) return true;
-    const i32 peer = this_thread();
-    if (deals_with_peer() && peer != self_.rank) {
-      if (peers[peer].direct) {
+  // If `mutual`, only ranks that expose a tensor themselves have used any.
+  __device__ bool release_exposed(bool mutual) const {
+    const bool exposed = state_.own.exposure.exposed();
+    if (outcome() != Outcome::kFine) return false;
+    if (!state_.any_exposes || (mutual && !exposed)) return true;
+    __syncthreads();
+    if (const i32 peer = this_thread(); deals_with_peer() && peer != self_.rank) {
+      if (exposes(peer))
         system_word(window_of(peer).head().done[self_.rank]).store(number(), cuda::memory_order_release);
-      }
-      if (peers[peer].borrows) wait_for(self_.window().head().done[peer], number());
+      if (exposed && (!mutual || exposes(peer))) await_flag(self_.window().head().done[peer]);
     }
     return all_fine();
   }
 
   // Last block. Records the outcome. `panels` is how many times `panel_items` passed through each ring.
   __device__ void finish(i32 panels) const {
-    __syncthreads();
+    Progress& progress = self_.progress();
+    if (this_thread() < kTicketLanes) progress.ticket_lanes[this_thread()].next = 0;
+    if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled) {
+      return rarely([*this, panels] { finish_in_full(panels); });
+    }
+    if (this_thread() != 0) return;
+    Standing whole = standing();
+    whole.part.phase = Phase::kWhole;  // lets the compiler drop the rest
+    whole.settled = false;
+    record(whole, Outcome::kFine, panels);
+  }
+
+ private:
+  [[nodiscard]] __device__ bool deals_with_peer() const { return this_thread() < self_.ranks; }
+  [[nodiscard]] __device__ u32* outcome_word() const { return reinterpret_cast<u32*>(&state_.outcome); }
+
+  __device__ void record(const Standing& standing, Outcome result, i32 panels) const {
+    Progress& progress = self_.progress();
+    if (standing.serves_peers(result))
+      system_word(self_.board->finished).store(standing.number, cuda::memory_order_relaxed);
+    progress.blocks_in = progress.blocks_out = 0;
+    progress.next_home_item = progress.next_expert_item = 0;
+    progress.bad_id = 0;
+    standing.record(progress, result, state_.own, static_cast<u64>(most_items()) * panels);
+  }
+
+  __device__ void finish_in_full(i32 panels) const {
     const Outcome result = outcome();
     Board& board = *self_.board;
-    Progress& progress = self_.progress();
     if (const i32 peer = this_thread(); deals_with_peer()) {
       if (is_agreed_failure(result)) board.headers[peer] = headers()[peer];
       if (standing().keeps_headers(result))
@@ -227,16 +268,9 @@ class Meeting {
             .store(standing().message, cuda::memory_order_release);
       }
     }
-    if (this_thread() < kTicketLanes) progress.ticket_lanes[this_thread()].next = 0;
     __syncthreads();
     if (this_thread() != 0) return;
-
-    if (standing().serves_peers(result))
-      system_word(board.finished).store(number(), cuda::memory_order_relaxed);
-    progress.blocks_in = progress.blocks_out = 0;
-    progress.next_home_item = progress.next_expert_item = 0;
-    progress.bad_id = 0;
-    standing().record(progress, result, state_.own, static_cast<u64>(most_items()) * panels);
+    record(standing(), result, panels);
     if (state_.stalled && result != Outcome::kAborted) {
       system_word(board.waiting_in).store(0, cuda::memory_order_relaxed);
       system_word(board.gated).store(0, cuda::memory_order_relaxed);
@@ -247,63 +281,85 @@ class Meeting {
     }
   }
 
- private:
-  [[nodiscard]] __device__ bool deals_with_peer() const { return this_thread() < self_.ranks; }
-  [[nodiscard]] __device__ u32* outcome_word() const { return reinterpret_cast<u32*>(&state_.outcome); }
-
-  __device__ bool await_header(u64 step) const {
-    u64& word = self_.window().header(step, this_thread()).step;
-    return await_peer([&](cuda::memory_order order) { return system_word(word).load(order) >= step; });
-  }
-
-  // Thread r waits for something from rank r, and keeps count of the time.
-  template <class Arrived>
-  __device__ bool await_peer(Arrived arrived) const {
-    if (arrived(cuda::memory_order_acquire)) return true;
-    const u64 start = cuda::ptx::get_sreg_globaltimer();
-    const bool came = wait_until(arrived);
-    if (speaks_for_rank() && this_thread() != self_.rank) {
-      Team::add(self_.window().head().statistics.wait_nanoseconds[this_thread()],
-                static_cast<i64>(cuda::ptx::get_sreg_globaltimer() - start));
+  __device__ bool await_earlier_steps(bool for_bank) const {
+    if (this_warp() == 0 && (standing().follows_agreement || await_headers_of(number() - 1)) && for_bank &&
+        standing().credit != 0) {
+      const auto credited = [&](i32 peer) {
+        return has_reached(self_.window().head().credits[standing().bank()][peer], standing().credit);
+      };
+      await_each_peer([&](i32 peer) {
+        return credited(peer) || has_reached(self_.window().header(number(), peer).step, number());
+      });
+      for_range(this_lane(), self_.ranks, kWarpLanes, [&](i32 peer) {
+        if (!credited(peer)) state_.doomed = true;
+      });
     }
-    return came;
+    return all_fine();
   }
 
-  // Reads of one word of host memory are served one after another. If every waiting lane made them, they
-  // would queue for milliseconds, so a block makes one in each period.
-  [[nodiscard]] __device__ bool told_to_abort(bool at_gate) const {
-    constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
-    const u32 period = static_cast<u32>(clock64() >> kPeriodBits);
-    if (atomicExch(&state_.last_abort_check, period) == period) return outcome() == Outcome::kAborted;
-    state_.stalled = true;
-    system_word(self_.board->waiting_in).store(number(), cuda::memory_order_relaxed);
-    if (at_gate) system_word(self_.board->gated).store(1, cuda::memory_order_relaxed);
-    return system_word(self_.board->abort_from).load(cuda::memory_order_relaxed) <= number();
+  __device__ bool await_headers_of(u64 step) const {
+    return await_each_peer(
+        [&](i32 peer) { return has_reached(self_.window().header(step, peer).step, step); });
+  }
+
+  // Warp. One warp of the rank also keeps count of the time that each peer takes.
+  template <class Arrived>
+  __device__ bool await_each_peer(Arrived arrived) const {
+    bool came = true;
+    const u64 start = cuda::ptx::get_sreg_globaltimer();
+    for_range(this_lane(), self_.ranks, kWarpLanes, [&](i32 peer) {
+      u64 seen = start;
+      came = came && wait_until([&] {
+               if (arrived(peer)) return true;
+               seen = cuda::ptx::get_sreg_globaltimer();
+               return false;
+             });
+      if (seen != start && threadIdx.x < kWarpLanes && speaks_for_rank() && peer != self_.rank) {
+        Team::add(self_.window().head().statistics.wait_nanoseconds[peer], static_cast<i64>(seen - start));
+      }
+    });
+    return in_all_lanes(came);
+  }
+
+  __device__ static bool has_reached(u64& word, u64 value) {
+    return system_word(word).load(cuda::memory_order_acquire) >= value;
   }
 
   __device__ bool wait_for(u64& word, u64 value) const {
-    return wait_until([&](cuda::memory_order order) { return system_word(word).load(order) >= value; });
+    return wait_until([&] { return has_reached(word, value); });
   }
 
-  // An acquiring load also empties the SM's L1, which slows every other warp there, so long waits poll
-  // relaxed.
   template <class Arrived>
   __device__ bool wait_until(Arrived arrived, bool at_gate = false) const {
-    constexpr u32 kAcquiringPolls = 8;
     constexpr u32 kEagerPolls = 256;
-    for (u32 polls = 0; !arrived(cuda::memory_order_acquire);) {
-      if (++polls < kAcquiringPolls) continue;
-      do {
-        if (polls < kEagerPolls) {
-          ++polls;
-        } else if (told_to_abort(at_gate)) {
-          fail(Outcome::kAborted);
-          return false;
-        }
-        __nanosleep(polls < kEagerPolls ? 20 : 250);
-      } while (!arrived(cuda::memory_order_relaxed));
+#pragma unroll 1
+    for (u32 polls = 0; !arrived();) {
+      if (polls < kEagerPolls) {
+        ++polls;
+        __nanosleep(20);
+      } else if (!linger(*this, at_gate)) {
+        return false;
+      }
     }
     return true;
+  }
+
+  // One turn of a long wait; false if the step is aborted. Reads of one word of host memory are served one
+  // after another. If every waiting lane made them, they would queue for milliseconds, so a block makes one
+  // in each period.
+  __device__ __noinline__ static bool linger(Meeting meeting, bool at_gate) {
+    constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
+    const u32 period = static_cast<u32>(clock64() >> kPeriodBits);
+    if (atomicExch(&meeting.state_.last_abort_check, period) != period) {
+      Board& board = *meeting.self_.board;
+      meeting.state_.stalled = true;
+      system_word(board.waiting_in).store(meeting.number(), cuda::memory_order_relaxed);
+      if (at_gate) system_word(board.gated).store(1, cuda::memory_order_relaxed);
+      if (system_word(board.abort_from).load(cuda::memory_order_relaxed) <= meeting.number())
+        meeting.fail(Outcome::kAborted);
+    }
+    __nanosleep(250);
+    return meeting.outcome() != Outcome::kAborted;
   }
 
   const Self& self_;
@@ -314,7 +370,7 @@ class Meeting {
 // Called by a whole warp.
 __device__ inline bool any_needs_ring(const PeerView* peers, i32 ranks) {
   bool needed = false;
-  for (i32 peer = this_lane(); peer < ranks; peer += kWarpLanes) needed |= !peers[peer].direct;
+  for_range(this_lane(), ranks, kWarpLanes, [&](i32 peer) { needed |= !peers[peer].direct; });
   return __any_sync(kAllLanes, needed);
 }
 

@@ -33,12 +33,14 @@ __device__ __forceinline__ u32 low_bits(const void* pointer) {
   return static_cast<u32>(reinterpret_cast<u64>(pointer));
 }
 
-__device__ __forceinline__ uint4 load_vector(const std::byte* global, CachePolicy policy) {
-  uint4 value;
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(global), "l"(policy.bits));
-  return value;
+// With no branch, so that a run of these is issued back to back.
+__device__ __forceinline__ void load_vector_if(bool wanted, uint4& value, const std::byte* global,
+                                               CachePolicy policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5; }"
+      : "+r"(value.x), "+r"(value.y), "+r"(value.z), "+r"(value.w)
+      : "l"(global), "l"(policy.bits), "r"(static_cast<u32>(wanted)));
 }
 
 __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, CachePolicy policy) {
@@ -50,18 +52,21 @@ __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, Cac
 // A warp tells L2 that whole lines will not be read again, which saves writing them back to memory.
 __device__ __forceinline__ void discard_lines(std::byte* global, i32 bytes) {
   constexpr i32 kLineBytes = 128;
-  for (i32 at = this_lane() * kLineBytes; at < bytes; at += kWarpLanes * kLineBytes) {
+  for_range(this_lane() * kLineBytes, bytes, kWarpLanes * kLineBytes, [&](i32 at) {
     asm volatile("discard.global.L2 [%0], 128;" ::"l"(global + at) : "memory");
-  }
+  });
 }
 
-#if FERRY_HAS_BULK_COPY
 __device__ __forceinline__ u32 shared_address(const void* shared) {
   return static_cast<u32>(__cvta_generic_to_shared(shared));
 }
 
+#if FERRY_HAS_BULK_COPY
 __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, i32 bytes, u64* landed,
                                           CachePolicy policy) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(landed)),
+               "r"(bytes)
+               : "memory");
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(shared_address(shared)),
@@ -104,7 +109,7 @@ __device__ __forceinline__ void copy_elements(std::byte* to, const std::byte* fr
 }
 
 // A warp copies bytes in the widest words that the two addresses allow.
-__device__ __forceinline__ void copy_bytes(std::byte* to, const std::byte* from, i32 bytes) {
+inline __device__ __noinline__ void copy_bytes(std::byte* to, const std::byte* from, i32 bytes) {
   const u32 misalignment = low_bits(to) | low_bits(from);
   const i32 shift = misalignment % 16 == 0 ? 4 : __ffs(static_cast<i32>(misalignment | 4)) - 1;
   if (shift == 4) {
@@ -114,6 +119,29 @@ __device__ __forceinline__ void copy_bytes(std::byte* to, const std::byte* from,
   }
   const i32 tail = (bytes >> shift << shift) + this_lane();
   if (tail < bytes) to[tail] = from[tail];
+}
+
+// A warp starts to copy values, `stride` bytes apart, to shared memory. Pairs with `await_staged`.
+inline __device__ __noinline__ void stage_columns(std::byte* shared, const std::byte* global, i32 count,
+                                                  i32 width, i32 stride) {
+  if (stride != width) return copy_elements(shared, global, count, width, stride);
+  const i32 whole = low_bits(global) % 16 == 0 ? count * width & ~15 : 0;
+  for_range(16 * this_lane(), whole, 16 * kWarpLanes, [&](i32 at) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared + at)),
+                 "l"(global + at)
+                 : "memory");
+  });
+  copy_bytes(shared + whole, global + whole, count * width - whole);
+}
+
+__device__ __forceinline__ void await_staged() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// One lane writes the first `count` bytes of a vector.
+inline __device__ __noinline__ void store_bytes(std::byte* to, uint4 vector, i32 count) {
+  for_range(0, count, 1, [&](i32 at) {
+    const u32 word = at < 8 ? (at < 4 ? vector.x : vector.y) : (at < 12 ? vector.z : vector.w);
+    to[at] = static_cast<std::byte>(word >> (at % 4 * 8));
+  });
 }
 
 // By a warp.

@@ -5,10 +5,11 @@
 
 namespace ferry::gpu {
 
-// One warp's panel of shared memory. A block keeps as many rows in flight as it has buffers. Aligned copies
-// use the TMA engine where there is one, and lane 0 issues them all; other copies go through registers.
+// One warp's part of shared memory. A block keeps as many rows in flight as it has buffers. Aligned copies
+// use the TMA engine where there is one, and lane 0 issues them all; other copies go through the lanes.
 //
-// The order of use is: reclaim; load, or write to `data`; settle; store any number of times.
+// The order of use is: reclaim; load any number of times, or write to `data`; settle; store any number of
+// times.
 class RowBuffer {
  public:
   __device__ RowBuffer(std::byte* data, u64* landed, bool bulk)
@@ -35,34 +36,29 @@ class RowBuffer {
   // Orders bulk copies after a signal that a lane has acquired.
   __device__ static void follow_signal() { fence_global(); }
 
-  __device__ void load(const std::byte* from, i32 bytes, CachePolicy policy) {
+  // Starts to bring `columns` values to `offset` in the buffer.
+  __device__ void load(const Addend& row, i32 columns, i32 element_bytes, CachePolicy policy,
+                       i32 offset = 0) const {
+    std::byte* to = data_ + offset;
 #if FERRY_HAS_BULK_COPY
-    if (fits_bulk(from, bytes)) {
-      loading_ = true;
-      if (this_lane() != 0) return;
-      cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
-                                           cuda::ptx::space_shared, landed_, static_cast<u32>(bytes));
-      return bulk_load(data_, from, bytes, landed_, policy);
+    if (const i32 bytes = columns * element_bytes;
+        row.stride == element_bytes && fits_bulk(row.data, bytes)) {
+      if (this_lane() == 0) bulk_load(to, row.data, bytes, landed_, policy);
+      return;
     }
 #endif
-    copy_bytes(data_, from, bytes);
-  }
-
-  __device__ void load_columns(const Addend& row, const Panel& panel, i32 element_bytes, CachePolicy policy) {
-    if (row.stride == element_bytes) return load(row.data, panel.value_bytes, policy);
-    copy_elements(data_, row.data, panel.columns, element_bytes, row.stride);
+    stage_columns(to, row.data, columns, element_bytes, row.stride);
   }
 
   // Waits for the contents, and makes them visible to every lane and to bulk stores.
   __device__ void settle() {
 #if FERRY_HAS_BULK_COPY
-    if (loading_) {
-      while (!cuda::ptx::mbarrier_try_wait_parity(landed_, phase_)) {
-      }
-      phase_ ^= 1;
-      loading_ = false;
+    if (this_lane() == 0) cuda::ptx::mbarrier_arrive(landed_);
+    while (!cuda::ptx::mbarrier_try_wait_parity(landed_, phase_)) {
     }
+    phase_ ^= 1;
 #endif
+    await_staged();
     fence_shared();
   }
 
@@ -109,7 +105,6 @@ class RowBuffer {
   std::byte* data_;
   u64* landed_;
   bool bulk_;
-  bool loading_ = false;
   u32 phase_ = 0;
 };
 

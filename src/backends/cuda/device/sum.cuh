@@ -10,95 +10,82 @@ namespace ferry::gpu {
 // so its bits depend neither on when rows arrive nor on how threads share the columns.
 struct RowSum {
   Addend addends[kMaxAddends];
-  std::byte* out;  // global or shared
+  std::byte* out;
   i32 count;
   i32 columns;
 };
 
-struct SumPolicies {
-  CachePolicy loads;
-  CachePolicy stores;
-};
-
 namespace detail {
 
-// Keeps `kRows` times `kVectors` loads in flight for each thread. Takes more than `kRows` addends only if
-// `kVectors` is 1, because otherwise the sums would not fit in registers beside the loads.
-template <class Format, i32 kRows, i32 kVectors>
+// Takes each thread's (vector, addend) pairs as one stream, so that the same few instructions keep eight
+// loads in flight however many addends there are.
+template <class Format, class Store>
 __device__ __forceinline__ void sum_vectors(const Team& team, const RowSum& sum, i32 bytes,
-                                            SumPolicies policies) {
-  const i32 count = sum.count;
+                                            CachePolicy policy, Store store) {
+  constexpr i32 kBatch = 8;
+  const Addend* const end = sum.addends + sum.count;
   const i32 step = 16 * team.size;
+  const Addend* loading = sum.addends;
+  const Addend* adding = loading;
+  i32 load_at = 16 * team.index;
+  i32 at = load_at;
+  Values<Format> total;
+  uint4 loaded[kBatch] = {};
 #pragma unroll 1
-  for (i32 first = 16 * team.index; first < bytes; first += kVectors * step) {
-    Values<Format> totals[kVectors];
-    i32 done = 0;
-    do {
-      uint4 loaded[kVectors][kRows] = {};
+  while (at < bytes) {
 #pragma unroll
-      for (i32 row = 0; row < kRows; ++row) {
-        if (done + row >= count) break;
-        const std::byte* data = sum.addends[done + row].data + first;
+    for (uint4& vector : loaded) {
+      load_vector_if(load_at < bytes, vector, loading->data + load_at, policy);
+      const bool wraps = ++loading == end;
+      loading = wraps ? sum.addends : loading;
+      load_at += wraps ? step : 0;
+    }
 #pragma unroll
-        for (i32 v = 0; v < kVectors; ++v) {
-          if (first + v * step < bytes) loaded[v][row] = load_vector(data + v * step, policies.loads);
-        }
-      }
-#pragma unroll
-      for (i32 v = 0; v < kVectors; ++v) {
-        if (first + v * step >= bytes) break;
-#pragma unroll
-        for (i32 row = 0; row < kRows; ++row) {
-          if (done + row >= count) break;
-          totals[v].add_scaled(loaded[v][row], sum.addends[done + row].weight);
-        }
-        if (kVectors == 1 && done + kRows < count) break;
-        std::byte* out = sum.out + first + v * step;
-        if (__isShared(out)) {
-          *reinterpret_cast<uint4*>(out) = totals[v].packed();
-        } else {
-          store_vector(out, totals[v].packed(), policies.stores);
-        }
-      }
-      done += kRows;
-    } while (kVectors == 1 && done < count);
+    for (const uint4& vector : loaded) {
+      total.add_scaled(vector, adding->weight);
+      if (++adding != end) continue;
+      store(sum.out + at, total.packed());
+      at += step;
+      if (at >= bytes) return;
+      total = {};
+      adding = sum.addends;
+    }
   }
 }
 
 template <class Format>
-__device__ __forceinline__ void sum_elements(const Team& team, const RowSum& sum, i32 first_column) {
+__device__ __noinline__ void sum_elements(Team team, const RowSum& sum, i32 first_column) {
   using Element = typename Format::Element;
-#pragma unroll 1
-  for (i32 column = first_column + team.index; column < sum.columns; column += team.size) {
+  for_range(first_column + team.index, sum.columns, team.size, [&](i32 column) {
     float total = 0.0F;
-    for (i32 row = 0; row < sum.count; ++row) {
+    for_range(0, sum.count, 1, [&](i32 row) {
       const Addend& addend = sum.addends[row];
       total =
           __fmaf_rn(load_element<Format>(addend.data + i64{column} * addend.stride), addend.weight, total);
-    }
+    });
     reinterpret_cast<Element*>(sum.out)[column] = static_cast<Element>(total);
-  }
+  });
 }
 
 }  // namespace detail
 
-// `team` is one or more whole warps, and `sum` is in shared memory.
-template <class Format>
-__device__ __forceinline__ void sum_rows(const Team& team, const RowSum& sum, SumPolicies policies) {
+// `team` is one or more whole warps, and `sum` is in shared memory. `store(address, vector)` writes the
+// result.
+template <class Format, class Store>
+__device__ __forceinline__ void sum_rows(const Team& team, const RowSum& sum, CachePolicy loads,
+                                         Store store) {
   constexpr i32 kElementBytes = sizeof(typename Format::Element);
   bool aligned = low_bits(sum.out) % 16 == 0;
-  for (i32 row = this_lane(); row < sum.count; row += kWarpLanes) {
+  for_range(this_lane(), sum.count, kWarpLanes, [&](i32 row) {
     aligned &= low_bits(sum.addends[row].data) % 16 == 0 && sum.addends[row].stride == kElementBytes;
-  }
-  const i32 bytes = __all_sync(kAllLanes, aligned) ? sum.columns * kElementBytes / 16 * 16 : 0;
-  if (sum.count <= 2) {
-    detail::sum_vectors<Format, 2, 4>(team, sum, bytes, policies);
-  } else if (sum.count <= 4) {
-    detail::sum_vectors<Format, 4, 2>(team, sum, bytes, policies);
+  });
+  const i32 bytes = __all_sync(kAllLanes, aligned) ? sum.columns * kElementBytes & ~15 : 0;
+  if (sum.count > 0) {
+    detail::sum_vectors<Format>(team, sum, bytes, loads, store);
   } else {
-    detail::sum_vectors<Format, 8, 1>(team, sum, bytes, policies);
+    for_range(16 * team.index, bytes, 16 * team.size, [&](i32 at) { store(sum.out + at, uint4{}); });
   }
-  detail::sum_elements<Format>(team, sum, bytes / kElementBytes);
+  if (bytes < sum.columns * kElementBytes) detail::sum_elements<Format>(team, sum, bytes / kElementBytes);
 }
 
 }  // namespace ferry::gpu

@@ -8,10 +8,12 @@ namespace ferry::gpu {
 inline constexpr u32 kAllLanes = 0xFFFFFFFFU;
 
 __device__ __forceinline__ i32 this_thread() { return static_cast<i32>(threadIdx.x); }
-__device__ __forceinline__ i32 this_lane() { return this_thread() % kWarpLanes; }
+__device__ __forceinline__ i32 this_lane() { return static_cast<i32>(threadIdx.x % kWarpLanes); }
 
 // The shuffle tells the compiler that the value is the same in every lane.
-__device__ __forceinline__ i32 this_warp() { return __shfl_sync(kAllLanes, this_thread() / kWarpLanes, 0); }
+__device__ __forceinline__ i32 this_warp() {
+  return __shfl_sync(kAllLanes, static_cast<i32>(threadIdx.x / kWarpLanes), 0);
+}
 
 __device__ __forceinline__ Team this_block() { return {this_thread(), static_cast<i32>(blockDim.x)}; }
 
@@ -40,6 +42,18 @@ __device__ __forceinline__ T& in_shared_memory() {
   return *reinterpret_cast<T*>(storage);
 }
 
+// Keeps code that seldom runs out of line. Kernels that take microseconds spend most of them fetching
+// instructions, so what does run should lie together. Capture by value whatever lives in registers.
+template <class Work>
+__device__ __noinline__ auto rarely(Work work) {
+  return work();
+}
+
+template <class T>
+__device__ __forceinline__ T* pointer_in_lane(T* pointer, i32 lane) {
+  return bits_as<T*>(__shfl_sync(kAllLanes, bits_as<u64>(pointer), lane));
+}
+
 // Also orders the lanes' memory accesses, so that what one lane has acquired all may read.
 __device__ __forceinline__ bool in_all_lanes(bool condition) {
   __syncwarp();
@@ -49,6 +63,7 @@ __device__ __forceinline__ bool in_all_lanes(bool condition) {
 // Calls `visit(lane)`, in every lane, for each lane in which `condition` holds.
 template <class Visit>
 __device__ __forceinline__ void for_each_lane(bool condition, Visit visit) {
+#pragma unroll 1
   for (u32 lanes = __ballot_sync(kAllLanes, condition); lanes != 0; lanes &= lanes - 1) {
     visit(__ffs(static_cast<i32>(lanes)) - 1);
   }
@@ -81,34 +96,27 @@ class Tickets {
 };
 
 // The same for items that wait for nothing from one another. Only warps of one number share a counter, so
-// that a whole grid's first draws do not queue, and the first items go to different SMs.
+// that a whole grid's first draws do not queue.
 class WarpTickets {
  public:
-  // `blocks` need only be the same in all of them. Each has `warps` warps that take part.
-  __device__ WarpTickets(Progress& progress, i32 items, i32 blocks, i32 warps, i32 warp = this_warp())
-      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, warp * blocks < items),
-        items_(items),
-        blocks_(blocks),
-        warps_(warps),
-        warp_(warp) {}
+  // This is number `warp` of the `warps` in each block that have items.
+  __device__ WarpTickets(Progress& progress, i32 warp, i32 warps, bool takes_part)
+      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, takes_part), warp_(warp), warps_(warps) {}
 
   __device__ void draw_next() { tickets_.draw_next(); }
 
-  __device__ bool take(i32& item) const {
-    i32 ticket = 0;
-    tickets_.take(ticket);
-    item = (ticket / blocks_ * warps_ + warp_) * blocks_ + ticket % blocks_;
-    return item < items_;
+  __device__ bool take(i32 items, i32& item) const {
+    tickets_.take(item);
+    item = item * warps_ + warp_;
+    return item < items;
   }
 
  private:
   static_assert(kSlotWarps <= kTicketLanes);
 
   Tickets tickets_;
-  i32 items_;
-  i32 blocks_;
-  i32 warps_;
   i32 warp_;
+  i32 warps_;
 };
 
 }  // namespace ferry::gpu

@@ -7,8 +7,7 @@
 
 namespace ferry::gpu {
 
-struct CombineShared {
-  MeetingState meeting;
+struct RingCombineShared {
   PeerView peers[kMaxRanks];
   u64 landed[kMoverWarps];
   RowSum sums[kMoverWarps];
@@ -38,7 +37,7 @@ struct CombineRoles {
 // Sums the rows that an arrival filled, with their weights.
 template <class Format>
 __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& panel, RowSum& sum,
-                             std::byte* out, SumPolicies policies) {
+                             std::byte* out, CachePolicy policy) {
   const RouteTables& route = step.route;
   const Slot slot =
       this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
@@ -53,7 +52,10 @@ __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& pa
     sum.columns = panel.columns;
   }
   __syncwarp();
-  sum_rows<Format>({this_lane(), kWarpLanes}, sum, policies);
+  sum_rows<Format>({this_lane(), kWarpLanes}, sum, policy, [](std::byte* to, uint4 vector) {
+    __builtin_assume(__isShared(to));
+    *reinterpret_cast<uint4*>(to) = vector;
+  });
   __syncwarp();
 }
 
@@ -75,10 +77,10 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
     const Panel panel = step.format.panel(at.panel);
     buffer.reclaim();
     if (step.route.by_expert()) {
-      sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), {CachePolicy::of(tuning.inputs)});
+      sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
     } else {
-      buffer.load_columns(Addend::of(step.in, arrival.index, panel), panel, step.format.element_bytes,
-                          CachePolicy::of(tuning.inputs));
+      buffer.load(Addend::of(step.in, arrival.index, panel), panel.columns, step.format.element_bytes,
+                  CachePolicy::of(tuning.inputs));
     }
 
     const i32 sent = at.panel * peers[arrival.source].panel_items + arrival.term;
@@ -167,7 +169,8 @@ template <class Format>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
-  const SumPolicies policies{CachePolicy::of(tuning.ring), CachePolicy::of(tuning.outputs)};
+  const CachePolicy loads = CachePolicy::of(tuning.ring);
+  const CachePolicy stores = CachePolicy::of(tuning.outputs);
   const bool leads = team.index < kWarpLanes;
   TeamLead lead(step, meeting, peers, ring_used);
   Tickets tickets(step.self.progress().next_home_item, step.route.tokens * step.format.panels, leads);
@@ -176,7 +179,8 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
-    sum_rows<Format>(team, sum, policies);
+    sum_rows<Format>(team, sum, loads,
+                     [&](std::byte* to, uint4 vector) { store_vector(to, vector, stores); });
     if (leads) tickets.draw_next();
     sync_team(number, team);
     lead.free_slots();
@@ -185,7 +189,7 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
 
 template <class Format>
 __device__ void combine_through_rings(const CombineStep& step, const Tuning& tuning, CombineRoles roles,
-                                      const Meeting& meeting, CombineShared& shared, std::byte* buffers) {
+                                      const Meeting& meeting, RingCombineShared& shared, std::byte* buffers) {
   if (!meeting.announce() || !meeting.collect_peers(step, shared.peers)) return;
   if (const i32 warp = this_warp(); warp < roles.senders) {
     const RowBuffer buffer(buffers + warp * step.ring.slot_bytes, &shared.landed[warp], tuning.bulk);
@@ -197,10 +201,9 @@ __device__ void combine_through_rings(const CombineStep& step, const Tuning& tun
   }
 }
 
-__device__ __forceinline__ void end_combine(const CombineStep& step, const Meeting& meeting,
-                                            const CombineShared& shared) {
+__device__ __forceinline__ void end_combine(const CombineStep& step, const Meeting& meeting) {
   if (!meeting.leave()) return;
-  if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
+  if (!meeting.release_exposed(false)) rarely([&step] { spoil(this_block(), step); });
   meeting.finish(meeting.own_header().in_slots() ? 0 : step.format.panels);
 }
 

@@ -46,8 +46,9 @@ class DispatchWarp {
       pack(at.index, panel);
       const Term term = lane_term(at.index);
       const bool direct = term.rank >= 0 && peers_[term.rank].direct;
-      if (ring_used && !wait_until_free(item)) break;
+      const bool free = !ring_used || wait_until_free(item);
       buffer_.settle();
+      if (!free) break;
       tickets.draw_next();
 
       if (ring_used) stage(item, panel, direct ? -1 : term.rank);
@@ -81,7 +82,7 @@ class DispatchWarp {
                         meeting_.wait(step_.self.window().invite(arrival.source, slot), sent)))
         break;
       RowBuffer::follow_signal();
-      buffer_.load(step_.ring.memory(source, sent), panel.bytes(), CachePolicy::of(tuning_.ring));
+      buffer_.load({step_.ring.memory(source, sent), 1}, panel.bytes(), 1, CachePolicy::of(tuning_.ring));
       tickets.draw_next();
       buffer_.settle();
       if (this_lane() == 0) meeting_.signal_read(source.reply(step_.self.rank, slot), sent);
@@ -130,11 +131,9 @@ class DispatchWarp {
     const InputPanel input = InputPanel::of(step_, token, panel);
     if (step_.cast.cast != Cast::kNone) {
       prefetch(input);
-      return cast_panel(step_, input, [&](const Grain& grain) {
-        grain.store(buffer_.data(), buffer_.data() + panel.scale_offset(), sizeof(u32));
-      });
+      return cast_panel(step_, input, buffer_.data(), buffer_.data() + panel.scale_offset());
     }
-    buffer_.load_columns(input.row, panel, step_.format.element_bytes, CachePolicy::of(tuning_.inputs));
+    buffer_.load(input.row, input.columns, input.element_bytes, CachePolicy::of(tuning_.inputs));
     copy_words<u32, 2>(buffer_.data() + panel.scale_offset(), step_.in_scales.at(token, panel.first_word),
                        panel.words, step_.in_scales.column_stride);
   }
@@ -201,7 +200,7 @@ __device__ __forceinline__ void dispatch_through_rings(const DispatchStep& step,
       warp.zero_gaps(index * crew.blocks + crew.block, roles.warps * crew.blocks);
   }
   if (!meeting.leave(true)) return;
-  if (!meeting.release_exposed(shared.peers)) spoil(this_block(), step);
+  if (!meeting.release_exposed(false)) rarely([&step] { spoil(this_block(), step); });
   meeting.finish(step.format.panels);
 }
 

@@ -1,220 +1,277 @@
 #pragma once
 
 #include "backends/cuda/device/cast.cuh"
-#include "backends/cuda/device/meeting.cuh"
-#include "backends/cuda/device/spread.cuh"
+#include "backends/cuda/device/row_buffer.cuh"
+#include "backends/cuda/steps/manifest_writer.cuh"
 #include "protocol/manifest_reader.h"
-#include "protocol/manifest_writer.h"
+#include "protocol/spoiling.h"
 
 namespace ferry::gpu {
 
-union SlotScratch {
-  ManifestWriter writer;
-  Ledger ledger;
+// How a launch goes about a dispatch through the slots. It changes no result.
+struct SlotDispatchShape {
+  i32 buffer_bytes;  // for each warp
+  i32 piece_bits;    // of the rows that this rank sends
+  Halvings pieces;   // of those that it receives
+};
+
+struct SlotDispatchShared {
+  MeetingState meeting;
+  Seating seating;
+  u64 landed[kSlotWarps];
 };
 
 // One block's part in a dispatch through the slots. The first block to run plans while the others push rows.
 class SlotDispatch {
  public:
-  struct Shared {
-    MeetingState meeting;
-    Seating seating;
-    PeerView peers[kMaxRanks];
-  };
+  // Dynamic shared memory holds the ledger and then the buffers; before either, the planner's tables.
+  static constexpr i32 kLedgerBytes = round_up<i32>(sizeof(Ledger), 128);
 
-  // `pieces` is how this rank cuts the rows that it sends.
-  __device__ SlotDispatch(const SlotDispatchStep& step, const RowFormat& pieces, const Tuning& tuning,
-                          Shared& shared, SlotScratch& scratch)
+  __device__ SlotDispatch(const SlotDispatchStep& step, const SlotDispatchShape& shape, const Tuning& tuning,
+                          SlotDispatchShared& shared, std::byte* memory)
       : step_(step),
         rows_(step.rows),
-        pieces_(pieces),
+        shape_(shape),
         tuning_(tuning),
         shared_(shared),
-        scratch_(scratch),
-        meeting_(step.rows.self, shared.meeting, static_cast<i32>(gridDim.x)) {}
+        memory_(memory),
+        meeting_(step.rows.self, shared.meeting, static_cast<i32>(gridDim.x)),
+        buffer_(memory + kLedgerBytes + this_warp() * shape.buffer_bytes, &shared.landed[this_warp()],
+                tuning.bulk) {}
 
   [[nodiscard]] __device__ const Meeting& meeting() const { return meeting_; }
 
   // All of the block's own work.
-  __device__ void run() const {
-    shared_.seating.load(this_block().turned(1), step_.count.placement);
-    if (meeting_.begin([&] { return header_of(step_); }, step_.part)) exchange();
+  __device__ void run() {
+    if (this_warp() == kSlotWarps / 2) shared_.seating.load({this_lane(), kWarpLanes}, step_.count.placement);
+    if (!meeting_.begin([&] { return header_of(step_); }, step_.part)) return;
+    if (step_.part.sends()) {
+      if (!meeting_.await_bank()) return;
+      if (meeting_.speaks_for_rank()) plan();
+    }
+    if (send_and_meet() && step_.part.receives()) receive();
   }
 
   // True in the last block, which ends the step.
   __device__ bool leave() const {
     if (!meeting_.leave(pushes_direct())) return false;
-    meeting_.release_exposed(shared_.peers);
-    const Outcome outcome = meeting_.outcome();
-    if (outcome == Outcome::kOverflowed) scratch_.ledger.report_overflow(this_block(), rows_.self);
-    leave_outputs(this_block(), step_, outcome);
+    meeting_.release_exposed(true);
+    if (meeting_.outcome() != Outcome::kFine || step_.part.phase == Phase::kSend) {
+      rarely([&step = step_, &ledger = ledger(), outcome = meeting_.outcome()] {
+        if (outcome == Outcome::kOverflowed) ledger.report_overflow(this_block(), step.rows.self);
+        leave_outputs(this_block(), step, outcome);
+      });
+    }
     meeting_.finish(0);
     return true;
   }
 
  private:
-  [[nodiscard]] __device__ bool pushes_direct() const { return step_.header.exposure.exposed(); }
+  // The block's last warps write the route while the others copy rows.
+  static constexpr i32 kRouteWarps = 4;
+  static constexpr i32 kRowWarps = kSlotWarps - kRouteWarps;
 
-  __device__ void exchange() const {
-    const bool sends = step_.part.sends();
-    if (sends) {
-      if (!meeting_.await_bank()) return;
-      if (meeting_.speaks_for_rank()) plan();
-    }
-    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
-    const bool meets_first = !sends || pushes_direct() || !meeting_.standing().follows_agreement;
-#pragma unroll 1
-    for (i32 turn = 0; turn < 2; ++turn) {
-      if ((turn == 0) == meets_first) {
-        if ((meets_first || step_.part.phase != Phase::kSend) && !meet()) return;
-      } else if (sends && meeting_.may_write_banks()) {
-        send_rows();
-      }
-    }
-    if (step_.part.receives()) receive();
+  // Where a lane's piece goes, if anywhere, and the flag that will say so.
+  struct Destination {
+    RowPlace row;
+    u64* flags = nullptr;
+  };
+
+  [[nodiscard]] __device__ bool pushes_direct() const { return step_.header.exposure.exposed(); }
+  [[nodiscard]] __device__ Ledger& ledger() const { return *reinterpret_cast<Ledger*>(memory_); }
+
+  [[nodiscard]] __device__ ManifestReader reader() const {
+    return {step_, shared_.seating, ledger(), meeting_.standing().bank(), meeting_.headers()};
   }
 
   __device__ void plan() const {
-    if (meeting_.may_write_banks()) {
-      scratch_.writer.write(this_block(), step_, meeting_.windows(), meeting_.standing().bank(),
-                            meeting_.own_header());
-    }
+    if (meeting_.may_write_banks()) reinterpret_cast<ManifestWriter*>(memory_)->write(step_, meeting_);
     meeting_.publish();
   }
 
-  // Waits for every header, and adds up the tallies.
-  __device__ bool meet() const {
-    if (!meeting_.collect_peers(step_, shared_.peers)) return false;
-    if (step_.part.phase == Phase::kSend) return true;
-    const Tallies tallies = tallies_in(meeting_.bank_of(rows_.self.rank), rows_.self, meeting_.headers());
-    scratch_.ledger.fill(this_block(), step_.count, shared_.seating, tallies);
-    const Outcome outcome = scratch_.ledger.outcome(step_.count);
-    if (this_thread() == 0) meeting_.fail(outcome);
-    return outcome == Outcome::kFine;
-  }
-
-  [[nodiscard]] __device__ ManifestReader reader() const {
-    return {step_, shared_.seating, scratch_.ledger, meeting_.standing().bank(), meeting_.headers()};
-  }
-
-  // Reads each piece of each token once, and writes it to every rank that it goes to.
-  __device__ void send_rows() const {
-    const i32 blocks = greater(1, static_cast<i32>(gridDim.x) - 1);  // the planner's is late
-    WarpTickets tickets(rows_.self.progress(), rows_.route.tokens * pieces_.panels, blocks, kSlotWarps);
-    for (i32 item = 0; tickets.take(item);) {
-      const i32 token = item / pieces_.panels;
-      const Panel panel = pieces_.panel(item % pieces_.panels);
-      const InputPanel input = InputPanel::of(rows_, token, panel);
-      prefetch(input);
-      u64* flag = nullptr;
-      const RowPlace to = at_panel(lane_destination(token, panel, flag), panel, pieces_.element_bytes);
-      if (rows_.cast.cast == Cast::kNone) {
-        spread_panel(input.row, rows_.in_scales.at(token, panel.first_word), rows_.in_scales.column_stride,
-                     panel, pieces_.element_bytes, to, CachePolicy::of(tuning_.inputs),
-                     CachePolicy::of(tuning_.ring));
-      } else {
-        cast_panel(rows_, input, [&](const Grain& grain) {
-          for_each_lane(to.values != nullptr, [&](i32 lane) {
-            const RowPlace place = place_in_lane(to, lane);
-            grain.store(place.values, place.scales, place.scale_stride);
-          });
-        });
+  // Reads each piece of each token once, and writes it to every rank that it goes to. Each warp also meets
+  // the peers, once: after its last piece, or while it holds its first if it must know their headers to send
+  // that.
+  __device__ bool send_and_meet() {
+    const bool sends = step_.part.sends() && meeting_.may_write_banks();
+    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
+    const bool meets_first = pushes_direct() || !meeting_.standing().follows_agreement;
+    const RowFormat pieces = rows_.format.halved(shape_.piece_bits);
+    const i32 items = sends ? rows_.route.tokens << shape_.piece_bits : 0;
+    WarpTickets tickets(rows_.self.progress(), this_warp(), kSlotWarps, this_warp() < items);
+    bool met = !meets_first && step_.part.phase == Phase::kSend;
+#pragma unroll 1
+    while (true) {
+      i32 item = 0;
+      const bool holds = tickets.take(items, item);
+      const i32 token = item >> shape_.piece_bits;
+      const Panel panel = pieces.panel(item & ((1 << shape_.piece_bits) - 1));
+      Seat seat;
+      if (holds && panel.columns > 0) seat = pack(token, panel);
+      if (holds) tickets.draw_next();
+      if (!met && (meets_first || !holds)) {
+        met = true;
+        if (!meet()) return false;
       }
-      tickets.draw_next();
-      __syncwarp();
-      if (flag != nullptr) meeting_.raise_flag(*flag);
+      if (!holds) return true;
+      if (panel.columns > 0) send_piece(token, panel, lane_destination(token, seat));
     }
   }
 
-  // Lane k looks at the token's slot k. A rank's slot goes to the first lane that has the rank.
-  __device__ RowPlace lane_destination(i32 token, const Panel& panel, u64*& flag) const {
-    const RouteTables& route = rows_.route;
+  // Brings a piece to the buffer. Lane k returns the seat of the token's slot k.
+  __device__ Seat pack(i32 token, const Panel& panel) {
+    const InputPanel input = InputPanel::of(rows_, token, panel);
+    const bool casts = rows_.cast.cast != Cast::kNone;
+    buffer_.reclaim();
+    if (casts) {
+      prefetch(input);
+    } else {
+      buffer_.load(input.row, input.columns, input.element_bytes, CachePolicy::of(tuning_.inputs));
+    }
     bool bad = false;
-    const Seat seat = this_lane() < route.topk ? chosen_seat(step_, token, this_lane(), bad) : Seat{};
+    const Seat seat = this_lane() < rows_.route.topk ? chosen_seat(step_, token, this_lane(), bad) : Seat{};
+    if (casts) cast_panel(rows_, input, buffer_.data(), buffer_.data() + panel.scale_offset());
+    buffer_.settle();
+    return seat;
+  }
+
+  // Block. Waits for every header, and adds up the tallies.
+  __device__ bool meet() const {
+    if (meeting_.await_headers() && this_warp() == kSlotWarps / 2) meeting_.judge_headers();
+    if (step_.part.phase == Phase::kSend) return meeting_.all_fine();
+    reader().add_tallies(this_block());
+    if (meeting_.outcome() != Outcome::kFine) return false;
+    if (ledger().outcome == Outcome::kFine) return true;
+    __syncthreads();
+    meeting_.fail(Outcome::kOverflowed);
+    return false;
+  }
+
+  // A rank's slot goes to the first lane that has the rank.
+  [[nodiscard]] __device__ Destination lane_destination(i32 token, Seat seat) const {
     const bool first =
         count_bits_below(__match_any_sync(kAllLanes, static_cast<i32>(seat.rank)), this_lane()) == 0;
     if (!seat.taken()) return {};
-    if (const PeerView& peer = shared_.peers[seat.rank]; pushes_direct() && peer.direct) {
-      if (!first && !route.padded()) return {};
-      const i32 row =
-          reader().row_of(meeting_.bank_of(rows_.self.rank).picks()[route.slot_at(token, this_lane())]);
-      return row < 0 ? RowPlace{} : RowPlace::of(peer.rows, peer.scales, row);
+    if (pushes_direct() && meeting_.exposes(seat.rank)) {
+      const i32 row = reader().row_of(meeting_.own_bank().picks()[token * rows_.route.topk + this_lane()]);
+      if (row < 0 || !(first || rows_.route.padded())) return {};
+      return {meeting_.window_of(seat.rank).exposed_row(meeting_.headers()[seat.rank].exposure, row)};
     }
     if (!first) return {};
-    const RowSlot slot = meeting_.bank_of(seat.rank).token(rows_.self.rank, token, pieces_.slot_bytes());
-    flag = &slot.flag(panel.first_column * pieces_.element_bytes);
-    return RowPlace::of(slot, pieces_);
+    const RowSlot slot = meeting_.bank_of(seat.rank).token(rows_.self.rank, token, rows_.format.slot_bytes);
+    return {place_of(slot, rows_.format), slot.flags};
+  }
+
+  __device__ void send_piece(i32 token, const Panel& panel, const Destination& to) const {
+    const bool casts = rows_.cast.cast != Cast::kNone;
+    spread(panel, casts ? buffer_.data() + panel.scale_offset() : rows_.in_scales.at(token, panel.first_word),
+           casts ? sizeof(u32) : rows_.in_scales.column_stride, to.row, CachePolicy::of(tuning_.ring));
+    buffer_.flush();
+    if (to.flags != nullptr)
+      meeting_.raise_flag(RowSlot{nullptr, to.flags}.flag(panel.first_column * rows_.format.element_bytes));
+  }
+
+  // Writes the buffer's values, and the panel's scales from `scales`, to the row of every lane that has one.
+  __device__ void spread(const Panel& panel, const std::byte* scales, i64 scale_stride, const RowPlace& to,
+                         CachePolicy policy) const {
+    const bool has_row = to.values != nullptr;
+    const auto load_word = [&](i32 word) {
+      return word < panel.words ? *reinterpret_cast<const u32*>(scales + word * scale_stride) : 0;
+    };
+    u32 held = load_word(this_lane());
+    for_each_lane(has_row, [&](i32 lane) {
+      buffer_.store(pointer_in_lane(to.values, lane) + panel.first_column * rows_.format.element_bytes,
+                    panel.value_bytes, policy);
+    });
+    for_range(0, panel.words, kWarpLanes, [&](i32 done) {
+      const i32 word = done + this_lane();
+      const u32 next = load_word(word + kWarpLanes);
+      for_each_lane(has_row, [&](i32 lane) {
+        std::byte* at = pointer_in_lane(to.scales, lane) +
+                        i64{panel.first_word + word} * __shfl_sync(kAllLanes, to.scale_stride, lane);
+        if (word < panel.words) *reinterpret_cast<u32*>(at) = held;
+      });
+      held = next;
+    });
   }
 
   // No peer waits for any of this, so it can be dealt out beforehand, whichever blocks are resident.
-  __device__ void receive() const {
+  __device__ void receive() {
     const ManifestReader manifests = reader();
-    const i32 warps = static_cast<i32>(gridDim.x) * kSlotWarps;
-    const i32 warp = grid_warp();
-    // Rows start from the first warps and tables from the last, so a small call does both at once.
-    if (step_.plans)
-      manifests.write_route({(warps - 1 - warp) * kWarpLanes + this_lane(), warps * kWarpLanes},
-                            meeting_.number());
-
-    const i32 arrivals = manifests.arrivals();
-    const RowFormat format = rows_.format.cut(
-        greater(ceil_div(rows_.format.whole().value_bytes, kSpreadBytes), warps / greater(1, arrivals)));
-    for (i32 item = warp; item < arrivals * format.panels; item += warps) {
-      if (!receive_piece(manifests, item / format.panels, format.panel(item % format.panels))) return;
+    const i32 blocks = static_cast<i32>(gridDim.x);
+    if (const i32 job = this_warp() - kRowWarps; job >= 0) {
+      const Team team{static_cast<i32>(blockIdx.x) * kWarpLanes + this_lane(), blocks * kWarpLanes};
+      if (step_.plans && job == 0) manifests.write_slots(team);
+      if (step_.plans && job == 1) manifests.write_arrivals(team);
+      if (step_.plans && job == 2) manifests.write_terms(team, meeting_.number());
+      if (step_.plans && job == 3) manifests.write_summary(team);
+    } else {
+      const i32 bits = shape_.pieces.for_warps(manifests.arrivals(), blocks * kRowWarps);
+      const RowFormat pieces = rows_.format.halved(bits);
+      bool going = true;
+      for_range(grid_warp(), manifests.arrivals() << bits, blocks * kRowWarps, [&](i32 item) {
+        const Panel panel = pieces.panel(item & ((1 << bits) - 1));
+        going = going && (panel.columns <= 0 || receive_piece(manifests, item >> bits, panel));
+      });
+      buffer_.reclaim();
     }
-    if (step_.header.signature.align > 1) zero_gaps(manifests, warp, warps);
+    if (step_.header.signature.align > 1) rarely([&rows = rows_, manifests] { zero_gaps(rows, manifests); });
   }
 
-  __device__ bool receive_piece(const ManifestReader& manifests, i32 arrival, const Panel& panel) const {
+  __device__ bool receive_piece(const ManifestReader& manifests, i32 arrival, const Panel& panel) {
     const RouteTables& route = rows_.route;
     const RowFormat& format = rows_.format;
     const ManifestReader::Parcel parcel = manifests.parcel(arrival);
-    const PeerView& source = shared_.peers[parcel.source];
-    if (source.direct) return true;
+    if (pushes_direct() && meeting_.exposes(parcel.source)) return true;
     const Entry entry = *parcel.entry;
     const Choice choice = parcel.choices[lesser(this_lane(), route.topk - 1)];
-    const RowSlot slot =
-        meeting_.bank_of(rows_.self.rank).token(parcel.source, entry.token, format.slot_bytes());
+    const RowSlot slot = meeting_.own_bank().token(parcel.source, entry.token, format.slot_bytes);
 
     // The source cut the row in its own way, so all of its pieces must be in.
+    const i32 piece_columns = meeting_.piece_columns(parcel.source);
     bool arrived = true;
-    for (i32 column = this_lane() * source.piece_columns; column < format.hidden && arrived;
-         column += kWarpLanes * source.piece_columns) {
-      arrived = meeting_.await_flag(slot.flag(column * format.element_bytes));
-    }
+    for_range(this_lane() * piece_columns, format.hidden, kWarpLanes * piece_columns, [&](i32 column) {
+      arrived = arrived && meeting_.await_flag(slot.flag(column * format.element_bytes));
+    });
     if (!in_all_lanes(arrived)) return false;
+    RowBuffer::follow_signal();
+    buffer_.reclaim();
+    buffer_.load({slot.data + panel.first_column * format.element_bytes, 1}, round_up(panel.value_bytes, 16),
+                 1, CachePolicy::of(tuning_.inputs));
 
     i32 row = this_lane() == 0 ? arrival : -1;
     if (route.by_expert())
       row = has_bit(entry.slots, this_lane()) ? manifests.row_of(parcel.source, choice) : -1;
-    const RowPlace to = at_panel(row < 0 ? RowPlace{} : RowPlace::of(rows_.out, rows_.out_scales, row), panel,
-                                 format.element_bytes);
-    const RowPlace from = at_panel(RowPlace::of(slot, format), panel, format.element_bytes);
-    spread_panel({from.values, format.element_bytes}, from.scales, from.scale_stride, panel,
-                 format.element_bytes, to, CachePolicy::of(tuning_.inputs),
-                 CachePolicy::of(tuning_.slot_outputs));
+    const RowPlace to = row < 0 ? RowPlace{} : RowPlace::of(rows_.out, rows_.out_scales, row);
+    const std::byte* scales = place_of(slot, format).scales + panel.first_word * sizeof(u32);
+    if (this_lane() < panel.words)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(scales + this_lane() * sizeof(u32)));
+    buffer_.settle();
+    spread(panel, scales, sizeof(u32), to, CachePolicy::of(tuning_.slot_outputs));
     return true;
   }
 
-  __device__ void zero_gaps(const ManifestReader& manifests, i32 warp, i32 warps) const {
-    const Panel whole = rows_.format.whole();
-    for (i32 expert = 0; expert < rows_.route.local_experts; ++expert) {
+  __device__ static void zero_gaps(const DispatchStep& rows, const ManifestReader& manifests) {
+    const Panel whole = rows.format.whole();
+    const i32 warps = static_cast<i32>(gridDim.x) * kSlotWarps;
+    for_range(0, rows.route.local_experts, 1, [&](i32 expert) {
       const Gap gap = manifests.gap(expert);
-      for (i32 row = gap.begin + (warp + warps - gap.begin % warps) % warps; row < gap.end; row += warps) {
-        zero_bytes(rows_.out.at(row, 0), whole.value_bytes);
-        for (i32 word = this_lane(); word < whole.words; word += kWarpLanes)
-          rows_.out_scales.get<u32>(row, word) = 0;
-      }
-    }
+      for_range(gap.begin + (grid_warp() + warps - gap.begin % warps) % warps, gap.end, warps, [&](i32 row) {
+        zero_bytes(rows.out.at(row, 0), whole.value_bytes);
+        for_range(this_lane(), whole.words, kWarpLanes,
+                  [&](i32 word) { rows.out_scales.get<u32>(row, word) = 0; });
+      });
+    });
   }
 
   const SlotDispatchStep& step_;
   const DispatchStep& rows_;
-  const RowFormat& pieces_;
+  const SlotDispatchShape& shape_;
   const Tuning& tuning_;
-  Shared& shared_;
-  SlotScratch& scratch_;
+  SlotDispatchShared& shared_;
+  std::byte* memory_;
   Meeting meeting_;
+  RowBuffer buffer_;
 };
 
 }  // namespace ferry::gpu

@@ -1,0 +1,97 @@
+#include "backends/cpu/manifest_writer.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <span>
+
+#include "protocol/counting.h"
+
+namespace ferry::cpu {
+namespace {
+
+class ManifestWriter {
+ public:
+  ManifestWriter(const SlotDispatchStep& step, i32 bank, i32* tally)
+      : step_(step),
+        self_(step.rows.self),
+        route_(step.rows.route),
+        bank_(bank),
+        tally_(tally),
+        entries_(tally + step.header.signature.experts) {}
+
+  void write(Header& header) {
+    const i32 columns = tally_columns(step_.count.placement);
+    std::fill_n(tally_, columns, 0);
+    for (i32 token = 0; token < route_.tokens; ++token) {
+      read_seats(token, header);
+      write_token(token);
+    }
+    if (step_.plans && !route_.padded()) route_.term_begin[route_.tokens] = terms_;
+    for (i32 rank = 0; rank < self_.ranks; ++rank) std::copy_n(tally_, columns, manifest(rank).tally);
+  }
+
+ private:
+  [[nodiscard]] Manifest manifest(i32 rank) const {
+    return self_.window_of(rank).bank(bank_).manifest(self_.rank);
+  }
+
+  void read_seats(i32 token, Header& header) {
+    std::fill_n(slots_on_.begin(), self_.ranks, 0);
+    for (i32 slot = 0; slot < route_.topk; ++slot) {
+      bool bad = false;
+      const Seat seat = seats_[slot] = chosen_seat(step_, token, slot, bad);
+      if (bad && header.fault == Fault::kNone)
+        report_bad_id(step_.count, route_.slot_at(token, slot), header);
+      if (seat.taken()) slots_on_[seat.rank] |= 1U << slot;
+    }
+  }
+
+  void write_token(i32 token) {
+    const SlotTile tile = SlotTile::of(token, route_.slot_bits);
+    const std::span picks(self_.window().bank(bank_).picks() + route_.slot_at(token, 0), route_.topk);
+    for (i32 slot = 0; slot < route_.topk; ++slot) picks[slot] = write_choice(token, slot);
+    if (step_.plans && !route_.padded()) route_.term_begin[token] = terms_;
+
+    for (i32 rank = 0; rank < self_.ranks; ++rank) {
+      TileShare& share = shares_[rank];
+      if (tile.before_token == 0) share = {0, entries_[rank]};
+      if (const u32 slots = slots_on_[rank]; slots != 0) {
+        const i32 term = route_.padded() ? token * route_.topk : terms_++;
+        picks[std::countr_zero(slots)].term = term;
+        manifest(rank).entries[entries_[rank]++] = {token, term, slots};
+        share.tokens |= tile.before_token + 1;
+      }
+      manifest(rank).shares[tile.number] = share;
+    }
+  }
+
+  [[nodiscard]] Pick write_choice(i32 token, i32 slot) const {
+    const Seat seat = seats_[slot];
+    const float weight = chosen_weight(step_, token, slot);
+    keep_choice(step_, token * route_.topk + slot, seat, weight);
+    if (!seat.taken()) return {seat, -1, -1, -1};
+    const Pick pick{seat, tally_[seat.number]++, entries_[seat.rank], -1};
+    manifest(seat.rank).choices[route_.slot_at(pick.entry, slot)] = {seat.number, pick.place, weight};
+    return pick;
+  }
+
+  const SlotDispatchStep& step_;
+  const Self& self_;
+  const RouteTables& route_;
+  i32 bank_;
+  i32* tally_;
+  i32* entries_;  // the tally's columns for ranks
+  i32 terms_ = 0;
+  std::array<Seat, kMaxTopk> seats_{};
+  std::array<u32, kMaxRanks> slots_on_{};
+  std::array<TileShare, kMaxRanks> shares_{};
+};
+
+}  // namespace
+
+void write_manifests(const SlotDispatchStep& step, i32 bank, i32* tally, Header& header) {
+  ManifestWriter(step, bank, tally).write(header);
+}
+
+}  // namespace ferry::cpu
