@@ -32,7 +32,7 @@ class Rank:
             torch.cuda.set_device(self.device)
 
     def exchange(self, num_experts=8, hidden=16, topk=2, **options):
-        options = {"device": self.device, "timeout": 60} | options
+        options = {"device": self.device, "timeout": float(os.environ.get("FERRY_TIMEOUT", 60))} | options
         return ferry.Exchange(self.group, num_experts, hidden, topk, **options)
 
     def barrier(self):

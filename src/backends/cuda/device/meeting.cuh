@@ -100,9 +100,10 @@ class Meeting {
   __device__ void publish() const {
     if (!deals_with_peer()) return;
     Header& copy = window_of(this_thread()).header(number(), self_.rank);
-    const auto* from = reinterpret_cast<const uint4*>(&state_.own);
-    for (i32 i = 0; i < offsetof(Header, step) / sizeof(uint4); ++i)
-      reinterpret_cast<uint4*>(&copy)[i] = from[i];
+    constexpr i32 kWords = offsetof(Header, step) / sizeof(u64);
+    for (i32 i = 0; i < kWords / 2; ++i)
+      reinterpret_cast<uint4*>(&copy)[i] = reinterpret_cast<const uint4*>(&state_.own)[i];
+    reinterpret_cast<u64*>(&copy)[kWords - 1] = reinterpret_cast<const u64*>(&state_.own)[kWords - 1];
     system_word(copy.step).store(number(), cuda::memory_order_release);
   }
 
