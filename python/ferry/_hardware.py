@@ -77,9 +77,9 @@ class Cpu:
 
         return tensor.view(torch.uint8).numpy().view(self.dtype(str(tensor.dtype).removeprefix("torch.")))
 
-    def replayable(self, call: Callable[[], Any]) -> tuple[Callable[[], Any], int]:
-        """A function that makes the call several times, on a GPU from a CUDA graph; and how many times that is."""
-        return call, 1
+    def replayable(self, call: Callable[[], Any]) -> dict[int, Callable[[], Any]]:
+        """For one or more counts, a function that makes the call so many times; on a GPU, from a CUDA graph."""
+        return {1: call}
 
     def time_each(self, call: Callable[[], object], count: int) -> list[float]:
         """Microseconds from the end of each of `count` back-to-back calls to the end of the next."""
@@ -114,8 +114,11 @@ class Gpu(Cpu):
     def from_torch(self, tensor: Array) -> Array:
         return tensor
 
-    def replayable(self, call: Callable[[], Any]) -> tuple[Callable[[], Any], int]:
-        repeats = 20  # enough that launching the graph is a small part of its time
+    def replayable(self, call: Callable[[], Any]) -> dict[int, Callable[[], Any]]:
+        # Starting a graph takes up to 100 us when ranks share a GPU, but some libraries are slower in a long one.
+        return {repeats: self._captured(call, repeats) for repeats in (20, 100)}
+
+    def _captured(self, call: Callable[[], Any], repeats: int) -> Callable[[], Any]:
         graph = self.xp.cuda.CUDAGraph()
         with self.xp.cuda.graph(graph):
             for _ in range(repeats - 1):
@@ -126,7 +129,7 @@ class Gpu(Cpu):
             graph.replay()
             return result
 
-        return replay, repeats
+        return replay
 
     def time_each(self, call: Callable[[], object], count: int) -> list[float]:
         ends = [self.xp.cuda.Event(enable_timing=True) for _ in range(count + 1)]

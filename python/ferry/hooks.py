@@ -38,11 +38,8 @@ class Hook:
             return
         import torch
 
-        receiver = (
-            torch.cuda.ExternalStream(stream, self._cuda_index)
-            if stream
-            else torch.cuda.default_stream(self._cuda_index)
-        )  # type: ignore[no-untyped-call]
+        cuda: Any = torch.cuda
+        receiver = cuda.ExternalStream(stream, self._cuda_index) if stream else cuda.default_stream(self._cuda_index)
         for each in self._in_use:
             for tensor in each._tables if isinstance(each, Route) else [each]:
                 if isinstance(tensor, torch.Tensor):

@@ -9,7 +9,7 @@ namespace ferry {
 
 inline constexpr int kBanks = 2;
 inline constexpr int kMaxHooks = 2;
-inline constexpr int kTicketLanes = 16;
+inline constexpr int kTicketLanes = 18;
 
 // A hooked call runs its step in parts.
 enum class Phase : i32 {

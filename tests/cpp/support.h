@@ -149,14 +149,17 @@ class Reference {
   std::vector<int> rank_of_;
 };
 
+inline void run_experts(const Group& group, const Dispatched& got) {
+  for (std::int64_t i = 0; i < got.route.rows * kHidden; ++i)
+    got.rows.as<float>()[i] *= static_cast<float>(group.rank() + 1);
+}
+
 // Checks the rows that arrived, runs the experts on them in place, and checks what combine makes of that.
 inline void expect_there_and_back(const Group& group, Exchange& exchange, const Dispatched& got,
                                   int seed = 0) {
   const Reference reference(group, got.route.layout, seed);
   EXPECT_EQ(values_of(got.rows), reference.dispatched());
-  for (std::int64_t i = 0; i < got.rows.shape[0] * kHidden; ++i) {
-    got.rows.as<float>()[i] *= static_cast<float>(group.rank() + 1);
-  }
+  run_experts(group, got);
   EXPECT_EQ(values_of(exchange.combine(got.rows, got.route)), reference.combined());
 }
 

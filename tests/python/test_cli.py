@@ -260,9 +260,28 @@ class TestBench:
         assert re.findall(r"^ *(\S.*?)  +Ferry .* ok *\n.* ok *\n +deep_ep .* WRONG", table, re.MULTILINE) == lines
         assert table.count("WRONG") == len(lines)
 
+    def test_decoding(self, tmp_path):
+        report = bench("--decode", "--hidden=128", "--experts=2", "--topk=2", "--tokens=5,1", write_peer(tmp_path))
+        lines = {(each["tokens"], each["call"], each["library"]): each for each in report["measurements"]}
+        assert len(lines) == 1 + 2 * 4 * 6  # the floor; then sizes, calls, libraries
+        assert all(line["correct"] for line in lines.values())
+        assert lines[5, "round trip, cast to FP8", "Ferry"]["bytes_crossed"] == 2 * 5 * (128 + 4 + 256)
+        assert lines[5, "combine", "deep_ep"]["window_bytes"] == 7_000_000
+
+    @pytest.mark.parametrize(
+        ("spoilt", "lines"), [("cast", ["dispatch, cast to FP8"]), ("combine", ["combine", "round trip, cast to FP8"])]
+    )
+    def test_decoding_beside_a_peer_with_one_wrong_value(self, tmp_path, spoilt, lines):
+        arguments = ["--decode", "--hidden=128", "--experts=2", "--topk=2", write_peer(tmp_path, spoilt)]
+        table = run_ferry("bench", *TINY, *arguments, code=1).stdout
+        assert re.findall(r"^ *(\S.*?)  +Ferry  (?:.* ok *\n)+ +deep_ep .* WRONG", table, re.MULTILINE) == lines
+        assert re.search(r"The latency floor, .* is [\d.]+ us.*\nFerry holds \d+ MB.*\ndeep_ep holds 7 MB", table)
+
     @pytest.mark.parametrize(
         ("arguments", "words"),
         [
+            (["--decode", "--layout=rank"], "times every layout"),
+            (["--tokens=0"], "not a list of positive numbers"),
             (["--preset=gpt-7"], "deepseek-v3"),
             (["--experts=4", "--topk=5"], "cannot choose 5 of 4 experts"),
             (["--sms=16,many"], "not a list of positive numbers"),

@@ -22,7 +22,9 @@ LAYOUTS = {
 
 
 def in_graph(work: Workload, trial: Trial) -> Trial:
-    trial.run, trial.repeats = work.hardware.replayable(trial.run)
+    for repeats, run in work.hardware.replayable(trial.run).items():
+        name = f"{repeats} in a row"
+        trial.variants[name], trial.repeats[name] = run, repeats
     return trial
 
 

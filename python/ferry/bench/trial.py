@@ -16,8 +16,8 @@ class Trial:
     sms: int | None = None
     bytes_crossed: int | None = None  # by default a row for each token and other rank that it goes to
     window_bytes: int | None = None
-    repeats: int = 1  # calls in each `run`
 
     # Other ways to make the same call, by name. Measuring puts the quickest in `run`, and its name in `chosen`.
     variants: dict[str, Callable[[], Any]] = field(default_factory=dict)
     chosen: str = ""
+    repeats: dict[str, int] = field(default_factory=dict)  # for each variant that makes the call more than once

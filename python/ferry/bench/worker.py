@@ -36,10 +36,13 @@ class Judge:
 
     def measure(self, trial: Trial) -> Measurement:
         if trial.variants:
-            medians = {name: np.median(self.slowest(run, _TUNING_CALLS)) for name, run in trial.variants.items()}
+            medians = {
+                name: np.median(self.slowest(run, _TUNING_CALLS)) / trial.repeats.get(name, 1)
+                for name, run in trial.variants.items()
+            }
             trial.chosen = min(medians, key=lambda name: medians[name])
             trial.run = trial.variants[trial.chosen]
-        times = self.slowest(trial.run, self._work.settings.iterations) / trial.repeats
+        times = self.slowest(trial.run, self._work.settings.iterations) / trial.repeats.get(trial.chosen, 1)
         p10, median, p90 = np.percentile(times, [10, 50, 90]).tolist()
         return Measurement(
             call=trial.call,
@@ -76,7 +79,8 @@ class Judge:
         def copy() -> None:
             target[...] = source
 
-        run, repeats = work.hardware.replayable(copy) if work.settings.decode else (copy, 1)
+        runs = work.hardware.replayable(copy) if work.settings.decode else {1: copy}
+        repeats, run = max(runs), runs[max(runs)]
         # Nothing keeps copying ranks in step, so the measure is the mean of the one that ends last.
         work.hardware.time_each(run, _WARM_UP_CALLS)
         self._gather([0])

@@ -42,6 +42,7 @@ class CudaBackend final : public Backend {
       : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)) {
     const CudaContext::Scope scope(*context_);
     wanted_sms_ = num_sms.value_or(kDefaultSms);
+    budget_.has_dependent_launch = gpu_.major >= 9;
     budget_.tuning.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
     check_cuda(cudaDeviceGetAttribute(&budget_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                "read the GPU's shared memory size");

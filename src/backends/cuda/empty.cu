@@ -7,11 +7,13 @@ namespace {
 
 // A refusal does not wait for the peers' headers, so the rank need not stay until they make the call.
 __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
+  await_previous_kernel();
   const Meeting meeting(step.self, in_shared_memory<MeetingState>(), 1);
   if (meeting.begin([&] { return step.header; }) && meeting.announce() && !step.refuses()) {
     if (this_warp() == 0) meeting.meet_peers();
   }
   __syncthreads();
+  let_next_kernel_launch();
   meeting.finish(0);
 }
 
@@ -19,9 +21,8 @@ __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
 
 cudaError_t load_empty_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, empty_kernel); }
 
-cudaError_t launch(const EmptyStep& step, const Budget& /*budget*/, cudaStream_t stream) {
-  empty_kernel<<<1, Meeting::kLeastThreads, 0, stream>>>(step);
-  return cudaGetLastError();
+cudaError_t launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream) {
+  return launch_overlapped(empty_kernel, budget, 1, Meeting::kLeastThreads, 0, stream, step);
 }
 
 }  // namespace ferry::gpu

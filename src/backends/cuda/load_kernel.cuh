@@ -2,7 +2,7 @@
 
 #include <cuda_runtime.h>
 
-#include "core/base.h"
+#include "backends/cuda/tuning.h"
 #include "ferry/tensor.h"
 
 namespace ferry::gpu {
@@ -24,6 +24,18 @@ cudaError_t load_kernels(i32 shared_bytes, Kernel*... kernels) {
 template <class Kernel>
 Kernel* for_dtype(DType dtype, Kernel* bfloat16, Kernel* float16, Kernel* float32) {
   return dtype == DType::kBFloat16 ? bfloat16 : dtype == DType::kFloat16 ? float16 : float32;
+}
+
+// For a kernel that starts with `await_previous_kernel`.
+template <class... Parameter>
+cudaError_t launch_overlapped(void (*kernel)(Parameter...), const Budget& budget, i32 blocks, i32 threads,
+                              i32 shared_bytes, cudaStream_t stream,
+                              const std::type_identity_t<Parameter>&... arguments) {
+  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<std::size_t>(shared_bytes),
+                                  stream,       &overlap,      budget.has_dependent_launch ? 1U : 0U};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
 // What is left for row buffers beside a kernel's one static variable.

@@ -17,16 +17,17 @@ __device__ __noinline__ void combine_after_retry(const CombineStep& step, const 
 }
 
 template <class Format>
-__global__ void __launch_bounds__(kSlotWarps* kWarpLanes, 1)
+__global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
     slot_combine_kernel(const __grid_constant__ SlotCombineShape shape, const __grid_constant__ Tuning tuning,
                         const __grid_constant__ CombineStep step, const CombineRoles roles) {
   auto& shared = in_shared_memory<SlotCombineShared>();
   extern __shared__ __align__(128) std::byte memory[];
   const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
   // The first warps deal with the peers, so the senders are the last.
-  const i32 sender = kSlotWarps - 1 - this_warp();
+  const i32 sender = kSlotCombineWarps - 1 - this_warp();
   const bool sends = step.part.sends() && sender < shape.senders;
-  WarpTickets tickets(step.self.progress(), sender, shape.senders, sends);
+  await_previous_kernel();
+  WarpTickets tickets(step.self.progress(), sender, shape.senders, gridDim.x, sends);
   const auto make_header = [&] {
     const RouteHead head = *step.route.head;
     shared.piece_bits = shape.piece_bits(step, head);
@@ -60,7 +61,7 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
   const bool by_token =
       whole && step.gate.signals.data == nullptr && bytes > i64{budget.sms} * tuning.stream_from_bytes;
   const i32 senders = !sends     ? 0
-                      : !whole   ? kSlotWarps
+                      : !whole   ? kSlotCombineWarps
                       : by_token ? tuning.stream_senders
                                  : tuning.slot_senders;
 
@@ -71,9 +72,9 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
       bits_for(ceil_div(format.whole().value_bytes, greater(128, buffer_bytes >> bits_for(addends))));
   const Halvings ranges{lesser(filling, 30 - bits_for(step.route.tokens + 1) - 1),
                         bits_for(ceil_div(format.hidden, vector_columns))};
-  const i32 range_bits = ranges.for_warps(step.route.tokens, budget.sms * (kSlotWarps - senders));
+  const i32 range_bits = ranges.for_warps(step.route.tokens, budget.sms * (kSlotCombineWarps - senders));
   return {buffer_bytes, senders,
-          by_token,     Halvings::to_fit(format, lesser(buffer_bytes, tuning.piece_bytes), false),
+          by_token,     Halvings::to_fit(format, buffer_bytes, false),
           range_bits,   round_up(ceil_div(format.hidden, 1 << range_bits), 128 / format.element_bytes)};
 }
 
@@ -86,12 +87,15 @@ cudaError_t load_slot_combine_kernels(i32 shared_bytes) {
 
 cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(budget.shared_bytes);
-  const auto roles = CombineRoles::deal(step, budget.tuning, kSlotWarps, room - kRingSharedBytes);
   auto* kernel = for_dtype(step.header.signature.dtype, slot_combine_kernel<BFloat16>,
                            slot_combine_kernel<Float16>, slot_combine_kernel<Float32>);
-  kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, room, stream>>>(
-      shape_of(step, budget, room / kSlotWarps & ~127), budget.tuning, step, roles);
-  return cudaGetLastError();
+  CombineStep sized = step;
+  // Peers that read in place must also say when they are done, which a few rows do not repay.
+  if (step.route.tokens < budget.tuning.direct_sum_from_tokens) sized.header.exposure = {};
+  const auto roles = CombineRoles::deal(sized, budget.tuning, kSlotCombineWarps, room - kRingSharedBytes);
+  return launch_overlapped(kernel, budget, blocks_for(step.part, budget), kSlotCombineWarps * kWarpLanes,
+                           room, stream, shape_of(sized, budget, room / kSlotCombineWarps & ~127),
+                           budget.tuning, sized, roles);
 }
 
 }  // namespace ferry::gpu

@@ -21,7 +21,7 @@ struct Retry {
     RingDispatchShared rows;
   };
   static constexpr i32 kSharedBytes = round_up<i32>(sizeof(RingShared), 128);
-  static_assert(kSlotWarps >= kPlannerWarps);
+  static_assert(kSlotDispatchWarps >= kPlannerWarps);
 
   i32 counting_warps;
   DispatchRoles roles;
@@ -47,7 +47,7 @@ __device__ __noinline__ void dispatch_again(const SlotDispatchStep& step, const 
     dispatch_through_rings(step.rows, tuning, retry.roles, shared.crew, rings.rows, scratch);
 }
 
-__global__ void __launch_bounds__(kSlotWarps* kWarpLanes, 1)
+__global__ void __launch_bounds__(kSlotDispatchWarps* kWarpLanes, 1)
     slot_dispatch_kernel(const __grid_constant__ SlotDispatchShape shape,
                          const __grid_constant__ Tuning tuning, const __grid_constant__ SlotDispatchStep step,
                          const Retry retry) {
@@ -74,17 +74,21 @@ cudaError_t load_slot_dispatch_kernels(i32 shared_bytes) {
 cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream) {
   const RowFormat& format = step.rows.format;
   const i32 room = dynamic_shared_bytes<Shared>(budget.shared_bytes);
-  const i32 buffer_bytes = (room - SlotDispatch::kLedgerBytes) / kSlotWarps & ~127;
+  const i32 buffer_bytes = (room - SlotDispatch::kLedgerBytes) / kSlotDispatchWarps & ~127;
   const Halvings pieces = Halvings::to_fit(format, buffer_bytes, step.rows.cast.cast != Cast::kNone);
-  const SlotDispatchShape shape{buffer_bytes,
-                                pieces.for_warps(step.rows.route.tokens, budget.sms * kSlotWarps), pieces};
-  const Retry retry{counting_warps(step.count, room - Retry::kSharedBytes),
-                    DispatchRoles::deal(step.rows, budget.tuning, kSlotWarps, room - Retry::kSharedBytes)};
+  const SlotDispatchShape shape{
+      buffer_bytes, pieces.for_warps(step.rows.route.tokens, greater(1, budget.sms - 1) * kSlotDispatchWarps),
+      pieces};
+  const Retry retry{
+      counting_warps(step.count, room - Retry::kSharedBytes),
+      DispatchRoles::deal(step.rows, budget.tuning, kSlotDispatchWarps, room - Retry::kSharedBytes)};
   SlotDispatchStep sized = step;
   sized.header.piece_columns = format.halved(shape.piece_bits).panel_columns;
-  slot_dispatch_kernel<<<blocks_for(step.part, budget), kSlotWarps * kWarpLanes, room, stream>>>(
-      shape, budget.tuning, sized, retry);
-  return cudaGetLastError();
+  // A push into a peer's output waits for the tallies and for the peers to finish, which few rows do not
+  // repay.
+  if (step.rows.route.tokens < budget.tuning.direct_push_from_tokens) sized.header.exposure = {};
+  return launch_overlapped(slot_dispatch_kernel, budget, blocks_for(step.part, budget),
+                           kSlotDispatchWarps * kWarpLanes, room, stream, shape, budget.tuning, sized, retry);
 }
 
 }  // namespace ferry::gpu

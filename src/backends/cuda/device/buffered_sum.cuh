@@ -19,50 +19,41 @@ struct BufferedSum {
   template <class Format>
   __device__ void run(RowBuffer& buffer, i32 buffer_bytes, CachePolicy loads, CachePolicy stores) const {
     constexpr i32 kElementBytes = sizeof(typename Format::Element);
-    const i32 count = num_biases + __popc(__ballot_sync(kAllLanes, own.data != nullptr));
-    const i32 room = (buffer_bytes >> bits_for(count)) & ~15;
+    const u32 lanes = __ballot_sync(kAllLanes, own.data != nullptr);
+    const i32 room = (buffer_bytes >> bits_for(num_biases + __popc(lanes))) & ~15;  // for each addend
     for_range(0, columns, room / kElementBytes, [&](i32 done) {
       const i32 part = lesser(room / kElementBytes, columns - done);
-      const float weight = load(buffer, room, done, part, kElementBytes, loads);
+      buffer.reclaim();
+      for_range(0, num_biases, 1, [&](i32 bias) {
+        const Addend row{biases[bias].at(token, first_column + done),
+                         static_cast<i32>(biases[bias].column_stride)};
+        buffer.load(row, part, kElementBytes, loads, bias * room);
+      });
+      buffer.load_each({own.data == nullptr ? nullptr : own.data + i64{done} * own.stride, own.stride}, part,
+                       kElementBytes, loads, (num_biases + count_bits_below(lanes, this_lane())) * room);
+      buffer.settle();
       for_range(0, part * kElementBytes, 16 * kWarpLanes, [&](i32 first) {
         const i32 at = first + 16 * this_lane();
-        const std::byte* staged = buffer.data() + lesser(at, room - 16);
-        Values<Format> total;
-#pragma unroll 2
-        for (i32 row = 0; row < count; ++row) {
-          const float lanes_weight = __shfl_sync(kAllLanes, weight, row - num_biases);
-          total.add_scaled(*reinterpret_cast<const uint4*>(staged + row * room),
-                           row < num_biases ? 1.0F : lanes_weight);
-        }
-        store_part(out + done * kElementBytes + at, total.packed(), part * kElementBytes - at, stores);
+        const uint4 total = add_up<Format>(buffer.data() + lesser(at, room - 16), room, lanes);
+
+        store_part(out + done * kElementBytes + at, total, part * kElementBytes - at, stores);
       });
     });
   }
 
  private:
-  // Brings `part` columns of every addend to the buffer, `room` bytes apart. Lane i returns the weight of the
-  // i-th after the biases.
-  __device__ float load(RowBuffer& buffer, i32 room, i32 done, i32 part, i32 element_bytes,
-                        CachePolicy policy) const {
-    float weight = 0.0F;
-    buffer.reclaim();
-    u32 lanes = __ballot_sync(kAllLanes, own.data != nullptr);
-#pragma unroll 1
-    for (i32 row = 0; row < num_biases || lanes != 0; ++row) {
-      const i32 lane = __ffs(static_cast<i32>(lanes)) - 1;
-      Addend addend{pointer_in_lane(own.data, lane), __shfl_sync(kAllLanes, own.stride, lane),
-                    __shfl_sync(kAllLanes, own.weight, lane)};
-      if (row < num_biases) {
-        addend = {biases[row].at(token, first_column), static_cast<i32>(biases[row].column_stride)};
-      } else {
-        lanes &= lanes - 1;
-        if (this_lane() == row - num_biases) weight = addend.weight;
-      }
-      addend.data += i64{done} * addend.stride;
-      buffer.load(addend, part, element_bytes, policy, row * room);
+  // The addends' vectors lie `room` bytes apart.
+  template <class Format>
+  __device__ uint4 add_up(const std::byte* staged, i32 room, u32 lanes) const {
+    Values<Format> total;
+    i32 biases_left = num_biases;
+#pragma unroll 2
+    for (i32 left = num_biases + __popc(lanes); left > 0; --left, --biases_left, staged += room) {
+      const float weight = __shfl_sync(kAllLanes, own.weight, __ffs(static_cast<i32>(lanes)) - 1);
+      total.add_scaled(*reinterpret_cast<const uint4*>(staged), biases_left > 0 ? 1.0F : weight);
+      if (biases_left <= 0) lanes &= lanes - 1;
     }
-    buffer.settle();
-    return weight;
+    return total.packed();
   }
 
   __device__ static void store_part(std::byte* to, uint4 vector, i32 bytes_left, CachePolicy policy) {

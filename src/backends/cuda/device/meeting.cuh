@@ -14,6 +14,13 @@ __device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system
   return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
 }
 
+// What a kernel's blocks wrote that the last of them must answer for.
+enum class Wrote {
+  kOnlyRows,  // nothing: rows for peers had signals of their own
+  kTables,    // what the last block goes on to read
+  kToPeers,   // rows for peers, which the last block signals
+};
+
 // A block's view of the step, in shared memory.
 struct MeetingState {
   Header own;
@@ -21,7 +28,7 @@ struct MeetingState {
   Outcome outcome;
   i32 most_items;
   u32 last_abort_check;
-  bool speaks;  // the first block in, and later the last out
+  bool speaks;  // the first block in (in the slots block 0, which always is), and later the last out
   bool last_out;
   bool stalled;  // the board says that this step is waiting
   bool doomed;   // a peer has gone into another kind of step with its bank still full
@@ -69,7 +76,12 @@ class Meeting {
       state_.most_items = 0;
       state_.last_abort_check = 0;
       state_.stalled = state_.doomed = state_.any_exposes = false;
-      state_.speaks = atomicAdd(&progress.blocks_in, 1) == 0;
+      state_.speaks = blockIdx.x == 0;
+      if (part.needs_bank) {
+        atomicAdd(&progress.blocks_in, 1);
+      } else {
+        state_.speaks = atomicAdd(&progress.blocks_in, 1) == 0;
+      }
     } else if (from_end == kWarpLanes) {
       state_.standing = Standing::at_start(progress, part);
       state_.outcome = standing().outcome;
@@ -189,21 +201,26 @@ class Meeting {
     return __syncthreads_and(outcome() == Outcome::kFine) != 0;
   }
 
-  // Block. True in the last block to get here, which then sees all that the others wrote. Pass true if blocks
-  // wrote to peers with no signal of their own.
-  __device__ bool leave(bool wrote_to_peers = false) const {
+  // Block. True in the last block to get here.
+  __device__ bool leave(Wrote wrote) const {
     // One word counts the blocks that left, those that were aborted and those that stalled.
     constexpr u32 kFieldBits = 10;
     constexpr u32 kField = (1U << kFieldBits) - 1;
     __syncthreads();
+    if (standing().part.needs_bank && outcome() == Outcome::kFine && !state_.any_exposes)
+      let_next_kernel_launch();
     if (this_thread() == 0) {
       const u32 own = 1 | (outcome() == Outcome::kAborted ? 1U << kFieldBits : 0) |
                       (state_.stalled ? 1U << (2 * kFieldBits) : 0);
       u32& word = self_.progress().blocks_out;
+      // Only a plain success can do without the fence, because nothing is left to do after it.
+      const bool fenced =
+          wrote == Wrote::kTables || own != 1 || outcome() != Outcome::kFine || state_.any_exposes;
       const u32 all =
-          own + (wrote_to_peers ? system_word(word).fetch_add(own, cuda::memory_order_acq_rel)
-                                : cuda::atomic_ref<u32, cuda::thread_scope_device>(word).fetch_add(
-                                      own, cuda::memory_order_acq_rel));
+          own + (wrote == Wrote::kToPeers ? system_word(word).fetch_add(own, cuda::memory_order_acq_rel)
+                 : fenced                 ? cuda::atomic_ref<u32, cuda::thread_scope_device>(word).fetch_add(
+                                own, cuda::memory_order_acq_rel)
+                          : atomicAdd(&word, own));
       state_.last_out = (all & kField) == blocks_;
       state_.stalled = (all >> (2 * kFieldBits)) != 0;
       state_.speaks = state_.last_out;

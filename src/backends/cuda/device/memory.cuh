@@ -49,6 +49,11 @@ __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, Cac
                : "memory");
 }
 
+__device__ __forceinline__ void store_word(std::byte* global, u32 value, CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.u32 [%0], %1, %2;" ::"l"(global), "r"(value), "l"(policy.bits)
+               : "memory");
+}
+
 // A warp tells L2 that whole lines will not be read again, which saves writing them back to memory.
 __device__ __forceinline__ void discard_lines(std::byte* global, i32 bytes) {
   constexpr i32 kLineBytes = 128;

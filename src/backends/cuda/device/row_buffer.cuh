@@ -6,7 +6,7 @@
 namespace ferry::gpu {
 
 // One warp's part of shared memory. A block keeps as many rows in flight as it has buffers. Aligned copies
-// use the TMA engine where there is one, and lane 0 issues them all; other copies go through the lanes.
+// use the TMA engine where there is one; other copies go through the lanes.
 //
 // The order of use is: reclaim; load any number of times, or write to `data`; settle; store any number of
 // times.
@@ -24,10 +24,8 @@ class RowBuffer {
   // Waits until earlier stores have read the buffer.
   __device__ void reclaim() const {
 #if FERRY_HAS_BULK_COPY
-    if (this_lane() == 0) {
-      cuda::ptx::cp_async_bulk_commit_group();
-      cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
-    }
+    cuda::ptx::cp_async_bulk_commit_group();
+    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
 #endif
     // Orders the lanes' own reads of the buffer, and the barrier's set-up, before the next bulk load.
     fence_shared();
@@ -48,6 +46,21 @@ class RowBuffer {
     }
 #endif
     stage_columns(to, row.data, columns, element_bytes, row.stride);
+  }
+
+  // The same for a row and an offset of each lane's own. A lane with no row has null data.
+  __device__ void load_each(const Addend& row, i32 columns, i32 element_bytes, CachePolicy policy,
+                            i32 offset) const {
+    const bool in_bulk =
+        row.data != nullptr && row.stride == element_bytes && fits_bulk(row.data, columns * element_bytes);
+#if FERRY_HAS_BULK_COPY
+    if (in_bulk) bulk_load(data_ + offset, row.data, columns * element_bytes, landed_, policy);
+    __syncwarp();
+#endif
+    for_each_lane(row.data != nullptr && !in_bulk, [&](i32 lane) {
+      stage_columns(data_ + __shfl_sync(kAllLanes, offset, lane), pointer_in_lane(row.data, lane), columns,
+                    element_bytes, __shfl_sync(kAllLanes, row.stride, lane));
+    });
   }
 
   // Waits for the contents, and makes them visible to every lane and to bulk stores.
@@ -72,13 +85,21 @@ class RowBuffer {
     copy_bytes(to, data_, bytes);
   }
 
+  // To the `to` of every lane where that is not null.
+  __device__ void store_each(std::byte* to, i32 bytes, CachePolicy policy) const {
+    const bool in_bulk = to != nullptr && fits_bulk(to, bytes);
+#if FERRY_HAS_BULK_COPY
+    if (in_bulk) bulk_store(to, data_, bytes, policy);
+#endif
+    for_each_lane(to != nullptr && !in_bulk,
+                  [&](i32 lane) { copy_bytes(pointer_in_lane(to, lane), data_, bytes); });
+  }
+
   // Waits until all stores have been made, so that a release by any lane covers them.
   __device__ void flush() const {
 #if FERRY_HAS_BULK_COPY
-    if (this_lane() == 0) {
-      cuda::ptx::cp_async_bulk_commit_group();
-      cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
-    }
+    cuda::ptx::cp_async_bulk_commit_group();
+    cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
 #endif
     fence_global();
   }

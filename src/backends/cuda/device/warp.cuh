@@ -35,6 +35,22 @@ struct Crew {
   }
 };
 
+// With these two, a kernel is set up while the one before it ends. The first comes before any access to
+// memory.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only once the block will wait for no peer again, or the next kernel's blocks could take the SMs that a peer
+// needs.
+__device__ __forceinline__ void let_next_kernel_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // The block's one `T`, with no constructor run.
 template <class T>
 __device__ __forceinline__ T& in_shared_memory() {
@@ -99,24 +115,30 @@ class Tickets {
 // that a whole grid's first draws do not queue.
 class WarpTickets {
  public:
-  // This is number `warp` of the `warps` in each block that have items.
-  __device__ WarpTickets(Progress& progress, i32 warp, i32 warps, bool takes_part)
-      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, takes_part), warp_(warp), warps_(warps) {}
+  // This is number `warp` of the `warps` in each block that have items. Neighbouring items go to `blocks`
+  // SMs.
+  __device__ WarpTickets(Progress& progress, i32 warp, i32 warps, u32 blocks, bool takes_part)
+      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, takes_part),
+        warp_(warp),
+        warps_(warps),
+        blocks_(blocks) {}
 
   __device__ void draw_next() { tickets_.draw_next(); }
 
   __device__ bool take(i32 items, i32& item) const {
     tickets_.take(item);
-    item = item * warps_ + warp_;
+    const u32 round = item < blocks_ ? 0 : item / blocks_;
+    item += static_cast<i32>((round * (warps_ - 1) + warp_) * blocks_);
     return item < items;
   }
 
  private:
-  static_assert(kSlotWarps <= kTicketLanes);
+  static_assert(greater(kSlotCombineWarps, kSlotDispatchWarps) <= kTicketLanes);
 
   Tickets tickets_;
   i32 warp_;
   i32 warps_;
+  u32 blocks_;
 };
 
 }  // namespace ferry::gpu

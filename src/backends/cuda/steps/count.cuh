@@ -116,7 +116,7 @@ __device__ __forceinline__ void take_count_step(const CountStep& step, i32 warps
       counter.count(segment);
     }
   }
-  if (!meeting.leave()) return;
+  if (!meeting.leave(Wrote::kTables)) return;
   if (!meeting.all_fine()) return meeting.finish(0);
 
   auto& scratch = *reinterpret_cast<CountScratch*>(memory);

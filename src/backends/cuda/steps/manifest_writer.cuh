@@ -6,19 +6,40 @@
 namespace ferry::gpu {
 
 // A block writes this rank's manifest into every rank's bank: all the planning that one rank can do alone.
-// Each thread has a top-k slot, and each warp a `SlotTile`. It lives in shared memory.
+// Each thread of the first warps has a top-k slot, and each of those warps a `SlotTile`. It lives in shared
+// memory.
 class ManifestWriter {
  public:
-  // A bad id is reported in the meeting's header. Ends with a barrier.
-  __device__ void write(const SlotDispatchStep& step, const Meeting& meeting) {
+  // What one thread's slot holds.
+  struct Choosing {
+    Seat seat;
+    float weight = 0.0F;
+    bool exists = false;
+    bool bad = false;
+  };
+
+  // Needs nothing from the meeting, so the first chunk can be read while that begins.
+  __device__ static Choosing read(const SlotDispatchStep& step, i32 first_token) {
     const RouteTables& route = step.rows.route;
-    const i32 chunk_tokens = (kSlotWarps * kWarpLanes) >> route.slot_bits;
+    const i32 token = first_token + (this_thread() >> route.slot_bits);
+    const i32 slot = this_thread() & ((1 << route.slot_bits) - 1);
+    if (this_thread() >= kChunkSlots || token >= route.tokens || slot >= route.topk) return {};
+    Choosing choosing{.weight = chosen_weight(step, token, slot), .exists = true};
+    choosing.seat = chosen_seat(step, token, slot, choosing.bad);
+    return choosing;
+  }
+
+  // `next` is the first chunk's. A bad id is reported in the meeting's header. Ends with a barrier.
+  __device__ void write(const SlotDispatchStep& step, const Meeting& meeting, Choosing next) {
+    const RouteTables& route = step.rows.route;
+    const i32 chunk_tokens = kChunkSlots >> route.slot_bits;
     if (this_thread() == 0) first_bad_ = kMaxRows;
     i32 first_token = 0;
 #pragma unroll 1
     do {
-      write_chunk(step, meeting, first_token);
+      write_chunk(step, meeting, first_token, next);
       first_token += chunk_tokens;
+      if (first_token < route.tokens) next = read(step, first_token);
       __syncthreads();
       add_chunk(step, meeting, first_token >= route.tokens);
     } while (first_token < route.tokens);
@@ -31,7 +52,8 @@ class ManifestWriter {
   }
 
  private:
-  static_assert(kSlotWarps == sizeof(uint4), "a column's counts are one byte for each warp");
+  static constexpr i32 kChunkSlots = kPlannerWarps * kWarpLanes;
+  static_assert(kPlannerWarps == sizeof(uint4), "a column's counts are one byte for each warp");
 
   __device__ static Manifest manifest(const SlotDispatchStep& step, const Meeting& meeting, i32 rank) {
     return meeting.bank_of(rank).manifest(step.rows.self.rank);
@@ -43,7 +65,7 @@ class ManifestWriter {
   }
 
   __device__ void set_count(i32 column, u32 lanes) {
-    reinterpret_cast<u8*>(&counts_[column])[this_warp()] = __popc(lanes);
+    reinterpret_cast<u8*>(&counts_[column])[threadIdx.x / kWarpLanes] = __popc(lanes);
   }
 
   // What a column holds from earlier chunks, and from this one's warps below `warp`.
@@ -57,22 +79,22 @@ class ManifestWriter {
         __dp4a(counts.y, ones(1), __dp4a(counts.z, ones(2), __dp4a(counts.w, ones(3), tally_[column]))));
   }
 
-  __device__ void write_chunk(const SlotDispatchStep& step, const Meeting& meeting, i32 first_token) {
+  __device__ void write_chunk(const SlotDispatchStep& step, const Meeting& meeting, i32 first_token,
+                              const Choosing& choosing) {
     const RouteTables& route = step.rows.route;
     const i32 ranks = step.rows.self.ranks;
     const i32 experts = step.header.signature.experts;
     const i32 token = first_token + (this_thread() >> route.slot_bits);
     const i32 slot = this_thread() & ((1 << route.slot_bits) - 1);
     const i32 position = token * route.topk + slot;
-    const bool exists = token < route.tokens && slot < route.topk;
-    bool bad = false;
-    const float weight = exists ? chosen_weight(step, token, slot) : 0.0F;
-    const Seat seat = exists ? chosen_seat(step, token, slot, bad) : Seat{};
+    const Seat seat = choosing.seat;
+    const float weight = choosing.weight;
+    const bool exists = choosing.exists;
     this_block().for_each(pairs_column(step) + 1, [&](i32 column) {
       counts_[column] = {};
       if (first_token == 0) tally_[column] = 0;
     });
-    this_block().for_each(ranks * kSlotWarps, [&](i32 at) { leaders_[at] = 0; });
+    this_block().for_each(ranks * kPlannerWarps, [&](i32 at) { leaders_[at] = 0; });
     __syncthreads();
 
     // The first of a token's slots on a rank leads the others there.
@@ -82,13 +104,12 @@ class ManifestWriter {
     const u32 slots_on_rank = (same_rank & tile.up_to_token) >> (this_lane() - slot);
     const bool leads = seat.taken() && count_bits_below(slots_on_rank, slot) == 0;
     const u32 leaders = __ballot_sync(kAllLanes, leads);
-    if (bad) atomicMin(&first_bad_, position);
-    set_count(pairs_column(step), leaders);
+    if (choosing.bad) atomicMin(&first_bad_, position);
+    if (this_thread() < kChunkSlots) set_count(pairs_column(step), leaders);
     if (seat.taken()) {
-      reinterpret_cast<u8*>(&counts_[seat.number])[threadIdx.x / kWarpLanes] = __popc(same_seat);
-      reinterpret_cast<u8*>(&counts_[experts + seat.rank])[threadIdx.x / kWarpLanes] =
-          __popc(leaders & same_rank);
-      leaders_[seat.rank * kSlotWarps + threadIdx.x / kWarpLanes] = leaders & same_rank;
+      set_count(seat.number, same_seat);
+      set_count(experts + seat.rank, leaders & same_rank);
+      leaders_[seat.rank * kPlannerWarps + threadIdx.x / kWarpLanes] = leaders & same_rank;
     }
     __syncthreads();
 
@@ -116,20 +137,19 @@ class ManifestWriter {
       keep_choice(step, position, seat, weight);
     }
     // From the other end of the block, whose warps have no token in a small batch.
-    for_range(kSlotWarps * kWarpLanes - 1 - this_thread(), ranks * kSlotWarps, kSlotWarps * kWarpLanes,
-              [&](u32 at) {
-                const i32 rank = at / kSlotWarps;
-                const i32 tile_token = first_token + (at % kSlotWarps * kWarpLanes >> route.slot_bits);
-                if (tile_token >= route.tokens) return;
-                manifest(step, meeting, rank).shares[SlotTile::of(tile_token, route.slot_bits).number] = {
-                    leaders_[at], before(experts + rank, at % kSlotWarps)};
-              });
+    for_range(this_block().size - 1 - this_thread(), ranks * kPlannerWarps, this_block().size, [&](u32 at) {
+      const i32 rank = at / kPlannerWarps;
+      const i32 tile_token = first_token + (at % kPlannerWarps * kWarpLanes >> route.slot_bits);
+      if (tile_token >= route.tokens) return;
+      manifest(step, meeting, rank).shares[SlotTile::of(tile_token, route.slot_bits).number] = {
+          leaders_[at], before(experts + rank, at % kPlannerWarps)};
+    });
   }
 
   __device__ void add_chunk(const SlotDispatchStep& step, const Meeting& meeting, bool last) {
     const RouteTables& route = step.rows.route;
     this_block().for_each(pairs_column(step) + 1, [&](i32 column) {
-      const i32 total = tally_[column] = before(column, kSlotWarps);
+      const i32 total = tally_[column] = before(column, kPlannerWarps);
       if (!last) return;
       if (column < pairs_column(step)) {
         for_range(0, step.rows.self.ranks, 1,
@@ -142,7 +162,7 @@ class ManifestWriter {
 
   uint4 counts_[kMaxTallyColumns + 1];
   u32 tally_[kMaxTallyColumns + 1];
-  u32 leaders_[kMaxRanks * kSlotWarps];
+  u32 leaders_[kMaxRanks * kPlannerWarps];
   i32 first_bad_;
 };
 

@@ -22,13 +22,14 @@ struct CombineRoles {
   static CombineRoles deal(const CombineStep& step, const Tuning& tuning, i32 warps, i32 buffer_bytes) {
     constexpr i32 kNamedBarriers = 15;
     const bool sends = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
-    const i32 wanted = step.route.by_expert() ? tuning.summing_senders : tuning.senders;
+    const i32 wanted = step.route.by_expert() ? tuning.expert_senders : tuning.senders;
     const i32 senders =
         sends ? lesser(lesser(wanted, warps * 3 / 4), buffer_bytes / step.ring.slot_bytes) : 0;
     // Each thread of a team should have at least two vectors of a row.
     const i32 widest = greater(1, step.format.panel(0).value_bytes / (2 * 16 * kWarpLanes));
-    const i32 team_warps =
-        lesser(lesser(widest, warps - senders), sends ? tuning.ring_team : tuning.direct_team);
+    const i32 team_warps = lesser(lesser(widest, warps - senders), step.route.by_expert() ? tuning.expert_team
+                                                                   : sends                ? tuning.ring_team
+                                                                           : tuning.direct_team);
     const i32 teams = (warps - senders) / team_warps;
     return {senders, team_warps > 1 ? lesser(teams, kNamedBarriers) : teams, team_warps};
   }
@@ -91,7 +92,7 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
     if (!invited) return;
     RowBuffer::follow_signal();
     const Window home = meeting.window_of(arrival.source);
-    buffer.store(step.ring.memory(home, sent), panel.bytes(), CachePolicy::of(tuning.ring));
+    buffer.store(step.ring.memory(home, sent), panel.bytes(), CachePolicy::of(tuning.staged));
     tickets.draw_next();
     buffer.flush();
     if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
@@ -169,7 +170,7 @@ template <class Format>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
-  const CachePolicy loads = CachePolicy::of(tuning.ring);
+  const CachePolicy loads = CachePolicy::of(tuning.staged);
   const CachePolicy stores = CachePolicy::of(tuning.outputs);
   const bool leads = team.index < kWarpLanes;
   TeamLead lead(step, meeting, peers, ring_used);
@@ -202,7 +203,7 @@ __device__ void combine_through_rings(const CombineStep& step, const Tuning& tun
 }
 
 __device__ __forceinline__ void end_combine(const CombineStep& step, const Meeting& meeting) {
-  if (!meeting.leave()) return;
+  if (!meeting.leave(Wrote::kOnlyRows)) return;
   if (!meeting.release_exposed(false)) rarely([&step] { spoil(this_block(), step); });
   meeting.finish(meeting.own_header().in_slots() ? 0 : step.format.panels);
 }

@@ -82,7 +82,7 @@ class DispatchWarp {
                         meeting_.wait(step_.self.window().invite(arrival.source, slot), sent)))
         break;
       RowBuffer::follow_signal();
-      buffer_.load({step_.ring.memory(source, sent), 1}, panel.bytes(), 1, CachePolicy::of(tuning_.ring));
+      buffer_.load({step_.ring.memory(source, sent), 1}, panel.bytes(), 1, CachePolicy::of(tuning_.staged));
       tickets.draw_next();
       buffer_.settle();
       if (this_lane() == 0) meeting_.signal_read(source.reply(step_.self.rank, slot), sent);
@@ -169,7 +169,7 @@ class DispatchWarp {
       return;
     }
     RowBuffer::follow_signal();
-    buffer_.store(step_.ring.memory(own, item), panel.bytes(), CachePolicy::of(tuning_.ring));
+    buffer_.store(step_.ring.memory(own, item), panel.bytes(), CachePolicy::of(tuning_.staged));
     buffer_.flush();
     if (reader >= 0) meeting_.signal_written(meeting_.window_of(reader).invite(step_.self.rank, slot), item);
     __syncwarp();
@@ -199,7 +199,7 @@ __device__ __forceinline__ void dispatch_through_rings(const DispatchStep& step,
     if (step.header.signature.align > 1)
       warp.zero_gaps(index * crew.blocks + crew.block, roles.warps * crew.blocks);
   }
-  if (!meeting.leave(true)) return;
+  if (!meeting.leave(Wrote::kToPeers)) return;
   if (!meeting.release_exposed(false)) rarely([&step] { spoil(this_block(), step); });
   meeting.finish(step.format.panels);
 }

@@ -23,7 +23,7 @@ struct SlotCombineShape {
 
 struct SlotCombineShared {
   MeetingState meeting;
-  u64 landed[kSlotWarps];
+  u64 landed[kSlotCombineWarps];
   i32 piece_bits;
   i32 sources;  // origins or arrivals to send
 };
@@ -71,7 +71,7 @@ class SlotCombine {
 
   // No peer waits for a sum, so they can be dealt out beforehand, whichever blocks are resident.
   __device__ void sum_tokens() {
-    const i32 warps = static_cast<i32>(gridDim.x) * (kSlotWarps - shape_.senders);
+    const i32 warps = static_cast<i32>(gridDim.x) * (kSlotCombineWarps - shape_.senders);
     const i32 items = step_.route.tokens << shape_.range_bits;
     i32 item = grid_warp();
     if (item >= items && this_warp() != 0) return;
@@ -81,11 +81,10 @@ class SlotCombine {
     while (item < items) {
       const i32 first = (item & ((1 << shape_.range_bits) - 1)) * shape_.range_columns;
       const i32 token = item >> shape_.range_bits;
+      const i32 columns = lesser(shape_.range_columns, step_.format.hidden - first);
       item += warps;
       const ListedTerm next = lane_term(item >> shape_.range_bits);
-      if (first < step_.format.hidden &&
-          !sum_range(token, {first, lesser(shape_.range_columns, step_.format.hidden - first)}, listed))
-        return;
+      if (columns > 0 && !sum_range(token, {first, columns}, listed)) return;
       listed = next;
     }
   }
@@ -136,14 +135,14 @@ class SlotCombine {
                              ? Addend{}
                              : Addend::of(step_.in, slot.place, panel, step_.weighted ? slot.weight : 1.0F);
       return BufferedSum{own, nullptr, 0, 0, 0, panel.columns, to}.run<Format>(
-          buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs), CachePolicy::of(tuning_.ring));
+          buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs), CachePolicy::of(tuning_.staged));
     }
     buffer_.reclaim();
     buffer_.load(Addend::of(step_.in, row, panel), panel.columns, kElementBytes,
                  CachePolicy::of(tuning_.inputs));
     raise(unraised);
     buffer_.settle();
-    buffer_.store(to, round_up(panel.value_bytes, 16), CachePolicy::of(tuning_.ring));
+    buffer_.store(to, round_up(panel.value_bytes, 16), CachePolicy::of(tuning_.staged));
   }
 
   __device__ void raise(u64* flag) const {
@@ -196,9 +195,9 @@ class SlotCombine {
                 range.first_column,
                 range.columns,
                 step_.out.at(token, range.first_column)}
-        .run<Format>(buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.slot_sums),
-                     CachePolicy::of(tuning_.slot_outputs));
-    if (shape_.by_token && tuning_.discards) {
+        .run<Format>(buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs),
+                     CachePolicy::of(tuning_.outputs));
+    if (shape_.by_token) {
       for_each_lane(staged != nullptr, [&](i32 lane) {
         discard_lines(pointer_in_lane(staged, lane), range.columns * kElementBytes);
       });

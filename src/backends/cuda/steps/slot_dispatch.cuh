@@ -18,10 +18,10 @@ struct SlotDispatchShape {
 struct SlotDispatchShared {
   MeetingState meeting;
   Seating seating;
-  u64 landed[kSlotWarps];
+  u64 landed[kSlotDispatchWarps];
 };
 
-// One block's part in a dispatch through the slots. The first block to run plans while the others push rows.
+// One block's part in a dispatch through the slots. Block 0 plans while the others push rows.
 class SlotDispatch {
  public:
   // Dynamic shared memory holds the ledger and then the buffers; before either, the planner's tables.
@@ -43,18 +43,28 @@ class SlotDispatch {
 
   // All of the block's own work.
   __device__ void run() {
-    if (this_warp() == kSlotWarps / 2) shared_.seating.load({this_lane(), kWarpLanes}, step_.count.placement);
+    await_previous_kernel();
+    const i32 items = step_.part.sends() ? rows_.route.tokens << shape_.piece_bits : 0;
+    const i32 sending_blocks = greater(1, static_cast<i32>(gridDim.x) - 1);
+    const bool has_items = this_warp() * sending_blocks < items;
+    WarpTickets tickets(rows_.self.progress(), this_warp(), kSlotDispatchWarps, sending_blocks,
+                        has_items && blockIdx.x != 0);
+    ManifestWriter::Choosing first;
+    if (step_.part.sends() && blockIdx.x == 0) first = ManifestWriter::read(step_, 0);
+    if (this_warp() == kSlotDispatchWarps / 2)
+      shared_.seating.load({this_lane(), kWarpLanes}, step_.count.placement);
     if (!meeting_.begin([&] { return header_of(step_); }, step_.part)) return;
     if (step_.part.sends()) {
       if (!meeting_.await_bank()) return;
-      if (meeting_.speaks_for_rank()) plan();
+      if (meeting_.speaks_for_rank()) plan(first);
+      if (has_items && blockIdx.x == 0) tickets.draw_next();
     }
-    if (send_and_meet() && step_.part.receives()) receive();
+    if (send_and_meet(tickets, meeting_.may_write_banks() ? items : 0) && step_.part.receives()) receive();
   }
 
   // True in the last block, which ends the step.
   __device__ bool leave() const {
-    if (!meeting_.leave(pushes_direct())) return false;
+    if (!meeting_.leave(pushes_direct() ? Wrote::kToPeers : Wrote::kOnlyRows)) return false;
     meeting_.release_exposed(true);
     if (meeting_.outcome() != Outcome::kFine || step_.part.phase == Phase::kSend) {
       rarely([&step = step_, &ledger = ledger(), outcome = meeting_.outcome()] {
@@ -69,7 +79,7 @@ class SlotDispatch {
  private:
   // The block's last warps write the route while the others copy rows.
   static constexpr i32 kRouteWarps = 4;
-  static constexpr i32 kRowWarps = kSlotWarps - kRouteWarps;
+  static constexpr i32 kRowWarps = kSlotDispatchWarps - kRouteWarps;
 
   // Where a lane's piece goes, if anywhere, and the flag that will say so.
   struct Destination {
@@ -84,21 +94,18 @@ class SlotDispatch {
     return {step_, shared_.seating, ledger(), meeting_.standing().bank(), meeting_.headers()};
   }
 
-  __device__ void plan() const {
-    if (meeting_.may_write_banks()) reinterpret_cast<ManifestWriter*>(memory_)->write(step_, meeting_);
+  __device__ void plan(const ManifestWriter::Choosing& first) const {
+    if (meeting_.may_write_banks()) reinterpret_cast<ManifestWriter*>(memory_)->write(step_, meeting_, first);
     meeting_.publish();
   }
 
   // Reads each piece of each token once, and writes it to every rank that it goes to. Each warp also meets
   // the peers, once: after its last piece, or while it holds its first if it must know their headers to send
   // that.
-  __device__ bool send_and_meet() {
-    const bool sends = step_.part.sends() && meeting_.may_write_banks();
+  __device__ bool send_and_meet(WarpTickets& tickets, i32 items) {
     // After a failure, a slower peer may still be writing that step's rows, until its header comes.
     const bool meets_first = pushes_direct() || !meeting_.standing().follows_agreement;
     const RowFormat pieces = rows_.format.halved(shape_.piece_bits);
-    const i32 items = sends ? rows_.route.tokens << shape_.piece_bits : 0;
-    WarpTickets tickets(rows_.self.progress(), this_warp(), kSlotWarps, this_warp() < items);
     bool met = !meets_first && step_.part.phase == Phase::kSend;
 #pragma unroll 1
     while (true) {
@@ -137,7 +144,7 @@ class SlotDispatch {
 
   // Block. Waits for every header, and adds up the tallies.
   __device__ bool meet() const {
-    if (meeting_.await_headers() && this_warp() == kSlotWarps / 2) meeting_.judge_headers();
+    if (meeting_.await_headers() && this_warp() == kSlotDispatchWarps / 2) meeting_.judge_headers();
     if (step_.part.phase == Phase::kSend) return meeting_.all_fine();
     reader().add_tallies(this_block());
     if (meeting_.outcome() != Outcome::kFine) return false;
@@ -165,7 +172,7 @@ class SlotDispatch {
   __device__ void send_piece(i32 token, const Panel& panel, const Destination& to) const {
     const bool casts = rows_.cast.cast != Cast::kNone;
     spread(panel, casts ? buffer_.data() + panel.scale_offset() : rows_.in_scales.at(token, panel.first_word),
-           casts ? sizeof(u32) : rows_.in_scales.column_stride, to.row, CachePolicy::of(tuning_.ring));
+           casts ? sizeof(u32) : rows_.in_scales.column_stride, to.row, pushes_direct());
     buffer_.flush();
     if (to.flags != nullptr)
       meeting_.raise_flag(RowSlot{nullptr, to.flags}.flag(panel.first_column * rows_.format.element_bytes));
@@ -173,23 +180,25 @@ class SlotDispatch {
 
   // Writes the buffer's values, and the panel's scales from `scales`, to the row of every lane that has one.
   __device__ void spread(const Panel& panel, const std::byte* scales, i64 scale_stride, const RowPlace& to,
-                         CachePolicy policy) const {
+                         bool to_outputs) const {
     const bool has_row = to.values != nullptr;
     const auto load_word = [&](i32 word) {
       return word < panel.words ? *reinterpret_cast<const u32*>(scales + word * scale_stride) : 0;
     };
+    // Column-major scales share each sector among eight rows, so they should stay in L2 until all have come.
+    const CachePolicy scale_policy = CachePolicy::of(
+        to_outputs && rows_.out_scales.column_stride > sizeof(u32) ? Keep::kLong : Keep::kNormal);
+    const CachePolicy policy = CachePolicy::of(to_outputs ? tuning_.outputs : tuning_.staged);
     u32 held = load_word(this_lane());
-    for_each_lane(has_row, [&](i32 lane) {
-      buffer_.store(pointer_in_lane(to.values, lane) + panel.first_column * rows_.format.element_bytes,
-                    panel.value_bytes, policy);
-    });
+    buffer_.store_each(has_row ? to.values + panel.first_column * rows_.format.element_bytes : nullptr,
+                       panel.value_bytes, policy);
     for_range(0, panel.words, kWarpLanes, [&](i32 done) {
       const i32 word = done + this_lane();
       const u32 next = load_word(word + kWarpLanes);
       for_each_lane(has_row, [&](i32 lane) {
         std::byte* at = pointer_in_lane(to.scales, lane) +
                         i64{panel.first_word + word} * __shfl_sync(kAllLanes, to.scale_stride, lane);
-        if (word < panel.words) *reinterpret_cast<u32*>(at) = held;
+        if (word < panel.words) store_word(at, held, scale_policy);
       });
       held = next;
     });
@@ -199,13 +208,9 @@ class SlotDispatch {
   __device__ void receive() {
     const ManifestReader manifests = reader();
     const i32 blocks = static_cast<i32>(gridDim.x);
-    if (const i32 job = this_warp() - kRowWarps; job >= 0) {
-      const Team team{static_cast<i32>(blockIdx.x) * kWarpLanes + this_lane(), blocks * kWarpLanes};
-      if (step_.plans && job == 0) manifests.write_slots(team);
-      if (step_.plans && job == 1) manifests.write_arrivals(team);
-      if (step_.plans && job == 2) manifests.write_terms(team, meeting_.number());
-      if (step_.plans && job == 3) manifests.write_summary(team);
-    } else {
+    const i32 job = this_warp() - kRowWarps;
+    if (step_.plans && (job >= 0 || pushes_direct())) write_route(manifests, job);
+    if (job < 0) {
       const i32 bits = shape_.pieces.for_warps(manifests.arrivals(), blocks * kRowWarps);
       const RowFormat pieces = rows_.format.halved(bits);
       bool going = true;
@@ -216,6 +221,19 @@ class SlotDispatch {
       buffer_.reclaim();
     }
     if (step_.header.signature.align > 1) rarely([&rows = rows_, manifests] { zero_gaps(rows, manifests); });
+  }
+
+  // When peers push the rows, the warps that would have copied them take the longest job.
+  __device__ void write_route(const ManifestReader& manifests, i32 job) const {
+    const i32 threads = static_cast<i32>(gridDim.x) * kWarpLanes;
+    const Team team = job < 0 ? Team{grid_warp() * kWarpLanes + this_lane(), kRowWarps * threads}
+                              : Team{static_cast<i32>(blockIdx.x) * kWarpLanes + this_lane(), threads};
+    if (pushes_direct() ? job < 0 : job == 0) manifests.write_slots(team);
+    if (job == 1) manifests.write_arrivals(team);
+    if (job == 2) manifests.write_terms(team, meeting_.number());
+    if (job == 3) manifests.write_summary(team);
+    // If the step is aborted, the last block spoils the route, and that must come after this.
+    if (job >= 2) __threadfence();
   }
 
   __device__ bool receive_piece(const ManifestReader& manifests, i32 arrival, const Panel& panel) {
@@ -247,13 +265,13 @@ class SlotDispatch {
     if (this_lane() < panel.words)
       asm volatile("prefetch.global.L1 [%0];" ::"l"(scales + this_lane() * sizeof(u32)));
     buffer_.settle();
-    spread(panel, scales, sizeof(u32), to, CachePolicy::of(tuning_.slot_outputs));
+    spread(panel, scales, sizeof(u32), to, true);
     return true;
   }
 
   __device__ static void zero_gaps(const DispatchStep& rows, const ManifestReader& manifests) {
     const Panel whole = rows.format.whole();
-    const i32 warps = static_cast<i32>(gridDim.x) * kSlotWarps;
+    const i32 warps = static_cast<i32>(gridDim.x) * kSlotDispatchWarps;
     for_range(0, rows.route.local_experts, 1, [&](i32 expert) {
       const Gap gap = manifests.gap(expert);
       for_range(gap.begin + (grid_warp() + warps - gap.begin % warps) % warps, gap.end, warps, [&](i32 row) {
