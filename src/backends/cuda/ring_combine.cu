@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   if (meeting.begin([&] { return header_of(step, *step.route.head, 0); })) {
     combine_through_rings<Format>(step, tuning, roles, meeting, shared.rings, buffers);
   }
-  end_combine(step, meeting);
+  if (meeting.leave(Wrote::kOnlyRows)) finish_combine(step, meeting);
 }
 
 }  // namespace

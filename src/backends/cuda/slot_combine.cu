@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
   const i32 sender = kSlotCombineWarps - 1 - this_warp();
   const bool sends = step.part.sends() && sender < shape.senders;
   await_previous_kernel();
-  WarpTickets tickets(step.self.progress(), sender, shape.senders, gridDim.x, sends);
+  WarpTickets tickets(step.self.progress(), sender, shape.senders, sends);
   const auto make_header = [&] {
     const RouteHead head = *step.route.head;
     shared.piece_bits = shape.piece_bits(step, head);
@@ -49,7 +49,12 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
       }
     }
   }
-  end_combine(step, meeting);
+  if (!meeting.leave(Wrote::kOnlyRows)) return;
+  if (meeting.outcome() == Outcome::kFine && step.part.receives() && meeting.own_header().in_slots() &&
+      !shape.block_sums(step)) {
+    rarely([meeting] { return meeting.collect([](i32, const Header&) {}); });
+  }
+  finish_combine(step, meeting);
 }
 
 SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buffer_bytes) {
@@ -60,10 +65,9 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
   const i64 bytes = i64{step.route.tokens} * step.route.topk * format.whole().value_bytes;
   const bool by_token =
       whole && step.gate.signals.data == nullptr && bytes > i64{budget.sms} * tuning.stream_from_bytes;
-  const i32 senders = !sends     ? 0
-                      : !whole   ? kSlotCombineWarps
-                      : by_token ? tuning.stream_senders
-                                 : tuning.slot_senders;
+  const i32 streaming =
+      step.route.layout == Layout::kExpert ? tuning.expert_stream_senders : tuning.stream_senders;
+  const i32 senders = !sends ? 0 : !whole ? kSlotCombineWarps : by_token ? streaming : tuning.slot_senders;
 
   // A range fills a buffer, unless that would leave warps with nothing to do.
   const i32 vector_columns = 16 * kWarpLanes / format.element_bytes;

@@ -38,6 +38,7 @@ struct Tuning {
   i32 slot_senders = 8;               // of a combine's warps
   i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sends in the order of the tokens
   i32 stream_senders = 5;
+  i32 expert_stream_senders = 8;
 
   // With many SMs the ring is the limit, so larger teams give slots back sooner. With few, the SMs are.
   static Tuning for_budget(i32 sms, bool bulk) {

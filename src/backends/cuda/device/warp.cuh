@@ -17,9 +17,10 @@ __device__ __forceinline__ i32 this_warp() {
 
 __device__ __forceinline__ Team this_block() { return {this_thread(), static_cast<i32>(blockDim.x)}; }
 
-// Numbers the grid's warps so that neighbours are on different SMs.
-__device__ __forceinline__ i32 grid_warp() {
-  return this_warp() * static_cast<i32>(gridDim.x) + static_cast<i32>(blockIdx.x);
+// Numbers the first `warps` warps of every block. A few items then keep few SMs busy, which is quicker than
+// spreading them, because every SM fetches the instructions anew.
+__device__ __forceinline__ i32 grid_warp(i32 warps) {
+  return static_cast<i32>(blockIdx.x) * warps + this_warp();
 }
 
 // The blocks that take a step together.
@@ -115,20 +116,15 @@ class Tickets {
 // that a whole grid's first draws do not queue.
 class WarpTickets {
  public:
-  // This is number `warp` of the `warps` in each block that have items. Neighbouring items go to `blocks`
-  // SMs.
-  __device__ WarpTickets(Progress& progress, i32 warp, i32 warps, u32 blocks, bool takes_part)
-      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, takes_part),
-        warp_(warp),
-        warps_(warps),
-        blocks_(blocks) {}
+  // This is number `warp` of the `warps` in each block that have items.
+  __device__ WarpTickets(Progress& progress, i32 warp, i32 warps, bool takes_part)
+      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, takes_part), warp_(warp), warps_(warps) {}
 
   __device__ void draw_next() { tickets_.draw_next(); }
 
   __device__ bool take(i32 items, i32& item) const {
     tickets_.take(item);
-    const u32 round = item < blocks_ ? 0 : item / blocks_;
-    item += static_cast<i32>((round * (warps_ - 1) + warp_) * blocks_);
+    item = item * warps_ + warp_;
     return item < items;
   }
 
@@ -138,7 +134,6 @@ class WarpTickets {
   Tickets tickets_;
   i32 warp_;
   i32 warps_;
-  u32 blocks_;
 };
 
 }  // namespace ferry::gpu

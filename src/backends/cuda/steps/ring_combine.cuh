@@ -202,8 +202,8 @@ __device__ void combine_through_rings(const CombineStep& step, const Tuning& tun
   }
 }
 
-__device__ __forceinline__ void end_combine(const CombineStep& step, const Meeting& meeting) {
-  if (!meeting.leave(Wrote::kOnlyRows)) return;
+// Last block.
+__device__ __forceinline__ void finish_combine(const CombineStep& step, const Meeting& meeting) {
   if (!meeting.release_exposed(false)) rarely([&step] { spoil(this_block(), step); });
   meeting.finish(meeting.own_header().in_slots() ? 0 : step.format.panels);
 }

@@ -14,6 +14,13 @@ struct SlotCombineShape {
   i32 range_bits;  // each token's sum is cut into this many bits' worth of ranges
   i32 range_columns;
 
+  [[nodiscard]] __device__ i32 summers() const { return kSlotCombineWarps - senders; }
+
+  // A block with no sum to make does not look at the headers, unless it turns out to be the last.
+  [[nodiscard]] __device__ bool block_sums(const CombineStep& step) const {
+    return blockIdx.x == 0 || static_cast<i32>(blockIdx.x) * summers() < step.route.tokens << range_bits;
+  }
+
   // The rows are cut to give every sending warp a piece.
   [[nodiscard]] __device__ i32 piece_bits(const CombineStep& step, const RouteHead& head) const {
     return pieces.for_warps(step.route.padded() ? head.origins : head.arrivals,
@@ -71,10 +78,10 @@ class SlotCombine {
 
   // No peer waits for a sum, so they can be dealt out beforehand, whichever blocks are resident.
   __device__ void sum_tokens() {
-    const i32 warps = static_cast<i32>(gridDim.x) * (kSlotCombineWarps - shape_.senders);
+    const i32 warps = static_cast<i32>(gridDim.x) * shape_.summers();
     const i32 items = step_.route.tokens << shape_.range_bits;
-    i32 item = grid_warp();
-    if (item >= items && this_warp() != 0) return;
+    i32 item = grid_warp(shape_.summers());
+    if (item >= items && item != 0) return;
     ListedTerm listed = lane_term(item >> shape_.range_bits);
     if (!meeting_.meet_peers()) return;
 #pragma unroll 1

@@ -45,10 +45,8 @@ class SlotDispatch {
   __device__ void run() {
     await_previous_kernel();
     const i32 items = step_.part.sends() ? rows_.route.tokens << shape_.piece_bits : 0;
-    const i32 sending_blocks = greater(1, static_cast<i32>(gridDim.x) - 1);
-    const bool has_items = this_warp() * sending_blocks < items;
-    WarpTickets tickets(rows_.self.progress(), this_warp(), kSlotDispatchWarps, sending_blocks,
-                        has_items && blockIdx.x != 0);
+    const bool has_items = this_warp() < items;
+    WarpTickets tickets(rows_.self.progress(), this_warp(), kSlotDispatchWarps, has_items && blockIdx.x != 0);
     ManifestWriter::Choosing first;
     if (step_.part.sends() && blockIdx.x == 0) first = ManifestWriter::read(step_, 0);
     if (this_warp() == kSlotDispatchWarps / 2)
@@ -214,10 +212,12 @@ class SlotDispatch {
       const i32 bits = shape_.pieces.for_warps(manifests.arrivals(), blocks * kRowWarps);
       const RowFormat pieces = rows_.format.halved(bits);
       bool going = true;
-      for_range(grid_warp(), manifests.arrivals() << bits, blocks * kRowWarps, [&](i32 item) {
-        const Panel panel = pieces.panel(item & ((1 << bits) - 1));
-        going = going && (panel.columns <= 0 || receive_piece(manifests, item >> bits, panel));
-      });
+      // From the last block down, because the first are still busy with their own rows.
+      for_range(blocks * kRowWarps - 1 - grid_warp(kRowWarps), manifests.arrivals() << bits,
+                blocks * kRowWarps, [&](i32 item) {
+                  const Panel panel = pieces.panel(item & ((1 << bits) - 1));
+                  going = going && (panel.columns <= 0 || receive_piece(manifests, item >> bits, panel));
+                });
       buffer_.reclaim();
     }
     if (step_.header.signature.align > 1) rarely([&rows = rows_, manifests] { zero_gaps(rows, manifests); });
@@ -226,7 +226,7 @@ class SlotDispatch {
   // When peers push the rows, the warps that would have copied them take the longest job.
   __device__ void write_route(const ManifestReader& manifests, i32 job) const {
     const i32 threads = static_cast<i32>(gridDim.x) * kWarpLanes;
-    const Team team = job < 0 ? Team{grid_warp() * kWarpLanes + this_lane(), kRowWarps * threads}
+    const Team team = job < 0 ? Team{grid_warp(kRowWarps) * kWarpLanes + this_lane(), kRowWarps * threads}
                               : Team{static_cast<i32>(blockIdx.x) * kWarpLanes + this_lane(), threads};
     if (pushes_direct() ? job < 0 : job == 0) manifests.write_slots(team);
     if (job == 1) manifests.write_arrivals(team);
@@ -274,11 +274,12 @@ class SlotDispatch {
     const i32 warps = static_cast<i32>(gridDim.x) * kSlotDispatchWarps;
     for_range(0, rows.route.local_experts, 1, [&](i32 expert) {
       const Gap gap = manifests.gap(expert);
-      for_range(gap.begin + (grid_warp() + warps - gap.begin % warps) % warps, gap.end, warps, [&](i32 row) {
-        zero_bytes(rows.out.at(row, 0), whole.value_bytes);
-        for_range(this_lane(), whole.words, kWarpLanes,
-                  [&](i32 word) { rows.out_scales.get<u32>(row, word) = 0; });
-      });
+      for_range(gap.begin + (grid_warp(kSlotDispatchWarps) + warps - gap.begin % warps) % warps, gap.end,
+                warps, [&](i32 row) {
+                  zero_bytes(rows.out.at(row, 0), whole.value_bytes);
+                  for_range(this_lane(), whole.words, kWarpLanes,
+                            [&](i32 word) { rows.out_scales.get<u32>(row, word) = 0; });
+                });
     });
   }
 
