@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ferry
-from support.cases import Case, RoundTrip, World, prove_usable
+from support import reference
+from support.cases import Case, RoundTrip, World, assert_same_bits, flat_rows, prove_usable
 from support.profiling import launched_kernels
 
 pytestmark = pytest.mark.gpu
@@ -129,6 +130,41 @@ def many_graphs(me):
 
 def test_graphs_of_many_sizes_share_a_window_with_prefill(pools):
     assert pools["cuda"].run(2, many_graphs) == [(1000, 0)] * 2
+
+
+def other_calls_in_a_graph(me):
+    """A barrier, an asynchronous dispatch, a reused route with a scale on the device, and a gated combine."""
+    import torch
+
+    worlds = [World(Case(tokens=(9, 5), hidden=16, layout="padded", max_tokens=9, seed=seed)) for seed in range(3)]
+    x, ids, weights = (me.put(each[me.rank]) for each in (worlds[0].x, worlds[0].ids, worlds[0].weights))
+    scale, ready = me.put(np.ones(1, np.float32)), me.put(np.ones(4, np.int32))
+    rows = me.put(np.zeros((4, 18, 16), reference.BF16))
+    with me.exchange(max_tokens=9) as ep:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            ep.barrier()
+            got, event = ep.dispatch_async(x, ids, weights, layout="padded")
+            event.wait()
+            again = ep.dispatch(x, route=got.route, cast="nvfp4", global_scale=scale)
+            out = ep.combine(rows, got.route, ready=ready)
+        for factor, world in enumerate(worlds, 2):
+            for held, fresh in zip((x, ids, weights), (world.x, world.ids, world.weights), strict=True):
+                held.copy_(me.put(fresh[me.rank]))
+            rows.copy_(me.put(world.grouped(me.rank, world.expert_rows[me.rank])))
+            scale.fill_(factor)
+            graph.replay()
+            plan = world.plans[me.rank]
+            cast = zip(*(reference.cast(each, "nvfp4", factor) for each in world.x), strict=True)
+            for received, sent in zip((got.rows, again.rows, again.scales), (world.x, *cast), strict=True):
+                assert_same_bits(
+                    "rows", flat_rows(me.get(received))[plan.defined], reference.gather(plan, sent)[plan.defined]
+                )
+            assert_same_bits("combined", me.get(out), world.combined(me.rank))
+
+
+def test_every_other_call_can_be_captured(pools):
+    pools["cuda"].run(2, other_calls_in_a_graph)
 
 
 def kernels_of_a_round_trip(me, layout):
