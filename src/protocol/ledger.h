@@ -62,7 +62,6 @@ class Ledger {
     team.for_each(self.ranks, [&](i32 rank) { self.board->needed[rank] = needed[rank]; });
     if (team.index != 0) return;
     self.counted().needed = needed[self.rank];
-    self.counted().overflow = 1;
   }
 
   [[nodiscard]] FERRY_HD i32 source_of(i32 arrival, i32 ranks) const {

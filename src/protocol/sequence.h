@@ -44,8 +44,8 @@ struct Progress {
   u64 messages;             // that have used a bank
   u64 last_hooked[kBanks];  // the last message in each bank that had a hook
   OpenHook hooks[kMaxHooks];
-  u64 crew_call;  // CUDA backend: see `RetryCrew`
-  u32 halted;     // a step failed, and the host has not raised the error yet
+  u64 crew_call;   // CUDA backend: see `RetryCrew`
+  Outcome halted;  // how a step failed, until the host has raised the error
 
   // Used by the blocks of one kernel, and zero between kernels.
   alignas(128) u32 blocks_in;
@@ -85,9 +85,9 @@ struct Standing {
                               (part.phase == Phase::kSend && part.hook == i);
       misordered |= hook.step != 0 && in_the_way;
     }
-    const Outcome outcome = progress.halted != 0 ? Outcome::kSkipped
-                            : misordered         ? Outcome::kMisordered
-                                                 : Outcome::kFine;
+    const Outcome outcome = progress.halted != Outcome::kFine ? Outcome::kSkipped
+                            : misordered                      ? Outcome::kMisordered
+                                                              : Outcome::kFine;
     // A message with no hook was received before its ranks sent their next headers.
     const u64 even = progress.last_hooked[0];
     const u64 odd = progress.last_hooked[1];
@@ -122,7 +122,7 @@ struct Standing {
   FERRY_HD void record(Progress& progress, Outcome result, const Header& own, u64 ring_items) const {
     if (result == Outcome::kSkipped) return;
     if (part.sends()) progress.step = number;
-    if (is_failure(result)) progress.halted = 1;
+    if (is_failure(result)) progress.halted = result;
     if (part.phase == Phase::kSend) {
       if (result == Outcome::kFine) progress.hooks[part.hook] = {number, message, 0};
       return;

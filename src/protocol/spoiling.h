@@ -32,12 +32,15 @@ FERRY_HD void clear_route(const Team& team, const IndexStep& step) {
   if (team.index == 0) *step.route.head = {};
 }
 
-FERRY_HD void spoil(const Team& team, const IndexStep& step) {
+FERRY_HD void spoil(const Team& team, const IndexStep& step, Outcome outcome) {
   clear_route(team, step);
   blank_rows_from(team, step, 0);
   if (team.index != 0) return;
-  step.summary[summary::kNeeded] = step.self.counted().needed;
-  step.summary[summary::kOverflow] = step.self.counted().overflow;
+  // The overflow may have been found by an earlier step of the same call.
+  const bool overflowed =
+      outcome == Outcome::kOverflowed || step.self.progress().halted == Outcome::kOverflowed;
+  step.summary[summary::kNeeded] = overflowed ? step.self.counted().needed : 0;
+  step.summary[summary::kOverflow] = overflowed ? 1 : 0;
 }
 
 FERRY_HD void spoil(const Team& team, const DispatchStep& step) {
@@ -55,7 +58,7 @@ FERRY_HD void spoil(const Team& team, const DispatchStep& step) {
 FERRY_HD void leave_outputs(const Team& team, const SlotDispatchStep& step, Outcome outcome) {
   if (step.plans && step.part.phase == Phase::kSend) clear_route(team, step.index);
   if (!step.part.receives() || outcome <= Outcome::kRetry) return;
-  if (step.plans) spoil(team, step.index);
+  if (step.plans) spoil(team, step.index, outcome);
   spoil(team, step.rows);
 }
 

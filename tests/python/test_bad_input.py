@@ -195,10 +195,10 @@ def test_ranks_make_different_calls_or_use_different_routes(ranks):
     ranks.run(2, different_calls_and_routes)
 
 
-def overflow_without_sync(me, layout, in_arena):
+def overflow_without_sync(me, layout, in_arena, max_tokens):
     ids = np.full((9 * (1 - me.rank), 1), 7)
     arguments = good(me, x=np.ones((len(ids), 16), BF16), topk_ids=ids, topk_weights=None, layout=layout)
-    with me.exchange(arena_bytes=4096) as ep:
+    with me.exchange(arena_bytes=4096, max_tokens=max_tokens) as ep:
         out = me.put(guarded((12, 16), BF16))
         if in_arena:
             out, blank = ep.empty((12, 16), me.dtype(BF16)), out
@@ -218,10 +218,16 @@ def overflow_without_sync(me, layout, in_arena):
         with pytest.raises(ferry.Overflow, match="rank 1 needs 9 rows and has room for 3"):
             ep.dispatch(**arguments, out=out[:3])
 
+        if me.on_gpu:  # where a call that fails in another way still returns its outputs
+            spoilt = ep.dispatch(**arguments, capacity=9, num_experts=8 + me.rank)
+            assert (int(spoilt.overflow), int(spoilt.needed)) == (0, 0)
+            raises_by_check(ep, ferry.Mismatch, "num_experts", int)
+
 
 @pytest.mark.parametrize(("layout", "in_arena"), [("expert", False), ("rank", False), ("rank", True)])
-def test_overflow_is_flagged_and_then_raised_on_every_rank(ranks, layout, in_arena):
-    ranks.run(2, overflow_without_sync, layout, in_arena)
+@pytest.mark.parametrize("max_tokens", [4, 128], ids=["rings", "slots"])
+def test_overflow_is_flagged_and_then_raised_on_every_rank(ranks, layout, in_arena, max_tokens):
+    ranks.run(2, overflow_without_sync, layout, in_arena, max_tokens)
 
 
 def hosts_run_ahead_unequally(me):

@@ -85,7 +85,7 @@ class CpuBackend final : public Backend {
     tensor.owner = std::shared_ptr<void>(tensor.data, [](void* data) { std::free(data); });
   }
 
-  void resume() override { self_.progress().halted = 0; }
+  void resume() override { self_.progress().halted = Outcome::kFine; }
 
  private:
   Self self_;

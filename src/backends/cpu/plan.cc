@@ -111,7 +111,7 @@ void index(const IndexStep& step, Tools& tools) {
         step.route.tiles, [&](i32 tile) { return describe_tile(step, meeting, tile); }, most_tiles,
         [&](i32 tile) { return read_tile(step, meeting, tile); });
   }
-  if (!meeting.fine()) spoil({}, step);
+  if (!meeting.fine()) spoil({}, step, meeting.outcome());
   meeting.finish(1);
 }
 

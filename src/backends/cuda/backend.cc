@@ -154,7 +154,7 @@ class CudaBackend final : public Backend {
 
   void resume() override {
     const CudaContext::Scope scope(*context_);
-    check_cuda(cudaMemsetAsync(&progress_->halted, 0, sizeof(u32), own_stream_.get()),
+    check_cuda(cudaMemsetAsync(&progress_->halted, 0, sizeof(Outcome), own_stream_.get()),
                "resume after an error");
     check_cuda(cudaStreamSynchronize(own_stream_.get()), "resume after an error");
   }

@@ -69,7 +69,7 @@ __device__ __forceinline__ void take_index_step(const IndexStep& step, Crew crew
     write_head_and_totals(crew.threads(), step, meeting.number());
   }
   if (!meeting.leave(Wrote::kTables)) return;
-  if (!meeting.all_fine()) spoil(this_block(), step);
+  if (!meeting.all_fine()) spoil(this_block(), step, meeting.outcome());
   meeting.finish(1);
 }
 
