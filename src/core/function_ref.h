@@ -14,7 +14,7 @@ class FunctionRef<Result(Arguments...)> {
  public:
   template <class Callable>
     requires(!std::is_same_v<Callable, FunctionRef>)
-  FunctionRef(const Callable& callable)
+  FunctionRef(const Callable& callable)  // NOLINT(misc-explicit-constructor): lambdas convert at the call
       : callable_(&callable), call_([](const void* erased, Arguments... arguments) -> Result {
           return (*static_cast<const Callable*>(erased))(std::forward<Arguments>(arguments)...);
         }) {}

@@ -107,7 +107,8 @@ class Ledger {
       for (i32 i = 0; i < kBatch; ++i) batch[i] = tallies.at(lesser(first + i, self.ranks - 1), column);
       for (i32 i = 0; i < kBatch; ++i) {
         const bool counts = first + i < self.ranks;
-        if (counts && (own_rank || own_seat)) running[(first + i) * stride] = total;
+        const i32 at = (first + i) * stride;
+        if (counts && (own_rank || own_seat)) running[at] = total;
         lower = first + i == self.rank ? total : lower;
         total = lesser(total + (counts ? batch[i] : 0), kTooMany);
       }

@@ -49,7 +49,7 @@ struct RowFormat {
   // The same row cut in half `bits` times. The last panels may have no columns, or fewer than none.
   [[nodiscard]] FERRY_HD RowFormat halved(i32 bits) const {
     RowFormat format = *this;
-    format.panels = 1 << bits;
+    format.panels = 1 << bits;  // NOLINT(clang-analyzer-core.BitwiseShift): `bits` is never negative
     format.panel_columns = static_cast<i32>(round_up<u32>((hidden + format.panels - 1) >> bits, kColumnStep));
     return format;
   }

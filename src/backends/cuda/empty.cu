@@ -9,9 +9,8 @@ namespace {
 __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
   await_previous_kernel();
   const Meeting meeting(step.self, in_shared_memory<MeetingState>(), 1);
-  if (meeting.begin([&] { return step.header; }) && meeting.announce() && !step.refuses()) {
-    if (this_warp() == 0) meeting.meet_peers();
-  }
+  const bool announced = meeting.begin([&] { return step.header; }) && meeting.announce();
+  if (announced && !step.refuses() && this_warp() == 0) meeting.meet_peers();
   __syncthreads();
   let_next_kernel_launch();
   meeting.finish(0);
