@@ -103,6 +103,7 @@ def test_a_slow_rank_is_named_once_and_waited_for(ranks, tmp_path):
 def interrupted_wait(me):
     with me.exchange() as ep:
         if me.rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
             # The timer's thread runs only if the wait has released the interpreter lock.
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
