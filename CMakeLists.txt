@@ -22,12 +22,17 @@ endif()
 
 add_library(
   ferry STATIC
+  src/core/descriptor.cc
   src/core/system.cc
   src/core/tensor.cc
   src/core/text.cc
   src/group/from_env.cc
   src/group/group.cc
+  src/group/lobby.cc
+  src/group/setup_wait.cc
   src/group/socket.cc
+  src/group/star.cc
+  src/group/ticket.cc
   src/window/arena.cc
   src/window/host_memory.cc
   src/backends/cpu/backend.cc
@@ -40,13 +45,19 @@ add_library(
   src/backends/cpu/slot_combine.cc
   src/backends/cpu/slot_dispatch.cc
   src/exchange/arguments.cc
+  src/exchange/boards.cc
   src/exchange/calls.cc
+  src/exchange/carrying_on.cc
   src/exchange/diagnosis.cc
   src/exchange/endpoint.cc
   src/exchange/exchange.cc
   src/exchange/hooks.cc
+  src/exchange/inspection.cc
+  src/exchange/joining.cc
   src/exchange/membership.cc
   src/exchange/outputs.cc
+  src/exchange/recorder.cc
+  src/exchange/regrouping.cc
   src/exchange/step_maker.cc
   src/exchange/watchdog.cc)
 add_library(ferry::ferry ALIAS ferry)

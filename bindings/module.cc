@@ -10,6 +10,8 @@
 #include <bit>
 
 #include "ferry/ferry.h"
+#include "interpreter_lock.h"
+#include "reports.h"
 #include "tensor_caster.h"
 
 namespace nb = nanobind;
@@ -21,24 +23,11 @@ namespace {
 using MaybeTensor = std::optional<Tensor>;
 using MaybeInt = std::optional<std::int64_t>;
 
-const char* python_name_of(const Error& error) {
-  const auto is = [&]<class Kind>() { return dynamic_cast<const Kind*>(&error) != nullptr; };
-  if (is.operator()<InvalidValue>()) return "InvalidValue";
-  if (is.operator()<InvalidType>()) return "InvalidType";
-  if (is.operator()<ResourceError>()) return "ResourceError";
-  if (is.operator()<Overflow>()) return "Overflow";
-  if (is.operator()<PeerRefused>()) return "PeerRefused";
-  if (is.operator()<Mismatch>()) return "Mismatch";
-  if (is.operator()<PeerLost>()) return "PeerLost";
-  if (is.operator()<PeerTimeout>()) return "PeerTimeout";
-  return "Error";
-}
-
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object kind = nb::module_::import_("ferry.errors").attr(python_name_of(error));
+    const nb::object kind = nb::module_::import_("ferry.errors").attr(kind_of(error));
     // A peer's reason may have been cut in the middle of a character.
     const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
     PyErr_SetObject(kind.ptr(), kind(message, error.ranks()).ptr());
@@ -51,7 +40,7 @@ InterruptCheck signal_check() {
       nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   return [main_thread] {
     if (PyThread_get_thread_ident() != main_thread || !nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
 }
@@ -65,7 +54,7 @@ Launch launch_of(nb::handle place) {
   }
   if (const nb::object hook = place.attr("hook"); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
   launch.allocator = [place](Output output, Tensor& tensor) {
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     const auto as_tuple = [&](const Tensor::Extents& extents) {
       if (tensor.dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
       return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
@@ -84,7 +73,7 @@ Launch launch_of(nb::handle place) {
 Group group_of(nb::handle group) {
   return {nb::cast<int>(group.attr("rank")), nb::cast<int>(group.attr("size")),
           [group](const std::string& blob) {
-            const nb::gil_scoped_acquire locked;
+            const Locked locked;
             std::vector<std::string> blobs;
             for (const nb::handle each : group.attr("all_gather")(nb::bytes(blob.data(), blob.size()))) {
               const auto bytes = nb::cast<nb::bytes>(each);
@@ -99,16 +88,18 @@ void bind_group(nb::module_& module) {
       .def_static("from_env",
                   [] {
                     const InterruptCheck check = signal_check();
-                    const nb::gil_scoped_release unlocked;
+                    const Unlocked unlocked;
                     return Group::from_env(check);
                   })
+      .def_static("from_ticket", [](const std::string& ticket,
+                                    int rank) { return Group::from_ticket(ticket, rank, signal_check()); })
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("size", &Group::size)
       .def("all_gather", [](const Group& group, const nb::bytes& blob) {
         const std::string own(blob.c_str(), blob.size());
         std::vector<std::string> blobs;
         {
-          const nb::gil_scoped_release unlocked;
+          const Unlocked unlocked;
           blobs = group.all_gather(own);
         }
         nb::list result;
@@ -130,6 +121,7 @@ void bind_arguments(nb::module_& module) {
       .def_rw("arena_bytes", &ExchangeOptions::arena_bytes)
       .def_rw("num_sms", &ExchangeOptions::num_sms, nb::arg().none())
       .def_rw("timeout_seconds", &ExchangeOptions::timeout_seconds, nb::arg().none())
+      .def_rw("auto_mask", &ExchangeOptions::auto_mask)
       .def_rw("refusal", &ExchangeOptions::refusal)
       .def_prop_rw(
           "cuda_index", [](const ExchangeOptions& self) { return self.device.cuda_index; },
@@ -183,7 +175,7 @@ template <class Find>
 nb::object window_bytes(const Find& find) {
   Tensor block;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     block = find();
   }
   const nb::capsule owner(new Tensor(block), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
@@ -195,25 +187,25 @@ nb::object window_bytes(const Find& find) {
 }
 
 void bind_exchange(nb::module_& module) {
-  const nb::call_guard<nb::gil_scoped_release> unlocked_call;
+  const nb::call_guard<Unlocked> unlocked_call;
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__",
            [](Exchange* self, nb::handle python_group, const ExchangeOptions& options) {
              const Group group = group_of(python_group);
-             const nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              new (self) Exchange(group, options);
            })
       .def("dispatch",
            [](Exchange& self, const Payload& payload, const Routing& routing, nb::handle place) {
              const Launch launch = launch_of(place);
-             const nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              Dispatched got = self.dispatch(payload, routing, launch);
              return std::pair(std::move(got.route), std::move(got.host_counts));
            })
       .def("dispatch_along",
            [](Exchange& self, const Payload& payload, const Route& route, nb::handle place) {
              const Launch launch = launch_of(place);
-             const nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              self.dispatch(payload, route, launch);
            })
       .def(
@@ -222,14 +214,14 @@ void bind_exchange(nb::module_& module) {
              bool weighted, const MaybeTensor& out, const std::optional<ReadySignals>& ready,
              nb::handle place) {
             const Launch launch = launch_of(place);
-            const nb::gil_scoped_release unlocked;
+            const Unlocked unlocked;
             self.combine(rows, route, {std::move(biases), weighted, out, ready}, launch);
           },
           "rows"_a, "route"_a, "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "place"_a)
       .def("receive",
            [](Exchange& self, nb::handle place) {
              const Launch launch = launch_of(place);
-             const nb::gil_scoped_release unlocked;
+             const Unlocked unlocked;
              self.receive(*launch.hook, launch);
            })
       .def(
@@ -256,32 +248,24 @@ void bind_exchange(nb::module_& module) {
             self.refuse(reason, std::bit_cast<void*>(stream));
           },
           unlocked_call)
+      .def(
+          "mask",
+          [](Exchange& self, const std::vector<std::int64_t>& ranks, std::uintptr_t stream) {
+            self.mask(ranks, std::bit_cast<void*>(stream));
+          },
+          unlocked_call)
+      .def(
+          "admit",
+          [](Exchange& self, std::uintptr_t stream) { return self.admit(std::bit_cast<void*>(stream)); },
+          unlocked_call)
+      .def("masked", &Exchange::masked, unlocked_call)
       .def("close", &Exchange::close, unlocked_call)
+      .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)
+      .def_prop_ro("name", &Exchange::name)
+      .def_prop_ro("ticket", &Exchange::ticket)
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def_prop_ro("num_sms", &Exchange::num_sms)
       .def_prop_ro("window_bytes", &Exchange::window_bytes);
-}
-
-void bind_system(nb::module_& module) {
-  nb::class_<GpuInfo>(module, "GpuInfo")
-      .def_ro("name", &GpuInfo::name)
-      .def_ro("uuid", &GpuInfo::uuid)
-      .def_ro("major", &GpuInfo::major)
-      .def_ro("minor", &GpuInfo::minor)
-      .def_ro("sms", &GpuInfo::sms)
-      .def_ro("memory_bytes", &GpuInfo::memory_bytes)
-      .def_ro("problem", &GpuInfo::problem)
-      .def_ro("unreachable", &GpuInfo::unreachable);
-  nb::class_<CudaInfo>(module, "CudaInfo")
-      .def_ro("architectures", &CudaInfo::architectures)
-      .def_ro("problem", &CudaInfo::problem)
-      .def_ro("driver_version", &CudaInfo::driver_version)
-      .def_ro("runtime_version", &CudaInfo::runtime_version)
-      .def_ro("gpus", &CudaInfo::gpus);
-  module.def("cuda_info", &cuda_info);
-  module.def("cpu_instruction_set", &cpu_instruction_set);
-  module.def("most_sms", &most_sms);
-  module.def("version", &version);
 }
 
 }  // namespace
@@ -293,5 +277,5 @@ NB_MODULE(_native, module) {
   ferry::bind_group(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
-  ferry::bind_system(module);
+  ferry::bind_reports(module);
 }

@@ -47,5 +47,9 @@ target_compile_definitions(ferry PRIVATE FERRY_CUDA_ARCHITECTURES="${ferry_archi
 set(ferry_cuda_flags -std=c++20 $<$<BOOL:${FERRY_WERROR}>:-Werror=all-warnings>)
 target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ferry_cuda_flags}>")
 
+# NVTX is only headers. It loads a profiler's library if one is attached.
+target_compile_definitions(ferry PRIVATE FERRY_NVTX)
+target_link_libraries(ferry PRIVATE ${CMAKE_DL_LIBS})
+
 # Static, so that the library loads with no toolkit and no driver installed.
 target_link_libraries(ferry PRIVATE CUDA::cudart_static)

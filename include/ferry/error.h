@@ -49,7 +49,7 @@ struct PeerRefused : Mismatch {
   using Mismatch::Mismatch;
 };
 
-// A peer died, or closed its exchange, before it had finished a call that this rank made.
+// A peer died, closed its exchange or was masked, before it had finished a call that this rank made.
 struct PeerLost : Error {
   using Error::Error;
 };
@@ -58,5 +58,19 @@ struct PeerLost : Error {
 struct PeerTimeout : Error {
   using Error::Error;
 };
+
+// The name of the error's class.
+inline const char* kind_of(const Error& error) {
+  const auto is = [&]<class Kind>() { return dynamic_cast<const Kind*>(&error) != nullptr; };
+  if (is.operator()<InvalidValue>()) return "InvalidValue";
+  if (is.operator()<InvalidType>()) return "InvalidType";
+  if (is.operator()<ResourceError>()) return "ResourceError";
+  if (is.operator()<Overflow>()) return "Overflow";
+  if (is.operator()<PeerRefused>()) return "PeerRefused";
+  if (is.operator()<Mismatch>()) return "Mismatch";
+  if (is.operator()<PeerLost>()) return "PeerLost";
+  if (is.operator()<PeerTimeout>()) return "PeerTimeout";
+  return "Error";
+}
 
 }  // namespace ferry

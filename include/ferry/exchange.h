@@ -32,6 +32,9 @@ struct ExchangeOptions {
 
   // For bindings that could not convert their arguments: fails construction on every rank with this reason.
   std::string refusal;
+
+  // The call that finds a rank lost or late masks it before it throws. Ranks may differ in this.
+  bool auto_mask = false;
 };
 
 // A cast inside dispatch. Scales of one byte are packed four to an int32.
@@ -150,6 +153,14 @@ class Exchange {
   // Waits for this rank's calls and for `stream`, then throws any error that they met.
   void check(void* stream = nullptr);
 
+  // Goes on without `ranks`, and without any member that has gone: their experts contribute nothing.
+  // Collective among the ranks that stay; a rank that names itself leaves. Earlier routes become void, and
+  // graphs do not.
+  void mask(const std::vector<std::int64_t>& ranks, void* stream = nullptr);
+
+  // Collective. Lets in the processes that are waiting to replace masked ranks, and returns their ranks.
+  std::vector<int> admit(void* stream = nullptr);
+
   // Takes the place of a call that this rank cannot make: its peers get `PeerRefused` instead of waiting.
   void refuse(const std::string& reason, void* stream = nullptr);
 
@@ -157,7 +168,13 @@ class Exchange {
   // Idempotent. Peers may close in any order. The destructor does the same, and prints the error.
   void close();
 
+  // For the end of a process: as `close`, but frees nothing, and does nothing while a thread is in a call.
+  void finish_if_idle();
+
   [[nodiscard]] Counters counters() const;
+  [[nodiscard]] std::vector<int> masked() const;
+  [[nodiscard]] const std::string& name() const;    // as `ferry status` shows it
+  [[nodiscard]] const std::string& ticket() const;  // a secret, for `Group::from_ticket`
   [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;
   [[nodiscard]] int num_sms() const;                // 0 on CPUs
   [[nodiscard]] std::int64_t window_bytes() const;  // the arena aside

@@ -20,6 +20,10 @@ class Group {
   // Collective. The group that `ferry run`, torchrun, mpirun or srun started; with no launcher, one rank.
   static Group from_env(const InterruptCheck& interrupt_check = {});
 
+  // For a process that replaces a masked rank. `ticket` is the exchange's. Creating an `Exchange` with this
+  // group waits until the other ranks admit it.
+  static Group from_ticket(const std::string& ticket, int rank, const InterruptCheck& interrupt_check = {});
+
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] std::vector<std::string> all_gather(const std::string& blob) const;

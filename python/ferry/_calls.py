@@ -78,6 +78,8 @@ class Call(Protocol[Result]):
     def inputs(self) -> list[Any]:
         """Everything whose memory the call uses."""
 
+    def is_given_outputs(self) -> bool: ...
+
 
 def _check_names(options: Mapping[str, Any], known: frozenset[str]) -> None:
     # Python's own TypeError would leave the peers waiting.
@@ -152,7 +154,8 @@ class DispatchCall:
             exchange.dispatch_along(self._payload, route._native, launch)
         else:
             native, host_counts = exchange.dispatch(self._payload, self._plan, launch)
-            route = Route(native, (made[Output.SENT], made[Output.RECEIVED]), made[Output.SUMMARY], host_counts)
+            tables = made[Output.SENT], made[Output.RECEIVED]
+            route = Route(native, tables, made[Output.SUMMARY], host_counts, launch.output_stream)
         out, out_scales = self._options.get("out"), self._options.get("out_scales")
         scales = made[Output.SCALES] if out_scales is None else _first_rows(out_scales, route)
         ids, weights = made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS]
@@ -164,6 +167,9 @@ class DispatchCall:
 
     def inputs(self) -> list[Any]:
         return [self.first, self._ids, self._weights, *self._options.values()]
+
+    def is_given_outputs(self) -> bool:
+        return self._options.get("out") is not None or self._options.get("out_scales") is not None
 
 
 class CombineCall:
@@ -206,3 +212,6 @@ class CombineCall:
 
     def inputs(self) -> list[Any]:
         return [self.first, self._route, *self._biases, self._options.get("out"), self._options.get("ready")]
+
+    def is_given_outputs(self) -> bool:
+        return self._out is not None

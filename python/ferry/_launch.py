@@ -21,25 +21,17 @@ class Output(enum.IntEnum):
     RECEIVED = 6
 
 
-def current_stream(cuda_index: int) -> int:
-    torch = sys.modules.get("torch")
-    if cuda_index < 0 or torch is None:
-        return 0
-    # The public call builds a Stream object, which takes longer than launching a kernel.
-    return int(torch._C._cuda_getCurrentRawStream(cuda_index))
-
-
 class Launch:
     """The native library reads the attributes, and calls `allocate` for each output.
 
     Outputs come from the caller's own allocator, so they are ordinary arrays of the same kind as `like`.
     """
 
-    __slots__ = ("allocation_stream", "hook", "like", "num_sms", "outputs", "stream")
+    __slots__ = ("allocation_stream", "caller_stream", "hook", "like", "num_sms", "output_stream", "outputs", "stream")
 
     def __init__(self, like: Array, stream: int) -> None:
         self.like = like
-        self.stream = stream
+        self.stream = self.caller_stream = self.output_stream = stream
         self.allocation_stream: int | None = None
         self.hook: Any = None
         self.num_sms: int | None = None

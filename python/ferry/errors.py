@@ -36,7 +36,7 @@ class PeerRefused(Mismatch):
 
 
 class PeerLost(Error):
-    """A peer died, or closed its exchange, before it had finished a call that this rank made."""
+    """A peer died, closed its exchange or was masked, before it had finished a call that this rank made."""
 
 
 class PeerTimeout(Error):

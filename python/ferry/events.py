@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ferry._arrays import Array
+from ferry._calls import Call
 from ferry._launch import Launch
 from ferry.errors import InvalidType
 
@@ -22,7 +23,7 @@ class Event:
         self._done = done
         self._caller_stream = caller_stream
         self._in_use: list[Any] = []
-        self._foreign_outputs: list[Array] = []
+        self._outputs: list[Array] = []
 
     def wait(self) -> None:
         """Makes the current stream, not the host, wait for the call."""
@@ -35,7 +36,7 @@ class Event:
         if stream == self._caller_stream:
             # Whatever reuses this memory now comes after the call. Unlike record_stream, this frees it at once.
             self._release()
-        for output in self._foreign_outputs:
+        for output in self._outputs:
             output.record_stream(stream)
 
     def is_done(self) -> bool:
@@ -43,7 +44,7 @@ class Event:
 
     def _release(self) -> None:
         self._in_use = []
-        self._foreign_outputs = []
+        self._outputs = []
 
 
 class CommunicationStream:
@@ -63,30 +64,33 @@ class CommunicationStream:
             raise InvalidType(f"after is a {type(after).__name__}; pass a torch.cuda.Event or a ferry.Event")
 
     @contextlib.contextmanager
-    def call(self, launch: Launch, after: Any, inputs: list[Any]) -> Iterator[Event]:
+    def call(self, launch: Launch, after: Any, call: Call[Any]) -> Iterator[Event]:
         import torch
 
         self._release_finished()
         caller = torch.cuda.current_stream(self._stream.device)
         event = Event(torch.cuda.Event(), caller)  # type: ignore[no-untyped-call]
         launch.stream = self._stream.cuda_stream
-        if after is None:
-            # The work also follows each allocation, which may have queued a fill on the caller's stream.
+        # In deterministic mode an allocation queues a fill, which for the caller's own `out` may follow `after`.
+        if after is None or (call.is_given_outputs() and torch.are_deterministic_algorithms_enabled()):
             self._stream.wait_stream(caller)
-            launch.allocation_stream = caller.cuda_stream
-        elif (earlier := after._done if isinstance(after, Event) else after) is not None:
-            self._stream.wait_event(earlier)
+        if after is None:
+            launch.allocation_stream = caller.cuda_stream  # the work follows each output's allocation too
+        else:
+            launch.output_stream = launch.stream
+            if (earlier := after._done if isinstance(after, Event) else after) is not None:
+                self._stream.wait_event(earlier)
         try:
             # With `after`, following the caller's allocations would end the overlap, so outputs come from here.
             with contextlib.nullcontext() if after is None else torch.cuda.stream(self._stream):
                 yield event
         finally:
             event._done.record(self._stream)
-            event._in_use = [*inputs, *launch.outputs]
+            event._in_use = [*call.inputs(), *launch.outputs]
             self._unfinished.append(event)
+            event._outputs = [output for output in launch.outputs if output is not None]
             if after is not None:
-                event._foreign_outputs = [output for output in launch.outputs if output is not None]
-                for output in event._foreign_outputs:
+                for output in event._outputs:
                     output.record_stream(caller)
 
     def _release_finished(self) -> None:

@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import numbers
+import os
 import sys
 import weakref
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 from typing_extensions import Self, Unpack
 
 from ferry import _native
-from ferry._arguments import cuda_index, integer, integers, optional_integer, seconds
+from ferry._arguments import cuda_index, flag, integer, integers, optional_integer, seconds
 from ferry._arrays import Array, reinterpret, resolve_dtype
 from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
-from ferry._launch import Launch, current_stream
+from ferry._launch import Launch
+from ferry._lifetime import close_with
+from ferry._streams import ArenaStreams, current_stream, is_capturing, keep_for
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
 from ferry.group import Group
 from ferry.hooks import Hook
+from ferry.recorder import find_exchanges, write_trace
 from ferry.results import Dispatched, Route
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _collective(method: Method) -> Method:
+    """Python's own error for a missing or surplus argument would leave the peers waiting."""
+
+    @functools.wraps(method)
+    def call(self: Exchange, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            self._refuse(InvalidType(f"{error}; see help(ferry.Exchange.{method.__name__})"), method.__name__)
+
+    return cast(Method, call)
 
 
 class Exchange:
@@ -41,6 +64,7 @@ class Exchange:
         timeout: Seconds to wait for a live peer; by default FERRY_TIMEOUT, or 1800.
         expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
         ring_bytes: Staging memory. The default suits the device's cache.
+        auto_mask: The call that finds a rank lost or late masks it, raises once, and the exchange goes on.
     """
 
     def __init__(
@@ -57,6 +81,7 @@ class Exchange:
         timeout: float | None = None,
         expert_ranks: Sequence[int] | None = None,
         ring_bytes: int | None = None,
+        auto_mask: bool = False,
     ) -> None:
         if not isinstance(group, Group):
             raise InvalidType(
@@ -76,13 +101,19 @@ class Exchange:
             options.timeout_seconds = seconds("timeout", timeout)
             options.expert_ranks = [] if expert_ranks is None else integers("expert_ranks", expert_ranks)
             options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
+            options.auto_mask = flag("auto_mask", auto_mask)
+            if is_capturing(self._cuda_index):
+                raise InvalidValue("an Exchange cannot be created during CUDA graph capture; create it beforehand")
         except Error as error:
             options.refusal = str(error)
-            with contextlib.suppress(InvalidValue):
-                _native.Exchange(group, options)  # fails on every rank, so that no peer waits for this one
+            if not (group._gathers_on_gpu and is_capturing(0)):
+                with contextlib.suppress(InvalidValue):
+                    _native.Exchange(group, options)  # fails on every rank, so that no peer waits for this one
             raise self._named(error, "Exchange") from None
         with self._on_own_card():  # NCCL gathers on the current card
             self._native = _native.Exchange(group, options)
+        close_with(self, self._native, self._cuda_index)
+        self._arena_streams = ArenaStreams(self._cuda_index)
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
 
@@ -106,6 +137,21 @@ class Exchange:
         return self._native.window_bytes
 
     @property
+    def name(self) -> str:
+        """As `ferry status` shows it; the same on all ranks."""
+        return self._native.name
+
+    @property
+    def ticket(self) -> str:
+        """A secret that lets a process replace a masked rank; see `Group.from_ticket`. The same on all ranks."""
+        return self._native.ticket
+
+    @property
+    def masked(self) -> list[int]:
+        """The ranks that the exchange goes on without. Their experts contribute nothing."""
+        return self._native.masked()
+
+    @property
     def expert_load(self) -> Array:
         """int64 [local experts] on the device: the rows each has received. A live view; zero it to start afresh."""
         return self._counters(self._native.expert_load())
@@ -115,6 +161,7 @@ class Exchange:
         """int64 [ranks] on the device: how long this rank has waited for each to join a call. A live view too."""
         return self._counters(self._native.wait_nanoseconds())
 
+    @_collective
     def dispatch(
         self,
         x: Array,
@@ -132,6 +179,7 @@ class Exchange:
         """
         return self._run(DispatchCall(x, topk_ids, topk_weights, options))
 
+    @_collective
     def combine(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> Array:
         """Returns the experts' rows to their tokens and sums them into [tokens, hidden].
 
@@ -142,6 +190,7 @@ class Exchange:
         """
         return self._run(CombineCall(rows, route, options))
 
+    @_collective
     def dispatch_async(
         self,
         x: Array,
@@ -157,12 +206,14 @@ class Exchange:
         """
         return self._run_async(DispatchCall(x, topk_ids, topk_weights, options), after)
 
+    @_collective
     def combine_async(
         self, rows: Array, route: Route, *, after: Any = None, **options: Unpack[CombineOptions]
     ) -> tuple[Array, Event]:
         """`combine` on the communication stream; see `dispatch_async`."""
         return self._run_async(CombineCall(rows, route, options), after)
 
+    @_collective
     def dispatch_with_hook(
         self,
         x: Array,
@@ -176,10 +227,12 @@ class Exchange:
         """
         return self._run_with_hook(DispatchCall(x, topk_ids, topk_weights, options))
 
+    @_collective
     def combine_with_hook(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> tuple[Array, Hook]:
         """See `dispatch_with_hook`. `rows` may be overwritten at once; leave `bias` and `out` alone until the hook."""
         return self._run_with_hook(CombineCall(rows, route, options))
 
+    @_collective
     def barrier(self) -> None:
         """Holds up the current stream (on CPUs, the caller) until every rank has reached its barrier."""
         self._native.barrier(current_stream(self._cuda_index))
@@ -198,11 +251,40 @@ class Exchange:
             count = integer("the size in bytes", math.prod(sizes) * dtype.itemsize)
         except Error as error:
             raise self._named(error, "empty") from None
-        return reinterpret(self._native.arena_bytes(count), dtype, sizes)
+        block = self._native.arena_bytes(count)
+        self._arena_streams.follow()
+        return reinterpret(block, dtype, sizes)
 
     def check(self) -> None:
         """Waits for this rank's calls and for the current stream, then raises any error that they met."""
         self._native.check(current_stream(self._cuda_index))
+
+    def mask(self, ranks: int | Iterable[int]) -> None:
+        """Goes on without `ranks`, and without any rank that has gone. Collective among the ranks that stay.
+
+        A rank that names itself leaves. Earlier routes become void; arena tensors and CUDA graphs stay valid.
+        If a call had not ended and is spoilt, this raises `PeerLost` once the masking is done.
+        """
+        try:
+            chosen = [integer("ranks", ranks)] if isinstance(ranks, numbers.Integral) else integers("ranks", ranks)
+        except Error as error:
+            raise self._named(error, "mask") from None
+        self._native.mask(chosen, current_stream(self._cuda_index))
+
+    @_collective
+    def admit(self) -> list[int]:
+        """Lets in the processes that are waiting to replace masked ranks, and returns their ranks. Collective.
+
+        It does not wait for any. If it admits one, earlier routes become void, as after `mask`.
+        """
+        return self._native.admit(current_stream(self._cuda_index))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes every rank's last calls and steps, a dead rank's too, as a timeline that Perfetto opens."""
+        exchanges = find_exchanges(os.getpid(), self.name)
+        if not exchanges:
+            raise self._named(InvalidValue("the Exchange is closed; save the trace before closing it"), "save_trace")
+        write_trace(exchanges, path)
 
     def close(self) -> None:
         """Lets this rank's queued calls finish, frees everything, and raises any error not yet raised.
@@ -233,13 +315,18 @@ class Exchange:
         open_hooks = list(self._hooks) if self._hooks else ()
         for hook in open_hooks:
             hook._keep_for(launch.stream)
-        return call.run(self._native, launch)
+        result = call.run(self._native, launch)
+        if self._cuda_index >= 0:
+            # An asynchronous call holds its inputs until the caller's stream has waited for it.
+            keep_for(launch.caller_stream, self._cuda_index, call.inputs())
+            self._arena_streams.note(launch.caller_stream)
+        return result
 
     def _run_with_hook(self, call: Call[Result]) -> tuple[Result, Hook]:
         launch = self._prepare(call)
         launch.hook = _native.Hook()
         result = self._launch(call, launch)
-        hook = Hook(self._native, self._cuda_index, launch, call.inputs())
+        hook = Hook(self, launch, call.inputs())
         self._hooks.add(hook)
         return result, hook
 
@@ -249,7 +336,7 @@ class Exchange:
         launch = self._prepare(call, after)
         if self._communication is None:
             self._communication = CommunicationStream(self._cuda_index)
-        with self._communication.call(launch, after, call.inputs()) as event:
+        with self._communication.call(launch, after, call) as event:
             return self._launch(call, launch), event
 
     def _prepare(self, call: Call[Any], after: Any = None) -> Launch:
@@ -258,13 +345,15 @@ class Exchange:
             call.convert(launch)
             if after is not None:
                 CommunicationStream.check_after(after)
-        except Error as error:
-            self._refuse(error, call.name, launch)
+        except Exception as error:
+            self._refuse(error, call.name)
         return launch
 
-    def _refuse(self, error: Error, call: str, launch: Launch) -> NoReturn:
-        self._native.refuse(str(error), launch.stream)
-        raise self._named(error, call) from None
+    def _refuse(self, error: Exception, call: str) -> NoReturn:
+        self._native.refuse(str(error), current_stream(self._cuda_index))
+        if isinstance(error, Error):
+            raise self._named(error, call) from None
+        raise error
 
     def _counters(self, block: Any) -> Array:
         return reinterpret(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)

@@ -21,6 +21,7 @@ class Group:
         self.rank = integer("rank", rank, bits=32)
         self.size = integer("size", size, bits=32)
         self._all_gather = all_gather
+        self._gathers_on_gpu = False
         if not 0 <= self.rank < self.size:
             raise InvalidValue(f"rank is {rank} in a group of size {size}; it must be from 0 to size - 1")
 
@@ -52,7 +53,9 @@ class Group:
             dist.all_gather_object(blobs, blob, group=process_group)
             return blobs
 
-        return cls(dist.get_rank(process_group), size, all_gather)
+        group = cls(dist.get_rank(process_group), size, all_gather)
+        group._gathers_on_gpu = dist.get_backend(process_group) == "nccl"
+        return group
 
     @classmethod
     def from_mpi(cls, comm: Any = None) -> Group:
@@ -63,6 +66,17 @@ class Group:
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
             raise InvalidType(f"Group.from_mpi: comm is {comm!r}; pass an intracommunicator that this rank is in")
         return cls(comm.Get_rank(), comm.Get_size(), comm.allgather)
+
+    @classmethod
+    def from_ticket(cls, ticket: str, rank: int) -> Group:
+        """For a process that replaces masked rank `rank` of the exchange whose `ticket` this is.
+
+        Creating an `Exchange` with it, and the same settings, waits until the other ranks call `admit()`.
+        """
+        if not isinstance(ticket, str):
+            raise InvalidType(f"Group.from_ticket: ticket is a {type(ticket).__name__}; pass Exchange.ticket")
+        joined = _native.Group.from_ticket(ticket.encode("ascii", "ignore").decode(), integer("rank", rank, bits=32))
+        return cls(joined.rank, joined.size, joined.all_gather)
 
     def all_gather(self, blob: bytes) -> list[bytes]:
         """Every rank's `blob`, in rank order. Collective, and meant for a few kilobytes."""

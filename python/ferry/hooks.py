@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferry import _native
-from ferry._launch import Launch, current_stream
-from ferry.results import Route
+from ferry._launch import Launch
+from ferry._streams import current_stream, keep_for
+
+if TYPE_CHECKING:
+    from ferry.exchange import Exchange
 
 
 class Hook:
@@ -15,11 +17,10 @@ class Hook:
     Calling it again does nothing. Dropping it uncalled gives up the results, and holds up no rank.
     """
 
-    __slots__ = ("__weakref__", "_cuda_index", "_exchange", "_in_use", "_launch", "_send_stream")
+    __slots__ = ("__weakref__", "_exchange", "_in_use", "_launch", "_send_stream")
 
-    def __init__(self, exchange: _native.Exchange, cuda_index: int, launch: Launch, inputs: list[Any]) -> None:
+    def __init__(self, exchange: Exchange, launch: Launch, inputs: list[Any]) -> None:
         self._exchange = exchange
-        self._cuda_index = cuda_index
         self._launch: Launch | None = launch
         self._send_stream = launch.stream
         self._in_use = [*inputs, *launch.outputs]
@@ -27,20 +28,12 @@ class Hook:
     def __call__(self) -> None:
         if self._launch is None:
             return
-        self._launch.stream = current_stream(self._cuda_index)
+        self._launch.stream = current_stream(self._exchange._cuda_index)
         self._keep_for(self._launch.stream)
-        self._exchange.receive(self._launch)
+        self._exchange._native.receive(self._launch)
         self._launch, self._in_use = None, []
 
     def _keep_for(self, stream: int) -> None:
         """Keeps the allocator from reusing the call's tensors while a receive on `stream` may be using them."""
-        if stream == self._send_stream or not self._in_use:
-            return
-        import torch
-
-        cuda: Any = torch.cuda
-        receiver = cuda.ExternalStream(stream, self._cuda_index) if stream else cuda.default_stream(self._cuda_index)
-        for each in self._in_use:
-            for tensor in each._tables if isinstance(each, Route) else [each]:
-                if isinstance(tensor, torch.Tensor):
-                    tensor.record_stream(receiver)
+        if stream != self._send_stream:
+            keep_for(stream, self._exchange._cuda_index, self._in_use)

@@ -17,13 +17,19 @@ class Route:
     depends on the tensors that it was made from.
     """
 
-    __slots__ = ("_host_counts", "_native", "_summary", "_tables")
+    __slots__ = ("_host_counts", "_native", "_stream", "_summary", "_tables")
 
     def __init__(
-        self, native: _native.Route, tables: tuple[Array, Array], summary: Array, host_counts: list[int] | None
+        self,
+        native: _native.Route,
+        tables: tuple[Array, Array],
+        summary: Array,
+        host_counts: list[int] | None,
+        stream: int,
     ) -> None:
         self._native = native
         self._tables = tables  # the native route points into these
+        self._stream = stream  # that they were allocated on
         self._summary = summary
         self._host_counts = host_counts
 

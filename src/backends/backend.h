@@ -24,9 +24,17 @@ class Backend {
   virtual Mapping create_window(i64 bytes) = 0;
   virtual std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) = 0;
 
-  // Clears the window's signals, installs `tables`, and points `self.board` where steps can reach it.
-  // `while_waiting` is called during long waits on the host, and may throw.
-  virtual void start(Self& self, const Tables& tables, int ranks_on_card, InterruptCheck while_waiting) = 0;
+  // Points `self.board` where steps can reach it. `while_waiting` is called during long waits on the host,
+  // and may throw.
+  virtual void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) = 0;
+
+  // These work on windows, from the host, and have ended when they return. No step may be queued.
+  virtual void fill(void* to, u8 value, i64 bytes) = 0;
+  virtual void copy(void* to, const void* from, i64 bytes) = 0;
+  virtual void replace_pages(Mapping& window, Mapping fresh) = 0;  // the window keeps its address
+
+  // A reference for the caller's tensors. It lets go of `window` only once the caller's own work has ended.
+  virtual std::shared_ptr<std::byte> lend(std::shared_ptr<std::byte> window) { return window; }
 
   // Runs `steps`, ordered after this exchange's earlier calls.
   virtual void call(const Launch& launch, FunctionRef<void()> steps) = 0;
@@ -42,14 +50,16 @@ class Backend {
   virtual void follow_allocations(const Launch& /*launch*/) {}
   [[nodiscard]] virtual bool capturing() const { return false; }
 
+  [[nodiscard]] virtual bool is_captured(void* /*stream*/) const { return false; }
+
   // Waits until `ready`, which a queued step will bring about.
   virtual void wait_for(FunctionRef<bool()> /*ready*/, const Launch& /*launch*/) {}
 
-  // Waits for every step queued so far, and for the work on `stream` if one is given.
-  virtual void drain(std::optional<void*> /*stream*/) {}
+  // Waits for every call queued so far, and for the work on `stream`.
+  virtual void drain(void* /*stream*/) {}
 
-  // Lets steps take place again after a failure has been raised. Nothing may be queued.
-  virtual void resume() = 0;
+  // Waits for all that may be using the window: calls, graph replays, and work on tensors that were lent.
+  virtual void drain_window() {}
 
   [[nodiscard]] virtual int num_sms() const { return 0; }
 };

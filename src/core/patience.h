@@ -13,6 +13,8 @@ using Clock = std::chrono::steady_clock;
 // The longest that a waiting thread sleeps before it looks for interrupts and lost peers.
 inline constexpr std::chrono::milliseconds kWaitSlice{50};
 
+inline i64 nanoseconds_now() { return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count(); }
+
 inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
@@ -21,6 +23,7 @@ inline double seconds_since(Clock::time_point start) {
 struct Patience {
   double warn_seconds;
   double limit_seconds;
+  const char* setting = "FERRY_TIMEOUT";  // what raises the limit
 
   static Patience from_env() {
     return {env_number("FERRY_WARN_AFTER", 0).value_or(30),

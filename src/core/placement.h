@@ -17,6 +17,7 @@ struct alignas(4) Seat {
 struct PlacementTable {
   i32 first_seat[kMaxRanks + 1];
   Seat seat_of[kMaxExperts];
+  u8 masked[kMaxRanks];
 
   // `expert_ranks` holds each expert's rank. A rank's experts are seated in rising order.
   static PlacementTable from_ranks(std::span<const i64> expert_ranks, int ranks) {
@@ -30,6 +31,14 @@ struct PlacementTable {
     }
     return table;
   }
+
+  // Choosing one of the rank's experts then means the same as an id of -1.
+  void mask(int rank) {
+    masked[rank] = 1;
+    for (Seat& seat : seat_of) {
+      if (seat.rank == rank) seat = {};
+    }
+  }
 };
 
 // Which rank owns which expert. With no table, ranks own consecutive blocks, and the first `experts % ranks`
@@ -38,6 +47,7 @@ struct Placement {
   const PlacementTable* table = nullptr;
   i32 experts = 0;
   i32 ranks = 1;
+  const u8* masked = nullptr;  // by rank; null if none can be
 
   [[nodiscard]] FERRY_HD i32 first_seat(i32 rank) const {
     if (table != nullptr) return table->first_seat[rank];
@@ -51,6 +61,7 @@ struct Placement {
     const i32 share = experts / ranks;
     const i32 larger = experts % ranks;
     const i32 rank = expert < larger * (share + 1) ? expert / (share + 1) : (expert - larger) / share;
+    if (masked != nullptr && masked[rank] != 0) return {};
     return {static_cast<std::int16_t>(rank), static_cast<std::int16_t>(expert)};
   }
 };

@@ -1,5 +1,7 @@
 #include "core/text.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <cerrno>
 #include <cstdlib>
@@ -25,6 +27,12 @@ std::string bytes_text(i64 bytes) {
   std::size_t unit = 0;
   for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
   return text(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, " ", kUnits[unit]);
+}
+
+std::string host_name() {
+  char name[256]{};
+  ::gethostname(&name[0], sizeof(name));
+  return text_in(name);
 }
 
 std::string errno_text() { return std::generic_category().message(errno); }

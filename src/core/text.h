@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -19,8 +20,21 @@ std::string text(const Parts&... parts) {
 // "rank 3", or "ranks 0, 2 and 5".
 std::string ranks_text(const std::vector<int>& ranks);
 
+// For fixed fields in shared memory, which another process may have left without their last byte.
+template <std::size_t kSize>
+std::string text_in(const char (&field)[kSize]) {
+  return {&field[0], std::find(&field[0], &field[kSize], '\0')};
+}
+
+template <std::size_t kSize>
+void put_text(char (&field)[kSize], std::string_view value) {
+  field[value.copy(&field[0], kSize - 1)] = '\0';
+}
+
 // "1.5 GiB".
 std::string bytes_text(i64 bytes);
+
+std::string host_name();
 
 // What `errno` says.
 std::string errno_text();

@@ -235,6 +235,10 @@ void check_options(const ExchangeOptions& options, int ranks) {
   for (const i64 rank : options.expert_ranks) check_range("an entry of expert_ranks", rank, 0, ranks - 1);
 }
 
+void check_ranks_to_mask(const std::vector<i64>& ranks, int size) {
+  for (const i64 rank : ranks) check_range("an entry of ranks", rank, 0, size - 1);
+}
+
 void check_launch(const Launch& launch) {
   if (launch.num_sms) check_range("num_sms", *launch.num_sms, 1, INT32_MAX);
 }

@@ -26,6 +26,7 @@ struct Extent {
 };
 
 void check_options(const ExchangeOptions& options, int ranks);
+void check_ranks_to_mask(const std::vector<i64>& ranks, int size);
 void check_launch(const Launch& launch);
 Cargo check_payload(const Payload& payload, Layout layout, Device device);
 void check_routing(const Routing& routing, const Payload& payload, Device device);

@@ -1,13 +1,12 @@
 #include "exchange/diagnosis.h"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
 
 namespace ferry {
 namespace {
 
 const char* call_of(StepKind kind) {
+  if (kind == StepKind::kAdmission) return "admit";
   return kind == StepKind::kCombine ? "combine" : kind == StepKind::kBarrier ? "barrier" : "dispatch";
 }
 
@@ -24,6 +23,8 @@ const char* step_text(StepKind kind) {
       return "a dispatch along a route";
     case StepKind::kBarrier:
       return "a barrier";
+    case StepKind::kAdmission:
+      return "an admit";
     default:
       return "a combine";
   }
@@ -35,14 +36,16 @@ std::string fault_text(const Header& header, const Board& board) {
                 "; ids run from 0 to ", header.signature.experts - 1, ", and -1 means no expert");
   }
   if (header.fault == Fault::kFailedRoute) {
-    return "route comes from a dispatch that failed, or whose hook has not run; call the hook, or dispatch "
-           "again";
+    return "route comes from a dispatch that failed, whose hook has not run, or that came before a rank was "
+           "masked "
+           "or admitted; call the hook, or dispatch again";
   }
-  const char* reason = &board.reasons[header.fault_place % Board::kReasons][0];
-  return {reason, ::strnlen(reason, Board::kReasonBytes)};
+  return text_in(board.reasons[header.fault_place % Board::kReasons]);
 }
 
 std::vector<std::pair<const char*, std::string>> fields_of(const Signature& signature) {
+  const bool leaves_out = signature.leaves_out != 0;
+  const bool combines = signature.kind == StepKind::kCombine;
   return {{"the call", step_text(signature.kind)},
           {"route", text("the route of step ", signature.route)},
           {"layout", layout_text(signature.layout)},
@@ -54,7 +57,8 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
           {"num_experts", text(signature.experts)},
           {"align", text(signature.align)},
           {"capacity", text(signature.group_rows)},
-          {"overflow", signature.drops != 0 ? "\"drop\"" : "\"error\""},
+          {"overflow", leaves_out && !combines ? R"("drop")" : R"("error")"},
+          {"weighted", leaves_out && combines ? "False" : "True"},
           {"the stage of the dispatch", text(static_cast<int>(signature.kind))}};
 }
 
@@ -70,15 +74,14 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
   if (!faulty.empty()) {
     throw PeerRefused(text("rank ", rank, ", ", call, ": ", ranks_text(faulty),
                            " could not make the call, so no rank did. On rank ", faulty[0], ": ",
-                           fault_text(board.headers[faulty[0]], *member.boards[faulty[0]])),
+                           fault_text(board.headers[faulty[0]], member.board(faulty[0]))),
                       faulty);
   }
   const auto own = fields_of(board.headers[rank].signature);
   for (std::size_t field = 0; field < own.size(); ++field) {
-    std::vector<std::string> values(member.self.ranks);
-    for (int peer = 0; peer < member.self.ranks; ++peer) {
+    std::map<int, std::string> values;
+    for (const int peer : member.members)
       values[peer] = fields_of(board.headers[peer].signature)[field].second;
-    }
     if (const auto mismatch = find_mismatch(rank, call, own[field].first, values)) throw Mismatch(*mismatch);
   }
   throw Mismatch(text("rank ", rank, ", ", call, ": the ranks' headers differ in no known field"));
@@ -88,7 +91,7 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
   std::vector<int> full;
   std::string details;
   bool past_limit = false;
-  const bool padded = board.headers[0].signature.layout == Layout::kPadded;
+  const bool padded = board.headers[member.self.rank].signature.layout == Layout::kPadded;
   for (int peer = 0; peer < member.self.ranks; ++peer) {
     const i32 needed = board.needed[peer];
     if (needed <= board.headers[peer].capacity) continue;
@@ -123,23 +126,22 @@ void rethrow_naming(const std::exception_ptr& error, int rank, const char* call)
 }
 
 std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const std::string& name,
-                                      const std::vector<std::string>& values) {
+                                      const std::map<int, std::string>& values) {
   std::map<std::string, std::vector<int>> holders;
-  for (int peer = 0; peer < std::ssize(values); ++peer) holders[values[peer]].push_back(peer);
+  for (const auto& [peer, value] : values) holders[value].push_back(peer);
   if (holders.size() == 1) return std::nullopt;
 
-  std::string usual = values[0];
+  std::string usual = values.begin()->second;
   std::string details;
-  for (int peer = 0; peer < std::ssize(values); ++peer) {
-    const std::string& value = values[peer];
+  for (const auto& [peer, value] : values) {
     const std::vector<int>& ranks = holders[value];
     if (ranks[0] != peer) continue;
     if (ranks.size() > holders[usual].size()) usual = value;
     details += text(details.empty() ? "" : "; ", value, " on ", ranks_text(ranks));
   }
   std::vector<int> odd;
-  for (int peer = 0; peer < std::ssize(values); ++peer) {
-    if (values[peer] != usual) odd.push_back(peer);
+  for (const auto& [peer, value] : values) {
+    if (value != usual) odd.push_back(peer);
   }
   return Mismatch(text("rank ", rank, ", ", call, ": the ranks disagree on ", name, ": ", details,
                        ". Make it the same on all ranks"),
@@ -147,7 +149,7 @@ std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const s
 }
 
 std::exception_ptr diagnose(const Membership& member) {
-  const Board& board = *member.boards[member.self.rank];
+  const Board& board = member.own_board();
   const Header& own = board.headers[member.self.rank];
   const std::string call = text(call_of(own.signature.kind), " (step ", own.step, ")");
   try {

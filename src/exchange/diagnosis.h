@@ -1,6 +1,7 @@
 #pragma once
 
 #include <exception>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,7 +18,7 @@ namespace ferry {
 
 // Empty if every rank's value of `name` is the same. Blames the ranks outside the largest like-minded set.
 std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const std::string& name,
-                                      const std::vector<std::string>& values);
+                                      const std::map<int, std::string>& values);
 
 // The error for the status record on this rank's board.
 std::exception_ptr diagnose(const Membership& member);

@@ -3,6 +3,7 @@
 #include "core/atomic.h"
 #include "exchange/arguments.h"
 #include "exchange/diagnosis.h"
+#include "exchange/joining.h"
 
 namespace ferry {
 namespace {
@@ -17,16 +18,24 @@ u64 next_identity() {
 Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
     : interrupt_check_(options.interrupt_check),
       member_(join(group, options, [this] { check_for_interrupt(); })),
-      watchdog_(member_),
+      watchdog_(std::make_unique<Watchdog>(member_)),
       hooks_(*member_.backend),
-      arena_(std::make_shared<Arena>(member_.windows[group.rank()], member_.self.layout.arena,
-                                     options.arena_bytes)),
       device_(options.device),
       identity_(next_identity()),
-      num_experts_(static_cast<i32>(options.num_experts)) {}
+      num_experts_(static_cast<i32>(options.num_experts)),
+      masks_lost_ranks_(options.auto_mask) {}
 
-void Endpoint::call(const char* name, const Launch& launch, FunctionRef<void()> body) {
-  call_name_ = name;
+Endpoint::~Endpoint() {
+  mark_gone(board(), Presence::kClosed);
+  member_.nudge();
+}
+
+void Endpoint::record(const CallFacts& facts, FunctionRef<void()> work) {
+  call_name_ = facts.name;
+  record_call(board(), facts, work);
+}
+
+void Endpoint::call(const Launch& launch, FunctionRef<void()> body) {
   backend().call(launch, [&] {
     if (!backend().capturing()) throw_failure(launch.stream);
     prepare(launch, [&] { hooks_.check_capture(); });
@@ -37,7 +46,6 @@ void Endpoint::call(const char* name, const Launch& launch, FunctionRef<void()> 
 }
 
 void Endpoint::receive(const Hook& hook, const Launch& launch) {
-  call_name_ = "hook";
   backend().call(launch, [&] {
     try {
       check_launch(launch);
@@ -56,10 +64,19 @@ void Endpoint::throw_own_failure(const Launch& launch) {
   if (!device_.is_cuda() && failure() != Outcome::kOverflowed) throw_failure(launch.stream);
 }
 
-Counters Endpoint::counters() const {
+const std::shared_ptr<std::byte>& Endpoint::lent_window() {
+  if (!lent_window_) lent_window_ = backend().lend(member_.window.memory);
+  return lent_window_;
+}
+
+std::shared_ptr<void> Endpoint::take_from_arena(i64 bytes) {
+  return member_.arena->take(bytes, lent_window());
+}
+
+Counters Endpoint::counters() {
   const auto view = [&](i64* first, i64 count) {
     Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
-    tensor.owner = member_.windows[self().rank];
+    tensor.owner = lent_window();
     return tensor;
   };
   Statistics& statistics = self().window().head().statistics;
@@ -80,8 +97,7 @@ void Endpoint::prepare(const Launch& launch, FunctionRef<void()> work) {
 void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   if (backend().capturing()) return;  // a capture runs no step, so no peer is waiting
   refusals_ = (refusals_ + 1) % Board::kReasons;
-  char* kept = &board().reasons[refusals_][0];
-  kept[reason.copy(kept, Board::kReasonBytes - 1)] = '\0';
+  put_text(board().reasons[refusals_], reason);
   backend().run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},
                 {.stream = launch.stream});
 }
@@ -94,24 +110,33 @@ const Board& Endpoint::await_count(u64 serial, const Launch& launch) {
 }
 
 void Endpoint::check(void* stream) {
-  call_name_ = "check";
   if (hooks_.any_dropped())
     backend().call({.stream = stream}, [&] { hooks_.discard_dropped({.stream = stream}); });
   backend().drain(stream);
+  align_clocks(board());
   throw_failure(stream);
 }
 
 void Endpoint::finish_queued_calls() {
-  call_name_ = "close";
   try {
-    backend().drain(std::nullopt);
+    backend().drain_window();
   } catch (...) {
     // An interrupt has set the abort word, so the kernels end at once. Their memory must outlast them.
     interrupt_check_ = {};
-    backend().drain(std::nullopt);
+    backend().drain_window();
     throw;
   }
-  if (!broken_) throw_failure(std::nullopt);
+  // A rank that was masked after its last call has lost nothing.
+  if (told_of_halt_ || failure() == Outcome::kFine) return;
+  if (!has_halted()) throw_agreed_failure();
+  told_of_halt_ = true;
+  std::rethrow_exception(error_for(watchdog_->halt(), false));
+}
+
+void Endpoint::give_up(const char* reason) {
+  own_fault_ = own_fault_ || !watchdog_->halted();
+  told_of_halt_ = true;
+  watchdog_->give_up(reason);
 }
 
 // Peers may be half way through a step with this rank, so there is no going on after an interrupt.
@@ -119,10 +144,7 @@ void Endpoint::check_for_interrupt() {
   try {
     if (interrupt_check_) interrupt_check_();
   } catch (...) {
-    broken_ = true;
-    watchdog_.give_up(std::make_exception_ptr(
-        Error(text("rank ", self().rank, ": a call was interrupted; create a new Exchange to go on"),
-              {self().rank})));
+    give_up("a call was interrupted");
     throw;
   }
 }
@@ -131,17 +153,19 @@ Outcome Endpoint::failure() const { return load_acquire(board().failure); }
 
 // Every rank fails in the same step and skips all later ones until its host has thrown the error. However far
 // each host had run ahead, the first call that each makes afterwards is therefore the same step.
-void Endpoint::throw_failure(std::optional<void*> stream) {
+void Endpoint::throw_failure(void* stream) {
   const Outcome outcome = failure();
-  if (outcome >= Outcome::kAborted || watchdog_.gave_up()) {
-    broken_ = true;
-    watchdog_.throw_cause(call_name_);
-  }
+  if (outcome >= Outcome::kAborted || watchdog_->halted()) throw_halt(stream);
   if (outcome == Outcome::kFine) return;
-  const std::exception_ptr error = diagnose(member_);
   backend().drain(stream);
+  throw_agreed_failure();
+}
+
+// Nothing may be queued.
+void Endpoint::throw_agreed_failure() {
+  const std::exception_ptr error = diagnose(member_);
   store_release(board().failure, Outcome::kFine);
-  backend().resume();
+  backend().fill(&self().progress().halted, 0, sizeof(Outcome));
   std::rethrow_exception(error);
 }
 

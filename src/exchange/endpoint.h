@@ -4,8 +4,8 @@
 
 #include "exchange/hooks.h"
 #include "exchange/membership.h"
+#include "exchange/recorder.h"
 #include "exchange/watchdog.h"
-#include "window/arena.h"
 
 namespace ferry {
 
@@ -13,9 +13,17 @@ namespace ferry {
 class Endpoint {
  public:
   Endpoint(const Group& group, const ExchangeOptions& options);
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+
+  // Tells the peers that this rank has left.
+  ~Endpoint();
+
+  // Around each of the methods that can wait or throw.
+  void record(const CallFacts& facts, FunctionRef<void()> work);
 
   // Runs one collective call. An error that an earlier call met is thrown first, in place of this call.
-  void call(const char* name, const Launch& launch, FunctionRef<void()> body);
+  void call(const Launch& launch, FunctionRef<void()> body);
 
   // Inside `call`: runs checks and allocations. If they throw, the peers are told before this rank is.
   void prepare(const Launch& launch, FunctionRef<void()> work);
@@ -32,45 +40,67 @@ class Endpoint {
   // Waits until no kernel uses the windows, and throws an error that has not been thrown yet.
   void finish_queued_calls();
 
+  // Ends the call in progress, and takes this rank out of the exchange.
+  void give_up(const char* reason);
+
+  // In carrying_on.cc.
+  void mask(const std::vector<i64>& ranks, void* stream);
+  std::vector<int> admit(void* stream);
+  [[nodiscard]] std::vector<int> masked() const;
+
   [[nodiscard]] u64 next_count_serial() { return ++counts_awaited_; }
   [[nodiscard]] const Self& self() const { return member_.self; }
   [[nodiscard]] Backend& backend() const { return *member_.backend; }
   [[nodiscard]] OpenHooks& hooks() { return hooks_; }
-  [[nodiscard]] Arena& arena() const { return *arena_; }
+  [[nodiscard]] const Arena& arena() const { return *member_.arena; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] u64 identity() const { return identity_; }
   [[nodiscard]] i32 num_experts() const { return num_experts_; }
   [[nodiscard]] i64 window_bytes() const { return member_.window_bytes; }
+  [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
   [[nodiscard]] const PlacementTable& placement() const { return *member_.placement; }
   [[nodiscard]] i32 local_experts_of(i32 experts) const {
     return placement_of(experts, placement()).experts_on(self().rank);
   }
-  [[nodiscard]] Counters counters() const;
+  [[nodiscard]] Counters counters();
+  [[nodiscard]] std::shared_ptr<void> take_from_arena(i64 bytes);
 
   // The table covers the exchange's own experts. A call with another number of them deals consecutive blocks.
   [[nodiscard]] Placement placement_of(i32 experts, const PlacementTable& table) const {
-    return {experts == num_experts_ ? &table : nullptr, experts, self().ranks};
+    return {experts == num_experts_ ? &table : nullptr, experts, self().ranks, &table.masked[0]};
   }
 
  private:
   void throw_own_failure(const Launch& launch);
   void check_for_interrupt();
-  void throw_failure(std::optional<void*> stream);
+  void throw_failure(void* stream);
+  [[noreturn]] void throw_agreed_failure();
+  const std::shared_ptr<std::byte>& lent_window();
   [[nodiscard]] Outcome failure() const;
-  [[nodiscard]] Board& board() const { return *member_.boards[member_.self.rank]; }
+  [[nodiscard]] bool has_halted() const { return failure() >= Outcome::kAborted || watchdog_->halted(); }
+  [[nodiscard]] Board& board() const { return member_.own_board(); }
+
+  // In carrying_on.cc.
+  [[noreturn]] void throw_halt(void* stream);
+  [[nodiscard]] std::exception_ptr error_for(const Cause& cause, bool carried_on) const;
+  void refuse_capture(void* stream) const;
+  void carry_on(void* stream);
+  void enter(Generation next);
 
   InterruptCheck interrupt_check_;
   Membership member_;
-  Watchdog watchdog_;
+  std::unique_ptr<Watchdog> watchdog_;
   OpenHooks hooks_;
-  std::shared_ptr<Arena> arena_;
+  std::shared_ptr<std::byte> lent_window_;
   Device device_;
   u64 identity_;
   i32 num_experts_;
+  bool masks_lost_ranks_;
   const char* call_name_ = "";
   u64 counts_awaited_ = 0;
   i32 refusals_ = 0;
-  bool broken_ = false;  // an error that ends the exchange has been thrown
+  bool told_of_halt_ = false;
+  bool own_fault_ = false;  // the rank gave up because it was interrupted or closed
 };
 
 }  // namespace ferry

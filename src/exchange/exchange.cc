@@ -3,20 +3,24 @@
 #include <unistd.h>
 
 #include <mutex>
+#include <thread>
 
 #include "exchange/calls.h"
 #include "exchange/diagnosis.h"
 
 namespace ferry {
 
-// Guards an endpoint against other threads, use after `close`, and forked children.
+// Guards an endpoint against other threads, signal handlers, use after `close`, and forked children.
 class Exchange::Impl {
  public:
   Impl(const Group& group, const ExchangeOptions& options)
       : endpoint_(std::make_unique<Endpoint>(group, options)),
+        interrupt_check_(options.interrupt_check),
         rank_(group.rank()),
         num_sms_(endpoint_->backend().num_sms()),
-        window_bytes_(endpoint_->window_bytes()) {
+        window_bytes_(endpoint_->window_bytes()),
+        name_(endpoint_->ticket().name),
+        ticket_(endpoint_->ticket().written()) {
     for (i32 expert = 0; expert < endpoint_->num_experts(); ++expert) {
       if (endpoint_->placement().seat_of[expert].rank == rank_) local_experts_.push_back(expert);
     }
@@ -35,13 +39,20 @@ class Exchange::Impl {
     }
   }
 
+  // For what neither waits nor belongs in the flight recorder.
   template <class Use>
   auto use(const char* name, const Use& use) {
     if (forked()) {
       throw Error(text("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"),
                   {rank_});
     }
-    const std::lock_guard lock(mutex_);
+    if (in_own_call()) {
+      throw InvalidValue(
+          text("rank ", rank_, ", ", name, ": this thread is inside another call of the Exchange, as a ",
+               "signal handler may be; only close() can be called there"),
+          {rank_});
+    }
+    const Turn turn(*this);
     if (!endpoint_) {
       throw InvalidValue(text("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
                          {rank_});
@@ -49,41 +60,80 @@ class Exchange::Impl {
     return use(*endpoint_);
   }
 
+  void record(const CallFacts& facts, FunctionRef<void(Endpoint&)> work) {
+    use(facts.name, [&](Endpoint& endpoint) { endpoint.record(facts, [&] { work(endpoint); }); });
+  }
+
   template <class Result, class Body>
-  Result call(const char* name, const Launch& launch, const Body& body) {
-    return use(name, [&](Endpoint& endpoint) {
-      Result result;
-      endpoint.call(name, launch, [&] { result = body(endpoint); });
+  Result call(CallFacts facts, const Launch& launch, const Body& body) {
+    Result result;
+    facts.hooked = launch.hook != nullptr;
+    record(facts, [&](Endpoint& endpoint) {
+      endpoint.call(launch, [&] { result = body(endpoint); });
       if (launch.hook != nullptr) endpoint.hooks().hand_out(*launch.hook);
-      return result;
     });
+    return result;
   }
 
   void close() {
     if (forked()) {
-      [[maybe_unused]] const Endpoint* left =
-          endpoint_.release();  // its thread and its GPU context exist only in the parent
+      // Its thread and its GPU context exist only in the parent.
+      [[maybe_unused]] const Endpoint* left = endpoint_.release();
       return;
     }
-    const std::lock_guard lock(mutex_);
-    const std::unique_ptr<Endpoint> endpoint = std::move(endpoint_);
-    if (endpoint) endpoint->finish_queued_calls();
+    // The interrupted call is still using the resources, so they go at the next close, or with this object.
+    if (in_own_call()) return endpoint_->give_up("the Exchange was closed during a call");
+    const Turn turn(*this);
+    if (!endpoint_) return;
+    try {
+      endpoint_->record({"close"}, [&] { endpoint_->finish_queued_calls(); });
+    } catch (...) {
+      endpoint_.reset();
+      throw;
+    }
+    endpoint_.reset();
   }
 
+  [[nodiscard]] bool is_idle() const { return !forked() && caller_ == std::thread::id() && endpoint_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const std::string& ticket() const { return ticket_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int num_sms() const { return num_sms_; }
   [[nodiscard]] i64 window_bytes() const { return window_bytes_; }
   [[nodiscard]] const std::vector<i32>& local_experts() const { return local_experts_; }
 
  private:
-  [[nodiscard]] bool forked() const { return ::getpid() != process_; }
+  // One thread's use of the endpoint. Waiting for it can be interrupted, since the other may wait for a peer.
+  class Turn {
+   public:
+    explicit Turn(Impl& impl) : impl_(impl), lock_(impl.mutex_, std::try_to_lock) {
+      while (!lock_ && !lock_.try_lock_for(kWaitSlice)) {
+        if (impl.interrupt_check_) impl.interrupt_check_();
+      }
+      impl.caller_ = std::this_thread::get_id();
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { impl_.caller_ = std::thread::id(); }
 
-  std::mutex mutex_;
+   private:
+    Impl& impl_;
+    std::unique_lock<std::timed_mutex> lock_;
+  };
+
+  [[nodiscard]] bool forked() const { return ::getpid() != process_; }
+  [[nodiscard]] bool in_own_call() const { return caller_ == std::this_thread::get_id(); }
+
+  std::timed_mutex mutex_;
+  std::atomic<std::thread::id> caller_;
   std::unique_ptr<Endpoint> endpoint_;
+  InterruptCheck interrupt_check_;
   pid_t process_ = ::getpid();
   int rank_;
   int num_sms_;
   i64 window_bytes_;
+  std::string name_;
+  std::string ticket_;
   std::vector<i32> local_experts_;
 };
 
@@ -94,44 +144,44 @@ Exchange& Exchange::operator=(Exchange&&) noexcept = default;
 Exchange::~Exchange() = default;
 
 Dispatched Exchange::dispatch(const Payload& payload, const Routing& routing, const Launch& launch) {
-  return impl_->call<Dispatched>("dispatch", launch, [&](Endpoint& endpoint) {
-    return plan_and_dispatch(endpoint, payload, routing, launch);
-  });
+  return impl_->call<Dispatched>(
+      {"dispatch", &payload.x, routing.layout, payload.x.shape[0]}, launch,
+      [&](Endpoint& endpoint) { return plan_and_dispatch(endpoint, payload, routing, launch); });
 }
 
 Dispatched Exchange::dispatch(const Payload& payload, const Route& route, const Launch& launch) {
-  return impl_->call<Dispatched>("dispatch", launch, [&](Endpoint& endpoint) {
-    return dispatch_along(endpoint, payload, route, launch);
-  });
+  return impl_->call<Dispatched>(
+      {"dispatch", &payload.x, route.layout, route.tokens}, launch,
+      [&](Endpoint& endpoint) { return dispatch_along(endpoint, payload, route, launch); });
 }
 
 Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
                          const Launch& launch) {
-  return impl_->call<Tensor>("combine", launch, [&](Endpoint& endpoint) {
+  return impl_->call<Tensor>({"combine", &rows, route.layout, route.tokens}, launch, [&](Endpoint& endpoint) {
     return combine_along(endpoint, rows, route, options, launch);
   });
 }
 
 void Exchange::receive(const Hook& hook, const Launch& launch) {
-  impl_->use("hook", [&](Endpoint& endpoint) { endpoint.receive(hook, launch); });
+  impl_->record({"hook"}, [&](Endpoint& endpoint) { endpoint.receive(hook, launch); });
 }
 
 void Exchange::barrier(const Launch& launch) {
-  impl_->use("barrier", [&](Endpoint& endpoint) {
+  impl_->record({"barrier"}, [&](Endpoint& endpoint) {
     const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier}}};
-    endpoint.call("barrier", launch, [&] { endpoint.backend().run(step, {.stream = launch.stream}); });
+    endpoint.call(launch, [&] { endpoint.backend().run(step, {.stream = launch.stream}); });
   });
 }
 
 Counters Exchange::counters() const {
-  return impl_->use("counters", [](const Endpoint& endpoint) { return endpoint.counters(); });
+  return impl_->use("counters", [](Endpoint& endpoint) { return endpoint.counters(); });
 }
 
 Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
   return impl_->use("empty", [&](Endpoint& endpoint) {
     try {
       Tensor tensor = Tensor::view(nullptr, dtype, shape, endpoint.device());
-      tensor.owner = endpoint.arena().take(tensor.span_bytes());
+      tensor.owner = endpoint.take_from_arena(tensor.span_bytes());
       tensor.data = tensor.owner.get();
       return tensor;
     } catch (const Error&) {
@@ -141,18 +191,37 @@ Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
 }
 
 void Exchange::check(void* stream) {
-  impl_->use("check", [&](Endpoint& endpoint) { endpoint.check(stream); });
+  impl_->record({"check"}, [&](Endpoint& endpoint) { endpoint.check(stream); });
+}
+
+void Exchange::finish_if_idle() {
+  if (impl_->is_idle()) impl_->record({"exit"}, [&](Endpoint& endpoint) { endpoint.finish_queued_calls(); });
+}
+
+void Exchange::mask(const std::vector<i64>& ranks, void* stream) {
+  impl_->record({"mask"}, [&](Endpoint& endpoint) { endpoint.mask(ranks, stream); });
+}
+
+std::vector<int> Exchange::admit(void* stream) {
+  std::vector<int> admitted;
+  impl_->record({"admit"}, [&](Endpoint& endpoint) { admitted = endpoint.admit(stream); });
+  return admitted;
+}
+
+std::vector<int> Exchange::masked() const {
+  return impl_->use("masked", [](const Endpoint& endpoint) { return endpoint.masked(); });
 }
 
 void Exchange::refuse(const std::string& reason, void* stream) {
   const Launch launch{.stream = stream};
-  impl_->use("a refused call", [&](Endpoint& endpoint) {
-    endpoint.call("a refused call", launch, [&] { endpoint.refuse(reason, launch); });
-  });
+  impl_->record({"a refused call"},
+                [&](Endpoint& endpoint) { endpoint.call(launch, [&] { endpoint.refuse(reason, launch); }); });
 }
 
 void Exchange::close() { impl_->close(); }
 const std::vector<i32>& Exchange::local_experts() const { return impl_->local_experts(); }
+const std::string& Exchange::name() const { return impl_->name(); }
+const std::string& Exchange::ticket() const { return impl_->ticket(); }
 int Exchange::num_sms() const { return impl_->num_sms(); }
 i64 Exchange::window_bytes() const { return impl_->window_bytes(); }
 

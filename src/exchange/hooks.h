@@ -20,6 +20,7 @@ class OpenHooks {
   // Before any step: the ranks must know whether the last one failed.
   void settle(const Launch& launch);
   void discard_dropped(const Launch& launch);
+  [[nodiscard]] bool any_open() const { return calls_[0].wanted() || calls_[1].wanted(); }
   [[nodiscard]] bool any_dropped() const { return calls_[0].dropped() || calls_[1].dropped(); }
 
   // Runs a step that may use the slots, or only its send if the launch has a hook.
@@ -52,6 +53,7 @@ class OpenHooks {
     bool overtaken = false;  // a later message may have taken the other bank, so the next may need this one's
     bool captured = false;
 
+    [[nodiscard]] bool wanted() const { return open && *holder != 0; }
     [[nodiscard]] bool dropped() const { return open && *holder == 0; }
   };
 

@@ -4,27 +4,62 @@
 #include <vector>
 
 #include "backends/backend.h"
-#include "group/socket.h"
+#include "exchange/boards.h"
+#include "exchange/card.h"
+#include "group/ticket.h"
+#include "window/arena.h"
 
 namespace ferry {
 
-// What a rank holds once it has joined its peers.
+// What a rank holds of one member. Of itself, it holds only the board.
+struct Peer {
+  std::shared_ptr<std::byte> window;
+  std::shared_ptr<Board> board;
+  Descriptor board_handle;  // kept open, because that is how `ferry status` finds boards
+  Socket link;
+};
+
+// A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
+struct Generation {
+  u64 number = 0;
+  u64 origin = 0;  // its steps are numbered from the next
+  Ticket ticket;
+  std::vector<int> members;
+  std::vector<Peer> peers;  // by rank
+  Mapping window;           // this rank's, not yet at its lasting address
+};
+
+// What a rank holds while it takes part in an exchange. `self` stays the same in every generation, because
+// CUDA graphs capture it.
 struct Membership {
   Self self;
   Patience patience{};
-  std::unique_ptr<PlacementTable> placement;
+  std::unique_ptr<PlacementTable> placement;  // with no rank masked
+  Card settings;                              // what all members must agree on
+  Ticket ticket;
+  Mapping window;
   i64 window_bytes = 0;
-
-  // Indexed by rank. A rank has no link to itself.
-  std::vector<std::shared_ptr<std::byte>> windows;
-  std::vector<std::shared_ptr<Board>> boards;
-  std::vector<Socket> links;
-
+  std::shared_ptr<Arena> arena;
+  std::vector<int> members;
+  std::vector<Peer> peers;           // by rank; of a masked rank, only its last board is kept
   std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
-};
 
-// Collective. Checks the options, creates this rank's window and maps every peer's. If that fails on any
-// rank, it throws on all.
-Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting);
+  // Checks the options and takes what this rank needs by itself. Returns the window for its first generation.
+  Mapping open(int rank, int ranks, const ExchangeOptions& options);
+
+  // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
+  void furnish(const Generation& next) const;
+
+  // No step may be queued, and no watchdog running.
+  void enter(Generation next);
+
+  [[nodiscard]] Board& board(int rank) const { return *peers[rank].board; }
+  [[nodiscard]] Board& own_board() const { return board(self.rank); }
+  [[nodiscard]] Boards boards() const;
+  [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
+
+  // Makes the members' watchdogs look at the boards.
+  void nudge() const;
+};
 
 }  // namespace ferry

@@ -41,7 +41,7 @@ CountStep StepMaker::count_without_ids(const Route& route, const Cargo& cargo, i
 
 CountStep StepMaker::count(const Routing& routing, const Route& route, const Cargo& cargo, i32 room) const {
   CountStep step = count_without_ids(route, cargo, room);
-  step.header.signature.drops = routing.drop_overflow ? 1 : 0;
+  step.header.signature.leaves_out = routing.drop_overflow ? 1 : 0;
   step.ids = matrix_of(routing.topk_ids);
   step.wide_ids = routing.topk_ids.dtype == DType::kInt64;
   return step;
@@ -114,6 +114,8 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
   auto step = moving<CombineStep>(StepKind::kCombine, route, cargo_of_rows(rows));
   step.slot_use = slot_use;
   step.weighted = options.weighted;
+  // Only in this layout does a rank weight its peers' tokens.
+  step.header.signature.leaves_out = route.layout == Layout::kExpert && !options.weighted ? 1 : 0;
   step.sums_own_in_place = route.layout != Layout::kExpert && !hooked_ && !options.ready;
   step.in = matrix_of(rows);
   if (options.ready) {

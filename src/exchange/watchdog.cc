@@ -1,57 +1,42 @@
 #include "exchange/watchdog.h"
 
-#include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 
 #include <csignal>
 
 #include "core/atomic.h"
+#include "exchange/recorder.h"
 #include "ferry/error.h"
 
 namespace ferry {
 
-Watchdog::Watchdog(const Membership& member) : member_(member), stop_(::eventfd(0, EFD_CLOEXEC)) {
+Watchdog::Watchdog(const Membership& member)
+    : member_(member), own_(member.own_board()), boards_(member.boards()), stop_(::eventfd(0, EFD_CLOEXEC)) {
   if (!stop_) throw ResourceError("cannot start the watchdog: " + errno_text());
   thread_ = std::thread([this] { watch(); });
 }
 
-Watchdog::~Watchdog() {
+void Watchdog::stop() {
   ::eventfd_write(stop_.get(), 1);
-  thread_.join();
-  for (const Socket& link : member_.links) link.hang_up();
+  if (thread_.joinable()) thread_.join();
 }
 
-void Watchdog::give_up(std::exception_ptr error) {
+const Cause& Watchdog::halt() {
   const std::lock_guard lock(mutex_);
-  if (cause_) return;
-  cause_ = std::move(error);
-  store_release(board(member_.self.rank).abort_from, 0);
-  for (const Socket& link : member_.links) link.hang_up();
+  look();
+  if (!halted_) halt_for(find_cause(boards_, own_.rank));
+  return cause_;
 }
 
-bool Watchdog::gave_up() const { return load_acquire(board(member_.self.rank).abort_from) == 0; }
+void Watchdog::give_up(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  leave(reason);
+}
 
-void Watchdog::throw_cause(const char* call) {
-  check_order();
-  const Board& own = board(member_.self.rank);
-  const u64 step = greater(load_acquire(own.waiting_in), u64{1});
-  std::vector<int> lost;
-  std::vector<int> gave_up;  // usually because of the same loss
-  {
-    const std::lock_guard lock(mutex_);
-    for (const int peer : departed_) {
-      if (load_acquire(board(peer).finished) >= step) continue;
-      (load_acquire(board(peer).abort_from) == 0 ? gave_up : lost).push_back(peer);
-    }
-  }
-  const std::vector<int>& blamed = lost.empty() ? gave_up : lost;
-  give_up(std::make_exception_ptr(
-      PeerLost(text("rank ", member_.self.rank, ", ", call, ": lost ", describe(blamed), ", which ",
-                    lost.empty() ? "gave up" : "died or closed its Exchange", " before step ", step,
-                    " was done. Its own output says why. Create a new Exchange to go on"),
-               blamed)));
-  std::rethrow_exception(cause_);
+bool Watchdog::sees_trouble() {
+  const std::lock_guard lock(mutex_);
+  return look();
 }
 
 void Watchdog::watch() {
@@ -60,91 +45,99 @@ void Watchdog::watch() {
   ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
   ::pthread_setname_np(::pthread_self(), "ferry-watchdog");
 
-  // Nothing is sent on a link after set-up, so any event on one is the peer's departure.
-  std::vector<pollfd> watched;
-  watched.reserve(member_.links.size() + 1);
-  for (const Socket& link : member_.links) watched.push_back({link.fd(), POLLIN, 0});
-  watched.push_back({stop_.get(), POLLIN, 0});
-  while (watched.back().revents == 0) {
-    ::poll(watched.data(), watched.size(), static_cast<int>(2 * kWaitSlice.count()));
-    {
-      const std::lock_guard lock(mutex_);
-      for (int peer = 0; peer < member_.self.ranks; ++peer) {
-        if (watched[peer].revents == 0) continue;
-        watched[peer] = {-1, 0, 0};
-        note_departure(peer);
-      }
+  std::vector<int> watched;
+  watched.reserve(member_.peers.size() + 1);
+  for (const Peer& peer : member_.peers) watched.push_back(peer.link.fd());
+  watched.push_back(stop_.get());
+  for (auto last_turn = Clock::now();;) {
+    for (const std::size_t at : readable_among(watched)) {
+      if (at == member_.peers.size()) return;
+      if (member_.peers[at].link.take_nudges()) continue;
+      watched[at] = -1;
+      note_hang_up(static_cast<int>(at));
     }
-    check_order();
-    if (!gave_up()) check_clock();
+    // Time in which this process was stopped is not time that it has waited.
+    const auto now = Clock::now();
+    const std::chrono::duration<double> passed =
+        lesser<Clock::duration>(now - std::exchange(last_turn, now), 4 * kWaitSlice);
+    store_release(own_.heartbeat, nanoseconds_now());
+    align_clocks(own_, passed.count());
+    const std::lock_guard lock(mutex_);
+    look();
+    if (!halted_) check_clock(passed.count());
   }
+}
+
+// Peers also hang up on a rank that they have masked.
+void Watchdog::note_hang_up(int peer) const {
+  if (is_present(own_)) mark_gone(member_.board(peer), Presence::kDied);
 }
 
 // A peer that finished its steps and left spoils none of them: only the steps after those must give up.
-void Watchdog::note_departure(int peer) {
-  departed_.push_back(peer);
-  u64& abort_from = board(member_.self.rank).abort_from;
-  store_release(abort_from, lesser(load_acquire(abort_from), load_acquire(board(peer).finished) + 1));
+bool Watchdog::look() {
+  bool trouble = false;
+  for (const Board* board : boards_) {
+    if (board == nullptr || (is_present(*board) && !has_halted(*board, own_.generation))) continue;
+    trouble = true;
+    store_release(own_.abort_from, lesser(load_acquire(own_.abort_from), load_acquire(board->finished) + 1));
+  }
+  if (halted_) return true;
+  const Outcome failure = load_acquire(own_.failure);
+  if (failure == Outcome::kMisordered) {
+    leave(
+        "a CUDA graph was replayed while a hooked call was open, or left one open; call every hook before a "
+        "replay, and capture each hook with its call");
+  } else if (failure == Outcome::kAborted || !is_present(own_)) {
+    halt_for(find_cause(boards_, own_.rank));  // peers must not wait until this rank's host has noticed
+  }
+  return trouble || halted_;
 }
 
-void Watchdog::check_order() {
-  const int rank = member_.self.rank;
-  if (gave_up() || load_acquire(board(rank).failure) != Outcome::kMisordered) return;
-  give_up(std::make_exception_ptr(
-      InvalidValue(text("rank ", rank,
-                        ": a CUDA graph was replayed while a hooked call was open, or left one open; call "
-                        "every hook before "
-                        "a replay, and capture each hook with its call. Create a new Exchange to go on"),
-                   {rank})));
-}
-
-u64 Watchdog::last_step_of(int rank) const {
-  return greater(load_acquire(board(rank).finished), load_acquire(board(rank).waiting_in));
-}
-
-void Watchdog::check_clock() {
-  const int rank = member_.self.rank;
-  const u64 step = load_acquire(board(rank).waiting_in);
-  if (step != timed_step_) {
-    timed_step_ = step;
-    timed_since_ = Clock::now();
+void Watchdog::check_clock(double seconds_passed) {
+  const u64 step = load_acquire(own_.waiting_in);
+  waited_ += seconds_passed;
+  if (step != std::exchange(timed_step_, step)) {
+    waited_ = 0;
     warned_ = false;
   }
-  if (step == 0 || step >= load_acquire(board(rank).abort_from)) return;
-  const double waited = seconds_since(timed_since_);
-  const bool past_limit = waited > member_.patience.limit_seconds;
-  if (!past_limit && (warned_ || waited <= member_.patience.warn_seconds)) return;
+  if (step == 0 || step >= load_acquire(own_.abort_from)) return;
+  const Patience& patience = member_.patience;
+  const bool past_limit = waited_ > patience.limit_seconds;
+  if (!past_limit && (warned_ || waited_ <= patience.warn_seconds)) return;
 
-  std::vector<int> absent;
-  std::vector<int> gated;
-  std::vector<int> unfinished;
-  for (int peer = 0; peer < member_.self.ranks; ++peer) {
-    if (last_step_of(peer) < step) absent.push_back(peer);
-    if (load_acquire(board(peer).gated) != 0) gated.push_back(peer);
-    if (peer != rank && load_acquire(board(peer).finished) < step) unfinished.push_back(peer);
-  }
-  const bool at_gate = absent.empty() && !gated.empty();
-  const std::vector<int>& late = at_gate ? gated : absent.empty() ? unfinished : absent;
+  constexpr double kLeastSilence = 0.5;
+  std::vector<int> late =
+      ranks_holding_up(boards_, step, std::clamp(waited_ / 2, kLeastSilence, kSilentSeconds));
+  // All are waiting, and have had time to fall silent: a kernel may have blocks that cannot be scheduled.
+  if (late.empty() && waited_ > patience.limit_seconds + kSilentSeconds)
+    late = ranks_holding_up(boards_, step, 0);
   if (late.empty()) return;
-  const std::string complaint = text("rank ", rank, " has waited ", static_cast<i64>(waited), " s in step ",
-                                     step, " for ", at_gate ? "the ready signals of " : "", describe(late));
+  const bool at_gate =
+      std::ranges::all_of(late, [&](int rank) { return load_acquire(boards_[rank]->gated) != 0; });
+  const std::string complaint = text("has waited ", static_cast<i64>(waited_), " s in step ", step, " for ",
+                                     at_gate ? "the ready signals of " : "", describe(boards_, late));
   if (past_limit) {
-    give_up(std::make_exception_ptr(
-        PeerTimeout(complaint + "; if that is expected, raise timeout= or FERRY_TIMEOUT", late)));
+    halt_for({true, late, text("this rank ", complaint, "; if that is expected, raise ", patience.setting)});
   } else {
-    warn(complaint + ", and goes on waiting");
+    warn(text("rank ", own_.rank, " ", complaint, ", and goes on waiting. `ferry status` shows every rank"));
     warned_ = true;
   }
 }
 
-std::string Watchdog::describe(const std::vector<int>& peers) const {
-  std::string result;
-  for (const int peer : peers) {
-    const Board& theirs = board(peer);
-    result += text(result.empty() ? "" : ", ", "rank ", peer, " (pid ", theirs.pid, " on ", &theirs.host[0],
-                   ", last in step ", last_step_of(peer), ")");
-  }
-  return result;
+void Watchdog::halt_for(Cause cause) {
+  cause_ = std::move(cause);
+  own_.halt.timed_out = cause_.timed_out ? 1 : 0;
+  for (int rank = 0; rank < own_.ranks; ++rank)
+    own_.halt.blamed[rank] = std::ranges::count(cause_.ranks, rank);
+  store_release(own_.halt.generation, own_.generation);
+  halted_ = true;
+  store_release(own_.abort_from, 0);
+  member_.nudge();
+}
+
+void Watchdog::leave(const std::string& reason) {
+  if (!halted_) halt_for({false, {own_.rank}, reason});
+  mark_gone(own_, Presence::kGaveUp);
 }
 
 }  // namespace ferry

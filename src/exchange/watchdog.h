@@ -1,6 +1,5 @@
 #pragma once
 
-#include <exception>
 #include <mutex>
 #include <thread>
 
@@ -8,42 +7,49 @@
 
 namespace ferry {
 
-// A thread that watches the links to the peers, and the clock, and sets the abort word when a step cannot
-// end. It makes no CUDA call and takes no lock of the caller's.
+// A thread that watches one generation's links and boards, and the clock, and sets the abort word when a step
+// cannot end. It makes no CUDA call and takes no lock of the caller's.
 class Watchdog {
  public:
   explicit Watchdog(const Membership& member);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog() { stop(); }
 
-  // Tells the peers that this rank has left.
-  ~Watchdog();
+  // Ends the thread, so that the membership may change.
+  void stop();
 
-  // Ends this rank's waits and leaves the exchange for good. The first error given is the one that is kept.
-  void give_up(std::exception_ptr error);
+  // Ends this rank's waits and its steps in this generation, and tells its peers. Returns why.
+  const Cause& halt();
 
-  [[nodiscard]] bool gave_up() const;
+  // The same through this rank's own fault, which also takes it out of the exchange.
+  void give_up(const std::string& reason);
 
-  // Why a step was aborted.
-  [[noreturn]] void throw_cause(const char* call);
+  [[nodiscard]] bool halted() const { return halted_; }
+
+  // Looks at the boards now. True if any member has gone or halted.
+  bool sees_trouble();
 
  private:
   void watch();
-  void note_departure(int peer);
-  void check_order();
-  void check_clock();
-  [[nodiscard]] u64 last_step_of(int rank) const;
-  [[nodiscard]] std::string describe(const std::vector<int>& peers) const;
-  [[nodiscard]] Board& board(int rank) const { return *member_.boards[rank]; }
+  void note_hang_up(int peer) const;
+
+  // These need the lock.
+  bool look();
+  void check_clock(double seconds_passed);
+  void halt_for(Cause cause);
+  void leave(const std::string& reason);
 
   const Membership& member_;
+  Board& own_;
+  Boards boards_;
   Descriptor stop_;
   std::mutex mutex_;
-  std::vector<int> departed_;
-  std::exception_ptr cause_;
+  Cause cause_;
+  std::atomic<bool> halted_ = false;
 
   u64 timed_step_ = 0;
-  Clock::time_point timed_since_;
+  double waited_ = 0;
   bool warned_ = false;
 
   std::thread thread_;

@@ -5,10 +5,10 @@
 #include <charconv>
 #include <memory>
 #include <mutex>
-#include <thread>
+#include <numeric>
 
 #include "ferry/error.h"
-#include "group/socket.h"
+#include "group/star.h"
 
 namespace ferry {
 namespace {
@@ -24,7 +24,8 @@ struct Launcher {
 struct Job {
   int rank = 0;
   int size = 1;
-  std::string name;
+  std::string name;   // public: any process can list the addresses of sockets
+  std::string token;  // what the launcher calls the job
 };
 
 // Innermost first: torchrun may run under srun, and `ferry run` under either.
@@ -90,6 +91,8 @@ Job find_job() {
       if (const auto value = env_text(variable)) key += *value + "\n";
     }
     if (key.empty()) key = text(::getppid());  // ranks of a launcher that names no job are its children
+    if (const auto secret = env_text("FERRY_JOB")) key += *secret;
+    job.token = text(key, " of ", job.size);
     job.name = text("ferry-job-", ::geteuid(), "-", std::hex, std::hash<std::string>{}(key));
     return job;
   }
@@ -97,72 +100,29 @@ Job find_job() {
   return {};
 }
 
-class Star {
+class JobStar {
  public:
-  Star(const Job& job, const InterruptCheck& interrupt_check) : job_(job), interrupt_check_(interrupt_check) {
-    SetupWait wait(job.rank, "join the group", Patience::from_env(), interrupt_check);
-    const std::string token = text("one of ", job.size);
-    sockets_.resize(job.size);
-    if (job.rank == 0) {
-      accept_ranks(Socket::listen(job.name), token, 1, sockets_, wait);
-      return;
-    }
-    while (!(sockets_[0] = Socket::connect(job.name))) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(5));
-      wait.tick({0});
-    }
-    if (!sockets_[0].send(greeting(token, job.rank))) wait.lost(0);
-  }
+  JobStar(const Job& job, const InterruptCheck& interrupt_check)
+      : rank_(job.rank), interrupt_check_(interrupt_check), star_(meet(job, interrupt_check)) {}
 
   std::vector<std::string> all_gather(const std::string& blob) {
     const std::lock_guard lock(mutex_);
-    SetupWait wait(job_.rank, "create an Exchange", Patience::from_env(), interrupt_check_);
-    if (blob.size() > kMaxBlobBytes)
-      throw InvalidValue(text("a blob holds at most ", kMaxBlobBytes, " bytes"));
-    try {
-      return job_.rank == 0 ? gather_and_relay(blob, wait) : send_and_collect(blob, wait);
-    } catch (...) {
-      for (const Socket& socket : sockets_) socket.hang_up();  // half a round would garble the next
-      throw;
-    }
+    SetupWait wait(rank_, "create an Exchange", Patience::from_env(), interrupt_check_);
+    return star_.all_gather(blob, wait);
   }
 
  private:
-  static constexpr std::size_t kMaxBlobBytes = 1 << 16;
-  static constexpr char kBlob = 'b';
-  static constexpr char kLost = 'x';
-
-  std::vector<std::string> gather_and_relay(const std::string& blob, SetupWait& wait) {
-    std::vector<std::string> blobs{blob};
-    try {
-      for (int peer = 1; peer < job_.size; ++peer)
-        blobs.push_back(sockets_[peer].receive_from(peer, wait).bytes);
-    } catch (const PeerLost& lost) {
-      for (int peer = 1; peer < job_.size; ++peer) (void)sockets_[peer].send(text(kLost, lost.ranks()[0]));
-      throw;
-    }
-    // A peer that has gone by now is found in the next round.
-    for (int peer = 1; peer < job_.size; ++peer) {
-      for (const std::string& each : blobs) (void)sockets_[peer].send(kBlob + each);
-    }
-    return blobs;
+  static Star meet(const Job& job, const InterruptCheck& interrupt_check) {
+    SetupWait wait(job.rank, "join the group", Patience::from_env(), interrupt_check);
+    std::vector<int> ranks(job.size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return {job.rank, job.size, ranks, job.name, job.token, wait};
   }
 
-  std::vector<std::string> send_and_collect(const std::string& blob, SetupWait& wait) {
-    (void)sockets_[0].send(blob);  // if the centre has gone, its last word may still name the cause
-    std::vector<std::string> blobs;
-    while (std::ssize(blobs) < job_.size) {
-      const std::string message = sockets_[0].receive_from(0, wait).bytes;
-      if (message.starts_with(kLost)) wait.lost(std::stoi(message.substr(1)));
-      blobs.push_back(message.substr(1));
-    }
-    return blobs;
-  }
-
-  Job job_;
+  int rank_;
   InterruptCheck interrupt_check_;
   std::mutex mutex_;
-  std::vector<Socket> sockets_;
+  Star star_;
 };
 
 }  // namespace
@@ -173,9 +133,9 @@ Group Group::from_env(const InterruptCheck& interrupt_check) {
 
   // One star serves the process, so a rank may ask for its group any number of times.
   static std::mutex mutex;
-  static std::shared_ptr<Star> star;
+  static std::shared_ptr<JobStar> star;
   const std::lock_guard lock(mutex);
-  if (!star) star = std::make_shared<Star>(job, interrupt_check);
+  if (!star) star = std::make_shared<JobStar>(job, interrupt_check);
   return {job.rank, job.size, [shared = star](const std::string& blob) { return shared->all_gather(blob); }};
 }
 

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -46,33 +47,13 @@ auto retry_if_interrupted(Call call) {
   return result;
 }
 
+std::optional<ucred> peer_of(int fd) {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  return ::getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 ? std::optional(peer) : std::nullopt;
+}
+
 }  // namespace
-
-SetupWait::SetupWait(int rank, std::string purpose, Patience patience, InterruptCheck interrupt_check)
-    : rank_(rank),
-      purpose_(std::move(purpose)),
-      patience_(patience),
-      interrupt_check_(std::move(interrupt_check)) {}
-
-void SetupWait::tick(const std::vector<int>& late) {
-  if (interrupt_check_) interrupt_check_();
-  const double waited = seconds_since(start_);
-  const auto complaint = [&] {
-    return text("rank ", rank_, " has waited ", static_cast<i64>(waited), " s for ", ranks_text(late), " to ",
-                purpose_);
-  };
-  if (waited > patience_.limit_seconds) {
-    throw PeerTimeout(complaint() + "; if that is expected, raise FERRY_TIMEOUT", late);
-  }
-  if (waited > patience_.warn_seconds && !std::exchange(warned_, true))
-    warn(complaint() + ", and goes on waiting");
-}
-
-void SetupWait::lost(int peer) const {
-  throw PeerLost(text("rank ", rank_, " waited for rank ", peer, " to ", purpose_,
-                      ", but it has exited; its own output says why"),
-                 {peer});
-}
 
 Socket::Socket(int fd) : descriptor_(fd) {
   if (fd < 0) fail("open a socket");
@@ -82,7 +63,7 @@ Socket Socket::listen(const std::string& name) {
   Socket socket(::socket(AF_UNIX, kSocketType | SOCK_NONBLOCK, 0));
   const Address address(name);
   if (::bind(socket.fd(), address.get(), address.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
-    fail("listen on a Unix socket (is the same job already starting?)");
+    fail("listen on a Unix socket (is another process starting as the same rank of the same job?)");
   }
   return socket;
 }
@@ -96,7 +77,6 @@ Socket Socket::connect(const std::string& name) {
 }
 
 Socket Socket::accept() const {
-  if (!readable()) return {};
   const int accepted = ::accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC);
   if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
   Socket socket(accepted);
@@ -104,10 +84,11 @@ Socket Socket::accept() const {
 }
 
 bool Socket::peer_is_this_user() const {
-  ucred peer{};
-  socklen_t length = sizeof(peer);
-  return ::getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == ::geteuid();
+  const std::optional<ucred> peer = peer_of(fd());
+  return peer && peer->uid == ::geteuid();
 }
+
+int Socket::peer_pid() const { return peer_of(fd()).value_or(ucred{}).pid; }
 
 bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors) const {
   std::string framed = "." + bytes;  // an empty packet would read as the end of the stream
@@ -129,20 +110,21 @@ bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors)
   return false;
 }
 
-bool Socket::readable() const {
-  pollfd request{fd(), POLLIN, 0};
-  return ::poll(&request, 1, static_cast<int>(kWaitSlice.count())) > 0;
-}
+bool Socket::readable() const { return !readable_among({fd()}).empty(); }
 
-std::optional<Message> Socket::receive() const {
+std::optional<Message> Socket::receive(Descriptors descriptors) const {
+  const bool takes = descriptors == Descriptors::kTake;
   std::string framed(std::size_t{1} << 17, '\0');
   iovec payload{framed.data(), framed.size()};
   Control control;
   msghdr header{.msg_iov = &payload,
                 .msg_iovlen = 1,
                 .msg_control = control.bytes.data(),
-                .msg_controllen = control.bytes.size()};
-  const ssize_t length = retry_if_interrupted([&] { return ::recvmsg(fd(), &header, MSG_CMSG_CLOEXEC); });
+                .msg_controllen = takes ? control.bytes.size() : 0};
+  const auto read = [&] { return ::recvmsg(fd(), &header, MSG_CMSG_CLOEXEC); };
+  ssize_t length = retry_if_interrupted(read);
+  // A peer that closed with messages unread is reported before its own last words.
+  if (length < 0 && errno == ECONNRESET) length = retry_if_interrupted(read);
   if (length <= 0) return std::nullopt;
   Message message{framed.substr(1, length - 1), {}};
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
@@ -152,7 +134,7 @@ std::optional<Message> Socket::receive() const {
       message.descriptors.emplace_back(received);
     }
   }
-  if ((header.msg_flags & MSG_CTRUNC) != 0) {
+  if (takes && (header.msg_flags & MSG_CTRUNC) != 0) {
     errno = EMFILE;
     fail("receive a peer's window");
   }
@@ -160,7 +142,7 @@ std::optional<Message> Socket::receive() const {
 }
 
 Message Socket::receive_from(int peer, SetupWait& wait) const {
-  while (!readable()) wait.tick({peer});
+  while (!readable()) wait.tick(Late::of({peer}));
   auto message = receive();
   if (!message) wait.lost(peer);
   return std::move(*message);
@@ -168,27 +150,25 @@ Message Socket::receive_from(int peer, SetupWait& wait) const {
 
 void Socket::hang_up() const { ::shutdown(fd(), SHUT_RDWR); }
 
-std::string greeting(const std::string& token, int rank) { return text(token, " ", rank); }
+void Socket::nudge() const { (void)::send(fd(), ".", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
-void accept_ranks(const Socket& listener, const std::string& token, int first, std::vector<Socket>& sockets,
-                  SetupWait& wait) {
-  std::vector<int> missing;
-  for (int rank = first; rank < std::ssize(sockets); ++rank) missing.push_back(rank);
-  std::vector<Socket> unnamed;
-  while (!missing.empty()) {
-    wait.tick(missing);
-    if (Socket socket = listener.accept()) unnamed.push_back(std::move(socket));
-    std::erase_if(unnamed, [&](Socket& socket) {
-      if (!socket.readable()) return false;
-      const auto message = socket.receive();
-      std::erase_if(missing, [&](int rank) {
-        if (!message || message->bytes != greeting(token, rank)) return false;
-        sockets[rank] = std::move(socket);
-        return true;
-      });
-      return true;
-    });
+bool Socket::take_nudges() const {
+  char byte = 0;
+  ssize_t length = 1;
+  while (length > 0) length = retry_if_interrupted([&] { return ::recv(fd(), &byte, 1, MSG_DONTWAIT); });
+  return length < 0 && errno == EAGAIN;
+}
+
+std::vector<std::size_t> readable_among(const std::vector<int>& descriptors) {
+  std::vector<pollfd> watched;
+  watched.reserve(descriptors.size());
+  for (const int descriptor : descriptors) watched.push_back({descriptor, POLLIN, 0});
+  ::poll(watched.data(), watched.size(), static_cast<int>(kWaitSlice.count()));
+  std::vector<std::size_t> ready;
+  for (std::size_t at = 0; at < watched.size(); ++at) {
+    if (watched[at].revents != 0) ready.push_back(at);
   }
+  return ready;
 }
 
 }  // namespace ferry

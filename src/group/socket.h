@@ -5,31 +5,11 @@
 #include <vector>
 
 #include "core/descriptor.h"
-#include "core/patience.h"
-#include "ferry/group.h"
+#include "core/function_ref.h"
+#include "group/setup_wait.h"
 
 // Unix sockets in the abstract namespace, which leave no file behind.
 namespace ferry {
-
-// One wait for peers during set-up.
-class SetupWait {
- public:
-  SetupWait(int rank, std::string purpose, Patience patience, InterruptCheck interrupt_check);
-
-  // Call between polls. Looks for interrupts, warns once about `late`, and throws `PeerTimeout` at the limit.
-  void tick(const std::vector<int>& late);
-
-  // Throws `PeerLost`.
-  [[noreturn]] void lost(int peer) const;
-
- private:
-  int rank_;
-  std::string purpose_;
-  Patience patience_;
-  InterruptCheck interrupt_check_;
-  Clock::time_point start_ = Clock::now();
-  bool warned_ = false;
-};
 
 struct Message {
   std::string bytes;
@@ -38,6 +18,8 @@ struct Message {
 
 class Socket {
  public:
+  enum class Descriptors { kTake, kRefuse };
+
   Socket() = default;
 
   static Socket listen(const std::string& name);
@@ -45,7 +27,7 @@ class Socket {
   // Empty if no process of this user listens under `name`.
   static Socket connect(const std::string& name);
 
-  // Empty if no process of this user connects within one wait slice.
+  // Empty if no process of this user is waiting to connect.
   [[nodiscard]] Socket accept() const;
 
   // False if the peer is gone.
@@ -55,14 +37,20 @@ class Socket {
   [[nodiscard]] bool readable() const;
 
   // Empty if the peer is gone.
-  [[nodiscard]] std::optional<Message> receive() const;
+  [[nodiscard]] std::optional<Message> receive(Descriptors descriptors = Descriptors::kTake) const;
 
   // Throws `PeerLost` if `peer` is gone.
   [[nodiscard]] Message receive_from(int peer, SetupWait& wait) const;
 
-  // The peer sees the end of the stream, even if a forked child holds a copy of this socket.
+  // Asks the peer's watchdog to look at this rank's board. Never waits.
+  void nudge() const;
+
+  // Takes what has been sent without waiting. False if the peer is gone.
+  [[nodiscard]] bool take_nudges() const;
+
   void hang_up() const;
 
+  [[nodiscard]] int peer_pid() const;
   [[nodiscard]] int fd() const { return descriptor_.get(); }
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
 
@@ -73,11 +61,7 @@ class Socket {
   Descriptor descriptor_;
 };
 
-// Accepts connections until each of the ranks from `first` on has said "`token` rank". Others are dropped.
-void accept_ranks(const Socket& listener, const std::string& token, int first, std::vector<Socket>& sockets,
-                  SetupWait& wait);
-
-// The greeting that `accept_ranks` expects.
-std::string greeting(const std::string& token, int rank);
+// The positions of the descriptors that can be read. Waits for one slice at most.
+std::vector<std::size_t> readable_among(const std::vector<int>& descriptors);
 
 }  // namespace ferry

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "protocol/header.h"
+#include "protocol/records.h"
 
 namespace ferry {
 
@@ -11,8 +12,8 @@ enum class Outcome : u32 {
   kRetry,       // some ranks chose the slots and some the rings, so all plan again for the rings
   kDisagreed,   // a header differs or carries a fault
   kOverflowed,  // a rank has too little room
-  kAborted,     // a wait was ended by the abort word; the exchange cannot go on
-  kMisordered,  // a graph replay ran into an open hook; nor can it after this
+  kAborted,     // the abort word ended a wait, or a peer withdrew its tensor; this generation cannot go on
+  kMisordered,  // a graph replay ran into an open hook; the rank leaves the exchange
   kSkipped,     // an earlier failure has not been raised yet, so the step did not take place
 };
 
@@ -28,19 +29,53 @@ inline constexpr u64 kNever = ~u64{0};
 
 // The verdict on one peer's header.
 FERRY_HD Outcome judge(const Header& peer, const Header& own) {
-  if (!peer.agrees_with(own)) return Outcome::kDisagreed;
-  return peer.in_slots() == own.in_slots() ? Outcome::kFine : Outcome::kRetry;
+  const Outcome verdict = !peer.agrees_with(own)              ? Outcome::kDisagreed
+                          : peer.in_slots() == own.in_slots() ? Outcome::kFine
+                                                              : Outcome::kRetry;
+  return peer.masked != 0 ? Outcome::kFine : verdict;
 }
 
-// A rank's page of host memory. Its steps write to it (from the GPU too), and its own host threads and its
-// peers' read it. Peers keep it mapped, so it says how far the rank got even after the rank has died.
+// It leaves `kPresent` once, by the hand of the rank or of any peer.
+enum class Presence : u32 { kPresent, kClosed, kDied, kGaveUp, kMasked };
+
+// Why a rank takes no more steps, for its peers to pass on.
+struct Halt {
+  u64 generation;  // the one that it has halted in; written last
+  u8 timed_out;
+  u8 blamed[kMaxRanks];
+};
+
+// A rank's piece of host memory. Its steps write to it (from the GPU too), and its own host threads, its
+// peers' and `ferry status` read it. Peers keep it mapped, so it says how far the rank got even after the
+// rank has died.
 struct Board {
   static constexpr int kReasons = 4;
   static constexpr int kReasonBytes = 512;
 
-  u64 finished;    // the last step for which no peer needs anything more from this rank
-  u64 waiting_in;  // the step that a long wait is holding up, or 0
-  u32 gated;       // 1 while that wait is for this rank's own ready signals
+  static constexpr u64 kFormat = 0x3130'7972'7265'66;  // "ferry01"; changes with this layout
+
+  // Who the rank is. `generation` is written last, each time that it joins one.
+  u64 format;
+  char exchange[32];
+  char host[72];
+  i32 pid;
+  i32 rank;
+  i32 ranks;
+  i32 cuda_index;
+  u64 generation;
+  u8 members[kMaxRanks];
+
+  // How far its steps have got.
+  alignas(128) u64 finished;  // the last step for which no peer needs anything more from this rank
+  u64 waiting_in;             // the step that a long wait is holding up, or 0
+  StepKind waiting_kind;
+  u32 gated;  // 1 while that wait is for this rank's own ready signals
+
+  // What its host says.
+  alignas(128) Presence presence;
+  u32 regrouping;  // 1 from when it sets out for a new generation until it is in one
+  i64 heartbeat;   // when its watchdog last ran
+  Halt halt;
 
   alignas(128) u64 abort_from;  // the abort word: waits in this step, and in later ones, give up
 
@@ -56,8 +91,12 @@ struct Board {
   i32 counts[kMaxExperts];
 
   char reasons[kReasons][kReasonBytes];  // why the rank refused its latest calls
-  char host[72];
-  i32 pid;
+
+  // The flight recorder.
+  alignas(128) u64 calls_made;
+  i64 clock_offset;  // from the device's clock to the host's
+  CallRecord calls[CallRecord::kKept];
+  alignas(128) StepRecord steps[StepRecord::kKept];
 };
 
 }  // namespace ferry

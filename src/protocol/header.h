@@ -6,7 +6,7 @@
 namespace ferry {
 
 // A call is one or more steps. Every rank numbers its steps from 1, and step n of one meets step n of all.
-enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier };
+enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier, kAdmission };
 
 // What all ranks must agree on.
 struct Signature {
@@ -20,7 +20,7 @@ struct Signature {
   i32 experts = 0;
   i32 align = 0;
   i32 group_rows = 0;
-  i32 drops = 0;
+  i32 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, the weights
   i32 hooked = 0;
   u64 route = 0;  // the step that planned the route in use
 
@@ -31,7 +31,7 @@ struct Signature {
             differs(hidden, other.hidden) | differs(scale_dtype, other.scale_dtype) |
             differs(scale_words, other.scale_words) | differs(topk, other.topk) |
             differs(experts, other.experts) | differs(align, other.align) |
-            differs(group_rows, other.group_rows) | differs(drops, other.drops) |
+            differs(group_rows, other.group_rows) | differs(leaves_out, other.leaves_out) |
             differs(hooked, other.hooked) | differs(route, other.route)) == 0;
   }
 };
@@ -41,7 +41,7 @@ enum class Fault : i32 {
   kNone,
   kRefused,      // `fault_place` is the number of the reason on the rank's board
   kBadId,        // `fault_value` is the id and `fault_place` its token
-  kFailedRoute,  // the route's own dispatch failed
+  kFailedRoute,  // the route's own dispatch failed, or was in an earlier generation
 };
 
 // An expert-side tensor in the arena, which peers may reach during this step. Offsets are from the window.
@@ -69,8 +69,8 @@ struct alignas(16) Header {
   i64 fault_value = 0;
   Exposure exposure;
   i32 piece_columns = 0;  // the width of the pieces that the rank writes into slots; 0 if it uses the rings
-  i32 unused = 0;
-  u64 step = 0;  // the signal: written last, with release
+  i32 masked = 0;         // 1 in the header that stands in for a masked rank, at every step
+  u64 step = 0;           // the signal: written last, with release
 
   [[nodiscard]] FERRY_HD bool in_slots() const { return piece_columns != 0; }
 

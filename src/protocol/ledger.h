@@ -148,7 +148,7 @@ class Ledger {
     needed[rank] = need;
     if (need <= capacities[rank]) return;
     overflow = 1;
-    if (tallies.signature.drops == 0 || need > kMaxRows) outcome = Outcome::kOverflowed;
+    if (tallies.signature.leaves_out == 0 || need > kMaxRows) outcome = Outcome::kOverflowed;
   }
 
   i32 earlier_[kKept];  // [source, local expert]

@@ -39,6 +39,7 @@ struct OpenHook {
 // Only the owner touches it.
 struct Progress {
   u64 step;                 // the last step that took place
+  u64 origin;               // this generation's steps, and so its routes' identities, are above this
   u64 agreed;               // the last step in which all ranks are known to have agreed
   u64 epoch;                // no ring signal is above this
   u64 messages;             // that have used a bank
@@ -116,6 +117,17 @@ struct Standing {
   // True if peers need nothing more from this rank for the step.
   [[nodiscard]] FERRY_HD bool serves_peers(Outcome result) const {
     return part.sends() && result < Outcome::kAborted;
+  }
+
+  // What the `done` word says: that a rank has finished with the exposed tensor of the word's owner, or that
+  // it has been aborted and no longer answers for what is in its own.
+  [[nodiscard]] FERRY_HD u64 done_mark() const { return 2 * number; }
+  [[nodiscard]] FERRY_HD u64 withdrawal_mark() const { return 2 * number + 1; }
+
+  FERRY_HD void log(Board& board, StepKind kind, Outcome result, u64 begin, u64 end) const {
+    if (result == Outcome::kSkipped) return;
+    board.steps[StepRecord::place_of(number, part.sends())] = {
+        number, static_cast<u8>(kind), static_cast<u8>(part.phase), static_cast<u8>(result), begin, end};
   }
 
   // `ring_items` is the most that any ring carried.

@@ -22,9 +22,14 @@ struct Self {
   [[nodiscard]] FERRY_HD Window window_of(i32 peer) const {
     return {window().head().tables.windows[peer], layout};
   }
+
+  // Nothing is written to a masked rank, whose memory may be gone.
+  [[nodiscard]] FERRY_HD bool reaches(i32 peer) const {
+    return window().head().tables.windows[peer] != nullptr;
+  }
 };
 
-// A refusal or a barrier.
+// A refusal, a barrier, or the barrier that opens an admission.
 struct EmptyStep {
   Self self;
   Header header;
@@ -119,28 +124,28 @@ struct CombineStep {
 };
 
 // The route's state is read when a step runs, where a graph replay sees it afresh.
-FERRY_HD void name_route(const RouteHead& head, Header& header) {
+FERRY_HD void name_route(const Self& self, const RouteHead& head, Header& header) {
   header.signature.route = head.identity;
-  if (head.identity == 0) header.fault = Fault::kFailedRoute;
+  if (head.identity <= self.progress().origin) header.fault = Fault::kFailedRoute;
 }
 
 FERRY_HD Header header_of(const DispatchStep& step) {
   Header header = step.header;
-  name_route(*step.route.head, header);
+  name_route(step.self, *step.route.head, header);
   header.panel_items = step.route.tokens;
   return header;
 }
 
 FERRY_HD Header header_of(const SlotDispatchStep& step) {
   Header header = step.header;
-  if (!step.plans) name_route(*step.rows.route.head, header);
+  if (!step.plans) name_route(step.rows.self, *step.rows.route.head, header);
   return header;
 }
 
 // `piece_columns` is what the rank would send through the slots.
 FERRY_HD Header header_of(const CombineStep& step, const RouteHead& head, i32 piece_columns) {
   Header header = step.header;
-  name_route(head, header);
+  name_route(step.self, head, header);
   header.panel_items = head.terms;
   header.piece_columns = step.in_slots(head) ? piece_columns : 0;
   return header;

@@ -8,7 +8,7 @@ inline constexpr int kMaxSlots = 1024;
 
 // Kept in the window, not in kernel arguments, so that a captured graph holds none of these values.
 struct Tables {
-  std::byte* windows[kMaxRanks];  // every rank's window, as mapped in this process
+  std::byte* windows[kMaxRanks];  // every rank's window, as mapped in this process; null if it is masked
   PlacementTable placement;
 };
 
@@ -41,7 +41,7 @@ struct WindowHead {
   Header kept_headers[kMaxHooks][kMaxRanks];  // of hooked calls that later steps have overtaken
   alignas(128) u32 doorbell;                  // CPU backend: 1 while the owner may be asleep
   alignas(128) Header headers[2][kMaxRanks];
-  u64 done[kMaxRanks];             // the last step in which each rank has finished with an exposed tensor
+  u64 done[kMaxRanks];             // about exposed tensors; see `Standing::done_mark`
   u64 credits[kBanks][kMaxRanks];  // the last hooked message that each rank has taken out of its bank
   alignas(128) u64 turns[kMaxSlots];
 };

@@ -7,11 +7,8 @@
 
 namespace ferry {
 
-Arena::Arena(std::shared_ptr<std::byte> window, i64 offset, i64 bytes)
-    : window_(std::move(window)), base_(window_.get() + offset), bytes_(bytes) {}
-
-std::shared_ptr<void> Arena::take(i64 bytes) {
-  if (bytes == 0) return {shared_from_this(), base_};
+std::shared_ptr<void> Arena::take(i64 bytes, const std::shared_ptr<std::byte>& window) {
+  if (bytes == 0) return {window, base_};
   i64 start = 0;
   {
     const std::lock_guard lock(mutex_);
@@ -29,7 +26,7 @@ std::shared_ptr<void> Arena::take(i64 bytes) {
     }
     taken_.emplace(start, bytes);
   }
-  return {base_ + start, [arena = shared_from_this(), start](void*) {
+  return {base_ + start, [arena = shared_from_this(), window, start](void*) {
             const std::lock_guard lock(arena->mutex_);
             arena->taken_.erase(start);
           }};
@@ -37,6 +34,11 @@ std::shared_ptr<void> Arena::take(i64 bytes) {
 
 bool Arena::holds(const std::byte* begin, const std::byte* end) const {
   return bytes_ > 0 && std::less_equal<>()(base_, begin) && std::less_equal<>()(end, base_ + bytes_);
+}
+
+i64 Arena::used_bytes() {
+  const std::lock_guard lock(mutex_);
+  return taken_.empty() ? 0 : taken_.rbegin()->first + taken_.rbegin()->second;
 }
 
 }  // namespace ferry

@@ -8,20 +8,22 @@
 
 namespace ferry {
 
-// Hands out blocks of a window, first fit. A block keeps the window mapped for as long as it lives.
+// Hands out blocks of a window, first fit.
 class Arena : public std::enable_shared_from_this<Arena> {
  public:
   static constexpr i64 kAlignment = 256;
 
-  Arena(std::shared_ptr<std::byte> window, i64 offset, i64 bytes);
+  Arena(std::byte* base, i64 bytes) : base_(base), bytes_(bytes) {}
 
-  // Throws `ResourceError` if there is no room.
-  std::shared_ptr<void> take(i64 bytes);
+  // The block holds `window` for as long as it lives. Throws `ResourceError` if there is no room.
+  std::shared_ptr<void> take(i64 bytes, const std::shared_ptr<std::byte>& window);
 
   [[nodiscard]] bool holds(const std::byte* begin, const std::byte* end) const;
 
+  // Up to the end of the last block that is in use.
+  [[nodiscard]] i64 used_bytes();
+
  private:
-  std::shared_ptr<std::byte> window_;
   std::byte* base_;
   i64 bytes_;
   std::mutex mutex_;

@@ -77,14 +77,23 @@ struct DeviceRegion {
   }
 };
 
+void map_pages(DeviceRegion& region) {
+  check(driver().map(region.address, region.bytes, 0, region.allocation, 0), "map a window");
+  region.mapped = true;
+  const CUmemAccessDesc access{{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = region.context->device()},
+                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  check(driver().set_access(region.address, region.bytes, &access, 1),
+        "reach a window (do the cards have peer access? see `ferry doctor`)");
+}
+
+void unmap_pages(DeviceRegion& region) {
+  check(driver().unmap(region.address, region.bytes), "unmap a window");
+  region.mapped = false;
+}
+
 std::shared_ptr<std::byte> map_region(const std::shared_ptr<DeviceRegion>& region) {
   check(driver().reserve(&region->address, region->bytes, 0, 0, 0), "reserve addresses for a window");
-  check(driver().map(region->address, region->bytes, 0, region->allocation, 0), "map a window");
-  region->mapped = true;
-  const CUmemAccessDesc access{{.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = region->context->device()},
-                               CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  check(driver().set_access(region->address, region->bytes, &access, 1),
-        "reach a window (do the cards have peer access? see `ferry doctor`)");
+  map_pages(*region);
   return {region, bits_as<std::byte*>(region->address)};
 }
 
@@ -144,7 +153,7 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   int fd = -1;
   check(driver().export_handle(&fd, region->allocation, kHandleType, 0), "share a window");
   Descriptor handle(fd);
-  return {map_region(region), bytes, std::move(handle)};
+  return {map_region(region), bytes, std::move(handle), region};
 }
 
 std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
@@ -154,6 +163,16 @@ std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>&
   check(driver().import_handle(&region->allocation, bits_as<void*>(i64{handle.get()}), kHandleType),
         "open a peer's window");
   return map_region(region);
+}
+
+void replace_device_pages(Mapping& window, Mapping& fresh) {
+  auto& kept = *static_cast<DeviceRegion*>(window.region.get());
+  auto& spent = *static_cast<DeviceRegion*>(fresh.region.get());
+  const CudaContext::Scope scope(*kept.context);
+  unmap_pages(spent);
+  unmap_pages(kept);
+  std::swap(kept.allocation, spent.allocation);
+  map_pages(kept);
 }
 
 }  // namespace ferry

@@ -47,4 +47,7 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
 std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
                                              const Descriptor& handle, i64 bytes);
 
+// As `replace_host_pages`. No kernel may be using either, and `fresh` is left unmapped.
+void replace_device_pages(Mapping& window, Mapping& fresh);
+
 }  // namespace ferry

@@ -44,11 +44,11 @@ i64 available_bytes() {
 
 }  // namespace
 
-Mapping create_host_memory(i64 bytes) {
+Mapping create_host_memory(const char* name, i64 bytes) {
   if (const i64 available = available_bytes(); bytes > available) {
     fail(bytes, bytes_text(available) + " is available");
   }
-  Descriptor handle(::memfd_create("ferry", MFD_CLOEXEC));
+  Descriptor handle(::memfd_create(name, MFD_CLOEXEC));
   if (!handle) throw ResourceError("cannot create shared memory: " + errno_text());
   ::fchmod(handle.get(), S_IRUSR | S_IWUSR);
   constexpr i64 kPiece = 32 << 20;  // a signal undoes the piece in hand, so keep each one short
@@ -67,6 +67,13 @@ std::shared_ptr<std::byte> map_host_memory(const Descriptor& handle, i64 bytes) 
   void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle.get(), 0);
   if (address == MAP_FAILED) fail(bytes, errno_text());
   return {static_cast<std::byte*>(address), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+}
+
+void replace_host_pages(Mapping& window, Mapping& fresh) {
+  if (::mmap(window.memory.get(), window.bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+             fresh.handle.get(), 0) == MAP_FAILED) {
+    fail(window.bytes, errno_text());
+  }
 }
 
 }  // namespace ferry

@@ -12,12 +12,17 @@ namespace ferry {
 struct Mapping {
   std::shared_ptr<std::byte> memory;
   i64 bytes = 0;
-  Descriptor handle;  // what a peer needs to map it
+  Descriptor handle;             // what a peer needs to map it
+  std::shared_ptr<void> region;  // on a GPU, what the driver has given for it
 };
 
 // Zeroed host memory, all taken now, so that a first touch cannot fail. Throws `ResourceError`.
-Mapping create_host_memory(i64 bytes);
+Mapping create_host_memory(const char* name, i64 bytes);
 
 std::shared_ptr<std::byte> map_host_memory(const Descriptor& handle, i64 bytes);
+
+// Puts the pages of `fresh`, which is as large, at the address of `window`. Whoever else has mapped the old
+// pages keeps those.
+void replace_host_pages(Mapping& window, Mapping& fresh);
 
 }  // namespace ferry

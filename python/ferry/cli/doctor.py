@@ -51,7 +51,7 @@ def _basics() -> Iterator[Finding]:
         yield Finding("CPU", "broken", str(error))
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     if 0 <= limit < 4 * MAX_RANKS:
-        yield Finding("open files", "absent", f"{limit}, and an exchange holds one a rank; run `ulimit -n 1024`")
+        yield Finding("open files", "absent", f"{limit}, and an exchange holds two a rank; run `ulimit -n 1024`")
     else:
         yield Finding("open files", "ok", f"{limit} a process" if limit >= 0 else "no limit")
     if settings := [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FERRY_")]:

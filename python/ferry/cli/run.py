@@ -14,9 +14,10 @@ def run(
     ranks: Annotated[int, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Processes to start.")] = 2,
     module: Annotated[bool, typer.Option("--module", "-m", help="The program is a Python module.")] = False,
     mps: Annotated[bool, typer.Option(help="Share GPUs through a private MPS daemon if ranks outnumber them.")] = True,
+    keep_going: Annotated[bool, typer.Option("--keep-going", help="Let the other ranks run on if one fails.")] = False,
 ) -> None:
     """Start one process a rank on this host. Each finds its peers with ferry.Group.from_env()."""
-    raise typer.Exit(run_ranks(ranks, [*_command(program, module), *(arguments or [])], mps=mps))
+    raise typer.Exit(run_ranks(ranks, [*_command(program, module), *(arguments or [])], mps=mps, keep_going=keep_going))
 
 
 def _command(program: str, module: bool) -> list[str]:

@@ -24,7 +24,9 @@ _PR_SET_PDEATHSIG = 1
 Process = subprocess.Popen[bytes]
 
 
-def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, stdout: TextIO | None = None) -> int:
+def run_ranks(
+    ranks: int, command: Sequence[str], *, mps: bool = True, keep_going: bool = False, stdout: TextIO | None = None
+) -> int:
     """Runs `command` once for each rank. Returns 0, or the exit code of the first rank to fail."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_exit_on(signal.SIGTERM))
@@ -35,7 +37,7 @@ def run_ranks(ranks: int, command: Sequence[str], *, mps: bool = True, stdout: T
         stack.callback(_end, processes)
         for rank in range(ranks):
             processes.append(_start(rank, command, shared, stdout))
-        return _watch(processes)
+        return _watch(processes, keep_going)
 
 
 def _start(rank: int, command: Sequence[str], shared: dict[str, str], stdout: TextIO | None) -> Process:
@@ -68,21 +70,25 @@ def job_variables(ranks: int) -> dict[str, str]:
     }
 
 
-def _watch(processes: list[Process]) -> int:
+def _watch(processes: list[Process], keep_going: bool) -> int:
+    failed: dict[int, int] = {}
     while True:
         codes = [process.poll() for process in processes]
         # A rank that was killed is more likely the cause than one that then raised.
-        failures = sorted((code > 0, rank, code) for rank, code in enumerate(codes) if code)
+        failures = sorted((code > 0, rank, code) for rank, code in enumerate(codes) if code and rank not in failed)
         if failures:
             _, rank, code = failures[0]
-            _wait_for_all(processes)
+            failed[rank] = code if code > 0 else 128 - code
+            if not keep_going:
+                _wait_for_all(processes)
             ending = (
                 f"exited with code {code}" if code > 0 else f"was ended by signal {-code} ({signal.strsignal(-code)})"
             )
             print(f"ferry: rank {rank} {ending}", file=sys.stderr)
-            return code if code > 0 else 128 - code
-        if None not in codes:
-            return 0
+            if not keep_going:
+                return failed[rank]
+        elif None not in codes:
+            return next(iter(failed.values()), 0)
         time.sleep(0.02)
 
 

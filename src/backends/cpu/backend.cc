@@ -4,6 +4,7 @@
 
 #include <cfenv>
 #include <cstdlib>
+#include <cstring>
 
 #include "backends/cpu/steps.h"
 #include "core/text.h"
@@ -39,15 +40,17 @@ class CpuBackend final : public Backend {
  public:
   [[nodiscard]] i64 default_ring_bytes() const override { return 3 << 20; }
   [[nodiscard]] std::string card() const override { return {}; }
-  Mapping create_window(i64 bytes) override { return create_host_memory(bytes); }
+  Mapping create_window(i64 bytes) override { return create_host_memory("ferry-window", bytes); }
 
   std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) override {
     return map_host_memory(handle, bytes);
   }
 
-  void start(Self& self, const Tables& tables, int /*ranks_on_card*/, InterruptCheck while_waiting) override {
-    self.window().head().tables = tables;
-    self_ = self;
+  void replace_pages(Mapping& window, Mapping fresh) override { replace_host_pages(window, fresh); }
+  void fill(void* to, u8 value, i64 bytes) override { std::memset(to, value, bytes); }
+  void copy(void* to, const void* from, i64 bytes) override { std::memcpy(to, from, bytes); }
+
+  void start(Self& self, int /*ranks_on_card*/, InterruptCheck while_waiting) override {
     tools_.waiting = {self.ranks <= cores_for_the_job(), std::move(while_waiting)};
   }
 
@@ -57,7 +60,7 @@ class CpuBackend final : public Backend {
   }
 
   void run(const EmptyStep& step, const Launch& /*launch*/) override {
-    Meeting meeting(step.self, tools_.waiting);
+    Meeting meeting(step.self, tools_.waiting, step.header);
     if (meeting.announce(step.header) && !step.refuses()) meeting.collect();
     meeting.finish();
   }
@@ -85,10 +88,7 @@ class CpuBackend final : public Backend {
     tensor.owner = std::shared_ptr<void>(tensor.data, [](void* data) { std::free(data); });
   }
 
-  void resume() override { self_.progress().halted = Outcome::kFine; }
-
  private:
-  Self self_;
   Tools tools_{};
 };
 

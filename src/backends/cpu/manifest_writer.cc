@@ -28,7 +28,9 @@ class ManifestWriter {
       write_token(token);
     }
     if (step_.plans && !route_.padded()) route_.term_begin[route_.tokens] = terms_;
-    for (i32 rank = 0; rank < self_.ranks; ++rank) std::copy_n(tally_, columns, manifest(rank).tally);
+    for (i32 rank = 0; rank < self_.ranks; ++rank) {
+      if (self_.reaches(rank)) std::copy_n(tally_, columns, manifest(rank).tally);
+    }
   }
 
  private:
@@ -54,6 +56,7 @@ class ManifestWriter {
     if (step_.plans && !route_.padded()) route_.term_begin[token] = terms_;
 
     for (i32 rank = 0; rank < self_.ranks; ++rank) {
+      if (!self_.reaches(rank)) continue;
       TileShare& share = shares_[rank];
       if (tile.before_token == 0) share = {0, entries_[rank]};
       if (const u32 slots = slots_on_[rank]; slots != 0) {

@@ -28,11 +28,14 @@ bool advance(i32& next, i32 items, ItemHandler handle) {
 
 }  // namespace
 
-Meeting::Meeting(const Self& self, const Waiting& waiting, Part part)
+Meeting::Meeting(const Self& self, const Waiting& waiting, const Header& header, Part part)
     : self_(self),
       waiting_(waiting),
       standing_(Standing::at_start(self.progress(), part)),
-      outcome_(standing_.outcome) {}
+      outcome_(standing_.outcome),
+      kind_(header.signature.kind),
+      exposes_(header.exposure.exposed()),
+      began_(nanoseconds_now()) {}
 
 bool Meeting::await_turn() { return fine() && (standing_.follows_agreement || await_headers(number() - 1)); }
 
@@ -51,6 +54,7 @@ bool Meeting::await_bank(const Header& header) {
 
 void Meeting::publish(const Header& header) {
   for (int peer = 0; peer < self_.ranks; ++peer) {
+    if (!self_.reaches(peer)) continue;
     Header& copy = self_.window_of(peer).header(number(), self_.rank);
     std::memcpy(static_cast<void*>(&copy), &header, offsetof(Header, step));
     raise(peer, copy.step, number());
@@ -114,14 +118,24 @@ bool Meeting::drive(FunctionRef<Turn()> attempt, bool at_gate) {
     } else {
       sleep(at_gate);
       if (Clock::now() - last_check < kWaitSlice) continue;
-      waiting_.while_waiting();
+      look_for_interrupt();
       last_check = Clock::now();
     }
   }
 }
 
+void Meeting::look_for_interrupt() {
+  try {
+    waiting_.while_waiting();
+  } catch (...) {
+    withdraw();
+    throw;
+  }
+}
+
 void Meeting::sleep(bool at_gate) {
   constexpr std::chrono::microseconds kGateSlice{100};
+  store_release(self_.board->waiting_kind, kind_);
   store_release(self_.board->waiting_in, number());
   store_release(self_.board->gated, at_gate ? 1 : 0);
   const timespec slice{0, std::chrono::nanoseconds(at_gate ? kGateSlice : kWaitSlice).count()};
@@ -150,13 +164,28 @@ bool Meeting::drive_both(i32 home_items, ItemHandler home, i32 expert_items, Ite
 
 void Meeting::release_exposed(bool mutual) {
   const auto exposes = [&](int peer) { return headers()[peer].exposure.exposed(); };
-  if (!fine() || standing_.part.phase != Phase::kWhole || (mutual && !exposes(self_.rank))) return;
+  if (!fine() || standing_.part.phase != Phase::kWhole || (mutual && !exposes_)) return;
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (exposes(peer)) raise(peer, self_.window_of(peer).head().done[self_.rank], number());
+    if (exposes(peer)) raise(peer, self_.window_of(peer).head().done[self_.rank], standing_.done_mark());
   }
-  drive_through(exposes(self_.rank) ? self_.ranks : 0, [&](i32 peer) {
-    return (mutual && !exposes(peer)) || is_raised(self_.window().head().done[peer]);
+  // Pairs with the fence in `withdraw`: a rank that has read an overwritten row sees the withdrawal.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  bool withdrawn = false;
+  drive_through(self_.ranks, [&](i32 peer) {
+    const u64 mark = load_acquire(self_.window().head().done[peer]);
+    withdrawn |= mark == standing_.withdrawal_mark();
+    return withdrawn || !exposes_ || (mutual && !exposes(peer)) || mark >= standing_.done_mark();
   });
+  if (withdrawn) outcome_ = Outcome::kAborted;
+}
+
+// The caller gets its exposed tensor back while peers may still be reading it, so their steps must fail.
+void Meeting::withdraw() {
+  for (int peer = 0; peer < self_.ranks && exposes_; ++peer) {
+    if (self_.reaches(peer))
+      raise(peer, self_.window_of(peer).head().done[self_.rank], standing_.withdrawal_mark());
+  }
+  std::atomic_thread_fence(std::memory_order_release);
 }
 
 void Meeting::finish(i32 panels) {
@@ -167,11 +196,13 @@ void Meeting::finish(i32 panels) {
     if (is_agreed_failure(outcome_)) board.headers[peer] = headers()[peer];
     if (standing_.keeps_headers(outcome_))
       self_.window().head().kept_headers[standing_.part.hook][peer] = headers()[peer];
-    if (standing_.gives_credit(outcome_)) {
+    if (standing_.gives_credit(outcome_) && self_.reaches(peer)) {
       raise(peer, self_.window_of(peer).head().credits[standing_.bank()][self_.rank], standing_.message);
     }
   }
+  if (outcome_ == Outcome::kAborted) withdraw();
   wake_signalled();
+  standing_.log(board, kind_, outcome_, began_, nanoseconds_now());
   standing_.record(self_.progress(), outcome_, headers()[self_.rank], static_cast<u64>(most_items) * panels);
   if (standing_.serves_peers(outcome_)) store_release(board.finished, number());
   if (outcome_ != Outcome::kAborted) {
@@ -190,9 +221,10 @@ void Meeting::wake_signalled() {
   if (signalled_.none()) return;
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (int peer = 0; peer < self_.ranks; ++peer) {
+    if (!signalled_[peer]) continue;
     u32& word = self_.window_of(peer).head().doorbell;
     const std::atomic_ref doorbell(word);
-    if (signalled_[peer] && doorbell.load() != 0 && doorbell.exchange(0) != 0) {
+    if (doorbell.load() != 0 && doorbell.exchange(0) != 0) {
       ::syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
     }
   }

@@ -20,7 +20,7 @@ using ItemHandler = FunctionRef<bool(i32)>;
 // This rank's part in one step: its header, its signals, its waits and its ending.
 class Meeting {
  public:
-  Meeting(const Self& self, const Waiting& waiting, Part part = {});
+  Meeting(const Self& self, const Waiting& waiting, const Header& header, Part part = {});
 
   [[nodiscard]] Outcome outcome() const { return outcome_; }
   [[nodiscard]] bool fine() const { return outcome_ == Outcome::kFine; }
@@ -85,6 +85,8 @@ class Meeting {
 
   bool drive(FunctionRef<Turn()> attempt, bool at_gate = false);
   void sleep(bool at_gate);
+  void look_for_interrupt();
+  void withdraw();
   bool await_headers(u64 step);
   bool await_peers(ItemHandler has_arrived);
   void raise(int peer, u64& word, u64 value);
@@ -94,6 +96,9 @@ class Meeting {
   const Waiting& waiting_;
   Standing standing_;
   Outcome outcome_;
+  StepKind kind_;
+  bool exposes_;
+  i64 began_;
   bool may_write_banks_ = false;
   std::bitset<kMaxRanks> signalled_;
 };

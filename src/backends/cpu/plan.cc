@@ -54,7 +54,7 @@ bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   for (i32 lane = 0; lane < step.route.tokens_in(tile); ++lane)
     describe_token(step, tile, lane, shares.data());
   for (i32 peer = 0; peer < self.ranks; ++peer) {
-    meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
+    if (self.reaches(peer)) meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
   }
   return true;
 }
@@ -78,13 +78,14 @@ bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
 
 Outcome count_once(const CountStep& step, Tools& tools) {
   i32* totals = &tools.counts.ledger.totals[0];
-  Meeting meeting(step.self, tools.waiting);
+  Meeting meeting(step.self, tools.waiting, step.header);
   if (meeting.await_turn()) {
     Header header = step.header;
     count_segments(step, totals, header);
     scan_segments({}, step, totals);
-    for (i32 peer = 0; peer < step.self.ranks; ++peer)
-      send_tally({}, step, step.self.window_of(peer), meeting.number(), totals);
+    for (i32 peer = 0; peer < step.self.ranks; ++peer) {
+      if (step.self.reaches(peer)) send_tally({}, step, step.self.window_of(peer), meeting.number(), totals);
+    }
     meeting.publish(header);
     tools.counts.seating.load({}, step.placement);
     if (meeting.collect()) meeting.set_outcome(settle_counts({}, step, meeting.number(), tools.counts));
@@ -100,7 +101,7 @@ void count(const CountStep& step, Tools& tools) {
 }
 
 void index(const IndexStep& step, Tools& tools) {
-  Meeting meeting(step.self, tools.waiting);
+  Meeting meeting(step.self, tools.waiting, step.header);
   if (meeting.announce(step.header) && meeting.collect()) {
     i32 most_tiles = 0;
     for (i32 peer = 0; peer < step.self.ranks; ++peer) {

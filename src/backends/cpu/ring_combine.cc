@@ -83,7 +83,7 @@ class Combine {
 }  // namespace
 
 void combine_through_rings(const CombineStep& step, Tools& tools) {
-  Meeting meeting(step.self, tools.waiting);
+  Meeting meeting(step.self, tools.waiting, step.header);
   if (meeting.announce(header_of(step, *step.route.head, 0)) &&
       meeting.collect_peers(step, &tools.peers[0])) {
     Combine(step, meeting, tools).run();

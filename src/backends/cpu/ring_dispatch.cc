@@ -99,7 +99,7 @@ class Dispatch {
 }  // namespace
 
 void dispatch_through_rings(const DispatchStep& step, Tools& tools) {
-  Meeting meeting(step.self, tools.waiting);
+  Meeting meeting(step.self, tools.waiting, step.header);
   if (meeting.announce(header_of(step)) && meeting.collect_peers(step, &tools.peers[0]))
     Dispatch(step, meeting, tools).run();
   meeting.release_exposed(false);

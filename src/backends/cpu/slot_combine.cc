@@ -98,7 +98,7 @@ class SlotCombine {
 }  // namespace
 
 void combine_through_slots(const CombineStep& step, Tools& tools) {
-  Meeting meeting(step.self, tools.waiting, step.part);
+  Meeting meeting(step.self, tools.waiting, step.header, step.part);
   if (meeting.fine()) SlotCombine(step, meeting, tools).run();
   meeting.release_exposed(false);
   if (!meeting.fine()) spoil({}, step);

@@ -130,7 +130,7 @@ class SlotDispatch {
 }  // namespace
 
 void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools) {
-  Meeting meeting(step.rows.self, tools.waiting, step.part);
+  Meeting meeting(step.rows.self, tools.waiting, step.header, step.part);
   if (meeting.fine()) SlotDispatch(step, meeting, tools).run();
   meeting.release_exposed(true);
   leave_outputs({}, step, meeting.outcome());

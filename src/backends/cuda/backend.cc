@@ -1,5 +1,6 @@
 #include "backends/backend.h"
 
+#include <future>
 #include <thread>
 
 #include "backends/cuda/kernels.h"
@@ -23,6 +24,11 @@ Event make_event() {
 }
 
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
+
+cudaError_t synchronize(const CudaContext& context) {
+  const CudaContext::Scope scope(context);
+  return cudaDeviceSynchronize();
+}
 
 GpuInfo usable_gpu(int device) {
   const CudaInfo info = cuda_info();
@@ -71,23 +77,38 @@ class CudaBackend final : public Backend {
     return map_device_memory(context_, handle, bytes);
   }
 
-  void start(Self& self, const Tables& tables, int ranks_on_card, InterruptCheck while_waiting) override {
+  void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) override {
     const CudaContext::Scope scope(*context_);
     most_sms_ = most_sms(gpu_.sms, ranks_on_card);
     while_waiting_ = std::move(while_waiting);
-    progress_ = &self.progress();
 
     check_cuda(cudaHostRegister(self.board, sizeof(Board), cudaHostRegisterMapped), "pin the status page");
     host_board_ = self.board;
     void* mapped = nullptr;
     check_cuda(cudaHostGetDevicePointer(&mapped, host_board_, 0), "map the status page");
     self.board = static_cast<Board*>(mapped);
+  }
 
-    check_cuda(cudaMemsetAsync(self.base, 0, self.layout.ring, own_stream_.get()), "clear the window");
-    check_cuda(cudaMemcpyAsync(&self.window().head().tables, &tables, sizeof(tables), cudaMemcpyHostToDevice,
-                               own_stream_.get()),
-               "write the window's tables");
-    check_cuda(cudaStreamSynchronize(own_stream_.get()), "prepare the window");
+  void fill(void* to, u8 value, i64 bytes) override {
+    const CudaContext::Scope scope(*context_);
+    check_cuda(cudaMemsetAsync(to, value, bytes, own_stream_.get()), "fill a part of the window");
+    check_cuda(cudaStreamSynchronize(own_stream_.get()), "fill a part of the window");
+  }
+
+  void copy(void* to, const void* from, i64 bytes) override {
+    const CudaContext::Scope scope(*context_);
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, own_stream_.get()), "write to the window");
+    check_cuda(cudaStreamSynchronize(own_stream_.get()), "write to the window");
+  }
+
+  void replace_pages(Mapping& window, Mapping fresh) override { replace_device_pages(window, fresh); }
+
+  // Unlike `cudaFree`, unmapping does not wait for the kernels that use the memory.
+  std::shared_ptr<std::byte> lend(std::shared_ptr<std::byte> window) override {
+    lent_ = true;
+    return {window.get(), [window, context = context_, process = ::getpid()](std::byte*) {
+              if (process == ::getpid()) (void)synchronize(*context);
+            }};
   }
 
   void call(const Launch& launch, FunctionRef<void()> steps) override {
@@ -134,29 +155,41 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] bool capturing() const override { return capturing_; }
 
+  [[nodiscard]] bool is_captured(void* stream) const override {
+    const CudaContext::Scope scope(*context_);
+    return capture_of(as_stream(stream)) != 0;
+  }
+
   void wait_for(FunctionRef<bool()> ready, const Launch& launch) override {
     poll(ready, [&] { (void)is_complete(cudaStreamQuery(as_stream(launch.stream))); });
   }
 
-  void drain(std::optional<void*> stream) override {
+  void drain(void* stream) override {
     const CudaContext::Scope scope(*context_);
-    if (stream) {
-      if (capture_of(as_stream(*stream)) != 0) {
-        throw InvalidValue("cannot wait for the device during CUDA graph capture; do it after the capture");
-      }
-      check_cuda(cudaEventRecord(marker_.get(), as_stream(*stream)), "mark a stream");
-      poll([&] { return is_complete(cudaEventQuery(marker_.get())); }, [] {});
+    if (is_captured(stream)) {
+      throw InvalidValue("cannot wait for the device during CUDA graph capture; do it after the capture");
     }
-    poll([&] { return is_complete(cudaEventQuery(last_call_.get())); }, [] {});
-    // Replays of captured calls may be on any stream.
-    if (!stream && last_capture_ != 0) check_cuda(cudaDeviceSynchronize(), "wait for graph replays");
+    check_cuda(cudaEventRecord(marker_.get(), as_stream(stream)), "mark a stream");
+    await(marker_);
+    await(last_call_);
   }
 
-  void resume() override {
+  void drain_window() override {
     const CudaContext::Scope scope(*context_);
-    check_cuda(cudaMemsetAsync(&progress_->halted, 0, sizeof(Outcome), own_stream_.get()),
-               "resume after an error");
-    check_cuda(cudaStreamSynchronize(own_stream_.get()), "resume after an error");
+    await(last_call_);
+    if (last_capture_ == 0 && !lent_) return;
+    // That work may be on any stream. Another thread waits for it, so that this one can be interrupted.
+    std::packaged_task<cudaError_t()> task([context = context_] { return synchronize(*context); });
+    std::future<cudaError_t> result = task.get_future();
+    std::thread waiter(std::move(task));
+    try {
+      poll([&] { return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }, [] {});
+    } catch (...) {
+      waiter.detach();
+      throw;
+    }
+    waiter.join();
+    check_cuda(result.get(), "wait for the work that uses the window");
   }
 
   [[nodiscard]] int num_sms() const override { return static_cast<int>(lesser<i64>(wanted_sms_, most_sms_)); }
@@ -166,7 +199,9 @@ class CudaBackend final : public Backend {
     for (auto* load : {load_empty_kernels, load_ring_dispatch_kernels, load_slot_dispatch_kernels,
                        load_ring_combine_kernels, load_slot_combine_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
-      if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+      if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
+          result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
+          result == cudaErrorJitCompilerNotFound) {
         (void)cudaGetLastError();
         throw ResourceError(text(gpu_.name, " is sm_", gpu_.major, gpu_.minor,
                                  ", and this build has code for ", FERRY_CUDA_ARCHITECTURES,
@@ -187,6 +222,10 @@ class CudaBackend final : public Backend {
   static bool is_complete(cudaError_t result) {
     if (result != cudaErrorNotReady) check_cuda(result, "wait for the GPU");
     return result == cudaSuccess;
+  }
+
+  void await(const Event& event) const {
+    poll([&] { return is_complete(cudaEventQuery(event.get())); }, [] {});
   }
 
   // Spins at first, because the GPU stands idle from the moment that a count is ready until the host sees it.
@@ -219,7 +258,6 @@ class CudaBackend final : public Backend {
   i32 most_sms_ = 0;
   Budget budget_;
   InterruptCheck while_waiting_;
-  Progress* progress_ = nullptr;
   Board* host_board_ = nullptr;
   Stream own_stream_{nullptr, cudaStreamDestroy};
   Event last_call_{nullptr, cudaEventDestroy};
@@ -227,6 +265,7 @@ class CudaBackend final : public Backend {
   Event marker_{nullptr, cudaEventDestroy};
   u64 last_capture_ = 0;
   bool capturing_ = false;
+  bool lent_ = false;
 };
 
 }  // namespace

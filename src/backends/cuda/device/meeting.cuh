@@ -25,6 +25,7 @@ enum class Wrote {
 struct MeetingState {
   Header own;
   Standing standing;
+  u64 began;
   Outcome outcome;
   i32 most_items;
   u32 last_abort_check;
@@ -53,6 +54,7 @@ class Meeting {
   [[nodiscard]] __device__ bool speaks_for_rank() const { return state_.speaks; }
   [[nodiscard]] __device__ Header& own_header() const { return state_.own; }
   [[nodiscard]] __device__ Window window_of(i32 peer) const { return {state_.windows[peer], self_.layout}; }
+  [[nodiscard]] __device__ bool reaches(i32 peer) const { return state_.windows[peer] != nullptr; }
   [[nodiscard]] __device__ Bank bank_of(i32 peer) const { return window_of(peer).bank(standing().bank()); }
   [[nodiscard]] __device__ Bank own_bank() const { return self_.window().bank(standing().bank()); }
   [[nodiscard]] __device__ bool exposes(i32 peer) const { return state_.exposes[peer]; }
@@ -73,6 +75,7 @@ class Meeting {
     if (deals_with_peer())
       state_.windows[this_thread()] = self_.window().head().tables.windows[this_thread()];
     if (from_end == 0) {
+      state_.began = cuda::ptx::get_sreg_globaltimer();
       state_.most_items = 0;
       state_.last_abort_check = 0;
       state_.stalled = state_.doomed = state_.any_exposes = false;
@@ -110,7 +113,7 @@ class Meeting {
 
   // Block. Releases the header and all that the block wrote before its last barrier.
   __device__ void publish() const {
-    if (!deals_with_peer()) return;
+    if (!deals_with_peer() || !reaches(this_thread())) return;
     Header& copy = window_of(this_thread()).header(number(), self_.rank);
     constexpr i32 kWords = offsetof(Header, step) / sizeof(u64);
     for (i32 i = 0; i < kWords / 2; ++i)
@@ -239,9 +242,18 @@ class Meeting {
     if (!state_.any_exposes || (mutual && !exposed)) return true;
     __syncthreads();
     if (const i32 peer = this_thread(); deals_with_peer() && peer != self_.rank) {
-      if (exposes(peer))
-        system_word(window_of(peer).head().done[self_.rank]).store(number(), cuda::memory_order_release);
-      if (exposed && (!mutual || exposes(peer))) await_flag(self_.window().head().done[peer]);
+      if (exposes(peer)) {
+        system_word(window_of(peer).head().done[self_.rank])
+            .store(standing().done_mark(), cuda::memory_order_release);
+      }
+      // Every block's rows have arrived by now, so one that was overwritten comes with its withdrawal.
+      const u64 awaited = exposed && (!mutual || exposes(peer)) ? standing().done_mark() : 0;
+      u64 mark = 0;
+      wait_until([&] {
+        mark = system_word(self_.window().head().done[peer]).load(cuda::memory_order_acquire);
+        return mark >= awaited;
+      });
+      if (mark == standing().withdrawal_mark()) fail(Outcome::kAborted);
     }
     return all_fine();
   }
@@ -250,6 +262,11 @@ class Meeting {
   __device__ void finish(i32 panels) const {
     Progress& progress = self_.progress();
     if (this_thread() < kTicketLanes) progress.ticket_lanes[this_thread()].next = 0;
+    // In a warp of its own, so that the recorder runs beside the rest.
+    if (this_thread() == kWarpLanes) {
+      standing().log(*self_.board, state_.own.signature.kind, outcome(), state_.began,
+                     cuda::ptx::get_sreg_globaltimer());
+    }
     if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled) {
       return rarely([*this, panels] { finish_in_full(panels); });
     }
@@ -281,9 +298,16 @@ class Meeting {
       if (is_agreed_failure(result)) board.headers[peer] = headers()[peer];
       if (standing().keeps_headers(result))
         self_.window().head().kept_headers[standing().part.hook][peer] = headers()[peer];
-      if (standing().gives_credit(result)) {
+      if (standing().gives_credit(result) && reaches(peer)) {
         system_word(window_of(peer).head().credits[standing().bank()][self_.rank])
             .store(standing().message, cuda::memory_order_release);
+      }
+      // The caller gets its exposed tensor back while peers may still be reading it, so their steps must
+      // fail.
+      if (result == Outcome::kAborted && state_.own.exposure.exposed() && reaches(peer)) {
+        system_word(window_of(peer).head().done[self_.rank])
+            .store(standing().withdrawal_mark(), cuda::memory_order_relaxed);
+        __threadfence_system();
       }
     }
     __syncthreads();
@@ -371,6 +395,7 @@ class Meeting {
     if (atomicExch(&meeting.state_.last_abort_check, period) != period) {
       Board& board = *meeting.self_.board;
       meeting.state_.stalled = true;
+      board.waiting_kind = meeting.state_.own.signature.kind;
       system_word(board.waiting_in).store(meeting.number(), cuda::memory_order_relaxed);
       if (at_gate) system_word(board.gated).store(1, cuda::memory_order_relaxed);
       if (system_word(board.abort_from).load(cuda::memory_order_relaxed) <= meeting.number())

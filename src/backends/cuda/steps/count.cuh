@@ -92,7 +92,8 @@ __device__ inline void swap_and_settle(const CountStep& step, const Meeting& mee
   const Team block = this_block();
   if (!meeting.await_turn()) return;
   for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-    send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.ledger.totals);
+    if (meeting.reaches(peer))
+      send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.ledger.totals);
   }
   __syncthreads();
   meeting.publish();

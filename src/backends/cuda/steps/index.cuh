@@ -28,7 +28,8 @@ __device__ inline void describe_tiles(const IndexStep& step, const Meeting& meet
     if (this_lane() < step.route.tokens_in(tile)) describe_token(step, tile, this_lane(), shares);
     __syncwarp();
     for (i32 peer = this_lane(); peer < self.ranks; peer += kWarpLanes) {
-      meeting.signal_written(meeting.window_of(peer).invite(self.rank, slot), tile);
+      if (meeting.reaches(peer))
+        meeting.signal_written(meeting.window_of(peer).invite(self.rank, slot), tile);
     }
   }
 }

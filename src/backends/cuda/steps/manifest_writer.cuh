@@ -140,7 +140,7 @@ class ManifestWriter {
     for_range(this_block().size - 1 - this_thread(), ranks * kPlannerWarps, this_block().size, [&](u32 at) {
       const i32 rank = at / kPlannerWarps;
       const i32 tile_token = first_token + (at % kPlannerWarps * kWarpLanes >> route.slot_bits);
-      if (tile_token >= route.tokens) return;
+      if (tile_token >= route.tokens || !meeting.reaches(rank)) return;
       manifest(step, meeting, rank).shares[SlotTile::of(tile_token, route.slot_bits).number] = {
           leaders_[at], before(experts + rank, at % kPlannerWarps)};
     });
@@ -152,8 +152,9 @@ class ManifestWriter {
       const i32 total = tally_[column] = before(column, kPlannerWarps);
       if (!last) return;
       if (column < pairs_column(step)) {
-        for_range(0, step.rows.self.ranks, 1,
-                  [&](i32 rank) { manifest(step, meeting, rank).tally[column] = total; });
+        for_range(0, step.rows.self.ranks, 1, [&](i32 rank) {
+          if (meeting.reaches(rank)) manifest(step, meeting, rank).tally[column] = total;
+        });
       } else if (step.plans && !route.padded()) {
         route.term_begin[route.tokens] = total;
       }

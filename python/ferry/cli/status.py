@@ -1,0 +1,92 @@
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ferry.errors import Error
+from ferry.recorder import Report, find_exchanges
+
+Name = Annotated[str | None, typer.Argument(help="Only the exchange whose name starts like this.")]
+Pid = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Only the exchanges that this process is in.")]
+
+_COLOURS = {"running": "green", "closed": "green", "waiting": "yellow", "creating": "yellow", "regrouping": "yellow"}
+_NOTES = {
+    "silent": "its process has stopped running, or has died",
+    "dead": "it exited or was killed",
+    "gave up": "it was interrupted",
+}
+
+
+def status(
+    name: Name = None, pid: Pid = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Show where each rank of your running exchanges on this host is, and who waits for whom."""
+    exchanges = chosen_exchanges(name, pid)
+    now = time.monotonic_ns()
+    if as_json:
+        print(json.dumps({"version": 1, "now": now, "exchanges": exchanges}))
+        return
+    console = Console(highlight=False, markup=False)
+    for exchange in exchanges:
+        title = f"Exchange {exchange['name']}" if exchange["name"] else "An exchange that is being created"
+        console.print(f"{title}: {exchange['size']} ranks", style="bold")
+        console.print(_table(exchange, now))
+        for line in _summary(exchange):
+            console.print(line)
+        console.print()
+
+
+def chosen_exchanges(name: str | None, pid: int | None) -> list[Report]:
+    if exchanges := find_exchanges(pid, name):
+        return exchanges
+    which = (f" named {name!r}" if name else "") + (f" in process {pid}" if pid else "")
+    raise Error(f"found no open exchange{which}; run this on the job's host, as its user, and in its container")
+
+
+def _table(exchange: Report, now: int) -> Table:
+    table = Table("rank", "pid", "host", "device", "state", "finished step", "last call", box=None)
+    for rank in exchange["ranks"]:
+        plain = [Text(str(rank[key])) for key in ("rank", "pid", "host", "device")]
+        state = Text(rank["state"], _COLOURS.get(rank["state"], "red"))
+        table.add_row(*plain, state, str(rank["finished"]), Text(_last_call(rank, now)))
+    return table
+
+
+def _last_call(rank: Report, now: int) -> str:
+    if not rank["calls"]:
+        return "none yet"
+    call = rank["calls"][-1]
+    details = f" ({call['details']})" if call["details"] else ""
+    what = "began" if not call["end"] else f"raised {call['error']}" if call["error"] else "returned"
+    return f"{call['name']}{details}, {what} {(now - (call['end'] or call['begin'])) / 1e9:.1f} s ago"
+
+
+def _summary(exchange: Report) -> Iterator[str]:
+    alike: dict[str, list[int]] = {}
+    for rank in exchange["ranks"]:
+        if note := _note(rank):
+            alike.setdefault(note, []).append(rank["rank"])
+    if unseen := sorted(set(range(exchange["size"])) - {rank["rank"] for rank in exchange["ranks"]}):
+        alike["masked" if exchange["name"] else "not there yet, or out of sight"] = unseen
+    for note, ranks in alike.items():
+        yield f"{_ranks_text(ranks).capitalize()}: {note}."
+
+
+def _note(rank: Report) -> str | None:
+    others = _ranks_text(rank["waits_for"]) if rank["waits_for"] else "its peers"
+    if rank["state"] == "waiting":
+        awaited = "its own ready signals" if rank["gated"] else others
+        return f"waiting in step {rank['waiting_in']} ({rank['waiting_step']}) for {awaited}"
+    if rank["state"] == "regrouping":
+        return f"masking lost ranks, and waiting for {others} to do so too"
+    return f"halted because of {others}" if rank["state"] == "halted" else _NOTES.get(rank["state"])
+
+
+def _ranks_text(ranks: list[int]) -> str:
+    *most, last = map(str, ranks)
+    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"

@@ -1,0 +1,138 @@
+#include "exchange/boards.h"
+
+#include <set>
+
+#include "core/atomic.h"
+#include "core/patience.h"
+
+namespace ferry {
+namespace {
+
+double seconds_ago(i64 time) { return 1e-9 * static_cast<double>(nanoseconds_now() - time); }
+
+std::string last_call_of(const Board& board) {
+  const u64 serial = load_acquire(board.calls_made);
+  if (serial == 0) return "no call yet";
+  const CallRecord& call = board.calls[serial % CallRecord::kKept];
+  const i64 end = load_acquire(call.end);
+  const std::string error = text_in(call.error);
+  const std::string state = end == 0 ? "began" : error.empty() ? "returned" : "raised " + error;
+  return text("last call: ", text_in(call.name), ", number ", serial, ", which ", state, " ",
+              static_cast<i64>(seconds_ago(end == 0 ? call.begin : end)), " s ago");
+}
+
+const char* fate_of(const Board& board) {
+  switch (load_acquire(board.presence)) {
+    case Presence::kClosed:
+      return "closed its Exchange";
+    case Presence::kMasked:
+      return "was masked";
+    case Presence::kDied:
+      return "exited or was killed";
+    default:
+      return "gave up";
+  }
+}
+
+std::string losses_text(const Boards& boards, const std::vector<int>& lost) {
+  std::string result;
+  for (const int rank : lost)
+    result +=
+        text(result.empty() ? "" : ", and ", describe(boards, {rank}), ", which ", fate_of(*boards[rank]));
+  return result;
+}
+
+}  // namespace
+
+void mark_gone(Board& board, Presence how) {
+  Presence present = Presence::kPresent;
+  std::atomic_ref(board.presence).compare_exchange_strong(present, how);
+}
+
+bool is_present(const Board& board) { return load_acquire(board.presence) == Presence::kPresent; }
+
+bool has_halted(const Board& board, u64 generation) {
+  return load_acquire(board.halt.generation) == generation;
+}
+
+double silent_seconds(const Board& board) { return seconds_ago(load_acquire(board.heartbeat)); }
+
+std::vector<int> blamed_by(const Board& board) {
+  std::vector<int> blamed;
+  for (int rank = 0; rank < board.ranks; ++rank) {
+    if (board.halt.blamed[rank] != 0) blamed.push_back(rank);
+  }
+  return blamed;
+}
+
+std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence) {
+  std::vector<int> late;
+  for (const Board* board : boards) {
+    if (board == nullptr || load_acquire(board->finished) >= step) continue;
+    const bool waits_for_a_peer = load_acquire(board->waiting_in) != 0 && load_acquire(board->gated) == 0 &&
+                                  silent_seconds(*board) < silence;
+    if (!waits_for_a_peer) late.push_back(board->rank);
+  }
+  return late;
+}
+
+std::vector<int> ranks_not_regrouping(const Boards& boards) {
+  std::vector<int> late;
+  for (const Board* board : boards) {
+    if (board == nullptr || !is_present(*board)) continue;
+    if (load_acquire(board->regrouping) == 0 || silent_seconds(*board) > kSilentSeconds)
+      late.push_back(board->rank);
+  }
+  return late;
+}
+
+Cause find_cause(const Boards& boards, int rank) {
+  const Board& own = *boards[rank];
+  if (!is_present(own)) return {false, {rank}, "this rank was masked, and the others go on without it"};
+  const u64 waiting_in = load_acquire(own.waiting_in);
+  const u64 step = waiting_in != 0 ? waiting_in : load_acquire(own.finished) + 1;
+
+  std::set<int> late;
+  std::set<int> lost;
+  std::vector<int> gone;
+  std::vector<int> impatient;
+  for (const Board* peer : boards) {
+    if (peer == nullptr || peer == &own) continue;
+    // A peer halts before it leaves, so these are read in the other order.
+    const bool has_gone = !is_present(*peer);
+    if (has_gone) gone.push_back(peer->rank);
+    if (has_halted(*peer, own.generation)) {
+      if (peer->halt.timed_out != 0) impatient.push_back(peer->rank);
+      for (const int blamed : blamed_by(*peer)) {
+        if (boards[blamed] != nullptr) (peer->halt.timed_out != 0 ? late : lost).insert(blamed);
+      }
+    } else if (has_gone && load_acquire(peer->finished) < step) {
+      lost.insert(peer->rank);
+    }
+  }
+  if (late.contains(rank) && load_acquire(own.gated) == 0)
+    return {
+        false, {rank}, text(describe(boards, impatient), " gave up waiting for this rank in step ", step)};
+  if (!late.empty()) {
+    const std::vector<int> ranks(late.begin(), late.end());
+    return {true, ranks, text(ranks_text(impatient), " gave up waiting for ", describe(boards, ranks))};
+  }
+  const std::vector<int> ranks = lost.empty() ? gone : std::vector(lost.begin(), lost.end());
+  return {false, ranks, text("lost ", losses_text(boards, ranks), " before step ", step, " was done")};
+}
+
+std::string describe(const Boards& boards, const std::vector<int>& ranks) {
+  std::string result;
+  for (const int rank : ranks) {
+    const Board& board = *boards[rank];
+    const double silence = silent_seconds(board);
+    const bool stopped = is_present(board) && silence > kSilentSeconds;
+    result +=
+        text(result.empty() ? "" : ", ", "rank ", rank, " (pid ", board.pid, " on ", text_in(board.host),
+             "; ", last_call_of(board), "; finished step ", load_acquire(board.finished),
+             stopped ? text("; its process has not run for ", static_cast<i64>(silence), " s") : "", ")");
+  }
+  return result;
+}
+
+}  // namespace ferry

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "protocol/board.h"
+
+// What the members' boards say about who has gone and who holds up whom.
+namespace ferry {
+
+inline constexpr const char* kBoardName = "ferry-board";
+inline constexpr i64 kBoardBytes = round_up<i64>(sizeof(Board), 1 << 16);
+inline constexpr i64 kUnknownOffset = i64{1} << 62;
+
+// A watchdog that has not run for this long is in a process that is stopped, or starved.
+inline constexpr double kSilentSeconds = 2;
+
+// By rank; null for one that is not a member.
+using Boards = std::vector<const Board*>;
+
+inline std::shared_ptr<Board> as_board(const std::shared_ptr<std::byte>& memory) {
+  return {memory, reinterpret_cast<Board*>(memory.get())};
+}
+
+// Why a rank takes no more steps in its generation.
+struct Cause {
+  bool timed_out = false;
+  std::vector<int> ranks;
+  std::string text;
+};
+
+// Does nothing to a rank that has gone already.
+void mark_gone(Board& board, Presence how);
+
+[[nodiscard]] bool is_present(const Board& board);
+[[nodiscard]] bool has_halted(const Board& board, u64 generation);
+[[nodiscard]] double silent_seconds(const Board& board);
+[[nodiscard]] std::vector<int> blamed_by(const Board& board);
+
+// The ranks that keep `step` from ending. One that is itself waiting for another is not among them, unless it
+// has been silent for longer than `silence`.
+[[nodiscard]] std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence);
+
+// The ranks that a new generation is waiting for.
+[[nodiscard]] std::vector<int> ranks_not_regrouping(const Boards& boards);
+
+// For a rank whose step was aborted, or will be. A peer that halted passes on its blame, and gets none.
+[[nodiscard]] Cause find_cause(const Boards& boards, int rank);
+
+// "rank 2 (pid 71 on host; last call: combine, which returned 31 s ago; finished step 9)", for each.
+[[nodiscard]] std::string describe(const Boards& boards, const std::vector<int>& ranks);
+
+}  // namespace ferry

@@ -1,0 +1,113 @@
+// What an endpoint does once its generation has halted, and how it starts another.
+
+#include "exchange/arguments.h"
+#include "exchange/diagnosis.h"
+#include "exchange/endpoint.h"
+#include "exchange/regrouping.h"
+
+namespace ferry {
+
+void Endpoint::throw_halt(void* stream) {
+  const Cause cause = watchdog_->halt();
+  told_of_halt_ = true;
+  const bool carries_on = masks_lost_ranks_ && is_present(board());
+  if (carries_on) mask_members(member_, cause.ranks, false);
+  if (!carries_on || !is_present(board())) std::rethrow_exception(error_for(cause, false));
+  carry_on(stream);
+  std::rethrow_exception(error_for(cause, true));
+}
+
+std::exception_ptr Endpoint::error_for(const Cause& cause, bool carried_on) const {
+  const int rank = self().rank;
+  std::string list;
+  for (const int each : cause.ranks) list += text(list.empty() ? "" : ", ", each);
+  const bool is_out = !is_present(board()) || std::ranges::count(cause.ranks, rank) != 0;
+  const std::string cure =
+      carried_on ? text("The exchange goes on without ", ranks_text(masked()),
+                        "; unfinished calls and all routes are void, so start again from a dispatch")
+      : is_out   ? "To go on, close this Exchange, and create another or rejoin with its ticket"
+                 : text("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
+                        "]) on all other ranks, or create a new Exchange");
+  const std::string message = text("rank ", rank, ", ", call_name_, ": ", cause.text, ". ", cure);
+  if (failure() == Outcome::kMisordered) return std::make_exception_ptr(InvalidValue(message, cause.ranks));
+  if (own_fault_) return std::make_exception_ptr(Error(message, cause.ranks));
+  if (cause.timed_out) return std::make_exception_ptr(PeerTimeout(message, cause.ranks));
+  return std::make_exception_ptr(PeerLost(message, cause.ranks));
+}
+
+void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
+  try {
+    check_ranks_to_mask(ranks, self().ranks);
+    refuse_capture(stream);
+  } catch (const Error&) {
+    rethrow_naming(std::current_exception(), self().rank, call_name_);
+  }
+  const bool leaves = std::ranges::count(ranks, self().rank) != 0;
+  if (leaves) backend().drain(stream);
+  const std::vector<int> masking =
+      leaves ? std::vector{self().rank} : std::vector<int>(ranks.begin(), ranks.end());
+  mask_members(member_, masking, !leaves && !has_halted());
+  if (!watchdog_->sees_trouble()) return;
+
+  backend().drain(stream);
+  backend().drain_window();
+  const Cause cause = watchdog_->halt();
+  const bool spoilt_untold =
+      !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());
+  const std::exception_ptr agreed = is_agreed_failure(failure()) ? diagnose(member_) : nullptr;
+  if (!leaves && !is_present(board())) std::rethrow_exception(error_for(cause, false));
+  if (!leaves) carry_on(stream);
+  if (spoilt_untold) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
+}
+
+// The barrier finds ranks that make another call, and leaves no step of any rank in progress.
+std::vector<int> Endpoint::admit(void* stream) {
+  const Launch launch{.stream = stream};
+  call(launch, [&] {
+    prepare(launch, [&] {
+      refuse_capture(stream);
+      if (hooks_.any_open()) throw InvalidValue("a hooked call is open; call its hook first");
+    });
+    backend().run(EmptyStep{self(), {.signature = {.kind = StepKind::kAdmission}}}, launch);
+  });
+  check(stream);
+  std::vector<int> admitted = masked();
+  if (admitted.empty()) return admitted;
+  backend().drain_window();
+  if (auto next = admit_replacements(member_, [this] { check_for_interrupt(); })) enter(std::move(*next));
+  std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
+  return admitted;
+}
+
+std::vector<int> Endpoint::masked() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < self().ranks; ++rank) {
+    if (rank == self().rank ? !is_present(board()) : !member_.is_member(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Endpoint::refuse_capture(void* stream) const {
+  if (backend().is_captured(stream))
+    throw InvalidValue("the members cannot change during CUDA graph capture; do it after the capture");
+}
+
+void Endpoint::carry_on(void* stream) {
+  backend().drain(stream);
+  backend().drain_window();
+  enter(regroup(member_, call_name_, masks_lost_ranks_, [this] { check_for_interrupt(); }));
+}
+
+void Endpoint::enter(Generation next) {
+  watchdog_->stop();
+  try {
+    member_.enter(std::move(next));
+    watchdog_ = std::make_unique<Watchdog>(member_);
+  } catch (...) {
+    give_up("its window could not be renewed");
+    throw;
+  }
+  told_of_halt_ = false;
+}
+
+}  // namespace ferry

@@ -1,0 +1,153 @@
+// Finds boards through the descriptors that processes hold, which only their own user may open.
+
+#include "ferry/inspection.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <map>
+
+#include "core/descriptor.h"
+#include "core/patience.h"
+#include "exchange/boards.h"
+#include "protocol/sequence.h"
+
+namespace ferry {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Processes come and go, and most may not be looked at.
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator at(folder, error); !error && at != fs::directory_iterator();
+       at.increment(error))
+    entries.push_back(at->path());
+  return entries;
+}
+
+using Copies = std::map<ino_t, std::unique_ptr<Board>>;
+
+void copy_boards(const fs::path& process, Copies& copies) {
+  for (const fs::path& entry : entries_of(process / "fd")) {
+    std::error_code error;
+    if (!fs::read_symlink(entry, error).string().starts_with(text("/memfd:", kBoardName, " "))) continue;
+    const Descriptor file(::open(entry.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    struct stat facts{};
+    if (::fstat(file.get(), &facts) != 0 || facts.st_uid != ::geteuid() || copies.contains(facts.st_ino))
+      continue;
+    auto board = std::make_unique<Board>();
+    const bool whole = ::pread(file.get(), board.get(), sizeof(Board), 0) == sizeof(Board);
+    if (whole && board->format == Board::kFormat && board->rank >= 0 && board->rank < board->ranks &&
+        board->ranks <= kMaxRanks) {
+      copies[facts.st_ino] = std::move(board);
+    }
+  }
+}
+
+const char* one_of(std::initializer_list<const char*> names, std::size_t index) {
+  return index < names.size() ? std::data(names)[index] : "unknown";
+}
+
+const char* step_name(std::size_t kind) {
+  return one_of({"refusal", "plan", "index", "dispatch", "combine", "barrier", "admission"}, kind);
+}
+
+std::vector<CallEvent> calls_on(const Board& board) {
+  std::vector<CallEvent> events;
+  for (const CallRecord& call : board.calls) {
+    if (call.serial == 0) continue;
+    events.push_back({call.serial, text_in(call.name), {}, text_in(call.error), call.begin, call.end});
+    if (call.hidden == 0 || call.dtype > static_cast<u8>(DType::kUInt8)) continue;
+    events.back().details = text(call.tokens, " tokens of ", call.hidden, " ", name_of(DType{call.dtype}),
+                                 ", ", one_of({"expert", "rank", "padded"}, call.layout), " layout",
+                                 call.hooked != 0 ? ", with a hook" : "");
+  }
+  std::ranges::sort(events, {}, &CallEvent::number);
+  return events;
+}
+
+std::vector<StepEvent> steps_on(const Board& board) {
+  std::vector<StepEvent> events;
+  if (board.clock_offset == kUnknownOffset) return events;
+  for (const StepRecord& step : board.steps) {
+    // The rest are left from earlier laps, or were being written.
+    if (step.number == 0 || step.number + StepRecord::kKept / 2 <= board.finished || step.end < step.begin)
+      continue;
+    events.push_back(
+        {step.number,
+         text(step_name(step.kind),
+              one_of({"", " (send)", " (settle)", " (receive)", " (discard)"}, step.phase)),
+         one_of({"fine", "retried", "disagreed", "overflowed", "aborted", "misordered"}, step.outcome),
+         static_cast<i64>(step.begin + board.clock_offset), static_cast<i64>(step.end + board.clock_offset)});
+  }
+  std::ranges::sort(events, {}, &StepEvent::begin);
+  return events;
+}
+
+const char* state_of(const Board& board) {
+  if (!is_present(board))
+    return one_of({"", "closed", "dead", "gave up", "masked"}, static_cast<std::size_t>(board.presence));
+  if (board.generation == 0) return "creating";
+  if (silent_seconds(board) > kSilentSeconds) return "silent";
+  if (board.regrouping != 0) return "regrouping";
+  if (has_halted(board, board.generation)) return "halted";
+  return board.waiting_in != 0 ? "waiting" : "running";
+}
+
+RankReport report_on(const Board& board, const Boards& members) {
+  RankReport report{.rank = board.rank,
+                    .pid = board.pid,
+                    .host = text_in(board.host),
+                    .device = Device{board.cuda_index}.name(),
+                    .state = state_of(board),
+                    .finished = board.finished,
+                    .calls = calls_on(board),
+                    .steps = steps_on(board)};
+  if (report.state == "waiting") {
+    report.waiting_in = board.waiting_in;
+    report.waiting_step = step_name(static_cast<std::size_t>(board.waiting_kind));
+    report.gated = board.gated != 0;
+    report.waits_for = ranks_holding_up(members, board.waiting_in, kSilentSeconds);
+  } else if (report.state == "halted") {
+    report.waits_for = blamed_by(board);
+  } else if (report.state == "regrouping") {
+    report.waits_for = ranks_not_regrouping(members);
+  }
+  return report;
+}
+
+// A rank that was replaced may have left a board too.
+ExchangeReport report_on(const std::string& name, int size, std::vector<const Board*> found) {
+  std::ranges::sort(found, {}, [](const Board* board) { return std::pair(board->rank, ~board->generation); });
+  if (!name.empty()) found.erase(std::ranges::unique(found, {}, &Board::rank).begin(), found.end());
+  const Board& latest = **std::ranges::max_element(found, {}, &Board::generation);
+  Boards members(size);
+  for (const Board* board : found) {
+    if (latest.members[board->rank] != 0) members[board->rank] = board;
+  }
+  ExchangeReport report{name, size, {}};
+  for (const Board* board : found) report.ranks.push_back(report_on(*board, members));
+  return report;
+}
+
+}  // namespace
+
+std::vector<ExchangeReport> inspect_exchanges(int pid) {
+  Copies copies;
+  for (const fs::path& process : pid == 0 ? entries_of("/proc") : std::vector{fs::path("/proc") / text(pid)})
+    copy_boards(process, copies);
+  std::map<std::pair<std::string, int>, std::vector<const Board*>> exchanges;
+  for (const auto& [file, board] : copies)
+    exchanges[{text_in(board->exchange), board->ranks}].push_back(board.get());
+
+  std::vector<ExchangeReport> reports;
+  reports.reserve(exchanges.size());
+  for (const auto& [key, boards] : exchanges) reports.push_back(report_on(key.first, key.second, boards));
+  return reports;
+}
+
+}  // namespace ferry

@@ -1,0 +1,225 @@
+#include "exchange/joining.h"
+
+#include <set>
+
+#include "core/atomic.h"
+#include "exchange/diagnosis.h"
+#include "group/lobby.h"
+
+namespace ferry {
+namespace {
+
+class Joining {
+ public:
+  Joining(const Group& group, const Membership& member, const char* call,
+          const InterruptCheck& interrupt_check)
+      : group_(group), member_(member), call_(call), interrupt_check_(interrupt_check), rank_(group.rank()) {}
+
+  // Three rounds. `get_ready` ends the last, and is told how many members share this rank's card.
+  Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
+    read_cards(on_every_rank([&] { return introduce(make_window()).lines(); }));
+    require_same_settings();
+    require_reach(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
+    try {
+      require_reach(on_every_rank([&] {
+        const Card unreachable = map_peers();
+        member_.furnish(next_);
+        get_ready(static_cast<int>(
+            std::ranges::count_if(next_.members, [&](int peer) { return same("card", peer); })));
+        return unreachable.lines();
+      }));
+    } catch (...) {
+      turn_away_newcomers();
+      throw;
+    }
+    return std::move(next_);
+  }
+
+ private:
+  // Runs `stage` here and returns what it gave on each member. If it threw on any, this throws on all.
+  std::map<int, Card> on_every_rank(FunctionRef<std::string()> stage) {
+    constexpr char kFine = '+';
+    constexpr char kFailed = '-';
+    constexpr char kCutOff = '~';
+    std::string blob;
+    std::exception_ptr failure;
+    try {
+      blob = kFine + stage();
+    } catch (const std::exception& error) {
+      failure = std::current_exception();
+      blob =
+          (dynamic_cast<const PeerLost*>(&error) != nullptr ? kCutOff : kFailed) + std::string(error.what());
+      links_.clear();  // ends the waits of peers that are in the same stage
+      lobby_.reset();
+    }
+    const std::vector<std::string> blobs = group_.all_gather(blob);
+    for (const char kind : {kFailed, kCutOff}) {
+      for (int peer = 0; peer < group_.size() && blob[0] != kFailed; ++peer) {
+        if (peer == rank_ || !blobs[peer].starts_with(kind)) continue;
+        throw PeerRefused(
+            text("rank ", rank_, ", ", call_, ": rank ", peer, " could not join: ", blobs[peer].substr(1)),
+            {peer});
+      }
+    }
+    if (failure) rethrow_naming(failure, rank_, call_);
+    std::map<int, Card> results;
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      if (!blobs[peer].empty()) results.emplace(peer, blobs[peer].substr(1));
+    }
+    return results;
+  }
+
+  Card introduce(Mapping window) {
+    next_.window = std::move(window);
+    const Board& board = member_.own_board();
+    Card card = member_.settings;
+    card.set("address", "ferry-" + random_digits(32));
+    card.set("token", random_digits(32));
+    card.set("ticket", member_.ticket.written());
+    card.set("generation", board.generation);
+    card.set("finished", load_acquire(board.finished));
+    card.set("host", host_name());
+    card.set("node", env_text("FERRY_NODE").value_or(""));
+    card.set("card", member_.backend->card());
+    card.set("window", next_.window.bytes);
+    lobby_.emplace(card.get("address"), card.get("token"));
+    return card;
+  }
+
+  void read_cards(std::map<int, Card> cards) {
+    cards_ = std::move(cards);
+    next_.peers.resize(group_.size());
+    for (const auto& [peer, card] : cards_) next_.members.push_back(peer);
+  }
+
+  [[nodiscard]] bool same(const char* field, int peer) const {
+    return cards_.at(peer).get(field) == cards_.at(rank_).get(field);
+  }
+
+  void require_same_settings() {
+    for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
+                             "ring_bytes", "expert_ranks"}) {
+      std::map<int, std::string> values;
+      for (const auto& [peer, card] : cards_) values[peer] = card.get(name);
+      if (const auto mismatch = find_mismatch(rank_, call_, name, values)) throw Mismatch(*mismatch);
+    }
+    for (const auto& [peer, card] : cards_) {
+      if (card.number("generation") >= next_.number) {
+        next_.number = card.number("generation") + 1;
+        next_.ticket = Ticket::parse(card.get("ticket"));
+      }
+      // The step after the last that a member finished may have been begun.
+      if (card.number("generation") > 0) next_.origin = greater(next_.origin, card.number("finished") + 1);
+    }
+  }
+
+  // Each card has a reason for every peer that its rank could not reach.
+  void require_reach(const std::map<int, Card>& reports) const {
+    std::map<std::pair<int, int>, std::string> pairs;
+    for (const auto& [rank, report] : reports) {
+      for (const auto& [peer, reason] : report.fields())
+        pairs.emplace(std::pair(lesser(rank, std::stoi(peer)), greater(rank, std::stoi(peer))), reason);
+    }
+    if (pairs.empty()) return;
+    std::string listed;
+    std::set<int> involved;
+    for (const auto& [pair, reason] : pairs) {
+      listed += text(listed.empty() ? "" : ", ", pair.first, " and ", pair.second);
+      involved.insert({pair.first, pair.second});
+    }
+    throw ResourceError(text("rank ", rank_, ", ", call_,
+                             ": these pairs of ranks cannot share memory: ", listed, ". For the first, ",
+                             pairs.begin()->second, ". Put only ranks that reach each other in one exchange"),
+                        {involved.begin(), involved.end()});
+  }
+
+  // A connection is queued even before it is accepted, so no rank waits in this stage.
+  Card connect_to_lower_ranks() {
+    Card unreachable;
+    links_.resize(group_.size());
+    for (const auto& [peer, card] : cards_) {
+      if (peer >= rank_) break;
+      if (!same("node", peer)) {
+        unreachable.set(text(peer), "FERRY_NODE differs");
+      } else if (!(links_[peer] = Lobby::call(card.get("address"), card.get("token"), rank_))) {
+        unreachable.set(text(peer),
+                        text("no Unix socket leads from ", host_name(), " to ", card.get("host"),
+                             "; ranks must run as one user on one host, in one network namespace"));
+      }
+    }
+    return unreachable;
+  }
+
+  Card map_peers() {
+    SetupWait wait(rank_, "share its window", patience_for_joining(member_), interrupt_check_);
+    const std::vector<int>& members = next_.members;
+    const auto own = std::ranges::find(members, rank_);
+    lobby_.value().fill(links_, {own + 1, members.end()},
+                        [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
+    Card unreachable;
+    // One peer at a time, because the kernel limits how many descriptors a user has in flight.
+    const std::size_t place = own - members.begin();
+    for (std::size_t distance = 1; distance < members.size(); ++distance) {
+      const int to = members[(place + distance) % members.size()];
+      const int from = members[(place + members.size() - distance) % members.size()];
+      if (!links_[to].send({}, {next_.window.handle.get(), member_.peers[rank_].board_handle.get()}))
+        wait.lost(to);
+      Message message = links_[from].receive_from(from, wait);
+      Peer& peer = next_.peers[from];
+      peer.board_handle = std::move(message.descriptors.at(1));
+      peer.board = as_board(map_host_memory(peer.board_handle, kBoardBytes));
+      try {
+        peer.window = member_.backend->map_window(message.descriptors[0],
+                                                  static_cast<i64>(cards_[from].number("window")));
+      } catch (const ResourceError& error) {
+        unreachable.set(text(from), error.what());
+      }
+    }
+    for (const int peer : members) next_.peers[peer].link = std::move(links_[peer]);
+    return unreachable;
+  }
+
+  // If the last round reached only some ranks, those count a newcomer as a member, and this rank does not.
+  void turn_away_newcomers() const {
+    for (const int peer : next_.members) {
+      if (!member_.members.empty() && !member_.is_member(peer) && next_.peers[peer].board)
+        mark_gone(*next_.peers[peer].board, Presence::kMasked);
+    }
+  }
+
+  const Group& group_;
+  const Membership& member_;
+  const char* call_;
+  const InterruptCheck& interrupt_check_;
+  int rank_;
+  std::map<int, Card> cards_;
+  std::optional<Lobby> lobby_;
+  std::vector<Socket> links_;
+  Generation next_;
+};
+
+}  // namespace
+
+Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting) {
+  Membership member;
+  member.enter(
+      Joining(group, member, "Exchange", options.interrupt_check)
+          .run([&] { return member.open(group.rank(), group.size(), options); },
+               [&](int ranks_on_card) { member.backend->start(member.self, ranks_on_card, while_waiting); }));
+  return member;
+}
+
+Generation join_again(const Group& group, const Membership& member, const char* call,
+                      const InterruptCheck& interrupt_check) {
+  return Joining(group, member, call, interrupt_check)
+      .run([&] { return member.backend->create_window(member.window.bytes); }, [](int /*ranks_on_card*/) {});
+}
+
+Patience patience_for_joining(const Membership& member) {
+  constexpr double kLeastSeconds = 10;
+  Patience patience = member.patience;
+  patience.limit_seconds = greater(patience.limit_seconds, kLeastSeconds);
+  return patience;
+}
+
+}  // namespace ferry

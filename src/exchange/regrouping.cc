@@ -1,0 +1,153 @@
+#include "exchange/regrouping.h"
+
+#include <thread>
+
+#include "core/atomic.h"
+#include "exchange/joining.h"
+#include "ferry/error.h"
+#include "group/star.h"
+
+namespace ferry {
+namespace {
+
+void pause() { std::this_thread::sleep_for(std::chrono::milliseconds(1)); }
+
+std::vector<int> present_members(const Membership& member) {
+  std::vector<int> ranks = member.members;
+  std::erase_if(ranks, [&](int rank) { return !is_present(member.board(rank)); });
+  return ranks;
+}
+
+// One try at a new generation among the members that are present. Presence is shared, and only ever lost, so
+// ranks that try again after each loss end up at the same address.
+class Attempt {
+ public:
+  Attempt(const Membership& member, const char* call, const InterruptCheck& interrupt_check)
+      : member_(member),
+        call_(call),
+        rank_(member.self.rank),
+        staying_(present_members(member)),
+        check_([this, &interrupt_check] {
+          interrupt_check();
+          require_present(staying_);
+        }) {}
+
+  Attempt(const Attempt&) = delete;
+  Attempt& operator=(const Attempt&) = delete;
+
+  [[nodiscard]] bool is_outdated() const { return present_members(member_) != staying_; }
+
+  void require_present(const std::vector<int>& ranks) const {
+    for (const int rank : ranks) {
+      if (is_present(member_.board(rank))) continue;
+      const std::string what =
+          rank == rank_ ? "this rank was masked" : "lost " + describe(member_.boards(), {rank});
+      throw PeerLost(text("rank ", rank_, ", ", call_, ": ", what, " while the members were changing"),
+                     {rank});
+    }
+  }
+
+  // On the boards, where every rank can see for itself who is late.
+  void await_everyone() const {
+    SetupWait wait(rank_, "mask the lost ranks too", member_.patience, check_);
+    const Boards boards = member_.boards();
+    for (std::vector<int> late; !(late = ranks_not_regrouping(boards)).empty(); pause())
+      wait.tick({late, describe(boards, late)});
+  }
+
+  void meet(const char* purpose) {
+    const std::size_t place = std::hash<std::string>{}(ranks_text(staying_));
+    SetupWait wait = waiting();
+    star_.emplace(rank_, member_.self.ranks, staying_,
+                  member_.ticket.address(text(purpose, "-", std::hex, place)), member_.ticket.token, wait);
+  }
+
+  // True if there are any.
+  bool call_replacements() {
+    Star& star = star_.value();
+    std::map<int, Socket> waiting;
+    for (int rank = 0; rank < member_.self.ranks && star.is_centre(); ++rank) {
+      if (member_.is_member(rank)) continue;
+      if (Socket socket = member_.ticket.call_replacement(rank, rank_)) waiting[rank] = std::move(socket);
+    }
+    const bool any = !all_gather(waiting.empty() ? "" : "some")[staying_[0]].empty();
+    for (auto& [rank, socket] : waiting) star.add(rank, std::move(socket));
+    return any;
+  }
+
+  Generation join() {
+    const Group group(rank_, member_.self.ranks,
+                      [this](const std::string& blob) { return all_gather(blob); });
+    return join_again(group, member_, call_, check_);
+  }
+
+ private:
+  [[nodiscard]] SetupWait waiting() const {
+    return {rank_, "start the exchange anew", patience_for_joining(member_), check_};
+  }
+
+  std::vector<std::string> all_gather(const std::string& blob) {
+    SetupWait wait = waiting();
+    return star_.value().all_gather(blob, wait);
+  }
+
+  const Membership& member_;
+  const char* call_;
+  int rank_;
+  std::vector<int> staying_;
+  InterruptCheck check_;
+  std::optional<Star> star_;
+};
+
+void await_standstill(const Board& board) {
+  constexpr double kIdleSeconds = 1;
+  u64 finished = 0;
+  for (auto since = Clock::now(); is_present(board) && seconds_since(since) < kIdleSeconds; pause()) {
+    const u64 now_finished = load_acquire(board.finished);
+    if (std::exchange(finished, now_finished) != now_finished) since = Clock::now();
+  }
+}
+
+}  // namespace
+
+void mask_members(const Membership& member, const std::vector<int>& ranks, bool lets_them_finish) {
+  for (const int rank : ranks) {
+    if (!member.is_member(rank)) continue;
+    if (lets_them_finish) await_standstill(member.board(rank));
+    if (is_present(member.own_board())) mark_gone(member.board(rank), Presence::kMasked);
+  }
+  member.nudge();
+}
+
+Generation regroup(const Membership& member, const char* call, bool masks_late,
+                   const InterruptCheck& interrupt_check) {
+  store_release(member.own_board().regrouping, 1);
+  for (;; pause()) {
+    Attempt attempt(member, call, interrupt_check);
+    attempt.require_present({member.self.rank});
+    bool gathered = false;
+    try {
+      attempt.await_everyone();
+      gathered = true;
+      attempt.meet("mask");
+      return attempt.join();
+    } catch (const PeerLost&) {
+      continue;  // the watchdog may not have seen the loss yet
+    } catch (const PeerTimeout& timeout) {
+      if (gathered || !masks_late) throw;
+      mask_members(member, timeout.ranks(), false);
+    } catch (const Error&) {
+      if (!attempt.is_outdated()) throw;
+    }
+  }
+}
+
+std::optional<Generation> admit_replacements(const Membership& member,
+                                             const InterruptCheck& interrupt_check) {
+  Attempt attempt(member, "admit", interrupt_check);
+  attempt.require_present(member.members);
+  attempt.meet("admit");
+  return attempt.call_replacements() ? std::optional(attempt.join()) : std::nullopt;
+}
+
+}  // namespace ferry

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+
+#include "exchange/membership.h"
+
+// How the members of an exchange agree on its next generation, with no help from the group that made it.
+namespace ferry {
+
+// Takes members out of the exchange. If `lets_them_finish`, each first gets a moment for the steps in hand.
+void mask_members(const Membership& member, const std::vector<int>& ranks, bool lets_them_finish);
+
+// Collective among the members that are present, however many more go meanwhile. One that does not come in
+// time is masked if `masks_late`, and otherwise a `PeerTimeout`.
+Generation regroup(const Membership& member, const char* call, bool masks_late,
+                   const InterruptCheck& interrupt_check);
+
+// Collective. Empty if no replacement is waiting.
+std::optional<Generation> admit_replacements(const Membership& member, const InterruptCheck& interrupt_check);
+
+}  // namespace ferry
