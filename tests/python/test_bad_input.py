@@ -230,6 +230,42 @@ def test_overflow_is_flagged_and_then_raised_on_every_rank(ranks, layout, in_are
     ranks.run(2, overflow_without_sync, layout, in_arena, max_tokens)
 
 
+def one_overflow_in_ten(me):
+    """Every token goes to rank 1. Rank 0 holds its last one back, except in one call."""
+    rng = np.random.default_rng(0)
+    own = slice(5) if me.rank == 0 else slice(5, 9)
+    x, ids, out = me.put(np.zeros((9, 16), BF16)[own]), me.put(np.full((9, 1), 7)[own]), me.put(guarded((12, 16), BF16))
+    with me.exchange() as ep:
+        if me.on_gpu:
+            import torch
+
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                got = ep.dispatch(x, ids, capacity=8, out=out)
+        for turn in range(10):
+            overflows = turn == 6
+            values, choices = rng.standard_normal((9, 16), np.float32).astype(BF16), np.full((9, 1), 7)
+            choices[4] = 7 if overflows else -1
+            x[...], ids[...] = me.put(values[own]), me.put(choices[own])
+            if me.on_gpu:
+                graph.replay()
+            else:
+                got = ep.dispatch(x, ids, capacity=8, out=out)
+            assert (int(got.overflow), int(got.needed)) == (overflows, (8 + overflows) * me.rank)
+            assert (me.get(out)[8:].view(np.uint8) == GUARD).all()
+            delivered = got
+            if overflows:
+                assert raises_by_check(ep, ferry.Overflow, "rank 1 needs 9 rows and has room for 8", int).ranks == [1]
+                delivered = ep.dispatch(x, ids, capacity=9)
+            ep.check()
+            if me.rank == 1:
+                assert_same_bits("rows", me.get(delivered.rows), values[choices[:, 0] == 7])
+
+
+def test_one_call_or_replay_in_ten_overflows(ranks):
+    ranks.run(2, one_overflow_in_ten)
+
+
 def hosts_run_ahead_unequally(me):
     with me.exchange() as ep:
         arguments = good(me)
@@ -261,11 +297,16 @@ def test_close_raises_an_error_that_nothing_else_has(ranks):
 
 
 def stale_tail(me):
-    with me.exchange() as ep:
-        for tokens in (32, 2):
-            world = World(Case(tokens=(tokens, tokens), layout="rank", routing="one", room=64 - 2 * tokens))
-            assert world.capacity == 64
-            RoundTrip(me, ep, world).run()
+    """Three rows follow 64. Rows that combine must not read are NaN, and an output in the arena starts out dirty."""
+    with me.exchange(num_experts=4, arena_bytes=1 << 16) as ep:
+        for layout, align, room in [("rank", 1, 61), ("expert", 8, 56), ("expert", 8, None)]:
+            for arena in (frozenset(), frozenset({0, 1})):
+                shape = {"topk": 1, "num_experts": 4, "routing": "one", "layout": layout, "align": align}
+                full = World(Case(tokens=(32, 32), room=0, arena=arena, **shape))
+                short = World(Case(tokens=(2, 1), room=room, arena=arena, **shape))
+                assert (full.capacity, short.capacity, short.plans[0].counts) == (64, room and 64, [3, 0])
+                RoundTrip(me, ep, full).run()
+                RoundTrip(me, ep, short).run()
 
 
 def test_a_short_call_shows_nothing_of_a_long_one(ranks):

@@ -132,6 +132,28 @@ def test_graphs_of_many_sizes_share_a_window_with_prefill(pools):
     assert pools["cuda"].run(2, many_graphs) == [(1000, 0)] * 2
 
 
+def set_up_during_capture(me):
+    import torch
+
+    with me.exchange(EXPERTS, HIDDEN, TOPK, max_tokens=8) as ep:
+        step, layer = me.put(np.zeros(1, np.int64)), Layer(me, ep, (8, 3))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            with pytest.raises(ferry.InvalidValue, match="during CUDA graph capture"):
+                me.exchange()
+            decode_step([layer], step)  # an illegal CUDA call would have spoilt the capture
+        for _ in range(3):
+            graph.replay()
+        ep.check()
+    with me.exchange() as later:
+        prove_usable(me, later)
+    return int(step), int(layer.wrong)
+
+
+def test_creating_an_exchange_is_refused_in_a_capture_and_leaves_it_valid(pools):
+    assert pools["cuda"].run(2, set_up_during_capture) == [(3, 0)] * 2
+
+
 def other_calls_in_a_graph(me):
     """A barrier, an asynchronous dispatch, a reused route with a scale on the device, and a gated combine."""
     import torch

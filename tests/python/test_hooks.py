@@ -38,9 +38,9 @@ def two_in_flight(me, layout):
                 receives[index]()
 
 
-@pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
-def test_two_micro_batches_are_received_in_either_order(ranks, layout):
-    ranks.run(3, two_in_flight, layout)
+@pytest.mark.parametrize(("size", "layout"), [(2, "padded"), (3, "padded"), (3, "expert"), (3, "rank")])
+def test_two_micro_batches_are_received_in_either_order(ranks, size, layout):
+    ranks.run(size, two_in_flight, layout)
 
 
 def send_waits_for_no_peer(me):

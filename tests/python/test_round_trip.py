@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ferry
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
-from support.ranks import Pool
+from support.ranks import Pool, Rank
 from support.reference import BF16, BYTES, FP8
 
 FP16, FP32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -37,6 +37,7 @@ NAMED_CASES = {
     "top-32 of 4096": Case(tokens=(35, 2, 64), topk=32, num_experts=4096, hidden=24),
     "top-32 on one rank": Case(tokens=(35, 2), topk=32, num_experts=2, hidden=520, biases=2),
     "top-16 of 896": Case(tokens=(5,) * 4, hidden=3584, topk=16, num_experts=896),
+    "2048 experts": Case(tokens=(5,) * 4, topk=8, num_experts=2048),
     "one column": Case(tokens=(40, 3), hidden=1),
     "an odd width": Case(tokens=(40, 3, 7), hidden=1001, dtype=FP16, biases=1),
     "rows wider than a panel": Case(tokens=(21, 30, 2), hidden=20000, dtype=FP32, biases=1, small_ring=True),
@@ -211,12 +212,15 @@ def identical_tokens(me, layout, tokens, hidden):
     x = me.put(np.random.default_rng(me.rank).integers(-64, 64, (tokens, hidden), np.int8).astype(BF16))
     ids, weights = me.put(np.tile(np.arange(8), (tokens, 1))), me.put(np.full((tokens, 8), 1 / 8, np.float32))
     rows = 0 if me.rank else 2 * tokens * (8 if layout == "expert" else 1)
-    with me.exchange(16, hidden, 8, arena_bytes=2 * rows * hidden) as ep:
-        got = ep.dispatch(x, ids, weights, layout=layout, out=ep.empty((rows, hidden), me.dtype(BF16)))
-        assert got.rows.shape[0] == rows
-        last = np.random.default_rng(1).integers(-64, 64, (tokens, hidden), np.int8)[-3:].astype(BF16)
-        assert_same_bits("the last rows", me.get(got.rows[-3:]), last[: min(rows, 3)])
-        assert_same_bits("combined", me.get(ep.combine(got.rows, got.route)), me.get(x))
+    last = np.random.default_rng(1).integers(-64, 64, (tokens, hidden), np.int8)[-3:].astype(BF16)
+    for in_arena in (False, True):
+        with me.exchange(16, hidden, 8, arena_bytes=2 * rows * hidden * in_arena) as ep:
+            out = ep.empty((rows, hidden), me.dtype(BF16)) if in_arena else None
+            got = ep.dispatch(x, ids, weights, layout=layout, out=out)
+            assert got.rows.shape[0] == rows
+            assert_same_bits("the last rows", me.get(got.rows[-3:]), last[: min(rows, 3)])
+            assert_same_bits("combined", me.get(ep.combine(got.rows, got.route)), me.get(x))
+            del got  # gigabytes
     return rows * hidden
 
 
@@ -225,26 +229,39 @@ def test_more_than_two_to_the_31_elements(ranks):
     assert ranks.run(2, identical_tokens, "expert", 33_000, 4096)[0] > 2**31
 
 
-def unlike_layers(me):
+def unlike_layers(everyone):
+    """Two copies of a job, of two ranks each, which create their exchanges at the same moment."""
+    job, rank = divmod(everyone.rank, 2)
+    group = ferry.Group(rank, 2, lambda blob: everyone.group.all_gather(blob)[2 * job : 2 * job + 2])
+    me = Rank(group, everyone.backend)
     shapes = [
+        Case(tokens=(128, 128), hidden=256, layout="padded", room=0, dtype=dtype, scale_words=2 * (dtype == FP8))
+        for dtype in (FP8, BF16, FP32)
+    ]
+    shapes += [
         Case(tokens=(30, 30), hidden=256, dtype=FP8, scale_words=2),
         Case(tokens=(3, 50), hidden=5000, topk=7, num_experts=33, layout="rank"),
         Case(tokens=(30, 0), hidden=12, dtype=FP32, topk=1, num_experts=1),
     ]
-    shapes += [
-        Case(tokens=(128, 128), hidden=256, layout="padded", room=0, dtype=dtype, scale_words=2 * (dtype == FP8))
-        for dtype in (FP8, BF16, FP32)
-    ]
+
+    def carry(ep, case, seed):
+        RoundTrip(me, ep, World(dataclasses.replace(case, seed=seed + job))).run()
+
     with me.exchange(hidden=256) as ep:
         with me.exchange(hidden=299) as other:
             for case in shapes:
-                RoundTrip(me, ep, World(case)).run()
-                RoundTrip(me, other, World(dataclasses.replace(case, seed=9))).run()
-        RoundTrip(me, ep, World(shapes[0])).run()
+                carry(ep, case, seed=0)
+                carry(other, case, seed=9)
+        carry(ep, shapes[3], seed=0)
+        if job == 0:
+            ep.close()
+        everyone.barrier()
+        if job == 1:
+            carry(ep, shapes[0], seed=0)
 
 
-def test_two_exchanges_carry_unlike_layers(ranks):
-    ranks.run(2, unlike_layers)
+def test_two_exchanges_carry_unlike_layers_beside_a_copy_of_the_job(ranks):
+    ranks.run(4, unlike_layers)
 
 
 def routes_out_of_order(me):

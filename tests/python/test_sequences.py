@@ -1,12 +1,10 @@
 """Long runs of calls, with ranks drifting apart."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 from support import reference
-from support.cases import Case, World, flat_rows, put_in_arena, run_case
+from support.cases import Case, RoundTrip, World, flat_rows, put_in_arena
 from support.reference import BF16
 
 
@@ -100,15 +98,15 @@ def test_ten_thousand_calls_of_varying_size_with_random_delays(ranks):
 
 def rare_bad_row(me, layout, rounds):
     wrong = 0
-    with me.exchange(8, 7168, 2, max_tokens=256) as ep:
-        for tokens in (256, 256 if layout == "padded" else 1024):
+    with me.exchange(8, 7168, 2, max_tokens=1024 if layout == "padded" else 256) as ep:
+        for tokens in (256, 1024):
             own = tokens if me.rank == 0 else 0
             ids = me.put(np.tile([2, 5] if layout == "rank" else [4, 5], (own, 1)))
             pool = me.put(np.random.default_rng(0).integers(-100, 100, (own + rounds, 7168)).astype(BF16))
             for start in range(rounds):
                 x = pool[start : start + own]
                 got = ep.dispatch(x, ids, layout=layout, capacity=2 * tokens)
-                wrong += (ep.combine(got.rows, got.route) != x + x).sum()
+                wrong += (as_bits(ep.combine(got.rows, got.route)) != as_bits(x + x)).sum()
         ep.check()
     return int(wrong)
 
@@ -120,13 +118,37 @@ def test_no_rare_bad_row(pools, layout):
     assert pools["cuda"].run(4, rare_bad_row, layout, 2500) == [0] * 4
 
 
-def empty_ranks(me):
-    for turn, layout in enumerate(["expert", "rank", "padded"] * 4):
-        tokens = tuple(0 if rank == turn // 3 else 6 for rank in range(me.size))
-        case = Case(tokens=tokens, hidden=128, layout=layout, routing="repeats", seed=turn)
-        run_case(me, case)
-        run_case(me, dataclasses.replace(case, tokens=(0,) * me.size))
+def empty_ranks(me, layout):
+    """One rank has no tokens and its neighbour gets no rows. They rotate, and use the rings and the slots in turn."""
+    rng = np.random.default_rng(me.rank)
+
+    def case_of(tokens, **changes):
+        return Case(tokens=tuple(tokens), hidden=128, layout=layout, max_tokens=6, **changes)
+
+    def delay():
+        if rng.random() < 0.1:  # so that an idle rank has the chance to run ahead
+            me.delay(1e-3)
+
+    cases = [
+        case_of(np.roll([0, 6, 6, 6], turn).tolist(), unchosen=(turn + 3) % 4, room=[None, 1][turn // 4], seed=turn)
+        for turn in range(8)
+    ]
+    with me.exchange(hidden=128, max_tokens=6) as ep:
+        rehearsed = [Rehearsed(me, ep, case) for case in cases]
+        if me.backend != "cpu":  # NumPy gives even an empty array an address
+            assert [each.data_ptr() for each in rehearsed[me.rank].inputs] == [0] * 3
+        wrong = sum(rehearsed[turn % 8].wrong_values(delay) for turn in range(100))
+        for case in [*cases, case_of([0] * 4)]:  # these check the shapes and dtypes too
+            RoundTrip(me, ep, World(case)).run()
+    return int(wrong)
 
 
-def test_ranks_with_no_tokens_and_no_rows(ranks):
-    ranks.run(4, empty_ranks)
+@pytest.mark.parametrize("layout", ["expert", "rank", "padded"])
+def test_ranks_with_no_tokens_and_no_rows(ranks, layout):
+    assert ranks.run(4, empty_ranks, layout) == [0] * 4
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("layout", ["expert", "rank", "padded"])
+def test_empty_torch_tensors_have_null_pointers_on_the_cpu_too(pools, layout):
+    assert pools["torch"].run(4, empty_ranks, layout) == [0] * 4

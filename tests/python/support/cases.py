@@ -48,6 +48,7 @@ class Case:
     wild: bool = False  # any bit pattern: NaN, infinity, subnormals
     shuffled: bool = False  # experts are placed at random
     owners: tuple = ()  # the only ranks with experts, which are placed at random
+    unchosen: int | None = None  # a rank whose experts no token picks
     small_ring: bool = False
     max_tokens: int | None = None  # by default just enough for the slots; with 0, every call takes the rings
     hooked: bool = False
@@ -113,6 +114,9 @@ class World:
             ids[(self.rng.random(shape) < 0.3) | (self.rng.random((tokens, 1)) < 0.3)] = -1
         elif case.routing in ("one", "none"):
             ids[:] = case.seed % case.num_experts if case.routing == "one" else -1
+        if case.unchosen is not None:
+            others = np.setdiff1d(np.arange(case.num_experts), self.experts[case.unchosen])
+            ids = np.where(np.isin(ids, self.experts[case.unchosen]), self.rng.choice(others, shape), ids)
         return ids.astype(case.id_dtype)
 
     def values(self, rows, columns, dtype):
