@@ -4,7 +4,6 @@
  *   HOME_WARPS  1, or 2 warps that share rank 0's tokens and may end them out of order; other lists have one
  *   CPU         the CPU backend: one thread for each list, and no turn signals
  *   DEATH       one rank may die
- *   STRICT      an exposed tensor is its owner's again even after a step that was aborted
  */
 
 bool slots_are_read_before_reuse = true;
@@ -118,15 +117,12 @@ inline read_slot(owner, number) {
   window[me].rows_got++
 }
 
-#ifdef STRICT
 #define STILL_EXPOSED(owner) (rank[owner].step < NUMBER)
-#else
-#define STILL_EXPOSED(owner) (rank[owner].step < NUMBER || rank[owner].outcome == Aborted)
-#endif
 
-/* Once its step has ended an owner may put anything in its tensor, so a later copy does not count as a row. */
+/* Once its step has ended an owner may put anything in its tensor, so a later copy does not count as a row. Only an
+ * owner that was aborted may be touched so late, because it does not wait for its peers. */
 inline copy_directly(owner, receiver) {
-  require(tensors_are_touched_only_while_exposed, STILL_EXPOSED(owner));
+  require(tensors_are_touched_only_while_exposed, STILL_EXPOSED(owner) || rank[owner].outcome == Aborted);
   window[receiver].rows_got = window[receiver].rows_got + STILL_EXPOSED(owner)
 }
 
@@ -329,7 +325,27 @@ inline make_header() {
 
 #define MOVES (FINE && KIND != Refusal)
 
+/* The values of `done`: its writer has finished with the reader's tensor, or was aborted and took its own back. */
+#define RELEASED (2 * NUMBER)
+#define WITHDRAWN (2 * NUMBER + 1)
+
+#ifdef BUG_LATER_WITHDRAWAL_COUNTS
+#define HAS_WITHDRAWN(peer) (window[me].done[peer] >= WITHDRAWN)
+#else
+#define HAS_WITHDRAWN(peer) (window[me].done[peer] == WITHDRAWN)
+#endif
+
+inline abort_if(withdrawn) {
+  if
+  :: MOVES && (withdrawn) -> abort_step()
+  :: else
+  fi
+}
+
 inline start_warps() {
+#ifdef BUG_CHECK_BEFORE_READS
+  abort_if(HAS_WITHDRAWN(NEXT) || HAS_WITHDRAWN(LAST));
+#endif
   if
   :: MOVES ->
      for (i : 0 .. HOMES - 1) {
@@ -351,12 +367,35 @@ inline start_warps() {
 #ifdef BUG_NO_WAIT_FOR_DONE
 #define IS_DONE(peer) true
 #else
-#define IS_DONE(peer) (peer == me || window[me].done[peer] >= NUMBER)
+#define IS_DONE(peer) (window[me].done[peer] >= RELEASED)
 #endif
 #define AWAITS_DONE (MOVES && rank[me].own.exposed)
 
+#ifdef BUG_NO_WITHDRAWAL
+#define WITHDRAWS false
+#else
+#define WITHDRAWS (rank[me].outcome == Aborted && rank[me].own.exposed)
+#endif
+
+inline write_done(peer, due, value) {
+  if
+  :: due -> require(signals_only_grow, window[peer].done[me] < value); window[peer].done[me] = value
+  :: else
+  fi
+}
+
 inline send_done(peer) {
-  window[peer].done[me] = (OWES_DONE(peer) -> NUMBER : window[peer].done[me])
+  write_done(peer, OWES_DONE(peer), RELEASED)
+}
+
+inline check_done(peer) {
+#if defined(BUG_NO_CHECK) || defined(BUG_CHECK_BEFORE_READS)
+  skip
+#elif defined(BUG_NO_CHECK_IN_DISPATCH)
+  abort_if(KIND != Dispatch && HAS_WITHDRAWN(peer))
+#else
+  abort_if(HAS_WITHDRAWN(peer))
+#endif
 }
 
 #define GREATER(a, b) (a > b -> a : b)
@@ -386,6 +425,24 @@ inline end_step() {
   fi
 }
 
+/* One transition: an abort follows a death, so only one peer is left to see the withdrawal, and the worst case for
+ * that peer is an owner that takes its tensor back at once. */
+inline withdraw_and_end() {
+  write_done(NEXT, WITHDRAWS, WITHDRAWN);
+  write_done(LAST, WITHDRAWS, WITHDRAWN);
+  end_step()
+}
+
+/* A peer may withdraw after its word has passed and before the other's has come, so each wait is a transition. Reads
+ * with no wait can share one: if both pass, both would have passed at the time of the first. */
+inline await_in_order(first, second) {
+  d_step { AWAITS_DONE && IS_DONE(first) -> check_done(first) };
+  if
+  :: d_step { IS_DONE(second) -> check_done(second); withdraw_and_end() }
+  :: d_step { TOLD_TO_ABORT -> abort_step(); withdraw_and_end() }
+  fi
+}
+
 proctype Stream(byte me) provided (dead != OWNER && rank[OWNER].step < steps && !rank[OWNER].halted) {
   do
   :: publish();
@@ -396,8 +453,10 @@ proctype Stream(byte me) provided (dead != OWNER && rank[OWNER].step < steps && 
      :: d_step { WARPS_IDLE && !OWES_BOTH -> send_done(NEXT); send_done(LAST) }
      fi;
      if
-     :: d_step { !AWAITS_DONE || ALL(IS_DONE) -> end_step() }
-     :: d_step { AWAITS_DONE && TOLD_TO_ABORT -> abort_step(); end_step() }
+     :: d_step { !AWAITS_DONE -> check_done(NEXT); check_done(LAST); withdraw_and_end() }
+     :: await_in_order(NEXT, LAST)
+     :: await_in_order(LAST, NEXT)
+     :: d_step { AWAITS_DONE && TOLD_TO_ABORT -> abort_step(); withdraw_and_end() }
      fi
   od
 }

@@ -65,6 +65,13 @@ inline direct_between_laps() {
   add_step(Combine, 1, R2)
 }
 
+/* Every rank both owns a tensor and uses its peers', so a withdrawal may replace a release, or end a wait for one. */
+inline all_exposed() {
+  busy_route();
+  add_step(Dispatch, 2, R0 | R1 | R2);
+  add_step(Combine, 3, R0 | R1 | R2)
+}
+
 /* Any one rank refuses the second step, or makes the wrong call. */
 inline failed_step_between() {
   busy_route();

@@ -17,7 +17,8 @@ CORRECT = [
     "rows SCENARIO=combine_then_dispatch HOME_WARPS=2 DEATH",
     "rows SCENARIO=direct_between_laps HOME_WARPS=2 DEATH",
     "rows SCENARIO=direct_between_laps CPU DEATH",
-    "rows SCENARIO=expert_layout HOME_WARPS=2 DEATH STRICT",
+    "rows SCENARIO=expert_layout HOME_WARPS=2 DEATH",
+    "rows SCENARIO=all_exposed DEATH",
     "rows SCENARIO=failed_step_between DEATH",
     "rows SCENARIO=any_route HOME_WARPS=2",
     "slots STEPS=4 FAULTS=1",
@@ -26,6 +27,7 @@ CORRECT = [
 
 CALLS = "calls STEPS=3 FAULTS=1"
 MIXED = "rows SCENARIO=dispatch_then_combine"
+EXPOSED = "rows SCENARIO=all_exposed"
 TURNS = "rows SCENARIO=direct_between_laps HOME_WARPS=2"
 SLOTS = "slots STEPS=3 FAULTS=0"
 FAILING_SLOTS = "slots STEPS=3 FAULTS=1"
@@ -40,6 +42,11 @@ SEEDED_BUGS = [
     (f"{CALLS} DEATH BUG_ABORT_EVERY_STEP", "finished_steps_are_not_aborted"),
     (f"{MIXED} DEATH BUG_FINISHED_AT_PUBLISH", "no_survivor_is_stuck"),
     (f"{MIXED} DEATH BUG_WARP_HIDES_ABORT", "success_has_every_row"),
+    (f"{MIXED} DEATH BUG_NO_WITHDRAWAL", "success_has_every_row"),
+    (f"{MIXED} DEATH BUG_NO_CHECK", "success_has_every_row"),
+    (f"{MIXED} DEATH BUG_CHECK_BEFORE_READS", "success_has_every_row"),
+    (f"{EXPOSED} DEATH BUG_NO_CHECK_IN_DISPATCH", "success_has_every_row"),
+    (f"{EXPOSED} DEATH BUG_LATER_WITHDRAWAL_COUNTS", "finished_steps_are_not_aborted"),
     (f"{MIXED} BUG_NO_WAIT_FOR_REPLY", "slots_are_read_before_reuse"),
     (f"{MIXED} BUG_NO_WAIT_FOR_INVITE", "slots_are_read_before_reuse"),
     (f"{MIXED} BUG_NO_WAIT_FOR_DONE", "tensors_are_touched_only_while_exposed"),
@@ -84,9 +91,12 @@ def search(folder, configuration):
         shutil.copy(source, folder)
     run(folder, "spin", "-a", *(f"-D{switch}" for switch in switches), f"{model}.pml")
     # Only the full searches of calls.pml and slots.pml are long enough to repay the optimiser.
-    optimisation = "-O1" if model != "rows" and configuration in CORRECT else "-O0"
-    # Partial-order reduction is not sound with `provided` clauses.
-    run(folder, "gcc", "-w", optimisation, "-DSAFETY", "-DNOREDUCE", "-DMEMLIM=1024", "-o", "pan", "pan.c")
+    options = ["-Og" if model != "rows" and configuration in CORRECT else "-O0"]
+    if configuration not in CORRECT:
+        # Compiling is most of a seeded bug's time, and checks of array bounds are up to a third of that.
+        options.append("-DNOBOUNDCHECK")
+    # Partial-order reduction is not sound with `provided` clauses. NOCOMP stores states whole, which is faster.
+    run(folder, "gcc", "-w", *options, "-DSAFETY", "-DNOREDUCE", "-DNOCOMP", "-DMEMLIM=1024", "-o", "pan", "pan.c")
     # -E: warps and dead ranks stay blocked for good, so `Fate` judges end states in Spin's place.
     report = run(folder, str(folder / "pan"), "-E", "-n", "-w22", "-m10000")
 
@@ -106,9 +116,3 @@ def test_every_property_holds(tmp_path, configuration):
 def test_seeded_bug_is_found(tmp_path, configuration, broken):
     with pytest.raises(Violation, match=f"^{broken}$"):
         search(tmp_path, f"{configuration} ONLY={broken}")
-
-
-@pytest.mark.xfail(raises=Violation, strict=True, reason="a rank that aborts does not wait for its tensor's users")
-@pytest.mark.parametrize("wanted", ["tensors_are_touched_only_while_exposed", "success_has_every_row"])
-def test_an_abort_leaves_exposed_tensors_safe(tmp_path, wanted):
-    search(tmp_path, f"{MIXED} DEATH STRICT ONLY={wanted}")
