@@ -10,23 +10,31 @@ from ferry._streams import is_capturing
 from ferry.errors import Error
 
 _unclosed: set[_native.Exchange] = set()
-_postponed: list[_native.Exchange] = []
+_postponed: list[Callable[[], object]] = []
 
 
 def close_with(owner: object, exchange: _native.Exchange, cuda_index: int) -> None:
     """Closes `exchange` when `owner` is collected. The native destructor would wait holding the interpreter lock."""
-    while _postponed and not is_capturing(cuda_index):
-        _collect(_postponed.pop(), -1)
+
+    def close() -> None:
+        _unclosed.discard(exchange)
+        _reporting(exchange.close)
+
+    _outside_captures(int, cuda_index)  # a new exchange may need the memory of those that were postponed
     _unclosed.add(exchange)
-    weakref.finalize(owner, _collect, exchange, cuda_index).atexit = False
+    weakref.finalize(owner, _outside_captures, close, cuda_index).atexit = False
 
 
-def _collect(exchange: _native.Exchange, cuda_index: int) -> None:
-    if is_capturing(cuda_index):  # waiting for the GPU now would spoil the capture
-        _postponed.append(exchange)
-        return
-    _unclosed.discard(exchange)
-    _reporting(exchange.close)
+def pin_with(storage: object, view: object, cuda_index: int) -> None:
+    """Keeps `view` of a window for as long as `storage`. The last view of a closed exchange frees the window."""
+    weakref.finalize(storage, _outside_captures, lambda: view, cuda_index).atexit = False
+
+
+def _outside_captures(release: Callable[[], object], cuda_index: int) -> None:
+    """Freeing a window waits for the GPU, which would spoil a capture."""
+    _postponed.append(release)
+    while _postponed and not is_capturing(cuda_index):
+        _postponed.pop()()
 
 
 @atexit.register

@@ -19,7 +19,7 @@ from ferry._arguments import cuda_index, flag, integer, integers, optional_integ
 from ferry._arrays import Array, reinterpret, resolve_dtype
 from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
 from ferry._launch import Launch
-from ferry._lifetime import close_with
+from ferry._lifetime import close_with, pin_with
 from ferry._streams import ArenaStreams, current_stream, is_capturing, keep_for
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
@@ -253,7 +253,7 @@ class Exchange:
             raise self._named(error, "empty") from None
         block = self._native.arena_bytes(count)
         self._arena_streams.follow()
-        return reinterpret(block, dtype, sizes)
+        return self._lend(block, dtype, sizes)
 
     def check(self) -> None:
         """Waits for this rank's calls and for the current stream, then raises any error that they met."""
@@ -356,7 +356,13 @@ class Exchange:
         raise error
 
     def _counters(self, block: Any) -> Array:
-        return reinterpret(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
+        return self._lend(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
+
+    def _lend(self, block: Any, dtype: Any, shape: list[int] | None) -> Array:
+        array = reinterpret(block, dtype, shape)
+        if self._cuda_index >= 0:
+            pin_with(array.untyped_storage(), self._native.wait_nanoseconds(), self._cuda_index)
+        return array
 
     def _named(self, error: Error, call: str) -> Error:
         return type(error)(f"rank {self.group.rank}, {call}: {error}", [self.group.rank])

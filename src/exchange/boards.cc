@@ -1,5 +1,6 @@
 #include "exchange/boards.h"
 
+#include <iterator>
 #include <set>
 
 #include "core/atomic.h"
@@ -40,6 +41,33 @@ std::string losses_text(const Boards& boards, const std::vector<int>& lost) {
     result +=
         text(result.empty() ? "" : ", and ", describe(boards, {rank}), ", which ", fate_of(*boards[rank]));
   return result;
+}
+
+struct Verdicts {
+  std::set<int> late;
+  std::set<int> lost;  // before they had finished the step
+  std::vector<int> gone;
+  std::vector<int> impatient;
+};
+
+Verdicts read_verdicts(const Boards& boards, const Board& own, u64 step) {
+  Verdicts found;
+  for (const Board* peer : boards) {
+    if (peer == nullptr || peer == &own) continue;
+    // A peer halts before it leaves, so these are read in the other order.
+    const bool has_gone = !is_present(*peer);
+    if (has_gone) found.gone.push_back(peer->rank);
+    if (has_halted(*peer, own.generation)) {
+      const bool timed_out = peer->halt.timed_out != 0;
+      if (timed_out) found.impatient.push_back(peer->rank);
+      std::set<int>& blamed = timed_out ? found.late : found.lost;
+      std::ranges::copy_if(blamed_by(*peer), std::inserter(blamed, blamed.end()),
+                           [&](int each) { return boards[each] != nullptr; });
+    } else if (has_gone && load_acquire(peer->finished) < step) {
+      found.lost.insert(peer->rank);
+    }
+  }
+  return found;
 }
 
 }  // namespace
@@ -92,24 +120,7 @@ Cause find_cause(const Boards& boards, int rank) {
   const u64 waiting_in = load_acquire(own.waiting_in);
   const u64 step = waiting_in != 0 ? waiting_in : load_acquire(own.finished) + 1;
 
-  std::set<int> late;
-  std::set<int> lost;
-  std::vector<int> gone;
-  std::vector<int> impatient;
-  for (const Board* peer : boards) {
-    if (peer == nullptr || peer == &own) continue;
-    // A peer halts before it leaves, so these are read in the other order.
-    const bool has_gone = !is_present(*peer);
-    if (has_gone) gone.push_back(peer->rank);
-    if (has_halted(*peer, own.generation)) {
-      if (peer->halt.timed_out != 0) impatient.push_back(peer->rank);
-      for (const int blamed : blamed_by(*peer)) {
-        if (boards[blamed] != nullptr) (peer->halt.timed_out != 0 ? late : lost).insert(blamed);
-      }
-    } else if (has_gone && load_acquire(peer->finished) < step) {
-      lost.insert(peer->rank);
-    }
-  }
+  const auto [late, lost, gone, impatient] = read_verdicts(boards, own, step);
   if (late.contains(rank) && load_acquire(own.gated) == 0)
     return {
         false, {rank}, text(describe(boards, impatient), " gave up waiting for this rank in step ", step)};

@@ -24,8 +24,7 @@ class Joining {
       require_reach(on_every_rank([&] {
         const Card unreachable = map_peers();
         member_.furnish(next_);
-        get_ready(static_cast<int>(
-            std::ranges::count_if(next_.members, [&](int peer) { return same("card", peer); })));
+        get_ready(ranks_on_card());
         return unreachable.lines();
       }));
     } catch (...) {
@@ -94,6 +93,12 @@ class Joining {
 
   [[nodiscard]] bool same(const char* field, int peer) const {
     return cards_.at(peer).get(field) == cards_.at(rank_).get(field);
+  }
+
+  // Where members share a card, the replacements of masked ranks may come to share it too.
+  [[nodiscard]] int ranks_on_card() const {
+    const i64 sharing = std::ranges::count_if(next_.members, [&](int peer) { return same("card", peer); });
+    return static_cast<int>(sharing == 1 ? 1 : sharing + group_.size() - std::ssize(next_.members));
   }
 
   void require_same_settings() {

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib.util
 
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from ferry import _native
 from ferry.launch.mps import share_gpus
-from support.ranks import Pool
+from support.ranks import Pool, preload
 
 settings.register_profile(
     "ferry", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +20,10 @@ BACKENDS = [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", mar
 @functools.cache
 def has_gpu():
     return bool(_native.cuda_info().gpus) and importlib.util.find_spec("torch") is not None
+
+
+def pytest_configure():
+    preload(*(["torch"] if has_gpu() else []))
 
 
 def pytest_report_header():
@@ -51,9 +56,22 @@ def ranks(request, pools):
     return pools[request.param]
 
 
+@pytest.fixture(scope="session")
+def lone_pools():
+    made = {backend: Pool(backend) for backend in ("cpu", "cuda")}
+    yield made
+    for pool in made.values():
+        pool.close()
+
+
 @pytest.fixture(params=BACKENDS)
-def lone_ranks(request):
-    """Processes for one test, without MPS, where one that is killed could take the others with it."""
-    pool = Pool(request.param)
-    yield pool
-    pool.close()
+def lone_ranks(request, lone_pools):
+    """Processes without MPS, under which one that is killed could take the others with it."""
+    return lone_pools[request.param]
+
+
+@pytest.fixture
+def newborn():
+    """Processes with one thread, no group from a launcher and no CUDA yet. Each then makes its own `Rank`."""
+    with contextlib.closing(Pool("cpu")) as pool:
+        yield pool

@@ -183,6 +183,12 @@ def different_calls_and_routes(me):
         raises_by_check(ep, ferry.Mismatch, "a combine on rank 0; a dispatch with topk_ids on rank 1", calls[me.rank])
         own = [first, second][me.rank]
         raises_by_check(ep, ferry.Mismatch, "disagree on route", lambda: ep.combine(own.rows, own.route))
+        unweighted = me.rank == 1
+        words = "weighted: True on rank 0; False on rank 1"
+        raises_by_check(ep, ferry.Mismatch, words, lambda: ep.combine(first.rows, first.route, weighted=not unweighted))
+        calls = [lambda: ep.combine(first.rows, first.route), lambda: ep.combine(first.rows)]
+        kind = [ferry.PeerRefused, ferry.InvalidType][me.rank]
+        raises_by_check(ep, kind, "missing 1 required positional argument: 'route'", calls[me.rank])
         raises_by_check(other, ValueError, "made by another Exchange", lambda: other.combine(own.rows, own.route))
         raises_by_check(
             ep, ValueError, "align is given together", lambda: ep.dispatch(good(me)["x"], route=own.route, align=2)

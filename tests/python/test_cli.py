@@ -134,11 +134,27 @@ class TestRun:
         """)
         temporary = tmp_path / "temporary"
         temporary.mkdir()
-        shared_before = set(os.listdir("/dev/shm"))
         pids = run_ferry("run", "-n", 3, program, code=3, TMPDIR=temporary).stdout.split()
         assert [is_running(pid) for pid in pids] == [False] * 6
-        assert set(os.listdir("/dev/shm")) <= shared_before
+        assert not list(Path("/dev/shm").glob("*ferry*"))
         assert not os.listdir(temporary)
+
+    def test_the_rest_can_be_left_to_carry_on(self, script):
+        program = script("""
+            import ferry
+            with ferry.Exchange(ferry.Group.from_env(), 8, 16, 2) as ep:
+                if rank == 0:
+                    os._exit(3)
+                ep.mask([0])
+                time.sleep(5.5)  # longer than the launcher otherwise leaves them
+                ep.barrier()
+                say(rank, ep.masked)
+        """)
+        job = run_ferry("run", "-n", 3, "--keep-going", program, code=3)
+        assert (sorted(job.stdout.splitlines()), job.stderr) == (
+            ["1 [0]", "2 [0]"],
+            "ferry: rank 0 exited with code 3\n",
+        )
 
     @pytest.mark.parametrize(
         ("ending", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)]

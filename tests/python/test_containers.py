@@ -1,6 +1,5 @@
 """Ranks in containers, which hide or fake what they know of each other and of the machine."""
 
-import contextlib
 import os
 import socket
 import time
@@ -13,16 +12,9 @@ import pytest
 import ferry
 from support import containers
 from support.cases import Case, RoundTrip, World, prove_usable
-from support.deaths import die, soon_lost
-from support.ranks import Pool, Rank
+from support.faults import die, soon_lost
+from support.ranks import Rank
 from support.reference import BF16
-
-
-@pytest.fixture
-def newborn():
-    """Processes with one thread and no CUDA yet, as in a container that starts. Each then makes its own `Rank`."""
-    with contextlib.closing(Pool("cpu")) as pool:
-        yield pool
 
 
 def small_dev_shm(me, flags, refusal):

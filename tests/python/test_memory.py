@@ -74,7 +74,7 @@ def callers_allocator(me, expandable):
 @pytest.mark.parametrize("expandable", [False, True])
 def test_asynchronous_calls_do_not_swell_the_callers_allocator(pools, mps_variables, expandable):
     variables = mps_variables | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    with contextlib.closing(Pool("cuda", variables)) as expanding:
+    with contextlib.closing(Pool("cuda", variables, "spawn")) as expanding:
         peaks = (expanding if expandable else pools["cuda"]).run(2, callers_allocator, expandable)
     one_round_trip = (2 * TOKENS + CAPACITY) * HIDDEN * BF16.itemsize
     for synchronous, asynchronous in peaks:

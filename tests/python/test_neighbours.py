@@ -12,7 +12,7 @@ import pytest
 import ferry
 from support import reference
 from support.cases import Case, World, assert_same_bits, flat_rows, prove_usable
-from support.deaths import die, soon_lost
+from support.faults import die, soon_lost
 from support.ranks import Pool
 
 

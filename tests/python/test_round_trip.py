@@ -99,6 +99,7 @@ SLOT_CASES = {
     ),
     "one rank's batch is too large": Case(tokens=(4, 40, 0), hidden=1024, room=0, max_tokens=32, align=4, cast="fp8"),
     "the same in the arena": Case(tokens=(4, 40, 7), layout="rank", room=0, max_tokens=32, arena=EVERY_RANK),
+    "the same with a rank masked": Case(tokens=(4, 40, 7), room=0, max_tokens=32, masked=frozenset({0})),
 }
 
 
@@ -154,6 +155,13 @@ def cases(draw):
 @given(case=cases())
 def test_any_case(ranks, case):
     ranks.run(case.ranks, run_case, case)
+
+
+@settings(max_examples=80)
+@given(case=cases().filter(lambda case: case.ranks > 1), data=st.data())
+def test_any_case_with_ranks_masked(ranks, case, data):
+    masked = data.draw(st.frozensets(st.integers(0, case.ranks - 1), min_size=1, max_size=case.ranks - 1))
+    ranks.run(case.ranks, run_case, dataclasses.replace(case, masked=masked))
 
 
 @pytest.mark.cpu

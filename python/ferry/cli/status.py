@@ -19,6 +19,7 @@ _NOTES = {
     "silent": "its process has stopped running, or has died",
     "dead": "it exited or was killed",
     "gave up": "it was interrupted",
+    "masked": "masked",
 }
 
 

@@ -1,8 +1,8 @@
 """One round trip, described by a value: its inputs, and a check of every output against the reference."""
 
+import dataclasses
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def assert_same_bits(name, got, expected):
         raise AssertionError(f"{name}: {len(wrong)} wrong, first at {first}: {got[first]} for {expected[first]}")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Case:
     tokens: tuple  # on each rank
     hidden: int = 64
@@ -49,6 +49,7 @@ class Case:
     shuffled: bool = False  # experts are placed at random
     owners: tuple = ()  # the only ranks with experts, which are placed at random
     unchosen: int | None = None  # a rank whose experts no token picks
+    masked: frozenset = frozenset()  # ranks that leave first; tokens go on choosing their experts
     small_ring: bool = False
     max_tokens: int | None = None  # by default just enough for the slots; with 0, every call takes the rings
     hooked: bool = False
@@ -78,7 +79,8 @@ class World:
     """Every rank's inputs and expected outputs."""
 
     def __init__(self, case):
-        self.case = case
+        tokens = tuple(0 if rank in case.masked else count for rank, count in enumerate(case.tokens))
+        self.case = case = dataclasses.replace(case, tokens=tokens, max_tokens=case.token_limit)
         self.rng = np.random.default_rng(case.seed)
         self.experts = reference.expert_blocks(case.num_experts, case.ranks)
         self.expert_ranks = None
@@ -86,6 +88,7 @@ class World:
             self.expert_ranks = self.rng.choice(case.owners or case.ranks, case.num_experts)
             self.experts = [np.flatnonzero(self.expert_ranks == rank).tolist() for rank in range(case.ranks)]
         self.ids = [self._ids(tokens) for tokens in case.tokens]
+        self.experts = [[] if rank in case.masked else own for rank, own in enumerate(self.experts)]
         self.weights = [self.rng.standard_normal(ids.shape, np.float32) for ids in self.ids]
         self.x = [self.values(tokens, case.hidden, case.dtype) for tokens in case.tokens]
         self.scales = [self.values(tokens, case.scale_words, case.scale_dtype) for tokens in case.tokens]
@@ -348,6 +351,10 @@ def run_case(me, case):
         ring_bytes=16384 * max(2, case.ranks) if case.small_ring else None,
         expert_ranks=world.expert_ranks,
     ) as ep:
+        if case.masked:
+            ep.mask(case.masked)
+        if me.rank in case.masked:
+            return
         assert ep.local_experts == world.experts[me.rank]
         RoundTrip(me, ep, world).run()
 

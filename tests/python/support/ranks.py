@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import pickle
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -13,15 +14,18 @@ import numpy as np
 
 import ferry
 
-# CPU ranks are forked from a server that has made these imports once.
-multiprocessing.set_forkserver_preload(["ferry", "hypothesis.strategies", "pytest"])
+
+def preload(*modules):
+    """Ranks are forked from a server that has made these imports once."""
+    multiprocessing.set_forkserver_preload(["ferry", "hypothesis.strategies", "pytest", *modules])
 
 
 class Rank:
     """What a function gets: its group, and arrays of the backend's kind from NumPy's and back."""
 
-    def __init__(self, group, backend):
+    def __init__(self, group, backend, group_of=None):
         self.group, self.rank, self.size = group, group.rank, group.size
+        self._group_of = group_of
         self.backend = backend
         self.on_gpu = backend == "cuda"
         self.device = "cpu"
@@ -37,6 +41,17 @@ class Rank:
 
     def barrier(self):
         self.group.all_gather(b"")
+
+    def share(self, value):
+        """Every rank's `value`."""
+        return [pickle.loads(blob) for blob in self.group.all_gather(pickle.dumps(value))]
+
+    def among(self, ranks):
+        """This process in a group of only these of the pool's ranks."""
+        return Rank(self._group_of(tuple(ranks)), self.backend)
+
+    def replacing(self, rank, ticket):
+        return Rank(ferry.Group.from_ticket(ticket, rank), self.backend)
 
     def dtype(self, dtype):
         if self.backend == "cpu":
@@ -77,14 +92,17 @@ class Rank:
 def _serve(pipe, variables):
     os.environ.update(variables)
 
-    def all_gather(blob):
-        pipe.send(("gather", blob))
-        return pipe.recv()
+    def group_of(members):
+        def all_gather(blob):
+            pipe.send(("gather", (members, blob)))
+            return pipe.recv()
+
+        return ferry.Group(members.index(rank), len(members), all_gather)
 
     while job := pipe.recv():
         function, arguments, rank, size, backend = job
         try:
-            result = function(Rank(ferry.Group(rank, size, all_gather), backend), *arguments)
+            result = function(Rank(group_of(tuple(range(size))), backend, group_of), *arguments)
             gc.collect(0)
             pipe.send(("done", result))
         except BaseException:
@@ -92,17 +110,17 @@ def _serve(pipe, variables):
 
 
 class Pool:
-    def __init__(self, backend, variables=None):
+    def __init__(self, backend, variables=None, start_method="forkserver"):
         self.backend = backend
         self._variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | (variables or {})
+        self._context = multiprocessing.get_context(start_method)
         self._workers = []
 
     def run(self, size, function, *arguments, may_die=(), seconds=240):
-        """Each rank's result; None for a rank in `may_die` that did."""
-        context = multiprocessing.get_context("spawn" if self.backend == "cuda" else "forkserver")
+        """Each rank's result; None for a rank in `may_die` that did. The survivors serve again."""
         while len(self._workers) < size:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._variables), daemon=True)
+            ours, theirs = self._context.Pipe()
+            process = self._context.Process(target=_serve, args=(theirs, self._variables), daemon=True)
             process.start()
             theirs.close()
             self._workers.append((process, ours))
@@ -115,8 +133,7 @@ class Pool:
             self.close(wait_seconds=0)
             raise
         finally:
-            if may_die:
-                self.close()
+            self._end([worker for worker in self._workers if worker[1].closed], wait_seconds=0)
 
     def _collect(self, pipes, may_die, deadline):
         results, blobs, failures = {}, {}, []
@@ -130,20 +147,26 @@ class Pool:
                 try:
                     kind, value = pipe.recv()
                 except (EOFError, ConnectionError):
+                    pipe.close()
                     kind, value = ("done", None) if rank in may_die else ("failed", "the process died")
                 (blobs if kind == "gather" else results)[rank] = value
                 if kind == "failed":
                     failures.append(f"rank {rank}: {value}")
                     deadline = min(deadline, time.monotonic() + 2)
-            if len(blobs) == len(pipes):
-                for pipe in pipes:
-                    pipe.send([blobs[rank] for rank in range(len(pipes))])
-                blobs = {}
+            for members in {members for members, _ in blobs.values()}:
+                if all(blobs.get(rank, [None])[0] == members for rank in members):
+                    gathered = [blobs.pop(rank)[1] for rank in members]
+                    for rank in members:
+                        with contextlib.suppress(ConnectionError):  # its death is read in the next turn
+                            pipes[rank].send(gathered)
         assert not failures, "\n".join(failures[:3])
         return [results[rank] for rank in range(len(pipes))]
 
     def close(self, wait_seconds=30):
-        workers, self._workers = self._workers, []
+        self._end(self._workers, wait_seconds)
+
+    def _end(self, workers, wait_seconds):
+        self._workers = [worker for worker in self._workers if worker not in workers]
         for process, pipe in workers:
             if wait_seconds and process.is_alive():
                 with contextlib.suppress(BrokenPipeError):  # a killed process closes its pipe before it ends

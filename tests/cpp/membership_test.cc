@@ -1,0 +1,56 @@
+#include <unistd.h>
+
+#include <optional>
+
+#include "support.h"
+
+namespace ferry::test {
+namespace {
+
+TEST(Membership, ARankThatLeftIsMaskedAndThenReplaced) {
+  run_ranks(3, [](const Group& group) {
+    std::optional<Exchange> exchange(std::in_place, group, options());
+    expect_round_trip(group, exchange.value());
+    if (group.rank() == 1) {
+      const std::string ticket = exchange.value().ticket();
+      exchange.emplace(Group::from_ticket(ticket, 1), options());
+    } else {
+      EXPECT_EQ(expect_error<PeerLost>("closed its Exchange", [&] { exchange.value().barrier(); }),
+                std::vector{1});
+      exchange.value().mask({1});
+      EXPECT_EQ(exchange.value().masked(), std::vector{1});
+      while (exchange.value().admit().empty()) std::this_thread::yield();
+    }
+    EXPECT_TRUE(exchange.value().masked().empty());
+    expect_round_trip(group, exchange.value());
+  });
+}
+
+TEST(Membership, AutomaticMaskingThrowsOnce) {
+  run_ranks(2, [](const Group& group) {
+    ExchangeOptions masking = options();
+    masking.auto_mask = true;
+    Exchange exchange(group, masking);
+    if (group.rank() == 0) return;
+    expect_error<PeerLost>("goes on without rank 0", [&] { exchange.barrier(); });
+    exchange.barrier();
+    EXPECT_EQ(exchange.masked(), std::vector{0});
+  });
+}
+
+TEST(Inspection, ReportsTheCallsAndStepsOfAnOpenExchange) {
+  run_ranks(1, [](const Group& group) {
+    Exchange exchange(group, options());
+    exchange.barrier();
+    const std::vector<ExchangeReport> reports = inspect_exchanges(::getpid());
+    ASSERT_EQ(reports.size(), 1);
+    EXPECT_EQ(reports[0].name, exchange.name());
+    EXPECT_EQ(reports[0].ranks.at(0).calls.at(0).name, "barrier");
+    EXPECT_EQ(reports[0].ranks.at(0).steps.at(0).outcome, "fine");
+    exchange.close();
+    EXPECT_TRUE(inspect_exchanges(::getpid()).empty());
+  });
+}
+
+}  // namespace
+}  // namespace ferry::test

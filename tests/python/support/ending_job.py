@@ -1,0 +1,40 @@
+"""A job that does its work and tidies nothing up: python -m support.ending_job BACKEND."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+import ferry
+from support.ranks import Rank
+from support.serving import Batch, serving_exchange
+
+dist.init_process_group("gloo")
+me = Rank(ferry.Group.from_torch(), sys.argv[1])
+short_lived = dist.new_group()
+ep = serving_exchange(Rank(ferry.Group.from_torch(short_lived), me.backend))
+dist.destroy_process_group(short_lived)
+
+batch = Batch(me, ep, "rank rings")
+kept = Batch(me, ep, "padded arena")
+for _ in torch.utils.data.DataLoader(range(2), num_workers=1, multiprocessing_context="fork"):
+    kept.run()
+if not me.on_gpu:  # CUDA itself does not survive a child's exit handlers
+    if (child := os.fork()) == 0:
+        raise SystemExit
+    assert os.waitpid(child, 0)[1] == 0
+
+batch.run()
+batch.dispatch()
+batch.compute()
+if me.rank > 0:
+    me.delay(1)
+batch.send_back()()  # on a GPU, rank 0 reaches its exit with this still queued
+if me.rank > 0:
+    batch.verify()
+    time.sleep(3)
+    ep.check()
+    dist.destroy_process_group()
+    os.write(1, f"{time.monotonic()}\n".encode())

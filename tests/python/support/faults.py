@@ -1,0 +1,86 @@
+"""Faults that a rank brings on itself, timed on the clock that all processes share."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import struct
+import time
+
+import pytest
+
+import ferry
+
+_libc = ctypes.CDLL(None)
+_ABSOLUTE_TIME = 1
+
+
+def die(note):
+    note.write_text(repr(time.monotonic()))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def assert_soon_after(death):
+    passed = time.monotonic() - death
+    assert 0 < passed < 2, f"the error came {passed:.2f} s after the death"
+
+
+@contextlib.contextmanager
+def soon_lost(rank, note):
+    """The block must raise `PeerLost` for `rank`, after that rank's `die(note)` and within 2 s of it."""
+    with pytest.raises(ferry.PeerLost, match=f"lost rank {rank} ") as caught:
+        yield
+    assert_soon_after(float(note.read_text()))
+    assert caught.value.ranks == [rank]
+
+
+@contextlib.contextmanager
+def blames(kind, ranks, words=None):
+    with pytest.raises(kind, match=words) as caught:
+        yield caught
+    assert caught.value.ranks == list(ranks), caught.value
+
+
+@contextlib.contextmanager
+def signal_at(moment, number, repeats=False):
+    """The kernel sends the signal, so it can strike at any instruction, and can wake a stopped process."""
+    timer, event = ctypes.c_void_p(), struct.pack("Pii48x", 0, number, 0)
+    assert _libc.timer_create(time.CLOCK_MONOTONIC, event, ctypes.byref(timer)) == 0
+    times = struct.pack("4l", 0, 10**8 if repeats else 0, *divmod(int(moment * 1e9), 10**9))
+    assert _libc.timer_settime(timer, _ABSOLUTE_TIME, times, None) == 0
+    try:
+        yield
+    finally:
+        _libc.timer_delete(timer)
+
+
+@contextlib.contextmanager
+def handling(number, handler):
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def ctrl_c_after(seconds):
+    """The block must end with the interrupt."""
+    with (
+        handling(signal.SIGINT, signal.default_int_handler),  # a background job starts with it ignored
+        signal_at(time.monotonic() + seconds, signal.SIGINT),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def stderr_into(path):
+    stderr = os.dup(2)
+    with open(path, "w") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
