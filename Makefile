@@ -35,6 +35,8 @@ SANITIZED = $(BUILD) -Cbuild-dir=build/sanitize -Ccmake.define.FERRY_CUDA=OFF -C
 	-Ccmake.build-type=RelWithDebInfo -Ccmake.define.CMAKE_CXX_FLAGS_RELWITHDEBINFO=-O1 -Cinstall.strip=false
 EDITABLE := --no-deps --reinstall-package ferry-ep --editable .
 
+# The tests spend much of their time waiting for late and dead ranks.
+PYTEST := -m pytest --numprocesses=3 --dist=worksteal
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -47,7 +49,7 @@ demo: $(VENV)/.build
 
 test: build test-tools
 	$(CTEST) build/release
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(VENV)/bin/python $(PYTEST) $(PYTEST_ARGS)
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks. The widest cases add time and no new path.
@@ -57,7 +59,7 @@ sanitize: test-tools gtest build/sanitize-venv
 	$(CTEST) build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	build/sanitize-venv/bin/python -m pytest tests/python -m "not large and not gpu and not command" -k "not real and not torch_tensors" $(PYTEST_ARGS)
+	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "not large and not gpu and not command" -k "not real and not torch_tensors" $(PYTEST_ARGS)
 
 lint: lint-quick tidy
 

@@ -182,8 +182,8 @@ def test_ctrl_c_ends_a_wait_for_a_group_a_creation_or_an_admission(newborn, tmp_
 def takes_its_rows_back(me, layout, interrupted):
     """Rank 1 sums straight from rank 0's arena, with nothing to wait for, after rank 0 has reused that memory."""
     warm_up(me)
-    tokens = 40 * me.rank
-    x, ids = me.put(np.ones((tokens, HIDDEN), np.float32)), me.put(np.zeros((tokens, 1), np.int64))
+    tokens = 40
+    x, ids = me.put(np.ones((tokens, HIDDEN), np.float32)), me.put(np.full((tokens, 1), me.rank - 1))
     with serving_exchange(me, timeout=60 if interrupted else 1) as ep:
         got = ep.dispatch(x, ids, layout=layout)
         rows = ep.empty(got.rows.shape, got.rows.dtype) if me.rank == 0 else got.rows

@@ -102,12 +102,16 @@ def test_no_fill_lands_on_an_out_that_is_younger_than_the_event(pools):
 
 
 def overwrite_freed_memory(me):
-    """Takes every block that the allocator has free for the current stream. Zeros make a route point nowhere."""
+    """Takes the small blocks that the allocator has free for the current stream. Zeros make a route point nowhere."""
     import torch
 
     stream = torch.cuda.current_stream().cuda_stream
-    blocks = [block for part in torch.cuda.memory_snapshot() if part["stream"] == stream for block in part["blocks"]]
-    sizes = sorted((block["size"] for block in blocks if block["state"] == "inactive"), reverse=True)
+    parts = [
+        part for part in torch.cuda.memory_snapshot() if (part["stream"], part["segment_type"]) == (stream, "small")
+    ]
+    free = [block["size"] for part in parts for block in part["blocks"] if block["state"] == "inactive"]
+    piece = 1 << 19  # a larger request would go to the pool of large blocks
+    sizes = sorted((min(piece, size - at) for size in free for at in range(0, size, piece)), reverse=True)
     return [torch.zeros(size, dtype=torch.uint8, device=me.device) for size in sizes]
 
 
@@ -125,7 +129,10 @@ def dropped_while_another_stream_needs_it(me, dropped):
         receive = batch.send_back() if batch.style.hooked else None
         with side_stream(me):
             me.delay(0.5)
-            (receive or batch.queue if dropped != "a route" else batch.send_back())()
+            if dropped == "inputs":
+                batch.queue()
+            else:
+                (receive or batch.send_back())()
         batch.inputs = batch.got = receive = None
         _held = overwrite_freed_memory(me)
         torch.cuda.synchronize()

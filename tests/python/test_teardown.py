@@ -144,13 +144,18 @@ def test_collecting_an_exchange_or_its_last_tensor_does_not_spoil_a_capture(pool
     pools["cuda"].run(1, collected_during_a_capture)
 
 
+def is_gloos(line):
+    """Some versions announce each group, and the ranks' announcements mix."""
+    return not line.strip() or any(word in line for word in ("Gloo", "peer ranks")) or line.strip().isdecimal()
+
+
 @pytest.mark.command
 def test_the_end_of_a_good_job(ranks, mps_variables):
     variables = mps_variables | {"PYTHONWARNINGS": "ignore"}  # Python and PyTorch warn of forks and of few cores
     job = run(*FERRY, "run", "-n4", "--no-mps", "-m", "support.ending_job", ranks.backend, **variables)
-    last_words = [float(line) for line in job.stdout.split()]
+    last_words = [float(line) for line in job.stdout.splitlines() if not is_gloos(line)]
     assert time.monotonic() - max(last_words) < 5
-    assert (len(last_words), job.stderr) == (3, "")
+    assert (len(last_words), [line for line in job.stderr.splitlines() if not is_gloos(line)]) == (3, [])
 
 
 @pytest.mark.command
