@@ -234,4 +234,4 @@ def test_a_thousand_cycles_leak_nothing(ranks, mps_variables, tmp_path):
     print(f"1000 cycles added {heap_bytes} bytes of heap and {objects} objects")
     # A leak in each cycle would be 1000 objects, or 32 bytes or more a cycle. CUDA keeps tables of its own.
     assert objects < 500
-    assert heap_bytes < (30_000 if ranks.backend == "cpu" else 4_000_000)
+    assert heap_bytes < (16_000 if ranks.backend == "cpu" else 4_000_000)

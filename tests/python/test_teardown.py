@@ -55,6 +55,24 @@ def test_a_rank_may_end_its_exchange_while_its_peers_still_need_its_window(ranks
     ranks.run(3, first_to_end, first, ending)
 
 
+def leaves_after_its_send(me):
+    with serving_exchange(me) as ep:
+        batch = Batch(me, ep, "hooked")
+        batch.dispatch()
+        batch.compute()
+        if me.rank == 2:
+            time.sleep(0.5)
+        receive = batch.send_back()
+        if me.rank > 0:
+            receive()
+            ep.check()
+            batch.verify()
+
+
+def test_a_rank_that_left_does_not_end_a_wait_for_another(ranks):
+    ranks.run(3, leaves_after_its_send)
+
+
 def outlives_its_exchange(me):
     ep = serving_exchange(me)
     batch = Batch(me, ep, "padded arena")
