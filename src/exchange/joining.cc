@@ -146,7 +146,10 @@ class Joining {
       if (peer >= rank_) break;
       if (!same("node", peer)) {
         unreachable.set(text(peer), "FERRY_NODE differs");
-      } else if (!(links_[peer] = Lobby::call(card.get("address"), card.get("token"), rank_))) {
+        continue;
+      }
+      links_[peer] = Lobby::call(card.get("address"), card.get("token"), rank_);
+      if (!links_[peer]) {
         unreachable.set(text(peer),
                         text("no Unix socket leads from ", host_name(), " to ", card.get("host"),
                              "; ranks must run as one user on one host, in one network namespace"));

@@ -96,7 +96,7 @@ void Membership::furnish(const Generation& next) const {
   const auto tables = std::make_unique<Tables>(Tables{.placement = *placement});
   for (int rank = 0; rank < self.ranks; ++rank) {
     tables->windows[rank] = rank == self.rank ? self.base : next.peers[rank].window.get();
-    if (tables->windows[rank] != nullptr) continue;
+    if (std::ranges::binary_search(next.members, rank)) continue;
     tables->placement.mask(rank);
     stand_in_for(rank, fresh, self.layout.slots, *backend);
   }
