@@ -198,7 +198,8 @@ def test_any_case_without_bulk_copies(pools, case):
 
 
 def many_ranks(me):
-    os.nice(19)  # or so many processes would starve the tests beside this one, some of which have time limits
+    if not me.on_gpu:
+        os.nice(19)  # or so many busy processes would starve the tests beside this one, some of which have time limits
     tokens = tuple(rank % 3 if rank % 33 else 40 for rank in range(me.size))
     case = Case(tokens=tokens, hidden=24, topk=32, num_experts=200, routing="holes", small_ring=True, biases=2)
     run_case(me, case)
