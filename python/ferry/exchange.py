@@ -30,6 +30,8 @@ from ferry.results import Dispatched, Route
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+_masking_exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
+
 
 def _collective(method: Method) -> Method:
     """Python's own error for a missing or surplus argument would leave the peers waiting."""
@@ -65,6 +67,7 @@ class Exchange:
         expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
         ring_bytes: Staging memory. The default suits the device's cache.
         auto_mask: The call that finds a rank lost or late masks it, raises once, and the exchange goes on.
+            For one open exchange in a process.
     """
 
     def __init__(
@@ -102,6 +105,11 @@ class Exchange:
             options.expert_ranks = [] if expert_ranks is None else integers("expert_ranks", expert_ranks)
             options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
             options.auto_mask = flag("auto_mask", auto_mask)
+            if auto_mask and _masking_exchanges:
+                raise InvalidValue(
+                    "auto_mask is on in another open Exchange of this process, and ranks that met a loss in different "
+                    "ones would wait for each other; close that one, or call mask() on each yourself, in one order"
+                )
             if is_capturing(self._cuda_index):
                 raise InvalidValue("an Exchange cannot be created during CUDA graph capture; create it beforehand")
         except Error as error:
@@ -113,6 +121,8 @@ class Exchange:
         with self._on_own_card():  # NCCL gathers on the current card
             self._native = _native.Exchange(group, options)
         close_with(self, self._native, self._cuda_index)
+        if auto_mask:
+            _masking_exchanges.add(self)
         self._arena_streams = ArenaStreams(self._cuda_index)
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
@@ -275,12 +285,15 @@ class Exchange:
     def admit(self) -> list[int]:
         """Lets in the processes that are waiting to replace masked ranks, and returns their ranks. Collective.
 
-        It does not wait for any. If it admits one, earlier routes become void, as after `mask`.
+        It does not wait for any to come, and one that fails costs only a warning. If it admits one,
+        earlier routes become void, as after `mask`.
         """
         return self._native.admit(current_stream(self._cuda_index))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes every rank's last calls and steps, a dead rank's too, as a timeline that Perfetto opens."""
+        if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+            raise self._named(InvalidType(f"path is {path!r}; pass a file's name, as a str or a Path"), "save_trace")
         exchanges = find_exchanges(os.getpid(), self.name)
         if not exchanges:
             raise self._named(InvalidValue("the Exchange is closed; save the trace before closing it"), "save_trace")
@@ -291,6 +304,7 @@ class Exchange:
 
         Idempotent. Ranks may close in any order.
         """
+        _masking_exchanges.discard(self)
         self._native.close()
         self._communication = None
 

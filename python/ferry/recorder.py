@@ -35,9 +35,10 @@ def write_trace(exchanges: list[Report], path: str | os.PathLike[str]) -> None:
 def _events_of(exchange: str, rank: Report, process: int, now: int) -> Iterator[Report]:
     title = f"{exchange} rank {rank['rank']} (pid {rank['pid']} on {rank['host']}): {rank['state']}"
     yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
+    yield {"ph": "M", "name": "process_sort_index", "pid": process, "args": {"sort_index": process}}
     for kind, track in _TRACKS.items():
         place = {"pid": process, "tid": len(_TRACKS) * process + track}
-        label = "calls" if kind == "calls" else f"steps on {rank['device']}"
+        label = "calls" if kind == "calls" else f"steps ({rank['device']})"
         yield {"ph": "M", "name": "thread_name", **place, "args": {"name": label}}
         for event in rank[kind]:
             facts = {key: value for key, value in event.items() if value and key not in ("name", "begin", "end")}

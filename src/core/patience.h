@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <string>
+#include <utility>
 
 #include "core/text.h"
 
@@ -18,6 +20,19 @@ inline i64 nanoseconds_now() { return std::chrono::nanoseconds(Clock::now().time
 inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
+
+// Times a wait that takes a turn in every slice. Time in which this process was stopped is left out.
+class WaitClock {
+ public:
+  double seconds_since_last_turn() {
+    const auto now = Clock::now();
+    const auto passed = std::min<Clock::duration>(now - std::exchange(last_turn_, now), 4 * kWaitSlice);
+    return std::chrono::duration<double>(passed).count();
+  }
+
+ private:
+  Clock::time_point last_turn_ = Clock::now();
+};
 
 // A slow peer is not a dead peer: a wait warns once, and gives up only much later.
 struct Patience {

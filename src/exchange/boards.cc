@@ -27,7 +27,7 @@ const char* fate_of(const Board& board) {
     case Presence::kClosed:
       return "closed its Exchange";
     case Presence::kMasked:
-      return "was masked";
+      return "masked itself or was masked";
     case Presence::kDied:
       return "exited or was killed";
     default:
@@ -129,6 +129,7 @@ Cause find_cause(const Boards& boards, int rank) {
     return {true, ranks, text(ranks_text(impatient), " gave up waiting for ", describe(boards, ranks))};
   }
   const std::vector<int> ranks = lost.empty() ? gone : std::vector(lost.begin(), lost.end());
+  if (ranks.empty()) return {false, {}, "other ranks completed an admission that failed on this one"};
   return {false, ranks, text("lost ", losses_text(boards, ranks), " before step ", step, " was done")};
 }
 

@@ -3,7 +3,6 @@
 #include "exchange/arguments.h"
 #include "exchange/diagnosis.h"
 #include "exchange/endpoint.h"
-#include "exchange/regrouping.h"
 
 namespace ferry {
 
@@ -23,11 +22,12 @@ std::exception_ptr Endpoint::error_for(const Cause& cause, bool carried_on) cons
   for (const int each : cause.ranks) list += text(list.empty() ? "" : ", ", each);
   const bool is_out = !is_present(board()) || std::ranges::count(cause.ranks, rank) != 0;
   const std::string cure =
-      carried_on ? text("The exchange goes on without ", ranks_text(masked()),
-                        "; unfinished calls and all routes are void, so start again from a dispatch")
-      : is_out   ? "To go on, close this Exchange, and create another or rejoin with its ticket"
-                 : text("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
-                        "]) on all other ranks, or create a new Exchange");
+      carried_on            ? text("The exchange goes on without ", ranks_text(masked()),
+                                   "; unfinished calls and all routes are void, so start again from a dispatch")
+      : is_out              ? "To go on, close this Exchange, and create another or rejoin with its ticket"
+      : cause.ranks.empty() ? "To go on, call mask([]) on all ranks"
+                            : text("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
+                                   "]) on all other ranks, or create a new Exchange");
   const std::string message = text("rank ", rank, ", ", call_name_, ": ", cause.text, ". ", cure);
   if (failure() == Outcome::kMisordered) return std::make_exception_ptr(InvalidValue(message, cause.ranks));
   if (own_fault_) return std::make_exception_ptr(Error(message, cause.ranks));
@@ -74,7 +74,8 @@ std::vector<int> Endpoint::admit(void* stream) {
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();
-  if (auto next = admit_replacements(member_, [this] { check_for_interrupt(); })) enter(std::move(*next));
+  if (auto next = admit_replacements(member_, unanswered_, [this] { check_for_interrupt(); }))
+    enter(std::move(*next));
   std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
   return admitted;
 }

@@ -126,7 +126,8 @@ void rethrow_naming(const std::exception_ptr& error, int rank, const char* call)
 }
 
 std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const std::string& name,
-                                      const std::map<int, std::string>& values) {
+                                      const std::map<int, std::string>& values,
+                                      std::optional<int> authority) {
   std::map<std::string, std::vector<int>> holders;
   for (const auto& [peer, value] : values) holders[value].push_back(peer);
   if (holders.size() == 1) return std::nullopt;
@@ -139,6 +140,7 @@ std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const s
     if (ranks.size() > holders[usual].size()) usual = value;
     details += text(details.empty() ? "" : "; ", value, " on ", ranks_text(ranks));
   }
+  if (authority) usual = values.at(*authority);
   std::vector<int> odd;
   for (const auto& [peer, value] : values) {
     if (value != usual) odd.push_back(peer);

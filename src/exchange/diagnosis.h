@@ -16,9 +16,11 @@ namespace ferry {
 // call.
 [[noreturn]] void rethrow_naming(const std::exception_ptr& error, int rank, const char* call);
 
-// Empty if every rank's value of `name` is the same. Blames the ranks outside the largest like-minded set.
+// Empty if every rank's value of `name` is the same. Blames the ranks outside the largest like-minded set, or
+// those that differ from `authority`.
 std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const std::string& name,
-                                      const std::map<int, std::string>& values);
+                                      const std::map<int, std::string>& values,
+                                      std::optional<int> authority = {});
 
 // The error for the status record on this rank's board.
 std::exception_ptr diagnose(const Membership& member);

@@ -134,7 +134,7 @@ void Endpoint::finish_queued_calls() {
 }
 
 void Endpoint::give_up(const char* reason) {
-  own_fault_ = own_fault_ || !watchdog_->halted();
+  own_fault_ = own_fault_ || is_present(board());
   told_of_halt_ = true;
   watchdog_->give_up(reason);
 }

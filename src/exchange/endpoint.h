@@ -5,6 +5,7 @@
 #include "exchange/hooks.h"
 #include "exchange/membership.h"
 #include "exchange/recorder.h"
+#include "exchange/regrouping.h"
 #include "exchange/watchdog.h"
 
 namespace ferry {
@@ -91,6 +92,7 @@ class Endpoint {
   Membership member_;
   std::unique_ptr<Watchdog> watchdog_;
   OpenHooks hooks_;
+  Unanswered unanswered_;
   std::shared_ptr<std::byte> lent_window_;
   Device device_;
   u64 identity_;

@@ -131,7 +131,10 @@ ExchangeReport report_on(const std::string& name, int size, std::vector<const Bo
     if (latest.members[board->rank] != 0) members[board->rank] = board;
   }
   ExchangeReport report{name, size, {}};
-  for (const Board* board : found) report.ranks.push_back(report_on(*board, members));
+  for (const Board* board : found) {
+    report.ranks.push_back(report_on(*board, members));
+    if (!name.empty() && members[board->rank] == nullptr) report.ranks.back().state = "masked";
+  }
   return report;
 }
 

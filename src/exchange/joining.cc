@@ -11,9 +11,14 @@ namespace {
 
 class Joining {
  public:
-  Joining(const Group& group, const Membership& member, const char* call,
+  Joining(const Group& group, const Membership& member, const char* call, const Patience& patience,
           const InterruptCheck& interrupt_check)
-      : group_(group), member_(member), call_(call), interrupt_check_(interrupt_check), rank_(group.rank()) {}
+      : group_(group),
+        member_(member),
+        call_(call),
+        patience_(patience),
+        interrupt_check_(interrupt_check),
+        rank_(group.rank()) {}
 
   // Three rounds. `get_ready` ends the last, and is told how many members share this rank's card.
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
@@ -102,11 +107,16 @@ class Joining {
   }
 
   void require_same_settings() {
+    std::optional<int> old_member;
+    for (const auto& [peer, card] : cards_) {
+      if (card.get("generation") != "0") old_member = peer;
+    }
     for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
                              "ring_bytes", "expert_ranks"}) {
       std::map<int, std::string> values;
       for (const auto& [peer, card] : cards_) values[peer] = card.get(name);
-      if (const auto mismatch = find_mismatch(rank_, call_, name, values)) throw Mismatch(*mismatch);
+      if (const auto mismatch = find_mismatch(rank_, call_, name, values, old_member))
+        throw Mismatch(*mismatch);
     }
     for (const auto& [peer, card] : cards_) {
       if (card.number("generation") >= next_.number) {
@@ -159,7 +169,7 @@ class Joining {
   }
 
   Card map_peers() {
-    SetupWait wait(rank_, "share its window", patience_for_joining(member_), interrupt_check_);
+    SetupWait wait(rank_, "share its window", patience_, interrupt_check_);
     const std::vector<int>& members = next_.members;
     const auto own = std::ranges::find(members, rank_);
     lobby_.value().fill(links_, {own + 1, members.end()},
@@ -198,6 +208,7 @@ class Joining {
   const Group& group_;
   const Membership& member_;
   const char* call_;
+  const Patience& patience_;
   const InterruptCheck& interrupt_check_;
   int rank_;
   std::map<int, Card> cards_;
@@ -210,16 +221,22 @@ class Joining {
 
 Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting) {
   Membership member;
+  Patience patience{};
+  const auto open = [&] {
+    Mapping window = member.open(group.rank(), group.size(), options);
+    patience = patience_for_joining(member);
+    return window;
+  };
   member.enter(
-      Joining(group, member, "Exchange", options.interrupt_check)
-          .run([&] { return member.open(group.rank(), group.size(), options); },
-               [&](int ranks_on_card) { member.backend->start(member.self, ranks_on_card, while_waiting); }));
+      Joining(group, member, "Exchange", patience, options.interrupt_check).run(open, [&](int ranks_on_card) {
+        member.backend->start(member.self, ranks_on_card, while_waiting);
+      }));
   return member;
 }
 
 Generation join_again(const Group& group, const Membership& member, const char* call,
-                      const InterruptCheck& interrupt_check) {
-  return Joining(group, member, call, interrupt_check)
+                      const Patience& patience, const InterruptCheck& interrupt_check) {
+  return Joining(group, member, call, patience, interrupt_check)
       .run([&] { return member.backend->create_window(member.window.bytes); }, [](int /*ranks_on_card*/) {});
 }
 

@@ -22,9 +22,11 @@ std::vector<int> present_members(const Membership& member) {
 // ranks that try again after each loss end up at the same address.
 class Attempt {
  public:
-  Attempt(const Membership& member, const char* call, const InterruptCheck& interrupt_check)
+  Attempt(const Membership& member, const char* call, Patience patience,
+          const InterruptCheck& interrupt_check)
       : member_(member),
         call_(call),
+        patience_(patience),
         rank_(member.self.rank),
         staying_(present_members(member)),
         check_([this, &interrupt_check] {
@@ -63,12 +65,20 @@ class Attempt {
   }
 
   // True if there are any.
-  bool call_replacements() {
+  bool call_replacements(Unanswered& unanswered) {
+    constexpr double kSecondsBetweenTries = 30;
     Star& star = star_.value();
     std::map<int, Socket> waiting;
     for (int rank = 0; rank < member_.self.ranks && star.is_centre(); ++rank) {
       if (member_.is_member(rank)) continue;
-      if (Socket socket = member_.ticket.call_replacement(rank, rank_)) waiting[rank] = std::move(socket);
+      if (unanswered.contains(rank) && seconds_since(unanswered[rank]) < kSecondsBetweenTries) continue;
+      try {
+        if (Socket socket = member_.ticket.call_replacement(rank, rank_)) waiting[rank] = std::move(socket);
+      } catch (const PeerTimeout& silence) {
+        warn(text("rank ", rank_, ", admit: ", silence.what(), "; it is left alone for ",
+                  kSecondsBetweenTries, " s"));
+        unanswered[rank] = Clock::now();
+      }
     }
     const bool any = !all_gather(waiting.empty() ? "" : "some")[staying_[0]].empty();
     for (auto& [rank, socket] : waiting) star.add(rank, std::move(socket));
@@ -78,12 +88,14 @@ class Attempt {
   Generation join() {
     const Group group(rank_, member_.self.ranks,
                       [this](const std::string& blob) { return all_gather(blob); });
-    return join_again(group, member_, call_, check_);
+    return join_again(group, member_, call_, patience_, check_);
   }
 
  private:
   [[nodiscard]] SetupWait waiting() const {
-    return {rank_, "start the exchange anew", patience_for_joining(member_), check_};
+    Patience patience = patience_;
+    if (rank_ != staying_[0]) patience.limit_seconds *= 3;  // the centre gives up first, and tells all
+    return {rank_, "start the exchange anew", patience, check_};
   }
 
   std::vector<std::string> all_gather(const std::string& blob) {
@@ -93,6 +105,7 @@ class Attempt {
 
   const Membership& member_;
   const char* call_;
+  Patience patience_;
   int rank_;
   std::vector<int> staying_;
   InterruptCheck check_;
@@ -123,7 +136,7 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
                    const InterruptCheck& interrupt_check) {
   store_release(member.own_board().regrouping, 1);
   for (;; pause()) {
-    Attempt attempt(member, call, interrupt_check);
+    Attempt attempt(member, call, patience_for_joining(member), interrupt_check);
     attempt.require_present({member.self.rank});
     bool gathered = false;
     try {
@@ -142,12 +155,26 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
   }
 }
 
-std::optional<Generation> admit_replacements(const Membership& member,
+std::optional<Generation> admit_replacements(const Membership& member, Unanswered& unanswered,
                                              const InterruptCheck& interrupt_check) {
-  Attempt attempt(member, "admit", interrupt_check);
-  attempt.require_present(member.members);
-  attempt.meet("admit");
-  return attempt.call_replacements() ? std::optional(attempt.join()) : std::nullopt;
+  // All that is slow lies behind a newcomer once it answers, and the members are not serving meanwhile.
+  Patience patience = member.patience;
+  patience.limit_seconds = std::clamp(patience.limit_seconds, 2.0, 10.0);
+  Attempt attempt(member, "admit", patience, interrupt_check);
+  bool any_came = false;
+  try {
+    attempt.require_present(member.members);
+    attempt.meet("admit");
+    any_came = attempt.call_replacements(unanswered);
+    if (any_came) return attempt.join();
+  } catch (const Error& error) {
+    const bool own_fault = dynamic_cast<const ResourceError*>(&error) != nullptr && error.ranks().size() <= 1;
+    if (own_fault) throw;
+    if (any_came)
+      warn(
+          text("rank ", member.self.rank, " admitted no replacement, and goes on as before: ", error.what()));
+  }
+  return std::nullopt;
 }
 
 }  // namespace ferry

@@ -15,7 +15,12 @@ void mask_members(const Membership& member, const std::vector<int>& ranks, bool 
 Generation regroup(const Membership& member, const char* call, bool masks_late,
                    const InterruptCheck& interrupt_check);
 
-// Collective. Empty if no replacement is waiting.
-std::optional<Generation> admit_replacements(const Membership& member, const InterruptCheck& interrupt_check);
+// For each rank, when a replacement last failed to answer.
+using Unanswered = std::map<int, Clock::time_point>;
+
+// Collective. Empty if no replacement is waiting, or if a peer's fault ends the attempt: a newcomer must not
+// harm the members, and they will find the loss of one of their own in their next call.
+std::optional<Generation> admit_replacements(const Membership& member, Unanswered& unanswered,
+                                             const InterruptCheck& interrupt_check);
 
 }  // namespace ferry

@@ -25,7 +25,13 @@ void Watchdog::stop() {
 const Cause& Watchdog::halt() {
   const std::lock_guard lock(mutex_);
   look();
-  if (!halted_) halt_for(find_cause(boards_, own_.rank));
+  const bool masked_since =
+      load_acquire(own_.presence) == Presence::kMasked && std::ranges::count(cause_.ranks, own_.rank) == 0;
+  if (!halted_) {
+    halt_for(find_cause(boards_, own_.rank));
+  } else if (masked_since) {
+    cause_ = find_cause(boards_, own_.rank);
+  }
   return cause_;
 }
 
@@ -49,22 +55,19 @@ void Watchdog::watch() {
   watched.reserve(member_.peers.size() + 1);
   for (const Peer& peer : member_.peers) watched.push_back(peer.link.fd());
   watched.push_back(stop_.get());
-  for (auto last_turn = Clock::now();;) {
+  for (WaitClock clock;;) {
     for (const std::size_t at : readable_among(watched)) {
       if (at == member_.peers.size()) return;
       if (member_.peers[at].link.take_nudges()) continue;
       watched[at] = -1;
       note_hang_up(static_cast<int>(at));
     }
-    // Time in which this process was stopped is not time that it has waited.
-    const auto now = Clock::now();
-    const std::chrono::duration<double> passed =
-        lesser<Clock::duration>(now - std::exchange(last_turn, now), 4 * kWaitSlice);
+    const double passed = clock.seconds_since_last_turn();
     store_release(own_.heartbeat, nanoseconds_now());
-    align_clocks(own_, passed.count());
+    align_clocks(own_, passed);
     const std::lock_guard lock(mutex_);
     look();
-    if (!halted_) check_clock(passed.count());
+    if (!halted_) check_clock(passed);
   }
 }
 
@@ -77,7 +80,13 @@ void Watchdog::note_hang_up(int peer) const {
 bool Watchdog::look() {
   bool trouble = false;
   for (const Board* board : boards_) {
-    if (board == nullptr || (is_present(*board) && !has_halted(*board, own_.generation))) continue;
+    if (board == nullptr) continue;
+    // The last round of an admission may have ended in a new generation for only some members.
+    if (load_acquire(board->generation) > own_.generation) {
+      trouble = true;
+      store_release(own_.abort_from, 0);
+    }
+    if (is_present(*board) && !has_halted(*board, own_.generation)) continue;
     trouble = true;
     store_release(own_.abort_from, lesser(load_acquire(own_.abort_from), load_acquire(board->finished) + 1));
   }
@@ -137,6 +146,7 @@ void Watchdog::halt_for(Cause cause) {
 
 void Watchdog::leave(const std::string& reason) {
   if (!halted_) halt_for({false, {own_.rank}, reason});
+  if (is_present(own_)) cause_ = {false, {own_.rank}, reason};  // peers keep the verdict that they were told
   mark_gone(own_, Presence::kGaveUp);
 }
 

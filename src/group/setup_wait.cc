@@ -14,9 +14,9 @@ SetupWait::SetupWait(int rank, std::string purpose, Patience patience, Interrupt
 
 void SetupWait::tick(const Late& late) {
   if (interrupt_check_) interrupt_check_();
-  const double waited = seconds_since(start_);
-  if (waited > patience_.limit_seconds) timed_out(late);
-  if (waited > patience_.warn_seconds && !std::exchange(warned_, true))
+  waited_ += clock_.seconds_since_last_turn();
+  if (waited_ > patience_.limit_seconds) timed_out(late);
+  if (waited_ > patience_.warn_seconds && !std::exchange(warned_, true))
     warn(complaint(late) + ", and goes on waiting");
 }
 
@@ -34,8 +34,8 @@ void SetupWait::lost(int peer) const {
 }
 
 std::string SetupWait::complaint(const Late& late) const {
-  return text("rank ", rank_, " has waited ", static_cast<i64>(seconds_since(start_)), " s for ",
-              late.description, " to ", purpose_);
+  return text("rank ", rank_, " has waited ", static_cast<i64>(waited_), " s for ", late.description, " to ",
+              purpose_);
 }
 
 }  // namespace ferry

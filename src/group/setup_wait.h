@@ -36,7 +36,8 @@ class SetupWait {
   std::string purpose_;
   Patience patience_;
   InterruptCheck interrupt_check_;
-  Clock::time_point start_ = Clock::now();
+  WaitClock clock_;
+  double waited_ = 0;
   bool warned_ = false;
 };
 

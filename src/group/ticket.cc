@@ -36,9 +36,20 @@ class Replacement {
   }
 
  private:
+  [[nodiscard]] Lobby open_door() const {
+    if (Socket::connect(door_of(ticket_, rank_))) {
+      throw ResourceError(
+          text("rank ", rank_,
+               ", Exchange: another process is waiting to replace this rank; start only one for each"),
+          {rank_});
+    }
+    return {door_of(ticket_, rank_), ticket_.token};
+  }
+
   void await_call() {
-    SetupWait wait(rank_, "mask it and call admit()", Patience::from_env(), interrupt_check_);
-    Lobby door(door_of(ticket_, rank_), ticket_.token);
+    SetupWait wait(rank_, "mask it and call admit(), unless they have ended", Patience::from_env(),
+                   interrupt_check_);
+    Lobby door = open_door();
     while (true) {
       for (Lobby::Caller& caller : door.callers()) {
         if (caller.rank < 0 || caller.rank >= ticket_.size || !caller.socket.send(answer_of(ticket_, rank_)))
@@ -89,12 +100,14 @@ Ticket Ticket::parse(const std::string& written) {
 Socket Ticket::call_replacement(int rank, int caller) const {
   constexpr double kSecondsToAnswer = 1;
   Socket socket = Lobby::call(door_of(*this, rank), token, caller);
-  for (const auto start = Clock::now(); socket && seconds_since(start) < kSecondsToAnswer;) {
-    if (!socket.readable()) continue;
-    const std::optional<Message> answer = socket.receive(Socket::Descriptors::kRefuse);
-    return answer && answer->bytes == answer_of(*this, rank) ? std::move(socket) : Socket();
+  if (!socket) return {};
+  for (const auto start = Clock::now(); !socket.readable();) {
+    if (seconds_since(start) > kSecondsToAnswer)
+      throw PeerTimeout(
+          text("the replacement for rank ", rank, " (pid ", socket.peer_pid(), ") does not answer"), {rank});
   }
-  return {};
+  const std::optional<Message> answer = socket.receive(Socket::Descriptors::kRefuse);
+  return answer && answer->bytes == answer_of(*this, rank) ? std::move(socket) : Socket();
 }
 
 Group Group::from_ticket(const std::string& ticket, int rank, const InterruptCheck& interrupt_check) {

@@ -21,6 +21,7 @@ struct Ticket {
   }
 
   // A link to the process that is waiting to replace `rank`; empty if none is. `caller` is the caller's rank.
+  // Throws `PeerTimeout` if one is there and stays silent.
   [[nodiscard]] Socket call_replacement(int rank, int caller) const;
 };
 

@@ -139,6 +139,21 @@ class TestRun:
         assert not list(Path("/dev/shm").glob("*ferry*"))
         assert not os.listdir(temporary)
 
+    def test_ranks_get_time_to_save_after_ctrl_c(self, script, tmp_path):
+        program = script("""
+            try:
+                say(os.getpid())
+                time.sleep(600)
+            except KeyboardInterrupt:
+                time.sleep(0.5)
+                say("saved")
+        """)
+        startup = at_startup(tmp_path, "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)")
+        launcher = start(*FERRY, "run", "--no-mps", program, **startup)
+        for pid in [int(launcher.stdout.readline()) for _ in range(2)] + [launcher.pid]:
+            os.kill(pid, signal.SIGINT)
+        assert finish(launcher, 130).stdout == "saved\n" * 2
+
     def test_the_rest_can_be_left_to_carry_on(self, script):
         program = script("""
             import ferry

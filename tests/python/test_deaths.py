@@ -124,7 +124,7 @@ def interrupted(me, wait):
                 WAITS[wait](me, ep, batch)
                 ep.close() if wait == "close" else ep.check()
             assert time.monotonic() - start < 2.3
-            with pytest.raises(ferry.Error, match=r"was interrupted|is closed|lost rank 2"):
+            with blames(ferry.Error, [0], "was interrupted|is closed"):
                 ep.barrier()
         me.barrier()
         if me.rank == 1 and wait == "mask":

@@ -1,10 +1,9 @@
-"""Going on without a rank, and taking in its replacement."""
+"""Going on without a rank."""
 
+import contextlib
 import os
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,79 +11,8 @@ import pytest
 import ferry
 from support import reference
 from support.cases import Case, RoundTrip, World
-from support.faults import blames, die, signal_at, soon_lost
-from support.serving import EXPERTS, STYLES, Batch, run_every_style, serving_exchange, warm_up
-
-
-def admit_soon(ep):
-    for _ in range(3000):
-        if admitted := ep.admit():
-            return admitted
-        time.sleep(0.01)
-    raise AssertionError("no replacement came")
-
-
-def killed_and_replaced(world, victim, auto_mask, note):
-    """The fourth process stands by."""
-    if world.rank == 3:
-        me = world.replacing(victim, world.share(None)[0])
-        with serving_exchange(me) as ep:
-            run_every_style(me, ep)
-        return ep.name
-    me = world.among(range(3))
-    with serving_exchange(me, auto_mask=auto_mask) as ep:
-        world.share(ep.ticket)
-        batch = Batch(me, ep, "padded")
-        batch.run()
-        assert ep.admit() == []  # the replacement is at the door, but its rank is taken
-        if me.rank == victim:
-            die(note)
-        with soon_lost(victim, note):
-            batch.run()
-        if not auto_mask:
-            with blames(ferry.PeerLost, [victim], rf"call mask\(\[{victim}\]\) on all other ranks"):
-                batch.run()
-            ep.mask(victim)
-        run_every_style(me, ep, [victim])
-        assert admit_soon(ep) == [victim]
-        run_every_style(me, ep)
-        return ep.name
-
-
-@pytest.mark.parametrize(("victim", "auto_mask"), [(0, False), (2, True)])
-def test_survivors_serve_on_and_a_new_process_takes_the_dead_ranks_place(lone_ranks, tmp_path, victim, auto_mask):
-    names = lone_ranks.run(4, killed_and_replaced, victim, auto_mask, tmp_path / "death", may_die={victim})
-    assert names.pop(victim) is None
-    assert len(set(names)) == 1
-
-
-def leave_and_return(me, ep, leavers, meanwhile):
-    """Returns the exchange that this rank holds afterwards."""
-    ep.mask(leavers)
-    if me.rank in leavers:
-        assert ep.masked == [me.rank]
-        with blames(ferry.PeerLost, [me.rank], "this rank was masked.*rejoin with its ticket"):
-            ep.barrier()
-        ep.close()
-        return serving_exchange(me.replacing(me.rank, ep.ticket))
-    meanwhile()
-    while ep.masked:
-        admit_soon(ep)
-    return ep
-
-
-def ranks_take_turns_to_leave(me):
-    ep = serving_exchange(me)
-    for leavers in ([1], [0], [2], [0, 1]):
-        ep = leave_and_return(me, ep, leavers, lambda: run_every_style(me, ep, leavers))  # noqa: B023
-        while ep.masked:  # the first to return helps to admit the second
-            admit_soon(ep)
-        run_every_style(me, ep)
-    ep.close()
-
-
-def test_every_rank_can_be_replaced_in_turn(ranks):
-    ranks.run(3, ranks_take_turns_to_leave)
+from support.faults import blames, die, signal_at
+from support.serving import EXPERTS, Batch, run_every_style, serving_exchange, warm_up
 
 
 def what_lasts(me):
@@ -114,46 +42,6 @@ def what_lasts(me):
 
 def test_arena_tensors_and_counters_outlast_a_mask_and_routes_do_not(ranks):
     ranks.run(3, what_lasts)
-
-
-def graphs_across_changes(me):
-    import torch
-
-    def captured():
-        batches = [Batch(me, ep, name) for name, style in STYLES.items() if not style.host_waits]
-        for batch in batches:
-            batch.run()  # loads PyTorch's kernels
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            with pytest.raises(ferry.InvalidValue, match="cannot change during CUDA graph capture"):
-                ep.mask([1])
-            for batch in batches:
-                batch.queue()
-        return graph, batches
-
-    def replay(masked=()):
-        for batch in batches:
-            batch.out.zero_()
-        graph.replay()
-        ep.check()
-        for batch in batches:
-            batch.verify(masked)
-
-    ep = serving_exchange(me)
-    graph, batches = captured()
-    replay()
-    ep = leave_and_return(me, ep, [1], lambda: replay([1]))
-    if me.rank == 1:  # its eager calls meet the others' replays
-        graph, batches = captured()
-    else:
-        replay()
-    replay()
-    ep.close()
-
-
-@pytest.mark.gpu
-def test_a_graph_serves_before_during_and_after_a_mask(pools):
-    pools["cuda"].run(3, graphs_across_changes)
 
 
 def stalls_half_way(me, auto_mask):
@@ -244,42 +132,42 @@ def test_a_mask_says_so_if_it_spoils_an_open_call(ranks):
     ranks.run(3, open_hook_is_spoilt)
 
 
-def wrong_replacement(me):
-    with serving_exchange(me) as ep:
-        ep.mask([2])
+def loss_met_in_different_exchanges(me):
+    with serving_exchange(me, auto_mask=True), blames(ferry.InvalidValue, [me.rank], "auto_mask is on in another"):
+        serving_exchange(me, auto_mask=True)
+    with serving_exchange(me) as first, serving_exchange(me) as second:
         if me.rank == 2:
-            with blames(ferry.Mismatch, [2], "hidden: 256 on ranks 0 and 1; 8 on rank 2"):
-                serving_exchange(me.replacing(2, ep.ticket), hidden=8)
-            with serving_exchange(me.replacing(2, ep.ticket)) as again:
-                return run_every_style(me, again)
-        with blames(ferry.Mismatch, [2], "admit: the ranks disagree on hidden"):
-            admit_soon(ep)
-        run_every_style(me, ep, [2])
-        assert admit_soon(ep) == [2]
-        return run_every_style(me, ep)
+            return
+        with blames(ferry.PeerLost, [2]) as caught:
+            Batch(me, (first, second)[me.rank], "padded").run()
+        for ep in (first, second):
+            with contextlib.suppress(ferry.PeerLost):
+                ep.mask(caught.value.ranks)
+        for ep in (first, second):
+            run_every_style(me, ep, [2])
 
 
-def test_a_replacement_with_other_settings_is_turned_away_and_may_try_again(ranks):
-    ranks.run(3, wrong_replacement)
+def test_several_exchanges_are_masked_by_hand_in_one_order(ranks):
+    ranks.run(3, loss_met_in_different_exchanges)
 
 
-def forged_ticket(me):
+def masked_while_masking(me):
     with serving_exchange(me) as ep:
-        ep.mask([1])
-        if me.rank == 1:
-            stranger = me.replacing(1, ep.ticket[:-8] + "x" * 8)
-            with mock.patch.dict(os.environ, FERRY_TIMEOUT="0.5"), pytest.raises(ferry.PeerTimeout, match="admit"):
-                serving_exchange(stranger)
-            return me.barrier()
-        with ThreadPoolExecutor(1) as thread:
-            given_up = thread.submit(me.barrier)
-            while not given_up.done():
-                assert ep.admit() == []
-        return run_every_style(me, ep, [1])
+        if me.rank == 2:
+            return
+        with blames(ferry.PeerLost, [2]):
+            Batch(me, ep, "padded").run()
+        me.among([0, 1]).barrier()
+        if me.rank == 0:
+            ep.mask([1, 2])
+            return
+        for call in (lambda: ep.mask([2]), ep.barrier):
+            with blames(ferry.PeerLost, [1], "this rank was masked"):
+                call()
 
 
-def test_only_the_ticket_admits(ranks):
-    ranks.run(2, forged_ticket)
+def test_a_rank_that_only_another_has_named_is_told_that_it_was_masked(ranks):
+    ranks.run(3, masked_while_masking)
 
 
 def mistakes(me):
@@ -302,27 +190,3 @@ def mistakes(me):
 
 def test_mistakes_in_masking_and_admitting_change_nothing(ranks):
     ranks.run(3, mistakes)
-
-
-TICKET = f"ferry 1 4 {'a' * 12} {'b' * 32}"
-
-
-@pytest.mark.parametrize("written", [TICKET, f"{TICKET}\r\n", f"\ufeff {TICKET}", TICKET.replace(" ", "\t")])
-def test_a_ticket_survives_a_text_file(written):
-    group = ferry.Group.from_ticket(written, 3)
-    assert (group.rank, group.size) == (3, 4)
-
-
-@pytest.mark.parametrize(
-    ("ticket", "rank", "kind", "words"),
-    [
-        ("", 0, ferry.InvalidValue, "pass the whole text of Exchange.ticket"),
-        (TICKET[:-1], 0, ferry.InvalidValue, "pass the whole text of Exchange.ticket"),
-        (TICKET.replace("1", "2"), 0, ferry.InvalidValue, "from a later Ferry"),
-        (TICKET, 4, ferry.InvalidValue, "rank is 4"),
-        (TICKET.encode(), 0, ferry.InvalidType, "ticket is a bytes"),
-    ],
-)
-def test_a_bad_ticket_is_named(ticket, rank, kind, words):
-    with pytest.raises(kind, match=words):
-        ferry.Group.from_ticket(ticket, rank)

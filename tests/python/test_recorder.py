@@ -91,6 +91,10 @@ def survivor_saves_a_trace(me, folder):
             ep.barrier()
             ep.check()
         ep.save_trace(folder / "trace.json")
+        ep.mask(1)
+        assert [rank["state"] for rank in find_exchanges(name=ep.name)[0]["ranks"]] == ["running", "masked"]
+        with pytest.raises(ferry.InvalidType, match="path is None"):
+            ep.save_trace(None)
         with pytest.raises(ferry.ResourceError, match=r"cannot write .*No such file or directory"):
             ep.save_trace(folder / "missing" / "trace.json")
     with pytest.raises(ferry.InvalidValue, match="save the trace before closing"):
@@ -125,7 +129,7 @@ def stopped_and_masked(me):
 @pytest.mark.command
 def test_status_shows_stopped_and_masked_ranks(pools):
     table = pools["cpu"].run(3, stopped_and_masked)[0]
-    assert "Rank 1: its process has stopped running" in table
+    assert "Rank 1: not running, so stopped or dead" in table
     assert "Rank 2: masked." in table
 
 

@@ -94,22 +94,25 @@ def test_a_stopped_process_is_blamed_and_the_ranks_that_wait_for_it_are_not(pool
     pools["cpu"].run(3, stopped_inside_a_call)
 
 
-def whole_job_is_paused(me):
+def whole_job_is_paused(me, call):
     """As by Ctrl-Z. Rank 0 was waiting, and must not count the pause against its peer."""
     pids = me.share(os.getpid())
     with serving_exchange(me, timeout=1.5) as ep:
+        if me.rank == 2 and call == "mask":
+            return ep.mask([2])
         if me.rank == 1:
             time.sleep(0.2)
             os.kill(pids[0], signal.SIGSTOP)
             time.sleep(2)
             os.kill(pids[0], signal.SIGCONT)
             time.sleep(0.2)
-        Batch(me, ep, "padded").run()
+        return ep.mask([2]) if call == "mask" else ep.barrier()
 
 
 @pytest.mark.cpu
-def test_time_spent_stopped_does_not_count_as_waiting(pools):
-    pools["cpu"].run(2, whole_job_is_paused)
+@pytest.mark.parametrize(("size", "call"), [(2, "barrier"), (3, "mask")])
+def test_time_spent_stopped_does_not_count_as_waiting(pools, size, call):
+    pools["cpu"].run(size, whole_job_is_paused, call)
 
 
 def late_to_create(me, folder):

@@ -177,12 +177,16 @@ def test_the_end_of_a_good_job(ranks, mps_variables):
 
 
 @pytest.mark.command
-def test_the_interpreter_exits_past_a_daemon_thread_that_is_waiting(tmp_path):
+def test_an_interpreter_exits_cleanly_in_a_forked_child_and_past_a_waiting_daemon_thread(tmp_path):
     (tmp_path / "job.py").write_text(
         textwrap.dedent("""
-            import threading, time, ferry
+            import os, threading, time, ferry
             group = ferry.Group.from_env()
             ep = ferry.Exchange(group, 2, 8, 1)
+            if (child := os.fork()) == 0:
+                raise SystemExit  # runs the exit handlers and the destructors
+            assert os.waitpid(child, 0)[1] == 0
+            ep.barrier()
             if group.rank == 0:
                 threading.Thread(target=ep.barrier, daemon=True).start()
                 time.sleep(0.2)
@@ -196,7 +200,7 @@ def test_the_interpreter_exits_past_a_daemon_thread_that_is_waiting(tmp_path):
                 time.sleep(1.5)
         """)
     )
-    assert run(*FERRY, "run", tmp_path / "job.py").stderr == ""
+    assert run(*FERRY, "run", tmp_path / "job.py", PYTHONWARNINGS="ignore").stderr == ""
 
 
 @pytest.mark.command

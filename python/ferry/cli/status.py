@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ferry.errors import Error
@@ -16,9 +16,9 @@ Pid = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Only the ex
 
 _COLOURS = {"running": "green", "closed": "green", "waiting": "yellow", "creating": "yellow", "regrouping": "yellow"}
 _NOTES = {
-    "silent": "its process has stopped running, or has died",
-    "dead": "it exited or was killed",
-    "gave up": "it was interrupted",
+    "silent": "not running, so stopped or dead",
+    "dead": "exited or killed, and not masked yet",
+    "gave up": "interrupted",
     "masked": "masked",
 }
 
@@ -34,7 +34,7 @@ def status(
         return
     console = Console(highlight=False, markup=False)
     for exchange in exchanges:
-        title = f"Exchange {exchange['name']}" if exchange["name"] else "An exchange that is being created"
+        title = f"Exchange {exchange['name']}" if exchange["name"] else "Waiting to create or to rejoin an exchange"
         console.print(f"{title}: {exchange['size']} ranks", style="bold")
         console.print(_table(exchange, now))
         for line in _summary(exchange):
@@ -50,7 +50,8 @@ def chosen_exchanges(name: str | None, pid: int | None) -> list[Report]:
 
 
 def _table(exchange: Report, now: int) -> Table:
-    table = Table("rank", "pid", "host", "device", "state", "finished step", "last call", box=None)
+    headings = ("rank", "pid", "host", "device", "state", "finished step", "last call")
+    table = Table(*(Column(each, overflow="fold") for each in headings), box=None)
     for rank in exchange["ranks"]:
         plain = [Text(str(rank[key])) for key in ("rank", "pid", "host", "device")]
         state = Text(rank["state"], _COLOURS.get(rank["state"], "red"))
@@ -73,7 +74,7 @@ def _summary(exchange: Report) -> Iterator[str]:
         if note := _note(rank):
             alike.setdefault(note, []).append(rank["rank"])
     if unseen := sorted(set(range(exchange["size"])) - {rank["rank"] for rank in exchange["ranks"]}):
-        alike["masked" if exchange["name"] else "not there yet, or out of sight"] = unseen
+        alike["masked" if exchange["name"] else "not seen to be waiting too"] = unseen
     for note, ranks in alike.items():
         yield f"{_ranks_text(ranks).capitalize()}: {note}."
 
@@ -81,7 +82,7 @@ def _summary(exchange: Report) -> Iterator[str]:
 def _note(rank: Report) -> str | None:
     others = _ranks_text(rank["waits_for"]) if rank["waits_for"] else "its peers"
     if rank["state"] == "waiting":
-        awaited = "its own ready signals" if rank["gated"] else others
+        awaited = "ready signals" if rank["gated"] else others
         return f"waiting in step {rank['waiting_in']} ({rank['waiting_step']}) for {awaited}"
     if rank["state"] == "regrouping":
         return f"masking lost ranks, and waiting for {others} to do so too"

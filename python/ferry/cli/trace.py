@@ -16,4 +16,4 @@ def trace(
     exchanges = chosen_exchanges(name, pid)
     write_trace(exchanges, output)
     ranks = sum(len(exchange["ranks"]) for exchange in exchanges)
-    print(f"Wrote the timelines of {ranks} ranks to {output}. Open it at https://ui.perfetto.dev")
+    print(f"Wrote the timelines of {ranks} rank{'s' * (ranks > 1)} to {output}. Open it at https://ui.perfetto.dev")

@@ -37,7 +37,11 @@ def run_ranks(
         stack.callback(_end, processes)
         for rank in range(ranks):
             processes.append(_start(rank, command, shared, stdout))
-        return _watch(processes, keep_going)
+        try:
+            return _watch(processes, keep_going)
+        except KeyboardInterrupt:
+            _wait_for_all(processes)  # a terminal has interrupted them too, and they may have something to save
+            raise
 
 
 def _start(rank: int, command: Sequence[str], shared: dict[str, str], stdout: TextIO | None) -> Process:

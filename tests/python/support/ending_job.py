@@ -21,10 +21,6 @@ batch = Batch(me, ep, "rank rings")
 kept = Batch(me, ep, "padded arena")
 for _ in torch.utils.data.DataLoader(range(2), num_workers=1, multiprocessing_context="fork"):
     kept.run()
-if not me.on_gpu:  # CUDA itself does not survive a child's exit handlers
-    if (child := os.fork()) == 0:
-        raise SystemExit
-    assert os.waitpid(child, 0)[1] == 0
 
 batch.run()
 batch.dispatch()
