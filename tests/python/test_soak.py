@@ -232,6 +232,6 @@ def test_a_thousand_cycles_leak_nothing(ranks, mps_variables, tmp_path):
         growth = pool.run(2 if ranks.backend == "cuda" else 3, many_cycles, tmp_path, seconds=500)
     heap_bytes, objects = np.max(growth, axis=0)
     print(f"1000 cycles added {heap_bytes} bytes of heap and {objects} objects")
-    # A leak in each cycle would be 1000 objects, or 32 bytes or more a cycle. CUDA keeps tables of its own.
+    # A leak in each cycle would be 1000 objects, or 32 bytes or more a cycle. CUDA's own tables grow a little.
     assert objects < 500
-    assert heap_bytes < (16_000 if ranks.backend == "cpu" else 4_000_000)
+    assert heap_bytes < (16_000 if ranks.backend == "cpu" else 30_000)

@@ -5,7 +5,15 @@ from unittest import mock
 
 import pytest
 
+from support.ranks import Pool
 from support.serving import HIDDEN, STYLES, Batch, serving_exchange
+
+
+@pytest.fixture(scope="module")
+def gpu_ranks(mps_variables):
+    """Streams that share a hardware queue run in order, which would hide a race."""
+    with contextlib.closing(Pool("cuda", mps_variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})) as pool:
+        yield pool
 
 
 @contextlib.contextmanager
@@ -75,16 +83,16 @@ def every_call_under_late_fills(me, form):
 
 
 @pytest.mark.parametrize("form", ["plain", "asynchronous", "after an event"])
-def test_no_fill_lands_on_an_output(ranks, pools, form):
-    pools["cuda" if ranks.backend == "cuda" else "torch"].run(2, every_call_under_late_fills, form)
+def test_no_fill_lands_on_an_output(ranks, pools, gpu_ranks, form):
+    (gpu_ranks if ranks.backend == "cuda" else pools["torch"]).run(2, every_call_under_late_fills, form)
 
 
 def out_made_after_the_event(me):
     import torch
 
     with serving_exchange(me) as ep:
-        batch = Batch(me, ep, "expert slots")
-        batch.run()
+        batch = Batch(me, Asynchronous(me, ep, after_an_event=True), "expert slots")
+        batch.run()  # creates the communication stream, which would outlast the delay
         with late_fills(me):
             event = now(me)
             me.delay(0.3)
@@ -97,8 +105,8 @@ def out_made_after_the_event(me):
 
 
 @pytest.mark.gpu
-def test_no_fill_lands_on_an_out_that_is_younger_than_the_event(pools):
-    pools["cuda"].run(2, out_made_after_the_event)
+def test_no_fill_lands_on_an_out_that_is_younger_than_the_event(gpu_ranks):
+    gpu_ranks.run(2, out_made_after_the_event)
 
 
 def overwrite_freed_memory(me):
@@ -123,7 +131,7 @@ def dropped_while_another_stream_needs_it(me, dropped):
         batch = Batch(me, ep, "hooked" if dropped == "a hook's tensors" else "rank rings")
         batch.run()
         torch.cuda.empty_cache()
-        overwrite_freed_memory(me)
+        overwrite_freed_memory(me)  # loads its kernel
         batch.dispatch()
         batch.compute()
         receive = batch.send_back() if batch.style.hooked else None
@@ -142,8 +150,8 @@ def dropped_while_another_stream_needs_it(me, dropped):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dropped", ["inputs", "a route", "a hook's tensors"])
-def test_the_allocator_does_not_reuse_what_a_call_on_another_stream_needs(pools, dropped):
-    pools["cuda"].run(2, dropped_while_another_stream_needs_it, dropped)
+def test_the_allocator_does_not_reuse_what_a_call_on_another_stream_needs(gpu_ranks, dropped):
+    gpu_ranks.run(2, dropped_while_another_stream_needs_it, dropped)
 
 
 def output_used_on_a_third_stream(me):
@@ -153,6 +161,7 @@ def output_used_on_a_third_stream(me):
         batch = Batch(me, ep, "expert slots")
         batch.run()
         torch.cuda.empty_cache()
+        overwrite_freed_memory(me)  # loads its kernel
         out, event = ep.combine_async(batch.got.rows, batch.got.route, weighted=False)
         with side_stream(me):
             event.wait()
@@ -166,8 +175,8 @@ def output_used_on_a_third_stream(me):
 
 
 @pytest.mark.gpu
-def test_the_allocator_does_not_reuse_an_output_that_a_waiting_stream_needs(pools):
-    pools["cuda"].run(2, output_used_on_a_third_stream)
+def test_the_allocator_does_not_reuse_an_output_that_a_waiting_stream_needs(gpu_ranks):
+    gpu_ranks.run(2, output_used_on_a_third_stream)
 
 
 def arena_block_is_handed_out_again(me):
@@ -190,5 +199,5 @@ def arena_block_is_handed_out_again(me):
 
 
 @pytest.mark.gpu
-def test_the_arena_does_not_hand_out_a_block_ahead_of_a_call_on_another_stream(pools):
-    pools["cuda"].run(2, arena_block_is_handed_out_again)
+def test_the_arena_does_not_hand_out_a_block_ahead_of_a_call_on_another_stream(gpu_ranks):
+    gpu_ranks.run(2, arena_block_is_handed_out_again)

@@ -54,6 +54,7 @@ class Batch:
             groups = (len(ep.local_experts),) if layout == "padded" else ()
             self.options["out"] = ep.empty((*groups, room, HIDDEN), me.dtype(np.float32))
         self.got = self.out = None
+        self._round = 0
 
     def _call(self, name, *arguments, **options):
         if self.style.hooked:
@@ -62,7 +63,9 @@ class Batch:
 
     def dispatch(self):
         self.out = None
-        self.got, hook = self._call("dispatch", *self.inputs, **self.options)
+        self._round += 1  # so that what an earlier round left in memory is no right answer
+        x, *routing = self.inputs
+        self.got, hook = self._call("dispatch", x + self._round, *routing, **self.options)
         hook()
 
     def compute(self):
@@ -91,7 +94,7 @@ class Batch:
     def expected(self, masked=()):
         blocks = reference.expert_blocks(EXPERTS, self.me.size)
         factors = [0 if rank in masked else rank + 1 for rank, block in enumerate(blocks) for _ in block]
-        return self._x * (self._weights * np.float32(factors)[self._ids]).sum(1, keepdims=True)
+        return (self._x + self._round) * (self._weights * np.float32(factors)[self._ids]).sum(1, keepdims=True)
 
     def verify(self, masked=()):
         assert_same_bits("combined", self.me.get(self.out), self.expected(masked))
