@@ -52,14 +52,15 @@ test: build test-tools
 	$(VENV)/bin/python $(PYTEST) $(PYTEST_ARGS)
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
-# Python also frees little at exit, so only the C++ tests look for leaks. The widest cases add time and no new path.
+# Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
 sanitize: test-tools gtest build/sanitize-venv
 	@echo "Building Ferry with ASan and UBSan"
 	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)
 	$(CTEST) build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "not large and not gpu and not command" -k "not real and not torch_tensors" $(PYTEST_ARGS)
+	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "not large and not gpu and not command" \
+		-k "not (real or batch] or torch_tensors or two_hundred or two_jobs or test_any_case[cpu])" $(PYTEST_ARGS)
 
 lint: lint-quick tidy
 
