@@ -20,7 +20,7 @@ def close_with(owner: object, exchange: _native.Exchange, cuda_index: int) -> No
         _unclosed.discard(exchange)
         _reporting(exchange.close)
 
-    _outside_captures(int, cuda_index)  # a new exchange may need the memory of those that were postponed
+    _release_postponed(cuda_index)  # a new exchange may need the memory of those that were postponed
     _unclosed.add(exchange)
     weakref.finalize(owner, _outside_captures, close, cuda_index).atexit = False
 
@@ -33,6 +33,10 @@ def pin_with(storage: object, view: object, cuda_index: int) -> None:
 def _outside_captures(release: Callable[[], object], cuda_index: int) -> None:
     """Freeing a window waits for the GPU, which would spoil a capture."""
     _postponed.append(release)
+    _release_postponed(cuda_index)
+
+
+def _release_postponed(cuda_index: int) -> None:
     while _postponed and not is_capturing(cuda_index):
         _postponed.pop()()
 

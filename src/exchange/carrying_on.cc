@@ -12,7 +12,8 @@ void Endpoint::throw_halt(void* stream) {
   const bool carries_on = masks_lost_ranks_ && is_present(board());
   if (carries_on) mask_members(member_, cause.ranks, false);
   if (!carries_on || !is_present(board())) std::rethrow_exception(error_for(cause, false));
-  carry_on(stream);
+  drain_all(stream);
+  carry_on();
   std::rethrow_exception(error_for(cause, true));
 }
 
@@ -49,14 +50,13 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
   mask_members(member_, masking, !leaves && !has_halted());
   if (!watchdog_->sees_trouble()) return;
 
-  backend().drain(stream);
-  backend().drain_window();
+  drain_all(stream);
   const Cause cause = watchdog_->halt();
   const bool spoilt_untold =
       !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());
   const std::exception_ptr agreed = is_agreed_failure(failure()) ? diagnose(member_) : nullptr;
   if (!leaves && !is_present(board())) std::rethrow_exception(error_for(cause, false));
-  if (!leaves) carry_on(stream);
+  if (!leaves) carry_on();
   if (spoilt_untold) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
 }
 
@@ -93,9 +93,13 @@ void Endpoint::refuse_capture(void* stream) const {
     throw InvalidValue("the members cannot change during CUDA graph capture; do it after the capture");
 }
 
-void Endpoint::carry_on(void* stream) {
+void Endpoint::drain_all(void* stream) const {
   backend().drain(stream);
   backend().drain_window();
+}
+
+// Nothing may be queued.
+void Endpoint::carry_on() {
   enter(regroup(member_, call_name_, masks_lost_ranks_, [this] { check_for_interrupt(); }));
 }
 

@@ -85,7 +85,8 @@ class Endpoint {
   [[noreturn]] void throw_halt(void* stream);
   [[nodiscard]] std::exception_ptr error_for(const Cause& cause, bool carried_on) const;
   void refuse_capture(void* stream) const;
-  void carry_on(void* stream);
+  void drain_all(void* stream) const;
+  void carry_on();
   void enter(Generation next);
 
   InterruptCheck interrupt_check_;

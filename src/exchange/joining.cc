@@ -11,7 +11,8 @@ namespace {
 
 class Joining {
  public:
-  Joining(const Group& group, const Membership& member, const char* call, const Patience& patience,
+  // A rank that is not open yet has no `patience`, and gets that of its options.
+  Joining(const Group& group, const Membership& member, const char* call, std::optional<Patience> patience,
           const InterruptCheck& interrupt_check)
       : group_(group),
         member_(member),
@@ -169,7 +170,8 @@ class Joining {
   }
 
   Card map_peers() {
-    SetupWait wait(rank_, "share its window", patience_, interrupt_check_);
+    SetupWait wait(rank_, "share its window", patience_.value_or(patience_for_joining(member_)),
+                   interrupt_check_);
     const std::vector<int>& members = next_.members;
     const auto own = std::ranges::find(members, rank_);
     lobby_.value().fill(links_, {own + 1, members.end()},
@@ -208,7 +210,7 @@ class Joining {
   const Group& group_;
   const Membership& member_;
   const char* call_;
-  const Patience& patience_;
+  std::optional<Patience> patience_;
   const InterruptCheck& interrupt_check_;
   int rank_;
   std::map<int, Card> cards_;
@@ -221,16 +223,10 @@ class Joining {
 
 Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting) {
   Membership member;
-  Patience patience{};
-  const auto open = [&] {
-    Mapping window = member.open(group.rank(), group.size(), options);
-    patience = patience_for_joining(member);
-    return window;
-  };
   member.enter(
-      Joining(group, member, "Exchange", patience, options.interrupt_check).run(open, [&](int ranks_on_card) {
-        member.backend->start(member.self, ranks_on_card, while_waiting);
-      }));
+      Joining(group, member, "Exchange", std::nullopt, options.interrupt_check)
+          .run([&] { return member.open(group.rank(), group.size(), options); },
+               [&](int ranks_on_card) { member.backend->start(member.self, ranks_on_card, while_waiting); }));
   return member;
 }
 
