@@ -74,9 +74,8 @@ def pester(address, pid):
 def strays_at_every_door(me, job):
     """Rank 1 pesters rank 0 while that waits for it: to form the group, to create the exchange, and to admit it."""
     pid = me.share(os.getpid())[0]
-    os.environ.update(FERRY_RANK=str(me.rank), FERRY_WORLD_SIZE="2", FERRY_JOB=job, FERRY_TIMEOUT="60")
     silent = pester(await_address(pid, "ferry-job"), pid) if me.rank == 1 else []
-    whole, rounds = ferry.Group.from_env(), []
+    whole, rounds = me.launched(job, timeout=60), []
 
     def all_gather(blob):
         rounds.append(whole.all_gather(blob))
@@ -119,7 +118,6 @@ def test_an_exchange_has_owner_only_files_no_network_socket_and_a_token_of_its_o
 
 def another_user_knows_the_token(me, job):
     pid = me.share(os.getpid())[0]
-    os.environ.update(FERRY_RANK=str(me.rank), FERRY_WORLD_SIZE="2", FERRY_JOB=job, FERRY_TIMEOUT="60")
     if me.rank == 1:
         address = await_address(pid, "ferry-job")
         os.seteuid(NOBODY)
@@ -128,7 +126,7 @@ def another_user_knows_the_token(me, job):
         with contextlib.suppress(ConnectionError):
             stranger.send(f".{job}\n{job} of 2 1".encode())
         assert_dropped(stranger)
-    return ferry.Group.from_env().all_gather(b"x")
+    return me.launched(job, timeout=60).all_gather(b"x")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

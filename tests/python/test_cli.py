@@ -13,6 +13,7 @@ import pytest
 import ferry
 from ferry import _native
 from support.commands import FERRY, finish, run, start
+from support.faults import process_state
 
 pytestmark = pytest.mark.command
 
@@ -89,7 +90,7 @@ class TestDemo:
 
 def is_running(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return process_state(pid) != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ferry
-from support.faults import blames, ctrl_c_after, die, soon_lost
+from support.faults import blames, ctrl_c_after, die, soon_lost, with_fault_after
 from support.ranks import Rank
 from support.serving import HIDDEN, STYLES, Batch, run_every_style, serving_exchange, warm_up
 
@@ -67,21 +67,12 @@ def test_a_forked_child_does_not_hide_its_parents_death(lone_ranks, tmp_path):
     assert lone_ranks.run(2, child_outlives_its_rank, tmp_path / "death", may_die={1}) == [True, None]
 
 
-def launched(me, job):
-    os.environ.update(FERRY_RANK=str(me.rank), FERRY_WORLD_SIZE=str(me.size), FERRY_JOB=job, FERRY_TIMEOUT="30")
-    return ferry.Group.from_env()
-
-
 def dies_during_creation(me, victim, rounds, note):
-    whole, left = launched(me, str(note)), iter(range(rounds, -1, -1))
-
-    def all_gather(blob):
-        if me.rank == victim and next(left) == 0:
-            die(note)
-        return whole.all_gather(blob)
-
+    group = me.launched(note)
+    if me.rank == victim:
+        group = with_fault_after(rounds, lambda: die(note), group)
     with blames(ferry.PeerLost, [victim], f"rank {victim}"):
-        serving_exchange(Rank(ferry.Group(me.rank, me.size, all_gather), "cpu"))
+        serving_exchange(Rank(group, "cpu"))
     return time.monotonic() - float(note.read_text()) < 2
 
 
@@ -163,11 +154,11 @@ def test_ctrl_c_ends_a_wait_for_another_threads_call_and_spares_that_call(ranks)
 def interrupted_before_there_is_an_exchange(me, job):
     if me.rank == 0:
         with ctrl_c_after(0.1):
-            launched(me, job)
+            me.launched(job)
         with ctrl_c_after(0.1):
             serving_exchange(me.replacing(1, f"ferry 1 2 {os.getpid():012} {'0' * 32}"))
     me.barrier()
-    group = launched(me, job)
+    group = me.launched(job)
     if me.rank == 0:
         with ctrl_c_after(0.1):
             serving_exchange(Rank(group, "cpu"))

@@ -5,13 +5,12 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import ferry
-from support.faults import blames, die, signal_at, soon_lost, stderr_into
+from support.faults import blames, die, process_state, signal_at, soon_lost, stderr_into, with_fault_after
 from support.ranks import Rank
 from support.serving import STYLES, Batch, run_every_style, serving_exchange
 
@@ -66,9 +65,10 @@ def leave_and_return(me, ep, leavers, meanwhile):
         with blames(ferry.PeerLost, [me.rank], "this rank was masked.*rejoin with its ticket"):
             ep.barrier()
         ep.close()
-        return serving_exchange(me.replacing(me.rank, ep.ticket))
-    meanwhile()
-    while ep.masked:
+        ep = serving_exchange(me.replacing(me.rank, ep.ticket))
+    else:
+        meanwhile()
+    while ep.masked:  # the first to return helps to admit the second
         admit_soon(ep)
     return ep
 
@@ -77,8 +77,6 @@ def ranks_take_turns_to_leave(me):
     ep = serving_exchange(me)
     for leavers in ([1], [0], [2], [0, 1]):
         ep = leave_and_return(me, ep, leavers, lambda: run_every_style(me, ep, leavers))  # noqa: B023
-        while ep.masked:  # the first to return helps to admit the second
-            admit_soon(ep)
         run_every_style(me, ep)
     ep.close()
 
@@ -163,14 +161,8 @@ def failing_replacement(world, fault, rounds, folder):
     with serving_exchange(world, timeout=2) as ep:
         ep.mask([2])
         if world.rank == 2:
-            whole, left = ferry.Group.from_ticket(ep.ticket, 2), iter(range(rounds, -1, -1))
-
-            def all_gather(blob):
-                if next(left) == 0:
-                    os.kill(pids[2], fault)
-                return whole.all_gather(blob)
-
-            serving_exchange(Rank(ferry.Group(2, 3, all_gather), "cpu"))
+            group = ferry.Group.from_ticket(ep.ticket, 2)
+            serving_exchange(Rank(with_fault_after(rounds, lambda: os.kill(pids[2], fault), group), "cpu"))
         warning = admit_until_warned(world.among([0, 1]), ep, folder / str(world.rank))
         run_every_style(world, ep, [2])
     if world.rank == 0 and fault == signal.SIGSTOP:
@@ -193,7 +185,7 @@ def stopped_at_the_door(me, log):
         if me.rank == 1:
             with signal_at(time.monotonic() + 0.3, signal.SIGSTOP):
                 serving_exchange(me.replacing(1, ep.ticket))
-        while Path(f"/proc/{pids[1]}/stat").read_text().rpartition(")")[2].split()[0] != "T":
+        while process_state(pids[1]) != "T":
             time.sleep(0.01)
         with blames(ferry.ResourceError, [1], "another process is waiting to replace this rank"):
             serving_exchange(me.replacing(1, ep.ticket))

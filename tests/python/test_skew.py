@@ -116,8 +116,7 @@ def test_time_spent_stopped_does_not_count_as_waiting(pools, size, call):
 
 
 def late_to_create(me, folder):
-    os.environ.update(FERRY_RANK=str(me.rank), FERRY_WORLD_SIZE="3", FERRY_JOB=str(folder))
-    group, pids = ferry.Group.from_env(), me.share(os.getpid())
+    group, pids = me.launched(folder), me.share(os.getpid())
     os.environ.update(FERRY_WARN_AFTER="0.5", FERRY_TIMEOUT="1.5")
     if me.rank != 2:
         late = rf"for rank 2 \(pid {pids[2]} on .*\) to create an Exchange"

@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import struct
 import time
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +20,22 @@ _ABSOLUTE_TIME = 1
 def die(note):
     note.write_text(repr(time.monotonic()))
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def with_fault_after(rounds, fault, group):
+    """`group`, but `fault` is called once it has made so many all-gathers."""
+    made = itertools.count()
+
+    def all_gather(blob):
+        if next(made) == rounds:
+            fault()
+        return group.all_gather(blob)
+
+    return ferry.Group(group.rank, group.size, all_gather)
+
+
+def process_state(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
 def assert_soon_after(death):

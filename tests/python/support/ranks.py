@@ -50,6 +50,12 @@ class Rank:
         """This process in a group of only these of the pool's ranks."""
         return Rank(self._group_of(tuple(ranks)), self.backend)
 
+    def launched(self, job, timeout=30):
+        """The group that `ferry run` would give this process, which can have only one in its life."""
+        place = {"FERRY_RANK": str(self.rank), "FERRY_WORLD_SIZE": str(self.size)}
+        os.environ.update(place, FERRY_JOB=str(job), FERRY_TIMEOUT=str(timeout))
+        return ferry.Group.from_env()
+
     def replacing(self, rank, ticket):
         return Rank(ferry.Group.from_ticket(ticket, rank), self.backend)
 
