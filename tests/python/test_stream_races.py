@@ -110,7 +110,7 @@ def test_no_fill_lands_on_an_out_that_is_younger_than_the_event(gpu_ranks):
 
 
 def overwrite_freed_memory(me):
-    """Takes the small blocks that the allocator has free for the current stream. Zeros make a route point nowhere."""
+    """Takes the small blocks that the allocator has free for the current stream. Bytes of all ones are NaN, or -1."""
     import torch
 
     stream = torch.cuda.current_stream().cuda_stream
@@ -120,7 +120,7 @@ def overwrite_freed_memory(me):
     free = [block["size"] for part in parts for block in part["blocks"] if block["state"] == "inactive"]
     piece = 1 << 19  # a larger request would go to the pool of large blocks
     sizes = sorted((min(piece, size - at) for size in free for at in range(0, size, piece)), reverse=True)
-    return [torch.zeros(size, dtype=torch.uint8, device=me.device) for size in sizes]
+    return [torch.full((size,), 255, dtype=torch.uint8, device=me.device) for size in sizes]
 
 
 def dropped_while_another_stream_needs_it(me, dropped):
@@ -141,7 +141,8 @@ def dropped_while_another_stream_needs_it(me, dropped):
                 batch.queue()
             else:
                 (receive or batch.send_back())()
-        batch.inputs = batch.got = receive = None
+        del batch.inputs[1:]  # the routing; PyTorch's own addition is still to read the rows
+        batch.got = receive = None
         _held = overwrite_freed_memory(me)
         torch.cuda.synchronize()
         ep.check()

@@ -34,15 +34,16 @@ class ManifestWriter {
     const RouteTables& route = step.rows.route;
     const i32 chunk_tokens = kChunkSlots >> route.slot_bits;
     if (this_thread() == 0) first_bad_ = kMaxRows;
-    i32 first_token = 0;
 #pragma unroll 1
-    do {
+    for (i32 first_token = 0;;) {
       write_chunk(step, meeting, first_token, next);
       first_token += chunk_tokens;
       if (first_token < route.tokens) next = read(step, first_token);
       __syncthreads();
-      add_chunk(step, meeting, first_token >= route.tokens);
-    } while (first_token < route.tokens);
+      if (first_token >= route.tokens) break;
+      add_chunk(step);
+    }
+    send_tally(step, meeting);
     if (this_thread() == 0 && first_bad_ != kMaxRows) {
       rarely([&count = step.count, position = first_bad_, &header = meeting.own_header()] {
         report_bad_id(count, position, header);
@@ -146,16 +147,23 @@ class ManifestWriter {
     });
   }
 
-  __device__ void add_chunk(const SlotDispatchStep& step, const Meeting& meeting, bool last) {
+  __device__ void add_chunk(const SlotDispatchStep& step) {
+    this_block().for_each(pairs_column(step) + 1,
+                          [&](i32 column) { tally_[column] = before(column, kPlannerWarps); });
+  }
+
+  // Peers wait for this, so several threads share each column's ranks.
+  __device__ void send_tally(const SlotDispatchStep& step, const Meeting& meeting) const {
+    constexpr i32 kSharers = 4;
     const RouteTables& route = step.rows.route;
-    this_block().for_each(pairs_column(step) + 1, [&](i32 column) {
-      const i32 total = tally_[column] = before(column, kPlannerWarps);
-      if (!last) return;
+    this_block().for_each((pairs_column(step) + 1) * kSharers, [&](u32 at) {
+      const i32 column = at / kSharers;
+      const i32 total = before(column, kPlannerWarps);
       if (column < pairs_column(step)) {
-        for_range(0, step.rows.self.ranks, 1, [&](i32 rank) {
+        for_range<i32>(at % kSharers, step.rows.self.ranks, kSharers, [&](i32 rank) {
           if (meeting.reaches(rank)) manifest(step, meeting, rank).tally[column] = total;
         });
-      } else if (step.plans && !route.padded()) {
+      } else if (at % kSharers == 0 && step.plans && !route.padded()) {
         route.term_begin[route.tokens] = total;
       }
     });
