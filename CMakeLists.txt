@@ -51,6 +51,7 @@ add_library(
   src/exchange/diagnosis.cc
   src/exchange/endpoint.cc
   src/exchange/exchange.cc
+  src/exchange/extra_arguments.cc
   src/exchange/hooks.cc
   src/exchange/inspection.cc
   src/exchange/joining.cc
@@ -59,6 +60,7 @@ add_library(
   src/exchange/recorder.cc
   src/exchange/regrouping.cc
   src/exchange/step_maker.cc
+  src/exchange/tensor_checks.cc
   src/exchange/watchdog.cc)
 add_library(ferry::ferry ALIAS ferry)
 set_target_properties(ferry PROPERTIES POSITION_INDEPENDENT_CODE ON)

@@ -9,6 +9,7 @@
 
 #include <bit>
 
+#include "extras.h"
 #include "ferry/ferry.h"
 #include "interpreter_lock.h"
 #include "reports.h"
@@ -45,23 +46,34 @@ InterruptCheck signal_check() {
   };
 }
 
-// `place` is a `ferry._launch.Launch`, which outlives the call.
+// Looking an attribute up by a C string would first make a Python string of it.
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+// `place` is a `ferry._launch.Launch`, or has its attributes, and outlives the call.
 Launch launch_of(nb::handle place) {
-  Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr("stream"))),
-                .num_sms = nb::cast<MaybeInt>(place.attr("num_sms"))};
-  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr("allocation_stream"))) {
+  static const nb::handle kStream = interned("stream");
+  static const nb::handle kNumSms = interned("num_sms");
+  static const nb::handle kAllocationStream = interned("allocation_stream");
+  static const nb::handle kHook = interned("hook");
+  static const nb::handle kPlaced = interned("placed");
+  static const nb::handle kAllocate = interned("allocate");
+  Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr(kStream))),
+                .num_sms = nb::cast<MaybeInt>(place.attr(kNumSms))};
+  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr(kAllocationStream))) {
     launch.allocation_stream = std::bit_cast<void*>(*other);
   }
-  if (const nb::object hook = place.attr("hook"); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
-  launch.allocator = [place](Output output, Tensor& tensor) {
+  if (const nb::object hook = place.attr(kHook); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
+  const nb::object set_aside = place.attr(kPlaced);
+  const Placed* placed = set_aside.is_none() ? nullptr : nb::cast<const Placed*>(set_aside);
+  launch.allocator = [place, placed](Output output, Tensor& tensor) {
+    if (placed != nullptr && placed->supply(output, tensor)) return;
     const Locked locked;
     const auto as_tuple = [&](const Tensor::Extents& extents) {
       if (tensor.dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
       return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
     };
-    const nb::object address =
-        place.attr("allocate")(static_cast<int>(output), static_cast<int>(tensor.dtype),
-                               as_tuple(tensor.shape), as_tuple(tensor.strides));
+    const nb::object address = place.attr(kAllocate)(static_cast<int>(output), static_cast<int>(tensor.dtype),
+                                                     as_tuple(tensor.shape), as_tuple(tensor.strides));
     // Text in place of an address is the reason why there is no memory.
     if (nb::isinstance<nb::str>(address)) throw ResourceError(nb::cast<std::string>(address));
     tensor.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(address));
@@ -153,21 +165,28 @@ void bind_arguments(nb::module_& module) {
       .def(
           "__init__",
           [](Routing* self, const Tensor& ids, const MaybeTensor& weights, int layout, std::int64_t align,
-             MaybeInt capacity, bool drop, MaybeInt num_experts) {
-            new (self) Routing{ids, weights, static_cast<Layout>(layout), align, capacity, drop, num_experts};
+             MaybeInt capacity, bool drop, MaybeInt num_experts, const RoutingExtras* extras) {
+            new (self) Routing{ids,
+                               weights,
+                               static_cast<Layout>(layout),
+                               align,
+                               capacity,
+                               drop,
+                               num_experts,
+                               extras == nullptr ? RoutingExtras{} : *extras};
           },
           "ids"_a, "weights"_a.none(), "layout"_a, "align"_a, "capacity"_a.none(), "drop"_a,
-          "num_experts"_a.none());
+          "num_experts"_a.none(), "extras"_a.none() = nb::none());
 
-  nb::class_<Route>(module, "Route")
-      .def_prop_ro("layout", [](const Route& self) { return static_cast<int>(self.layout); })
-      .def_ro("num_experts", &Route::num_experts)
-      .def_ro("local_experts", &Route::local_experts)
-      .def_ro("topk", &Route::topk)
-      .def_ro("align", &Route::align)
-      .def_ro("tokens", &Route::tokens)
-      .def_ro("rows", &Route::rows)
-      .def_ro("group_rows", &Route::group_rows);
+  nb::class_<CombineOptions>(module, "CombineOptions")
+      .def(
+          "__init__",
+          [](CombineOptions* self, std::vector<Tensor> biases, bool weighted, const MaybeTensor& out,
+             const std::optional<ReadySignals>& ready, const CombineExtras* extras) {
+            new (self) CombineOptions{std::move(biases), weighted, out, ready,
+                                      extras == nullptr ? CombineExtras{} : *extras};
+          },
+          "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "extras"_a.none() = nb::none());
 }
 
 // Bytes of the window: a NumPy array on the CPU, a DLPack capsule on a GPU.
@@ -208,16 +227,31 @@ void bind_exchange(nb::module_& module) {
              const Unlocked unlocked;
              self.dispatch(payload, route, launch);
            })
+      .def("combine",
+           [](Exchange& self, const Tensor& rows, const Route& route, const CombineOptions& options,
+              nb::handle place) {
+             const Launch launch = launch_of(place);
+             const Unlocked unlocked;
+             self.combine(rows, route, options, launch);
+           })
       .def(
-          "combine",
-          [](Exchange& self, const Tensor& rows, const Route& route, std::vector<Tensor> biases,
-             bool weighted, const MaybeTensor& out, const std::optional<ReadySignals>& ready,
-             nb::handle place) {
+          "survey",
+          [](Exchange& self, const Tensor& ids, const Tensor& chosen, const Tensor& per_rank,
+             const Tensor& per_expert, const MaybeTensor& per_node, nb::handle place) {
             const Launch launch = launch_of(place);
             const Unlocked unlocked;
-            self.combine(rows, route, {std::move(biases), weighted, out, ready}, launch);
+            self.survey(ids, {chosen, per_rank, per_expert, per_node}, launch);
           },
-          "rows"_a, "route"_a, "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "place"_a)
+          "ids"_a, "chosen"_a, "per_rank"_a, "per_expert"_a, "per_node"_a.none(), "place"_a)
+      .def(
+          "list_experts",
+          [](Exchange& self, const Tensor& map, const MaybeTensor& probs, const Tensor& ids,
+             const MaybeTensor& weights, nb::handle place) {
+            const Launch launch = launch_of(place);
+            const Unlocked unlocked;
+            self.list_experts({map, probs, ids, weights}, launch);
+          },
+          "map"_a, "probs"_a.none(), "ids"_a, "weights"_a.none(), "place"_a)
       .def("receive",
            [](Exchange& self, nb::handle place) {
              const Launch launch = launch_of(place);
@@ -275,6 +309,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // an exchange in a module global rightly lives until exit
   nb::register_exception_translator(ferry::translate_error);
   ferry::bind_group(module);
+  ferry::bind_route(module);
+  ferry::bind_extras(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
   ferry::bind_reports(module);

@@ -37,7 +37,8 @@ target_sources(
           src/backends/cuda/ring_combine.cu
           src/backends/cuda/ring_dispatch.cu
           src/backends/cuda/slot_combine.cu
-          src/backends/cuda/slot_dispatch.cu)
+          src/backends/cuda/slot_dispatch.cu
+          src/backends/cuda/surveying.cu)
 set_target_properties(ferry PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ferry/extras.h"
 #include "ferry/group.h"
 #include "ferry/hook.h"
 #include "ferry/route.h"
@@ -68,6 +69,7 @@ struct Routing {
   std::optional<std::int64_t> capacity;  // fixes the rows (padded: each expert's), so the host need not wait
   bool drop_overflow = false;
   std::optional<std::int64_t> num_experts;
+  RoutingExtras extras;
 };
 
 struct Dispatched {
@@ -80,6 +82,14 @@ struct Dispatched {
   std::optional<Tensor> topk_weights;                    // rank layout: [rows, topk]; else one for each row
   std::optional<Tensor> summary;                         // see `ferry::summary`
   std::optional<std::vector<std::int32_t>> host_counts;  // absent with `capacity` too
+
+  // Only if `Provenance` asks for them; int32.
+  std::optional<Tensor> row_tokens;  // each row's token at its source
+  // [route.max_arrivals, 2 + topk], a row for each token that came, by source and token: source times
+  // `source_stride` plus token; source times topk plus its last slot here; and for each slot its row (rank
+  // layout: its local expert), or -1. Rows not in use hold -1, up to ranks times a `source_stride` other than
+  // 0.
+  std::optional<Tensor> arrivals;
 };
 
 // Lets a combine in the padded layout start while its rows are still being written.
@@ -94,6 +104,7 @@ struct CombineOptions {
   bool weighted = true;        // false leaves out the weights of the expert and padded layouts
   std::optional<Tensor> out;
   std::optional<ReadySignals> ready;
+  CombineExtras extras;
 };
 
 // Views of counters on the exchange's device. Calls only add to them, so zero them to start afresh.
@@ -102,7 +113,17 @@ struct Counters {
   Tensor wait_nanoseconds;  // int64 [ranks]: time spent waiting for each rank to join a call
 };
 
-enum class Output : std::int32_t { kRows, kScales, kTopkIds, kTopkWeights, kSummary, kSent, kReceived };
+enum class Output : std::int32_t {
+  kRows,
+  kScales,
+  kTopkIds,
+  kTopkWeights,
+  kSummary,
+  kSent,
+  kReceived,
+  kRowTokens,
+  kArrivals
+};
 
 // Supplies memory for one output: sets `data`, and `owner` if it wishes, in a tensor that is otherwise
 // complete. The memory must be aligned to 16 bytes.
@@ -143,6 +164,11 @@ class Exchange {
 
   // Holds up the stream (on CPUs, the caller) until every rank has reached its barrier.
   void barrier(const Launch& launch = {});
+
+  // These need no peer, and take tensors on the CPU too, whatever the exchange's device. A survey counts an
+  // id out of range nowhere.
+  void survey(const Tensor& topk_ids, const Survey& results, const Launch& launch = {});
+  void list_experts(const ExpertLists& lists, const Launch& launch = {});
 
   // An uninitialised tensor in the arena, which peers can reach. It may outlive the exchange.
   Tensor empty(DType dtype, std::span<const std::int64_t> shape);

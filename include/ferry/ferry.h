@@ -2,6 +2,7 @@
 
 #include "ferry/error.h"       // IWYU pragma: export
 #include "ferry/exchange.h"    // IWYU pragma: export
+#include "ferry/extras.h"      // IWYU pragma: export
 #include "ferry/group.h"       // IWYU pragma: export
 #include "ferry/hook.h"        // IWYU pragma: export
 #include "ferry/inspection.h"  // IWYU pragma: export

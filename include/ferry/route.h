@@ -30,7 +30,21 @@ struct Route {
   // Opaque int32 tables on the exchange's device.
   Tensor sent;
   Tensor received;
+
+  // A portable route also serves any other exchange in which this rank has the same place and the experts lie
+  // alike, until that masks a rank. A padded one can be combined even then, less the masked ranks' rows.
+  bool portable = false;
+  bool by_ranks = false;  // it was made from a `RankChoice`
+  std::int32_t rank = 0;
+  std::int32_t ranks = 0;
 };
+
+// How many int32 values the tables of such a route take.
+struct RouteWords {
+  std::int64_t sent;
+  std::int64_t received;
+};
+[[nodiscard]] RouteWords words_of(const Route& route);
 
 // Positions in the int32 tensor `Dispatched::summary`.
 namespace summary {

@@ -187,10 +187,12 @@ class CombineCall:
         _check_route(self._route)
         launch.num_sms = optional_integer("num_sms", self._options.get("num_sms"))
         self._rows = view_of("rows", self.first)
-        self._bias_views = [view_of("bias", bias) for bias in self._biases]
-        self._out = output_view("out", self._options.get("out"))
-        self._weighted = flag("weighted", self._options.get("weighted", True))
-        self._ready = self._ready_signals()
+        self._native = _native.CombineOptions(
+            [view_of("bias", bias) for bias in self._biases],
+            flag("weighted", self._options.get("weighted", True)),
+            output_view("out", self._options.get("out")),
+            self._ready_signals(),
+        )
 
     def _ready_signals(self) -> _native.ReadySignals | None:
         options = self._options
@@ -205,13 +207,11 @@ class CombineCall:
         )
 
     def run(self, exchange: _native.Exchange, launch: Launch) -> Array:
-        exchange.combine(
-            self._rows, self._route._native, self._bias_views, self._weighted, self._out, self._ready, launch
-        )
-        return launch.outputs[Output.ROWS] if self._out is None else self._options["out"]
+        exchange.combine(self._rows, self._route._native, self._native, launch)
+        return self._options["out"] if self.is_given_outputs() else launch.outputs[Output.ROWS]
 
     def inputs(self) -> list[Any]:
         return [self.first, self._route, *self._biases, self._options.get("out"), self._options.get("ready")]
 
     def is_given_outputs(self) -> bool:
-        return self._out is not None
+        return self._options.get("out") is not None

@@ -19,6 +19,8 @@ class Output(enum.IntEnum):
     SUMMARY = 4
     SENT = 5
     RECEIVED = 6
+    ROW_TOKENS = 7
+    ARRIVALS = 8
 
 
 class Launch:
@@ -28,6 +30,8 @@ class Launch:
     """
 
     __slots__ = ("allocation_stream", "caller_stream", "hook", "like", "num_sms", "output_stream", "outputs", "stream")
+
+    placed = None  # memory set aside beforehand; see `_native.Placed`
 
     def __init__(self, like: Array, stream: int) -> None:
         self.like = like

@@ -1,9 +1,8 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import ferry
 from ferry._arrays import View
-from ferry._launch import Launch
 
 class Group:
     @staticmethod
@@ -58,7 +57,55 @@ class Routing:
         capacity: int | None,
         drop: bool,
         num_experts: int | None,
+        extras: RoutingExtras | None = None,
     ) -> None: ...
+
+class RoutingExtras:
+    @staticmethod
+    def by_ranks(
+        chosen: View, counts: View, source_ends: View | None, token_rows: View | None, row_tokens: bool
+    ) -> RoutingExtras: ...
+    @staticmethod
+    def padded(source_runs: View, load: View | None) -> RoutingExtras: ...
+    @staticmethod
+    def listed(
+        by_last_slot: bool,
+        source_stride: int,
+        source_ends: View,
+        expert_ends: View | None,
+        count_align: int,
+        load: View | None,
+        ids_copy: View | None,
+    ) -> RoutingExtras: ...
+
+class CombineExtras:
+    @staticmethod
+    def padded(ids: View, weights: View, log_format: bool, /) -> CombineExtras: ...
+    @staticmethod
+    def unweighted(
+        by_slot: bool, node_ranks: int, side: View | None, side_out: View | None, from_owners: bool
+    ) -> CombineExtras: ...
+
+class CombineOptions:
+    def __init__(
+        self,
+        biases: Sequence[View],
+        weighted: bool,
+        out: View | None,
+        ready: ReadySignals | None,
+        extras: CombineExtras | None = None,
+    ) -> None: ...
+
+class Placed:
+    def __init__(self, block: int, parts: tuple[int, ...], /) -> None:
+        """`parts` holds an output's number, its offset and its bytes, for each output in turn."""
+
+class Place(Protocol):
+    """Where a call runs, as in `ferry._launch.Launch`."""
+
+    stream: int
+
+    def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int | str: ...
 
 class Route:
     layout: int
@@ -69,6 +116,21 @@ class Route:
     tokens: int
     rows: int
     group_rows: int
+    max_arrivals: int
+    def __init__(self, other: Route, /) -> None: ...
+    @staticmethod
+    def by_ranks(
+        rank: int,
+        ranks: int,
+        experts: int,
+        local_experts: int,
+        topk: int,
+        tokens: int,
+        rows: int,
+        sent: View,
+        received: View,
+        /,
+    ) -> Route: ...
 
 class Exchange:
     local_experts: list[int]
@@ -77,19 +139,14 @@ class Exchange:
     name: str
     ticket: str
     def __init__(self, group: ferry.Group, options: ExchangeOptions, /) -> None: ...
-    def dispatch(self, payload: Payload, routing: Routing, place: Launch, /) -> tuple[Route, list[int] | None]: ...
-    def dispatch_along(self, payload: Payload, route: Route, place: Launch, /) -> None: ...
-    def combine(
-        self,
-        rows: View,
-        route: Route,
-        biases: Sequence[View],
-        weighted: bool,
-        out: View | None,
-        ready: ReadySignals | None,
-        place: Launch,
+    def dispatch(self, payload: Payload, routing: Routing, place: Place, /) -> tuple[Route, list[int] | None]: ...
+    def dispatch_along(self, payload: Payload, route: Route, place: Place, /) -> None: ...
+    def combine(self, rows: View, route: Route, options: CombineOptions, place: Place, /) -> None: ...
+    def survey(
+        self, ids: View, chosen: View, per_rank: View, per_expert: View, per_node: View | None, place: Place
     ) -> None: ...
-    def receive(self, place: Launch, /) -> None: ...
+    def list_experts(self, map: View, probs: View | None, ids: View, weights: View | None, place: Place) -> None: ...
+    def receive(self, place: Place, /) -> None: ...
     def barrier(self, stream: int, /) -> None: ...
     def expert_load(self) -> Any: ...
     def wait_nanoseconds(self) -> Any: ...
@@ -123,4 +180,7 @@ def cuda_info() -> CudaInfo: ...
 def cpu_instruction_set() -> str: ...
 def inspect_exchanges(pid: int, /) -> list[dict[str, Any]]: ...
 def most_sms(card_sms: int, ranks_on_card: int, /) -> int: ...
+def padded_words(
+    ranks: int, experts: int, local_experts: int, topk: int, tokens: int, capacity: int, max_arrivals: int, /
+) -> tuple[int, int]: ...
 def version() -> str: ...

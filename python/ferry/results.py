@@ -7,7 +7,7 @@ from ferry._arguments import LAYOUTS
 from ferry._arrays import Array
 
 # Positions in a route's summary; see include/ferry/route.h.
-_ROWS, _NEEDED, _OVERFLOW, _COUNTS = 0, 1, 2, 4
+ROWS_AT, NEEDED_AT, OVERFLOW_AT, COUNTS_AT = 0, 1, 2, 4
 
 
 class Route:
@@ -68,12 +68,12 @@ class Dispatched:
     @property
     def counts(self) -> Array:
         """int32 [local experts]: how many top-k slots chose each, without padding."""
-        return self.route._summary[_COUNTS : _COUNTS + self.route._native.local_experts]
+        return self.route._summary[COUNTS_AT : COUNTS_AT + self.route._native.local_experts]
 
     @property
     def offsets(self) -> Array:
         """int32 [local experts + 1]: where each expert's group starts, padding included. Not for the rank layout."""
-        return self.route._summary[_COUNTS + self.route._native.local_experts :]
+        return self.route._summary[COUNTS_AT + self.route._native.local_experts :]
 
     @property
     def host_counts(self) -> list[int] | None:
@@ -83,14 +83,14 @@ class Dispatched:
     @property
     def used(self) -> Array:
         """int32 scalar: the rows in use. Less than `route.num_rows` only when padded or with `capacity`."""
-        return self.route._summary[_ROWS, ...]
+        return self.route._summary[ROWS_AT, ...]
 
     @property
     def needed(self) -> Array:
         """int32 scalar: the rows that this rank (padded: its fullest expert) needed, whether or not they fitted."""
-        return self.route._summary[_NEEDED, ...]
+        return self.route._summary[NEEDED_AT, ...]
 
     @property
     def overflow(self) -> Array:
         """int32 scalar: 1 if any rank had too little room."""
-        return self.route._summary[_OVERFLOW, ...]
+        return self.route._summary[OVERFLOW_AT, ...]

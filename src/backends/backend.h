@@ -6,6 +6,7 @@
 #include "core/function_ref.h"
 #include "ferry/exchange.h"
 #include "protocol/steps.h"
+#include "protocol/surveying.h"
 #include "window/mapping.h"
 
 namespace ferry {
@@ -38,6 +39,13 @@ class Backend {
 
   // Runs `steps`, ordered after this exchange's earlier calls.
   virtual void call(const Launch& launch, FunctionRef<void()> steps) = 0;
+
+  // Calls that need no peer. By default they run on the host.
+  virtual void run_alone(const SurveyJob& job, const Launch& /*launch*/) {
+    SurveyCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init): the survey clears what it uses
+    survey({}, job, counts);
+  }
+  virtual void run_alone(const ListingJob& job, const Launch& /*launch*/) { list_experts({}, job); }
 
   // Only inside `call`.
   virtual void run(const EmptyStep& step, const Launch& launch) = 0;

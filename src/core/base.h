@@ -66,6 +66,15 @@ FERRY_HD i32 bits_for(i32 count) {
 #endif
 }
 
+// The position of the highest bit that is set, or 0.
+FERRY_HD i32 last_bit(u32 bits) {
+#ifdef __CUDA_ARCH__
+  return 31 - __clz(static_cast<i32>(bits | 1U));
+#else
+  return 31 - __builtin_clz(bits | 1U);
+#endif
+}
+
 FERRY_HD bool has_bit(u32 bits, int position) { return ((bits >> position) & 1U) != 0; }
 
 template <class To, class From>
@@ -99,6 +108,10 @@ struct Matrix {
     return *reinterpret_cast<T*>(at(row, column));
   }
 };
+
+FERRY_HD i64 id_at(const Matrix& ids, bool wide, i32 token, i32 slot) {
+  return wide ? ids.get<i64>(token, slot) : ids.get<i32>(token, slot);
+}
 
 // Where one row and its scales start.
 struct RowPlace {

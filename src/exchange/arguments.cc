@@ -2,60 +2,16 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <functional>
 
 #include "core/text.h"
+#include "exchange/tensor_checks.h"
 #include "ferry/error.h"
 
 namespace ferry {
 namespace {
 
 constexpr i64 kMostBytes = i64{1} << 50;
-constexpr i64 kMostAlign = 1 << 20;
-
-void check_range(const char* name, i64 value, i64 least, i64 most) {
-  if (value < least || value > most)
-    throw InvalidValue(text(name, " is ", value, "; it must be from ", least, " to ", most));
-}
-
-i64 rows_of(const Tensor& tensor) { return tensor.shape.at(tensor.dims - 2); }
-i64 width_of(const Tensor& tensor) { return tensor.shape.at(tensor.dims - 1); }
-bool is_empty(const Tensor& tensor) {
-  return std::ranges::count(std::span(tensor.shape).first(tensor.dims), 0) > 0;
-}
-
-// `shape` names each dimension.
-void check_tensor(const char* name, const Tensor& tensor, std::string_view shape, Device device,
-                  std::initializer_list<DType> dtypes) {
-  if (std::ranges::find(dtypes, tensor.dtype) == dtypes.end()) {
-    std::string names;
-    for (const DType dtype : dtypes) names += text(names.empty() ? "" : " or ", name_of(dtype));
-    throw InvalidType(text(name, " has dtype ", name_of(tensor.dtype), "; convert it to ", names));
-  }
-  if (tensor.dims != 1 + std::ranges::count(shape, ',')) {
-    throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; reshape it to ", shape));
-  }
-  if (tensor.device != device) {
-    throw InvalidValue(
-        text(name, " is on ", tensor.device.name(), "; move it to the Exchange's device, ", device.name()));
-  }
-  if (is_empty(tensor)) return;
-  const i64 size = size_of(tensor.dtype);
-  const i64 column_stride = width_of(tensor) > 1 ? tensor.strides.at(tensor.dims - 1) * size : size;
-  if (tensor.data == nullptr) throw InvalidValue(text(name, " has no memory; pass a tensor with storage"));
-  if (bits_as<u64>(tensor.data) % size != 0 || std::abs(column_stride) > INT32_MAX) {
-    throw InvalidValue(text(name, " has elements that are not aligned, or over 2 GiB apart; pass a copy"));
-  }
-}
-
-// Of the last two dimensions.
-void check_shape(const char* name, const Tensor& tensor, i64 rows, i64 columns, const char* why) {
-  if (rows_of(tensor) == rows && width_of(tensor) == columns) return;
-  throw InvalidValue(text(name, " has shape ", tensor.shape_text(), "; it must be [",
-                          tensor.dims == 3 ? text(tensor.shape[0], ", ") : "", rows, ", ", columns, "], ",
-                          why));
-}
 
 void check_one_group_each(const char* name, const Tensor& tensor, const Route& route) {
   if (route.layout != Layout::kPadded || tensor.shape[0] == route.local_experts) return;
@@ -189,8 +145,8 @@ void check_token_limit(const Self& self, i64 tokens) {
                           "; raise max_tokens on every rank, or use another layout with no hook"));
 }
 
-[[noreturn]] void refuse_wide_rows(i64 rows, const Cargo& cargo, i64 room) {
-  throw InvalidValue(text(rows, " rows of ", cargo.format().slot_bytes, " bytes do not fit the ", room,
+[[noreturn]] void refuse_wide_rows(i64 rows, const RowFormat& format, i64 room) {
+  throw InvalidValue(text(rows, " rows of ", format.slot_bytes, " bytes do not fit the ", room,
                           " bytes that a padded or hooked call has; create the Exchange with a larger "
                           "hidden, topk or max_tokens"));
 }
@@ -257,8 +213,9 @@ void check_routing(const Routing& routing, const Payload& payload, Device device
   const Tensor& ids = routing.topk_ids;
   check_tensor("topk_ids", ids, "[tokens, topk]", device, {DType::kInt32, DType::kInt64});
   check_shape("topk_ids", ids, payload.x.shape[0], ids.shape[1], "with one row for each row of x");
-  check_range("the width of topk_ids (topk)", ids.shape[1], 1, kMaxTopk);
-  check_range("the number of tokens", ids.shape[0], 0, kMaxRows / ids.shape[1]);
+  check_range("the width of topk_ids (topk)", ids.shape[1], routing.extras.ranks ? 0 : 1, kMaxTopk);
+  check_range("the number of tokens", ids.shape[0], 0,
+              kMaxRows / (routing.extras.ranks ? kMaxTopk : ids.shape[1]));
   if (routing.topk_weights) {
     check_tensor("topk_weights", *routing.topk_weights, "[tokens, topk]", device, {DType::kFloat32});
     check_shape("topk_weights", *routing.topk_weights, ids.shape[0], ids.shape[1], "like topk_ids");
@@ -321,22 +278,30 @@ bool slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo) {
   return tokens <= slots.max_tokens && tokens * cargo.format().slot_bytes <= slots.source_bytes;
 }
 
-bool slots_hold_terms(const Self& self, i64 tokens, const Route& route, const Cargo& cargo) {
-  const i64 terms = tokens * RouteTables::of(route, self.ranks).terms_per_token(self.ranks);
-  return terms * cargo.format().slot_bytes <= self.layout.slots.row_bytes;
+bool slots_hold_terms(const Self& self, i64 tokens, const CombineStep& step) {
+  return tokens * step.route.terms_per_token(self.ranks) * step.format.slot_bytes <=
+         self.layout.slots.row_bytes;
 }
 
 void check_slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo) {
   check_token_limit(self, tokens);
   if (!slots_hold_tokens(self, tokens, cargo))
-    refuse_wide_rows(tokens, cargo, self.layout.slots.source_bytes);
+    refuse_wide_rows(tokens, cargo.format(), self.layout.slots.source_bytes);
 }
 
-void check_slots_hold_terms(const Self& self, const Route& route, const Cargo& cargo) {
-  check_token_limit(self, route.tokens);
-  if (slots_hold_terms(self, route.tokens, route, cargo)) return;
-  const i64 terms = i64{route.tokens} * RouteTables::of(route, self.ranks).terms_per_token(self.ranks);
-  refuse_wide_rows(terms, cargo, self.layout.slots.row_bytes);
+void check_slots_hold_terms(const Self& self, const CombineStep& step) {
+  const i64 tokens = step.route.tokens;
+  check_token_limit(self, tokens);
+  if (!slots_hold_terms(self, tokens, step))
+    refuse_wide_rows(tokens * step.route.terms_per_token(self.ranks), step.format,
+                     self.layout.slots.row_bytes);
+}
+
+void check_ring_holds_terms(const Self& self, const CombineStep& step) {
+  const i32 terms = step.route.terms_per_token(self.ranks);
+  if (step.ring.slots >= terms) return;
+  throw InvalidValue(text("a token's ", terms, " terms need ", i64{terms} * step.ring.slot_bytes,
+                          " bytes of the ring; create the Exchange with a larger ring_bytes"));
 }
 
 i32 room_in(const Payload& payload) {
@@ -345,8 +310,6 @@ i32 room_in(const Payload& payload) {
   if (payload.out_scales) room = lesser(room, rows_of(*payload.out_scales));
   return static_cast<i32>(room);
 }
-
-Cargo cargo_of_rows(const Tensor& rows) { return {rows.dtype, static_cast<i32>(width_of(rows))}; }
 
 Matrix matrix_of(const Tensor& tensor) {
   const i64 size = size_of(tensor.dtype);

@@ -36,14 +36,14 @@ void check_combine(const Tensor& rows, const Route& route, const CombineOptions&
 
 // Whether a dispatch, or a combine, of so many tokens fits the slots.
 bool slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo);
-bool slots_hold_terms(const Self& self, i64 tokens, const Route& route, const Cargo& cargo);
+bool slots_hold_terms(const Self& self, i64 tokens, const CombineStep& step);
 void check_slots_hold_tokens(const Self& self, i64 tokens, const Cargo& cargo);
-void check_slots_hold_terms(const Self& self, const Route& route, const Cargo& cargo);
+void check_slots_hold_terms(const Self& self, const CombineStep& step);
+void check_ring_holds_terms(const Self& self, const CombineStep& step);
 
 // The most rows that `out` and `out_scales` hold; in the padded layout, for each expert.
 i32 room_in(const Payload& payload);
 
-Cargo cargo_of_rows(const Tensor& rows);
 Matrix matrix_of(const Tensor& tensor);
 
 }  // namespace ferry

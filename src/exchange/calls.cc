@@ -1,5 +1,6 @@
 #include "exchange/calls.h"
 
+#include "exchange/extra_arguments.h"
 #include "exchange/outputs.h"
 #include "exchange/step_maker.h"
 #include "ferry/error.h"
@@ -36,6 +37,7 @@ class Call {
       }
       room = room_for(payload, routing);
       route = outputs_.start_route(routing, padded ? room : 0);
+      check_routing_extras(routing, route, launch_, endpoint_.device());
       route.tried_slots = needs_slots(routing.layout) || suits_slots(routing, route, cargo);
       if (padded) {
         check_groups(payload, route);
@@ -88,21 +90,22 @@ class Call {
 
   Tensor combine_along(const Tensor& rows, const Route& route, const CombineOptions& options) {
     Tensor out;
+    CombineStep step;
     prepare([&] {
       check_own(route);
       check_combine(rows, route, options, endpoint_.device());
-      const Cargo cargo = cargo_of_rows(rows);
-      if (needs_slots(route.layout)) check_slots_hold_terms(self_, route, cargo);
-      out = options.out ? *options.out
-                        : outputs_.allocate(Output::kRows, rows.dtype, {route.tokens, cargo.hidden});
+      check_combine_extras(rows, route, options, launch_, endpoint_.device());
+      out = options.out
+                ? *options.out
+                : outputs_.allocate(Output::kRows, rows.dtype, {route.tokens, rows.shape.at(rows.dims - 1)});
+      step = steps_.combine(rows, route, options, out);
+      step.slot_use = slot_use_for(route, step);
+      (step.slot_use == SlotUse::kAlways ? check_slots_hold_terms : check_ring_holds_terms)(self_, step);
     });
-    if (needs_slots(route.layout)) {
-      run_in_slots(steps_.combine(rows, route, options, out, SlotUse::kAlways));
-    } else if (route.tried_slots &&
-               slots_hold_terms(self_, self_.layout.slots.max_tokens, route, cargo_of_rows(rows))) {
-      run_in_slots(steps_.combine(rows, route, options, out, SlotUse::kIfRouteIsSmall));
+    if (step.slot_use == SlotUse::kNever) {
+      run(step);
     } else {
-      run(steps_.combine(rows, route, options, out, SlotUse::kNever));
+      run_in_slots(step);
     }
     return out;
   }
@@ -132,11 +135,19 @@ class Call {
   [[nodiscard]] bool needs_slots(Layout layout) const { return layout == Layout::kPadded || hooked(); }
   [[nodiscard]] i32 most_arrivals() const { return self_.ranks * self_.layout.slots.max_tokens; }
 
+  // Another exchange's slots may have held more tokens than these do.
+  [[nodiscard]] SlotUse slot_use_for(const Route& route, const CombineStep& step) const {
+    if (needs_slots(route.layout)) return SlotUse::kAlways;
+    const bool may = route.tried_slots && route.exchange == endpoint_.identity() && step.side.width == 0 &&
+                     step.node_ranks == 0 && slots_hold_terms(self_, self_.layout.slots.max_tokens, step);
+    return may ? SlotUse::kIfRouteIsSmall : SlotUse::kNever;
+  }
+
   // A capacity beyond what the slots could deliver says that peers may bring large batches.
   [[nodiscard]] bool suits_slots(const Routing& routing, const Route& route, const Cargo& cargo) const {
     const i64 rows_each = route.layout == Layout::kRank ? 1 : route.topk;
     const i64 most_rows = most_arrivals() * rows_each + i64{route.local_experts} * (route.align - 1);
-    return routing.capacity && *routing.capacity <= most_rows && !routing.drop_overflow &&
+    return routing.capacity && *routing.capacity <= most_rows && !routing.drop_overflow && !route.by_ranks &&
            most_arrivals() > 0 && slots_hold_tokens(self_, route.tokens, cargo);
   }
 
@@ -155,6 +166,10 @@ class Call {
   }
 
   void check_own(const Route& route) const {
+    if (route.by_ranks && hooked()) throw InvalidValue("a route by ranks takes no hook; do without it");
+    if (route.portable)
+      return check_portable_route(route, self_, endpoint_.local_experts_of(route.num_experts),
+                                  endpoint_.device());
     if (route.exchange == endpoint_.identity()) return;
     throw InvalidValue("route was made by another Exchange; use a route from a dispatch on this one");
   }

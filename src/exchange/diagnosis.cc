@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ferry/extras.h"
+
 namespace ferry {
 namespace {
 
@@ -52,18 +54,41 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
           {"the hook", signature.hooked != 0 ? "a hook" : "none"},
           {"the rows' dtype", name_of(signature.dtype)},
           {"hidden", text(signature.hidden)},
-          {"the scales", text(signature.scale_words, " of ", name_of(signature.scale_dtype), " a row")},
+          {combines ? "topk_weights or the log format" : "the scales",
+           text(signature.scale_words, " of ", name_of(signature.scale_dtype), " a row")},
           {"topk", text(signature.topk)},
           {"num_experts", text(signature.experts)},
           {"align", text(signature.align)},
           {"capacity", text(signature.group_rows)},
           {"overflow", leaves_out && !combines ? R"("drop")" : R"("error")"},
+          {"the sums on each rank", signature.leaves_out == kLeavesOutRankSums ? "none" : "one a token"},
           {"weighted", leaves_out && combines ? "False" : "True"},
           {"the stage of the dispatch", text(static_cast<int>(signature.kind))}};
 }
 
+// All ranks raise the same, so that they can all try again with more room.
+void throw_if_too_many_choices(const Membership& member, const Board& board, const std::string& call) {
+  std::vector<int> crowded;
+  for (int peer = 0; peer < member.self.ranks; ++peer) {
+    const Header& header = board.headers[peer];
+    if (header.fault == Fault::kBadId && header.fault_value == kTooManyChoices) {
+      crowded.push_back(peer);
+    } else if (header.fault != Fault::kNone) {
+      return;
+    }
+  }
+  if (crowded.empty()) return;
+  const Header& first = board.headers[crowded[0]];
+  const bool by_ranks = first.signature.layout == Layout::kRank;
+  throw Overflow(text("rank ", member.self.rank, ", ", call, ": token ", first.fault_place, " of rank ",
+                      crowded[0], " chose more than ", by_ranks ? kMaxTopk : first.signature.topk,
+                      by_ranks ? " ranks" : " experts", ", which is the limit. No rows moved. Choose fewer"),
+                 crowded);
+}
+
 [[noreturn]] void throw_disagreement(const Membership& member, const Board& board, const std::string& call) {
   const int rank = member.self.rank;
+  throw_if_too_many_choices(member, board, call);
   if (board.headers[rank].fault != Fault::kNone) {
     throw InvalidValue(text("rank ", rank, ", ", call, ": ", fault_text(board.headers[rank], board)), {rank});
   }

@@ -7,6 +7,7 @@
 
 #include "exchange/calls.h"
 #include "exchange/diagnosis.h"
+#include "exchange/extra_arguments.h"
 
 namespace ferry {
 
@@ -73,6 +74,21 @@ class Exchange::Impl {
       if (launch.hook != nullptr) endpoint.hooks().hand_out(*launch.hook);
     });
     return result;
+  }
+
+  // `check` makes the job, for tensors on the device that it is given.
+  template <class Check>
+  void run_alone(const char* name, const Tensor& input, const Launch& launch, const Check& check) {
+    use(name, [&](Endpoint& endpoint) {
+      try {
+        check_launch(launch);
+        Backend& backend = endpoint.backend();
+        if (!input.device.is_cuda()) return backend.Backend::run_alone(check(endpoint, input.device), launch);
+        backend.run_alone(check(endpoint, endpoint.device()), launch);
+      } catch (const Error&) {
+        rethrow_naming(std::current_exception(), rank_, name);
+      }
+    });
   }
 
   void close() {
@@ -171,6 +187,17 @@ void Exchange::barrier(const Launch& launch) {
     const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier}}};
     endpoint.call(launch, [&] { endpoint.backend().run(step, {.stream = launch.stream}); });
   });
+}
+
+void Exchange::survey(const Tensor& topk_ids, const Survey& results, const Launch& launch) {
+  impl_->run_alone("survey", topk_ids, launch, [&](const Endpoint& endpoint, Device device) {
+    return checked_survey(topk_ids, results, endpoint.self().ranks, device);
+  });
+}
+
+void Exchange::list_experts(const ExpertLists& lists, const Launch& launch) {
+  impl_->run_alone("list_experts", lists.map, launch,
+                   [&](const Endpoint&, Device device) { return checked_listing(lists, device); });
 }
 
 Counters Exchange::counters() const {

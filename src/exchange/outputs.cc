@@ -19,6 +19,11 @@ void make_column_major(Tensor& scales) {
 
 }  // namespace
 
+RouteWords words_of(const Route& route) {
+  const RouteTables tables = RouteTables::of(route, route.ranks);
+  return {tables.sent_words, tables.received_words};
+}
+
 Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
   const auto experts = static_cast<i32>(routing.num_experts.value_or(endpoint_.num_experts()));
   Route route{.layout = routing.layout,
@@ -28,9 +33,12 @@ Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
               .align = static_cast<i32>(routing.align),
               .tokens = static_cast<i32>(routing.topk_ids.shape[0]),
               .group_rows = group_rows,
-              .exchange = endpoint_.identity()};
-  route.sent =
-      allocate(Output::kSent, DType::kInt32, {RouteTables::of(route, endpoint_.self().ranks).sent_words});
+              .exchange = endpoint_.identity(),
+              .portable = routing.extras.portable,
+              .by_ranks = routing.extras.ranks.has_value(),
+              .rank = endpoint_.self().rank,
+              .ranks = endpoint_.self().ranks};
+  route.sent = allocate(Output::kSent, DType::kInt32, {words_of(route).sent});
   return route;
 }
 
@@ -40,9 +48,15 @@ void Outputs::add_results(const Payload& payload, const Routing& routing, const 
   route.rows = rows;
   route.max_arrivals = arrivals;
   add_rows(payload, cargo, got);
-  route.received = allocate(Output::kReceived, DType::kInt32,
-                            {RouteTables::of(route, endpoint_.self().ranks).received_words});
+  route.received = allocate(Output::kReceived, DType::kInt32, {words_of(route).received});
   got.summary = allocate(Output::kSummary, DType::kInt32, {summary::kCounts + 2 * route.local_experts + 1});
+  const Provenance& wanted = routing.extras.provenance;
+  if (wanted.row_tokens) got.row_tokens = allocate(Output::kRowTokens, for_each_row(route, DType::kInt32, 0));
+  if (wanted.source_stride) {
+    got.arrivals =
+        allocate(Output::kArrivals, DType::kInt32, {arrivals, ProvenanceTables::kFixedColumns + route.topk});
+  }
+  if (route.topk == 0) return;
   const bool by_rank = route.layout == Layout::kRank;
   if (by_rank)
     got.topk_ids = allocate(Output::kTopkIds, for_each_row(route, routing.topk_ids.dtype, route.topk));
@@ -85,7 +99,7 @@ Tensor Outputs::for_each_row(const Route& route, DType dtype, i64 width) const {
 void cut_to_counts(const Board& board, Dispatched& got) {
   got.host_counts.emplace(&board.counts[0], &board.counts[got.route.local_experts]);
   got.rows.shape[0] = got.route.rows = board.rows;
-  for (std::optional<Tensor>* each : {&got.scales, &got.topk_ids, &got.topk_weights}) {
+  for (std::optional<Tensor>* each : {&got.scales, &got.topk_ids, &got.topk_weights, &got.row_tokens}) {
     if (*each) (*each)->shape[0] = board.rows;
   }
 }

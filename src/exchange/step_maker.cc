@@ -1,5 +1,6 @@
 #include "exchange/step_maker.h"
 
+#include "core/log_format.h"
 #include "protocol/indexing.h"
 
 namespace ferry {
@@ -11,6 +12,64 @@ Gate gate_of(const ReadySignals& ready, const Route& route) {
   return {{signals.as<std::byte>(), signals.strides[0] * size, signals.strides[1] * size},
           static_cast<i32>(ready.block_rows.value_or(greater(1, route.group_rows))),
           static_cast<i32>(ready.threshold)};
+}
+
+template <class T>
+T* data_of(const std::optional<Tensor>& tensor) {
+  return tensor ? tensor->as<T>() : nullptr;
+}
+
+ProvenanceTables tables_of(const Provenance& wanted, const Dispatched& got) {
+  const i64 stride = wanted.source_stride.value_or(0);
+  const i64 arrivals = got.arrivals ? got.route.max_arrivals : 0;
+  return {.row_tokens = data_of<i32>(got.row_tokens),
+          .arrivals = data_of<i32>(got.arrivals),
+          .source_ends = data_of<i32>(wanted.source_ends),
+          .source_runs = data_of<i64>(wanted.source_runs),
+          .token_rows = data_of<i32>(wanted.token_rows),
+          .load = data_of<i32>(wanted.load),
+          .expert_ends = data_of<i32>(wanted.expert_ends),
+          .ids_copy = data_of<std::byte>(wanted.ids_copy),
+          .blanked_arrivals =
+              static_cast<i32>(stride == 0 ? arrivals : lesser(arrivals, stride * got.route.ranks)),
+          .source_ends_stride = wanted.source_ends ? static_cast<i32>(wanted.source_ends->strides[0]) : 1,
+          .source_stride = static_cast<i32>(stride)};
+}
+
+// The log format's ranges travel as scales.
+Cargo cargo_of(const Tensor& rows, const CombineExtras& extras) {
+  const auto hidden = static_cast<i32>(rows.shape.at(rows.dims - 1));
+  return extras.log_format ? Cargo{rows.dtype, hidden, DType::kInt32, hidden / kLogGroup}
+                           : Cargo{rows.dtype, hidden};
+}
+
+void add_side(const SideValues& side, CombineStep& step) {
+  const Tensor& values = side.values;
+  const i64 size = size_of(values.dtype);
+  step.side = {.width = static_cast<i32>(side.out.shape[1]),
+               .offset = step.format.panel(0).bytes(),
+               .from_owners = side.from_owners,
+               .in = values.dims == 2 ? matrix_of(values)
+                                      : Matrix{values.as<std::byte>(), values.strides[0] * size, size},
+               .out = side.out.as<float>()};
+  step.ring =
+      Ring::of(step.self.layout.ring_bytes, step.side.offset + step.side.width * static_cast<i32>(size));
+  step.header.signature.scale_words = step.side.width;
+}
+
+void add_extras(const CombineExtras& extras, CombineStep& step) {
+  if (extras.topk_weights) step.weights = matrix_of(*extras.topk_weights);
+  if (extras.topk_ids) {
+    step.ids = matrix_of(*extras.topk_ids);
+    step.wide_ids = extras.topk_ids->dtype == DType::kInt64;
+  }
+  if (extras.by_slot) {
+    step.route.by_slot = true;
+    step.header.signature.leaves_out = kLeavesOutRankSums;
+  }
+  step.log_format = extras.log_format;
+  step.node_ranks = static_cast<i32>(extras.node_ranks);
+  if (extras.side) add_side(*extras.side, step);
 }
 
 }  // namespace
@@ -44,6 +103,14 @@ CountStep StepMaker::count(const Routing& routing, const Route& route, const Car
   step.header.signature.leaves_out = routing.drop_overflow ? 1 : 0;
   step.ids = matrix_of(routing.topk_ids);
   step.wide_ids = routing.topk_ids.dtype == DType::kInt64;
+  const RoutingExtras& extras = routing.extras;
+  step.any_negative_id = extras.any_negative_id || extras.ranks;
+  if (route.layout == Layout::kRank)
+    step.header.signature.align = static_cast<i32>(extras.provenance.count_align);
+  if (extras.ranks) {
+    step.chosen_ranks = matrix_of(extras.ranks->chosen);
+    step.given_counts = extras.ranks->counts.as<i32>();
+  }
   return step;
 }
 
@@ -55,11 +122,17 @@ IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const
                  .placement = count.placement,
                  .ring = Ring::of(self_.layout.ring_bytes, TileRecord::bytes(self_.ranks, got.route.topk)),
                  .weights = routing.topk_weights ? matrix_of(*routing.topk_weights) : Matrix{},
-                 .out_ids = got.topk_ids ? got.topk_ids->as<std::byte>() : nullptr,
+                 .out_ids = data_of<std::byte>(got.topk_ids),
                  .wide_ids = count.wide_ids,
-                 .out_weights = got.topk_weights ? got.topk_weights->as<float>() : nullptr,
-                 .summary = got.summary ? got.summary->as<i32>() : nullptr,
-                 .expert_load = own_experts ? &self_.window().head().statistics.expert_load[0] : nullptr};
+                 .out_weights = data_of<float>(got.topk_weights),
+                 .summary = data_of<i32>(got.summary),
+                 .expert_load = own_experts ? &self_.window().head().statistics.expert_load[0] : nullptr,
+                 .by_last_slot = routing.extras.by_last_slot,
+                 .all_weights = routing.extras.all_weights && got.route.layout == Layout::kRank,
+                 .provenance = tables_of(routing.extras.provenance, got)};
+  const ProvenanceTables& told = step.provenance;
+  step.tells_provenance = told.row_tokens != nullptr || told.arrivals != nullptr ||
+                          told.source_ends != nullptr || told.source_runs != nullptr;
   step.header.signature.kind = StepKind::kIndex;
   step.header.panel_items = step.route.tiles;
   return step;
@@ -80,7 +153,7 @@ DispatchStep StepMaker::dispatch(const Payload& payload, const Cargo& cargo, con
   step.header.exposure = exposure_of(got.route, got.rows, got.scales);
   step.in_dtype = payload.x.dtype;
   step.cast = {payload.cast, static_cast<i32>(payload.x.shape[1]), payload.global_scale.value_or(1.0F),
-               payload.global_scale_tensor ? payload.global_scale_tensor->as<float>() : nullptr};
+               data_of<float>(payload.global_scale_tensor)};
   step.in = matrix_of(payload.x);
   if (payload.scales) step.in_scales = matrix_of(*payload.scales);
   step.out = matrix_of(got.rows);
@@ -110,19 +183,26 @@ SlotDispatchStep StepMaker::reused_in_slots(const Route& route, const Cargo& car
 }
 
 CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
-                               const Tensor& out, SlotUse slot_use) const {
-  auto step = moving<CombineStep>(StepKind::kCombine, route, cargo_of_rows(rows));
-  step.slot_use = slot_use;
+                               const Tensor& out) const {
+  const CombineExtras& extras = options.extras;
+  auto step = moving<CombineStep>(StepKind::kCombine, route, cargo_of(rows, extras));
   step.weighted = options.weighted;
+  if (route.layout == Layout::kPadded && options.weighted) {
+    constexpr i64 kSize = sizeof(float);
+    step.weights = {reinterpret_cast<std::byte*>(step.route.weights), route.topk * kSize, kSize};
+  }
   // Only in this layout does a rank weight its peers' tokens.
-  step.header.signature.leaves_out = route.layout == Layout::kExpert && !options.weighted ? 1 : 0;
-  step.sums_own_in_place = route.layout != Layout::kExpert && !hooked_ && !options.ready;
+  if (route.layout == Layout::kExpert && !options.weighted)
+    step.header.signature.leaves_out = kLeavesOutWeights;
+  step.sums_own_in_place =
+      route.layout != Layout::kExpert && !hooked_ && !options.ready && !extras.log_format;
   step.in = matrix_of(rows);
   if (options.ready) {
     step.gate = gate_of(*options.ready, route);
-  } else {
+  } else if (!extras.log_format && !extras.side) {
     step.header.exposure = exposure_of(route, rows, std::nullopt);
   }
+  add_extras(extras, step);
   for (const Tensor& bias : options.biases) step.biases[step.num_biases++] = matrix_of(bias);
   step.out = matrix_of(out);
   return step;

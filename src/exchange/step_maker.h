@@ -23,7 +23,7 @@ class StepMaker {
                                                  const DispatchStep& rows) const;
 
   [[nodiscard]] CombineStep combine(const Tensor& rows, const Route& route, const CombineOptions& options,
-                                    const Tensor& out, SlotUse slot_use) const;
+                                    const Tensor& out) const;
 
  private:
   [[nodiscard]] Header header(StepKind kind, const Route& route, const Cargo& cargo) const;

@@ -1,13 +1,10 @@
 #pragma once
 
+#include "ferry/extras.h"
 #include "protocol/ledger.h"
 
 // The arithmetic of a count step. Every address comes from a prefix sum, so it depends on the routing alone.
 namespace ferry {
-
-FERRY_HD i64 read_id(const CountStep& step, i32 token, i32 slot) {
-  return step.wide_ids ? step.ids.get<i64>(token, slot) : step.ids.get<i32>(token, slot);
-}
 
 // Reads the notes of a finished count.
 struct CountNotes {
@@ -38,9 +35,15 @@ struct CountNotes {
 
 // Sets `bad` if the slot's id is out of range.
 FERRY_HD Seat seat_of_id(const CountStep& step, i32 token, i32 slot, bool& bad) {
-  const i64 id = read_id(step, token, slot);
-  bad = id < -1 || id >= step.placement.experts;
-  return bad || id < 0 ? Seat{} : step.placement.seat_of(static_cast<i32>(id));
+  const i64 id = id_at(step.ids, step.wide_ids, token, slot);
+  const bool too_large = id >= step.placement.experts;
+  bad = (id < -1 && !step.any_negative_id) || (too_large && !step.route.by_ranks);
+  return id < 0 || too_large ? Seat{} : step.placement.seat_of(static_cast<i32>(id));
+}
+
+// For a route by ranks.
+FERRY_HD bool goes_to(const CountStep& step, i32 token, i32 rank) {
+  return step.chosen_ranks.get<u8>(token, rank) != 0 && step.placement.masked[rank] == 0;
 }
 
 // The seat that a slot counts for.
@@ -52,11 +55,14 @@ FERRY_HD Seat seat_to_count(const CountStep& step, i32 token, i32 slot, bool& ba
   return first.row(token, slot, seat) < first.counted.capacities[seat.rank] ? seat : Seat{};
 }
 
-// `position` counts slots from the first token's first.
+// `position` counts slots from the first token's first. In a route by ranks it is a token that has too many.
 FERRY_HD void report_bad_id(const CountStep& step, i64 position, Header& header) {
+  const RouteTables& route = step.route;
   header.fault = Fault::kBadId;
-  header.fault_place = static_cast<i32>(position / step.route.topk);
-  header.fault_value = read_id(step, header.fault_place, static_cast<i32>(position % step.route.topk));
+  header.fault_place = static_cast<i32>(route.by_ranks ? position : position / route.topk);
+  header.fault_value = route.by_ranks ? kTooManyChoices
+                                      : id_at(step.ids, step.wide_ids, header.fault_place,
+                                              static_cast<i32>(position % route.topk));
 }
 
 FERRY_HD Seat chosen_seat(const SlotDispatchStep& step, i32 token, i32 slot, bool& bad) {
@@ -91,7 +97,8 @@ FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals
         total += batch[i];
       }
     }
-    totals[column] = total;
+    const bool given = step.route.by_ranks && column < step.placement.experts;
+    totals[column] = given ? lesser(greater(step.given_counts[column], 0), kMaxRows) : total;
   }
 }
 

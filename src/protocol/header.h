@@ -8,6 +8,10 @@ namespace ferry {
 // A call is one or more steps. Every rank numbers its steps from 1, and step n of one meets step n of all.
 enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier, kAdmission };
 
+// What a combine in the expert layout may leave out.
+inline constexpr i32 kLeavesOutWeights = 1;
+inline constexpr i32 kLeavesOutRankSums = 2;
+
 // What all ranks must agree on.
 struct Signature {
   StepKind kind = StepKind::kRefusal;
@@ -20,7 +24,7 @@ struct Signature {
   i32 experts = 0;
   i32 align = 0;
   i32 group_rows = 0;
-  i32 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, the weights
+  i32 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
   i32 hooked = 0;
   u64 route = 0;  // the step that planned the route in use
 

@@ -44,23 +44,33 @@ FERRY_HD i32 pairs_before(const TileShare* shares, i32 ranks, i32 lane, u32 sum_
   return static_cast<i32>(pairs - sum_of_origins);
 }
 
-FERRY_HD void write_rank_slot(const IndexStep& step, i64 at, Slot slot) {
+FERRY_HD void write_id(const IndexStep& step, std::byte* ids, i64 at, i32 id) {
   if (step.wide_ids) {
-    reinterpret_cast<i64*>(step.out_ids)[at] = slot.place;
+    reinterpret_cast<i64*>(ids)[at] = id;
   } else {
-    reinterpret_cast<i32*>(step.out_ids)[at] = slot.place;
+    reinterpret_cast<i32*>(ids)[at] = id;
   }
+}
+
+FERRY_HD void write_rank_slot(const IndexStep& step, i64 at, Slot slot) {
+  write_id(step, step.out_ids, at, slot.place);
   if (step.out_weights != nullptr) step.out_weights[at] = slot.weight;
 }
 
 }  // namespace detail
 
-FERRY_HD void write_slot(const RouteTables& route, const IndexStep& step, i32 arrival, i32 number,
+FERRY_HD void write_slot(const RouteTables& route, const IndexStep& step, i32 arrival, i32 token, i32 number,
                          Slot slot) {
+  if (step.tells_provenance) step.provenance.note_slot(route, arrival, token, number, slot.place);
   const i64 at = route.slot_at(arrival, number);
   if (!route.by_expert()) return detail::write_rank_slot(step, at, slot);
   route.slots[at] = slot;
   if (step.out_weights != nullptr && slot.place >= 0) step.out_weights[slot.place] = slot.weight;
+}
+
+FERRY_HD void copy_id(const IndexStep& step, i64 position, Seat seat) {
+  if (step.provenance.ids_copy != nullptr)
+    detail::write_id(step, step.provenance.ids_copy, position, seat.number);
 }
 
 // The share that this rank sends to `rank`, which also goes into the record.
@@ -94,14 +104,33 @@ FERRY_HD void describe_token(const IndexStep& step, i32 tile, i32 lane, const Ti
     }
   }
 
-  i32 term = detail::pairs_before(shares, step.self.ranks, lane, notes.counted.sum_of_token_bases);
-  route.term_begin[token] = term;
-  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
-    if (!has_bit(shares[rank].tokens, lane)) continue;
+  for (i32 slot = 0; slot < route.topk && step.provenance.ids_copy != nullptr; ++slot)
+    copy_id(step, route.slot_at(token, slot), seats[slot]);
+
+  const auto slots_on = [&](i32 rank) {
     u32 slots = 0;
     for (i32 slot = 0; slot < route.topk; ++slot) slots |= (seats[slot].rank == rank ? 1U : 0U) << slot;
-    record.claim(rank, lane) = {term, slots};
-    route.terms[term++] = {rank, shares[rank].first + count_bits_below(shares[rank].tokens, lane)};
+    return slots;
+  };
+  u32 last_slots = 0;
+  for (i32 rank = 0; rank < step.self.ranks && step.by_last_slot; ++rank) {
+    if (has_bit(shares[rank].tokens, lane)) last_slots |= 1U << last_bit(slots_on(rank));
+  }
+  const i32 first_term =
+      detail::pairs_before(shares, step.self.ranks, lane, notes.counted.sum_of_token_bases);
+  route.term_begin[token] = first_term;
+  i32 term = first_term;
+  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
+    const bool goes = has_bit(shares[rank].tokens, lane);
+    const i32 index = shares[rank].first + count_bits_below(shares[rank].tokens, lane);
+    if (step.provenance.token_rows != nullptr)
+      step.provenance.token_rows[i64{token} * step.self.ranks + rank] = goes ? index : -1;
+    if (!goes) continue;
+    const u32 slots = slots_on(rank);
+    const i32 number = step.by_last_slot ? first_term + count_bits_below(last_slots, last_bit(slots)) : term;
+    record.claim(rank, lane) = {number, slots};
+    route.terms[number] = {rank, index};
+    ++term;
   }
   if (token == route.tokens - 1) route.head->terms = route.term_begin[route.tokens] = term;
 }
@@ -122,14 +151,18 @@ FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileSh
     const TileRecord record(step, source, tile);
     const Claim claim = record.claim(step.self.rank, lane);
     const i32 index = shares[source].first + count_bits_below(shares[source].tokens, lane);
-    step.route.arrivals[position++] = {index, source, tile * kTileTokens + lane, claim.term};
+    const i32 token = tile * kTileTokens + lane;
+    step.route.arrivals[position++] = {index, source, token, claim.term};
+    if (step.tells_provenance) step.provenance.note_arrival(step.route, index, source, token, claim.slots);
+    const u32 read = step.all_weights ? ~0U >> (kMaxTopk - greater(step.route.topk, 1)) : claim.slots;
     for (i32 first = 0; first < step.route.topk; first += kBatch) {
       Slot batch[kBatch];
       for (i32 i = 0; i < kBatch; ++i) {
-        batch[i] = has_bit(claim.slots, first + i) ? record.slot(first + i, lane) : Slot{-1, 0.0F};
+        batch[i] = has_bit(read, first + i) ? record.slot(first + i, lane) : Slot{-1, 0.0F};
       }
       for (i32 i = 0; i < kBatch; ++i) {
-        if (first + i < step.route.topk) write_slot(step.route, step, index, first + i, batch[i]);
+        if (!has_bit(claim.slots, first + i)) batch[i].place = -1;
+        if (first + i < step.route.topk) write_slot(step.route, step, index, token, first + i, batch[i]);
       }
     }
   }
@@ -155,6 +188,7 @@ FERRY_HD void zero_weights(const Team& team, const IndexStep& step, const Gap& g
 FERRY_HD void write_count(const IndexStep& step, i32 expert, i32 count) {
   step.summary[summary::kCounts + expert] = count;
   if (step.expert_load != nullptr) Team::add(step.expert_load[expert], i64{count});
+  if (step.provenance.load != nullptr) Team::add(step.provenance.load[expert], count);
 }
 
 // What reached this rank in the expert or the rank layout.
@@ -178,6 +212,8 @@ FERRY_HD void write_totals(const Team& team, const IndexStep& step, const Totals
     write_count(step, expert, count);
     offsets[expert + 1] = gap.end;
     route.gaps[expert] = gap;
+    if (step.provenance.expert_ends != nullptr)
+      step.provenance.expert_ends[expert] = route.by_expert() ? gap.begin : gap.end;
   });
   blank_rows_from(team, step, totals.rows);
   if (team.index != team.size - 1) return;
@@ -192,6 +228,7 @@ FERRY_HD void write_head_and_totals(const Team& team, const IndexStep& step, u64
   const RouteTables& route = step.route;
   const Counted& counted = step.self.counted();
   write_totals(team, step, {counted.counts, counted.offsets, counted.rows, counted.needed, counted.overflow});
+  step.provenance.note_sources(team, route, counted.source_begin, step.self.ranks);
   if (team.index != team.size - 1) return;
   route.head->identity = number;
   route.head->arrivals = counted.source_begin[step.self.ranks];

@@ -76,6 +76,8 @@ class ManifestReader {
       const Entry entry = *from.entry;
       route_.arrivals[position_of(from.source, entry.token)] = {arrival, from.source, entry.token,
                                                                 entry.term};
+      if (step_.index.tells_provenance)
+        step_.index.provenance.note_arrival(route_, arrival, from.source, entry.token, entry.slots);
     });
   }
 
@@ -89,11 +91,13 @@ class ManifestReader {
       const Pick pick = bank_.picks()[position];
       const i32 row = pick.seat.taken() ? row_of(pick) : -1;
       const i32 term = route_.padded() ? position : pick.term;
+      copy_id(step_.index, position, pick.seat);
       if (term >= 0) route_.terms[term] = {row < 0 ? -1 : pick.seat.rank, row};
     });
   }
 
   FERRY_HD void write_summary(const Team& team) const {
+    if (step_.index.tells_provenance) write_sources(team);
     if (route_.padded()) return write_padded_totals(team);
     const i32 rows = ledger_.needed[self_.rank];
     write_totals(team, step_.index, {own_counts(), ledger_.offsets, rows, rows, 0});
@@ -132,13 +136,27 @@ class ManifestReader {
     const Entry entry = *from.entry;
     const Choice choice = from.choices[number];
     const i32 expert = tallies_.local_expert(choice.seat);
-    Slot slot{-1, 0.0F};
+    Slot slot{-1, step_.index.all_weights ? choice.weight : 0.0F};
     if (has_bit(entry.slots, number))
       slot = {route_.by_expert() ? row_of(from.source, choice) : expert, choice.weight};
-    write_slot(route_, step_.index, arrival, number, slot);
+    write_slot(route_, step_.index, arrival, entry.token, number, slot);
     if (!route_.padded() || slot.place < 0) return;
     route_.origins[ledger_.offsets[expert] + slot.place - expert * route_.group_rows] = {
         slot.place, from.source, entry.term + number};
+  }
+
+  FERRY_HD void write_sources(const Team& team) const {
+    const ProvenanceTables& wanted = step_.index.provenance;
+    wanted.note_sources(team, route_, ledger_.source_begin, self_.ranks);
+    if (wanted.source_runs == nullptr) return;
+    team.for_each(route_.local_experts * self_.ranks, [&](u32 at) {
+      const auto source = static_cast<i32>(at % self_.ranks);
+      const i32 seat = tallies_.seating.first[self_.rank] + static_cast<i32>(at / self_.ranks);
+      const i32 first = ledger_.earlier(tallies_, source, seat);
+      const i32 end =
+          source + 1 < self_.ranks ? ledger_.earlier(tallies_, source + 1, seat) : ledger_.totals[seat];
+      wanted.source_runs[at] = i64{first} << 32 | greater(0, lesser(end, route_.group_rows) - first);
+    });
   }
 
   FERRY_HD void write_padded_totals(const Team& team) const {

@@ -34,11 +34,13 @@ FERRY_HD PeerView view_of(const CombineStep& step, i32 peer, const Header& heade
   return {step.sums_own_in_place, header.panel_items, step.in, {}};
 }
 
-// The rank whose term passes through the same slot one lap after `item`, or -1 if there is none.
+inline constexpr i32 kNoNextTerm = -2;
+
+// The rank whose term passes through the same slot one lap after `item`; -1 for a top-k slot with no expert.
 FERRY_HD i32 next_writer(const CombineStep& step, i32 item, i32 terms) {
   const i32 next = item + step.ring.slots;
-  if (next >= terms * step.format.panels) return -1;
-  return step.route.terms[PanelItem::of(next, terms).index].rank;
+  if (next >= terms * step.format.panels) return kNoNextTerm;
+  return step.route.term(PanelItem::of(next, terms).index).rank;
 }
 
 // One row of a sum, at the first column to be summed.

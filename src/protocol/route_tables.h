@@ -92,6 +92,9 @@ struct RouteTables {
   i32 tiles = 0;
   i32 segments = 0;
   i32 segment_tiles = 0;
+  bool by_slot = false;  // a token has a term for each top-k slot, and not for each rank
+  bool by_ranks = false;
+  bool portable = false;
 
   // In `Route::sent`.
   RouteHead* head = nullptr;
@@ -117,6 +120,9 @@ struct RouteTables {
   static RouteTables of(const Route& route, i32 ranks) {
     RouteTables tables{route.layout, route.tokens,     route.topk,          route.local_experts,
                        route.rows,   route.group_rows, bits_for(route.topk)};
+    tables.by_slot = tables.padded();
+    tables.by_ranks = route.by_ranks;
+    tables.portable = route.portable;
     tables.tiles = ceil_div(route.tokens, kTileTokens);
     tables.segment_tiles = greater(1, ceil_div(tables.tiles, kMaxSegments));
     tables.segments = ceil_div(tables.tiles, tables.segment_tiles);
@@ -147,7 +153,16 @@ struct RouteTables {
   [[nodiscard]] FERRY_HD bool by_expert() const { return layout != Layout::kRank; }
   [[nodiscard]] FERRY_HD bool padded() const { return layout == Layout::kPadded; }
   [[nodiscard]] FERRY_HD i32 terms_per_token(i32 ranks) const {
-    return padded() ? topk : lesser(topk, ranks);
+    return by_slot ? topk : lesser(by_ranks ? kMaxTopk : topk, ranks);
+  }
+  [[nodiscard]] FERRY_HD bool sums_on_each_rank() const { return by_expert() && !by_slot; }
+  [[nodiscard]] FERRY_HD i32 first_term(i32 token) const {
+    return by_slot ? token * topk : term_begin[token];
+  }
+
+  // The expert layout's table has its terms by rank, so those by slot come from the seats, with no index.
+  [[nodiscard]] FERRY_HD Term term(i32 number) const {
+    return by_slot && !padded() ? Term{seats[number].rank, 0} : terms[number];
   }
   [[nodiscard]] FERRY_HD i64 slot_at(i32 row, i32 slot) const { return i64{row} * topk + slot; }
 

@@ -35,6 +35,7 @@ FERRY_HD void clear_route(const Team& team, const IndexStep& step) {
 FERRY_HD void spoil(const Team& team, const IndexStep& step, Outcome outcome) {
   clear_route(team, step);
   blank_rows_from(team, step, 0);
+  step.provenance.clear(team, step.route, step.self.ranks);
   if (team.index != 0) return;
   // The overflow may have been found by an earlier step of the same call.
   const bool overflowed =
@@ -65,6 +66,8 @@ FERRY_HD void leave_outputs(const Team& team, const SlotDispatchStep& step, Outc
 FERRY_HD void spoil(const Team& team, const CombineStep& step) {
   if (!step.part.receives()) return;
   detail::fill_with_nan(team, step.out, step.route.tokens, step.format.hidden * step.format.element_bytes);
+  for_range<i64>(team.index, i64{step.route.tokens} * step.side.width, team.size,
+                 [&](i64 at) { step.side.out[at] = bits_as<float>(~0U); });
 }
 
 }  // namespace ferry

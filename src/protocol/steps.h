@@ -1,6 +1,7 @@
 #pragma once
 
 #include "protocol/board.h"
+#include "protocol/provenance.h"
 #include "protocol/ring.h"
 #include "protocol/route_tables.h"
 #include "protocol/team.h"
@@ -47,6 +48,11 @@ struct CountStep {
   bool wide_ids = false;
   bool second_count = false;  // counts again without the rows that the first count found no room for
   u64 serial = 0;             // if not 0, the result goes to the board under this number
+  bool any_negative_id = false;
+
+  // Only if the route is `by_ranks`.
+  Matrix chosen_ranks;
+  const i32* given_counts = nullptr;
 };
 
 // Tells every rank which tokens it will get, which completes the route.
@@ -62,6 +68,10 @@ struct IndexStep {
   float* out_weights = nullptr;
   i32* summary = nullptr;
   i64* expert_load = nullptr;  // null for experts other than the exchange's own
+  bool by_last_slot = false;
+  bool all_weights = false;
+  bool tells_provenance = false;
+  ProvenanceTables provenance;
 };
 
 struct DispatchStep {
@@ -100,6 +110,15 @@ struct Gate {
   }
 };
 
+// Values that go home beside each term's first panel. See side_values.h.
+struct Side {
+  i32 width = 0;   // 0 if there are none
+  i32 offset = 0;  // in a slot of the ring
+  bool from_owners = false;
+  Matrix in;
+  float* out = nullptr;
+};
+
 enum class SlotUse : i32 { kNever, kIfRouteIsSmall, kAlways };
 
 struct CombineStep {
@@ -117,6 +136,20 @@ struct CombineStep {
   i32 num_biases = 0;
   Matrix biases[kMaxBiases];
   Matrix out;
+  Matrix weights;  // padded layout: [tokens, topk]; null if all are 1
+  Matrix ids;      // padded layout: a negative one leaves its slot out; null if none does
+  bool wide_ids = false;
+  bool log_format = false;
+  i32 node_ranks = 0;
+  Side side;
+
+  [[nodiscard]] FERRY_HD i32 node_of(i32 rank) const { return node_ranks == 0 ? 0 : rank / node_ranks; }
+  [[nodiscard]] FERRY_HD bool leaves_out(i32 token, i32 slot) const {
+    return ids.data != nullptr && id_at(ids, wide_ids, token, slot) < 0;
+  }
+  [[nodiscard]] FERRY_HD float weight(i32 token, i32 slot) const {
+    return weights.data == nullptr ? 1.0F : weights.get<float>(token, slot);
+  }
 
   [[nodiscard]] FERRY_HD bool in_slots(const RouteHead& head) const {
     return slot_use == SlotUse::kAlways || (slot_use == SlotUse::kIfRouteIsSmall && head.small != 0);
@@ -124,29 +157,33 @@ struct CombineStep {
 };
 
 // The route's state is read when a step runs, where a graph replay sees it afresh.
-FERRY_HD void name_route(const Self& self, const RouteHead& head, Header& header) {
+// If `skips_masked`, the step copes with ranks that were masked after the route was made.
+FERRY_HD void name_route(const Self& self, const RouteTables& route, const RouteHead& head, Header& header,
+                         bool skips_masked = false) {
   header.signature.route = head.identity;
-  if (head.identity <= self.progress().origin) header.fault = Fault::kFailedRoute;
+  const u64 origin = self.progress().origin;
+  if (route.portable ? head.identity == 0 || (origin != 0 && !skips_masked) : head.identity <= origin)
+    header.fault = Fault::kFailedRoute;
 }
 
 FERRY_HD Header header_of(const DispatchStep& step) {
   Header header = step.header;
-  name_route(step.self, *step.route.head, header);
+  name_route(step.self, step.route, *step.route.head, header);
   header.panel_items = step.route.tokens;
   return header;
 }
 
 FERRY_HD Header header_of(const SlotDispatchStep& step) {
   Header header = step.header;
-  if (!step.plans) name_route(step.rows.self, *step.rows.route.head, header);
+  if (!step.plans) name_route(step.rows.self, step.rows.route, *step.rows.route.head, header);
   return header;
 }
 
 // `piece_columns` is what the rank would send through the slots.
 FERRY_HD Header header_of(const CombineStep& step, const RouteHead& head, i32 piece_columns) {
   Header header = step.header;
-  name_route(step.self, head, header);
-  header.panel_items = head.terms;
+  name_route(step.self, step.route, head, header, step.route.padded());
+  header.panel_items = step.route.by_slot ? step.route.tokens * step.route.topk : head.terms;
   header.piece_columns = step.in_slots(head) ? piece_columns : 0;
   return header;
 }

@@ -77,8 +77,10 @@ struct Team {
   __device__ static void add(i64& word, i64 value) {
     atomicAdd(reinterpret_cast<unsigned long long*>(&word), value);
   }
+  __device__ static void add(i32& word, i32 value) { atomicAdd(&word, value); }
 #else
   static void sync() {}
+  static void add(i32& word, i32 value) { word += value; }
   static void add(i64& word, i64 value) { word += value; }
 #endif
 };

@@ -54,13 +54,23 @@ class ManifestWriter {
     const std::span picks(self_.window().bank(bank_).picks() + route_.slot_at(token, 0), route_.topk);
     for (i32 slot = 0; slot < route_.topk; ++slot) picks[slot] = write_choice(token, slot);
     if (step_.plans && !route_.padded()) route_.term_begin[token] = terms_;
+    const i32 first_term = terms_;
+    u32 last_slots = 0;
+    for (const u32 slots : std::span(slots_on_).first(self_.ranks)) last_slots |= std::bit_floor(slots);
 
     for (i32 rank = 0; rank < self_.ranks; ++rank) {
       if (!self_.reaches(rank)) continue;
       TileShare& share = shares_[rank];
       if (tile.before_token == 0) share = {0, entries_[rank]};
       if (const u32 slots = slots_on_[rank]; slots != 0) {
-        const i32 term = route_.padded() ? token * route_.topk : terms_++;
+        const i32 term = route_.padded() ? token * route_.topk
+                         : step_.index.by_last_slot
+                             ? first_term + count_bits_below(last_slots, last_bit(slots))
+                             : terms_;
+        ++terms_;
+        for (i32 slot = 0; slot < route_.topk && step_.index.all_weights; ++slot)
+          manifest(rank).choices[route_.slot_at(entries_[rank], slot)].weight =
+              chosen_weight(step_, token, slot);
         picks[std::countr_zero(slots)].term = term;
         manifest(rank).entries[entries_[rank]++] = {token, term, slots};
         share.tokens |= tile.before_token + 1;

@@ -49,11 +49,11 @@ inline void zero_gap(const DispatchStep& step, const Gap& gap) {
   }
 }
 
-// Writes this rank's term of an arrival, in the layouts that have one for each (token, rank).
+// Writes this rank's term of an arrival. If terms are by slot, `index` is a row.
 inline void write_term(const CombineStep& step, const RowMath& math, i32 index, const Panel& panel,
                        std::byte* out) {
   const RouteTables& route = step.route;
-  if (!route.by_expert()) {
+  if (!route.sums_on_each_rank()) {
     return gather_columns(out, Addend::of(step.in, index, panel), panel.columns, step.format.element_bytes);
   }
   std::array<Addend, kMaxTopk> addends{};

@@ -22,7 +22,12 @@ void count_tile(const CountStep& step, i32 tile, i32* tally, Header& header) {
       if (!seat.taken()) continue;
       if (route.by_expert()) route.places[at] = tally[seat.number];
       ++tally[seat.number];
-      bound[seat.rank] |= 1U << lane;
+      if (!route.by_ranks) bound[seat.rank] |= 1U << lane;
+    }
+    for (i32 rank = 0, chosen = 0; rank < step.self.ranks && route.by_ranks; ++rank) {
+      if (!goes_to(step, token, rank)) continue;
+      bound[rank] |= 1U << lane;
+      if (++chosen > kMaxTopk && header.fault == Fault::kNone) report_bad_id(step, token, header);
     }
   }
   for (i32 rank = 0; rank < step.self.ranks; ++rank) {

@@ -1,17 +1,19 @@
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
+#include "protocol/side_values.h"
 
 namespace ferry::cpu {
 namespace {
 
 class Combine {
  public:
-  Combine(const CombineStep& step, Meeting& meeting, const Tools& tools)
+  Combine(const CombineStep& step, Meeting& meeting, Tools& tools)
       : step_(step),
         self_(step.self),
         route_(step.route),
         meeting_(meeting),
         math_(tools.math),
+        node_sums_(&tools.node_sums[0]),
         peers_(&tools.peers[0]) {}
 
   void run() {
@@ -26,41 +28,89 @@ class Combine {
     const auto [panel_index, position] = PanelItem::of(item, route_.head->arrivals);
     const Arrival& arrival = route_.arrivals[position];
     if (arrival.source == self_.rank && !route_.by_expert()) return true;
-    const i32 sent = panel_index * peers_[arrival.source].panel_items + arrival.term;
+    if (!route_.by_slot) return send(arrival, arrival.index, arrival.term, panel_index);
+    for (; next_slot_ < route_.topk; ++next_slot_) {
+      const i32 row = route_.slots[route_.slot_at(arrival.index, next_slot_)].place;
+      if (row >= 0 && !send(arrival, row, route_.first_term(arrival.token) + next_slot_, panel_index))
+        return false;
+    }
+    next_slot_ = 0;
+    return true;
+  }
+
+  bool send(const Arrival& arrival, i32 index, i32 term, i32 panel_index) {
+    const i32 sent = panel_index * peers_[arrival.source].panel_items + term;
     const i32 slot = step_.ring.slot(sent);
     if (!step_.ring.first_lap(sent) && !meeting_.reached(self_.window().invite(arrival.source, slot), sent)) {
       return false;
     }
 
     const Window home = self_.window_of(arrival.source);
-    write_term(step_, math_, arrival.index, step_.format.panel(panel_index), step_.ring.memory(home, sent));
+    std::byte* image = step_.ring.memory(home, sent);
+    write_term(step_, math_, index, step_.format.panel(panel_index), image);
+    for (i32 column = 0; column < step_.side.width && panel_index == 0; ++column)
+      reinterpret_cast<float*>(image + step_.side.offset)[column] = side_value(step_, arrival.index, column);
     meeting_.signal(arrival.source, home.reply(self_.rank, slot), sent);
     return true;
+  }
+
+  void sum_side(i32 token, i32 count) const {
+    for (i32 column = 0; column < step_.side.width; ++column) {
+      SideSum sum(step_, token, column);
+      for (i32 at = 0; at < count; ++at) {
+        const Term term = terms_[at];
+        const std::byte* image = addends_[step_.num_biases + at].data;
+        sum.add(term.rank, peers_[term.rank].direct
+                               ? side_value(step_, term.index, column)
+                               : reinterpret_cast<const float*>(image + step_.side.offset)[column]);
+      }
+      step_.side.out[i64{token} * step_.side.width + column] = sum.total();
+    }
+  }
+
+  // Replaces the terms of each node by their sum, and returns how many that leaves.
+  i32 sum_nodes(i32 count, const Panel& panel) {
+    const std::span addends = std::span(addends_).subspan(step_.num_biases);
+    i32 nodes = 0;
+    for (i32 first = 0, end = 1; first < count; ++end) {
+      if (end < count && step_.node_of(terms_[end].rank) == step_.node_of(terms_[first].rank)) continue;
+      std::byte* sum = node_sums_ + i64{nodes} * kMaxPanelBytes;
+      math_.sum(step_.header.signature.dtype, addends.subspan(first, end - first), panel.columns, sum);
+      addends[nodes++] = {sum, step_.format.element_bytes, 1.0F};
+      first = end;
+    }
+    return nodes;
   }
 
   // Tokens are summed in order by one thread, so a term that skips the ring needs no turn signal here.
   bool sum_token(i32 item) {
     const auto [panel_index, token] = PanelItem::of(item, route_.tokens);
     const Panel panel = step_.format.panel(panel_index);
-    const i32 terms = route_.head->terms;
-    const i32 begin = route_.term_begin[token];
-    const i32 end = route_.term_begin[token + 1];
+    const i32 terms = peers_[self_.rank].panel_items;
+    const i32 begin = route_.first_term(token);
+    const i32 end = route_.first_term(token + 1);
 
+    for (i32 bias = 0; bias < step_.num_biases; ++bias)
+      addends_[bias] = Addend::of(step_.biases[bias], token, panel);
     i32 count = 0;
-    for (; count < step_.num_biases; ++count) addends_[count] = Addend::of(step_.biases[count], token, panel);
     for (i32 at = begin; at < end; ++at) {
-      const Term& term = route_.terms[at];
+      const Term term = route_.term(at);
+      if (term.rank < 0) continue;
       const i32 awaited = panel_index * terms + at;
+      Addend& addend = addends_[step_.num_biases + count];
+      terms_[count++] = term;
       if (peers_[term.rank].direct) {
-        addends_[count++] = Addend::of(peers_[term.rank].rows, term.index, panel);
+        addend = Addend::of(peers_[term.rank].rows, term.index, panel);
       } else if (meeting_.reached(self_.window().reply(term.rank, step_.ring.slot(awaited)), awaited)) {
-        addends_[count++] = {step_.ring.memory(self_.window(), awaited), step_.format.element_bytes, 1.0F};
+        addend = {step_.ring.memory(self_.window(), awaited), step_.format.element_bytes, 1.0F};
       } else {
         return false;
       }
     }
-    math_.sum(step_.header.signature.dtype, std::span(addends_.data(), count), panel.columns,
-              step_.out.at(token, panel.first_column));
+    if (panel_index == 0) sum_side(token, count);
+    if (step_.node_ranks != 0) count = sum_nodes(count, panel);
+    math_.sum(step_.header.signature.dtype, std::span(addends_.data(), step_.num_biases + count),
+              panel.columns, step_.out.at(token, panel.first_column));
 
     for (i32 freed = panel_index * terms + begin; freed < panel_index * terms + end; ++freed) {
       const i32 writer = next_writer(step_, freed, terms);
@@ -76,8 +126,11 @@ class Combine {
   const RouteTables& route_;
   Meeting& meeting_;
   const RowMath& math_;
+  std::byte* node_sums_;
   const PeerView* peers_;
   std::array<Addend, kMaxAddends> addends_{};
+  std::array<Term, kMaxTopk> terms_{};  // of the addends that follow the biases
+  i32 next_slot_ = 0;                   // of an arrival whose rows are sent one by one
 };
 
 }  // namespace

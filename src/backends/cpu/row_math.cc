@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cpu/formats.h"
+#include "backends/cpu/log_rows.h"
 #include "core/text.h"
 #include "ferry/error.h"
 #include "ferry/system.h"
@@ -138,6 +139,14 @@ FERRY_HD void cast_any(DType dtype, const Addend& row, i32 columns, const CastSp
                                  std::byte* values, std::byte* scales) {                                     \
       cast_any(dtype, row, columns, spec, values, scales);                                                   \
     }                                                                                                        \
+    __VA_ARGS__ static void encode_log(const std::byte* row, const RowFormat& format, std::byte* slot) {     \
+      encode_log_row(row, format, slot);                                                                     \
+    }                                                                                                        \
+    __VA_ARGS__ static void sum_log(std::span<const Addend> slots, const RowFormat& format,                  \
+                                    std::byte* out) {                                                        \
+      sum_log_rows(slots, format, out);                                                                      \
+    }                                                                                                        \
+    static RowMath named(const char* name) { return {name, sum, cast, encode_log, sum_log}; }                \
   }
 
 FERRY_ROW_MATH(Portable, );
@@ -152,12 +161,11 @@ std::vector<RowMath> runnable_here() {
   std::vector<RowMath> sets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", Avx512::sum, Avx512::cast});
+    sets.push_back(Avx512::named("avx512"));
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    sets.push_back({"avx2", Avx2::sum, Avx2::cast});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(Avx2::named("avx2"));
 #endif
-  sets.push_back({"portable", Portable::sum, Portable::cast});
+  sets.push_back(Portable::named("portable"));
   return sets;
 }
 

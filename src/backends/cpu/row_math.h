@@ -16,6 +16,9 @@ struct RowMath {
   void (*cast)(DType dtype, const Addend& row, i32 columns, const CastSpec& spec, std::byte* values,
                std::byte* scales);
 
+  void (*encode_log)(const std::byte* row, const RowFormat& format, std::byte* slot);
+  void (*sum_log)(std::span<const Addend> slots, const RowFormat& format, std::byte* out);
+
   // The best that this processor runs, or the one that FERRY_CPU_ISA names.
   static const RowMath& choose();
 };

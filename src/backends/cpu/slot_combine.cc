@@ -34,15 +34,21 @@ class SlotCombine {
     if (!route_.padded()) {
       return meeting_.drive_through(route_.head->arrivals, [&](i32 position) {
         const Arrival& arrival = route_.arrivals[position];
-        return send({arrival.index, arrival.source, arrival.term});
+        if (!route_.by_slot) return send({arrival.index, arrival.source, arrival.term});
+        for (i32 slot = 0; slot < route_.topk; ++slot) {
+          const i32 row = route_.slots[route_.slot_at(arrival.index, slot)].place;
+          if (row >= 0) send({row, arrival.source, route_.first_term(arrival.token) + slot});
+        }
+        return true;
       });
     }
     const auto send_row = [&](i32 number) { return send(route_.origins[number]); };
     return meeting_.drive_through(route_.head->origins, send_row, step_.gate.signals.data != nullptr);
   }
 
-  // In the expert layout `row` is the arrival's index. False if the gate is still shut.
+  // Unless terms are by slot, `row` is the arrival's index. False if the gate is still shut.
   bool send(const Origin& origin) {
+    if (!self_.reaches(origin.source)) return true;
     const Bank bank = meeting_.bank_of(origin.source);
     const i32 slot_bytes = step_.format.slot_bytes;
     if ((origin.source == self_.rank && step_.sums_own_in_place) || !bank.holds_term(origin.term, slot_bytes))
@@ -53,9 +59,8 @@ class SlotCombine {
       return false;
 
     const RowSlot slot = bank.term(origin.term, slot_bytes);
-    if (route_.padded()) {
-      gather_columns(slot.data, Addend::of(step_.in, origin.row, row_), row_.columns,
-                     step_.format.element_bytes);
+    if (step_.log_format) {
+      tools_.math.encode_log(step_.in.row(origin.row), step_.format, slot.data);
     } else {
       write_term(step_, tools_.math, origin.row, row_, slot.data);
     }
@@ -67,12 +72,11 @@ class SlotCombine {
     std::size_t count = 0;
     for (const Matrix& bias : std::span(&step_.biases[0], step_.num_biases))
       addends_[count++] = Addend::of(bias, token, row_);
-    const i32 begin = route_.padded() ? token * route_.topk : route_.term_begin[token];
-    const i32 end = route_.padded() ? begin + route_.topk : route_.term_begin[token + 1];
-    for (i32 number = begin; number < end; ++number) {
-      const Term& term = route_.terms[number];
-      if (term.rank < 0) continue;
-      const float weight = route_.padded() && step_.weighted ? route_.weights[number] : 1.0F;
+    const i32 begin = route_.first_term(token);
+    for (i32 number = begin; number < route_.first_term(token + 1); ++number) {
+      const Term term = route_.term(number);
+      if (term.rank < 0 || !self_.reaches(term.rank) || step_.leaves_out(token, number - begin)) continue;
+      const float weight = step_.weight(token, number - begin);
       if (const PeerView& peer = tools_.peers[term.rank]; peer.direct) {
         addends_[count++] = Addend::of(peer.rows, term.index, row_, weight);
         continue;
@@ -81,8 +85,12 @@ class SlotCombine {
       if (!meeting_.is_raised(slot.flag(0))) return false;
       addends_[count++] = {slot.data, step_.format.element_bytes, weight};
     }
-    tools_.math.sum(step_.header.signature.dtype, std::span(addends_.data(), count), row_.columns,
-                    step_.out.row(token));
+    const std::span addends(addends_.data(), count);
+    if (step_.log_format) {
+      tools_.math.sum_log(addends, step_.format, step_.out.row(token));
+    } else {
+      tools_.math.sum(step_.header.signature.dtype, addends, row_.columns, step_.out.row(token));
+    }
     return true;
   }
 

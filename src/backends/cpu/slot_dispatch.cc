@@ -34,7 +34,7 @@ class SlotDispatch {
       manifests_.write_terms({}, meeting_.number());
       manifests_.write_summary({});
     }
-    for (i32 expert = 0; expert < route_.local_experts && step_.header.signature.align > 1; ++expert) {
+    for (i32 expert = 0; expert < route_.local_experts && rows_.header.signature.align > 1; ++expert) {
       zero_gap(rows_, manifests_.gap(expert));
     }
     meeting_.drive_through(manifests_.arrivals(), [&](i32 arrival) { return receive(arrival); });

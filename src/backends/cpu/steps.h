@@ -13,6 +13,7 @@ struct Tools {
   CountScratch counts;
   PeerView peers[kMaxRanks];
   alignas(64) std::byte spare_panel[kMaxPanelBytes];
+  alignas(64) std::byte node_sums[kMaxTopk * kMaxPanelBytes];
 };
 
 void count(const CountStep& step, Tools& tools);

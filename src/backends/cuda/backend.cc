@@ -137,6 +137,9 @@ class CudaBackend final : public Backend {
   void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const CombineStep& step, const Launch& launch) override { enqueue(step, launch); }
 
+  void run_alone(const SurveyJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
+  void run_alone(const ListingJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
+
   void allocate(Tensor& tensor, const Launch& launch) override {
     cudaStream_t stream = as_stream(launch.stream);
     check_cuda(cudaMallocAsync(&tensor.data, greater<i64>(tensor.span_bytes(), 1), stream),
@@ -197,7 +200,7 @@ class CudaBackend final : public Backend {
  private:
   void load_all_kernels() const {
     for (auto* load : {load_empty_kernels, load_ring_dispatch_kernels, load_slot_dispatch_kernels,
-                       load_ring_combine_kernels, load_slot_combine_kernels}) {
+                       load_ring_combine_kernels, load_slot_combine_kernels, load_surveying_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
       if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
           result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
@@ -250,6 +253,14 @@ class CudaBackend final : public Backend {
     budget_.sms = static_cast<i32>(lesser<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
     budget_.tuning = Tuning::for_budget(budget_.sms, budget_.tuning.bulk);
     check_cuda(launch(step, budget_, as_stream(where.stream)), "launch a kernel");
+  }
+
+  template <class Job>
+  void enqueue_alone(const Job& job, const Launch& where) {
+    call(where, [&] {
+      follow_allocations(where);
+      enqueue(job, where);
+    });
   }
 
   GpuInfo gpu_;

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/tuning.h"
 #include "protocol/steps.h"
+#include "protocol/surveying.h"
 
 namespace ferry::gpu {
 
@@ -14,6 +15,7 @@ cudaError_t load_ring_dispatch_kernels(i32 shared_bytes);
 cudaError_t load_slot_dispatch_kernels(i32 shared_bytes);
 cudaError_t load_ring_combine_kernels(i32 shared_bytes);
 cudaError_t load_slot_combine_kernels(i32 shared_bytes);
+cudaError_t load_surveying_kernels(i32 shared_bytes);
 
 inline i32 blocks_for(const Part& part, const Budget& budget) {
   return part.sends() || part.receives() ? budget.sms : 1;
@@ -24,6 +26,8 @@ cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStrea
 cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const SurveyJob& job, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const ListingJob& job, const Budget& budget, cudaStream_t stream);
 cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream);
 

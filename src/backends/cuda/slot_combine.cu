@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
   };
   if (meeting.begin(make_header, step.part)) {
     if (!meeting.own_header().in_slots()) {
-      combine_after_retry<Format>(step, tuning, roles, meeting, memory);
+      if constexpr (!std::is_same_v<Format, LogBFloat16>)
+        combine_after_retry<Format>(step, tuning, roles, meeting, memory);
     } else if (!step.part.sends() || meeting.await_bank()) {
       if (step.part.sends() && meeting.speaks_for_rank()) meeting.publish();
       SlotCombine<Format> warp(step, shape, tuning, meeting, shared, memory);
@@ -65,8 +66,7 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
   const i64 bytes = i64{step.route.tokens} * step.route.topk * format.whole().value_bytes;
   const bool by_token =
       whole && step.gate.signals.data == nullptr && bytes > i64{budget.sms} * tuning.stream_from_bytes;
-  const i32 streaming =
-      step.route.layout == Layout::kExpert ? tuning.expert_stream_senders : tuning.stream_senders;
+  const i32 streaming = step.route.sums_on_each_rank() ? tuning.expert_stream_senders : tuning.stream_senders;
   const i32 senders = !sends ? 0 : !whole ? kSlotCombineWarps : by_token ? streaming : tuning.slot_senders;
 
   // A range fills a buffer, unless that would leave warps with nothing to do.
@@ -77,8 +77,9 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
   const Halvings ranges{lesser(filling, 30 - bits_for(step.route.tokens + 1) - 1),
                         bits_for(ceil_div(format.hidden, vector_columns))};
   const i32 range_bits = ranges.for_warps(step.route.tokens, budget.sms * (kSlotCombineWarps - senders));
+  // The log format passes through no buffer, and is sent in whole rows.
   return {buffer_bytes, senders,
-          by_token,     Halvings::to_fit(format, buffer_bytes, false),
+          by_token,     step.log_format ? Halvings{0, 0} : Halvings::to_fit(format, buffer_bytes, false),
           range_bits,   round_up(ceil_div(format.hidden, 1 << range_bits), 128 / format.element_bytes)};
 }
 
@@ -86,13 +87,14 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
 
 cudaError_t load_slot_combine_kernels(i32 shared_bytes) {
   return load_kernels(shared_bytes, slot_combine_kernel<BFloat16>, slot_combine_kernel<Float16>,
-                      slot_combine_kernel<Float32>);
+                      slot_combine_kernel<Float32>, slot_combine_kernel<LogBFloat16>);
 }
 
 cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(budget.shared_bytes);
   auto* kernel = for_dtype(step.header.signature.dtype, slot_combine_kernel<BFloat16>,
                            slot_combine_kernel<Float16>, slot_combine_kernel<Float32>);
+  if (step.log_format) kernel = slot_combine_kernel<LogBFloat16>;
   CombineStep sized = step;
   // Peers that read in place must also say when they are done, which a few rows do not repay.
   if (step.route.tokens < budget.tuning.direct_sum_from_tokens) sized.header.exposure = {};

@@ -13,6 +13,7 @@ struct RowSum {
   std::byte* out;
   i32 count;
   i32 columns;
+  u32 node_ends;  // for `sum_by_nodes`: the addends after the biases that are the last of their node
 };
 
 namespace detail {
@@ -69,17 +70,55 @@ __device__ __noinline__ void sum_elements(Team team, const RowSum& sum, i32 firs
 
 }  // namespace detail
 
+// The bytes at the start of the rows that can be moved as vectors. By a warp.
+template <class Format>
+__device__ __forceinline__ i32 vector_bytes(const RowSum& sum) {
+  constexpr i32 kElementBytes = sizeof(typename Format::Element);
+  bool aligned = low_bits(sum.out) % 16 == 0;
+  for_range(this_lane(), sum.count, kWarpLanes, [&](i32 row) {
+    aligned &= low_bits(sum.addends[row].data) % 16 == 0 && sum.addends[row].stride == kElementBytes;
+  });
+  return __all_sync(kAllLanes, aligned) ? sum.columns * kElementBytes & ~15 : 0;
+}
+
+// As `sum_rows`, but each node's addends are summed and rounded first.
+template <class Format>
+__device__ __noinline__ void sum_by_nodes(Team team, const RowSum& sum, i32 biases) {
+  using Element = typename Format::Element;
+  const auto ends_node = [&](i32 row) { return row < biases || has_bit(sum.node_ends, row - biases); };
+  const i32 bytes = vector_bytes<Format>(sum);
+  for_range(16 * team.index, bytes, 16 * team.size, [&](i32 at) {
+    Values<Format> total;
+    Values<Format> node;
+#pragma unroll 4
+    for (i32 row = 0; row < sum.count; ++row) {
+      node.add_scaled(__ldcg(reinterpret_cast<const uint4*>(sum.addends[row].data + at)), 1.0F);
+      if (!ends_node(row)) continue;
+      total.add_scaled(node.packed(), 1.0F);
+      node = {};
+    }
+    *reinterpret_cast<uint4*>(sum.out + at) = total.packed();
+  });
+  for_range(bytes / static_cast<i32>(sizeof(Element)) + team.index, sum.columns, team.size, [&](i32 column) {
+    float total = 0.0F;
+    float node = 0.0F;
+    for_range(0, sum.count, 1, [&](i32 row) {
+      node += load_element<Format>(sum.addends[row].data + i64{column} * sum.addends[row].stride);
+      if (!ends_node(row)) return;
+      total += static_cast<float>(static_cast<Element>(node));
+      node = 0.0F;
+    });
+    reinterpret_cast<Element*>(sum.out)[column] = static_cast<Element>(total);
+  });
+}
+
 // `team` is one or more whole warps, and `sum` is in shared memory. `store(address, vector)` writes the
 // result.
 template <class Format, class Store>
 __device__ __forceinline__ void sum_rows(const Team& team, const RowSum& sum, CachePolicy loads,
                                          Store store) {
   constexpr i32 kElementBytes = sizeof(typename Format::Element);
-  bool aligned = low_bits(sum.out) % 16 == 0;
-  for_range(this_lane(), sum.count, kWarpLanes, [&](i32 row) {
-    aligned &= low_bits(sum.addends[row].data) % 16 == 0 && sum.addends[row].stride == kElementBytes;
-  });
-  const i32 bytes = __all_sync(kAllLanes, aligned) ? sum.columns * kElementBytes & ~15 : 0;
+  const i32 bytes = vector_bytes<Format>(sum);
   if (sum.count > 0) {
     detail::sum_vectors<Format>(team, sum, bytes, loads, store);
   } else {

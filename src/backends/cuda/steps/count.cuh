@@ -45,21 +45,38 @@ class SegmentCounter {
           seats[i] = seat_to_count(step_, tile * kTileTokens + at / route_.topk, at % route_.topk, bad);
         if (bad) first_bad = lesser(first_bad, at);
       }
-      if (first_bad < slots) {
-        atomicMax(reinterpret_cast<unsigned long long*>(&step_.self.progress().bad_id),
-                  ~static_cast<u64>(route_.slot_at(tile * kTileTokens, first_bad)));
-      }
+      if (first_bad < slots) note_bad(route_.slot_at(tile * kTileTokens, first_bad));
 #pragma unroll
       for (i32 i = 0; i < kBatch; ++i)
         count_slots(tile, first + i * kWarpLanes + this_lane(), slots, seats[i]);
     }
     __syncwarp();
+    if (route_.by_ranks) bind_to_chosen_ranks(tile);
     for (i32 rank = this_lane(); rank < step_.self.ranks; rank += kWarpLanes) {
       i32& tokens = tally_[step_.placement.experts + rank];
       route_.shares[i64{tile} * step_.self.ranks + rank] = {bound_[rank], tokens};
       tokens += __popc(bound_[rank]);
       bound_[rank] = 0;
     }
+    __syncwarp();
+  }
+
+  __device__ void note_bad(i64 position) const {
+    atomicMax(reinterpret_cast<unsigned long long*>(&step_.self.progress().bad_id),
+              ~static_cast<u64>(position));
+  }
+
+  // Each lane has one token.
+  __device__ void bind_to_chosen_ranks(i32 tile) const {
+    const i32 token = tile * kTileTokens + this_lane();
+    i32 chosen = 0;
+    for_range(0, step_.self.ranks, 1, [&](i32 rank) {
+      const bool goes = token < route_.tokens && goes_to(step_, token, rank);
+      const u32 tokens = __ballot_sync(kAllLanes, goes);
+      if (this_lane() == 0) bound_[rank] = tokens;
+      chosen += goes ? 1 : 0;
+    });
+    if (chosen > kMaxTopk) note_bad(token);
     __syncwarp();
   }
 

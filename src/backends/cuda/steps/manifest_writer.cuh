@@ -119,10 +119,9 @@ class ManifestWriter {
     if (!route.padded()) {
       term = before(pairs_column(step), warp) + __popc(leaders & tile.before_token);
       if (exists && slot == 0 && step.plans) route.term_begin[token] = term;
+      const i32 order = step.index.by_last_slot ? last_bit(slots_on_rank) : seat.rank;
       for_range(0, route.topk, 1, [&](i32 other) {
-        term += __shfl_sync(kAllLanes, leads ? seat.rank : kMaxRanks, this_lane() - slot + other) < seat.rank
-                    ? 1
-                    : 0;
+        term += __shfl_sync(kAllLanes, leads ? order : kMaxRanks, this_lane() - slot + other) < order ? 1 : 0;
       });
     }
     Pick pick{seat, -1, -1, leads ? term : -1};
@@ -132,6 +131,17 @@ class ManifestWriter {
       const Manifest there = manifest(step, meeting, seat.rank);
       there.choices[pick.entry * route.topk + slot] = {seat.number, pick.place, weight};
       if (leads) there.entries[pick.entry] = {token, term, slots_on_rank};
+    }
+    if (step.index.all_weights) {
+      rarely([&step, meeting, slot, seat, weight, exists, entry = leads ? pick.entry : -1] {
+        const RouteTables& tables = step.rows.route;
+        for_range(this_lane() - slot, this_lane() - slot + tables.topk, 1, [&](i32 lane) {
+          const i32 rank = __shfl_sync(kAllLanes, static_cast<i32>(seat.rank), lane);
+          const i32 led = __shfl_sync(kAllLanes, entry, lane);
+          if (exists && led >= 0 && rank != seat.rank)
+            manifest(step, meeting, rank).choices[led * tables.topk + slot].weight = weight;
+        });
+      });
     }
     if (exists) {
       meeting.own_bank().picks()[position] = pick;

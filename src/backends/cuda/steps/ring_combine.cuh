@@ -3,6 +3,7 @@
 #include "backends/cuda/device/meeting.cuh"
 #include "backends/cuda/device/row_buffer.cuh"
 #include "backends/cuda/device/sum.cuh"
+#include "protocol/side_values.h"
 #include "protocol/spoiling.h"
 
 namespace ferry::gpu {
@@ -22,26 +23,30 @@ struct CombineRoles {
   static CombineRoles deal(const CombineStep& step, const Tuning& tuning, i32 warps, i32 buffer_bytes) {
     constexpr i32 kNamedBarriers = 15;
     const bool sends = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
-    const i32 wanted = step.route.by_expert() ? tuning.expert_senders : tuning.senders;
+    const bool sums = step.route.sums_on_each_rank();
+    const i32 wanted = sums ? tuning.expert_senders : tuning.senders;
     const i32 senders =
         sends ? lesser(lesser(wanted, warps * 3 / 4), buffer_bytes / step.ring.slot_bytes) : 0;
     // Each thread of a team should have at least two vectors of a row.
     const i32 widest = greater(1, step.format.panel(0).value_bytes / (2 * 16 * kWarpLanes));
-    const i32 team_warps = lesser(lesser(widest, warps - senders), step.route.by_expert() ? tuning.expert_team
-                                                                   : sends                ? tuning.ring_team
+    const i32 team_warps = lesser(lesser(widest, warps - senders), sums    ? tuning.expert_team
+                                                                   : sends ? tuning.ring_team
                                                                            : tuning.direct_team);
     const i32 teams = (warps - senders) / team_warps;
     return {senders, team_warps > 1 ? lesser(teams, kNamedBarriers) : teams, team_warps};
   }
 };
 
+// Lane k gets top-k slot k of an arrival.
+__device__ __forceinline__ Slot lane_slot(const RouteTables& route, i32 index) {
+  return this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
+}
+
 // Sums the rows that an arrival filled, with their weights.
 template <class Format>
 __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& panel, RowSum& sum,
                              std::byte* out, CachePolicy policy) {
-  const RouteTables& route = step.route;
-  const Slot slot =
-      this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
+  const Slot slot = lane_slot(step.route, index);
   const u32 filled = __ballot_sync(kAllLanes, slot.place >= 0);
   if (slot.place >= 0) {
     sum.addends[count_bits_below(filled, this_lane())] =
@@ -66,37 +71,80 @@ template <class Format>
 __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, RowBuffer buffer, RowSum& sum) {
   const Self& self = step.self;
-  const i32 arrivals = step.route.head->arrivals;
+  const RouteTables& route = step.route;
+  const i32 arrivals = route.head->arrivals;
   Tickets tickets(self.progress().next_expert_item, arrivals * step.format.panels);
   for (i32 item = 0; tickets.take(item);) {
     const PanelItem at = PanelItem::of(item, arrivals);
-    const Arrival arrival = step.route.arrivals[at.index];
-    if (arrival.source == self.rank && !step.route.by_expert()) {
+    const Arrival arrival = route.arrivals[at.index];
+    if (arrival.source == self.rank && !route.by_expert()) {
       tickets.draw_next();
       continue;
     }
     const Panel panel = step.format.panel(at.panel);
-    buffer.reclaim();
-    if (step.route.by_expert()) {
-      sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
-    } else {
-      buffer.load(Addend::of(step.in, arrival.index, panel), panel.columns, step.format.element_bytes,
-                  CachePolicy::of(tuning.inputs));
-    }
+    const float side =
+        at.panel == 0 && this_lane() < step.side.width ? side_value(step, arrival.index, this_lane()) : 0.0F;
+    const i32 row = route.by_slot      ? lane_slot(route, arrival.index).place
+                    : this_lane() == 0 ? arrival.index
+                                       : -1;
+#pragma unroll 1
+    for (u32 lanes = __ballot_sync(kAllLanes, row >= 0); lanes != 0;) {
+      const i32 lane = __ffs(static_cast<i32>(lanes)) - 1;
+      lanes &= lanes - 1;
+      buffer.reclaim();
+      if (route.sums_on_each_rank()) {
+        sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
+      } else {
+        buffer.load(Addend::of(step.in, __shfl_sync(kAllLanes, row, lane), panel), panel.columns,
+                    step.format.element_bytes, CachePolicy::of(tuning.inputs));
+      }
 
-    const i32 sent = at.panel * peers[arrival.source].panel_items + arrival.term;
-    const i32 slot = step.ring.slot(sent);
-    const bool invited = in_all_lanes(this_lane() != 0 || step.ring.first_lap(sent) ||
-                                      meeting.wait(self.window().invite(arrival.source, slot), sent));
-    buffer.settle();
-    if (!invited) return;
-    RowBuffer::follow_signal();
-    const Window home = meeting.window_of(arrival.source);
-    buffer.store(step.ring.memory(home, sent), panel.bytes(), CachePolicy::of(tuning.staged));
-    tickets.draw_next();
-    buffer.flush();
-    if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
+      const i32 term = route.by_slot ? arrival.token * route.topk + lane : arrival.term;
+      const i32 sent = at.panel * peers[arrival.source].panel_items + term;
+      const i32 slot = step.ring.slot(sent);
+      const bool invited = in_all_lanes(this_lane() != 0 || step.ring.first_lap(sent) ||
+                                        meeting.wait(self.window().invite(arrival.source, slot), sent));
+      buffer.settle();
+      if (!invited) return;
+      RowBuffer::follow_signal();
+      const Window home = meeting.window_of(arrival.source);
+      std::byte* image = step.ring.memory(home, sent);
+      buffer.store(image, panel.bytes(), CachePolicy::of(tuning.staged));
+      if (this_lane() < step.side.width)
+        reinterpret_cast<float*>(image + step.side.offset)[this_lane()] = side;
+      if (lanes == 0) tickets.draw_next();
+      buffer.flush();
+      if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
+    }
   }
+}
+
+// By a warp whose lane i has the token's term i, which lies at `image`. Lane k makes column k.
+__device__ inline __noinline__ void sum_side(const CombineStep& step, i32 token, i32 count, Term term,
+                                             const std::byte* image) {
+  constexpr i32 kBatch = 8;  // loads in flight
+  const Side& side = step.side;
+  const i32 column = lesser(this_lane(), side.width - 1);
+  const bool in_place = term.rank == step.self.rank && step.sums_own_in_place;
+  const std::byte* values = in_place ? side.in.at(term.index, 0) : image + side.offset;
+  const i32 stride = in_place ? static_cast<i32>(side.in.column_stride) : static_cast<i32>(sizeof(float));
+  SideSum sum(step, token, column);
+  for_range(0, count, kBatch, [&](i32 first) {
+    float batch[kBatch];
+#pragma unroll
+    for (i32 i = 0; i < kBatch; ++i) {
+      const std::byte* at =
+          pointer_in_lane(values, first + i) + i64{column} * __shfl_sync(kAllLanes, stride, first + i);
+      batch[i] = __shfl_sync(kAllLanes, term.rank, first + i) >= 0
+                     ? __ldcg(reinterpret_cast<const float*>(at))
+                     : 0.0F;
+    }
+#pragma unroll
+    for (i32 i = 0; i < kBatch; ++i) {
+      if (const i32 rank = __shfl_sync(kAllLanes, term.rank, first + i); rank >= 0) sum.add(rank, batch[i]);
+    }
+  });
+  if (this_lane() < side.width) side.out[i64{token} * side.width + column] = sum.total();
 }
 
 // The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
@@ -111,45 +159,59 @@ class TeamLead {
     const RouteTables& route = step_.route;
     const PanelItem at = PanelItem::of(item, route.tokens);
     const Panel panel = step_.format.panel(at.panel);
-    const i32 begin = route.term_begin[at.index];
-    const i32 count = route.term_begin[at.index + 1] - begin;
+    const i32 begin = route.first_term(at.index);
+    const i32 count = route.first_term(at.index + 1) - begin;
+    const Term term = this_lane() < count ? route.term(begin + this_lane()) : Term{-1, 0};
+    const u32 present = __ballot_sync(kAllLanes, term.rank >= 0);
     if (this_lane() < step_.num_biases) {
       sum.addends[this_lane()] = Addend::of(step_.biases[this_lane()], at.index, panel);
     }
     if (this_lane() == 0) {
       sum.out = step_.out.at(at.index, panel.first_column);
-      sum.count = step_.num_biases + count;
+      sum.count = step_.num_biases + __popc(present);
       sum.columns = panel.columns;
     }
-    next_writer_ = -1;
-    return in_all_lanes(this_lane() >= count || await_term(begin + this_lane(), at.panel, panel,
-                                                           sum.addends[step_.num_biases + this_lane()]));
+    if (step_.node_ranks != 0) mark_nodes(term, count, sum);
+    next_writer_ = kNoNextTerm;
+    held_ = at.panel * meeting_.own_header().panel_items + begin + this_lane();
+    std::byte* image = step_.ring.memory(step_.self.window(), held_);
+    if (term.rank >= 0) {
+      const PeerView& peer = peers_[term.rank];
+      sum.addends[step_.num_biases + count_bits_below(present, this_lane())] =
+          peer.direct ? Addend::of(peer.rows, term.index, panel)
+                      : Addend{image, step_.format.element_bytes, 1.0F};
+    }
+    if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank))) return false;
+    if (step_.side.width != 0 && at.panel == 0) sum_side(step_, at.index, count, term, image);
+    return true;
   }
 
   __device__ void free_slots() const {
-    if (next_writer_ < 0) return;
+    if (next_writer_ == kNoNextTerm) return;
     const i32 slot = step_.ring.slot(held_);
-    u64& word = peers_[next_writer_].direct ? step_.self.window().turn(slot)
-                                            : meeting_.window_of(next_writer_).invite(step_.self.rank, slot);
+    u64& word = skips_ring(next_writer_) ? step_.self.window().turn(slot)
+                                         : meeting_.window_of(next_writer_).invite(step_.self.rank, slot);
     meeting_.signal_read(word, held_ + step_.ring.slots);
   }
 
  private:
-  // A term that is read in place still waits for its turn at its slot, and passes the slot on. Otherwise a
-  // later term could be invited while an earlier one is still being read.
-  __device__ bool await_term(i32 number, i32 panel_index, const Panel& panel, Addend& addend) {
-    const Term term = step_.route.terms[number];
-    const PeerView& peer = peers_[term.rank];
-    const i32 terms = meeting_.own_header().panel_items;
+  [[nodiscard]] __device__ bool skips_ring(i32 rank) const { return rank < 0 || peers_[rank].direct; }
+
+  __device__ void mark_nodes(Term term, i32 count, RowSum& sum) const {
+    const i32 node = step_.node_of(term.rank);
+    const i32 next = __shfl_down_sync(kAllLanes, node, 1);
+    const u32 ends = __ballot_sync(kAllLanes, this_lane() + 1 == count || next != node);
+    if (this_lane() == 0) sum.node_ends = ends;
+  }
+
+  // A term that is read in place, or has no row, still waits for its turn at its slot, and passes the slot
+  // on. Otherwise a later term could be invited while an earlier one is still being read.
+  __device__ bool await_term(i32 rank) {
+    next_writer_ = next_writer(step_, held_, meeting_.own_header().panel_items);
+    if (skips_ring(rank) && step_.ring.first_lap(held_)) return true;
     const Window own = step_.self.window();
-    held_ = panel_index * terms + number;
-    addend = peer.direct ? Addend::of(peer.rows, term.index, panel)
-                         : Addend{step_.ring.memory(own, held_), step_.format.element_bytes, 1.0F};
-    if (!ring_used_) return true;
-    next_writer_ = next_writer(step_, held_, terms);
-    if (peer.direct && step_.ring.first_lap(held_)) return true;
     const i32 slot = step_.ring.slot(held_);
-    return meeting_.wait(peer.direct ? own.turn(slot) : own.reply(term.rank, slot), held_);
+    return meeting_.wait(skips_ring(rank) ? own.turn(slot) : own.reply(rank, slot), held_);
   }
 
   const CombineStep& step_;
@@ -157,7 +219,7 @@ class TeamLead {
   const PeerView* peers_;
   bool ring_used_;
   i32 held_ = 0;
-  i32 next_writer_ = -1;
+  i32 next_writer_ = kNoNextTerm;
 };
 
 __device__ inline void sync_team(i32 number, const Team& team) {
@@ -180,8 +242,12 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
-    sum_rows<Format>(team, sum, loads,
-                     [&](std::byte* to, uint4 vector) { store_vector(to, vector, stores); });
+    if (step.node_ranks != 0) {
+      sum_by_nodes<Format>(team, sum, step.num_biases);
+    } else {
+      sum_rows<Format>(team, sum, loads,
+                       [&](std::byte* to, uint4 vector) { store_vector(to, vector, stores); });
+    }
     if (leads) tickets.draw_next();
     sync_team(number, team);
     lead.free_slots();

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "backends/cuda/device/buffered_sum.cuh"
-#include "backends/cuda/device/meeting.cuh"
+#include "backends/cuda/device/log_rows.cuh"
+#include "backends/cuda/steps/ring_combine.cuh"
 
 namespace ferry::gpu {
 
@@ -62,7 +63,7 @@ class SlotCombine {
       tickets.draw_next();
       const Panel panel = pieces.panel(item & ((1 << bits) - 1));
       const Bank bank = meeting_.bank_of(origin.source);
-      const bool sent = origin.row >= 0 && panel.columns > 0 &&
+      const bool sent = origin.row >= 0 && panel.columns > 0 && meeting_.reaches(origin.source) &&
                         !(origin.source == step_.self.rank && step_.sums_own_in_place) &&
                         bank.holds_term(origin.term, step_.format.slot_bytes);
       if (step_.gate.signals.data != nullptr && !pass_gate(sent ? origin.row : -1)) break;
@@ -98,6 +99,7 @@ class SlotCombine {
 
  private:
   static constexpr i32 kElementBytes = sizeof(typename Format::Element);
+  static constexpr bool kLog = std::is_same_v<Format, LogBFloat16>;
 
   struct ListedTerm {
     Term term;
@@ -105,8 +107,8 @@ class SlotCombine {
     float weight;
   };
 
-  // Each row that an origin or an arrival sends, in some lane. In the expert layout `row` is the arrival's
-  // index.
+  // Each row that an origin or an arrival sends, in some lane. Unless terms are by slot, `row` is the
+  // arrival's index.
   [[nodiscard]] __device__ Origin lane_origin(i32 number) const {
     const RouteTables& route = step_.route;
     if (route.padded() && !shape_.by_token) {
@@ -114,13 +116,8 @@ class SlotCombine {
       return {this_lane() == 0 ? origin.row : -1, origin.source, origin.term};
     }
     const Arrival arrival = route.arrivals[number];
-    if (!route.padded()) return {this_lane() == 0 ? arrival.index : -1, arrival.source, arrival.term};
-    return {lane_slot(arrival.index).place, arrival.source, arrival.term + this_lane()};
-  }
-
-  [[nodiscard]] __device__ Slot lane_slot(i32 index) const {
-    return this_lane() < step_.route.topk ? step_.route.slots[step_.route.slot_at(index, this_lane())]
-                                          : Slot{-1, 0.0F};
+    if (!route.by_slot) return {this_lane() == 0 ? arrival.index : -1, arrival.source, arrival.term};
+    return {lane_slot(route, arrival.index).place, arrival.source, arrival.token * route.topk + this_lane()};
   }
 
   [[nodiscard]] __device__ bool pass_gate(i32 row) const {
@@ -135,9 +132,13 @@ class SlotCombine {
 
   // The piece before this one is flagged while this one is being loaded.
   __device__ void send_piece(i32 row, const Panel& panel, std::byte* to, u64* unraised) {
-    if (step_.route.layout == Layout::kExpert) {
+    if constexpr (kLog) {
       raise(unraised);
-      const Slot slot = lane_slot(row);
+      return encode_log_row(step_.in.row(row), step_.format, to);
+    }
+    if (step_.route.sums_on_each_rank()) {
+      raise(unraised);
+      const Slot slot = lane_slot(step_.route, row);
       const Addend own = slot.place < 0
                              ? Addend{}
                              : Addend::of(step_.in, slot.place, panel, step_.weighted ? slot.weight : 1.0F);
@@ -165,12 +166,14 @@ class SlotCombine {
     // A failed route's tables hold anything.
     if (token >= route.tokens || meeting_.own_header().fault != Fault::kNone) return listed;
     bool exists = this_lane() < route.topk;
-    if (!route.padded()) {
+    if (!route.by_slot) {
       listed.number = route.term_begin[token] + this_lane();
       exists = listed.number < route.term_begin[token + 1];
     }
-    if (exists) listed.term = route.terms[listed.number];
-    if (exists && route.padded() && step_.weighted) listed.weight = route.weights[listed.number];
+    if (!exists) return listed;
+    listed.term = route.term(listed.number);
+    listed.weight = step_.weight(token, this_lane());
+    if (step_.leaves_out(token, this_lane())) listed.term.rank = -1;
     return listed;
   }
 
@@ -179,7 +182,7 @@ class SlotCombine {
     Addend own{};
     std::byte* staged = nullptr;
     bool arrived = true;
-    if (term.rank >= 0) {
+    if (term.rank >= 0 && meeting_.reaches(term.rank)) {
       const bool own_rank = term.rank == step_.self.rank;
       if (own_rank ? step_.sums_own_in_place : meeting_.exposes(term.rank)) {
         const Matrix rows = own_rank ? step_.in
@@ -194,6 +197,11 @@ class SlotCombine {
       }
     }
     if (!in_all_lanes(arrived)) return false;
+    if constexpr (kLog) {
+      sum_log_rows(staged == nullptr ? nullptr : staged - range.first_column * kElementBytes, listed.weight,
+                   step_.format, range, step_.out.row(token));
+      return true;
+    }
     RowBuffer::follow_signal();
     BufferedSum{own,
                 step_.biases,

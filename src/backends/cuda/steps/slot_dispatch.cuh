@@ -220,7 +220,7 @@ class SlotDispatch {
                 });
       buffer_.reclaim();
     }
-    if (step_.header.signature.align > 1) rarely([&rows = rows_, manifests] { zero_gaps(rows, manifests); });
+    if (rows_.header.signature.align > 1) rarely([&rows = rows_, manifests] { zero_gaps(rows, manifests); });
   }
 
   // When peers push the rows, the warps that would have copied them take the longest job.

@@ -1,0 +1,182 @@
+"""Dispatch and combine of DeepEP's second API, which `ElasticBuffer` and `EPBuffer` share."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from deep_ep._errors import InvalidType, InvalidValue
+from deep_ep._flight import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOPK_IDS, TOPK_WEIGHTS, Flight
+from deep_ep._handle import EPHandle, plan_of
+from deep_ep._plan import Plan, combine_unweighted
+from deep_ep._sizes import MOST_EXPERTS
+from deep_ep._tensors import (
+    EXPERT_LAYOUT,
+    RANK_LAYOUT,
+    Payload,
+    Rows,
+    Tensor,
+    biases_of,
+    count,
+    experts_on,
+    maybe_view,
+    round_up,
+    shape_of,
+    view,
+)
+from deep_ep.utils.event import EventOverlap
+from ferry import _native
+from ferry.results import COUNTS_AT
+
+Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
+Combined = tuple[Tensor, Tensor | None, EventOverlap]
+
+
+class Routing(NamedTuple):
+    """The arguments of `dispatch` that a handle replaces."""
+
+    topk_idx: Any
+    statistics: Any
+    num_experts: Any
+    num_max_tokens_per_rank: Any
+    expert_alignment: Any
+    do_cpu_sync: Any
+
+
+def dispatch(
+    flight: Flight,
+    payload: Payload,
+    weights: Any,
+    routing: Routing,
+    handle: EPHandle | None,
+    do_expand: Any,
+    do_zero_padding: Any,
+    do_handle_copy: Any,
+) -> Dispatched:
+    if do_zero_padding and not do_expand:
+        raise InvalidValue("do_zero_padding clears the gaps between experts; set do_expand too, or drop it")
+    if handle is None:
+        return _plan_and_dispatch(flight, payload, weights, routing, bool(do_expand), do_handle_copy)
+    return _dispatch_again(flight, payload, weights, routing, bool(do_expand), handle)
+
+
+def _plan_and_dispatch(
+    flight: Flight, payload: Payload, weights: Any, routing: Routing, expands: bool, copies_ids: bool
+) -> Dispatched:
+    link, ids = flight.link, routing.topk_idx
+    tokens, topk = shape_of("topk_idx", ids, "tokens", "topk")
+    experts = count("num_experts", routing.num_experts, 1, MOST_EXPERTS)
+    most_tokens = count("num_max_tokens_per_rank", routing.num_max_tokens_per_rank)
+    alignment = 1 if routing.expert_alignment is None else count("expert_alignment", routing.expert_alignment, 1)
+    if tokens > most_tokens:
+        raise InvalidValue(
+            f"x has {tokens} tokens, and num_max_tokens_per_rank is {most_tokens}; raise that on every rank"
+        )
+    local = experts_on(link.rank, link.ranks, experts)
+    arrivals = link.ranks * most_tokens
+    expanded_rows = round_up(arrivals * min(topk, local) + (alignment - 1) * local, alignment)
+    syncs = routing.do_cpu_sync is None or routing.do_cpu_sync
+
+    source_ends, expert_ends = flight.empty((link.ranks,)), flight.empty((local,))
+    id_view = view("topk_idx", ids)
+    copy = flight.empty((tokens, topk), ids.dtype) if copies_ids else None
+    extras = _native.RoutingExtras.listed(
+        True,
+        most_tokens,
+        view("", source_ends),
+        view("", expert_ends),
+        alignment,
+        maybe_view("cumulative_local_expert_recv_stats", routing.statistics),
+        maybe_view("", copy),
+    )
+    layout, align, capacity = (EXPERT_LAYOUT, alignment, expanded_rows) if expands else (RANK_LAYOUT, 1, arrivals)
+    route, counts = flight.dispatch(
+        payload.native,
+        _native.Routing(
+            id_view,
+            maybe_view("topk_weights", weights),
+            layout,
+            align,
+            None if syncs else capacity,
+            False,
+            experts,
+            extras,
+        ),
+    )
+
+    made = flight.outputs
+    metadata = made[ARRIVALS] if syncs or not expands else made[ARRIVALS][:arrivals]
+    padded_counts = [round_up(each, alignment) for each in counts or ()]
+    made[SENT].ferry_plan = Plan(route, made[RECEIVED], metadata, expert_ends)
+    handle = EPHandle(
+        expands,
+        experts,
+        alignment,
+        most_tokens,
+        flight.num_sms or 0,
+        ids if copy is None else copy,
+        metadata.shape[0],
+        sum(padded_counts) if syncs else expanded_rows,
+        padded_counts,
+        source_ends,
+        expert_ends,
+        made[SUMMARY][COUNTS_AT : COUNTS_AT + local],
+        metadata,
+        made[SENT],
+    )
+    event = flight.land((*payload.tensors, ids, weights, routing.statistics))
+    return payload.received(made[ROWS], made[SCALES]), made[TOPK_IDS], made[TOPK_WEIGHTS], handle, event
+
+
+def _dispatch_again(
+    flight: Flight, payload: Payload, weights: Any, routing: Routing, expands: bool, handle: EPHandle
+) -> Dispatched:
+    plan = plan_of(handle)
+    _check_against(handle, routing)
+    if expands and not plan.is_expanded:
+        raise InvalidValue("do_expand is set, and handle is from a dispatch without it; use an expanded handle")
+    if weights is not None:
+        if shape_of("topk_weights", weights, "tokens", "topk") != (plan.route.tokens, plan.route.topk):
+            raise InvalidValue(f"topk_weights has shape {list(weights.shape)}; it must be like the handle's topk_idx")
+        if weights.dtype != torch.float32:
+            raise InvalidType(f"topk_weights has dtype {weights.dtype}; convert it to float32")
+    rows = payload.received(*flight.dispatch_along(payload.native, plan.route if expands else plan.by_token()))
+    received_weights = ids = None
+    if weights is not None:
+        received_weights = plan.send_weights(flight, Payload(weights), plan.route.rows if expands else None)
+    if not expands:
+        flight.run_torch_in_order()
+        local_experts = plan.local_experts()
+        ids = flight.empty(local_experts.shape, handle.topk_idx.dtype).copy_(local_experts)
+    event = flight.land((*payload.tensors, weights, handle.dst_buffer_slot_idx, *plan[1:]))
+    return rows, ids, received_weights, handle, event
+
+
+def _check_against(handle: EPHandle, routing: Routing) -> None:
+    if routing.topk_idx is not None or routing.statistics is not None or routing.do_cpu_sync:
+        raise InvalidValue(
+            "topk_idx, do_cpu_sync or cumulative_local_expert_recv_stats is given together with handle; drop it"
+        )
+    for name in "num_experts", "num_max_tokens_per_rank", "expert_alignment":
+        if getattr(routing, name) not in (None, getattr(handle, name)):
+            raise InvalidValue(
+                f"{name} is {getattr(routing, name)}, and the handle's is {getattr(handle, name)}; drop it"
+            )
+
+
+def combine(flight: Flight, x: Any, handle: EPHandle, weights: Any, bias: Any, sums_on_each_rank: bool) -> Combined:
+    plan, biases = plan_of(handle), biases_of(bias)
+    route = plan.route
+    rows = shape_of("x", x, "rows", "hidden")[0]
+    if plan.is_expanded and rows < route.rows and handle.num_recv_tokens_per_expert_list:
+        route = _without_last_gap(plan, rows)
+    by_slot = plan.is_expanded and not sums_on_each_rank
+    combined, combined_weights = combine_unweighted(flight, route, x, weights, biases, by_slot)
+    return combined, combined_weights, flight.land((x, weights, handle.dst_buffer_slot_idx, plan.received, *biases))
+
+
+def _without_last_gap(plan: Plan, rows: int) -> _native.Route:
+    """For rows that stop short of the last group's padding. Only the device knows where that begins."""
+    route = _native.Route(plan.route)
+    if rows > int(plan.arrivals[:, 2:].max()):
+        route.rows = rows
+    return route

@@ -1,0 +1,67 @@
+"""Ferry's errors as DeepEP's callers expect them: each is also a `RuntimeError`, and speaks of their arguments."""
+
+import re
+
+import ferry
+
+
+class Error(ferry.Error, RuntimeError):
+    pass
+
+
+class InvalidValue(Error, ferry.InvalidValue, AssertionError):
+    pass
+
+
+class InvalidType(Error, ferry.InvalidType, AssertionError):
+    pass
+
+
+class ResourceError(Error, ferry.ResourceError):
+    pass
+
+
+class Overflow(Error, ferry.Overflow):
+    pass
+
+
+class Mismatch(Error, ferry.Mismatch):
+    pass
+
+
+class PeerRefused(Mismatch, ferry.PeerRefused):
+    pass
+
+
+class PeerLost(Error, ferry.PeerLost):
+    pass
+
+
+class PeerTimeout(Error, ferry.PeerTimeout):
+    pass
+
+
+_KINDS: dict[str, type[Error]] = {kind.__name__: kind for kind in (*Error.__subclasses__(), PeerRefused)}
+
+_OWN_WORDS = (
+    (r"\btopk_ids\b", "topk_idx"),
+    (r"(?<=: )rows(?= has| is)|(?<=width of )rows", "x"),
+    (r"(?<=disagree on )capacity", "ranks times num_max_dispatch_tokens_per_rank"),
+    (r"(?<=disagree on )align", "the alignment"),
+    (r"Give a larger capacity.*", "Raise num_worst_tokens or the most tokens a rank, and name no expert twice"),
+    (
+        r"To go on(,| without).*",
+        "To go on, create a new buffer; enable_shrink lets low-latency calls do without a rank",
+    ),
+    (r"(?<=the )Exchange|(?<=, )Exchange(?=:)", "buffer"),
+    (r"\broute\b", "handle"),
+)
+
+
+def translated(error: ferry.Error) -> Error:
+    if isinstance(error, Error):
+        return error
+    message = str(error)
+    for pattern, words in _OWN_WORDS:
+        message = re.sub(pattern, words, message)
+    return _KINDS.get(type(error).__name__, Error)(message, error.ranks)

@@ -1,0 +1,144 @@
+"""The `ferry.Exchange` under a buffer."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+import ferry
+from deep_ep._errors import InvalidType, InvalidValue, Mismatch, PeerRefused, translated
+from deep_ep._streams import Stream, has_gpu
+from ferry._streams import current_stream as current_raw_stream
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def ferry_group(group: Any, comm: Any = None) -> ferry.Group:
+    try:
+        if group is not None:
+            return group if isinstance(group, ferry.Group) else ferry.Group.from_torch(group)
+        if comm is not None:
+            return ferry.Group.from_mpi(comm)
+    except ferry.Error as error:
+        raise translated(error) from None
+    raise InvalidValue("group is None; pass a torch.distributed process group, or to Buffer an mpi4py comm")
+
+
+def size_of(group: Any) -> int:
+    return group.size if isinstance(group, ferry.Group) else int(torch.distributed.get_world_size(group))
+
+
+def agree(group: ferry.Group, name: str, settings: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A constructor's settings, which are the same on all ranks. If any rank's are wrong, every rank raises."""
+    own: ferry.Error | None = None
+    try:
+        chosen = settings()
+    except ferry.Error as error:
+        own, chosen = error, {"refusal": str(error)}
+    try:
+        everyone = [json.loads(blob) for blob in group.all_gather(json.dumps(chosen).encode())]
+    except ferry.Error as error:
+        raise translated(error) from None
+    prefix = f"rank {group.rank}, {name}"
+    if own is not None:
+        raise translated(type(own)(f"{prefix}: {own}", [group.rank]))
+    if refusing := [rank for rank, each in enumerate(everyone) if "refusal" in each]:
+        reason = everyone[refusing[0]]["refusal"]
+        raise PeerRefused(f"{prefix}: rank {refusing[0]} rejected its arguments: {reason}", refusing)
+    for key in chosen:
+        values = [each.get(key) for each in everyone]
+        usual = max(values, key=values.count)
+        if odd := [rank for rank, value in enumerate(values) if value != usual]:
+            raise Mismatch(f"{prefix}: the ranks disagree on {key}: {values}, by rank. Make it the same on all", odd)
+    return chosen
+
+
+class Link:
+    """Opens on the current GPU if there is one, so that its memory is taken at once. The tensors of its first call
+    can still move it to the CPU. `settings` are those of `ferry.Exchange`.
+    """
+
+    def __init__(self, group: ferry.Group, stream_of: Callable[[int], Stream], **settings: Any) -> None:
+        self.group = group
+        self.rank, self.ranks = group.rank, group.size
+        self.is_settled = not has_gpu()
+        self._stream_of = stream_of
+        self._settings: dict[str, Any] = {"num_experts": group.size, "hidden": 1, "topk": 1, "max_tokens": 0} | settings
+        self.open(group, "cpu" if self.is_settled else "cuda")
+
+    def open(self, group: ferry.Group, device: str) -> None:
+        try:
+            self.exchange = ferry.Exchange(group, device=device, **self._settings)
+        except ferry.Error as error:
+            raise translated(error) from None
+        self.native = self.exchange._native
+        self.cuda_index = self.exchange._cuda_index
+        self.device = torch.device(self.exchange.device)
+        self._waits: torch.Tensor | None = None
+
+    def wait_nanoseconds(self) -> torch.Tensor:
+        if self._waits is None:
+            self._waits = torch.as_tensor(self.exchange.wait_nanoseconds, device=self.device)
+        return self._waits
+
+    def settle(self, rows: Any) -> None:
+        """The barrier finds ranks whose tensors are on another kind of device, which would otherwise wait apart."""
+        first = rows[0] if isinstance(rows, tuple | list) and rows else rows
+        if not isinstance(first, torch.Tensor):
+            return
+        if first.is_cpu:
+            try:
+                self.exchange.barrier()
+                self.exchange.check()
+            except ferry.Mismatch as error:
+                message = f"rank {self.rank}: x is on the CPU, and a peer's is not; use one kind of device on all ranks"
+                raise InvalidValue(message, [self.rank]) from error
+            self.close()
+            self.open(self.group, "cpu")
+        self.is_settled = True
+
+    @functools.cached_property
+    def communication_stream(self) -> Stream:
+        return self._stream_of(self.cuda_index)
+
+    def stream_for_callers(self) -> Any:
+        return torch.cpu.current_stream() if self.cuda_index < 0 else self.communication_stream
+
+    def named(self, error: ferry.Error, call: str) -> ferry.Error:
+        return type(error)(f"rank {self.rank}, {call}: {error}", [self.rank])
+
+    def refuse(self, error: Exception, call: str) -> Exception:
+        """Tells the peers that this rank will not make the call, and returns what to raise."""
+        try:
+            self.native.refuse(str(error), current_raw_stream(self.cuda_index))
+        except ferry.Error as earlier:
+            return translated(earlier)
+        return translated(self.named(error, call)) if isinstance(error, ferry.Error) else error
+
+    def close(self) -> None:
+        self._waits = None
+        try:
+            self.exchange.close()
+        except ferry.Error as error:
+            raise translated(error) from None
+
+
+def collective(link_name: str) -> Callable[[Method], Method]:
+    """Python's own error for a missing or unknown argument would leave the peers waiting."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(self: Any, /, *arguments: Any, **options: Any) -> Any:
+            try:
+                return method(self, *arguments, **options)
+            except TypeError as error:
+                link = getattr(self, link_name)
+                if link is None or error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                    raise
+                raise link.refuse(InvalidType(f"{error}; see its signature"), method.__name__) from None
+
+        return cast(Method, call)
+
+    return decorate

@@ -1,0 +1,64 @@
+"""A route that lists its arrivals, as the handles of `ElasticBuffer` and `HybridEPBuffer` hold it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from deep_ep._flight import Flight
+from deep_ep._tensors import EXPERT_LAYOUT, RANK_LAYOUT, Payload, Tensor, maybe_view, view
+from ferry import _native
+
+
+class Plan(NamedTuple):
+    route: _native.Route
+    received: Tensor
+    arrivals: Tensor
+    """[tokens received, 2 + topk]. From column 2 on: each slot's row, or if not expanded its local expert; or -1."""
+    expert_ends: Tensor
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.route.layout == EXPERT_LAYOUT
+
+    def by_token(self) -> _native.Route:
+        """The same route with a row for each token received."""
+        if not self.is_expanded:
+            return self.route
+        route = _native.Route(self.route)
+        route.layout, route.align, route.rows = RANK_LAYOUT, 1, len(self.arrivals)
+        return route
+
+    def local_experts(self) -> Tensor:
+        """[tokens received, topk]; -1 for a slot that is not here."""
+        places = self.arrivals[:, 2:]
+        if not self.is_expanded:
+            return places
+        return torch.where(places < 0, -1, torch.bucketize(places.contiguous(), self.expert_ends, right=True))
+
+    def send_weights(self, flight: Flight, weights: Payload, expanded_rows: int | None) -> Tensor:
+        """Sends [tokens, topk] along the route: all of a token's to each rank, or each slot's to its row."""
+        by_token, _ = flight.dispatch_along(weights.native, self.by_token())
+        if expanded_rows is None:
+            return by_token
+        flight.run_torch_in_order()
+        places = self.arrivals[:, 2:].flatten()
+        with_spare = flight.keep(by_token.new_zeros(expanded_rows + 1))
+        with_spare.scatter_(0, torch.where(places < 0, expanded_rows, places).long(), by_token.flatten())
+        return with_spare[:expanded_rows]
+
+
+def combine_unweighted(
+    flight: Flight, route: _native.Route, x: Any, weights: Any, biases: list[Any], by_slot: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """Each of `weights` goes home to its own top-k slot. Rows past the route's are left alone."""
+    combined_weights = None if weights is None else flight.empty((route.tokens, route.topk), torch.float32)
+    extras = _native.CombineExtras.unweighted(
+        by_slot, 0, maybe_view("topk_weights", _cut(weights, route)), maybe_view("", combined_weights), True
+    )
+    options = _native.CombineOptions([view("bias", each) for each in biases], False, None, None, extras)
+    return flight.combine(view("x", _cut(x, route)), route, options), combined_weights
+
+
+def _cut(tensor: Any, route: _native.Route) -> Any:
+    is_longer = isinstance(tensor, Tensor) and tensor.dim() > 0 and tensor.shape[0] > route.rows
+    return tensor[: route.rows] if is_longer and route.layout == EXPERT_LAYOUT else tensor

@@ -1,0 +1,40 @@
+"""PyTorch's streams, by calls that cost less than its public ones."""
+
+import functools
+from typing import Any
+
+import torch
+
+Stream = torch.cuda.Stream
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+@functools.cache
+def _stream_object(stream_id: int, device_index: int, device_type: int) -> Stream:
+    return Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)  # type: ignore[no-untyped-call]
+
+
+def current_stream(cuda_index: int) -> Stream:
+    return _stream_object(*torch._C._cuda_getCurrentStream(cuda_index))
+
+
+def set_stream(stream: Any) -> None:
+    torch._C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
+
+
+def new_communication_stream(cuda_index: int) -> Stream:
+    return Stream(cuda_index, priority=-1)  # type: ignore[no-untyped-call]
+
+
+@functools.cache
+def shared_communication_stream(cuda_index: int) -> Stream:
+    return new_communication_stream(cuda_index)
+
+
+def mark(stream: Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+    event.record(stream)
+    return event

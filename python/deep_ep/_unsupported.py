@@ -1,0 +1,17 @@
+"""The parts of DeepEP that are not dispatch or combine."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+def unsupported(feature: str, cure: str) -> Callable[..., NoReturn]:
+    def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        raise NotImplementedError(f"Ferry's deep_ep has no {feature}; {cure}")
+
+    return refuse
+
+
+pipeline = unsupported("pipeline send and receive", "use torch.distributed.send and recv")
+all_gather = unsupported("all-gather or bucket sessions", "use torch.distributed's collectives")
+engram = unsupported("Engram", "use DeepEP for that")
+load_balancing = unsupported("transfers for redundant experts", "use torch.distributed's collectives")

@@ -1,0 +1,122 @@
+"""What the buffers of DeepEP's second API share."""
+
+from typing import Any
+
+import torch
+
+from deep_ep._errors import InvalidValue
+from deep_ep._flight import Flight
+from deep_ep._link import Link, agree, ferry_group, size_of
+from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_bytes, elastic_settings
+from deep_ep._streams import current_stream, mark, shared_communication_stream
+from deep_ep._tensors import count
+from deep_ep.utils.event import EventHandle
+
+_ADVISED_SMS = 16
+_USUAL_QPS = 17
+
+
+class BufferBase:
+    def _open(
+        self,
+        group: Any,
+        num_bytes: int | None,
+        shape: tuple[int, int, int],
+        allow_multiple_reduction: bool,
+        num_allocated_qps: int,
+    ) -> None:
+        """`shape` is the most tokens a rank, hidden and top-k."""
+        members = ferry_group(group)
+
+        def settings() -> dict[str, Any]:
+            size = (
+                elastic_bytes(members.size, *shape) if num_bytes is None else count("num_bytes", num_bytes, 1, 1 << 50)
+            )
+            if size % ELASTIC_ALIGNMENT != 0:
+                raise InvalidValue(f"num_bytes is {size}; pass a multiple of 2 MiB, such as get_buffer_size_hint gives")
+            return {"num_bytes": size, "allow_multiple_reduction": bool(allow_multiple_reduction)}
+
+        self.num_bytes: int = agree(members, type(self).__name__, settings)["num_bytes"]
+        self.group = group
+        self.rank_idx = self.scaleup_rank_idx = members.rank
+        self.num_ranks = self.num_nvlink_ranks = self.num_scaleup_ranks = members.size
+        self.num_rdma_ranks = self.num_scaleout_ranks = 1
+        self.scaleout_rank_idx = 0
+        self.num_max_tokens_per_rank = shape[0]
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.num_allocated_qps = num_allocated_qps or _USUAL_QPS
+        self._link = Link(members, shared_communication_stream, **elastic_settings(members.size, self.num_bytes))
+        self.runtime: object | None = self._link
+        self.nccl_comm_handle: object | None = members
+
+    explicitly_destroy = False
+
+    def destroy(self) -> None:
+        """Lets this rank's calls finish, and frees the memory. Idempotent; ranks may destroy in any order."""
+        if not self.explicitly_destroy:
+            raise InvalidValue(
+                "destroy: the buffer is freed when it is dropped; or create it with explicitly_destroy=True"
+            )
+        self.runtime = self.nccl_comm_handle = None
+        self._link.close()
+
+    def print_memory_usage(self) -> None:
+        exchange = self._link.exchange
+        print(f"{type(self).__name__} of rank {self.rank_idx}: {exchange.window_bytes:,} bytes on {exchange.device}")
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """Room for decoding batches to take the quickest path. A call of any size works in a buffer of any size."""
+        return elastic_bytes(size_of(group), num_max_tokens_per_rank, hidden, num_topk)
+
+    @staticmethod
+    def capture() -> EventHandle:
+        return EventHandle()
+
+    def get_comm_stream(self) -> Any:
+        return self._link.stream_for_callers()
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+    def get_theoretical_num_sms(
+        self,
+        num_experts: int,
+        num_topk: int,
+        num_scaleout_topk: int = 0,
+        rdma_gbs: float = 0,
+        nvlink_gbs: float = 0,
+        sm_read_gbs: float = 0,
+        sm_write_gbs: float = 0,
+    ) -> int:
+        """Ferry's default, whatever the arguments."""
+        return _ADVISED_SMS
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        return max(1, min(num_sms, self.num_allocated_qps))
+
+    def _sms(self, num_sms: Any, handle: Any) -> int:
+        return count("num_sms", num_sms) or getattr(handle, "num_sms", 0) or _ADVISED_SMS
+
+    def _barrier(self, after_communication: bool, with_cpu_sync: bool) -> None:
+        link = self._link
+        with Flight(link, "barrier") as flight:
+            flight.has_begun = True
+            if link.cuda_index >= 0 and with_cpu_sync:
+                torch.cuda.synchronize(link.device)
+            elif link.cuda_index >= 0 and after_communication and not torch.cuda.is_current_stream_capturing():
+                mark(link.communication_stream).wait(current_stream(link.cuda_index))
+            link.exchange.barrier()
+            if with_cpu_sync:
+                link.exchange.check()

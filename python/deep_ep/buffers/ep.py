@@ -1,0 +1,137 @@
+"""`EPBuffer`, which is `ElasticBuffer` under DeepEP 2.5's name and signatures."""
+
+from typing import Any
+
+from deep_ep import _elastic_calls as calls
+from deep_ep import _unsupported
+from deep_ep._errors import InvalidValue
+from deep_ep._flight import Flight
+from deep_ep._handle import EPHandle
+from deep_ep._link import collective
+from deep_ep._tensors import Payload, Rows, Tensor, biases_of
+from deep_ep.buffers.base import BufferBase
+from deep_ep.utils.event import EventHandle, EventOverlap
+
+__all__ = ["EPBuffer", "EPHandle"]
+
+
+def _check_deferral(defer_epilogue: Any, asynchronous: Any) -> None:
+    if defer_epilogue and not asynchronous:
+        raise InvalidValue("defer_epilogue needs an event to wait for; set async_with_compute_stream too")
+
+
+def _deferred(results: tuple[Any, ...]) -> EventOverlap:
+    event: EventOverlap = results[-1]
+    others = results[:-1]
+    event.register_hook_after_wait(lambda: others)
+    return event
+
+
+class EPBuffer(BufferBase):
+    """See `ElasticBuffer`. With `defer_epilogue` a call returns only an event, whose first wait returns the results."""
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        lb_allocation_plan_or_num_bytes: Any = 0,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int | None = None,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: int = 300,
+        num_gpu_timeout_secs: int = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
+        self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
+        shape = num_max_tokens_per_rank, hidden, num_topk
+        self._open(group, num_bytes, shape, allow_multiple_reduction, num_allocated_qps)
+
+    @collective("_link")
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = False,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+        defer_epilogue: bool = False,
+    ) -> calls.Dispatched | EventOverlap:
+        with Flight(self._link, "dispatch", x) as flight:
+            _check_deferral(defer_epilogue, async_with_compute_stream)
+            if do_handle_copy:
+                raise InvalidValue("do_handle_copy is not offered by EPBuffer; drop it")
+            flight.num_sms = self._sms(num_sms, handle)
+            flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
+            if num_max_tokens_per_rank is None and handle is None:
+                num_max_tokens_per_rank = self.num_max_tokens_per_rank
+            routing = calls.Routing(
+                topk_idx,
+                cumulative_local_expert_recv_stats,
+                num_experts,
+                num_max_tokens_per_rank,
+                expert_alignment,
+                do_cpu_sync,
+            )
+            payload = Payload(x, bool(use_tma_aligned_col_major_sf))
+            results = calls.dispatch(flight, payload, topk_weights, routing, handle, do_expand, do_zero_padding, False)
+        return _deferred(results) if defer_epilogue else results
+
+    @collective("_link")
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        defer_epilogue: bool = False,
+    ) -> calls.Combined | EventOverlap:
+        """A deferred `bias` is read at the wait. Sums start from it, so the whole call then takes place there."""
+        if defer_epilogue and async_with_compute_stream and biases_of(bias):
+            event = EventOverlap(EventHandle())
+
+            def finish() -> Any:
+                with Flight(self._link, "combine", x) as late:
+                    late.num_sms = self._sms(num_sms, handle)
+                    late.follow("previous_event", previous_event)
+                    return calls.combine(late, x, handle, topk_weights, bias, self.allow_multiple_reduction)[:-1]
+
+            event.register_hook_after_wait(finish)
+            return event
+        with Flight(self._link, "combine", x) as flight:
+            _check_deferral(defer_epilogue, async_with_compute_stream)
+            flight.num_sms = self._sms(num_sms, handle)
+            flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
+            results = calls.combine(flight, x, handle, topk_weights, bias, self.allow_multiple_reduction)
+        return _deferred(results) if defer_epilogue else results
+
+    @collective("_link")
+    def barrier(self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+        self._barrier(wait_comm_stream, with_cpu_sync)
+
+    lb_prefetch_weights = lb_reduce_grads = lb_get_theoretical_num_sms = staticmethod(_unsupported.load_balancing)

@@ -1,0 +1,306 @@
+"""`HybridEPBuffer`, the API of DeepEP's `hybrid-ep` branch."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+import ferry
+from deep_ep._errors import InvalidType, InvalidValue
+from deep_ep._flight import ROWS, SCALES, Flight
+from deep_ep._hybrid_config import APP_TOKEN_DATA_TYPE, Configurer, HybridEpConfigInstance
+from deep_ep._hybrid_routes import CrowdedRoute, ListedRoute, Permuted, TokenRoute, on_host
+from deep_ep._link import Link, agree, collective, ferry_group
+from deep_ep._sizes import MOST_EXPERTS, MOST_TOPK
+from deep_ep._streams import new_communication_stream
+from deep_ep._tensors import Payload, Tensor, count, shape_of
+
+__all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
+
+Handle = tuple[Any, ...]
+
+_ROUTE_FIELD = 2
+_FIRST_WIDTH = 8
+
+
+def indices_to_map(
+    topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
+) -> tuple[Tensor, Tensor | None]:
+    """A bool [tokens, experts] map and the dense weights. An id out of range, such as -1, is no expert."""
+    columns = torch.where(topk_idx < 0, num_of_experts, topk_idx).clamp(max=num_of_experts).long()
+
+    def dense(values: Tensor) -> Tensor:
+        spread = values.new_zeros((num_of_tokens, num_of_experts + 1)).scatter(1, columns, values)
+        return spread[:, :num_of_experts].contiguous()
+
+    return dense(topk_idx >= 0), None if topk_weights is None else dense(topk_weights.float())
+
+
+def _payload(hidden: Any, scaling_factor: Any) -> Payload:
+    shape_of("hidden", hidden, "tokens", "hidden")
+    return Payload(hidden if scaling_factor is None or hidden.element_size() > 1 else (hidden, scaling_factor))
+
+
+def _route_in(handle: Any, length: int, call: str) -> Any:
+    if not isinstance(handle, tuple | list) or len(handle) != length:
+        raise InvalidType(f"handle is not one of {call}; pass the tuple that {call} returned")
+    return handle[_ROUTE_FIELD]
+
+
+def _check_probs(probs: Any, *shape: int) -> None:
+    if probs is None:
+        return
+    if not isinstance(probs, Tensor) or probs.dtype != torch.float32 or probs.shape != shape:
+        got = f"{probs.dtype} {list(probs.shape)}" if isinstance(probs, Tensor) else f"a {type(probs).__name__}"
+        raise InvalidValue(f"probs is {got}; pass float32 {list(shape)}")
+
+
+class HybridEPBuffer:
+    """One rank's end of an expert-parallel exchange. Construction is collective. Calls use the current stream.
+
+    The sizes are only reported back: a call may bring any. `num_sms_dispatch_api` and `num_sms_combine_api` are
+    ceilings, and the other tuning arguments change nothing.
+    """
+
+    def __init__(
+        self,
+        group: Any,
+        hidden_dim: int,
+        max_num_of_tokens_per_rank: int,
+        num_local_experts: int,
+        use_fp8: bool = False,
+        num_sms_dispatch_api: int | None = None,
+        num_sms_combine_api: int | None = None,
+        num_sms_preprocessing_api: int | None = None,
+        num_blocks_permute: int | None = None,
+        num_blocks_unpermute: int | None = None,
+        load_cached_kernels: bool = False,
+        use_shared_buffer: bool = True,
+        enable_custom_allgather: bool = False,
+        num_of_hybrid_ep_ranks_per_nvlink_domain: int | None = None,
+        use_mnnvl: bool | None = None,
+    ) -> None:
+        members = ferry_group(group)
+        self.group = group
+        self.rank = self.local_rank = members.rank
+        self.group_size = self.num_of_hybrid_ep_ranks_per_nvlink_domain = members.size
+        self.node_rank, self.num_of_nodes = 0, 1
+
+        def settings() -> dict[str, Any]:
+            self._dispatch_sms = count("num_sms_dispatch_api", num_sms_dispatch_api or 0) or None
+            self._combine_sms = count("num_sms_combine_api", num_sms_combine_api or 0) or None
+            self.configurer = Configurer(HybridEpConfigInstance(num_of_ranks_per_node=members.size))
+            self.update_template_config(hidden_dim, max_num_of_tokens_per_rank, num_local_experts, None, use_fp8)
+            return {"num_local_experts": self.configurer.buffer_config.num_of_experts_per_rank}
+
+        agree(members, "HybridEPBuffer", settings)
+        self.runtime = self._link = Link(members, new_communication_stream)
+        # The most experts that a token of any rank has had. All ranks raise it together.
+        self._width = _FIRST_WIDTH
+
+    def update_template_config(
+        self,
+        hidden_dim: int | None = None,
+        num_of_tokens_per_rank: int | None = None,
+        num_local_experts: int | None = None,
+        pad_multiple: int | None = None,
+        use_fp8: bool | None = None,
+        fuse_permute_dispatch: bool = False,
+        **kwargs: Any,
+    ) -> HybridEpConfigInstance:
+        largest = self.configurer.buffer_config
+        config = dataclasses.replace(largest, pad_multiple=pad_multiple or 1)
+        for field, size in (
+            ("hidden_dim", hidden_dim),
+            ("max_num_of_tokens_per_rank", num_of_tokens_per_rank),
+            ("num_of_experts_per_rank", num_local_experts),
+        ):
+            if size is not None:
+                setattr(config, field, count(field, size))
+                setattr(largest, field, max(getattr(config, field), getattr(largest, field)))
+        if use_fp8 is not None:
+            config.token_data_type = APP_TOKEN_DATA_TYPE.UINT8 if use_fp8 else APP_TOKEN_DATA_TYPE.UINT16
+            largest.token_data_type = config.token_data_type
+        vars(config).update(kwargs)
+        return config
+
+    def empty_jit_cache(self) -> None:
+        """Ferry compiles nothing at run time."""
+
+    @collective("_link")
+    def dispatch(
+        self,
+        hidden: Tensor,
+        scaling_factor: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        num_of_experts: int | None = None,
+        probs: Tensor | None = None,
+        routing_map: Tensor | None = None,
+        num_dispatched_tokens_tensor: Tensor | None = None,
+        num_dispatched_tokens: int | None = None,
+        handle: Handle | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Handle]:
+        """Returns a row for each token with an expert here, its weights for all experts, its scales, and a handle."""
+        with Flight(self._link, "dispatch", hidden) as flight, torch.no_grad():
+            flight.num_sms = self._dispatch_sms
+            payload = _payload(hidden, scaling_factor)
+            if handle is not None:
+                route = _route_in(handle, 7, "dispatch")
+                _check_probs(probs, len(hidden), route.experts)
+                rows, scales = flight.dispatch_along(payload.native, route.route)
+            else:
+                routing_map, probs = self._routing(hidden, routing_map, probs, topk_idx, topk_weights, num_of_experts)
+                config = self._config_for(hidden, routing_map, None)
+                route = TokenRoute(flight, payload, routing_map)
+                rows, scales = flight.outputs[ROWS], flight.outputs[SCALES]
+                spare = max(0, len(hidden) * self.group_size - len(rows))
+                local_map = torch.nn.functional.pad(route.local_map(flight, routing_map), (0, 0, 0, spare))
+                arrived = on_host([len(rows)], torch.int32, flight)
+                handle = *route.tables, route, arrived, local_map, len(hidden), config
+            return rows.view(hidden.dtype), None if probs is None else route.send(flight, probs), scales, handle
+
+    @collective("_link")
+    def combine(
+        self, hidden: Tensor, probs: Tensor | None = None, handle: Handle | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sums each token's rows at its home. `probs` multiplies nothing: it is summed in the same way."""
+        with Flight(self._link, "combine", hidden) as flight:
+            flight.num_sms = self._combine_sms
+            route: TokenRoute = _route_in(handle, 7, "dispatch")
+            _check_probs(probs, route.route.rows, route.experts)
+            combined = route.combine(flight, "hidden", hidden)
+            return combined, None if probs is None else route.combine(flight, "probs", probs)
+
+    @collective("_link")
+    def dispatch_with_permute(
+        self,
+        *,
+        hidden: Tensor,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        num_of_experts_per_rank: int | None = None,
+        num_of_experts: int | None = None,
+        use_fp8: bool | None = None,
+        routing_map: Tensor | None = None,
+        probs: Tensor | None = None,
+        scaling_factor: Tensor | None = None,
+        num_permuted_tokens: int | Tensor | None = None,
+        pad_multiple: int | None = None,
+        handle: Handle | None = None,
+        non_blocking: bool = False,
+        fuse_permute_dispatch: bool = False,
+        num_dispatched_tokens: int | None = None,
+        use_host_meta: bool | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Handle]:
+        """Returns a row for each token and local expert, grouped by expert; its weight and scales; the padded counts;
+        and a handle. With `non_blocking`, rows past `num_permuted_tokens` are dropped, and `handle[-1]` says so.
+        """
+        with Flight(self._link, "dispatch_with_permute", hidden) as flight, torch.no_grad():
+            flight.num_sms = self._dispatch_sms
+            payload = _payload(hidden, scaling_factor)
+            rows = None if num_permuted_tokens is None else count("num_permuted_tokens", num_permuted_tokens)
+            if handle is not None:
+                known = _route_in(handle, 11, "dispatch_with_permute")
+                _check_probs(probs, len(hidden), known.experts)
+                got = known.dispatch(flight, payload, probs, rows)
+                return got.rows.view(hidden.dtype), got.probs, got.scales, None, handle
+
+            multiple = count("pad_multiple", pad_multiple or 1, 1)
+            blocks = not non_blocking if use_host_meta is None else bool(use_host_meta)
+            if not blocks and (rows is None or rows % multiple != 0):
+                raise InvalidValue(
+                    f"non_blocking needs a num_permuted_tokens that is a multiple of {multiple}; pass one"
+                )
+            listed = routing_map is None
+            routing_map, probs = self._routing(hidden, routing_map, probs, topk_idx, topk_weights, num_of_experts)
+            config = self._config_for(hidden, routing_map, multiple)
+            if num_of_experts_per_rank not in (None, config.num_of_experts_per_rank):
+                raise InvalidValue(
+                    f"num_of_experts_per_rank is {num_of_experts_per_rank}, and the routing has "
+                    f"{config.num_of_experts_per_rank} for each rank; drop it"
+                )
+            width = topk_idx.shape[1] if listed and topk_idx is not None else None
+            route, got = self._plan_permutation(flight, payload, routing_map, probs, width, multiple, rows, blocks)
+            places = route.places(len(hidden) * self.group_size)
+            unfilled = torch.empty_like(places, dtype=torch.bool)
+            handle = (
+                *route.tables,
+                route,
+                route.arrived,
+                unfilled,
+                route.ids,
+                places,
+                route.counts,
+                len(hidden),
+                config,
+                route.overflow,
+            )
+            return got.rows.view(hidden.dtype), got.probs, got.scales, route.padded_counts, handle
+
+    @collective("_link")
+    def combine_with_unpermute(
+        self,
+        *,
+        hidden: Tensor,
+        probs: Tensor | None = None,
+        handle: Handle | None = None,
+        pad_multiple: int | None = None,
+        fuse_unpermute_combine: bool = False,
+        num_dispatched_tokens: int | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Sums each token's rows at its home. `probs` multiplies nothing: each goes to its token and expert."""
+        with Flight(self._link, "combine_with_unpermute", hidden) as flight, torch.no_grad():
+            flight.num_sms = self._combine_sms
+            route: ListedRoute | CrowdedRoute = _route_in(handle, 11, "dispatch_with_permute")
+            _check_probs(probs, shape_of("hidden", hidden, "rows", "hidden")[0])
+            return route.combine(flight, hidden, probs)
+
+    def _routing(
+        self, hidden: Tensor, routing_map: Any, probs: Any, ids: Any, weights: Any, experts: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        if routing_map is None:
+            shape_of("routing_map or topk_idx", ids, "tokens", "topk")
+            experts = count("num_of_experts", experts, 1, MOST_EXPERTS)
+            routing_map, probs = indices_to_map(ids, weights, len(ids), experts)
+        tokens, experts = shape_of("routing_map", routing_map, "tokens", "experts")
+        if routing_map.dtype != torch.bool or tokens != len(hidden) or experts % self.group_size != 0:
+            raise InvalidValue(
+                f"routing_map is {routing_map.dtype} {list(routing_map.shape)}; pass a bool for each of the "
+                f"{len(hidden)} tokens and each expert, with as many experts on each of the {self.group_size} ranks"
+            )
+        _check_probs(probs, tokens, experts)
+        return routing_map, probs
+
+    def _config_for(self, hidden: Tensor, routing_map: Tensor, multiple: int | None) -> HybridEpConfigInstance:
+        local_experts = routing_map.shape[1] // self.group_size
+        return self.update_template_config(
+            hidden.shape[1], len(hidden), local_experts, multiple, hidden.element_size() == 1
+        )
+
+    def _plan_permutation(
+        self,
+        flight: Flight,
+        payload: Payload,
+        routing_map: Tensor,
+        probs: Tensor | None,
+        known_width: int | None,
+        multiple: int,
+        rows: int | None,
+        blocks: bool,
+    ) -> tuple[ListedRoute | CrowdedRoute, Permuted]:
+        """Narrow lists are planned sooner. A call that blocks can find out that they were too narrow."""
+        experts = routing_map.shape[1]
+        while (width := min(experts, known_width or (self._width if blocks else MOST_TOPK))) <= MOST_TOPK or not blocks:
+            route = ListedRoute(flight, routing_map, probs, min(width, MOST_TOPK))
+            try:
+                return route, route.plan_and_dispatch(flight, payload, multiple, rows, blocks)
+            except ferry.Overflow as error:
+                if not blocks or known_width or "chose more than" not in str(error):
+                    raise
+                self._width *= 2
+        flight.reshape, self._width = None, MOST_TOPK
+        by_token = TokenRoute(flight, payload, routing_map)
+        received = flight.outputs[ROWS], flight.outputs[SCALES]
+        crowded = CrowdedRoute(flight, by_token, routing_map, multiple)
+        return crowded, crowded.permute(flight, received, probs, rows)

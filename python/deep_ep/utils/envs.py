@@ -1,0 +1,36 @@
+"""What callers ask about the machine."""
+
+from typing import Any
+
+from deep_ep._link import size_of
+
+
+def get_physical_domain_size(group: Any) -> tuple[int, int]:
+    """Nodes, and ranks in each. The ranks of a Ferry exchange all share memory."""
+    return 1, size_of(group)
+
+
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    return get_physical_domain_size(group)
+
+
+def check_nvlink_connections(group: Any) -> None:
+    """Creating a buffer checks that the ranks can reach one another."""
+
+
+def check_torch_deterministic() -> None:
+    """Ferry works in PyTorch's deterministic mode."""
+
+
+def check_fast_rdma_atomic_support(nic_name: str = "") -> bool:
+    return False
+
+
+def get_nvlink_gbs(factor: float = 0.9) -> float:
+    """0, which stands for unknown: Ferry tunes nothing by the speed of a link."""
+    return 0.0
+
+
+def get_rdma_gbs(nic_name: str = "") -> float:
+    """0, which stands for unknown."""
+    return 0.0
