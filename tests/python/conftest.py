@@ -56,9 +56,15 @@ def ranks(request, pools):
     return pools[request.param]
 
 
+@pytest.fixture(params=BACKENDS)
+def torch_ranks(request, pools):
+    """As `ranks`, with PyTorch tensors on the CPU too."""
+    return pools["torch" if request.param == "cpu" else "cuda"]
+
+
 @pytest.fixture(scope="session")
 def lone_pools():
-    made = {backend: Pool(backend) for backend in ("cpu", "cuda")}
+    made = {backend: Pool(backend) for backend in ("cpu", "torch", "cuda")}
     yield made
     for pool in made.values():
         pool.close()
@@ -68,6 +74,11 @@ def lone_pools():
 def lone_ranks(request, lone_pools):
     """Processes without MPS, under which one that is killed could take the others with it."""
     return lone_pools[request.param]
+
+
+@pytest.fixture(params=BACKENDS)
+def lone_torch_ranks(request, lone_pools):
+    return lone_pools["torch" if request.param == "cpu" else "cuda"]
 
 
 @pytest.fixture
