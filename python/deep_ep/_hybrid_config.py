@@ -20,6 +20,7 @@ class HybridEpConfigInstance:
     num_of_nodes: int = 1
     pad_multiple: int = 1
     token_data_type: APP_TOKEN_DATA_TYPE = APP_TOKEN_DATA_TYPE.UINT16
+    topk: int = 0  # Megatron passes ids, and not a map, if this field exists
 
     def is_valid(self, fuse_permute_dispatch: bool = False) -> bool:
         sizes = self.hidden_dim, self.num_of_experts_per_rank, self.num_of_ranks_per_node, self.num_of_nodes

@@ -262,7 +262,8 @@ class HybridEPBuffer:
         if routing_map is None:
             shape_of("routing_map or topk_idx", ids, "tokens", "topk")
             experts = count("num_of_experts", experts, 1, MOST_EXPERTS)
-            routing_map, probs = indices_to_map(ids, weights, len(ids), experts)
+            routing_map, scattered = indices_to_map(ids, weights, len(ids), experts)
+            probs = probs if scattered is None else scattered
         tokens, experts = shape_of("routing_map", routing_map, "tokens", "experts")
         if routing_map.dtype != torch.bool or tokens != len(hidden) or experts % self.group_size != 0:
             raise InvalidValue(

@@ -6,12 +6,14 @@ import re
 import signal
 import sys
 import textwrap
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import pytest
 
 import ferry
 from ferry import _native
+from ferry.cli.rivals import deep_ep_problem
 from support.commands import FERRY, finish, run, start
 from support.faults import process_state
 
@@ -219,6 +221,26 @@ class TestDoctor:
         assert findings["GPUs"][0] == findings["mpirun"][0] == "absent"
         assert "install Open MPI" in findings["mpirun"][1]
 
+    def test_another_owner_of_deep_ep(self, tmp_path, monkeypatch):
+        def install(name, record):
+            (info := tmp_path / f"{name}-1.dist-info").mkdir()
+            (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+            (info / "RECORD").write_text(record)
+
+        assert deep_ep_problem() is None
+        monkeypatch.syspath_prepend(tmp_path)
+        with monkeypatch.context() as shadowed:
+            shadowed.setitem(
+                sys.modules, "deep_ep", module_from_spec(spec_from_file_location("deep_ep", tmp_path / "x.py"))
+            )
+            assert f"{tmp_path} is imported in place of Ferry's" in deep_ep_problem()
+        install("ferry_ep", "deep_ep/buffer.py,sha256=abc,3\n")
+        assert re.search("changed or removed.*--force-reinstall --no-deps ferry-ep", deep_ep_problem())
+        install("sgl-deep-ep", "deep_ep/__init__.py,,\n")
+        assert re.search("pip uninstall -y sgl-deep-ep.*--force-reinstall", deep_ep_problem())
+        state, detail = self.findings(code=1, PYTHONPATH=tmp_path)["deep_ep"]
+        assert (state, detail) == ("broken", deep_ep_problem())
+
     @pytest.mark.parametrize("name", ["FERRY_CPU_ISA", "FERRY_TIMEOUT"])
     def test_a_bad_setting_is_found(self, name):
         state, detail = self.findings(code=1, **{name: "nonsense"})["two ranks on cpu"]
@@ -277,9 +299,11 @@ class TestBench:
         assert "No baselines: they permute with PyTorch" in result.stdout
         assert "Ferry: round trip" in result.stderr
 
-    def test_a_peer(self, tmp_path):
-        report = bench("--hidden=128", "--no-baselines", write_peer(tmp_path))
-        assert verdicts(report, "deep_ep") == dict.fromkeys(CALLS, True)
+    @pytest.mark.parametrize(("api", "calls"), [("buffer", 5), ("elastic", 4), ("hybrid", 4)])
+    def test_ferry_as_its_own_peer(self, api, calls):
+        own = Path(find_spec("deep_ep").origin).parent
+        report = bench("--hidden=128", "--no-baselines", f"--peer={own}", f"--api={api}")
+        assert list(verdicts(report, "deep_ep").values()) == [True] * calls
 
     @pytest.mark.parametrize(
         ("spoilt", "lines"),
@@ -319,6 +343,7 @@ class TestBench:
             (["--sms=16,many"], "not a list of positive numbers"),
             (["--peer={folder}"], "holds no deep_ep/__init__.py"),
             (["--peer={folder}", "--layout=expert"], "only the rank layout"),
+            (["--api=elastic"], "name the peer with --peer"),
         ],
     )
     def test_bad_arguments(self, tmp_path, arguments, words):

@@ -1,6 +1,7 @@
 """Any `deep_ep` package that has DeepEP's first API, at the best of several chunk sizes."""
 
 import functools
+import importlib.machinery
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,12 +16,16 @@ _SEND_CHUNKS = (2, 4, 6, 8, 12, 16, 24, 32)
 _QUEUE_TOKENS = 256
 
 
-def import_peer(folder: str) -> Any:
-    sys.path.insert(0, folder)
-    import deep_ep
-
-    if not hasattr(deep_ep, "Buffer"):
-        raise InvalidValue(f"the deep_ep in {folder} has no Buffer; use a version that has DeepEP's first API")
+def import_peer(folder: str, buffer_class: str = "Buffer") -> Any:
+    if "deep_ep" not in sys.modules:
+        sys.path.insert(0, folder)
+        # An editable install's own finder would otherwise answer first, with Ferry's package.
+        sys.meta_path.insert(0, importlib.machinery.PathFinder)
+    deep_ep = importlib.import_module("deep_ep")
+    if not hasattr(deep_ep, buffer_class):
+        raise InvalidValue(
+            f"the deep_ep in {folder} has no {buffer_class}; use another version of it, or another --api"
+        )
     return deep_ep
 
 

@@ -30,7 +30,8 @@ def as_json(settings: Settings, hardware: str, measurements: list[Measurement], 
 
 def _table(settings: Settings, measurements: list[Measurement]) -> Table:
     rival = names.PEER if settings.peer else next(iter(settings.baselines), None)
-    headings = ["us", "floor us", "MB crossed", *([f"vs {rival}"] if rival else []), "checked"]
+    on_gpu = settings.device == "cuda"
+    headings = ["us", *["host us"] * on_gpu, "floor us", "MB crossed", *([f"vs {rival}"] if rival else []), "checked"]
     table = Table("call", "library", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ["SMs"] * bool(settings.sms) + headings:
         table.add_column(heading, justify="right")
@@ -47,6 +48,7 @@ def _table(settings: Settings, measurements: list[Measurement]) -> Table:
             cells = [call if each is lines[0] else "", each.library, *([str(sms)] if sms else [])]
             cells += [
                 f"{each.microseconds:,.{digits}f}",
+                *[f"{each.host_microseconds or 0:,.0f}"] * on_gpu,
                 f"{each.floor_microseconds:,.{digits}f}",
                 f"{each.bytes_crossed / 1e6:,.1f}",
             ]
@@ -84,6 +86,8 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
         )
     console.print(f"Times are the median of {settings.iterations} runs of whole calls, on the slowest rank of each.")
     console.print("The floor is a plain copy that reads each input and writes each output once.")
+    if settings.device == "cuda":
+        console.print("The host's time is until a call outside a graph returns, with any wait for the counts.")
     if settings.decode:
         notes = [*_decode_notes(settings, measurements), *notes]
     for note in notes:

@@ -15,6 +15,12 @@ class Layout(str, enum.Enum):
     EXPERT = "expert"
 
 
+class Api(str, enum.Enum):
+    BUFFER = "buffer"
+    ELASTIC = "elastic"
+    HYBRID = "hybrid"
+
+
 class Preset(str, enum.Enum):
     DEEPSEEK_V3 = "deepseek-v3"
     QWEN3_235B = "qwen3-235b"
@@ -70,6 +76,7 @@ class Settings:
     seed: int
     baselines: list[str]
     peer: str | None
+    api: str = Api.BUFFER.value
 
     @property
     def budgets(self) -> list[int | None]:
@@ -95,3 +102,4 @@ class Measurement:
     window_bytes: int | None  # on each rank, when decoding
     correct: bool
     detail: str
+    host_microseconds: float | None = None  # on GPUs: how long an ordinary call takes to return, on the slowest rank

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 import ferry
-from ferry._hardware import hardware_for
+from ferry._hardware import Cpu, hardware_for
 from ferry.bench import decode_trials
 from ferry.bench import settings as names
 from ferry.bench.ferry_trials import ferry_trials
-from ferry.bench.settings import Measurement, Settings
+from ferry.bench.settings import Api, Measurement, Settings
 from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload
 
 _WARM_UP_CALLS = 3
 _TUNING_CALLS = 7
+_HOST_CALLS = 40
 
 # Gives the workload for a number of tokens and a layout.
 Workloads = Callable[[int, str], Workload]
@@ -35,6 +36,7 @@ class Judge:
         self._floors: dict[str, float] = {names.BARRIER: 0.0}
 
     def measure(self, trial: Trial) -> Measurement:
+        host_microseconds = self._host_time(trial.run) if self._work.settings.device == "cuda" else None
         if trial.variants:
             medians = {
                 name: np.median(self.slowest(run, _TUNING_CALLS)) / trial.repeats.get(name, 1)
@@ -57,7 +59,13 @@ class Judge:
             bytes_crossed=self._work.bytes_crossed(trial.call) if trial.bytes_crossed is None else trial.bytes_crossed,
             window_bytes=trial.window_bytes,
             detail=trial.chosen,
+            host_microseconds=host_microseconds,
         )
+
+    def _host_time(self, run: Callable[[], object]) -> float:
+        """Too few calls to fill the GPU's queue, so only one that needs a count waits for the device."""
+        times = Cpu().time_each(run, _WARM_UP_CALLS + _HOST_CALLS)[_WARM_UP_CALLS:]
+        return float(self._gather([np.median(times)]).max())
 
     def slowest(self, run: Callable[[], object], count: int) -> Any:
         """For each of `count` calls, the time of the rank that took longest. The calls keep the ranks in step."""
@@ -128,6 +136,12 @@ def _decode_trials(
 def _trials(
     workload: Workloads, settings: Settings, group: ferry.Group, library: str
 ) -> Iterator[tuple[Workload, Trial]]:
+    if library == names.PEER and settings.api != Api.BUFFER:
+        from ferry.bench.peer_later_trials import later_peer_trials
+
+        for work in (workload(tokens, "expert" if settings.decode else settings.layout) for tokens in settings.batches):
+            yield from ((work, trial) for trial in later_peer_trials(work))
+        return
     if settings.decode:
         yield from _decode_trials(workload, settings, group, library)
         return

@@ -7,7 +7,7 @@ import typer
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, describe
 from ferry.bench import report, runner
-from ferry.bench.settings import DECODE_SHAPE, PRESET_SHAPES, Layout, Preset, Routing, Settings
+from ferry.bench.settings import DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
 from ferry.launch import MAX_RANKS
 
 _SHARED_GPU_NOTE = "The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."
@@ -47,6 +47,7 @@ def bench(
     peer: Annotated[
         Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
     ] = None,
+    api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
@@ -57,7 +58,8 @@ def bench(
     shape = [given or usual for given, usual in zip((hidden, experts, topk), usual_shape, strict=True)]
     if decode and layout:
         raise typer.BadParameter("--decode times every layout; drop one of the two", param_hint="--layout")
-    layout = layout or Layout.RANK
+    layout = layout or (Layout.EXPERT if api == Api.HYBRID else Layout.RANK)
+    _check_api(api, peer, layout, decode)
     usual_tokens = "128,16,1" if decode else "4096" if on_gpu else "1024"
     batches = _numbers(usual_tokens if tokens is None else tokens, "--tokens")
     if shape[2] > shape[1]:
@@ -80,7 +82,8 @@ def bench(
         iterations=iterations,
         seed=seed,
         baselines=libraries,
-        peer=_peer_folder(peer, layout) if peer else None,
+        peer=_peer_folder(peer) if peer else None,
+        api=api.value,
     )
 
     print(f"Starting {ranks} ranks", file=sys.stderr)
@@ -111,9 +114,16 @@ def _budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
     return sorted({min(each, most) for each in wanted}, reverse=True)
 
 
-def _peer_folder(peer: Path, layout: Layout) -> str:
-    if layout != Layout.RANK:
+def _check_api(api: Api, peer: Path | None, layout: Layout, decode: bool) -> None:
+    if api != Api.BUFFER and not peer:
+        raise typer.BadParameter("it chooses among a peer's APIs; name the peer with --peer", param_hint="--api")
+    if api == Api.BUFFER and peer and layout != Layout.RANK:
         raise typer.BadParameter("deep_ep's Buffer has only the rank layout; use --layout rank", param_hint="--peer")
+    if api == Api.HYBRID and (decode or layout != Layout.EXPERT):
+        raise typer.BadParameter("HybridEPBuffer is timed in the expert layout, without --decode", param_hint="--api")
+
+
+def _peer_folder(peer: Path) -> str:
     for folder in (peer.resolve(), peer.resolve().parent):
         if (folder / "deep_ep" / "__init__.py").is_file() and peer.resolve() in (folder, folder / "deep_ep"):
             return str(folder)

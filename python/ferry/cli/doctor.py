@@ -18,6 +18,7 @@ from rich.text import Text
 import ferry
 from ferry import _native
 from ferry._hardware import describe, why_no_gpu
+from ferry.cli.rivals import deep_ep_problem
 from ferry.launch import MAX_RANKS, mps
 
 _COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
@@ -87,6 +88,8 @@ def _companions() -> Iterator[Finding]:
             yield Finding(package, "ok", importlib.metadata.version(package))
         except importlib.metadata.PackageNotFoundError:
             yield Finding(package, "absent", f"needed only for {use}; run `pip install {package}`")
+    problem = deep_ep_problem()
+    yield Finding("deep_ep", "broken" if problem else "ok", problem or "`import deep_ep` gives Ferry's")
     if path := shutil.which("mpirun"):
         yield Finding("mpirun", "ok", path)
     else:

@@ -12,8 +12,8 @@ constexpr i32 kRingSharedBytes = round_up<i32>(sizeof(RingCombineShared), 128);
 template <class Format>
 __device__ __noinline__ void combine_after_retry(const CombineStep& step, const Tuning& tuning,
                                                  CombineRoles roles, Meeting meeting, std::byte* memory) {
-  combine_through_rings<Format>(step, tuning, roles, meeting, *reinterpret_cast<RingCombineShared*>(memory),
-                                memory + kRingSharedBytes);
+  combine_through_rings<Format, true>(
+      step, tuning, roles, meeting, *reinterpret_cast<RingCombineShared*>(memory), memory + kRingSharedBytes);
 }
 
 template <class Format>

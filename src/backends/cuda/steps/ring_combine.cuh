@@ -14,6 +14,10 @@ struct RingCombineShared {
   RowSum sums[kMoverWarps];
 };
 
+inline bool has_extras(const CombineStep& step) {
+  return step.route.by_slot || step.side.width != 0 || step.node_ranks != 0;
+}
+
 // How a block's warps are dealt out: senders first, then teams.
 struct CombineRoles {
   i32 senders;
@@ -67,12 +71,14 @@ __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& pa
 
 // Pushes this rank's term of each arrival into its home's ring. The term is made ready first, so that it
 // holds its slot for as short a time as it can.
-template <class Format>
+template <class Format, bool kExtras>
 __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, RowBuffer buffer, RowSum& sum) {
   const Self& self = step.self;
   const RouteTables& route = step.route;
   const i32 arrivals = route.head->arrivals;
+  const bool by_slot = kExtras && route.by_slot;
+  const bool has_side = kExtras && this_lane() < step.side.width;
   Tickets tickets(self.progress().next_expert_item, arrivals * step.format.panels);
   for (i32 item = 0; tickets.take(item);) {
     const PanelItem at = PanelItem::of(item, arrivals);
@@ -82,24 +88,21 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       continue;
     }
     const Panel panel = step.format.panel(at.panel);
-    const float side =
-        at.panel == 0 && this_lane() < step.side.width ? side_value(step, arrival.index, this_lane()) : 0.0F;
-    const i32 row = route.by_slot      ? lane_slot(route, arrival.index).place
-                    : this_lane() == 0 ? arrival.index
-                                       : -1;
+    const float side = has_side && at.panel == 0 ? side_value(step, arrival.index, this_lane()) : 0.0F;
+    const i32 row = by_slot ? lane_slot(route, arrival.index).place : -1;
 #pragma unroll 1
-    for (u32 lanes = __ballot_sync(kAllLanes, row >= 0); lanes != 0;) {
+    for (u32 lanes = by_slot ? __ballot_sync(kAllLanes, row >= 0) : 1; lanes != 0;) {
       const i32 lane = __ffs(static_cast<i32>(lanes)) - 1;
       lanes &= lanes - 1;
       buffer.reclaim();
       if (route.sums_on_each_rank()) {
         sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
       } else {
-        buffer.load(Addend::of(step.in, __shfl_sync(kAllLanes, row, lane), panel), panel.columns,
-                    step.format.element_bytes, CachePolicy::of(tuning.inputs));
+        buffer.load(Addend::of(step.in, by_slot ? __shfl_sync(kAllLanes, row, lane) : arrival.index, panel),
+                    panel.columns, step.format.element_bytes, CachePolicy::of(tuning.inputs));
       }
 
-      const i32 term = route.by_slot ? arrival.token * route.topk + lane : arrival.term;
+      const i32 term = by_slot ? arrival.token * route.topk + lane : arrival.term;
       const i32 sent = at.panel * peers[arrival.source].panel_items + term;
       const i32 slot = step.ring.slot(sent);
       const bool invited = in_all_lanes(this_lane() != 0 || step.ring.first_lap(sent) ||
@@ -110,8 +113,7 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       const Window home = meeting.window_of(arrival.source);
       std::byte* image = step.ring.memory(home, sent);
       buffer.store(image, panel.bytes(), CachePolicy::of(tuning.staged));
-      if (this_lane() < step.side.width)
-        reinterpret_cast<float*>(image + step.side.offset)[this_lane()] = side;
+      if (has_side) reinterpret_cast<float*>(image + step.side.offset)[this_lane()] = side;
       if (lanes == 0) tickets.draw_next();
       buffer.flush();
       if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
@@ -149,6 +151,7 @@ __device__ inline __noinline__ void sum_side(const CombineStep& step, i32 token,
 
 // The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
 // Lane i deals with the token's term i.
+template <bool kExtras>
 class TeamLead {
  public:
   __device__ TeamLead(const CombineStep& step, const Meeting& meeting, const PeerView* peers, bool ring_used)
@@ -171,7 +174,7 @@ class TeamLead {
       sum.count = step_.num_biases + __popc(present);
       sum.columns = panel.columns;
     }
-    if (step_.node_ranks != 0) mark_nodes(term, count, sum);
+    if (kExtras && step_.node_ranks != 0) mark_nodes(term, count, sum);
     next_writer_ = kNoNextTerm;
     held_ = at.panel * meeting_.own_header().panel_items + begin + this_lane();
     std::byte* image = step_.ring.memory(step_.self.window(), held_);
@@ -182,7 +185,7 @@ class TeamLead {
                       : Addend{image, step_.format.element_bytes, 1.0F};
     }
     if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank))) return false;
-    if (step_.side.width != 0 && at.panel == 0) sum_side(step_, at.index, count, term, image);
+    if (kExtras && step_.side.width != 0 && at.panel == 0) sum_side(step_, at.index, count, term, image);
     return true;
   }
 
@@ -228,21 +231,21 @@ __device__ inline void sync_team(i32 number, const Team& team) {
 }
 
 // A team of warps sums one token at a time, so that each token gives its slots back soon.
-template <class Format>
+template <class Format, bool kExtras>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
   const CachePolicy loads = CachePolicy::of(tuning.staged);
   const CachePolicy stores = CachePolicy::of(tuning.outputs);
   const bool leads = team.index < kWarpLanes;
-  TeamLead lead(step, meeting, peers, ring_used);
+  TeamLead<kExtras> lead(step, meeting, peers, ring_used);
   Tickets tickets(step.self.progress().next_home_item, step.route.tokens * step.format.panels, leads);
   while (true) {
     if (i32 item = 0; leads && !(tickets.take(item) && lead.prepare(item, sum)) && this_lane() == 0)
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
-    if (step.node_ranks != 0) {
+    if (kExtras && step.node_ranks != 0) {
       sum_by_nodes<Format>(team, sum, step.num_biases);
     } else {
       sum_rows<Format>(team, sum, loads,
@@ -254,17 +257,18 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
   }
 }
 
-template <class Format>
+// Without `kExtras` there is no code for `has_extras`, which would cost the plain call registers.
+template <class Format, bool kExtras>
 __device__ void combine_through_rings(const CombineStep& step, const Tuning& tuning, CombineRoles roles,
                                       const Meeting& meeting, RingCombineShared& shared, std::byte* buffers) {
   if (!meeting.announce() || !meeting.collect_peers(step, shared.peers)) return;
   if (const i32 warp = this_warp(); warp < roles.senders) {
     const RowBuffer buffer(buffers + warp * step.ring.slot_bytes, &shared.landed[warp], tuning.bulk);
-    send_terms<Format>(step, tuning, meeting, shared.peers, buffer, shared.sums[warp]);
+    send_terms<Format, kExtras>(step, tuning, meeting, shared.peers, buffer, shared.sums[warp]);
   } else if (const i32 number = (warp - roles.senders) / roles.team_warps; number < roles.teams) {
     const i32 first_warp = roles.senders + number * roles.team_warps;
     const Team team{this_thread() - first_warp * kWarpLanes, roles.team_warps * kWarpLanes};
-    sum_tokens<Format>(step, tuning, meeting, shared.peers, number, team, shared.sums[first_warp]);
+    sum_tokens<Format, kExtras>(step, tuning, meeting, shared.peers, number, team, shared.sums[first_warp]);
   }
 }
 
