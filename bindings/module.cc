@@ -9,9 +9,11 @@
 
 #include <bit>
 
+#include "buffer_calls.h"
 #include "extras.h"
 #include "ferry/ferry.h"
 #include "interpreter_lock.h"
+#include "python_objects.h"
 #include "reports.h"
 #include "tensor_caster.h"
 
@@ -28,10 +30,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const nb::object kind = nb::module_::import_("ferry.errors").attr(kind_of(error));
-    // A peer's reason may have been cut in the middle of a character.
-    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
-    PyErr_SetObject(kind.ptr(), kind(message, error.ranks()).ptr());
+    set_python_error(python_error_of(error));
   }
 }
 
@@ -46,16 +45,12 @@ InterruptCheck signal_check() {
   };
 }
 
-// Looking an attribute up by a C string would first make a Python string of it.
-nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
-
 // `place` is a `ferry._launch.Launch`, or has its attributes, and outlives the call.
 Launch launch_of(nb::handle place) {
   static const nb::handle kStream = interned("stream");
   static const nb::handle kNumSms = interned("num_sms");
   static const nb::handle kAllocationStream = interned("allocation_stream");
   static const nb::handle kHook = interned("hook");
-  static const nb::handle kPlaced = interned("placed");
   static const nb::handle kAllocate = interned("allocate");
   Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr(kStream))),
                 .num_sms = nb::cast<MaybeInt>(place.attr(kNumSms))};
@@ -63,10 +58,7 @@ Launch launch_of(nb::handle place) {
     launch.allocation_stream = std::bit_cast<void*>(*other);
   }
   if (const nb::object hook = place.attr(kHook); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
-  const nb::object set_aside = place.attr(kPlaced);
-  const Placed* placed = set_aside.is_none() ? nullptr : nb::cast<const Placed*>(set_aside);
-  launch.allocator = [place, placed](Output output, Tensor& tensor) {
-    if (placed != nullptr && placed->supply(output, tensor)) return;
+  launch.allocator = [place](Output output, Tensor& tensor) {
     const Locked locked;
     const auto as_tuple = [&](const Tensor::Extents& extents) {
       if (tensor.dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
@@ -74,7 +66,8 @@ Launch launch_of(nb::handle place) {
     };
     const nb::object address = place.attr(kAllocate)(static_cast<int>(output), static_cast<int>(tensor.dtype),
                                                      as_tuple(tensor.shape), as_tuple(tensor.strides));
-    // Text in place of an address is the reason why there is no memory.
+    // In place of an address, text is the reason why there is no memory, and an error why the call is wrong.
+    if (PyExceptionInstance_Check(address.ptr())) throw InvalidValue(nb::str(address).c_str());
     if (nb::isinstance<nb::str>(address)) throw ResourceError(nb::cast<std::string>(address));
     tensor.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(address));
   };
@@ -235,15 +228,6 @@ void bind_exchange(nb::module_& module) {
              self.combine(rows, route, options, launch);
            })
       .def(
-          "survey",
-          [](Exchange& self, const Tensor& ids, const Tensor& chosen, const Tensor& per_rank,
-             const Tensor& per_expert, const MaybeTensor& per_node, nb::handle place) {
-            const Launch launch = launch_of(place);
-            const Unlocked unlocked;
-            self.survey(ids, {chosen, per_rank, per_expert, per_node}, launch);
-          },
-          "ids"_a, "chosen"_a, "per_rank"_a, "per_expert"_a, "per_node"_a.none(), "place"_a)
-      .def(
           "list_experts",
           [](Exchange& self, const Tensor& map, const MaybeTensor& probs, const Tensor& ids,
              const MaybeTensor& weights, nb::handle place) {
@@ -313,5 +297,6 @@ NB_MODULE(_native, module) {
   ferry::bind_extras(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
+  ferry::bind_buffer_calls(module);
   ferry::bind_reports(module);
 }

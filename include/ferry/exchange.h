@@ -165,6 +165,9 @@ class Exchange {
   // Holds up the stream (on CPUs, the caller) until every rank has reached its barrier.
   void barrier(const Launch& launch = {});
 
+  // Has the stream wait for this rank's earlier calls on any other. Not collective.
+  void follow(const Launch& launch);
+
   // These need no peer, and take tensors on the CPU too, whatever the exchange's device. A survey counts an
   // id out of range nowhere.
   void survey(const Tensor& topk_ids, const Survey& results, const Launch& launch = {});

@@ -25,6 +25,7 @@ from deep_ep._tensors import (
 )
 from deep_ep.utils.event import EventOverlap
 from ferry import _native
+from ferry._streams import is_capturing
 from ferry.results import COUNTS_AT
 
 Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
@@ -123,7 +124,7 @@ def _plan_and_dispatch(
         metadata,
         made[SENT],
     )
-    event = flight.land((*payload.tensors, ids, weights, routing.statistics))
+    event = flight.land(*payload.tensors, ids, weights, routing.statistics)
     return payload.received(made[ROWS], made[SCALES]), made[TOPK_IDS], made[TOPK_WEIGHTS], handle, event
 
 
@@ -147,7 +148,7 @@ def _dispatch_again(
         flight.run_torch_in_order()
         local_experts = plan.local_experts()
         ids = flight.empty(local_experts.shape, handle.topk_idx.dtype).copy_(local_experts)
-    event = flight.land((*payload.tensors, weights, handle.dst_buffer_slot_idx, *plan[1:]))
+    event = flight.land(*payload.tensors, weights, handle.dst_buffer_slot_idx, *plan[1:])
     return rows, ids, received_weights, handle, event
 
 
@@ -167,16 +168,17 @@ def combine(flight: Flight, x: Any, handle: EPHandle, weights: Any, bias: Any, s
     plan, biases = plan_of(handle), biases_of(bias)
     route = plan.route
     rows = shape_of("x", x, "rows", "hidden")[0]
-    if plan.is_expanded and rows < route.rows and handle.num_recv_tokens_per_expert_list:
-        route = _without_last_gap(plan, rows)
+    if plan.is_expanded and rows < route.rows and not is_capturing(flight.link.cuda_index):
+        route = _cut_short(flight, plan, rows)
     by_slot = plan.is_expanded and not sums_on_each_rank
     combined, combined_weights = combine_unweighted(flight, route, x, weights, biases, by_slot)
-    return combined, combined_weights, flight.land((x, weights, handle.dst_buffer_slot_idx, plan.received, *biases))
+    return combined, combined_weights, flight.land(x, weights, handle.dst_buffer_slot_idx, plan.received, *biases)
 
 
-def _without_last_gap(plan: Plan, rows: int) -> _native.Route:
-    """For rows that stop short of the last group's padding. Only the device knows where that begins."""
+def _cut_short(flight: Flight, plan: Plan, rows: int) -> _native.Route:
+    """For fewer rows than dispatch returned. Only the device knows whether they cover those in use."""
+    flight.link.exchange.check()
     route = _native.Route(plan.route)
-    if rows > int(plan.arrivals[:, 2:].max()):
+    if plan.arrivals.numel() == 0 or rows > int(plan.arrivals[:, 2:].max()):
         route.rows = rows
     return route

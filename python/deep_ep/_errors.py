@@ -46,6 +46,9 @@ _KINDS: dict[str, type[Error]] = {kind.__name__: kind for kind in (*Error.__subc
 _OWN_WORDS = (
     (r"\btopk_ids\b", "topk_idx"),
     (r"(?<=: )rows(?= has| is)|(?<=width of )rows", "x"),
+    (r"provenance\.load", "cumulative_local_expert_recv_stats"),
+    (r"\bready(?= has| is)", "src_signals or comp_signal"),
+    (r"\bglobal_scale", "x_global_scale"),
     (r"(?<=disagree on )capacity", "ranks times num_max_dispatch_tokens_per_rank"),
     (r"(?<=disagree on )align", "the alignment"),
     (r"Give a larger capacity.*", "Raise num_worst_tokens or the most tokens a rank, and name no expert twice"),
@@ -53,15 +56,17 @@ _OWN_WORDS = (
         r"To go on(,| without).*",
         "To go on, create a new buffer; enable_shrink lets low-latency calls do without a rank",
     ),
-    (r"(?<=the )Exchange|(?<=, )Exchange(?=:)", "buffer"),
+    (r"(?<=the )Exchange|(?<=its )Exchange|(?<=, )Exchange(?=:)", "buffer"),
     (r"\broute\b", "handle"),
 )
 
 
-def translated(error: ferry.Error) -> Error:
+def translated(error: ferry.Error, call: str = "") -> Error:
     if isinstance(error, Error):
         return error
     message = str(error)
     for pattern, words in _OWN_WORDS:
         message = re.sub(pattern, words, message)
+    if call:
+        message = re.sub(r"^(rank \d+, )\w+", rf"\g<1>{call}", message)
     return _KINDS.get(type(error).__name__, Error)(message, error.ranks)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from typing_extensions import Self
 
-import ferry
-from deep_ep._errors import InvalidType, InvalidValue, translated
+from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._link import Link
-from deep_ep._streams import Stream, current_stream, mark, set_stream
+from deep_ep._streams import Stream, current_stream, order, set_stream, wait
 from deep_ep._tensors import DTYPES, Tensor
 from deep_ep.utils.event import CallEnd, EventHandle, EventOverlap
 from ferry import _native
@@ -20,6 +19,8 @@ from ferry._arrays import View
 from ferry._launch import Output
 
 ROWS, SCALES, TOPK_IDS, TOPK_WEIGHTS, SUMMARY, SENT, RECEIVED, ROW_TOKENS, ARRIVALS = map(int, Output)
+
+_OUTPUTS = len(Output)
 
 Shape = tuple[int, ...]
 
@@ -35,32 +36,28 @@ def _event_of(name: str, given: Any) -> torch.cuda.Event | None:
 
 
 class Flight:
-    """A context around a call's checks and its native calls, which take it as their place.
+    """A context around a call's native calls, which take it as their place.
 
-    An error before the first of those tells the peers that this rank refuses. The work runs on the current stream
-    unless `detour` moves it.
+    The work runs on the current stream unless `detour` moves it.
     """
 
     allocation_stream: int | None = None
-    hook: _native.Hook | None = None
+    hook = None
     num_sms: int | None = None
-    placed: _native.Placed | None = None
     reshape: Callable[[int, Shape], Shape] | None = None  # may give an output more room than it needs
-    has_begun = False
+    has_begun = False  # the peers have seen the call, so an error is no longer a refusal
 
     _caller: Stream | None = None
     _own_pool_from: int | None = None  # outputs from this one on were made with the communication stream current
     _asynchronous = False
 
-    def __init__(self, link: Link, name: str, rows: Any = None) -> None:
+    def __init__(self, link: Link, rows: Any = None) -> None:
         if not link.is_settled:
             link.settle(rows)
         self.link = link
-        self.device = link.device
         self.stream = torch._C._cuda_getCurrentRawStream(link.cuda_index) if link.cuda_index >= 0 else 0
-        self.outputs: list[Any] = [None] * len(Output)
-        self._name = name
-        self._made: list[Tensor] = []
+        self.outputs: list[Any] = [None] * _OUTPUTS
+        self.made: list[Any] = []
 
     def __enter__(self) -> Self:
         return self
@@ -68,26 +65,24 @@ class Flight:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             return
+        error.has_begun = self.has_begun  # type: ignore[attr-defined]
         if self._caller is not None:
+            order(self._caller, self.link.communication_stream)  # which may not have joined a capture yet
             self._asynchronous = False
-            self.land(())
-        if not self.has_begun and isinstance(error, Exception):
-            raise self.link.refuse(error, self._name) from None
-        if isinstance(error, ferry.Error):
-            raise translated(error) from None
+            self.land()
 
     def detour(self, asynchronous: Any, previous_event: Any = None, own_pool: Any = False) -> None:
         """Moves the work to the communication stream if it is to overlap with anything. Comes before any output."""
         self._asynchronous = asynchronous
         after = None if previous_event is None else _event_of("previous_event", previous_event)
-        if (after is None and not asynchronous) or self.device.index is None:
+        if (after is None and not asynchronous) or self.link.cuda_index < 0:
             return
         own = self.link.communication_stream
         self._caller = current_stream(self.link.cuda_index)
         if after is None:
             self.allocation_stream = self.stream  # the work follows each output's allocation too
         else:
-            after.wait(own)
+            wait(after, own)
         self.stream = own.cuda_stream
         # A block of the caller's pool may still be in use by kernels that were queued after the event.
         if own_pool or after is not None:
@@ -96,7 +91,9 @@ class Flight:
     def follow(self, name: str, event: Any) -> None:
         after = _event_of(name, event)
         if after is not None and self.link.cuda_index >= 0:
-            after.wait(current_stream(self.link.cuda_index) if self._caller is None else self.link.communication_stream)
+            wait(
+                after, current_stream(self.link.cuda_index) if self._caller is None else self.link.communication_stream
+            )
 
     def run_torch_in_order(self) -> None:
         """PyTorch's operations from here on are part of the call. Only for use after a native call."""
@@ -104,10 +101,11 @@ class Flight:
             self._use_own_stream()
 
     def _use_own_stream(self) -> None:
+        self._callers_card = torch._C._cuda_getDevice()
         set_stream(self.link.communication_stream)
-        self._own_pool_from = len(self._made)
+        self._own_pool_from = len(self.made)
 
-    def land(self, inputs: Iterable[Any], holds: bool = _AVOIDS_RECORD_STREAM) -> EventOverlap:
+    def land(self, *inputs: Any, holds: bool = _AVOIDS_RECORD_STREAM) -> EventOverlap:
         """Ends the call. If it `holds` its tensors, the event keeps them in place of `record_stream`."""
         caller, self._caller = self._caller, None
         if caller is None:
@@ -115,47 +113,51 @@ class Flight:
         own = self.link.communication_stream
         if self._own_pool_from is not None:
             set_stream(caller)
-            for tensor in self._made[self._own_pool_from :]:
+            if self._callers_card != self.link.cuda_index:
+                torch.cuda.set_device(self._callers_card)
+            for tensor in self.made[self._own_pool_from :]:
                 tensor.record_stream(caller)
         if not self._asynchronous:
-            mark(own).wait(caller)
+            order(own, caller)
             return EventOverlap()
-        used = [each for each in inputs if isinstance(each, Tensor)] + self._made
         if holds:
-            return EventOverlap(CallEnd(own, caller, used), tuple(used))
-        for tensor in used:
-            tensor.record_stream(own)
+            used = (*inputs, *self.made)
+            return EventOverlap(CallEnd(own, caller, used), used)
+        for tensor in (*inputs, *self.made[: self._own_pool_from]):
+            if tensor is not None:
+                tensor.record_stream(own)
         return EventOverlap(CallEnd(own, caller, ()))
 
     def empty(self, shape: Shape, dtype: torch.dtype = torch.int32) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=self.device)
-        self._made.append(tensor)
+        """Of one or two dimensions. Strides make PyTorch quicker to parse the call."""
+        tensor = torch.empty_strided(shape, (*shape[1:], 1), dtype=dtype, device=self.link.device)
+        self.made.append(tensor)
         return tensor
 
     def keep(self, tensor: Tensor) -> Tensor:
         """For an output that PyTorch made."""
-        self._made.append(tensor)
+        self.made.append(tensor)
         return tensor
 
-    def allocate(self, output: int, code: int, shape: Shape, strides: Shape) -> int | str:
+    def allocate(self, output: int, code: int, shape: Shape, strides: Shape) -> int | str | InvalidValue:
         """Called by the native library. The new output's address, or the reason why there is none."""
         try:
             if self.reshape is not None and (roomier := self.reshape(output, shape)) is not shape:
-                tensor = torch.empty(roomier, dtype=DTYPES[code], device=self.device)
+                tensor = torch.empty(roomier, dtype=DTYPES[code], device=self.link.device)
             else:
-                tensor = torch.empty_strided(shape, strides, dtype=DTYPES[code], device=self.device)
+                tensor = torch.empty_strided(shape, strides, dtype=DTYPES[code], device=self.link.device)
         except InvalidValue as error:
-            return str(error)
+            return error
         except (MemoryError, RuntimeError) as error:
             return f"no memory for an output of shape {list(shape)}; free some, or send fewer rows: {error}"
         self.outputs[output] = tensor
-        self._made.append(tensor)
+        self.made.append(tensor)
         return tensor.data_ptr()
 
     def dispatch(self, payload: _native.Payload, routing: _native.Routing) -> tuple[_native.Route, list[int] | None]:
         self.has_begun = True
         planned = self.link.native.dispatch(payload, routing, self)
-        if planned[1] is None and self.link.cuda_index < 0 and self.hook is None:
+        if planned[1] is None and self.link.cuda_index < 0:
             self.link.native.check(0)  # Ferry would put an overflow off until the next call
         return planned
 

@@ -1,16 +1,17 @@
 """The routes of `HybridEPBuffer`, whose tokens choose experts by a map and may choose any number."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
 import ferry
-from deep_ep._errors import InvalidValue
+from deep_ep._errors import InvalidValue, translated
 from deep_ep._flight import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOPK_WEIGHTS, Flight, Shape
 from deep_ep._plan import Plan, combine_unweighted
 from deep_ep._tensors import EXPERT_LAYOUT, INT32, RANK_LAYOUT, Payload, Tensor, maybe_view, round_up, view
 from ferry import _native
-from ferry.results import COUNTS_AT, NEEDED_AT
+from ferry.results import COUNTS_AT, NEEDED_AT, OVERFLOW_AT
 
 _NO_EXTRAS = _native.CombineOptions((), False, None, None)
 
@@ -31,8 +32,8 @@ class TokenRoute:
         tokens, experts = routing_map.shape
         self.local = slice(link.rank * experts // link.ranks, (link.rank + 1) * experts // link.ranks)
         in_rank = routing_map.reshape(tokens, link.ranks, experts // link.ranks).any(2)
-        no_counts = torch.zeros(link.ranks, dtype=torch.int32, device=flight.device)
-        extras = _native.RoutingExtras.by_ranks(view("routing_map", in_rank), view("", no_counts), None, None, False)
+        no_counts = torch.zeros(link.ranks, dtype=torch.int32, device=flight.link.device)
+        extras = _native.RoutingExtras.by_ranks(view("routing_map", in_rank), view("", no_counts))
         no_ids = 0, INT32, link.cuda_index, (tokens, 0), (0, 1)
         self.route, _ = flight.dispatch(
             payload.native, _native.Routing(no_ids, None, RANK_LAYOUT, 1, None, False, None, extras)
@@ -64,18 +65,30 @@ def _with_rows(flight: Flight, rows: int | None) -> None:
     flight.reshape = None if rows is None else reshape
 
 
+# torchtitan passes no probs on a rank with no rows, and still needs those of its own tokens. So probs always travel.
+def _wants_probs(hidden: Tensor, probs: Tensor | None) -> bool:
+    return probs is not None or len(hidden) == 0
+
+
+@functools.cache
+def _no_probs(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.float32, device=device)
+
+
 class ListedRoute:
     """Ferry's expert layout, on each token's experts listed in rising order. It serves up to 32 a token."""
 
     def __init__(self, flight: Flight, routing_map: Tensor, probs: Tensor | None, width: int) -> None:
         tokens, self.experts = routing_map.shape
+        _no_probs(flight.link.device)  # not first made inside a graph capture, if there was a call before it
         self.ids = flight.empty((tokens, width))
         self._weights = None if probs is None else flight.empty((tokens, width), torch.float32)
         views = view("routing_map", routing_map), maybe_view("probs", probs), view("", self.ids)
         try:
             flight.link.native.list_experts(*views, maybe_view("", self._weights), flight)
         except ferry.Error as error:
-            raise type(error)(str(error).partition("list_experts: ")[2] or str(error)) from None
+            raise translated(type(error)(str(error).partition("list_experts: ")[2] or str(error))) from None
 
     def plan_and_dispatch(
         self, flight: Flight, payload: Payload, multiple: int, rows: int | None, blocks: bool
@@ -103,11 +116,12 @@ class ListedRoute:
         self.tables = made[SENT], made[RECEIVED]
         summary = made[SUMMARY]
         self.counts = summary[COUNTS_AT : COUNTS_AT + local]
-        self.overflow = (summary[NEEDED_AT : NEEDED_AT + 1] > route.rows).int()
         if counts is None:
             self.padded_counts, self.arrived = summary[COUNTS_AT + local :].diff().long(), source_ends[-1:]
+            self.overflow = (summary[NEEDED_AT : NEEDED_AT + 1] > route.rows).int()
         else:
             self.padded_counts = on_host([round_up(each, multiple) for each in counts], torch.int64, flight)
+            self.overflow = summary[OVERFLOW_AT : OVERFLOW_AT + 1]
             self.arrived = on_host([route.max_arrivals], torch.int32, flight)
         return Permuted(made[ROWS], made[SCALES], made[TOPK_WEIGHTS])
 
@@ -128,8 +142,9 @@ class ListedRoute:
         )
 
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        combined, weights = combine_unweighted(flight, self.plan.route, hidden, probs, [])
-        if weights is None:
+        carried = _no_probs(hidden.device).expand(len(hidden)) if probs is None else probs
+        combined, weights = combine_unweighted(flight, self.plan.route, hidden, carried, [])
+        if weights is None or not _wants_probs(hidden, probs):
             return combined, None
         dense = weights.new_zeros(len(weights), self.experts)
         return combined, dense.scatter_add_(1, self.ids.clamp(min=0).long(), weights)
@@ -158,8 +173,13 @@ class CrowdedRoute:
     def permute(
         self, flight: Flight, received: tuple[Tensor, Tensor | None], probs: Tensor | None, rows: int | None
     ) -> Permuted:
-        by_token = None if probs is None else self._tokens.send(flight, probs)[:, self._tokens.local]
+        # This rank's refusal takes the place of the barrier.
+        flight.has_begun = False
         length = _rows_wanted(rows, self._rows)
+        flight.has_begun = True
+        flight.link.exchange.barrier()
+        flight.link.exchange.check()
+        by_token = None if probs is None else self._tokens.send(flight, probs)[:, self._tokens.local]
         places = self._places[self._arrivals, self._experts]
 
         def spread(values: Tensor) -> Tensor:
@@ -186,13 +206,12 @@ class CrowdedRoute:
             (arrivals,) = (places >= 0).nonzero(as_tuple=True)
             sums[arrivals] += hidden[places[arrivals]].float()
         combined = self._tokens.combine(flight, "hidden", sums.to(hidden.dtype))
-        if probs is None:
-            return combined, None
-        dense = probs.new_zeros((len(sums), self.experts))
-        dense[self._arrivals, self._tokens.local.start + self._experts] = probs[
-            self._places[self._arrivals, self._experts]
-        ]
-        return combined, self._tokens.combine(flight, "probs", dense)
+        dense = sums.new_zeros((len(sums), self.experts))
+        if probs is not None:
+            places = self._places[self._arrivals, self._experts]
+            dense[self._arrivals, self._tokens.local.start + self._experts] = probs[places]
+        combined_probs = self._tokens.combine(flight, "probs", dense)
+        return combined, combined_probs if _wants_probs(hidden, probs) else None
 
 
 def on_host(values: list[int], dtype: torch.dtype, flight: Flight) -> Tensor:

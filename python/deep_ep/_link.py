@@ -2,14 +2,17 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 
 import ferry
-from deep_ep._errors import InvalidType, InvalidValue, Mismatch, PeerRefused, translated
+from deep_ep import _tensors
+from deep_ep._errors import Error, InvalidType, InvalidValue, Mismatch, PeerRefused, translated
 from deep_ep._streams import Stream, has_gpu
+from ferry import _native
 from ferry._streams import current_stream as current_raw_stream
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -66,16 +69,19 @@ class Link:
         self.is_settled = not has_gpu()
         self._stream_of = stream_of
         self._settings: dict[str, Any] = {"num_experts": group.size, "hidden": 1, "topk": 1, "max_tokens": 0} | settings
-        self.open(group, "cpu" if self.is_settled else "cuda")
-
-    def open(self, group: ferry.Group, device: str) -> None:
         try:
-            self.exchange = ferry.Exchange(group, device=device, **self._settings)
+            self.open(group, "cpu" if self.is_settled else "cuda")
         except ferry.Error as error:
             raise translated(error) from None
+
+    def open(self, group: ferry.Group, device: str) -> None:
+        self.exchange = ferry.Exchange(group, device=device, **self._settings)
         self.native = self.exchange._native
         self.cuda_index = self.exchange._cuda_index
         self.device = torch.device(self.exchange.device)
+        self.calls = _native.BufferCalls(
+            self.native, _tensors, translated, self.rank, self.ranks, self.cuda_index, self.exchange.max_tokens
+        )
         self._waits: torch.Tensor | None = None
 
     def wait_nanoseconds(self) -> torch.Tensor:
@@ -92,10 +98,14 @@ class Link:
             try:
                 self.exchange.barrier()
                 self.exchange.check()
+            except ferry.PeerRefused:
+                raise
             except ferry.Mismatch as error:
-                message = f"rank {self.rank}: x is on the CPU, and a peer's is not; use one kind of device on all ranks"
-                raise InvalidValue(message, [self.rank]) from error
-            self.close()
+                message = (
+                    f"rank {self.rank}, call: x is on the CPU, and a peer's is not; use one kind of device on all ranks"
+                )
+                raise ferry.InvalidValue(message, [self.rank]) from error
+            self.exchange.close()
             self.open(self.group, "cpu")
         self.is_settled = True
 
@@ -106,16 +116,16 @@ class Link:
     def stream_for_callers(self) -> Any:
         return torch.cpu.current_stream() if self.cuda_index < 0 else self.communication_stream
 
-    def named(self, error: ferry.Error, call: str) -> ferry.Error:
-        return type(error)(f"rank {self.rank}, {call}: {error}", [self.rank])
-
-    def refuse(self, error: Exception, call: str) -> Exception:
-        """Tells the peers that this rank will not make the call, and returns what to raise."""
-        try:
-            self.native.refuse(str(error), current_raw_stream(self.cuda_index))
-        except ferry.Error as earlier:
-            return translated(earlier)
-        return translated(self.named(error, call)) if isinstance(error, ferry.Error) else error
+    def failure(self, error: Exception, call: str, is_collective: bool = True) -> Exception:
+        """What a call raises. If Ferry has not seen the call, the peers are told that this rank will not make it."""
+        if isinstance(error, ferry.Error) and not isinstance(error, Error):
+            return translated(error, call)
+        if is_collective and not getattr(error, "has_begun", False):
+            try:
+                self.native.refuse(str(error), current_raw_stream(self.cuda_index))
+            except ferry.Error as earlier:
+                return translated(earlier, call)
+        return type(error)(f"rank {self.rank}, {call}: {error}", [self.rank]) if isinstance(error, Error) else error
 
     def close(self) -> None:
         self._waits = None
@@ -125,19 +135,29 @@ class Link:
             raise translated(error) from None
 
 
-def collective(link_name: str) -> Callable[[Method], Method]:
-    """Python's own error for a missing or unknown argument would leave the peers waiting."""
+def collective(link_name: str, renames: dict[str, str] | None = None) -> Callable[[Method], Method]:
+    """Keeps any error of this rank, even Python's own for a wrong keyword, from leaving the peers waiting.
+
+    `renames` has the call's own names for arguments that errors may name.
+    """
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def call(self: Any, /, *arguments: Any, **options: Any) -> Any:
             try:
                 return method(self, *arguments, **options)
-            except TypeError as error:
-                link = getattr(self, link_name)
-                if link is None or error.__traceback__ is None or error.__traceback__.tb_next is not None:
+            except Exception as error:
+                link, cause = getattr(self, link_name), error
+                if link is None:
                     raise
-                raise link.refuse(InvalidType(f"{error}; see its signature"), method.__name__) from None
+                if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
+                    cause = InvalidType(f"{error}; see its signature")
+                failure = link.failure(cause, method.__name__)
+                if failure is error:
+                    raise
+                for name, own_name in (renames or {}).items():
+                    failure.args = (re.sub(rf"\b{name}(?= has| is)", own_name, str(failure)),)
+                raise failure.with_traceback(error.__traceback__) from None
 
         return cast(Method, call)
 

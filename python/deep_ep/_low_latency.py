@@ -1,60 +1,75 @@
 """The low-latency mode of DeepEP's first API, through Ferry's slots."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 
 import ferry
 from deep_ep import _padded
-from deep_ep._errors import InvalidValue, translated
+from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._link import Link, collective
 from deep_ep._masks import Masks
 from deep_ep._padded import Handle
 from deep_ep._sizes import LowLatencyRoom
-from deep_ep._streams import current_stream, mark, set_stream
-from deep_ep._tensors import Rows, Tensor, count, maybe_view, shape_of, view
-from deep_ep.utils.event import CallEnd, EventHandle, EventOverlap
-from ferry import _native
+from deep_ep._streams import current_stream, order
+from deep_ep._tensors import Rows, Tensor, count, shape_of
+from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry._streams import is_capturing
 
 Hook = Callable[[], None]
 
-_LOG_BLOCK = 512
+Step = Callable[[], object]
+Dispatched = tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]
+Combined = tuple[Tensor, EventOverlap, Hook | None]
 
 
-class _Receive:
-    """Receives on the stream of the call that sent, which the current stream then follows."""
+def _counting_waits(flight: Flight, name: str, waits: Any) -> list[Step]:
+    """Returns what is to be done once the rows are in."""
+    if waits is None:
+        return []
+    so_far = flight.link.wait_nanoseconds()
+    if shape_of(name, waits, "ranks") != so_far.shape or (waits.dtype, waits.device) != (so_far.dtype, so_far.device):
+        raise InvalidValue(
+            f"{name} is {waits.dtype} {list(waits.shape)}; pass int64 [{len(so_far)}] on {so_far.device}"
+        )
+    flight.link.calls.follow()
+    before = flight.keep(so_far.clone())
+    return [lambda: waits.add_(so_far - before)]
 
-    __slots__ = ("_flight", "_inputs", "_sender", "_then")
 
-    def __init__(self, flight: Flight, inputs: Sequence[Any], then: Sequence[Callable[[], object]]) -> None:
-        self._flight: Flight | None = flight
-        self._inputs, self._then = inputs, then
-        self._sender = current_stream(flight.link.cuda_index) if flight.link.cuda_index >= 0 else None
+def _end(flight: Flight, receiver: Hook | None, steps: list[Step], *inputs: Any) -> tuple[EventOverlap, Hook | None]:
+    """Takes `steps` once the rows are in, on the stream that they came on."""
+    flight.has_begun = True
+    if receiver is None:
+        for step in steps:
+            flight.run_torch_in_order()
+            step()
+        return flight.land(*inputs, holds=True), None
+    index = flight.link.cuda_index
+    sender = current_stream(index) if index >= 0 else None
 
-    def __call__(self) -> None:
-        flight, sender = self._flight, self._sender
-        if flight is None:
-            return
-        caller = None if sender is None else current_stream(flight.link.cuda_index)
-        try:
-            flight.link.native.receive(flight)
-            if flight.link.cuda_index < 0:
-                flight.link.native.check(0)
-        except ferry.Error as error:
-            raise translated(error) from None
-        if caller is not sender:
-            set_stream(sender)
-        try:
-            for step in self._then:
-                step()
-        finally:
-            if caller is not sender and caller is not None and sender is not None:
-                set_stream(caller)
-                mark(sender).wait(caller)
-        self._flight, self._inputs, self._then = None, (), ()
+    def receive() -> None:
+        receiver()
+        with torch.cuda.stream(sender) if sender is not None else contextlib.nullcontext():
+            while steps:
+                steps.pop()()
+        if sender is not None and sender is not current_stream(index):
+            order(sender, current_stream(index))
+
+    return EventOverlap(), receive
+
+
+def _ended(asynchronous: Any, hooked: Any) -> tuple[EventOverlap, Hook | None]:
+    """For a call that the host has waited for."""
+    return EventOverlap(EventHandle() if asynchronous else None), _nothing_to_receive if hooked else None
+
+
+def _refuse_both() -> NoReturn:
+    raise InvalidValue("async_finish and return_recv_hook are both set; choose one")
 
 
 def _nothing_to_receive() -> None:
@@ -68,7 +83,6 @@ class LowLatencyCalls:
 
     _arena: tuple[ferry.Exchange, Tensor] | None = None
     _combine_buffer: Tensor | None = None
-    _arena_reader: EventHandle | None = None
 
     @collective("_slots")
     def low_latency_dispatch(
@@ -89,51 +103,71 @@ class LowLatencyCalls:
         use_nvfp4: bool = False,
         use_ue8m0_for_sf: bool = False,
         topk_weights: Tensor | None = None,
-    ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
+    ) -> Dispatched:
         """Sends a row to each of a token's experts, cast to FP8 by default, and never makes the host wait.
 
         Returns the rows as [local experts, ranks times the most tokens, hidden], their counts, a handle, an event
         and the hook that receives, if one is asked for.
         """
+        link = self._slots or self._link_for_slots("low_latency_dispatch")
+        if not link.is_settled:
+            link.settle(x)
+        if use_ue8m0_for_sf or topk_weights is not None:
+            name = "use_ue8m0_for_sf" if use_ue8m0_for_sf else "topk_weights"
+            raise InvalidValue(f"{name} is not offered by Ferry's low-latency dispatch; leave it out")
+        if async_finish and return_recv_hook:
+            _refuse_both()
+        most, experts = _padded.checked_sizes(self._room, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
+        cast = _padded.cast_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
+        load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
+        if not async_finish and waits is None and not use_nvfp4 and self._masks is None:
+            rows, scales, counts, handle, hook = link.calls.dispatch_padded(
+                x, topk_idx, most, experts, cast, None, None, load, bool(return_recv_hook), None
+            )
+            return rows if scales is None else (rows, scales), counts, handle, EventOverlap(), hook
 
-        def call(
-            asynchronous: Any, hooked: Any, load: Tensor | None
-        ) -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
-            with self._flight("low_latency_dispatch", x) as flight:
-                if use_ue8m0_for_sf or topk_weights is not None:
-                    name = "use_ue8m0_for_sf" if use_ue8m0_for_sf else "topk_weights"
-                    raise InvalidValue(f"{name} is not offered by Ferry's low-latency dispatch; leave it out")
-                cast = _padded.cast_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
-                then = self._start(flight, asynchronous, hooked, dispatch_wait_recv_cost_stats)
-                rows, counts, handle, finish = _padded.dispatch(
-                    flight,
-                    self._room,
-                    x,
-                    topk_idx,
-                    num_max_dispatch_tokens_per_rank,
-                    num_experts,
-                    cast,
-                    x_global_scale,
-                    load,
-                )
-                if finish is not None:
-                    then.append(finish)
-                return rows, counts, handle, *self._end(flight, (x, topk_idx, x_global_scale, load), then)
-
-        load = cumulative_local_expert_recv_stats
+        arguments = link, x, topk_idx, most, experts, cast, x_global_scale, waits
         if self._masks is None or self._is_capturing():
-            return call(async_finish, return_recv_hook, load)
-        # An attempt that fails may have counted already.
-        trial_loads: list[Any] = []
-
-        def attempt() -> tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]:
-            trial_loads.append(torch.zeros_like(load) if isinstance(load, Tensor) else load)
-            return call(False, False, trial_loads[-1])
-
-        rows, counts, handle, *_ = self._masks.complete(attempt)
+            return self._dispatch(*arguments, load, async_finish, return_recv_hook)
+        got = self._masks.complete(functools.partial(self._dispatch_apart_from, load, arguments))
         if load is not None:
-            load += trial_loads[-1]
-        return rows, counts, handle, *self._ended(async_finish, return_recv_hook)
+            load += got[1]
+        return *got[:3], *_ended(async_finish, return_recv_hook)
+
+    @staticmethod
+    def _dispatch(
+        link: Link,
+        x: Tensor,
+        ids: Tensor,
+        most: int,
+        experts: int,
+        cast: int,
+        global_scale: Any,
+        waits: Any,
+        load: Any,
+        asynchronous: Any,
+        hooked: Any,
+    ) -> Dispatched:
+        with Flight(link) as flight:
+            steps = _counting_waits(flight, "dispatch_wait_recv_cost_stats", waits)
+            flight.detour(asynchronous)
+            first = by_row = swizzled = None
+            if cast == _padded.NVFP4:
+                first = _padded.first_value(global_scale)
+                by_row, swizzled, finish = _padded.nvfp4_scales(flight, experts, most, x.shape[1])
+                steps.append(finish)
+            rows, scales, counts, handle, receiver = link.calls.dispatch_padded(
+                x, ids, most, experts, cast, first, by_row, load, bool(hooked), flight
+            )
+            if swizzled is not None:
+                rows, scales = rows.permute(1, 2, 0), swizzled
+            ending = _end(flight, receiver, steps, x, ids, first, load, waits)
+            return rows if scales is None else (rows, scales), counts, handle, *ending
+
+    def _dispatch_apart_from(self, load: Any, arguments: tuple[Any, ...]) -> Dispatched:
+        """An attempt that fails may have counted already, so it only has `load` checked."""
+        stand_in = torch.zeros_like(load) if isinstance(load, Tensor) else load
+        return self._dispatch(*arguments, stand_in, False, False)  # type: ignore[call-arg]
 
     @collective("_slots")
     def low_latency_combine(
@@ -157,46 +191,57 @@ class LowLatencyCalls:
         block_m: int = 64,
         threshold: int = 0,
         num_sms: int | None = None,
-    ) -> tuple[Tensor, EventOverlap, Hook | None]:
+    ) -> Combined:
         """Sums each token's rows with its weights, in FP32 and in top-k order, leaving out slots with a negative id.
 
         With `overlap`, rows are taken only once their signal has reached its value.
         """
+        link = self._slots or self._link_for_slots("low_latency_combine")
+        if not link.is_settled:
+            link.settle(x)
+        if async_finish and return_recv_hook:
+            _refuse_both()
+        rows = self._zero_copy_rows(x) if zero_copy else x
+        ready = sms = None
+        if overlap:
+            route = link.calls.padded_route(handle)
+            ready = _padded.gate(route, comp_signal, block_m, threshold, src_signals, src_signal_expect_value)
+            sms = None if num_sms is None else count("num_sms", num_sms, 1)
+        arguments = rows, topk_idx, topk_weights, handle, bool(use_logfmt), out, ready, sms
+        waits = combine_wait_recv_cost_stats
+        if not async_finish and waits is None and self._masks is None:
+            combined, hook = link.calls.combine_padded(*arguments, bool(return_recv_hook), None)
+            return combined, EventOverlap(), hook
 
-        def call(asynchronous: Any, hooked: Any) -> tuple[Tensor, EventOverlap, Hook | None]:
-            with self._flight("low_latency_combine", x) as flight:
-                route, ready = _padded.route_of(handle), None
-                rows = self._zero_copy_rows(x) if zero_copy else x
-                values = view("x", rows)
-                if overlap:
-                    ready = _padded.gate(route, comp_signal, block_m, threshold, src_signals, src_signal_expect_value)
-                    flight.num_sms = None if num_sms is None else count("num_sms", num_sms, 1)
-                logarithmic = bool(use_logfmt) and len(values[3]) == 3 and values[3][2] % _LOG_BLOCK == 0
-                extras = _native.CombineExtras.padded(
-                    view("topk_idx", topk_idx), view("topk_weights", topk_weights), logarithmic
-                )
-                options = _native.CombineOptions((), True, maybe_view("out", out), ready, extras)
-                then = self._start(flight, asynchronous, hooked, combine_wait_recv_cost_stats)
-                combined = flight.combine(values, route, options)
-                inputs = rows, topk_idx, topk_weights, handle[0], out, comp_signal, src_signals
-                event, hook = self._end(flight, inputs, then)
-                if rows is self._combine_buffer:
-                    self._arena_reader = event.event
-                return combined if out is None else out, event, hook
-
+        signals = comp_signal if src_signals is None else src_signals
         # The host cannot wait for a call whose signals it may be yet to set.
         if self._masks is None or overlap or self._is_capturing():
-            return call(async_finish, return_recv_hook)
-        return self._masks.complete(lambda: call(False, False))[0], *self._ended(async_finish, return_recv_hook)
+            return self._combine(link, arguments, waits, signals if overlap else None, async_finish, return_recv_hook)
+        attempt = functools.partial(self._combine, link, arguments, waits, None, False, False)
+        return self._masks.complete(attempt)[0], *_ended(async_finish, return_recv_hook)
+
+    @staticmethod
+    def _combine(
+        link: Link, arguments: tuple[Any, ...], waits: Any, signals: Any, asynchronous: Any, hooked: Any
+    ) -> Combined:
+        rows, ids, weights, handle, log_format, out, ready, sms = arguments
+        with Flight(link) as flight:
+            steps = _counting_waits(flight, "combine_wait_recv_cost_stats", waits)
+            flight.detour(asynchronous)
+            combined, receiver = link.calls.combine_padded(
+                rows, ids, weights, handle, log_format, out, ready, sms, bool(hooked), flight
+            )
+            return combined, *_end(flight, receiver, steps, rows, ids, weights, handle[0], out, signals, waits)
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """The rows that the next combine with `zero_copy` takes. Peers read them in place, if the buffer has room."""
         link = self._link_for_slots("get_next_low_latency_combine_buffer")
-        route = _padded.route_of(handle)
+        try:
+            route = link.calls.padded_route(handle)
+            link.calls.follow()  # an earlier combine may be reading it on another stream
+        except ferry.Error as error:
+            raise link.failure(error, "get_next_low_latency_combine_buffer", is_collective=False) from None
         shape = route.local_experts, route.group_rows, handle[3]
-        if isinstance(self._arena_reader, CallEnd) and not self._arena_reader.is_awaited:
-            self._arena_reader.current_stream_wait()
-        self._arena_reader = None
         if 2 * shape[0] * shape[1] * shape[2] > self._room.arena_bytes:
             self._combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=link.device)
             return self._combine_buffer
@@ -244,43 +289,7 @@ class LowLatencyCalls:
     def _is_capturing(self) -> bool:
         return self._slots is not None and is_capturing(self._slots.cuda_index)
 
-    def _flight(self, call: str, rows: Any) -> Flight:
-        return Flight(self._slots or self._link_for_slots(call), call, rows)
-
     def _zero_copy_rows(self, x: Any) -> Tensor:
         if self._combine_buffer is None or shape_of("x", x, "experts", "rows", "hidden") != self._combine_buffer.shape:
             raise InvalidValue("zero_copy needs get_next_low_latency_combine_buffer first, and an x of its shape")
         return self._combine_buffer
-
-    @staticmethod
-    def _start(flight: Flight, asynchronous: Any, hooked: Any, waits: Tensor | None) -> list[Callable[[], object]]:
-        """Returns what is to be done once the rows are in."""
-        if hooked and asynchronous:
-            raise InvalidValue("async_finish and return_recv_hook are both set; choose one")
-        then: list[Callable[[], object]] = []
-        if waits is not None:
-            so_far = flight.link.wait_nanoseconds()
-            if shape_of("the statistics of waits", waits, "ranks") != so_far.shape or waits.dtype != so_far.dtype:
-                raise InvalidValue(f"the statistics of waits must be int64 [{flight.link.ranks}]")
-            before = flight.keep(so_far.clone())
-            then.append(lambda: waits.add_(so_far - before))
-        if hooked:
-            flight.hook = _native.Hook()
-        elif asynchronous:
-            flight.detour(True)
-        return then
-
-    @staticmethod
-    def _end(
-        flight: Flight, inputs: Sequence[Any], then: Sequence[Callable[[], object]]
-    ) -> tuple[EventOverlap, Hook | None]:
-        if flight.hook is not None:
-            return EventOverlap(), _Receive(flight, inputs, then)
-        for step in then:
-            flight.run_torch_in_order()
-            step()
-        return flight.land(inputs, holds=True), None
-
-    @staticmethod
-    def _ended(asynchronous: Any, hooked: Any) -> tuple[EventOverlap, Hook | None]:
-        return EventOverlap(EventHandle() if asynchronous else None), _nothing_to_receive if hooked else None

@@ -38,24 +38,21 @@ class Masks:
         """Returns once every rank that is not masked has the call's result."""
         self._calls += 1
         results: list[Result] = []
-        try:
-            while True:
-                try:
-                    if not results:
-                        self._apply_wanted()
-                        result = call()
-                        self._link.exchange.check()
-                        results.append(result)
-                    # A rank may die with only some peers served. Those must still be here to serve the others.
-                    self._link.exchange.barrier()
+        while True:
+            try:
+                if not results:
+                    self._apply_wanted()
+                    result = call()
                     self._link.exchange.check()
+                    results.append(result)
+                # A rank may die with only some peers served. Those must still be here to serve the others.
+                self._link.exchange.barrier()
+                self._link.exchange.check()
+                return results[0]
+            except _LOSSES as loss:
+                if not self._recover(loss, has_failed=not results):
                     return results[0]
-                except _LOSSES as loss:
-                    if not self._recover(loss, has_failed=not results):
-                        return results[0]
-                    results.clear()
-        except ferry.Error as error:
-            raise translated(error) from None
+                results.clear()
 
     def refresh(self) -> None:
         """Masks the ranks that graph replays have missed."""

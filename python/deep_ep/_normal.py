@@ -2,40 +2,33 @@
 
 from typing import Any
 
-import torch
-
 import ferry
-from deep_ep._config import NODE_RANKS, Config, nodes_of
-from deep_ep._errors import InvalidType, InvalidValue, translated
-from deep_ep._flight import RECEIVED, ROW_TOKENS, ROWS, SCALES, SENT, TOPK_IDS, TOPK_WEIGHTS, Flight, Shape
+from deep_ep._config import Config
+from deep_ep._errors import InvalidType, InvalidValue
+from deep_ep._flight import Flight
 from deep_ep._link import Link, collective
 from deep_ep._sizes import MOST_EXPERTS
 from deep_ep._tensors import (
-    INT32,
-    RANK_LAYOUT,
-    Payload,
     Rows,
     Tensor,
     biases_of,
     count,
-    experts_on,
-    maybe_view,
-    shape_of,
-    view,
+    like,
+    split,
 )
-from deep_ep.utils.event import EventOverlap
-from ferry import _native
+from deep_ep.utils.event import EventHandle, EventOverlap
 
 Handle = tuple[Tensor, ...]
 Bias = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
 class NormalCalls:
-    """A handle is only tensors. Fields 1 and 2 are the route's tables, and the first one's shape has its settings."""
+    """A handle is only tensors. Fields 1 and 2 are the route's tables."""
 
     num_sms: int = 20
 
     _link: Link
+    _nodes: int
 
     def get_dispatch_layout(
         self,
@@ -48,23 +41,17 @@ class NormalCalls:
         """Counts this rank's tokens for each rank, node and expert, and marks each token's ranks. Not collective."""
         link = self._link
         try:
-            tokens, _ = shape_of("topk_idx", topk_idx, "tokens", "topk")
-            ids, experts = view("topk_idx", topk_idx), count("num_experts", num_experts, 1, MOST_EXPERTS)
+            experts = count("num_experts", num_experts, 1, MOST_EXPERTS)
+            if not async_finish and previous_event is None:
+                return *link.calls.survey(topk_idx, experts, self._nodes, None), EventOverlap()
+            if isinstance(topk_idx, Tensor) and topk_idx.is_cpu:
+                event = EventOverlap(EventHandle() if async_finish else None)
+                return *link.calls.survey(topk_idx, experts, self._nodes, None), event
+            with Flight(link) as flight:
+                flight.detour(async_finish, previous_event, allocate_on_comm_stream)
+                return *link.calls.survey(topk_idx, experts, self._nodes, flight), flight.land(topk_idx)
         except ferry.Error as error:
-            raise translated(link.named(error, "get_dispatch_layout")) from None
-        with Flight(link, "get_dispatch_layout") as flight:
-            flight.has_begun = True
-            if topk_idx.is_cpu:
-                flight.device = topk_idx.device
-            flight.detour(async_finish, previous_event, allocate_on_comm_stream)
-            nodes = nodes_of(link.ranks)
-            per_node = flight.empty((nodes,)) if nodes > 1 else None
-            per_rank, per_expert = flight.empty((link.ranks,)), flight.empty((experts,))
-            in_rank = flight.empty((tokens, link.ranks), torch.bool)
-            link.native.survey(
-                ids, view("", in_rank), view("", per_rank), view("", per_expert), maybe_view("", per_node), flight
-            )
-            return per_rank, per_node, per_expert, in_rank, flight.land((topk_idx,))
+            raise link.failure(error, "get_dispatch_layout", is_collective=False) from None
 
     @collective("_link")
     def dispatch(
@@ -88,26 +75,36 @@ class NormalCalls:
 
         Returns the rows, their local ids and weights, a count for each local expert, a handle and an event.
         """
-        with Flight(self._link, "dispatch", x) as flight:
-            flight.num_sms = self._sms(config)
-            payload = Payload(x)
-            if (topk_idx is None) != (topk_weights is None) or (handle is not None and topk_idx is not None):
-                raise InvalidValue("topk_idx and topk_weights go together, and not with handle; pass both or neither")
-            flight.detour(async_finish, previous_event, allocate_on_comm_stream)
-            if handle is not None:
-                rows = payload.received(*flight.dispatch_along(payload.native, self._route_of(handle)))
-                return rows, None, None, None, None, flight.land((*payload.tensors, handle[1], handle[2]))
+        link, sms = self._link, self._sms(config)
+        if not link.is_settled:
+            link.settle(x)
+        values, scales = split(x)
+        if (topk_idx is None) != (topk_weights is None) or (handle is not None and topk_idx is not None):
+            raise InvalidValue("topk_idx and topk_weights go together, and not with handle; pass both or neither")
+        is_plain = not async_finish and previous_event is None
+        if handle is not None:
+            if is_plain:
+                rows, event = link.calls.dispatch_along(values, scales, handle, sms, None), EventOverlap()
+            else:
+                with Flight(link) as flight:
+                    flight.detour(async_finish, previous_event, allocate_on_comm_stream)
+                    rows = link.calls.dispatch_along(values, scales, handle, sms, flight)
+                    event = flight.land(values, scales, handle[1], handle[2])
+            return like(x, *rows), None, None, None, None, event
 
-            alignment = count("expert_alignment", expert_alignment, 1)
-            capacity = count("num_worst_tokens", num_worst_tokens) or None
-            counts, handle = self._plan_and_dispatch(
-                flight, payload, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights, capacity
-            )
-            if alignment > 1:
-                counts = [-(-each // alignment) * alignment for each in counts]
-            made = flight.outputs
-            event = flight.land((*payload.tensors, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights))
-            return payload.received(made[ROWS], made[SCALES]), made[TOPK_IDS], made[TOPK_WEIGHTS], counts, handle, event
+        alignment = count("expert_alignment", expert_alignment, 1)
+        inputs = values, scales, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
+        settings = count("num_worst_tokens", num_worst_tokens) or None, self._nodes > 1, sms
+        if is_plain:
+            got, event = link.calls.dispatch(*inputs, *settings, None), EventOverlap()
+        else:
+            with Flight(link) as flight:
+                flight.detour(async_finish, previous_event, allocate_on_comm_stream)
+                got, event = link.calls.dispatch(*inputs, *settings, flight), flight.land(*inputs)
+        values, scales, ids, weights, counts, handle = got
+        if alignment > 1:
+            counts = [-(-each // alignment) * alignment for each in counts]
+        return like(x, values, scales), ids, weights, counts, handle, event
 
     @collective("_link")
     def combine(
@@ -122,26 +119,15 @@ class NormalCalls:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Sums each token's rows at its home. `topk_weights` multiplies nothing: it is summed in the same way."""
-        with Flight(self._link, "combine", x) as flight:
-            flight.num_sms = self._sms(config)
-            route, biases = self._route_of(handle), biases_of(bias)
+        link, sms, biases = self._link, self._sms(config), biases_of(bias)
+        if not link.is_settled:
+            link.settle(x)
+        if not async_finish and previous_event is None:
+            return *link.calls.combine(x, handle, topk_weights, biases, sms, None), EventOverlap()
+        with Flight(link) as flight:
             flight.detour(async_finish, previous_event, allocate_on_comm_stream)
-            weights = extras = None
-            if topk_weights is not None:
-                weights = flight.empty(
-                    (route.tokens, shape_of("topk_weights", topk_weights, "rows", "topk")[1]), torch.float32
-                )
-            if weights is not None or len(handle) == 10:
-                extras = _native.CombineExtras.unweighted(
-                    False,
-                    NODE_RANKS if len(handle) == 10 else 0,
-                    maybe_view("topk_weights", topk_weights),
-                    maybe_view("", weights),
-                    False,
-                )
-            options = _native.CombineOptions([view("bias", each) for each in biases], False, None, None, extras)
-            combined = flight.combine(view("x", x), route, options)
-            return combined, weights, flight.land((x, topk_weights, handle[1], handle[2], *biases))
+            sums = link.calls.combine(x, handle, topk_weights, biases, sms, flight)
+            return *sums, flight.land(x, topk_weights, handle[1], handle[2], *biases)
 
     internode_dispatch = dispatch
     internode_combine = combine
@@ -152,60 +138,3 @@ class NormalCalls:
         if not isinstance(config, Config):
             raise InvalidType(f"config is a {type(config).__name__}; pass a deep_ep.Config, or None")
         return config.num_sms or None
-
-    def _plan_and_dispatch(
-        self,
-        flight: Flight,
-        payload: Payload,
-        in_rank: Any,
-        per_expert: Any,
-        ids: Any,
-        weights: Any,
-        capacity: int | None,
-    ) -> tuple[list[int], Handle]:
-        link = self._link
-        ranks, index = link.ranks, link.cuda_index
-        tokens, _ = shape_of("is_token_in_rank", in_rank, "tokens", "ranks")
-        (experts,) = shape_of("num_tokens_per_expert", per_expert, "experts")
-        topk = 0 if ids is None else shape_of("topk_idx", ids, "tokens", "topk")[1]
-        if (rows := shape_of("x", payload.tensors[0], "tokens", "hidden")[0]) != tokens:
-            raise InvalidValue(f"is_token_in_rank has {tokens} rows and x has {rows}; give both a row for each token")
-
-        def with_settings(output: int, shape: Shape) -> Shape:
-            return (-(-shape[0] // (experts * (topk + 1))), experts, topk + 1) if output == SENT else shape
-
-        flight.reshape = with_settings
-        if nodes_of(ranks) > 1:
-            prefix_sums, token_rows = flight.empty((ranks,)), None
-            source_ends = view("", prefix_sums)
-        else:
-            prefix_sums, token_rows = flight.empty((ranks, ranks)), flight.empty((tokens, ranks))
-            source_ends = prefix_sums.data_ptr() + 4 * link.rank, INT32, index, (ranks,), (ranks,)
-        extras = _native.RoutingExtras.by_ranks(
-            view("is_token_in_rank", in_rank),
-            view("num_tokens_per_expert", per_expert),
-            source_ends,
-            maybe_view("", token_rows),
-            True,
-        )
-        id_view = (0, INT32, index, (tokens, 0), (0, 1)) if ids is None else view("topk_idx", ids)
-        routing = _native.Routing(
-            id_view, maybe_view("topk_weights", weights), RANK_LAYOUT, 1, capacity, False, experts, extras
-        )
-        counts = flight.dispatch(payload.native, routing)[1] or []
-        sent, received, row_tokens = flight.outputs[SENT], flight.outputs[RECEIVED], flight.outputs[ROW_TOKENS]
-        if token_rows is None:
-            unused = prefix_sums[:0]
-            return counts, (in_rank, sent, received, unused, unused, unused, prefix_sums, row_tokens, unused, unused)
-        return counts, (prefix_sums, sent, received, row_tokens, in_rank, token_rows)
-
-    def _route_of(self, handle: Any) -> _native.Route:
-        link = self._link
-        try:
-            in_rank, row_tokens = (handle[0], handle[7]) if len(handle) == 10 else (handle[4], handle[3])
-            (tokens, ranks), (rows,), (_, experts, topk) = in_rank.shape, row_tokens.shape, handle[1].shape
-        except (AttributeError, IndexError, TypeError, ValueError):
-            raise InvalidType("handle is not one of a normal dispatch; pass what dispatch returned") from None
-        local = experts_on(link.rank, link.ranks, experts)
-        tables = view("handle[1]", handle[1]), view("handle[2]", handle[2])
-        return _native.Route.by_ranks(link.rank, ranks, experts, local, topk - 1, tokens, rows, *tables)

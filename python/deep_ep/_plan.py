@@ -52,8 +52,8 @@ def combine_unweighted(
 ) -> tuple[Tensor, Tensor | None]:
     """Each of `weights` goes home to its own top-k slot. Rows past the route's are left alone."""
     combined_weights = None if weights is None else flight.empty((route.tokens, route.topk), torch.float32)
-    extras = _native.CombineExtras.unweighted(
-        by_slot, 0, maybe_view("topk_weights", _cut(weights, route)), maybe_view("", combined_weights), True
+    extras = _native.CombineExtras(
+        by_slot, maybe_view("topk_weights", _cut(weights, route)), maybe_view("", combined_weights)
     )
     options = _native.CombineOptions([view("bias", each) for each in biases], False, None, None, extras)
     return flight.combine(view("x", _cut(x, route)), route, options), combined_weights

@@ -32,7 +32,7 @@ def low_latency_bytes(tokens: Any, hidden: Any, ranks: Any, experts: Any) -> int
     ranks, experts = count("num_ranks", ranks, 1), count("num_experts", experts)
     rows = max(ranks, MOST_TOPK)
     bank = round_up(tokens * rows * max(_slot_row_bytes(hidden), _LEAST_SLOT_ROW_BYTES), rows * _LEAST_SLOT_ROW_BYTES)
-    combine_buffer = round_up(experts, ranks) * tokens * hidden * 2
+    combine_buffer = (experts + ranks - 1) * tokens * hidden * 2
     return round_up(max(2 * bank * _SLOTS_SHARE, combine_buffer * _SLOTS_SHARE // (_SLOTS_SHARE - 1) + 4096), 128)
 
 

@@ -1,11 +1,15 @@
 """PyTorch's streams, by calls that cost less than its public ones."""
 
+import collections
 import functools
 from typing import Any
 
 import torch
 
 Stream = torch.cuda.Stream
+
+_record = getattr(torch._C._CudaEventBase, "record", torch.cuda.Event.record)
+wait = getattr(torch._C._CudaEventBase, "wait", torch.cuda.Event.wait)
 
 
 def has_gpu() -> bool:
@@ -34,7 +38,22 @@ def shared_communication_stream(cuda_index: int) -> Stream:
     return new_communication_stream(cuda_index)
 
 
+_spare_events: dict[int, list[torch.cuda.Event]] = collections.defaultdict(list)
+
+
 def mark(stream: Stream) -> torch.cuda.Event:
-    event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-    event.record(stream)
+    spare = _spare_events[stream.device_index]
+    event = spare.pop() if spare else torch.cuda.Event()  # type: ignore[no-untyped-call]
+    _record(event, stream)
     return event
+
+
+def recycle(event: torch.cuda.Event, cuda_index: int) -> None:
+    """Making an event costs more than recording one. Waits that are queued already keep the old mark."""
+    _spare_events[cuda_index].append(event)
+
+
+def order(earlier: Stream, later: Stream) -> None:
+    event = mark(earlier)
+    wait(event, later)
+    recycle(event, earlier.device_index)

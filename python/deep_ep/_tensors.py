@@ -14,7 +14,7 @@ Tensor = torch.Tensor
 # One tensor of rows, or cast rows with their scales.
 Rows = Tensor | tuple[Tensor, Tensor]
 
-EXPERT_LAYOUT, RANK_LAYOUT, PADDED_LAYOUT = map(LAYOUTS.index, ("expert", "rank", "padded"))
+EXPERT_LAYOUT, RANK_LAYOUT = map(LAYOUTS.index, ("expert", "rank"))
 NO_CAST = CASTS.index(None)
 
 DTYPES = torch_dtypes()
@@ -22,6 +22,7 @@ CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 CODES[torch.bool] = CODES[torch.uint8]
 CODES[torch.uint32] = INT32 = CODES[torch.int32]
 
+_SEQUENCES = (tuple, list)
 _ROW_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.uint8})
 
 
@@ -69,43 +70,49 @@ def experts_on(rank: int, ranks: int, experts: int) -> int:
 def biases_of(bias: Any) -> list[Any]:
     if bias is None:
         return []
-    return [each for each in bias if each is not None] if isinstance(bias, tuple | list) else [bias]
+    return [each for each in bias if each is not None] if isinstance(bias, _SEQUENCES) else [bias]
+
+
+def split(x: Any) -> tuple[Any, Any]:
+    """The values and scales of `x`. Dtypes that Ferry does not know travel as bytes."""
+    scales = None
+    if isinstance(x, _SEQUENCES):
+        if len(x) != 2:
+            raise InvalidValue(f"x is a tuple of {len(x)}; pass a tensor, or one-byte values and their scales")
+        x, scales = x
+        if scales is None:
+            raise InvalidValue("x is a tuple with no scales; pass its tensor alone")
+    if not isinstance(x, Tensor) or x.dtype in _ROW_DTYPES:
+        return x, scales
+    hidden = shape_of("x", x, "tokens", "hidden")[1]
+    if x.element_size() > 1 and x.stride(1) != 1:
+        raise InvalidValue(f"x has dtype {x.dtype} and {hidden} strided columns; pass a contiguous tensor")
+    return x.detach().view(torch.uint8), scales
+
+
+def like(x: Any, values: Tensor, scales: Tensor | None) -> Rows:
+    """Received rows in the form of those sent."""
+    if scales is None:
+        return values if values.dtype is x.dtype else values.view(x.dtype)
+    return _as(values, x[0].dtype), _as(scales, x[1].dtype)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
 class Payload:
-    """Rows of any dtype, perhaps with scales. Dtypes that Ferry does not know travel as bytes."""
+    """What a dispatch sends, as `ferry._native.Exchange` takes it."""
 
-    __slots__ = ("_foreign_dtype", "native", "tensors")
+    __slots__ = ("given", "native", "tensors")
 
     def __init__(self, x: Any, column_major_scales: bool = False) -> None:
-        if not isinstance(x, tuple | list):
-            x = (x,)
-        elif len(x) != 2:
-            raise InvalidValue(f"x is a tuple of {len(x)}; pass a tensor, or one-byte values and their scales")
-        self.tensors = x
-        self._foreign_dtype: torch.dtype | None = None
-        rows = x[0]
-        scales = view("the scales of x", x[1]) if len(x) == 2 else None
-        if getattr(rows, "dtype", None) in _ROW_DTYPES or not isinstance(rows, Tensor):
-            values = view("x", rows)
-        else:
-            values = self._bytes_of(rows)
-        self.native = _native.Payload(values, scales, NO_CAST, column_major_scales, None, None, None, None)
+        values, scales = self.tensors = split(x)
+        self.given = x
+        scale_view = maybe_view("the scales of x", scales)
+        self.native = _native.Payload(
+            view("x", values), scale_view, NO_CAST, column_major_scales, None, None, None, None
+        )
 
-    def _bytes_of(self, rows: Tensor) -> View:
-        tokens, hidden = shape_of("x", rows, "tokens", "hidden")
-        size = rows.element_size()
-        if size > 1 and hidden > 1 and tokens > 0 and rows.stride(1) != 1:
-            raise InvalidValue(f"x has dtype {rows.dtype} and strided columns; pass a contiguous tensor")
-        self._foreign_dtype = rows.dtype
-        strides = (rows.stride(0) * size, rows.stride(1) if size == 1 else 1)
-        return rows.data_ptr(), CODES[torch.uint8], rows.get_device(), (tokens, hidden * size), strides
-
-    def received(self, rows: Tensor, scales: Tensor | None) -> Rows:
-        """In the form of what was sent."""
-        if self._foreign_dtype is not None:
-            rows = rows.view(self._foreign_dtype)
-        if scales is None:
-            return rows
-        dtype = self.tensors[1].dtype
-        return rows, scales if scales.dtype == dtype else scales.view(dtype)
+    def received(self, values: Tensor, scales: Tensor | None) -> Rows:
+        return like(self.given, values, scales)

@@ -19,6 +19,7 @@ __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
 Handle = tuple[Any, ...]
 
+_OWN_NAMES = {"x": "hidden"}
 _ROUTE_FIELD = 2
 _FIRST_WIDTH = 8
 
@@ -41,8 +42,28 @@ def _payload(hidden: Any, scaling_factor: Any) -> Payload:
     return Payload(hidden if scaling_factor is None or hidden.element_size() > 1 else (hidden, scaling_factor))
 
 
-def _route_in(handle: Any, length: int, call: str) -> Any:
-    if not isinstance(handle, tuple | list) or len(handle) != length:
+def _checked_map(hidden: Tensor, ids: Any, weights: Any, experts: int) -> tuple[Tensor, Tensor | None]:
+    shape = shape_of("topk_idx", ids, "tokens", "topk")
+    if ids.is_floating_point() or ids.dtype == torch.bool or shape[0] != len(hidden) or ids.device != hidden.device:
+        raise InvalidValue(
+            f"topk_idx is {ids.dtype} {list(shape)} on {ids.device}; pass integers for each row of hidden, beside it"
+        )
+    if weights is not None and (shape_of("topk_weights", weights, "tokens", "topk"), weights.device) != (
+        shape,
+        ids.device,
+    ):
+        raise InvalidValue(
+            f"topk_weights has shape {list(weights.shape)} on {weights.device}; it must be like topk_idx"
+        )
+    return indices_to_map(ids, weights, len(ids), experts)
+
+
+def _route_in(handle: Any, kind: Any, call: str) -> Any:
+    if (
+        not isinstance(handle, tuple | list)
+        or len(handle) <= _ROUTE_FIELD
+        or not isinstance(handle[_ROUTE_FIELD], kind)
+    ):
         raise InvalidType(f"handle is not one of {call}; pass the tuple that {call} returned")
     return handle[_ROUTE_FIELD]
 
@@ -97,6 +118,7 @@ class HybridEPBuffer:
         self.runtime = self._link = Link(members, new_communication_stream)
         # The most experts that a token of any rank has had. All ranks raise it together.
         self._width = _FIRST_WIDTH
+        self._may_have_failed = False
 
     def update_template_config(
         self,
@@ -127,7 +149,7 @@ class HybridEPBuffer:
     def empty_jit_cache(self) -> None:
         """Ferry compiles nothing at run time."""
 
-    @collective("_link")
+    @collective("_link", _OWN_NAMES)
     def dispatch(
         self,
         hidden: Tensor,
@@ -142,11 +164,13 @@ class HybridEPBuffer:
         handle: Handle | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Handle]:
         """Returns a row for each token with an expert here, its weights for all experts, its scales, and a handle."""
-        with Flight(self._link, "dispatch", hidden) as flight, torch.no_grad():
+        with Flight(self._link, hidden) as flight, torch.no_grad():
             flight.num_sms = self._dispatch_sms
             payload = _payload(hidden, scaling_factor)
             if handle is not None:
-                route = _route_in(handle, 7, "dispatch")
+                route = _route_in(handle, TokenRoute, "dispatch")
+                if topk_weights is not None:
+                    probs = _checked_map(hidden, topk_idx, topk_weights, route.experts)[1]
                 _check_probs(probs, len(hidden), route.experts)
                 rows, scales = flight.dispatch_along(payload.native, route.route)
             else:
@@ -160,19 +184,19 @@ class HybridEPBuffer:
                 handle = *route.tables, route, arrived, local_map, len(hidden), config
             return rows.view(hidden.dtype), None if probs is None else route.send(flight, probs), scales, handle
 
-    @collective("_link")
+    @collective("_link", _OWN_NAMES)
     def combine(
         self, hidden: Tensor, probs: Tensor | None = None, handle: Handle | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Sums each token's rows at its home. `probs` multiplies nothing: it is summed in the same way."""
-        with Flight(self._link, "combine", hidden) as flight:
+        with Flight(self._link, hidden) as flight:
             flight.num_sms = self._combine_sms
-            route: TokenRoute = _route_in(handle, 7, "dispatch")
+            route: TokenRoute = _route_in(handle, TokenRoute, "dispatch")
             _check_probs(probs, route.route.rows, route.experts)
             combined = route.combine(flight, "hidden", hidden)
             return combined, None if probs is None else route.combine(flight, "probs", probs)
 
-    @collective("_link")
+    @collective("_link", _OWN_NAMES)
     def dispatch_with_permute(
         self,
         *,
@@ -196,12 +220,14 @@ class HybridEPBuffer:
         """Returns a row for each token and local expert, grouped by expert; its weight and scales; the padded counts;
         and a handle. With `non_blocking`, rows past `num_permuted_tokens` are dropped, and `handle[-1]` says so.
         """
-        with Flight(self._link, "dispatch_with_permute", hidden) as flight, torch.no_grad():
+        with Flight(self._link, hidden) as flight, torch.no_grad():
             flight.num_sms = self._dispatch_sms
             payload = _payload(hidden, scaling_factor)
             rows = None if num_permuted_tokens is None else count("num_permuted_tokens", num_permuted_tokens)
             if handle is not None:
-                known = _route_in(handle, 11, "dispatch_with_permute")
+                known = _route_in(handle, ListedRoute | CrowdedRoute, "dispatch_with_permute")
+                if topk_weights is not None:
+                    probs = _checked_map(hidden, topk_idx, topk_weights, known.experts)[1]
                 _check_probs(probs, len(hidden), known.experts)
                 got = known.dispatch(flight, payload, probs, rows)
                 return got.rows.view(hidden.dtype), got.probs, got.scales, None, handle
@@ -238,7 +264,7 @@ class HybridEPBuffer:
             )
             return got.rows.view(hidden.dtype), got.probs, got.scales, route.padded_counts, handle
 
-    @collective("_link")
+    @collective("_link", _OWN_NAMES)
     def combine_with_unpermute(
         self,
         *,
@@ -250,9 +276,9 @@ class HybridEPBuffer:
         num_dispatched_tokens: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Sums each token's rows at its home. `probs` multiplies nothing: each goes to its token and expert."""
-        with Flight(self._link, "combine_with_unpermute", hidden) as flight, torch.no_grad():
+        with Flight(self._link, hidden) as flight, torch.no_grad():
             flight.num_sms = self._combine_sms
-            route: ListedRoute | CrowdedRoute = _route_in(handle, 11, "dispatch_with_permute")
+            route: ListedRoute | CrowdedRoute = _route_in(handle, ListedRoute | CrowdedRoute, "dispatch_with_permute")
             _check_probs(probs, shape_of("hidden", hidden, "rows", "hidden")[0])
             return route.combine(flight, hidden, probs)
 
@@ -262,7 +288,7 @@ class HybridEPBuffer:
         if routing_map is None:
             shape_of("routing_map or topk_idx", ids, "tokens", "topk")
             experts = count("num_of_experts", experts, 1, MOST_EXPERTS)
-            routing_map, scattered = indices_to_map(ids, weights, len(ids), experts)
+            routing_map, scattered = _checked_map(hidden, ids, weights, experts)
             probs = probs if scattered is None else scattered
         tokens, experts = shape_of("routing_map", routing_map, "tokens", "experts")
         if routing_map.dtype != torch.bool or tokens != len(hidden) or experts % self.group_size != 0:
@@ -292,6 +318,9 @@ class HybridEPBuffer:
     ) -> tuple[ListedRoute | CrowdedRoute, Permuted]:
         """Narrow lists are planned sooner. A call that blocks can find out that they were too narrow."""
         experts = routing_map.shape[1]
+        if blocks and self._may_have_failed:
+            self._link.exchange.check()  # or that call's overflow would pass for this one's
+        self._may_have_failed = not blocks
         while (width := min(experts, known_width or (self._width if blocks else MOST_TOPK))) <= MOST_TOPK or not blocks:
             route = ListedRoute(flight, routing_map, probs, min(width, MOST_TOPK))
             try:

@@ -75,7 +75,8 @@ class Cpu:
     def from_torch(self, tensor: Array) -> Array:
         import torch
 
-        return tensor.view(torch.uint8).numpy().view(self.dtype(str(tensor.dtype).removeprefix("torch.")))
+        flat = tensor.reshape(-1).view(torch.uint8).numpy()
+        return flat.view(self.dtype(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
 
     def replayable(self, call: Callable[[], Any]) -> dict[int, Callable[[], Any]]:
         """For one or more counts, a function that makes the call so many times; on a GPU, from a CUDA graph."""

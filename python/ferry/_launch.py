@@ -31,8 +31,6 @@ class Launch:
 
     __slots__ = ("allocation_stream", "caller_stream", "hook", "like", "num_sms", "output_stream", "outputs", "stream")
 
-    placed = None  # memory set aside beforehand; see `_native.Placed`
-
     def __init__(self, like: Array, stream: int) -> None:
         self.like = like
         self.stream = self.caller_stream = self.output_stream = stream

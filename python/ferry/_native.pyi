@@ -62,29 +62,20 @@ class Routing:
 
 class RoutingExtras:
     @staticmethod
-    def by_ranks(
-        chosen: View, counts: View, source_ends: View | None, token_rows: View | None, row_tokens: bool
-    ) -> RoutingExtras: ...
-    @staticmethod
-    def padded(source_runs: View, load: View | None) -> RoutingExtras: ...
+    def by_ranks(chosen: View, counts: View, /) -> RoutingExtras: ...
     @staticmethod
     def listed(
         by_last_slot: bool,
         source_stride: int,
         source_ends: View,
-        expert_ends: View | None,
+        expert_ends: View,
         count_align: int,
         load: View | None,
         ids_copy: View | None,
     ) -> RoutingExtras: ...
 
 class CombineExtras:
-    @staticmethod
-    def padded(ids: View, weights: View, log_format: bool, /) -> CombineExtras: ...
-    @staticmethod
-    def unweighted(
-        by_slot: bool, node_ranks: int, side: View | None, side_out: View | None, from_owners: bool
-    ) -> CombineExtras: ...
+    def __init__(self, by_slot: bool, weights: View | None, weights_out: View | None) -> None: ...
 
 class CombineOptions:
     def __init__(
@@ -96,16 +87,12 @@ class CombineOptions:
         extras: CombineExtras | None = None,
     ) -> None: ...
 
-class Placed:
-    def __init__(self, block: int, parts: tuple[int, ...], /) -> None:
-        """`parts` holds an output's number, its offset and its bytes, for each output in turn."""
-
 class Place(Protocol):
     """Where a call runs, as in `ferry._launch.Launch`."""
 
     stream: int
 
-    def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int | str: ...
+    def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object: ...
 
 class Route:
     layout: int
@@ -118,19 +105,6 @@ class Route:
     group_rows: int
     max_arrivals: int
     def __init__(self, other: Route, /) -> None: ...
-    @staticmethod
-    def by_ranks(
-        rank: int,
-        ranks: int,
-        experts: int,
-        local_experts: int,
-        topk: int,
-        tokens: int,
-        rows: int,
-        sent: View,
-        received: View,
-        /,
-    ) -> Route: ...
 
 class Exchange:
     local_experts: list[int]
@@ -142,9 +116,6 @@ class Exchange:
     def dispatch(self, payload: Payload, routing: Routing, place: Place, /) -> tuple[Route, list[int] | None]: ...
     def dispatch_along(self, payload: Payload, route: Route, place: Place, /) -> None: ...
     def combine(self, rows: View, route: Route, options: CombineOptions, place: Place, /) -> None: ...
-    def survey(
-        self, ids: View, chosen: View, per_rank: View, per_expert: View, per_node: View | None, place: Place
-    ) -> None: ...
     def list_experts(self, map: View, probs: View | None, ids: View, weights: View | None, place: Place) -> None: ...
     def receive(self, place: Place, /) -> None: ...
     def barrier(self, stream: int, /) -> None: ...
@@ -158,6 +129,82 @@ class Exchange:
     def masked(self) -> list[int]: ...
     def close(self) -> None: ...
     def finish_if_idle(self) -> None: ...
+
+class Receiver:
+    def __call__(self) -> None: ...
+
+class BufferCalls:
+    """See bindings/buffer_calls.cc. Tensors are PyTorch's, and `flight` is None for the current stream."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        tools: object,
+        translated: object,
+        rank: int,
+        ranks: int,
+        cuda_index: int,
+        max_tokens: int,
+        /,
+    ) -> None: ...
+    def survey(self, topk_idx: Any, experts: int, nodes: int, flight: Place | None, /) -> tuple[Any, Any, Any, Any]: ...
+    def dispatch(
+        self,
+        x: Any,
+        scales: Any,
+        in_rank: Any,
+        per_expert: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        capacity: int | None,
+        by_nodes: bool,
+        num_sms: int | None,
+        flight: Place | None,
+        /,
+    ) -> tuple[Any, Any, Any, Any, list[int], Any]: ...
+    def dispatch_along(
+        self, x: Any, scales: Any, handle: Any, num_sms: int | None, flight: Place | None, /
+    ) -> tuple[Any, Any]: ...
+    def combine(
+        self,
+        x: Any,
+        handle: Any,
+        topk_weights: Any,
+        biases: Sequence[Any],
+        num_sms: int | None,
+        flight: Place | None,
+        /,
+    ) -> tuple[Any, Any]: ...
+    def dispatch_padded(
+        self,
+        x: Any,
+        topk_idx: Any,
+        most_tokens: int,
+        experts: int,
+        cast: int,
+        global_scale: Any,
+        out_scales: Any,
+        load: Any,
+        hooked: bool,
+        flight: Place | None,
+        /,
+    ) -> tuple[Any, Any, Any, Any, Receiver | None]: ...
+    def combine_padded(
+        self,
+        x: Any,
+        topk_idx: Any,
+        topk_weights: Any,
+        handle: Any,
+        log_format: bool,
+        out: Any,
+        ready: ReadySignals | None,
+        num_sms: int | None,
+        hooked: bool,
+        flight: Place | None,
+        /,
+    ) -> tuple[Any, Receiver | None]: ...
+    def padded_route(self, handle: Any, /) -> Route: ...
+    def follow(self) -> None: ...
 
 class GpuInfo:
     name: str
@@ -180,7 +227,4 @@ def cuda_info() -> CudaInfo: ...
 def cpu_instruction_set() -> str: ...
 def inspect_exchanges(pid: int, /) -> list[dict[str, Any]]: ...
 def most_sms(card_sms: int, ranks_on_card: int, /) -> int: ...
-def padded_words(
-    ranks: int, experts: int, local_experts: int, topk: int, tokens: int, capacity: int, max_arrivals: int, /
-) -> tuple[int, int]: ...
 def version() -> str: ...

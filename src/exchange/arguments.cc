@@ -220,7 +220,9 @@ void check_routing(const Routing& routing, const Payload& payload, Device device
     check_tensor("topk_weights", *routing.topk_weights, "[tokens, topk]", device, {DType::kFloat32});
     check_shape("topk_weights", *routing.topk_weights, ids.shape[0], ids.shape[1], "like topk_ids");
   }
-  if (routing.num_experts) check_range("num_experts", *routing.num_experts, 1, kMaxExperts);
+  if (routing.num_experts)
+    check_range(routing.extras.ranks ? "the length of num_tokens_per_expert" : "num_experts",
+                *routing.num_experts, 1, kMaxExperts);
   check_range("align", routing.align, 1, kMostAlign);
   if (routing.align != 1 && routing.layout != Layout::kExpert) {
     throw InvalidValue(

@@ -189,6 +189,10 @@ void Exchange::barrier(const Launch& launch) {
   });
 }
 
+void Exchange::follow(const Launch& launch) {
+  impl_->use("follow", [&](Endpoint& endpoint) { endpoint.backend().call(launch, [] {}); });
+}
+
 void Exchange::survey(const Tensor& topk_ids, const Survey& results, const Launch& launch) {
   impl_->run_alone("survey", topk_ids, launch, [&](const Endpoint& endpoint, Device device) {
     return checked_survey(topk_ids, results, endpoint.self().ranks, device);

@@ -50,7 +50,7 @@ void check_provenance(const RoutingExtras& extras, const Route& route, Device de
     check_range("the most tokens a rank", *wanted.source_stride, 0, INT32_MAX / route.ranks);
   if (wanted.source_ends)
     check_vector("source_ends", *wanted.source_ends, DType::kInt32, route.ranks, device);
-  if (wanted.load) check_counts("the statistics of received rows", *wanted.load, experts, device);
+  if (wanted.load) check_counts("provenance.load", *wanted.load, experts, device);
   if (wanted.source_runs) {
     require(route.layout == Layout::kPadded, "source_runs goes with the padded layout; drop it");
     check_dense_table("source_runs", *wanted.source_runs, DType::kInt64, experts, route.ranks, device);

@@ -8,7 +8,7 @@ from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._link import Link, agree, ferry_group, size_of
 from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_bytes, elastic_settings
-from deep_ep._streams import current_stream, mark, shared_communication_stream
+from deep_ep._streams import current_stream, order, shared_communication_stream
 from deep_ep._tensors import count
 from deep_ep.utils.event import EventHandle
 
@@ -111,12 +111,12 @@ class BufferBase:
 
     def _barrier(self, after_communication: bool, with_cpu_sync: bool) -> None:
         link = self._link
-        with Flight(link, "barrier") as flight:
+        with Flight(link) as flight:
             flight.has_begun = True
             if link.cuda_index >= 0 and with_cpu_sync:
                 torch.cuda.synchronize(link.device)
             elif link.cuda_index >= 0 and after_communication and not torch.cuda.is_current_stream_capturing():
-                mark(link.communication_stream).wait(current_stream(link.cuda_index))
+                order(link.communication_stream, current_stream(link.cuda_index))
             link.exchange.barrier()
             if with_cpu_sync:
                 link.exchange.check()

@@ -79,7 +79,7 @@ class ElasticBuffer(BufferBase):
         Returns a row for each token, or with `do_expand` for each token and local expert; then their local ids and
         weights, a handle and an event. Gaps between experts are always zeros.
         """
-        with Flight(self._link, "dispatch", x) as flight:
+        with Flight(self._link, x) as flight:
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
@@ -113,7 +113,7 @@ class ElasticBuffer(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> calls.Combined:
         """Sums each token's rows at its home. `topk_weights` multiplies nothing: each goes back to its slot."""
-        with Flight(self._link, "combine", x) as flight:
+        with Flight(self._link, x) as flight:
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)

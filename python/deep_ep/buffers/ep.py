@@ -77,7 +77,7 @@ class EPBuffer(BufferBase):
         use_tma_aligned_col_major_sf: bool = False,
         defer_epilogue: bool = False,
     ) -> calls.Dispatched | EventOverlap:
-        with Flight(self._link, "dispatch", x) as flight:
+        with Flight(self._link, x) as flight:
             _check_deferral(defer_epilogue, async_with_compute_stream)
             if do_handle_copy:
                 raise InvalidValue("do_handle_copy is not offered by EPBuffer; drop it")
@@ -113,17 +113,12 @@ class EPBuffer(BufferBase):
     ) -> calls.Combined | EventOverlap:
         """A deferred `bias` is read at the wait. Sums start from it, so the whole call then takes place there."""
         if defer_epilogue and async_with_compute_stream and biases_of(bias):
-            event = EventOverlap(EventHandle())
-
-            def finish() -> Any:
-                with Flight(self._link, "combine", x) as late:
-                    late.num_sms = self._sms(num_sms, handle)
-                    late.follow("previous_event", previous_event)
-                    return calls.combine(late, x, handle, topk_weights, bias, self.allow_multiple_reduction)[:-1]
-
-            event.register_hook_after_wait(finish)
+            event = EventOverlap(getattr(previous_event, "event", previous_event) or EventHandle())
+            event.register_hook_after_wait(
+                lambda: self.combine(x, handle, topk_weights, bias, num_sms)[:2]  # type: ignore[index]
+            )
             return event
-        with Flight(self._link, "combine", x) as flight:
+        with Flight(self._link, x) as flight:
             _check_deferral(defer_epilogue, async_with_compute_stream)
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)

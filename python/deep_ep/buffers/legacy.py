@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from deep_ep._config import NODE_RANKS, Config
+from deep_ep._config import NODE_RANKS, Config, nodes_of
 from deep_ep._errors import InvalidValue
 from deep_ep._link import Link, agree, ferry_group
 from deep_ep._low_latency import LowLatencyCalls
@@ -79,6 +79,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode, self.enable_shrink = low_latency_mode, enable_shrink
         self.explicitly_destroy = explicitly_destroy
+        self._nodes = nodes_of(members.size)
         self._scratch: dict[bool, Tensor] = {}
 
         def settings() -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from typing_extensions import Self
 
 from deep_ep._errors import InvalidValue
-from deep_ep._streams import Stream, current_stream, mark
+from deep_ep._streams import Stream, current_stream, mark, recycle, wait
 
 
 class EventHandle:
@@ -19,12 +19,17 @@ class EventHandle:
 
     def __init__(self) -> None:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self._event = mark(current_stream(torch._C._cuda_getDevice()))
+            self._stream = current_stream(torch._C._cuda_getDevice())
+            self._event = mark(self._stream)
 
     def current_stream_wait(self) -> None:
         """Makes the current stream, not the host, wait for the mark."""
         if self._event is not None:
-            self._event.wait(current_stream(torch._C._cuda_getDevice()))
+            wait(self._event, current_stream(torch._C._cuda_getDevice()))
+
+    def __del__(self, recycle: Callable[[torch.cuda.Event, int], None] = recycle) -> None:
+        if self._event is not None:
+            recycle(self._event, self._stream.device_index)
 
 
 class CallEnd(EventHandle):
@@ -33,33 +38,34 @@ class CallEnd(EventHandle):
     Holding them frees them sooner than `record_stream` would, which in a graph capture means never.
     """
 
-    def __init__(self, stream: Stream, caller: Stream, held: Sequence[torch.Tensor]) -> None:
+    def __init__(self, stream: Stream, caller: Stream, held: Sequence[torch.Tensor | None]) -> None:
         self._held = held
         self._stream = stream
         self._caller = caller
         self._event = mark(stream)
-        self.is_awaited = False
 
     def current_stream_wait(self) -> None:
-        assert self._event is not None
         stream = current_stream(self._caller.device_index)
-        self._event.wait(stream)
+        wait(self._event, stream)  # type: ignore[arg-type]
         if stream is self._caller:
-            self.is_awaited, self._held = True, ()
+            self._held = ()
 
-    def __del__(self) -> None:
+    def __del__(self, recycle: Callable[[torch.cuda.Event, int], None] = recycle) -> None:
         for tensor in self._held:
-            tensor.record_stream(self._stream)
+            if tensor is not None:
+                tensor.record_stream(self._stream)
+        recycle(self._event, self._stream.device_index)  # type: ignore[arg-type]
 
 
 class EventOverlap:
     """What every call returns. `event` is None unless the call is asynchronous."""
 
+    hook_after_wait: Callable[[], Any] | None = None
+    _releases_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[Any] | None = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
-        self.hook_after_wait: Callable[[], Any] | None = None
-        self._releases_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> Any:
         """Makes the current stream wait, then runs the hook once, and returns its result."""

@@ -114,11 +114,14 @@ class CudaBackend final : public Backend {
   void call(const Launch& launch, FunctionRef<void()> steps) override {
     const CudaContext::Scope scope(*context_);
     cudaStream_t stream = as_stream(launch.stream);
+    // A stream that is to follow a capture joins it only by waiting for it.
+    if (launch.allocation_stream && capture_of(as_stream(*launch.allocation_stream)) != 0)
+      follow_allocations(launch);
     const u64 capture = capture_of(stream);
     capturing_ = capture != 0;
     // An event recorded outside a capture, or in another one, cannot be waited for inside it.
     cudaEvent_t last = capturing_ ? last_captured_call_.get() : last_call_.get();
-    if (!capturing_ || std::exchange(last_capture_, capture) == capture) {
+    if (capturing_ ? std::exchange(last_capture_, capture) == capture : !is_last_stream(stream)) {
       check_cuda(cudaStreamWaitEvent(stream, last), "order a call after the one before");
     }
     try {
@@ -222,6 +225,13 @@ class CudaBackend final : public Backend {
     return status == cudaStreamCaptureStatusNone ? 0 : id + 1;
   }
 
+  // Handles are used again for new streams, and ids are not.
+  bool is_last_stream(cudaStream_t stream) {
+    unsigned long long id = 0;
+    check_cuda(cudaStreamGetId(stream, &id), "look at the stream");
+    return std::exchange(last_stream_, id) == id;
+  }
+
   static bool is_complete(cudaError_t result) {
     if (result != cudaErrorNotReady) check_cuda(result, "wait for the GPU");
     return result == cudaSuccess;
@@ -275,6 +285,7 @@ class CudaBackend final : public Backend {
   Event last_captured_call_{nullptr, cudaEventDestroy};
   Event marker_{nullptr, cudaEventDestroy};
   u64 last_capture_ = 0;
+  std::optional<u64> last_stream_;  // of the last call outside a capture
   bool capturing_ = false;
   bool lent_ = false;
 };

@@ -90,6 +90,7 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
     const Panel panel = step.format.panel(at.panel);
     const float side = has_side && at.panel == 0 ? side_value(step, arrival.index, this_lane()) : 0.0F;
     const i32 row = by_slot ? lane_slot(route, arrival.index).place : -1;
+    // An arrival has at least one row, so the last turn of this loop draws the next ticket.
 #pragma unroll 1
     for (u32 lanes = by_slot ? __ballot_sync(kAllLanes, row >= 0) : 1; lanes != 0;) {
       const i32 lane = __ffs(static_cast<i32>(lanes)) - 1;

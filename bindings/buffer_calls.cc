@@ -1,0 +1,381 @@
+// The calls of `deep_ep.Buffer`, from its tensors to its results. In Python they would cost the host twice
+// what DeepEP's do.
+
+#include "buffer_calls.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "interpreter_lock.h"
+#include "python_objects.h"
+#include "torch_port.h"
+
+namespace nb = nanobind;
+
+namespace ferry {
+namespace {
+
+using i64 = std::int64_t;
+using MaybeInt = std::optional<i64>;
+
+constexpr int kNodeRanks = 8;
+constexpr i64 kMostTopk = 32;
+constexpr i64 kMostExperts = 4096;
+
+i64 round_up(i64 value, i64 multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+// For sizing outputs before the core has checked the arguments, and refused any that this changed.
+int within(i64 value, i64 least, i64 most) { return static_cast<int>(std::clamp(value, least, most)); }
+
+class BufferCalls {
+ public:
+  BufferCalls(nb::handle exchange, nb::handle tools, nb::handle translated, int rank, int ranks,
+              int cuda_index, int max_tokens)
+      : owner_(nb::borrow(exchange)),
+        exchange_(nb::cast<Exchange&>(exchange)),
+        translated_(nb::borrow(translated)),
+        port_(tools, {cuda_index}),
+        rank_(rank),
+        ranks_(ranks),
+        max_tokens_(max_tokens) {}
+
+  // Returns the tokens for each rank and node, the slots for each expert, and each token's ranks.
+  nb::tuple survey(nb::handle topk_idx, i64 experts, i64 nodes, nb::handle flight) {
+    const Tensor ids = port_.view("topk_idx", topk_idx);
+    TorchCall call(port_, flight, std::nullopt);
+    if (!ids.device.is_cuda()) call.device = ids.device;
+    const Made per_rank = call.empty(DType::kInt32, {ranks_});
+    const Made per_expert = call.empty(DType::kInt32, {experts});
+    const Made chosen = call.empty(DType::kUInt8, {ids.shape[0], ranks_}, true);
+    Survey results{chosen.tensor, per_rank.tensor, per_expert.tensor};
+    Made per_node{nb::none(), {}};
+    if (nodes > 1) results.tokens_per_node = (per_node = call.empty(DType::kInt32, {nodes})).tensor;
+    unlocked([&] { exchange_.survey(ids, results, call.launch); });
+    return nb::make_tuple(per_rank.object, per_node.object, per_expert.object, chosen.object);
+  }
+
+  // Returns the rows, scales, ids, weights, counts and handle.
+  nb::tuple dispatch(nb::handle x, nb::handle scales, nb::handle in_rank, nb::handle per_expert,
+                     nb::handle topk_idx, nb::handle topk_weights, MaybeInt capacity, bool by_nodes,
+                     MaybeInt num_sms, nb::handle flight) {
+    const Payload payload = payload_of(x, scales);
+    const RankChoice choice{port_.view("is_token_in_rank", in_rank),
+                            port_.view("num_tokens_per_expert", per_expert)};
+    const i64 tokens = payload.x.shape[0];
+    Routing routing{
+        .topk_ids = port_.maybe_view("topk_idx", topk_idx)
+                        .value_or(Tensor::view(nullptr, DType::kInt32, {tokens, 0}, port_.device())),
+        .topk_weights = port_.maybe_view("topk_weights", topk_weights),
+        .layout = Layout::kRank,
+        .capacity = capacity,
+        .num_experts = choice.counts.shape[0],
+        .extras = {.ranks = choice, .portable = true, .provenance = {.row_tokens = true}}};
+    TorchCall call(port_, flight, num_sms);
+    const int experts = within(choice.counts.shape[0], 1, kMostExperts);
+    const int topk = within(routing.topk_ids.shape[1], 0, kMostTopk);
+    place_first_table(call, route_by_ranks(experts, topk, within(tokens, 0, INT32_MAX / kMostTopk), 0));
+
+    Provenance& provenance = routing.extras.provenance;
+    const Made sums =
+        by_nodes ? call.empty(DType::kInt32, {ranks_}) : call.empty(DType::kInt32, {ranks_, ranks_});
+    provenance.source_ends =
+        Tensor::view(sums.tensor.as<int>() + (by_nodes ? 0 : rank_), DType::kInt32, {ranks_}, call.device);
+    provenance.source_ends->strides[0] = by_nodes ? 1 : ranks_;
+    const Made token_rows = call.empty(DType::kInt32, {by_nodes ? 0 : tokens, ranks_});
+    if (!by_nodes) provenance.token_rows = token_rows.tensor;
+
+    const Dispatched got = plan_and_dispatch(payload, routing, call);
+    const nb::object sent = call.output(Output::kSent);
+    const nb::object received = call.output(Output::kReceived);
+    const nb::object sources = call.output(Output::kRowTokens);
+    const nb::object& rest = token_rows.object;
+    return nb::make_tuple(
+        call.output(Output::kRows), call.output(Output::kScales), call.output(Output::kTopkIds),
+        call.output(Output::kTopkWeights), got.host_counts.value_or(std::vector<int>()),
+        by_nodes ? nb::make_tuple(in_rank, sent, received, rest, rest, rest, sums.object, sources, rest, rest)
+                 : nb::make_tuple(sums.object, sent, received, sources, in_rank, rest));
+  }
+
+  // Returns the rows and scales.
+  nb::tuple dispatch_along(nb::handle x, nb::handle scales, nb::handle handle, MaybeInt num_sms,
+                           nb::handle flight) {
+    const Payload payload = payload_of(x, scales);
+    const Route route = route_in(handle);
+    TorchCall call(port_, flight, num_sms);
+    unlocked([&] { exchange_.dispatch(payload, route, call.launch); });
+    return nb::make_tuple(call.output(Output::kRows), call.output(Output::kScales));
+  }
+
+  // Returns the sums of the rows and of the weights.
+  nb::tuple combine(nb::handle x, nb::handle handle, nb::handle topk_weights, nb::handle biases,
+                    MaybeInt num_sms, nb::handle flight) {
+    const Tensor rows = port_.view("x", x);
+    const Route route = route_in(handle);
+    CombineOptions options{.weighted = false, .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0}};
+    for (const nb::handle bias : biases) options.biases.push_back(port_.view("bias", bias));
+    TorchCall call(port_, flight, num_sms);
+    Made weights{nb::none(), {}};
+    if (const auto given = port_.maybe_view("topk_weights", topk_weights)) {
+      weights = call.empty(DType::kFloat32, {route.tokens, within(given->shape[1], 0, kMostTopk)});
+      options.extras.side = {*given, weights.tensor};
+    }
+    unlocked([&] { exchange_.combine(rows, route, options, call.launch); });
+    return nb::make_tuple(call.output(Output::kRows), weights.object);
+  }
+
+  // Returns the rows, scales, counts, handle and receiver. The sizes have been checked.
+  nb::tuple dispatch_padded(nb::handle x, nb::handle topk_idx, int most_tokens, int experts, int cast,
+                            nb::handle global_scale, nb::handle out_scales, nb::handle load, bool hooked,
+                            nb::handle flight) {
+    const Payload payload{.x = port_.view("x", x),
+                          .cast = static_cast<Cast>(cast),
+                          .column_major_scales = true,
+                          .out_scales = port_.maybe_view("the scales", out_scales),
+                          .global_scale_tensor = port_.maybe_view("x_global_scale", global_scale)};
+    const int local = experts_here(experts);
+    const int capacity = ranks_ * most_tokens;
+    Routing routing{
+        .topk_ids = port_.view("topk_idx", topk_idx),
+        .layout = Layout::kPadded,
+        .capacity = capacity,
+        .num_experts = experts,
+        .extras = {.any_negative_id = true, .portable = true, .provenance = {.row_tokens = true}}};
+    routing.extras.provenance.load = port_.maybe_view("cumulative_local_expert_recv_stats", load);
+    TorchCall call(port_, flight, std::nullopt);
+    const Made runs = call.empty(DType::kInt64, {local, ranks_});
+    routing.extras.provenance.source_runs = runs.tensor;
+
+    // The source tokens, the summary and the route share one block, which the handle keeps alive.
+    const RouteWords words = words_of({.layout = Layout::kPadded,
+                                       .num_experts = experts,
+                                       .local_experts = local,
+                                       .topk = within(routing.topk_ids.shape[1], 1, kMostTopk),
+                                       .tokens = within(routing.topk_ids.shape[0], 0, most_tokens),
+                                       .rows = local * capacity,
+                                       .max_arrivals = ranks_ * max_tokens_,
+                                       .ranks = ranks_});
+    const i64 summary_at = round_up(i64{local} * capacity, kLineWords);
+    const i64 sent_at = summary_at + summary_words(local);
+    const i64 received_at = sent_at + round_up(words.sent, kLineWords);
+    const Made block = call.empty(DType::kInt32, {received_at + words.received});
+    int* const first = block.tensor.as<int>();
+    call.place(Output::kRowTokens, first);
+    call.place(Output::kSummary, first + summary_at);
+    call.place(Output::kSent, first + sent_at);
+    call.place(Output::kReceived, first + received_at);
+
+    Hook hook;
+    if (hooked) call.launch.hook = &hook;
+    Dispatched got = plan_and_dispatch(payload, routing, call);
+    nb::setattr(storage_of(block.object), route_attribute(), nb::cast(std::move(got.route)));
+    const nb::object rows = call.output(Output::kRows);
+    const nb::object scales = call.output(Output::kScales);
+    const nb::tuple handle = nb::make_tuple(TorchPort::part_of(block.object, {local, capacity}, 0),
+                                            runs.object, most_tokens, payload.x.shape[1], experts);
+    return nb::make_tuple(
+        rows, scales, TorchPort::part_of(block.object, {local}, summary_at + summary::kCounts), handle,
+        hooked ? receiver(hook, call, nb::make_tuple(rows, scales, out_scales, handle, load)) : nb::none());
+  }
+
+  // Returns the sums and the receiver.
+  nb::tuple combine_padded(nb::handle x, nb::handle topk_idx, nb::handle topk_weights, nb::handle handle,
+                           bool log_format, nb::handle out, const std::optional<ReadySignals>& ready,
+                           MaybeInt num_sms, bool hooked, nb::handle flight) {
+    const Tensor rows = port_.view("x", x);
+    const CombineOptions options{.out = port_.maybe_view("out", out),
+                                 .ready = ready,
+                                 .extras = {.topk_ids = port_.view("topk_idx", topk_idx),
+                                            .topk_weights = port_.view("topk_weights", topk_weights),
+                                            .log_format = log_format && rows.shape[2] % kLogBlock == 0}};
+    const nb::object route = padded_route(handle);
+    const auto& plan = nb::cast<const Route&>(route);
+    TorchCall call(port_, flight, num_sms);
+    Hook hook;
+    if (hooked) call.launch.hook = &hook;
+    unlocked([&] { exchange_.combine(rows, plan, options, call.launch); });
+    const nb::object sums = out.is_none() ? call.output(Output::kRows) : nb::borrow(out);
+    return nb::make_tuple(
+        sums,
+        hooked ? receiver(hook, call, nb::make_tuple(x, topk_idx, topk_weights, handle, sums)) : nb::none());
+  }
+
+  [[nodiscard]] nb::object padded_route(nb::handle handle) const {
+    try {
+      return storage_of(handle[0]).attr(route_attribute());
+    } catch (const nb::python_error&) {
+      refuse_handle("a low-latency dispatch, or its first tensor is a copy");
+    }
+  }
+
+  void follow() {
+    const Launch launch{.stream = port_.current_stream()};
+    unlocked([&] { exchange_.follow(launch); });
+  }
+
+  // The second half of a hooked call. It receives on the stream that sent, which the current one then
+  // follows.
+  class Receiver {
+   public:
+    Receiver(BufferCalls& calls, nb::object in_use, Hook hook, const Launch& launch)
+        : owner_(nb::find(calls)),
+          calls_(calls),
+          in_use_(std::move(in_use)),
+          hook_(std::move(hook)),
+          launch_{.stream = launch.stream, .num_sms = launch.num_sms} {}
+
+    void operator()() {
+      if (!in_use_.is_valid()) return;
+      const Launch current{.stream = calls_.port_.current_stream()};
+      try {
+        unlocked([&] {
+          calls_.exchange_.receive(hook_, launch_);
+          if (current.stream != launch_.stream) calls_.exchange_.follow(current);
+          calls_.raise_overflow_now();
+        });
+      } catch (const Error& error) {
+        set_python_error(calls_.translated_(python_error_of(error)));
+        throw nb::python_error();
+      }
+      in_use_.reset();
+    }
+
+   private:
+    nb::object owner_;
+    BufferCalls& calls_;
+    nb::object in_use_;  // before the hook, so that it is let go after it
+    Hook hook_;
+    Launch launch_;
+  };
+
+ private:
+  static constexpr i64 kLineWords = 32;
+  static constexpr i64 kLogBlock = 512;
+
+  template <class Work>
+  static void unlocked(const Work& work) {
+    const Unlocked unlocked;
+    work();
+  }
+
+  static i64 summary_words(int local_experts) {
+    return round_up(summary::kCounts + 2 * local_experts + 1, kLineWords);
+  }
+  static bool is_by_nodes(nb::handle handle) { return nb::len(handle) == 10; }
+
+  static nb::handle route_attribute() {
+    static const nb::handle kName = interned("ferry_route");
+    return kName;
+  }
+
+  static nb::object storage_of(nb::handle tensor) {
+    static const nb::handle kName = interned("untyped_storage");
+    return tensor.attr(kName)();
+  }
+
+  // An error of `deep_ep`'s own, which has the peers told that this rank refuses.
+  [[noreturn]] void refuse_handle(const std::string& of_what) const {
+    set_python_error(translated_(
+        python_error_of(InvalidType("handle is not one of " + of_what + "; pass it as it was returned"))));
+    throw nb::python_error();
+  }
+
+  [[nodiscard]] int experts_here(int experts) const {
+    return experts / ranks_ + (rank_ < experts % ranks_ ? 1 : 0);
+  }
+
+  [[nodiscard]] Payload payload_of(nb::handle x, nb::handle scales) const {
+    return {.x = port_.view("x", x), .scales = port_.maybe_view("the scales of x", scales)};
+  }
+
+  [[nodiscard]] Route route_by_ranks(int experts, int topk, int tokens, int rows) const {
+    return {.layout = Layout::kRank,
+            .num_experts = experts,
+            .local_experts = experts_here(experts),
+            .topk = topk,
+            .tokens = tokens,
+            .rows = rows,
+            .max_arrivals = rows,
+            .portable = true,
+            .by_ranks = true,
+            .rank = rank_,
+            .ranks = ranks_};
+  }
+
+  // A handle is only tensors, so this one's shape is [any, experts, topk + 1]. The summary follows the table.
+  static void place_first_table(TorchCall& call, const Route& route) {
+    const i64 table = round_up(words_of(route).sent, kLineWords);
+    const i64 plane = i64{route.num_experts} * (route.topk + 1);
+    Made sent =
+        call.empty(DType::kInt32, {round_up(table + summary_words(route.local_experts), plane) / plane,
+                                   route.num_experts, route.topk + 1});
+    call.place(Output::kSummary, sent.tensor.as<int>() + table);
+    call.place(Output::kSent, std::move(sent));
+  }
+
+  [[nodiscard]] Route route_in(nb::handle handle) const {
+    try {
+      const bool by_nodes = is_by_nodes(handle);
+      const Tensor in_rank = port_.view("handle", handle[by_nodes ? 0 : 4]);
+      const Tensor sources = port_.view("handle", handle[by_nodes ? 7 : 3]);
+      const Tensor sent = port_.view("handle", handle[1]);
+      if (in_rank.dims == 2 && sources.dims == 1 && sent.dims == 3 && sent.shape[1] > 0 &&
+          sent.shape[2] > 0) {
+        Route route =
+            route_by_ranks(within(sent.shape[1], 1, kMostExperts), within(sent.shape[2] - 1, 0, kMostTopk),
+                           within(in_rank.shape[0], 0, INT32_MAX), within(sources.shape[0], 0, INT32_MAX));
+        route.ranks = within(in_rank.shape[1], 0, INT32_MAX);
+        route.sent = sent;
+        route.received = port_.view("handle", handle[2]);
+        return route;
+      }
+    } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch): the same error as for wrong shapes
+                                         // follows
+    }
+    refuse_handle("a normal dispatch");
+  }
+
+  Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing, const TorchCall& call) {
+    const Unlocked unlocked;
+    Dispatched got = exchange_.dispatch(payload, routing, call.launch);
+    if (routing.capacity && call.launch.hook == nullptr) raise_overflow_now();
+    return got;
+  }
+
+  // On a CPU the call has ended, and Ferry would still put that error off until the next.
+  void raise_overflow_now() {
+    if (!port_.device().is_cuda()) exchange_.check();
+  }
+
+  nb::object receiver(Hook& hook, const TorchCall& call, nb::object in_use) {
+    return nb::cast(Receiver(*this, std::move(in_use), std::move(hook), call.launch));
+  }
+
+  nb::object owner_;
+  Exchange& exchange_;
+  nb::object translated_;
+  TorchPort port_;
+  int rank_;
+  int ranks_;
+  int max_tokens_;
+};
+
+}  // namespace
+
+void bind_buffer_calls(nb::module_& module) {
+  const auto any = nb::arg().none();
+  nb::class_<BufferCalls::Receiver>(module, "Receiver").def("__call__", &BufferCalls::Receiver::operator());
+  nb::class_<BufferCalls>(module, "BufferCalls")
+      .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, int, int>())
+      .def("survey", &BufferCalls::survey, any, any, any, any)
+      .def("dispatch", &BufferCalls::dispatch, any, any, any, any, any, any, any, any, any, any)
+      .def("dispatch_along", &BufferCalls::dispatch_along, any, any, any, any, any)
+      .def("combine", &BufferCalls::combine, any, any, any, any, any, any)
+      .def("dispatch_padded", &BufferCalls::dispatch_padded, any, any, any, any, any, any, any, any, any, any)
+      .def("combine_padded", &BufferCalls::combine_padded, any, any, any, any, any, any, any, any, any, any)
+      .def("padded_route", &BufferCalls::padded_route, any)
+      .def("follow", &BufferCalls::follow);
+}
+
+}  // namespace ferry

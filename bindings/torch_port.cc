@@ -1,0 +1,186 @@
+#include "torch_port.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+
+#include <algorithm>
+#include <bit>
+#include <span>
+
+#include "interpreter_lock.h"
+#include "python_objects.h"
+#include "tensor_caster.h"
+
+namespace nb = nanobind;
+
+namespace ferry {
+
+// The table behind `torch.Tensor.__dlpack_c_exchange_api__`, as DLPack 1.2 fixes it.
+struct DlpackApi {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const void* earlier_api;
+  std::array<const void*, 3> owning_functions;
+  int (*view_of)(void* object, nb::dlpack::dltensor* view);
+};
+
+namespace {
+
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+  enum Code : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10 };
+  if (dtype.lanes != 1) return std::nullopt;
+  switch (dtype.code << 8 | dtype.bits) {
+    case kBFloat << 8 | 16:
+      return DType::kBFloat16;
+    case kFloat << 8 | 16:
+      return DType::kFloat16;
+    case kFloat << 8 | 32:
+      return DType::kFloat32;
+    case kE4M3 << 8 | 8:
+      return DType::kFloat8E4M3;
+    case kInt << 8 | 32:
+      return DType::kInt32;
+    case kInt << 8 | 64:
+      return DType::kInt64;
+    case kUInt << 8 | 8:
+    case kBool << 8 | 8:
+      return DType::kUInt8;
+    default:
+      return std::nullopt;
+  }
+}
+
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+nb::object tuple_of(const Tensor::Extents& extents, int dims) {
+  if (dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
+  return dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
+}
+
+}  // namespace
+
+TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
+  const nb::object torch = tools.attr("torch");
+  tensor_type_ = torch.attr("Tensor");
+  slow_view_ = tools.attr("view");
+  empty_strided_ = torch.attr("empty_strided");
+  keywords_ = nb::make_tuple(interned("dtype"), interned("device"));
+  dtypes_ = tools.attr("DTYPES");
+  bool_dtype_ = torch.attr("bool");
+  devices_ = {torch.attr("device")("cpu"), torch.attr("device")(device.name().c_str())};
+  if (device.is_cuda()) raw_stream_ = torch.attr("_C").attr("_cuda_getCurrentRawStream");
+
+  const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
+  const auto* api = static_cast<const DlpackApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (api->major == 1 && api->view_of != nullptr) dlpack_ = api;
+}
+
+bool TorchPort::read_quickly(nb::handle tensor, Tensor& view) const {
+  nb::dlpack::dltensor found;
+  if (dlpack_ == nullptr || !tensor.type().is(tensor_type_)) return false;
+  if (dlpack_->view_of(tensor.ptr(), &found) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const std::optional<DType> dtype = dtype_of(found.dtype);
+  const bool on_gpu = found.device.device_type == nb::device::cuda::value;
+  if (!dtype || found.ndim > Tensor::kMaxDims ||
+      !(on_gpu || found.device.device_type == nb::device::cpu::value))
+    return false;
+  view.data = static_cast<std::byte*>(found.data) + found.byte_offset;
+  view.dtype = *dtype;
+  view.device = on_gpu ? Device::cuda(found.device.device_id) : Device::cpu();
+  view.dims = found.ndim;
+  std::copy_n(found.shape, found.ndim, view.shape.begin());
+  std::copy_n(found.strides, found.ndim, view.strides.begin());
+  return true;
+}
+
+Tensor TorchPort::view(const char* name, nb::handle tensor) const {
+  Tensor view;
+  return read_quickly(tensor, view) ? view : nb::cast<Tensor>(slow_view_(name, tensor));
+}
+
+std::optional<Tensor> TorchPort::maybe_view(const char* name, nb::handle tensor) const {
+  if (tensor.is_none()) return std::nullopt;
+  return view(name, tensor);
+}
+
+Made TorchPort::empty_like(Tensor tensor, bool as_bool) const {
+  const nb::object shape = tuple_of(tensor.shape, tensor.dims);
+  const nb::object strides = tuple_of(tensor.strides, tensor.dims);
+  const std::array arguments{
+      shape.ptr(), strides.ptr(),
+      as_bool ? bool_dtype_.ptr() : PyTuple_GetItem(dtypes_.ptr(), static_cast<int>(tensor.dtype)),
+      devices_.at(tensor.device.is_cuda() ? 1 : 0).ptr()};
+  try {
+    nb::object made =
+        checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, keywords_.ptr()));
+    tensor.data = view("an output", made).data;
+    return {std::move(made), std::move(tensor)};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_MemoryError)) throw;
+    throw ResourceError("no memory for an output of shape " + tensor.shape_text() +
+                        "; free some, or send fewer rows: " + nb::str(error.value()).c_str());
+  }
+}
+
+nb::object TorchPort::part_of(nb::handle owner, std::initializer_list<std::int64_t> shape,
+                              std::int64_t offset) {
+  static const nb::handle kAsStrided = interned("as_strided");
+  const Tensor part = Tensor::view(nullptr, DType::kInt32, shape);
+  return owner.attr(kAsStrided)(tuple_of(part.shape, part.dims), tuple_of(part.strides, part.dims), offset);
+}
+
+void* TorchPort::current_stream() const {
+  if (!device_.is_cuda()) return nullptr;
+  return std::bit_cast<void*>(nb::cast<std::uintptr_t>(raw_stream_(device_.cuda_index)));
+}
+
+TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std::int64_t> num_sms)
+    : launch{.num_sms = num_sms}, device(port.device()), port_(port) {
+  static const nb::handle kStream = interned("stream");
+  static const nb::handle kAllocationStream = interned("allocation_stream");
+  static const nb::handle kMade = interned("made");
+  if (flight.is_none()) {
+    launch.stream = port.current_stream();
+  } else {
+    launch.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(flight.attr(kStream)));
+    if (const auto other = nb::cast<std::optional<std::uintptr_t>>(flight.attr(kAllocationStream)))
+      launch.allocation_stream = std::bit_cast<void*>(*other);
+    made_ = flight.attr(kMade);
+  }
+  launch.allocator = [this](Output output, Tensor& tensor) {
+    if (places_.at(static_cast<int>(output)) == nullptr) {
+      const Locked locked;
+      place(output, make(tensor, false));
+    }
+    tensor.data = places_.at(static_cast<int>(output));
+  };
+}
+
+Made TorchCall::make(const Tensor& like, bool as_bool) {
+  Made made = port_.empty_like(like, as_bool);
+  if (made_.is_valid()) nb::borrow<nb::list>(made_).append(made.object);
+  return made;
+}
+
+Made TorchCall::empty(DType dtype, std::initializer_list<std::int64_t> shape, bool as_bool) {
+  return make(Tensor::view(nullptr, dtype, shape, device), as_bool);
+}
+
+void TorchCall::place(Output output, Made made) {
+  place(output, made.tensor.data);
+  outputs_.at(static_cast<int>(output)) = std::move(made.object);
+}
+
+nb::object TorchCall::output(Output output) const {
+  const nb::object& made = outputs_.at(static_cast<int>(output));
+  return made.is_valid() ? made : nb::none();
+}
+
+}  // namespace ferry

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <optional>
+
+#include "ferry/exchange.h"
+
+// PyTorch's tensors, for calls whose cost on the host counts. PyTorch is reached through Python's C API and
+// DLPack's, so that one build serves every version of it.
+namespace ferry {
+
+struct DlpackApi;
+
+// A new PyTorch tensor, and its view.
+struct Made {
+  nanobind::object object;
+  Tensor tensor;
+};
+
+class TorchPort {
+ public:
+  // `tools` is the module `deep_ep._tensors`.
+  TorchPort(nanobind::handle tools, Device device);
+
+  // These raise an error that names the argument.
+  [[nodiscard]] Tensor view(const char* name, nanobind::handle tensor) const;
+  [[nodiscard]] std::optional<Tensor> maybe_view(const char* name, nanobind::handle tensor) const;
+
+  // With the dtype, shape, strides and device of `tensor`. Raises `ResourceError` if there is no memory.
+  [[nodiscard]] Made empty_like(Tensor tensor, bool as_bool = false) const;
+
+  // A contiguous view of `owner` that starts `offset` elements in.
+  [[nodiscard]] static nanobind::object part_of(nanobind::handle owner,
+                                                std::initializer_list<std::int64_t> shape,
+                                                std::int64_t offset);
+
+  [[nodiscard]] void* current_stream() const;
+  [[nodiscard]] Device device() const { return device_; }
+
+ private:
+  [[nodiscard]] bool read_quickly(nanobind::handle tensor, Tensor& view) const;
+
+  Device device_;
+  const DlpackApi* dlpack_ = nullptr;  // null before PyTorch 2.10
+  nanobind::object tensor_type_;
+  nanobind::object slow_view_;
+  nanobind::object empty_strided_;
+  nanobind::object keywords_;
+  nanobind::object dtypes_;
+  nanobind::object bool_dtype_;
+  std::array<nanobind::object, 2> devices_;  // the CPU, and the exchange's
+  nanobind::object raw_stream_;
+};
+
+// One call's place and outputs. `flight` is None, or a `deep_ep._flight.Flight` that chooses the stream and
+// is told of every tensor made.
+class TorchCall {
+ public:
+  TorchCall(const TorchPort& port, nanobind::handle flight, std::optional<std::int64_t> num_sms);
+  TorchCall(const TorchCall&) = delete;
+  TorchCall& operator=(const TorchCall&) = delete;
+  ~TorchCall() = default;
+
+  Made empty(DType dtype, std::initializer_list<std::int64_t> shape, bool as_bool = false);
+
+  // Has the core find this output at `data`, and not ask PyTorch for it.
+  void place(Output output, void* data) { places_.at(static_cast<int>(output)) = data; }
+  void place(Output output, Made made);
+
+  // None if the call made no such output.
+  [[nodiscard]] nanobind::object output(Output output) const;
+
+  Launch launch;
+  Device device;
+
+ private:
+  static constexpr int kOutputs = static_cast<int>(Output::kArrivals) + 1;
+
+  Made make(const Tensor& like, bool as_bool);
+
+  const TorchPort& port_;
+  nanobind::object made_;  // the flight's list, if there is one
+  std::array<void*, kOutputs> places_{};
+  std::array<nanobind::object, kOutputs> outputs_;
+};
+
+}  // namespace ferry
