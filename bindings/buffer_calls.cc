@@ -172,10 +172,10 @@ class BufferCalls {
     nb::setattr(storage_of(block.object), route_attribute(), nb::cast(std::move(got.route)));
     const nb::object rows = call.output(Output::kRows);
     const nb::object scales = call.output(Output::kScales);
-    const nb::tuple handle = nb::make_tuple(TorchPort::part_of(block.object, {local, capacity}, 0),
-                                            runs.object, most_tokens, payload.x.shape[1], experts);
+    const nb::tuple handle = nb::make_tuple(port_.part_of(block, {local, capacity}, 0), runs.object,
+                                            most_tokens, payload.x.shape[1], experts);
     return nb::make_tuple(
-        rows, scales, TorchPort::part_of(block.object, {local}, summary_at + summary::kCounts), handle,
+        rows, scales, port_.part_of(block, {local}, summary_at + summary::kCounts), handle,
         hooked ? receiver(hook, call, nb::make_tuple(rows, scales, out_scales, handle, load)) : nb::none());
   }
 

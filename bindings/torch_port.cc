@@ -73,6 +73,10 @@ TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
   devices_ = {torch.attr("device")("cpu"), torch.attr("device")(device.name().c_str())};
   if (device.is_cuda()) raw_stream_ = torch.attr("_C").attr("_cuda_getCurrentRawStream");
 
+  if (!nb::cast<bool>(tools.attr("USES_C_FUNCTIONS"))) {
+    shims_.reset();
+    return;
+  }
   const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
   const auto* api = static_cast<const DlpackApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -111,6 +115,11 @@ std::optional<Tensor> TorchPort::maybe_view(const char* name, nb::handle tensor)
 }
 
 Made TorchPort::empty_like(Tensor tensor, bool as_bool) const {
+  if (shims_) {
+    if (nb::object made = shims_->empty_like(tensor, as_bool, tensor.owner); made.is_valid())
+      return {std::move(made), std::move(tensor)};
+    tensor.owner.reset();
+  }
   const nb::object shape = tuple_of(tensor.shape, tensor.dims);
   const nb::object strides = tuple_of(tensor.strides, tensor.dims);
   const std::array arguments{
@@ -129,11 +138,14 @@ Made TorchPort::empty_like(Tensor tensor, bool as_bool) const {
   }
 }
 
-nb::object TorchPort::part_of(nb::handle owner, std::initializer_list<std::int64_t> shape,
-                              std::int64_t offset) {
-  static const nb::handle kAsStrided = interned("as_strided");
-  const Tensor part = Tensor::view(nullptr, DType::kInt32, shape);
-  return owner.attr(kAsStrided)(tuple_of(part.shape, part.dims), tuple_of(part.strides, part.dims), offset);
+nb::object TorchPort::part_of(const Made& whole, std::initializer_list<std::int64_t> shape,
+                              std::int64_t offset) const {
+  const Tensor part = Tensor::view(nullptr, whole.tensor.dtype, shape);
+  if (shims_ && whole.tensor.owner) {
+    if (nb::object made = shims_->part_of(whole.tensor.owner, part, offset); made.is_valid()) return made;
+  }
+  return whole.object.attr("as_strided")(tuple_of(part.shape, part.dims), tuple_of(part.strides, part.dims),
+                                         offset);
 }
 
 void* TorchPort::current_stream() const {

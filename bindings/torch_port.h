@@ -6,9 +6,10 @@
 #include <optional>
 
 #include "ferry/exchange.h"
+#include "torch_shims.h"
 
-// PyTorch's tensors, for calls whose cost on the host counts. PyTorch is reached through Python's C API and
-// DLPack's, so that one build serves every version of it.
+// PyTorch's tensors, for calls whose cost on the host counts. PyTorch is reached through Python's C API,
+// and where it can be through C functions of its own, so that one build serves every version of it.
 namespace ferry {
 
 struct DlpackApi;
@@ -16,7 +17,7 @@ struct DlpackApi;
 // A new PyTorch tensor, and its view.
 struct Made {
   nanobind::object object;
-  Tensor tensor;
+  Tensor tensor;  // its owner is set if the shims made it
 };
 
 class TorchPort {
@@ -31,10 +32,9 @@ class TorchPort {
   // With the dtype, shape, strides and device of `tensor`. Raises `ResourceError` if there is no memory.
   [[nodiscard]] Made empty_like(Tensor tensor, bool as_bool = false) const;
 
-  // A contiguous view of `owner` that starts `offset` elements in.
-  [[nodiscard]] static nanobind::object part_of(nanobind::handle owner,
-                                                std::initializer_list<std::int64_t> shape,
-                                                std::int64_t offset);
+  // A contiguous view that starts `offset` elements in.
+  [[nodiscard]] nanobind::object part_of(const Made& whole, std::initializer_list<std::int64_t> shape,
+                                         std::int64_t offset) const;
 
   [[nodiscard]] void* current_stream() const;
   [[nodiscard]] Device device() const { return device_; }
@@ -44,6 +44,7 @@ class TorchPort {
 
   Device device_;
   const DlpackApi* dlpack_ = nullptr;  // null before PyTorch 2.10
+  std::optional<TorchShims> shims_ = TorchShims::find();
   nanobind::object tensor_type_;
   nanobind::object slow_view_;
   nanobind::object empty_strided_;

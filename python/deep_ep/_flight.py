@@ -106,7 +106,7 @@ class Flight:
         self._own_pool_from = len(self.made)
 
     def land(self, *inputs: Any, holds: bool = _AVOIDS_RECORD_STREAM) -> EventOverlap:
-        """Ends the call. If it `holds` its tensors, the event keeps them in place of `record_stream`."""
+        """Ends the call. The event keeps its outputs alive, and if it `holds`, its inputs too."""
         caller, self._caller = self._caller, None
         if caller is None:
             return EventOverlap(EventHandle() if self._asynchronous else None)
@@ -123,10 +123,11 @@ class Flight:
         if holds:
             used = (*inputs, *self.made)
             return EventOverlap(CallEnd(own, caller, used), used)
-        for tensor in (*inputs, *self.made[: self._own_pool_from]):
+        # Holding would not do for inputs, whose storage callers free with `resize_(0)`.
+        for tensor in inputs:
             if tensor is not None:
                 tensor.record_stream(own)
-        return EventOverlap(CallEnd(own, caller, ()))
+        return EventOverlap(CallEnd(own, caller, self.made[: self._own_pool_from]))
 
     def empty(self, shape: Shape, dtype: torch.dtype = torch.int32) -> Tensor:
         """Of one or two dimensions. Strides make PyTorch quicker to parse the call."""

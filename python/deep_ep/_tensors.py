@@ -17,6 +17,9 @@ Rows = Tensor | tuple[Tensor, Tensor]
 EXPERT_LAYOUT, RANK_LAYOUT = map(LAYOUTS.index, ("expert", "rank"))
 NO_CAST = CASTS.index(None)
 
+# Whether the native calls may reach PyTorch through its C functions, where it has them. Read by each new buffer.
+USES_C_FUNCTIONS = True
+
 DTYPES = torch_dtypes()
 CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 CODES[torch.bool] = CODES[torch.uint8]

@@ -125,6 +125,7 @@ struct CombineStep {
   Self self;
   Header header;
   RouteTables route;
+  Matrix weights;  // padded layout: [tokens, topk]; null if all are 1
   RowFormat format;
   Ring ring;
   Part part;
@@ -136,8 +137,7 @@ struct CombineStep {
   i32 num_biases = 0;
   Matrix biases[kMaxBiases];
   Matrix out;
-  Matrix weights;  // padded layout: [tokens, topk]; null if all are 1
-  Matrix ids;      // padded layout: a negative one leaves its slot out; null if none does
+  Matrix ids;  // padded layout: a negative one leaves its slot out; null if none does
   bool wide_ids = false;
   bool log_format = false;
   i32 node_ranks = 0;

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,6 +90,16 @@ def changing_shapes(me):
 @pytest.mark.parametrize("size", [1, 3])
 def test_results_and_handles_outlast_later_calls_of_other_shapes_and_modes(torch_ranks, size):
     torch_ranks.run(size, changing_shapes)
+
+
+def through_python_alone(me):
+    with mock.patch("deep_ep._tensors.USES_C_FUNCTIONS", False):
+        changing_shapes(me)
+        casts(me)
+
+
+def test_a_pytorch_without_the_c_functions_gives_the_same(torch_ranks):
+    torch_ranks.run(2, through_python_alone)
 
 
 def combine_options(me):

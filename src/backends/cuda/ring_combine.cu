@@ -10,7 +10,7 @@ struct Shared {
   RingCombineShared rings;
 };
 
-template <class Format, bool kExtras>
+template <class Format, Extras kExtras>
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
     ring_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
                         const CombineRoles roles) {
@@ -23,27 +23,38 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   if (meeting.leave(Wrote::kOnlyRows)) finish_combine(step, meeting);
 }
 
-template <bool kExtras>
-auto* kernel_for(DType dtype) {
-  return for_dtype(dtype, ring_combine_kernel<BFloat16, kExtras>, ring_combine_kernel<Float16, kExtras>,
-                   ring_combine_kernel<Float32, kExtras>);
+// Extras are usual only with bfloat16.
+auto* kernel_for(DType dtype, Extras extras) {
+  if (dtype == DType::kBFloat16 && extras == Extras::kSide)
+    return ring_combine_kernel<BFloat16, Extras::kSide>;
+  if (dtype == DType::kBFloat16 && extras == Extras::kSideBySlot)
+    return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
+  if (extras == Extras::kNone) {
+    return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kNone>,
+                     ring_combine_kernel<Float16, Extras::kNone>,
+                     ring_combine_kernel<Float32, Extras::kNone>);
+  }
+  return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kAll>,
+                   ring_combine_kernel<Float16, Extras::kAll>, ring_combine_kernel<Float32, Extras::kAll>);
 }
 
 }  // namespace
 
 cudaError_t load_ring_combine_kernels(i32 shared_bytes) {
-  cudaError_t result = cudaSuccess;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    if (result == cudaSuccess)
-      result = load_kernels(shared_bytes, kernel_for<false>(dtype), kernel_for<true>(dtype));
+    for (const Extras extras : {Extras::kNone, Extras::kSide, Extras::kSideBySlot, Extras::kAll}) {
+      if (const cudaError_t result = load_kernels(shared_bytes, kernel_for(dtype, extras));
+          result != cudaSuccess)
+        return result;
+    }
   }
-  return result;
+  return cudaSuccess;
 }
 
 cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
   const auto roles =
       CombineRoles::deal(step, budget.tuning, kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes));
-  auto* kernel = (has_extras(step) ? kernel_for<true> : kernel_for<false>)(step.header.signature.dtype);
+  auto* kernel = kernel_for(step.header.signature.dtype, extras_of(step));
   kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(
       step, budget.tuning, roles);
   return cudaGetLastError();

@@ -9,14 +9,14 @@ namespace {
 constexpr i32 kRingSharedBytes = round_up<i32>(sizeof(RingCombineShared), 128);
 
 // For a route whose dispatch had to go through the rings after all, which only the device knows.
-template <class Format>
+template <class Format, Extras kExtras>
 __device__ __noinline__ void combine_after_retry(const CombineStep& step, const Tuning& tuning,
                                                  CombineRoles roles, Meeting meeting, std::byte* memory) {
-  combine_through_rings<Format, true>(
+  combine_through_rings<Format, kExtras>(
       step, tuning, roles, meeting, *reinterpret_cast<RingCombineShared*>(memory), memory + kRingSharedBytes);
 }
 
-template <class Format>
+template <class Format, Extras kExtras>
 __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
     slot_combine_kernel(const __grid_constant__ SlotCombineShape shape, const __grid_constant__ Tuning tuning,
                         const __grid_constant__ CombineStep step, const CombineRoles roles) {
@@ -37,10 +37,10 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
   if (meeting.begin(make_header, step.part)) {
     if (!meeting.own_header().in_slots()) {
       if constexpr (!std::is_same_v<Format, LogBFloat16>)
-        combine_after_retry<Format>(step, tuning, roles, meeting, memory);
+        combine_after_retry<Format, kExtras>(step, tuning, roles, meeting, memory);
     } else if (!step.part.sends() || meeting.await_bank()) {
       if (step.part.sends() && meeting.speaks_for_rank()) meeting.publish();
-      SlotCombine<Format> warp(step, shape, tuning, meeting, shared, memory);
+      SlotCombine<Format, kExtras> warp(step, shape, tuning, meeting, shared, memory);
       if (sends) {
         warp.send_terms(tickets);
       } else if (step.part.receives()) {
@@ -83,25 +83,35 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
           range_bits,   round_up(ceil_div(format.hidden, 1 << range_bits), 128 / format.element_bytes)};
 }
 
+// Only bfloat16 has a kernel without the extras, which cost a small call 4%.
+auto* kernel_for(const CombineStep& step) {
+  const DType dtype = step.header.signature.dtype;
+  const bool is_plain =
+      !step.route.portable && step.ids.data == nullptr && step.route.by_slot == step.route.padded();
+  if (step.log_format) return slot_combine_kernel<LogBFloat16, Extras::kAll>;
+  if (is_plain && dtype == DType::kBFloat16) return slot_combine_kernel<BFloat16, Extras::kNone>;
+  return for_dtype(dtype, slot_combine_kernel<BFloat16, Extras::kAll>,
+                   slot_combine_kernel<Float16, Extras::kAll>, slot_combine_kernel<Float32, Extras::kAll>);
+}
+
 }  // namespace
 
 cudaError_t load_slot_combine_kernels(i32 shared_bytes) {
-  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16>, slot_combine_kernel<Float16>,
-                      slot_combine_kernel<Float32>, slot_combine_kernel<LogBFloat16>);
+  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16, Extras::kNone>,
+                      slot_combine_kernel<BFloat16, Extras::kAll>, slot_combine_kernel<Float16, Extras::kAll>,
+                      slot_combine_kernel<Float32, Extras::kAll>,
+                      slot_combine_kernel<LogBFloat16, Extras::kAll>);
 }
 
 cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(budget.shared_bytes);
-  auto* kernel = for_dtype(step.header.signature.dtype, slot_combine_kernel<BFloat16>,
-                           slot_combine_kernel<Float16>, slot_combine_kernel<Float32>);
-  if (step.log_format) kernel = slot_combine_kernel<LogBFloat16>;
   CombineStep sized = step;
   // Peers that read in place must also say when they are done, which a few rows do not repay.
   if (step.route.tokens < budget.tuning.direct_sum_from_tokens) sized.header.exposure = {};
   const auto roles = CombineRoles::deal(sized, budget.tuning, kSlotCombineWarps, room - kRingSharedBytes);
-  return launch_overlapped(kernel, budget, blocks_for(step.part, budget), kSlotCombineWarps * kWarpLanes,
-                           room, stream, shape_of(sized, budget, room / kSlotCombineWarps & ~127),
-                           budget.tuning, sized, roles);
+  return launch_overlapped(
+      kernel_for(step), budget, blocks_for(step.part, budget), kSlotCombineWarps * kWarpLanes, room, stream,
+      shape_of(sized, budget, room / kSlotCombineWarps & ~127), budget.tuning, sized, roles);
 }
 
 }  // namespace ferry::gpu

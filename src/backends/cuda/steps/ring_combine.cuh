@@ -14,8 +14,12 @@ struct RingCombineShared {
   RowSum sums[kMoverWarps];
 };
 
-inline bool has_extras(const CombineStep& step) {
-  return step.route.by_slot || step.side.width != 0 || step.node_ranks != 0;
+// What a kernel has code for. Whatever it has costs registers, and a spill goes all the way to L2.
+enum class Extras { kNone, kSide, kSideBySlot, kAll };
+
+inline Extras extras_of(const CombineStep& step) {
+  if (step.node_ranks != 0) return Extras::kAll;
+  return step.route.by_slot ? Extras::kSideBySlot : step.side.width != 0 ? Extras::kSide : Extras::kNone;
 }
 
 // How a block's warps are dealt out: senders first, then teams.
@@ -71,14 +75,13 @@ __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& pa
 
 // Pushes this rank's term of each arrival into its home's ring. The term is made ready first, so that it
 // holds its slot for as short a time as it can.
-template <class Format, bool kExtras>
+template <class Format, Extras kExtras>
 __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, RowBuffer buffer, RowSum& sum) {
   const Self& self = step.self;
   const RouteTables& route = step.route;
   const i32 arrivals = route.head->arrivals;
-  const bool by_slot = kExtras && route.by_slot;
-  const bool has_side = kExtras && this_lane() < step.side.width;
+  const bool by_slot = kExtras == Extras::kSideBySlot || (kExtras == Extras::kAll && route.by_slot);
   Tickets tickets(self.progress().next_expert_item, arrivals * step.format.panels);
   for (i32 item = 0; tickets.take(item);) {
     const PanelItem at = PanelItem::of(item, arrivals);
@@ -88,7 +91,6 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       continue;
     }
     const Panel panel = step.format.panel(at.panel);
-    const float side = has_side && at.panel == 0 ? side_value(step, arrival.index, this_lane()) : 0.0F;
     const i32 row = by_slot ? lane_slot(route, arrival.index).place : -1;
     // An arrival has at least one row, so the last turn of this loop draws the next ticket.
 #pragma unroll 1
@@ -96,11 +98,16 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       const i32 lane = __ffs(static_cast<i32>(lanes)) - 1;
       lanes &= lanes - 1;
       buffer.reclaim();
-      if (route.sums_on_each_rank()) {
+      if (!by_slot && route.by_expert()) {
         sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
       } else {
         buffer.load(Addend::of(step.in, by_slot ? __shfl_sync(kAllLanes, row, lane) : arrival.index, panel),
                     panel.columns, step.format.element_bytes, CachePolicy::of(tuning.inputs));
+      }
+      const i32 side_width = kExtras != Extras::kNone && at.panel == 0 ? step.side.width : 0;
+      if (this_lane() < side_width) {
+        reinterpret_cast<float*>(buffer.data() + step.side.offset)[this_lane()] =
+            side_value(step, arrival.index, this_lane());
       }
 
       const i32 term = by_slot ? arrival.token * route.topk + lane : arrival.term;
@@ -112,9 +119,8 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       if (!invited) return;
       RowBuffer::follow_signal();
       const Window home = meeting.window_of(arrival.source);
-      std::byte* image = step.ring.memory(home, sent);
-      buffer.store(image, panel.bytes(), CachePolicy::of(tuning.staged));
-      if (has_side) reinterpret_cast<float*>(image + step.side.offset)[this_lane()] = side;
+      buffer.store(step.ring.memory(home, sent), panel.bytes() + round_up(4 * side_width, 16),
+                   CachePolicy::of(tuning.staged));
       if (lanes == 0) tickets.draw_next();
       buffer.flush();
       if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
@@ -123,8 +129,8 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
 }
 
 // By a warp whose lane i has the token's term i, which lies at `image`. Lane k makes column k.
-__device__ inline __noinline__ void sum_side(const CombineStep& step, i32 token, i32 count, Term term,
-                                             const std::byte* image) {
+__device__ __forceinline__ void sum_side(const CombineStep& step, i32 token, i32 count, Term term,
+                                         const std::byte* image) {
   constexpr i32 kBatch = 8;  // loads in flight
   const Side& side = step.side;
   const i32 column = lesser(this_lane(), side.width - 1);
@@ -152,7 +158,7 @@ __device__ inline __noinline__ void sum_side(const CombineStep& step, i32 token,
 
 // The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
 // Lane i deals with the token's term i.
-template <bool kExtras>
+template <Extras kExtras>
 class TeamLead {
  public:
   __device__ TeamLead(const CombineStep& step, const Meeting& meeting, const PeerView* peers, bool ring_used)
@@ -175,7 +181,7 @@ class TeamLead {
       sum.count = step_.num_biases + __popc(present);
       sum.columns = panel.columns;
     }
-    if (kExtras && step_.node_ranks != 0) mark_nodes(term, count, sum);
+    if (kExtras == Extras::kAll && step_.node_ranks != 0) mark_nodes(term, count, sum);
     next_writer_ = kNoNextTerm;
     held_ = at.panel * meeting_.own_header().panel_items + begin + this_lane();
     std::byte* image = step_.ring.memory(step_.self.window(), held_);
@@ -186,7 +192,8 @@ class TeamLead {
                       : Addend{image, step_.format.element_bytes, 1.0F};
     }
     if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank))) return false;
-    if (kExtras && step_.side.width != 0 && at.panel == 0) sum_side(step_, at.index, count, term, image);
+    if (kExtras != Extras::kNone && step_.side.width != 0 && at.panel == 0)
+      sum_side(step_, at.index, count, term, image);
     return true;
   }
 
@@ -232,7 +239,7 @@ __device__ inline void sync_team(i32 number, const Team& team) {
 }
 
 // A team of warps sums one token at a time, so that each token gives its slots back soon.
-template <class Format, bool kExtras>
+template <class Format, Extras kExtras>
 __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const Meeting& meeting,
                            const PeerView* peers, i32 number, const Team& team, RowSum& sum) {
   const bool ring_used = any_needs_ring(peers, step.self.ranks);
@@ -246,7 +253,7 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
-    if (kExtras && step.node_ranks != 0) {
+    if (kExtras == Extras::kAll && step.node_ranks != 0) {
       sum_by_nodes<Format>(team, sum, step.num_biases);
     } else {
       sum_rows<Format>(team, sum, loads,
@@ -258,8 +265,7 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
   }
 }
 
-// Without `kExtras` there is no code for `has_extras`, which would cost the plain call registers.
-template <class Format, bool kExtras>
+template <class Format, Extras kExtras>
 __device__ void combine_through_rings(const CombineStep& step, const Tuning& tuning, CombineRoles roles,
                                       const Meeting& meeting, RingCombineShared& shared, std::byte* buffers) {
   if (!meeting.announce() || !meeting.collect_peers(step, shared.peers)) return;

@@ -1,0 +1,62 @@
+#include "torch_shims.h"
+
+#include <dlfcn.h>
+
+#include <bit>
+#include <string>
+
+namespace nb = nanobind;
+
+namespace ferry {
+
+std::optional<TorchShims> TorchShims::find() {
+  // Its dependencies are searched too. It stays loaded, as PyTorch does.
+  static void* const kLibrary = ::dlopen("libtorch_python.so", RTLD_LAZY | RTLD_NOLOAD);
+  if (kLibrary == nullptr) return std::nullopt;
+  bool complete = true;
+  const auto look_up = [&]<class Function>(Function*& function, const std::string& name) {
+    function = std::bit_cast<Function*>(::dlsym(kLibrary, name.c_str()));
+    complete = complete && function != nullptr;
+  };
+  const auto constant = [&](const char* name) {
+    int (*get)() = nullptr;
+    look_up(get, std::string("aoti_torch_") + name);
+    return get == nullptr ? 0 : get();
+  };
+
+  TorchShims shims;
+  look_up(shims.empty_strided_, "aoti_torch_empty_strided");
+  look_up(shims.reinterpret_, "aoti_torch__reinterpret_tensor");
+  look_up(shims.data_of_, "aoti_torch_get_data_ptr");
+  look_up(shims.release_, "aoti_torch_delete_tensor_object");
+  // THPVariable_Wrap(const at::TensorBase&). Unlike the others it is not stable, but its name has its
+  // signature.
+  look_up(shims.wrap_, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
+  shims.dtypes_ = {constant("dtype_bfloat16"),      constant("dtype_float16"), constant("dtype_float32"),
+                   constant("dtype_float8_e4m3fn"), constant("dtype_int32"),   constant("dtype_int64"),
+                   constant("dtype_uint8"),         constant("dtype_bool")};
+  shims.devices_ = {constant("device_type_cpu"), constant("device_type_cuda")};
+  return complete ? std::optional(shims) : std::nullopt;
+}
+
+nb::object TorchShims::empty_like(Tensor& like, bool as_bool, std::shared_ptr<void>& kept) const {
+  Handle made = nullptr;
+  if (empty_strided_(like.dims, like.shape.data(), like.strides.data(),
+                     as_bool ? dtypes_.back() : dtypes_.at(static_cast<int>(like.dtype)),
+                     devices_.at(like.device.is_cuda() ? 1 : 0), std::max(like.device.cuda_index, 0),
+                     &made) != 0)
+    return {};
+  kept.reset(made, release_);
+  return data_of_(made, &like.data) == 0 ? nb::steal(wrap_(made)) : nb::object();
+}
+
+nb::object TorchShims::part_of(const std::shared_ptr<void>& kept, const Tensor& part,
+                               std::int64_t offset) const {
+  Handle made = nullptr;
+  if (reinterpret_(kept.get(), part.dims, part.shape.data(), part.strides.data(), offset, &made) != 0)
+    return {};
+  const std::unique_ptr<void, int (*)(Handle)> released(made, release_);
+  return nb::steal(wrap_(made));
+}
+
+}  // namespace ferry
