@@ -115,6 +115,9 @@ class HybridEPBuffer:
             return {"num_local_experts": self.configurer.buffer_config.num_of_experts_per_rank}
 
         agree(members, "HybridEPBuffer", settings)
+        # Callers compare their batches with this size to decide on a new buffer, which no rank may do alone.
+        sizes = members.all_gather(b"%d" % self.configurer.buffer_config.max_num_of_tokens_per_rank)
+        self.update_template_config(num_of_tokens_per_rank=max(map(int, sizes)))
         self.runtime = self._link = Link(members, new_communication_stream)
         # The most experts that a token of any rank has had. All ranks raise it together.
         self._width = _FIRST_WIDTH

@@ -5,12 +5,12 @@
 // The few FP32 values that a combine through the rings may carry beside each term's first panel.
 namespace ferry {
 
-// What this rank sends home for one column of an arrival.
-FERRY_HD float side_value(const CombineStep& step, i32 index, i32 column) {
+// What this rank sends home for one column of an arrival; null for 0.
+FERRY_HD const float* side_place(const CombineStep& step, i32 index, i32 column) {
   const RouteTables& route = step.route;
-  if (!route.by_expert()) return step.side.in.get<float>(index, column);
+  if (!route.by_expert()) return &step.side.in.get<float>(index, column);
   const i32 row = route.slots[route.slot_at(index, column)].place;
-  return row < 0 ? 0.0F : step.side.in.get<float>(row, 0);
+  return row < 0 ? nullptr : &step.side.in.get<float>(row, 0);
 }
 
 // One column of one token, as its terms come in.

@@ -309,6 +309,18 @@ def test_topk_idx_stands_in_for_a_map(torch_ranks):
     torch_ranks.run(RANKS, listed_experts)
 
 
+def first_batches_differ(me):
+    tokens = (64, 96, 0)
+    buffer = deep_ep.HybridEPBuffer(me.group, HIDDEN, tokens[me.rank], EXPERTS // RANKS)
+    assert buffer.configurer.buffer_config.max_num_of_tokens_per_rank == 96
+    Trip(me, buffer, random_maps(1, tokens)).run()
+    Trip(me, buffer, random_maps(2, (64, 200, 0))).run()
+
+
+def test_ranks_agree_on_one_size_and_one_of_them_may_exceed_it(torch_ranks):
+    torch_ranks.run(RANKS, first_batches_differ)
+
+
 def growth(me):
     buffer = new_buffer(me, num_sms_dispatch_api=4, num_sms_combine_api=6, num_blocks_permute=3, use_mnnvl=False)
     assert (buffer.group, buffer.rank, buffer.group_size) == (me.group, me.rank, me.size)

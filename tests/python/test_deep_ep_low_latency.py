@@ -1,5 +1,6 @@
 """`deep_ep.Buffer` in low-latency mode."""
 
+import functools
 import hashlib
 import itertools
 import threading
@@ -422,3 +423,29 @@ def in_a_graph(me):
 @pytest.mark.gpu
 def test_a_graph_of_any_form_of_call_follows_new_routing_between_eager_calls(pools):
     pools["cuda"].run(2, in_a_graph)
+
+
+def many_graphs(me):
+    """On a CPU each graph is only the calls that it would hold."""
+    with opened(low_latency_buffer(me)) as buffer:
+        batches = [LowLatencyBatch(me, most, (most,), most=most).run(buffer) for most in (1, 2, 4, 8)]
+        replays = [functools.partial(batch.queue, buffer) for batch in batches]
+        if me.on_gpu:
+            graphs = [torch.cuda.CUDAGraph() for _ in batches]
+            for graph, queue in zip(graphs, replays, strict=True):
+                with torch.cuda.graph(graph):
+                    queue()
+            replays = [graph.replay for graph in graphs]
+        prefill = NormalBatch(me, tokens=(512,), hidden=32)
+        prefill.lay_out(buffer)
+        for turn, choice in enumerate(np.random.default_rng(0).integers(0, len(batches), 1000)):
+            replays[choice]()
+            if turn % 100 == 0:
+                prefill.run(buffer)
+            if turn % 10 == 0:
+                batches[choice].verify()
+                batches[choice].combined.zero_()
+
+
+def test_graphs_with_their_own_token_limits_alternate_with_large_eager_calls(torch_ranks):
+    torch_ranks.run(2, many_graphs)

@@ -24,6 +24,11 @@ class Combine {
   }
 
  private:
+  [[nodiscard]] float side_value(i32 index, i32 column) const {
+    const float* place = side_place(step_, index, column);
+    return place == nullptr ? 0.0F : *place;
+  }
+
   bool send_term(i32 item) {
     const auto [panel_index, position] = PanelItem::of(item, route_.head->arrivals);
     const Arrival& arrival = route_.arrivals[position];
@@ -49,7 +54,7 @@ class Combine {
     std::byte* image = step_.ring.memory(home, sent);
     write_term(step_, math_, index, step_.format.panel(panel_index), image);
     for (i32 column = 0; column < step_.side.width && panel_index == 0; ++column)
-      reinterpret_cast<float*>(image + step_.side.offset)[column] = side_value(step_, arrival.index, column);
+      reinterpret_cast<float*>(image + step_.side.offset)[column] = side_value(arrival.index, column);
     meeting_.signal(arrival.source, home.reply(self_.rank, slot), sent);
     return true;
   }
@@ -61,7 +66,7 @@ class Combine {
         const Term term = terms_[at];
         const std::byte* image = addends_[step_.num_biases + at].data;
         sum.add(term.rank, peers_[term.rank].direct
-                               ? side_value(step_, term.index, column)
+                               ? side_value(term.index, column)
                                : reinterpret_cast<const float*>(image + step_.side.offset)[column]);
       }
       step_.side.out[i64{token} * step_.side.width + column] = sum.total();

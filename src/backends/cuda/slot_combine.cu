@@ -64,8 +64,8 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
   const bool whole = step.part.phase == Phase::kWhole;
   const bool sends = step.part.sends() && !step.header.exposure.exposed();
   const i64 bytes = i64{step.route.tokens} * step.route.topk * format.whole().value_bytes;
-  const bool by_token =
-      whole && step.gate.signals.data == nullptr && bytes > i64{budget.sms} * tuning.stream_from_bytes;
+  const bool by_token = whole && !step.log_format && step.gate.signals.data == nullptr &&
+                        bytes > i64{budget.sms} * tuning.stream_from_bytes;
   const i32 streaming = step.route.sums_on_each_rank() ? tuning.expert_stream_senders : tuning.stream_senders;
   const i32 senders = !sends ? 0 : !whole ? kSlotCombineWarps : by_token ? streaming : tuning.slot_senders;
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import ferry
+from support.deep_ep_v1 import LowLatencyBatch, low_latency_buffer
 from support.ranks import Rank
 from support.serving import Batch, serving_exchange
 
@@ -16,6 +17,10 @@ me = Rank(ferry.Group.from_torch(), sys.argv[1])
 short_lived = dist.new_group()
 ep = serving_exchange(Rank(ferry.Group.from_torch(short_lived), me.backend))
 dist.destroy_process_group(short_lived)
+
+with_tensors = Rank(me.group, "cuda" if me.on_gpu else "torch")
+buffer = low_latency_buffer(with_tensors)
+LowLatencyBatch(with_tensors).run(buffer, async_finish=True)
 
 batch = Batch(me, ep, "rank rings")
 kept = Batch(me, ep, "padded arena")

@@ -57,12 +57,39 @@ __device__ __forceinline__ void store_codes(uint4 vector, u32 word, const LogPla
   *reinterpret_cast<u16*>(to.high_bits) = static_cast<u16>(high);
 }
 
+// One lane's values in both forms, since waiting to learn which one holds would take longer.
+struct LogValues {
+  uint4 plain;
+  u64 low;
+  u32 high;
+  u32 word;
+
+  __device__ void load(const LogPlace& from) {
+    plain = __ldcg(reinterpret_cast<const uint4*>(from.plain));
+    low = __ldcg(reinterpret_cast<const u64*>(from.low_bytes));
+    high = __ldcg(reinterpret_cast<const u16*>(from.high_bits));
+    word = __ldcg(from.word);
+  }
+
+  __device__ void add_to(Values<BFloat16>& total, float weight) const {
+    if (word == 0) return total.add_scaled(plain, weight);
+    const LogRange range(word);
+#pragma unroll
+    for (i32 i = 0; i < kLaneValues; ++i) {
+      const u32 code = (static_cast<u32>(low >> (8 * i)) & 0xFFU) | ((high >> (2 * i)) & 3U) << 8;
+      total.at[i] = __fmaf_rn(range.decode(code), weight, total.at[i]);
+    }
+  }
+};
+
 }  // namespace detail
 
 // By a warp. `row` starts on 16 bytes.
 __device__ inline void encode_log_row(const std::byte* row, const RowFormat& format, std::byte* slot) {
   constexpr i32 kMostVectors = 2 * kLeastLogBlock / detail::kWarpValues;
   const i32 block = log_block_of(format.hidden);
+  for_range(128 * this_lane(), 2 * format.hidden, 128 * kWarpLanes,
+            [&](i32 at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at)); });
   for_range(detail::kLaneValues * this_lane(), format.hidden, block, [&](i32 first) {
     // A short block's vectors are simply taken twice.
     const auto column = [&](i32 i) { return first + (i * detail::kWarpValues & (block - 1)); };
@@ -95,26 +122,28 @@ __device__ inline void encode_log_row(const std::byte* row, const RowFormat& for
 // By a warp. Sums `range` of the rows in the lanes' slots, in lane order. A lane with no row has a null slot.
 __device__ inline void sum_log_rows(std::byte* slot, float weight, const RowFormat& format,
                                     const Panel& range, std::byte* out_row) {
+  constexpr i32 kBatch = 4;  // rows whose loads are in flight
   const i32 end = range.first_column + range.columns;
   for_range(range.first_column, end, detail::kWarpValues, [&](i32 first) {
     const i32 column = first + detail::kLaneValues * this_lane();
     Values<BFloat16> total;
-    for_each_lane(slot != nullptr, [&](i32 lane) {
-      const auto from = detail::LogPlace::of(pointer_in_lane(slot, lane), format,
-                                             lesser(column, end - detail::kLaneValues));
-      const float factor = __shfl_sync(kAllLanes, weight, lane);
-      // The codes are loaded before it is known that there are any, so that all loads are in flight together.
-      const u32 word = __ldcg(from.word);
-      const u64 low = __ldcg(reinterpret_cast<const u64*>(from.low_bytes));
-      const u32 high = __ldcg(reinterpret_cast<const u16*>(from.high_bits));
-      if (word == 0) return total.add_scaled(__ldcg(reinterpret_cast<const uint4*>(from.plain)), factor);
-      const LogRange logs(word);
+    for (u32 lanes = __ballot_sync(kAllLanes, slot != nullptr); lanes != 0;) {
+      detail::LogValues batch[kBatch];
+      u32 loading = lanes;
 #pragma unroll
-      for (i32 i = 0; i < detail::kLaneValues; ++i) {
-        const u32 code = (static_cast<u32>(low >> (8 * i)) & 0xFFU) | ((high >> (2 * i)) & 3U) << 8;
-        total.at[i] = __fmaf_rn(logs.decode(code), factor, total.at[i]);
+      for (detail::LogValues& values : batch) {
+        const i32 lane = __ffs(static_cast<i32>(loading == 0 ? lanes : loading)) - 1;
+        values.load(detail::LogPlace::of(pointer_in_lane(slot, lane), format,
+                                         lesser(column, end - detail::kLaneValues)));
+        loading &= loading - 1;
       }
-    });
+#pragma unroll
+      for (const detail::LogValues& values : batch) {
+        if (lanes == 0) break;
+        values.add_to(total, __shfl_sync(kAllLanes, weight, __ffs(static_cast<i32>(lanes)) - 1));
+        lanes &= lanes - 1;
+      }
+    }
     if (column < end) *reinterpret_cast<uint4*>(out_row + 2 * column) = total.packed();
   });
 }

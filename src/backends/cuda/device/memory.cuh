@@ -139,6 +139,17 @@ inline __device__ __noinline__ void stage_columns(std::byte* shared, const std::
   copy_bytes(shared + whole, global + whole, count * width - whole);
 }
 
+// One lane starts to copy a word to shared memory, or writes 0 if `global` is null. Pairs with
+// `await_staged`.
+__device__ __forceinline__ void stage_word(std::byte* shared, const void* global) {
+  if (global == nullptr) {
+    *reinterpret_cast<u32*>(shared) = 0;
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+                 : "memory");
+  }
+}
+
 __device__ __forceinline__ void await_staged() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // One lane writes the first `count` bytes of a vector.

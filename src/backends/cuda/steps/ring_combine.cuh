@@ -105,10 +105,9 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
                     panel.columns, step.format.element_bytes, CachePolicy::of(tuning.inputs));
       }
       const i32 side_width = kExtras != Extras::kNone && at.panel == 0 ? step.side.width : 0;
-      if (this_lane() < side_width) {
-        reinterpret_cast<float*>(buffer.data() + step.side.offset)[this_lane()] =
-            side_value(step, arrival.index, this_lane());
-      }
+      if (this_lane() < side_width)
+        stage_word(buffer.data() + step.side.offset + 4 * this_lane(),
+                   side_place(step, arrival.index, this_lane()));
 
       const i32 term = by_slot ? arrival.token * route.topk + lane : arrival.term;
       const i32 sent = at.panel * peers[arrival.source].panel_items + term;
@@ -128,32 +127,29 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
   }
 }
 
-// By a warp whose lane i has the token's term i, which lies at `image`. Lane k makes column k.
-__device__ __forceinline__ void sum_side(const CombineStep& step, i32 token, i32 count, Term term,
-                                         const std::byte* image) {
+// By a warp. Lane k makes column k.
+__device__ __forceinline__ void sum_side(const CombineStep& step, const RowSum& rows) {
   constexpr i32 kBatch = 8;  // loads in flight
   const Side& side = step.side;
-  const i32 column = lesser(this_lane(), side.width - 1);
-  const bool in_place = term.rank == step.self.rank && step.sums_own_in_place;
-  const std::byte* values = in_place ? side.in.at(term.index, 0) : image + side.offset;
-  const i32 stride = in_place ? static_cast<i32>(side.in.column_stride) : static_cast<i32>(sizeof(float));
-  SideSum sum(step, token, column);
+  if (this_lane() >= side.width) return;
+  const i32 count = rows.count - step.num_biases;
+  SideSum sum(step, rows.side_token, this_lane());
   for_range(0, count, kBatch, [&](i32 first) {
     float batch[kBatch];
 #pragma unroll
     for (i32 i = 0; i < kBatch; ++i) {
-      const std::byte* at =
-          pointer_in_lane(values, first + i) + i64{column} * __shfl_sync(kAllLanes, stride, first + i);
-      batch[i] = __shfl_sync(kAllLanes, term.rank, first + i) >= 0
-                     ? __ldcg(reinterpret_cast<const float*>(at))
-                     : 0.0F;
+      const i32 term = lesser(first + i, count - 1);
+      const bool in_place = rows.ranks[term] == step.self.rank && step.sums_own_in_place;
+      batch[i] = __ldcg(reinterpret_cast<const float*>(in_place ? side.in.at(rows.own_index, this_lane())
+                                                                : rows.addends[step.num_biases + term].data +
+                                                                      side.offset + 4 * this_lane()));
     }
 #pragma unroll
     for (i32 i = 0; i < kBatch; ++i) {
-      if (const i32 rank = __shfl_sync(kAllLanes, term.rank, first + i); rank >= 0) sum.add(rank, batch[i]);
+      if (first + i < count) sum.add(rows.ranks[first + i], batch[i]);
     }
   });
-  if (this_lane() < side.width) side.out[i64{token} * side.width + column] = sum.total();
+  side.out[i64{rows.side_token} * side.width + this_lane()] = sum.total();
 }
 
 // The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
@@ -180,21 +176,24 @@ class TeamLead {
       sum.out = step_.out.at(at.index, panel.first_column);
       sum.count = step_.num_biases + __popc(present);
       sum.columns = panel.columns;
+      if constexpr (kExtras != Extras::kNone) sum.side_token = at.panel == 0 ? at.index : -1;
     }
     if (kExtras == Extras::kAll && step_.node_ranks != 0) mark_nodes(term, count, sum);
     next_writer_ = kNoNextTerm;
     held_ = at.panel * meeting_.own_header().panel_items + begin + this_lane();
-    std::byte* image = step_.ring.memory(step_.self.window(), held_);
     if (term.rank >= 0) {
       const PeerView& peer = peers_[term.rank];
-      sum.addends[step_.num_biases + count_bits_below(present, this_lane())] =
-          peer.direct ? Addend::of(peer.rows, term.index, panel)
-                      : Addend{image, step_.format.element_bytes, 1.0F};
+      const i32 place = count_bits_below(present, this_lane());
+      sum.addends[step_.num_biases + place] =
+          peer.direct
+              ? Addend::of(peer.rows, term.index, panel)
+              : Addend{step_.ring.memory(step_.self.window(), held_), step_.format.element_bytes, 1.0F};
+      if constexpr (kExtras != Extras::kNone) {
+        sum.ranks[place] = static_cast<u8>(term.rank);
+        if (peer.direct && term.rank == step_.self.rank) sum.own_index = term.index;
+      }
     }
-    if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank))) return false;
-    if (kExtras != Extras::kNone && step_.side.width != 0 && at.panel == 0)
-      sum_side(step_, at.index, count, term, image);
-    return true;
+    return in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank));
   }
 
   __device__ void free_slots() const {
@@ -253,6 +252,10 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
+    // The last warp has the fewest of the row's vectors.
+    if (kExtras != Extras::kNone && team.index >= team.size - kWarpLanes && sum.side_token >= 0)
+      sum_side(step, sum);
+    if constexpr (kExtras != Extras::kNone) __syncwarp();
     if (kExtras == Extras::kAll && step.node_ranks != 0) {
       sum_by_nodes<Format>(team, sum, step.num_biases);
     } else {
