@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <bit>
 #include <string>
 
 namespace nb = nanobind;
@@ -15,7 +14,7 @@ std::optional<TorchShims> TorchShims::find() {
   if (kLibrary == nullptr) return std::nullopt;
   bool complete = true;
   const auto look_up = [&]<class Function>(Function*& function, const std::string& name) {
-    function = std::bit_cast<Function*>(::dlsym(kLibrary, name.c_str()));
+    function = reinterpret_cast<Function*>(::dlsym(kLibrary, name.c_str()));
     complete = complete && function != nullptr;
   };
   const auto constant = [&](const char* name) {

@@ -19,6 +19,7 @@ FERRY_HD i32 log_block_of(i32 hidden) {
   return hidden % (2 * kLeastLogBlock) == 0 ? 2 * kLeastLogBlock : kLeastLogBlock;
 }
 
+// NOLINTBEGIN(modernize-use-std-numbers): fitted coefficients, which only lie near the constants
 class LogRange {
  public:
   // From the bits of two bfloat16 magnitudes. 0 if the group must stay as it is.
@@ -78,5 +79,6 @@ class LogRange {
   float low_;
   float step_;
 };
+// NOLINTEND(modernize-use-std-numbers)
 
 }  // namespace ferry

@@ -80,6 +80,42 @@ FERRY_HD TileShare describe_share(const IndexStep& step, i32 tile, i32 rank) {
   return share;
 }
 
+namespace detail {
+
+FERRY_HD void list_terms(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
+  const RouteTables& route = step.route;
+  const TileRecord record(step, step.self.rank, tile);
+  const i32 token = tile * kTileTokens + lane;
+  const Seat* seats = route.seats + route.slot_at(token, 0);
+  const auto slots_on = [&](i32 rank) {
+    u32 slots = 0;
+    for (i32 slot = 0; slot < route.topk; ++slot) slots |= (seats[slot].rank == rank ? 1U : 0U) << slot;
+    return slots;
+  };
+  u32 last_slots = 0;
+  for (i32 rank = 0; rank < step.self.ranks && step.by_last_slot; ++rank) {
+    if (has_bit(shares[rank].tokens, lane)) last_slots |= 1U << last_bit(slots_on(rank));
+  }
+  const i32 first_term = pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_token_bases);
+  route.term_begin[token] = first_term;
+  i32 term = first_term;
+  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
+    const bool goes = has_bit(shares[rank].tokens, lane);
+    const i32 index = shares[rank].first + count_bits_below(shares[rank].tokens, lane);
+    if (step.provenance.token_rows != nullptr)
+      step.provenance.token_rows[i64{token} * step.self.ranks + rank] = goes ? index : -1;
+    if (!goes) continue;
+    const u32 slots = slots_on(rank);
+    const i32 number = step.by_last_slot ? first_term + count_bits_below(last_slots, last_bit(slots)) : term;
+    record.claim(rank, lane) = {number, slots};
+    route.terms[number] = {rank, index};
+    ++term;
+  }
+  if (token == route.tokens - 1) route.head->terms = route.term_begin[route.tokens] = term;
+}
+
+}  // namespace detail
+
 // Writes one token's terms and its part of the record. `shares` come from `describe_share`.
 FERRY_HD void describe_token(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
   constexpr i32 kBatch = 8;  // slots whose loads are in flight together
@@ -106,33 +142,7 @@ FERRY_HD void describe_token(const IndexStep& step, i32 tile, i32 lane, const Ti
 
   for (i32 slot = 0; slot < route.topk && step.provenance.ids_copy != nullptr; ++slot)
     copy_id(step, route.slot_at(token, slot), seats[slot]);
-
-  const auto slots_on = [&](i32 rank) {
-    u32 slots = 0;
-    for (i32 slot = 0; slot < route.topk; ++slot) slots |= (seats[slot].rank == rank ? 1U : 0U) << slot;
-    return slots;
-  };
-  u32 last_slots = 0;
-  for (i32 rank = 0; rank < step.self.ranks && step.by_last_slot; ++rank) {
-    if (has_bit(shares[rank].tokens, lane)) last_slots |= 1U << last_bit(slots_on(rank));
-  }
-  const i32 first_term =
-      detail::pairs_before(shares, step.self.ranks, lane, notes.counted.sum_of_token_bases);
-  route.term_begin[token] = first_term;
-  i32 term = first_term;
-  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
-    const bool goes = has_bit(shares[rank].tokens, lane);
-    const i32 index = shares[rank].first + count_bits_below(shares[rank].tokens, lane);
-    if (step.provenance.token_rows != nullptr)
-      step.provenance.token_rows[i64{token} * step.self.ranks + rank] = goes ? index : -1;
-    if (!goes) continue;
-    const u32 slots = slots_on(rank);
-    const i32 number = step.by_last_slot ? first_term + count_bits_below(last_slots, last_bit(slots)) : term;
-    record.claim(rank, lane) = {number, slots};
-    route.terms[number] = {rank, index};
-    ++term;
-  }
-  if (token == route.tokens - 1) route.head->terms = route.term_begin[route.tokens] = term;
+  detail::list_terms(step, tile, lane, shares);
 }
 
 // The share that `source` sends to this rank. `source_tiles` is how many tiles it has.

@@ -107,11 +107,12 @@ FERRY_HD void list_experts(const Team& team, const ListingJob& job) {
     for (i32 expert = first; expert < end; ++expert) own += job.map.get<u8>(token, expert) != 0 ? 1 : 0;
     u32 all = 0;
     auto slot = static_cast<i32>(Lanes::scan(own, all, kMaxExperts));
-    const bool fits = static_cast<i32>(all) <= job.topk;
+    const auto chosen = static_cast<i32>(all);
+    const bool fits = chosen <= job.topk;
     for (i32 expert = first; expert < end && own > 0 && fits; ++expert) {
       if (job.map.get<u8>(token, expert) != 0) put(slot++, expert);
     }
-    for_range((fits ? static_cast<i32>(all) : 0) + team.lane(), job.topk, Lanes::kCount,
+    for_range((fits ? chosen : 0) + team.lane(), job.topk, Lanes::kCount,
               [&](i32 spare) { put(spare, fits ? -1 : kTooManyChoices); });
   });
 }

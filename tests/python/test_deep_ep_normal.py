@@ -231,7 +231,6 @@ def test_a_batch_may_wrap_the_ring(torch_ranks):
 
 
 def two_nodes(me):
-    torch.set_num_threads(1)  # a forked process has none of its parent's
     with opened(Buffer(me.group)) as buffer:
         runtime = buffer.runtime
         assert (runtime.get_num_rdma_ranks(), runtime.get_rdma_rank()) == (2, me.rank // 8)
@@ -252,11 +251,8 @@ def two_nodes(me):
 
 
 @pytest.mark.large
-@pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_sixteen_ranks_have_ten_fields_and_round_each_nodes_sum(torch_ranks, mps_variables):
-    # A fork of this process spares each rank the import of PyTorch, but could not start CUDA.
-    start_method = "forkserver" if ferry._native.cuda_info().gpus else "fork"
-    with contextlib.closing(Pool(torch_ranks.backend, mps_variables, start_method)) as pool:
+    with contextlib.closing(Pool(torch_ranks.backend, mps_variables)) as pool:
         pool.run(16, two_nodes)
 
 

@@ -82,7 +82,7 @@ def test_asynchronous_calls_do_not_swell_the_callers_allocator(pools, mps_variab
 
 
 def bytes_in_use(me):
-    """On the whole card or, in shared memory, on the whole machine, while all ranks stand still."""
+    """On the whole card, while all ranks stand still; or in the windows that this process maps or has open."""
     me.barrier()
     if me.on_gpu:
         import torch
@@ -90,7 +90,13 @@ def bytes_in_use(me):
         free, total = torch.cuda.mem_get_info()
         used = total - free
     else:
-        used = 1024 * int(re.search(r"^Shmem: +(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)[1])
+        mapped = re.findall(r"^(\w+)-(\w+) .* (\d+) +/memfd:ferry-window", Path("/proc/self/maps").read_text(), re.M)
+        sizes = {int(inode): int(end, 16) - int(start, 16) for start, end, inode in mapped}
+        for descriptor in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # the listing's own
+                if "ferry-window" in str(descriptor.readlink()):
+                    sizes[descriptor.stat().st_ino] = descriptor.stat().st_size
+        used = sum(sizes.values())
     me.barrier()
     return used
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -115,11 +116,19 @@ def _serve(pipe, variables):
             pipe.send(("failed", traceback.format_exc()))
 
 
+def _quickest_start(backend):
+    """A fork of this process spares a rank the import of PyTorch, but could not start CUDA."""
+    if backend != "torch" or ferry._native.cuda_info().gpus:
+        return "forkserver"
+    importlib.import_module("torch").set_num_threads(1)  # a fork would wait for threads that it does not have
+    return "fork"
+
+
 class Pool:
-    def __init__(self, backend, variables=None, start_method="forkserver"):
+    def __init__(self, backend, variables=None, start_method=None):
         self.backend = backend
         self._variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | (variables or {})
-        self._context = multiprocessing.get_context(start_method)
+        self._context = multiprocessing.get_context(start_method or _quickest_start(backend))
         self._workers = []
 
     def run(self, size, function, *arguments, may_die=(), seconds=240):
