@@ -57,11 +57,12 @@ void bind_extras(nb::module_& module) {
   nb::class_<CombineExtras>(module, "CombineExtras")
       .def(
           "__init__",
-          [](CombineExtras* self, bool by_slot, const MaybeTensor& weights, const MaybeTensor& weights_out) {
-            new (self) CombineExtras{.by_slot = by_slot};
+          [](CombineExtras* self, bool by_slot, const MaybeTensor& weights, const MaybeTensor& weights_out,
+             bool leaves_room) {
+            new (self) CombineExtras{.by_slot = by_slot, .room_for_side = leaves_room};
             if (weights && weights_out) self->side = {*weights, *weights_out, true};
           },
-          "by_slot"_a, "weights"_a.none(), "weights_out"_a.none());
+          "by_slot"_a, "weights"_a.none(), "weights_out"_a.none(), "leaves_room"_a);
 }
 
 }  // namespace ferry

@@ -43,7 +43,8 @@ struct RoutingExtras {
 
 // A few FP32 values for each token that go home beside the rows. Not for padded or hooked calls.
 struct SideValues {
-  Tensor values;  // rank layout: [rows, width], of up to 32; expert layout: [rows], one for each top-k slot
+  Tensor values;  // rank layout: [rows, width], of up to 32 that touch; expert layout: [rows], one for each
+                  // top-k slot
   Tensor out;     // [tokens, width], or [tokens, topk]
   bool from_owners = false;  // column k is copied from the rank of slot k's expert, or is 0; else summed
 };
@@ -63,7 +64,10 @@ struct CombineExtras {
   // If not 0, the terms of each so many consecutive ranks are summed and rounded first. The same on all.
   std::int64_t node_ranks = 0;
 
-  std::optional<SideValues> side;  // on all ranks or none
+  // If any rank has side values, each of the others has them too, or leaves room for those of one top-k slot
+  // each. It then sends zeros and takes none, at no cost.
+  std::optional<SideValues> side;
+  bool room_for_side = false;
 };
 
 // What `Exchange::survey` finds in one rank's ids. All but `chosen` are int32.

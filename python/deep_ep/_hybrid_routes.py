@@ -1,6 +1,5 @@
 """The routes of `HybridEPBuffer`, whose tokens choose experts by a map and may choose any number."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -65,15 +64,9 @@ def _with_rows(flight: Flight, rows: int | None) -> None:
     flight.reshape = None if rows is None else reshape
 
 
-# torchtitan passes no probs on a rank with no rows, and still needs those of its own tokens. So probs always travel.
+# torchtitan passes no probs on a rank with no rows, and still needs those of its own tokens.
 def _wants_probs(hidden: Tensor, probs: Tensor | None) -> bool:
     return probs is not None or len(hidden) == 0
-
-
-@functools.cache
-def _no_probs(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros(1, dtype=torch.float32, device=device)
 
 
 class ListedRoute:
@@ -81,7 +74,6 @@ class ListedRoute:
 
     def __init__(self, flight: Flight, routing_map: Tensor, probs: Tensor | None, width: int) -> None:
         tokens, self.experts = routing_map.shape
-        _no_probs(flight.link.device)  # not first made inside a graph capture, if there was a call before it
         self.ids = flight.empty((tokens, width))
         self._weights = None if probs is None else flight.empty((tokens, width), torch.float32)
         views = view("routing_map", routing_map), maybe_view("probs", probs), view("", self.ids)
@@ -142,9 +134,10 @@ class ListedRoute:
         )
 
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        carried = _no_probs(hidden.device).expand(len(hidden)) if probs is None else probs
-        combined, weights = combine_unweighted(flight, self.plan.route, hidden, carried, [])
-        if weights is None or not _wants_probs(hidden, probs):
+        if probs is None and _wants_probs(hidden, probs):
+            probs = flight.empty((0,), torch.float32)
+        combined, weights = combine_unweighted(flight, self.plan.route, hidden, probs, [], peers_may_weigh=True)
+        if weights is None:
             return combined, None
         dense = weights.new_zeros(len(weights), self.experts)
         return combined, dense.scatter_add_(1, self.ids.clamp(min=0).long(), weights)

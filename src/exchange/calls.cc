@@ -138,8 +138,9 @@ class Call {
   // Another exchange's slots may have held more tokens than these do.
   [[nodiscard]] SlotUse slot_use_for(const Route& route, const CombineStep& step) const {
     if (needs_slots(route.layout)) return SlotUse::kAlways;
-    const bool may = route.tried_slots && route.exchange == endpoint_.identity() && step.side.width == 0 &&
-                     step.node_ranks == 0 && slots_hold_terms(self_, self_.layout.slots.max_tokens, step);
+    const bool may = route.tried_slots && route.exchange == endpoint_.identity() &&
+                     step.header.signature.scale_words == 0 && step.node_ranks == 0 &&
+                     slots_hold_terms(self_, self_.layout.slots.max_tokens, step);
     return may ? SlotUse::kIfRouteIsSmall : SlotUse::kNever;
   }
 

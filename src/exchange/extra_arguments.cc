@@ -73,6 +73,8 @@ void check_side(const SideValues& side, const Route& route, Device device) {
     check_tensor("topk_weights", side.values, "[rows, topk]", device, {DType::kFloat32});
     check_shape("topk_weights", side.values, route.rows, side.from_owners ? route.topk : side.values.shape[1],
                 "with a row for each row of x");
+    require(is_empty(side.values) || matrix_of(side.values).column_stride == sizeof(float),
+            "topk_weights has strided columns; pass a contiguous tensor");
   }
   const i64 width = route.layout == Layout::kExpert ? route.topk : side.values.shape[1];
   check_range("the width of topk_weights (topk)", width, 1, kMaxTopk);
@@ -119,8 +121,9 @@ void check_combine_extras(const Tensor& rows, const Route& route, const CombineO
           "ids, weights and the log format go with a combine in the padded layout; drop them");
   require(!extras.by_slot || (route.layout == Layout::kExpert && !options.weighted),
           "by_slot goes with an unweighted combine in the expert layout; drop it");
-  require(!(extras.side || extras.node_ranks != 0) || (!padded && launch.hook == nullptr),
-          "side values and sums by node do not go with a padded or hooked combine; drop them");
+  require(
+      !(extras.side || extras.room_for_side || extras.node_ranks != 0) || (!padded && launch.hook == nullptr),
+      "side values and sums by node do not go with a padded or hooked combine; drop them");
   check_range("node_ranks", extras.node_ranks, 0, extras.by_slot ? 0 : kMaxRanks);
   if (extras.topk_ids) {
     check_tensor("topk_ids", *extras.topk_ids, "[tokens, topk]", device, {DType::kInt32, DType::kInt64});

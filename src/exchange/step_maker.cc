@@ -52,9 +52,14 @@ void add_side(const SideValues& side, CombineStep& step) {
                .in = values.dims == 2 ? matrix_of(values)
                                       : Matrix{values.as<std::byte>(), values.strides[0] * size, size},
                .out = side.out.as<float>()};
+  step.header.sends_side = 1;
+}
+
+void leave_room_for_side(i32 width, CombineStep& step) {
   step.ring =
-      Ring::of(step.self.layout.ring_bytes, step.side.offset + step.side.width * static_cast<i32>(size));
-  step.header.signature.scale_words = step.side.width;
+      Ring::of(step.self.layout.ring_bytes, step.format.panel(0).bytes() + width * i32{sizeof(float)});
+  step.header.signature.scale_words = width;
+  step.header.exposure = {};
 }
 
 void add_extras(const CombineExtras& extras, CombineStep& step) {
@@ -70,6 +75,8 @@ void add_extras(const CombineExtras& extras, CombineStep& step) {
   step.log_format = extras.log_format;
   step.node_ranks = static_cast<i32>(extras.node_ranks);
   if (extras.side) add_side(*extras.side, step);
+  if (extras.side || extras.room_for_side)
+    leave_room_for_side(extras.side ? step.side.width : step.route.topk, step);
 }
 
 }  // namespace
@@ -199,7 +206,7 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
   step.in = matrix_of(rows);
   if (options.ready) {
     step.gate = gate_of(*options.ready, route);
-  } else if (!extras.log_format && !extras.side) {
+  } else if (!extras.log_format) {
     step.header.exposure = exposure_of(route, rows, std::nullopt);
   }
   add_extras(extras, step);

@@ -73,7 +73,8 @@ struct alignas(16) Header {
   i64 fault_value = 0;
   Exposure exposure;
   i32 piece_columns = 0;  // the width of the pieces that the rank writes into slots; 0 if it uses the rings
-  i32 masked = 0;         // 1 in the header that stands in for a masked rank, at every step
+  u16 masked = 0;         // 1 in the header that stands in for a masked rank, at every step
+  u16 sends_side = 0;     // 1 in a combine whose terms from this rank have side values
   u64 step = 0;           // the signal: written last, with release
 
   [[nodiscard]] FERRY_HD bool in_slots() const { return piece_columns != 0; }

@@ -10,6 +10,7 @@ struct PeerView {
   i32 panel_items = 0;
   Matrix rows;
   Matrix scales;
+  bool sends_side = false;
 };
 
 namespace detail {
@@ -30,8 +31,10 @@ FERRY_HD PeerView view_of(const DispatchStep& step, i32 peer, const Header& head
 }
 
 FERRY_HD PeerView view_of(const CombineStep& step, i32 peer, const Header& header) {
-  if (peer != step.self.rank) return detail::view_of(step, peer, header);
-  return {step.sums_own_in_place, header.panel_items, step.in, {}};
+  PeerView view = peer == step.self.rank ? PeerView{step.sums_own_in_place, header.panel_items, step.in}
+                                         : detail::view_of(step, peer, header);
+  view.sends_side = header.sends_side != 0;
+  return view;
 }
 
 inline constexpr i32 kNoNextTerm = -2;

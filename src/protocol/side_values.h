@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/steps.h"
+#include "protocol/peer_view.h"
 
 // The few FP32 values that a combine through the rings may carry beside each term's first panel.
 namespace ferry {
@@ -13,19 +13,19 @@ FERRY_HD const float* side_place(const CombineStep& step, i32 index, i32 column)
   return row < 0 ? nullptr : &step.side.in.get<float>(row, 0);
 }
 
-// One column of one token, as its terms come in.
+// A term's values at its home, where `image` is its slot in the ring; null if its rank sends none.
+FERRY_HD const float* side_values_of(const CombineStep& step, Term term, const PeerView& peer,
+                                     const std::byte* image) {
+  if (!peer.sends_side) return nullptr;
+  return reinterpret_cast<const float*>(peer.direct ? step.side.in.at(term.index, 0)
+                                                    : image + step.side.offset);
+}
+
+// The sum of one column, in the levels of the rows' sum.
 class SideSum {
  public:
-  FERRY_HD SideSum(const CombineStep& step, i32 token, i32 column)
-      : step_(step),
-        owner_(step.side.from_owners ? step.route.seats[step.route.slot_at(token, column)].rank : -1) {}
-
-  FERRY_HD void add(i32 rank, float value) {
-    if (step_.side.from_owners) {
-      if (rank == owner_) total_ = value;
-      return;
-    }
-    if (const i32 node = step_.node_of(rank); node != node_) {
+  FERRY_HD void add(i32 node, float value) {
+    if (node != node_) {
       total_ = total();
       in_node_ = 0.0F;
       node_ = node;
@@ -33,11 +33,9 @@ class SideSum {
     in_node_ += value;
   }
 
-  [[nodiscard]] FERRY_HD float total() const { return step_.side.from_owners ? total_ : total_ + in_node_; }
+  [[nodiscard]] FERRY_HD float total() const { return total_ + in_node_; }
 
  private:
-  const CombineStep& step_;
-  i32 owner_;
   i32 node_ = 0;
   float in_node_ = 0.0F;
   float total_ = 0.0F;

@@ -61,15 +61,18 @@ class Combine {
 
   void sum_side(i32 token, i32 count) const {
     for (i32 column = 0; column < step_.side.width; ++column) {
-      SideSum sum(step_, token, column);
+      const i32 owner = step_.side.from_owners ? route_.seats[route_.slot_at(token, column)].rank : -1;
+      SideSum sum;
+      float owners = 0.0F;
       for (i32 at = 0; at < count; ++at) {
         const Term term = terms_[at];
-        const std::byte* image = addends_[step_.num_biases + at].data;
-        sum.add(term.rank, peers_[term.rank].direct
-                               ? side_value(term.index, column)
-                               : reinterpret_cast<const float*>(image + step_.side.offset)[column]);
+        const float* values =
+            side_values_of(step_, term, peers_[term.rank], addends_[step_.num_biases + at].data);
+        if (values == nullptr) continue;
+        sum.add(step_.node_of(term.rank), values[column]);
+        if (term.rank == owner) owners = values[column];
       }
-      step_.side.out[i64{token} * step_.side.width + column] = sum.total();
+      step_.side.out[i64{token} * step_.side.width + column] = step_.side.from_owners ? owners : sum.total();
     }
   }
 

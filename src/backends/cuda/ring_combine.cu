@@ -25,10 +25,11 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
 
 // Extras are usual only with bfloat16.
 auto* kernel_for(DType dtype, Extras extras) {
-  if (dtype == DType::kBFloat16 && extras == Extras::kSide)
-    return ring_combine_kernel<BFloat16, Extras::kSide>;
-  if (dtype == DType::kBFloat16 && extras == Extras::kSideBySlot)
-    return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
+  if (dtype == DType::kBFloat16) {
+    if (extras == Extras::kSideByRank) return ring_combine_kernel<BFloat16, Extras::kSideByRank>;
+    if (extras == Extras::kSideByExpert) return ring_combine_kernel<BFloat16, Extras::kSideByExpert>;
+    if (extras == Extras::kSideBySlot) return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
+  }
   if (extras == Extras::kNone) {
     return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kNone>,
                      ring_combine_kernel<Float16, Extras::kNone>,
@@ -42,7 +43,8 @@ auto* kernel_for(DType dtype, Extras extras) {
 
 cudaError_t load_ring_combine_kernels(i32 shared_bytes) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const Extras extras : {Extras::kNone, Extras::kSide, Extras::kSideBySlot, Extras::kAll}) {
+    for (const Extras extras :
+         {Extras::kNone, Extras::kSideByRank, Extras::kSideByExpert, Extras::kSideBySlot, Extras::kAll}) {
       if (const cudaError_t result = load_kernels(shared_bytes, kernel_for(dtype, extras));
           result != cudaSuccess)
         return result;

@@ -14,11 +14,6 @@ struct RowSum {
   i32 count;
   i32 columns;
   u32 node_ends;  // for `sum_by_nodes`: the addends after the biases that are the last of their node
-
-  // For the side values.
-  i32 side_token;  // -1 if this panel has none
-  i32 own_index;   // of the term that is read in place
-  u8 ranks[kMaxTopk];
 };
 
 namespace detail {

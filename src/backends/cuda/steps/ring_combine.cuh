@@ -15,11 +15,13 @@ struct RingCombineShared {
 };
 
 // What a kernel has code for. Whatever it has costs registers, and a spill goes all the way to L2.
-enum class Extras { kNone, kSide, kSideBySlot, kAll };
+enum class Extras { kNone, kSideByRank, kSideByExpert, kSideBySlot, kAll };
 
 inline Extras extras_of(const CombineStep& step) {
   if (step.node_ranks != 0) return Extras::kAll;
-  return step.route.by_slot ? Extras::kSideBySlot : step.side.width != 0 ? Extras::kSide : Extras::kNone;
+  if (step.route.by_slot) return Extras::kSideBySlot;
+  if (step.side.width == 0) return Extras::kNone;
+  return step.route.by_expert() ? Extras::kSideByExpert : Extras::kSideByRank;
 }
 
 // How a block's warps are dealt out: senders first, then teams.
@@ -73,6 +75,12 @@ __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& pa
   __syncwarp();
 }
 
+// By a warp. Inlined, it would make the senders spill.
+__device__ inline __noinline__ void stage_side(const CombineStep& step, i32 index, std::byte* buffer) {
+  if (this_lane() < step.side.width)
+    stage_word(buffer + step.side.offset + 4 * this_lane(), side_place(step, index, this_lane()));
+}
+
 // Pushes this rank's term of each arrival into its home's ring. The term is made ready first, so that it
 // holds its slot for as short a time as it can.
 template <class Format, Extras kExtras>
@@ -82,6 +90,8 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
   const RouteTables& route = step.route;
   const i32 arrivals = route.head->arrivals;
   const bool by_slot = kExtras == Extras::kSideBySlot || (kExtras == Extras::kAll && route.by_slot);
+  const bool sums =
+      kExtras == Extras::kSideByExpert || (kExtras != Extras::kSideByRank && !by_slot && route.by_expert());
   Tickets tickets(self.progress().next_expert_item, arrivals * step.format.panels);
   for (i32 item = 0; tickets.take(item);) {
     const PanelItem at = PanelItem::of(item, arrivals);
@@ -98,16 +108,13 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       const i32 lane = __ffs(static_cast<i32>(lanes)) - 1;
       lanes &= lanes - 1;
       buffer.reclaim();
-      if (!by_slot && route.by_expert()) {
+      if (kExtras != Extras::kNone && at.panel == 0) stage_side(step, arrival.index, buffer.data());
+      if (sums) {
         sum_own_rows<Format>(step, arrival.index, panel, sum, buffer.data(), CachePolicy::of(tuning.inputs));
       } else {
         buffer.load(Addend::of(step.in, by_slot ? __shfl_sync(kAllLanes, row, lane) : arrival.index, panel),
                     panel.columns, step.format.element_bytes, CachePolicy::of(tuning.inputs));
       }
-      const i32 side_width = kExtras != Extras::kNone && at.panel == 0 ? step.side.width : 0;
-      if (this_lane() < side_width)
-        stage_word(buffer.data() + step.side.offset + 4 * this_lane(),
-                   side_place(step, arrival.index, this_lane()));
 
       const i32 term = by_slot ? arrival.token * route.topk + lane : arrival.term;
       const i32 sent = at.panel * peers[arrival.source].panel_items + term;
@@ -118,6 +125,7 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       if (!invited) return;
       RowBuffer::follow_signal();
       const Window home = meeting.window_of(arrival.source);
+      const i32 side_width = kExtras != Extras::kNone && at.panel == 0 ? step.side.width : 0;
       buffer.store(step.ring.memory(home, sent), panel.bytes() + round_up(4 * side_width, 16),
                    CachePolicy::of(tuning.staged));
       if (lanes == 0) tickets.draw_next();
@@ -127,29 +135,37 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
   }
 }
 
-// By a warp. Lane k makes column k.
-__device__ __forceinline__ void sum_side(const CombineStep& step, const RowSum& rows) {
+// By a warp whose lane i has term i, which lies at `image`. Lane k makes column k. The whole team waits for
+// this, so the usual kernels leave out the sums by node. Inlined, it would make the rows' sums spill.
+template <Extras kExtras>
+__device__ __noinline__ void sum_side(const CombineStep& step, const PeerView* peers, i32 token, i32 count,
+                                      Term term, const std::byte* image) {
   constexpr i32 kBatch = 8;  // loads in flight
-  const Side& side = step.side;
-  if (this_lane() >= side.width) return;
-  const i32 count = rows.count - step.num_biases;
-  SideSum sum(step, rows.side_token, this_lane());
+  const i32 rank = term.rank;
+  const i32 width = step.side.width;
+  const i32 column = lesser(this_lane(), width - 1);
+  const float* values = rank < 0 ? nullptr : side_values_of(step, term, peers[rank], image);
+  const auto load = [&](i32 lane) {
+    const float* from = pointer_in_lane(values, lane);
+    return from == nullptr ? 0.0F : __ldcg(from + column);
+  };
+  const bool from_owners = step.side.from_owners;
+  const i32 owner = from_owners ? step.route.seats[step.route.slot_at(token, column)].rank : -1;
+  float owners = 0.0F;
+  SideSum sum;
   for_range(0, count, kBatch, [&](i32 first) {
     float batch[kBatch];
 #pragma unroll
-    for (i32 i = 0; i < kBatch; ++i) {
-      const i32 term = lesser(first + i, count - 1);
-      const bool in_place = rows.ranks[term] == step.self.rank && step.sums_own_in_place;
-      batch[i] = __ldcg(reinterpret_cast<const float*>(in_place ? side.in.at(rows.own_index, this_lane())
-                                                                : rows.addends[step.num_biases + term].data +
-                                                                      side.offset + 4 * this_lane()));
-    }
+    for (i32 i = 0; i < kBatch; ++i) batch[i] = load(first + i);
 #pragma unroll
     for (i32 i = 0; i < kBatch; ++i) {
-      if (first + i < count) sum.add(rows.ranks[first + i], batch[i]);
+      const i32 its_rank = __shfl_sync(kAllLanes, rank, first + i);
+      owners = its_rank == owner ? batch[i] : owners;
+      sum.add(kExtras == Extras::kAll ? step.node_of(its_rank) : 0, batch[i]);
     }
   });
-  side.out[i64{rows.side_token} * side.width + this_lane()] = sum.total();
+  const float total = from_owners ? owners : sum.total();
+  if (this_lane() < width) step.side.out[i64{token} * width + this_lane()] = total;
 }
 
 // The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
@@ -176,24 +192,21 @@ class TeamLead {
       sum.out = step_.out.at(at.index, panel.first_column);
       sum.count = step_.num_biases + __popc(present);
       sum.columns = panel.columns;
-      if constexpr (kExtras != Extras::kNone) sum.side_token = at.panel == 0 ? at.index : -1;
     }
     if (kExtras == Extras::kAll && step_.node_ranks != 0) mark_nodes(term, count, sum);
     next_writer_ = kNoNextTerm;
     held_ = at.panel * meeting_.own_header().panel_items + begin + this_lane();
+    const std::byte* image = step_.ring.memory(step_.self.window(), held_);
     if (term.rank >= 0) {
       const PeerView& peer = peers_[term.rank];
-      const i32 place = count_bits_below(present, this_lane());
-      sum.addends[step_.num_biases + place] =
-          peer.direct
-              ? Addend::of(peer.rows, term.index, panel)
-              : Addend{step_.ring.memory(step_.self.window(), held_), step_.format.element_bytes, 1.0F};
-      if constexpr (kExtras != Extras::kNone) {
-        sum.ranks[place] = static_cast<u8>(term.rank);
-        if (peer.direct && term.rank == step_.self.rank) sum.own_index = term.index;
-      }
+      sum.addends[step_.num_biases + count_bits_below(present, this_lane())] =
+          peer.direct ? Addend::of(peer.rows, term.index, panel)
+                      : Addend{image, step_.format.element_bytes, 1.0F};
     }
-    return in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank));
+    if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank))) return false;
+    if (kExtras != Extras::kNone && step_.side.width != 0 && at.panel == 0)
+      sum_side<kExtras>(step_, peers_, at.index, count, term, image);
+    return true;
   }
 
   __device__ void free_slots() const {
@@ -252,10 +265,6 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
-    // The last warp has the fewest of the row's vectors.
-    if (kExtras != Extras::kNone && team.index >= team.size - kWarpLanes && sum.side_token >= 0)
-      sum_side(step, sum);
-    if constexpr (kExtras != Extras::kNone) __syncwarp();
     if (kExtras == Extras::kAll && step.node_ranks != 0) {
       sum_by_nodes<Format>(team, sum, step.num_biases);
     } else {
