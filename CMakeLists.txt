@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(ferry VERSION 0.1.0 LANGUAGES CXX)
 
 set(FERRY_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
+set(FERRY_UCX AUTO CACHE STRING "Reach other nodes: ON, OFF, or AUTO (if the headers of UCX are found)")
 option(FERRY_PYTHON "Build the Python module" OFF)
 option(FERRY_TESTS "Build the C++ tests and the example" OFF)
 option(FERRY_SANITIZE "Build host code with ASan and UBSan" OFF)
@@ -32,10 +33,16 @@ add_library(
   src/group/setup_wait.cc
   src/group/socket.cc
   src/group/star.cc
+  src/group/tcp.cc
   src/group/ticket.cc
+  src/network/inbox.cc
+  src/network/nic.cc
+  src/network/port.cc
+  src/network/topology.cc
   src/window/arena.cc
   src/window/host_memory.cc
   src/backends/cpu/backend.cc
+  src/backends/cpu/gateway.cc
   src/backends/cpu/manifest_writer.cc
   src/backends/cpu/meeting.cc
   src/backends/cpu/plan.cc
@@ -46,8 +53,10 @@ add_library(
   src/backends/cpu/slot_dispatch.cc
   src/exchange/arguments.cc
   src/exchange/boards.cc
+  src/exchange/bulletin.cc
   src/exchange/calls.cc
   src/exchange/carrying_on.cc
+  src/exchange/correspondent.cc
   src/exchange/diagnosis.cc
   src/exchange/endpoint.cc
   src/exchange/exchange.cc
@@ -59,6 +68,7 @@ add_library(
   src/exchange/outputs.cc
   src/exchange/recorder.cc
   src/exchange/regrouping.cc
+  src/exchange/spanning.cc
   src/exchange/step_maker.cc
   src/exchange/tensor_checks.cc
   src/exchange/watchdog.cc)
@@ -81,6 +91,7 @@ target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${ferry_flags}>"
 set_source_files_properties(src/backends/cpu/row_math.cc PROPERTIES COMPILE_OPTIONS -O3)
 
 include(cmake/cuda.cmake)
+include(cmake/ucx.cmake)
 
 # A wheel takes the component "python", so one build tree can serve both it and a C++ install.
 if(FERRY_PYTHON)

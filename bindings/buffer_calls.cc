@@ -113,7 +113,9 @@ class BufferCalls {
                     MaybeInt num_sms, nb::handle flight) {
     const Tensor rows = port_.view("x", x);
     const Route route = route_in(handle);
-    CombineOptions options{.weighted = false, .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0}};
+    CombineOptions options{
+        .weighted = false,
+        .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0, .node_sums = false}};
     for (const nb::handle bias : biases) options.biases.push_back(port_.view("bias", bias));
     TorchCall call(port_, flight, num_sms);
     Made weights{nb::none(), {}};

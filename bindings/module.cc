@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <bit>
@@ -175,11 +176,13 @@ void bind_arguments(nb::module_& module) {
       .def(
           "__init__",
           [](CombineOptions* self, std::vector<Tensor> biases, bool weighted, const MaybeTensor& out,
-             const std::optional<ReadySignals>& ready, const CombineExtras* extras) {
+             const std::optional<ReadySignals>& ready, const CombineExtras* extras, bool node_sums) {
             new (self) CombineOptions{std::move(biases), weighted, out, ready,
                                       extras == nullptr ? CombineExtras{} : *extras};
+            self->extras.node_sums = node_sums;
           },
-          "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "extras"_a.none() = nb::none());
+          "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "extras"_a.none() = nb::none(),
+          "node_sums"_a = true);
 }
 
 // Bytes of the window: a NumPy array on the CPU, a DLPack capsule on a GPU.
@@ -277,6 +280,12 @@ void bind_exchange(nb::module_& module) {
           [](Exchange& self, std::uintptr_t stream) { return self.admit(std::bit_cast<void*>(stream)); },
           unlocked_call)
       .def("masked", &Exchange::masked, unlocked_call)
+      .def("network",
+           [](const Exchange& self) {
+             const Unlocked unlocked;
+             const NetworkReport report = self.network();
+             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent);
+           })
       .def("close", &Exchange::close, unlocked_call)
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)
       .def_prop_ro("name", &Exchange::name)

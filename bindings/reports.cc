@@ -27,6 +27,17 @@ void bind_system(nb::module_& module) {
       .def_ro("driver_version", &CudaInfo::driver_version)
       .def_ro("runtime_version", &CudaInfo::runtime_version)
       .def_ro("gpus", &CudaInfo::gpus);
+  nb::class_<UcxInfo>(module, "UcxInfo")
+      .def_ro("version", &UcxInfo::version)
+      .def_ro("path", &UcxInfo::path)
+      .def_ro("problem", &UcxInfo::problem);
+  nb::class_<NicInfo>(module, "NicInfo")
+      .def_ro("name", &NicInfo::name)
+      .def_ro("reason", &NicInfo::reason)
+      .def_ro("is_rdma", &NicInfo::is_rdma);
+  module.def("ucx_info", &ucx_info);
+  module.def("set_spare_ucx", &set_spare_ucx);
+  module.def("nic_for", &nic_for);
   module.def("cuda_info", &cuda_info);
   module.def("cpu_instruction_set", &cpu_instruction_set);
   module.def("most_sms", &most_sms);

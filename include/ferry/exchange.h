@@ -113,6 +113,16 @@ struct Counters {
   Tensor wait_nanoseconds;  // int64 [ranks]: time spent waiting for each rank to join a call
 };
 
+// How the members are spread. It starts anew when they change.
+struct NetworkReport {
+  std::vector<int> nodes;  // for each rank, the number of its node, or -1 if it is masked
+
+  // Only if there are several.
+  std::string why_apart;
+  std::string nic;
+  std::int64_t bytes_sent = 0;  // by this rank to other nodes
+};
+
 enum class Output : std::int32_t {
   kRows,
   kScales,
@@ -202,8 +212,10 @@ class Exchange {
 
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] std::vector<int> masked() const;
-  [[nodiscard]] const std::string& name() const;    // as `ferry status` shows it
-  [[nodiscard]] const std::string& ticket() const;  // a secret, for `Group::from_ticket`
+  [[nodiscard]] NetworkReport network() const;
+  [[nodiscard]] const std::string& name() const;  // as `ferry status` shows it
+  [[nodiscard]] const std::string& ticket()
+      const;  // a secret, for `Group::from_ticket`; `admit` may renew it
   [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;
   [[nodiscard]] int num_sms() const;                // 0 on CPUs
   [[nodiscard]] std::int64_t window_bytes() const;  // the arena aside

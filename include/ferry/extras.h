@@ -68,6 +68,11 @@ struct CombineExtras {
   // each. It then sends zeros and takes none, at no cost.
   std::optional<SideValues> side;
   bool room_for_side = false;
+
+  // Where the ranks are on several nodes, each node's terms are summed and rounded first, so that one row
+  // crosses the network. False gives the bits of a single node. It means nothing with `by_slot` or
+  // `node_ranks`.
+  bool node_sums = true;
 };
 
 // What `Exchange::survey` finds in one rank's ids. All but `chosen` are int32.

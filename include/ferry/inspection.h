@@ -31,8 +31,8 @@ struct RankReport {
   int pid = 0;
   std::string host;
   std::string device;
-  // "running", "waiting", "creating", "regrouping", "halted", "silent", "closed", "dead", "gave up" or
-  // "masked"
+  // "running", "waiting", "creating", "regrouping", "halted", "silent", "closed", "dead", "gave up",
+  // "masked" or "cut off"
   std::string state;
   std::uint64_t finished = 0;    // its last step
   std::uint64_t waiting_in = 0;  // the step that is held up, or 0

@@ -25,6 +25,19 @@ struct CudaInfo {
   std::vector<GpuInfo> gpus;
 };
 
+struct UcxInfo {
+  std::string version;
+  std::string path;
+  std::string problem;  // why UCX cannot be used; empty if it can
+};
+
+// What a rank of this host would send its rows to other nodes through.
+struct NicInfo {
+  std::string name;  // as UCX knows it
+  std::string reason;
+  bool is_rdma = false;
+};
+
 [[nodiscard]] const char* version();
 
 // The instruction set that CPU exchanges use here: "avx512", "avx2" or "portable".
@@ -35,5 +48,16 @@ struct CudaInfo {
 
 // Looks at the driver and the cards without making a CUDA context.
 [[nodiscard]] CudaInfo cuda_info();
+
+// Loads UCX, as the first exchange that spans nodes does.
+[[nodiscard]] UcxInfo ucx_info();
+
+// The libucp.so.0 to load if the system has none.
+void set_spare_ucx(const std::string& path);
+[[nodiscard]] std::string spare_ucx();
+
+// For the rank in this place among those of its node. For TCP it names no interface, which depends on the
+// peers.
+[[nodiscard]] NicInfo nic_for(int place);
 
 }  // namespace ferry

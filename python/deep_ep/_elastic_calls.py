@@ -164,14 +164,18 @@ def _check_against(handle: EPHandle, routing: Routing) -> None:
             )
 
 
-def combine(flight: Flight, x: Any, handle: EPHandle, weights: Any, bias: Any, sums_on_each_rank: bool) -> Combined:
+def combine(
+    flight: Flight, x: Any, handle: EPHandle, weights: Any, bias: Any, sums_on_each_rank: bool, nodes: int
+) -> Combined:
     plan, biases = plan_of(handle), biases_of(bias)
     route = plan.route
     rows = shape_of("x", x, "rows", "hidden")[0]
     if plan.is_expanded and rows < route.rows and not is_capturing(flight.link.cuda_index):
         route = _cut_short(flight, plan, rows)
     by_slot = plan.is_expanded and not sums_on_each_rank
-    combined, combined_weights = combine_unweighted(flight, route, x, weights, biases, by_slot)
+    combined, combined_weights = combine_unweighted(
+        flight, route, x, weights, biases, by_slot, node_sums=sums_on_each_rank and nodes > 1
+    )
     return combined, combined_weights, flight.land(x, weights, handle.dst_buffer_slot_idx, plan.received, *biases)
 
 

@@ -55,13 +55,14 @@ def combine_unweighted(
     biases: list[Any],
     by_slot: bool = False,
     peers_may_weigh: bool = False,
+    node_sums: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Each of `weights` goes home to its own top-k slot. Rows past the route's are left alone."""
     combined_weights = None if weights is None else flight.empty((route.tokens, route.topk), torch.float32)
     extras = _native.CombineExtras(
         by_slot, maybe_view("topk_weights", _cut(weights, route)), maybe_view("", combined_weights), peers_may_weigh
     )
-    options = _native.CombineOptions([view("bias", each) for each in biases], False, None, None, extras)
+    options = _native.CombineOptions([view("bias", each) for each in biases], False, None, None, extras, node_sums)
     return flight.combine(view("x", _cut(x, route)), route, options), combined_weights
 
 

@@ -17,9 +17,12 @@ from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.group import Group
 from ferry.hooks import Hook
+from ferry.network import Network, offer_ucx_wheel
 from ferry.results import Dispatched, Route
 
 __version__ = _native.version()
+
+offer_ucx_wheel()
 
 __all__ = [
     "CombineOptions",
@@ -33,6 +36,7 @@ __all__ = [
     "InvalidType",
     "InvalidValue",
     "Mismatch",
+    "Network",
     "Overflow",
     "PeerLost",
     "PeerRefused",

@@ -53,6 +53,9 @@ class CombineOptions(TypedDict, total=False):
     """[tokens, hidden], or two such, added first."""
     weighted: bool
     """False leaves out the weights, which makes combine the gradient of dispatch."""
+    node_sums: bool
+    """Across nodes, each node's rows are summed and rounded first. False gives the bits of a single node, and sends
+    more over the network."""
     ready: Array | None
     """Padded layout: int32 [local experts], or [local experts, blocks] with `block_rows`. Rows are taken only once
     their signal has reached `ready_threshold`, so the call may start while they are being written."""
@@ -192,6 +195,8 @@ class CombineCall:
             flag("weighted", self._options.get("weighted", True)),
             output_view("out", self._options.get("out")),
             self._ready_signals(),
+            None,
+            flag("node_sums", self._options.get("node_sums", True)),
         )
 
     def _ready_signals(self) -> _native.ReadySignals | None:

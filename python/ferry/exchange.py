@@ -25,6 +25,7 @@ from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
 from ferry.group import Group
 from ferry.hooks import Hook
+from ferry.network import Network
 from ferry.recorder import find_exchanges, write_trace
 from ferry.results import Dispatched, Route
 
@@ -55,7 +56,7 @@ class Exchange:
     that the exchange needs is taken here.
 
     Args:
-        group: The ranks that take part, 1 to 72, all on one host.
+        group: The ranks that take part, 1 to 72. On CPUs they may be on several hosts.
         num_experts: Experts on all ranks together, up to 4096.
         hidden: The usual width of a row. A call may bring any other.
         topk: The usual number of experts a token, up to 32. A call may bring any other.
@@ -160,6 +161,11 @@ class Exchange:
     def masked(self) -> list[int]:
         """The ranks that the exchange goes on without. Their experts contribute nothing."""
         return self._native.masked()
+
+    @property
+    def network(self) -> Network:
+        """Which ranks share memory, and what this one has sent to the others."""
+        return Network(*self._native.network())
 
     @property
     def expert_load(self) -> Array:

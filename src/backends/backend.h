@@ -11,6 +11,8 @@
 
 namespace ferry {
 
+struct Span;
+
 // Runs steps on one kind of device. A backend reports a failed step on the board, not by throwing.
 class Backend {
  public:
@@ -28,6 +30,9 @@ class Backend {
   // Points `self.board` where steps can reach it. `while_waiting` is called during long waits on the host,
   // and may throw.
   virtual void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) = 0;
+
+  [[nodiscard]] virtual bool can_span_nodes() const { return false; }
+  virtual void use_network(const Span* /*span*/) {}  // null on one node; no step may be queued
 
   // These work on windows, from the host, and have ended when they return. No step may be queued.
   virtual void fill(void* to, u8 value, i64 bytes) = 0;

@@ -15,6 +15,13 @@ void store_release(T& word, std::type_identity_t<T> value) {
   std::atomic_ref<T>(word).store(value, std::memory_order_release);
 }
 
+template <class T>
+void raise_to(T& word, std::type_identity_t<T> value) {
+  const std::atomic_ref shared(word);
+  for (T seen = shared.load(); seen < value && !shared.compare_exchange_weak(seen, value);) {
+  }
+}
+
 inline void pause_briefly() {
 #ifdef __x86_64__
   __builtin_ia32_pause();

@@ -1,8 +1,33 @@
 #include "ferry/system.h"
 
+#include <mutex>
+
 #include "core/text.h"
 
 namespace ferry {
+namespace {
+
+struct SpareUcx {
+  std::mutex mutex;
+  std::string path;
+
+  static SpareUcx& get() {
+    static SpareUcx spare;
+    return spare;
+  }
+};
+
+}  // namespace
+
+void set_spare_ucx(const std::string& path) {
+  const std::lock_guard lock(SpareUcx::get().mutex);
+  SpareUcx::get().path = path;
+}
+
+std::string spare_ucx() {
+  const std::lock_guard lock(SpareUcx::get().mutex);
+  return SpareUcx::get().path;
+}
 
 const char* version() { return FERRY_VERSION; }
 

@@ -30,6 +30,10 @@ const char* fate_of(const Board& board) {
       return "masked itself or was masked";
     case Presence::kDied:
       return "exited or was killed";
+    case Presence::kCutOff:
+      return "cannot be reached over the network";
+    case Presence::kPresent:
+      return "another rank has lost";
     default:
       return "gave up";
   }

@@ -44,7 +44,10 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
     rethrow_naming(std::current_exception(), self().rank, call_name_);
   }
   const bool leaves = std::ranges::count(ranks, self().rank) != 0;
-  if (leaves) backend().drain(stream);
+  if (leaves) {
+    backend().drain(stream);
+    member_.await_delivery();
+  }
   const std::vector<int> masking =
       leaves ? std::vector{self().rank} : std::vector<int>(ranks.begin(), ranks.end());
   mask_members(member_, masking, !leaves && !has_halted());

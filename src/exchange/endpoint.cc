@@ -73,6 +73,12 @@ std::shared_ptr<void> Endpoint::take_from_arena(i64 bytes) {
   return member_.arena->take(bytes, lent_window());
 }
 
+NetworkReport Endpoint::network() const {
+  const Span* span = member_.span.get();
+  if (span == nullptr) return {member_.topology.nodes_by_rank()};
+  return {member_.topology.nodes_by_rank(), member_.why_apart, span->nic.name, span->port->bytes_sent()};
+}
+
 Counters Endpoint::counters() {
   const auto view = [&](i64* first, i64 count) {
     Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
@@ -98,6 +104,14 @@ void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   if (backend().capturing()) return;  // a capture runs no step, so no peer is waiting
   refusals_ = (refusals_ + 1) % Board::kReasons;
   put_text(board().reasons[refusals_], reason);
+  if (const Span* span = member_.span.get()) {
+    const std::string_view kept = &board().reasons[refusals_][0];
+    for (const int peer : span->remote) {
+      std::memcpy(span->port->parcel_for(peer).add_bytes(
+                      Record::kReason, u64{Board::kReasonBytes} * refusals_, kept.size() + 1),
+                  kept.data(), kept.size() + 1);
+    }
+  }
   backend().run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},
                 {.stream = launch.stream});
 }
@@ -126,6 +140,7 @@ void Endpoint::finish_queued_calls() {
     backend().drain_window();
     throw;
   }
+  member_.await_delivery();
   // A rank that was masked after its last call has lost nothing.
   if (told_of_halt_ || failure() == Outcome::kFine) return;
   if (!has_halted()) throw_agreed_failure();

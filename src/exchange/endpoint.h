@@ -38,7 +38,8 @@ class Endpoint {
   void receive(const Hook& hook, const Launch& launch);
   void check(void* stream);
 
-  // Waits until no kernel uses the windows, and throws an error that has not been thrown yet.
+  // Waits until no kernel uses the windows and all rows have arrived, and throws an error that has not been
+  // thrown yet.
   void finish_queued_calls();
 
   // Ends the call in progress, and takes this rank out of the exchange.
@@ -58,6 +59,8 @@ class Endpoint {
   [[nodiscard]] u64 identity() const { return identity_; }
   [[nodiscard]] i32 num_experts() const { return num_experts_; }
   [[nodiscard]] i64 window_bytes() const { return member_.window_bytes; }
+  [[nodiscard]] bool spans_nodes() const { return member_.span != nullptr; }
+  [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
   [[nodiscard]] const PlacementTable& placement() const { return *member_.placement; }
   [[nodiscard]] i32 local_experts_of(i32 experts) const {

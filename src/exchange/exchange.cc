@@ -110,6 +110,11 @@ class Exchange::Impl {
     endpoint_.reset();
   }
 
+  // It lists where the members of an exchange that spans nodes take calls.
+  void renew_ticket(const Endpoint& endpoint) {
+    if (std::string fresh = endpoint.ticket().written(); fresh != ticket_) ticket_ = std::move(fresh);
+  }
+
   [[nodiscard]] bool is_idle() const { return !forked() && caller_ == std::thread::id() && endpoint_; }
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::string& ticket() const { return ticket_; }
@@ -235,12 +240,19 @@ void Exchange::mask(const std::vector<i64>& ranks, void* stream) {
 
 std::vector<int> Exchange::admit(void* stream) {
   std::vector<int> admitted;
-  impl_->record({"admit"}, [&](Endpoint& endpoint) { admitted = endpoint.admit(stream); });
+  impl_->record({"admit"}, [&](Endpoint& endpoint) {
+    admitted = endpoint.admit(stream);
+    impl_->renew_ticket(endpoint);
+  });
   return admitted;
 }
 
 std::vector<int> Exchange::masked() const {
   return impl_->use("masked", [](const Endpoint& endpoint) { return endpoint.masked(); });
+}
+
+NetworkReport Exchange::network() const {
+  return impl_->use("network", [](const Endpoint& endpoint) { return endpoint.network(); });
 }
 
 void Exchange::refuse(const std::string& reason, void* stream) {

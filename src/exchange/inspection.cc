@@ -8,6 +8,7 @@
 
 #include <filesystem>
 #include <map>
+#include <tuple>
 
 #include "core/descriptor.h"
 #include "core/patience.h"
@@ -91,7 +92,8 @@ std::vector<StepEvent> steps_on(const Board& board) {
 
 const char* state_of(const Board& board) {
   if (!is_present(board))
-    return one_of({"", "closed", "dead", "gave up", "masked"}, static_cast<std::size_t>(board.presence));
+    return one_of({"", "closed", "dead", "gave up", "masked", "cut off"},
+                  static_cast<std::size_t>(board.presence));
   if (board.generation == 0) return "creating";
   if (silent_seconds(board) > kSilentSeconds) return "silent";
   if (board.regrouping != 0) return "regrouping";
@@ -121,9 +123,11 @@ RankReport report_on(const Board& board, const Boards& members) {
   return report;
 }
 
-// A rank that was replaced may have left a board too.
+// A rank that was replaced may have left a board too, and ranks on other nodes hold copies.
 ExchangeReport report_on(const std::string& name, int size, std::vector<const Board*> found) {
-  std::ranges::sort(found, {}, [](const Board* board) { return std::pair(board->rank, ~board->generation); });
+  std::ranges::sort(found, {}, [](const Board* board) {
+    return std::tuple(board->rank, ~board->generation, board->is_copy, -board->heartbeat);
+  });
   if (!name.empty()) found.erase(std::ranges::unique(found, {}, &Board::rank).begin(), found.end());
   const Board& latest = **std::ranges::max_element(found, {}, &Board::generation);
   Boards members(size);

@@ -1,10 +1,12 @@
 #include "exchange/joining.h"
 
+#include <unistd.h>
+
 #include <set>
 
 #include "core/atomic.h"
 #include "exchange/diagnosis.h"
-#include "group/lobby.h"
+#include "exchange/spanning.h"
 
 namespace ferry {
 namespace {
@@ -21,15 +23,18 @@ class Joining {
         interrupt_check_(interrupt_check),
         rank_(group.rank()) {}
 
-  // Three rounds. `get_ready` ends the last, and is told how many members share this rank's card.
+  // Three rounds, or six across nodes. `get_ready` ends the last, and is told how many members share this
+  // rank's card.
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
     read_cards(on_every_rank([&] { return introduce(make_window()).lines(); }));
     require_same_settings();
-    require_reach(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
+    find_nodes(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
+    const Cards ports = open_network();
     try {
       require_reach(on_every_rank([&] {
         const Card unreachable = map_peers();
         member_.furnish(next_);
+        if (spanning_) spanning_->connect(ports);
         get_ready(ranks_on_card());
         return unreachable.lines();
       }));
@@ -42,7 +47,7 @@ class Joining {
 
  private:
   // Runs `stage` here and returns what it gave on each member. If it threw on any, this throws on all.
-  std::map<int, Card> on_every_rank(FunctionRef<std::string()> stage) {
+  Cards on_every_rank(FunctionRef<std::string()> stage) {
     constexpr char kFine = '+';
     constexpr char kFailed = '-';
     constexpr char kCutOff = '~';
@@ -67,7 +72,7 @@ class Joining {
       }
     }
     if (failure) rethrow_naming(failure, rank_, call_);
-    std::map<int, Card> results;
+    Cards results;
     for (int peer = 0; peer < group_.size(); ++peer) {
       if (!blobs[peer].empty()) results.emplace(peer, blobs[peer].substr(1));
     }
@@ -84,14 +89,16 @@ class Joining {
     card.set("generation", board.generation);
     card.set("finished", load_acquire(board.finished));
     card.set("host", host_name());
-    card.set("node", env_text("FERRY_NODE").value_or(""));
+    card.set("pid", ::getpid());
+    card.set("network", network_identity());
+    card.set("node", member_.node);
     card.set("card", member_.backend->card());
     card.set("window", next_.window.bytes);
     lobby_.emplace(card.get("address"), card.get("token"));
     return card;
   }
 
-  void read_cards(std::map<int, Card> cards) {
+  void read_cards(Cards cards) {
     cards_ = std::move(cards);
     next_.peers.resize(group_.size());
     for (const auto& [peer, card] : cards_) next_.members.push_back(peer);
@@ -130,12 +137,48 @@ class Joining {
   }
 
   // Each card has a reason for every peer that its rank could not reach.
-  void require_reach(const std::map<int, Card>& reports) const {
+  static std::map<std::pair<int, int>, std::string> pairs_in(const Cards& reports) {
     std::map<std::pair<int, int>, std::string> pairs;
     for (const auto& [rank, report] : reports) {
       for (const auto& [peer, reason] : report.fields())
         pairs.emplace(std::pair(lesser(rank, std::stoi(peer)), greater(rank, std::stoi(peer))), reason);
     }
+    return pairs;
+  }
+
+  void find_nodes(const Cards& reports) {
+    if (!member_.backend->can_span_nodes()) require_reach(reports);
+    Topology::Pairs apart;
+    for (const auto& [pair, reason] : pairs_in(reports)) {
+      if (apart.empty()) next_.why_apart = text("for ranks ", pair.first, " and ", pair.second, ", ", reason);
+      apart.insert(pair);
+    }
+    next_.topology = Topology(group_.size(), next_.members, apart);
+  }
+
+  // Returns the addresses of the members' ports.
+  Cards open_network() {
+    if (next_.topology.nodes() == 1 && next_.ticket.doors.empty()) return {};
+    Spanning& spanning = spanning_.emplace(member_, cards_, next_);
+    const Cards doors = on_every_rank([&] { return spanning.open_door().lines(); });
+    spanning.note_doors(doors);
+    if (next_.topology.nodes() == 1) {
+      spanning_.reset();
+      return {};
+    }
+    on_every_rank([&] { return spanning.call_lower_ranks(doors), std::string(); });
+    return on_every_rank([&] {
+      SetupWait wait = waiting("call this rank");
+      return spanning.open_port(wait).lines();
+    });
+  }
+
+  [[nodiscard]] SetupWait waiting(const char* purpose) const {
+    return {rank_, purpose, patience_.value_or(patience_for_joining(member_)), interrupt_check_};
+  }
+
+  void require_reach(const Cards& reports) const {
+    const auto pairs = pairs_in(reports);
     if (pairs.empty()) return;
     std::string listed;
     std::set<int> involved;
@@ -143,10 +186,11 @@ class Joining {
       listed += text(listed.empty() ? "" : ", ", pair.first, " and ", pair.second);
       involved.insert({pair.first, pair.second});
     }
-    throw ResourceError(text("rank ", rank_, ", ", call_,
-                             ": these pairs of ranks cannot share memory: ", listed, ". For the first, ",
-                             pairs.begin()->second, ". Put only ranks that reach each other in one exchange"),
-                        {involved.begin(), involved.end()});
+    throw ResourceError(
+        text("rank ", rank_, ", ", call_, ": these pairs of ranks cannot share memory: ", listed,
+             ". For the first, ", pairs.begin()->second,
+             ". An exchange on GPUs cannot span nodes; put only ranks that reach each other in one"),
+        {involved.begin(), involved.end()});
   }
 
   // A connection is queued even before it is accepted, so no rank waits in this stage.
@@ -163,31 +207,32 @@ class Joining {
       if (!links_[peer]) {
         unreachable.set(text(peer),
                         text("no Unix socket leads from ", host_name(), " to ", card.get("host"),
-                             "; ranks must run as one user on one host, in one network namespace"));
+                             ", so they are not one user's in one network namespace of one host"));
       }
     }
     return unreachable;
   }
 
   Card map_peers() {
-    SetupWait wait(rank_, "share its window", patience_.value_or(patience_for_joining(member_)),
-                   interrupt_check_);
-    const std::vector<int>& members = next_.members;
+    SetupWait wait = waiting("share its window");
+    const std::vector<int>& members = next_.topology.ranks_of(next_.topology.node_of(rank_));
     const auto own = std::ranges::find(members, rank_);
     lobby_.value().fill(links_, {own + 1, members.end()},
                         [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
     Card unreachable;
+    std::vector handles{next_.window.handle.get(), member_.peers[rank_].board_handle.get()};
+    if (spanning_) handles.push_back(spanning_->mirrors_handle().get());
     // One peer at a time, because the kernel limits how many descriptors a user has in flight.
     const std::size_t place = own - members.begin();
     for (std::size_t distance = 1; distance < members.size(); ++distance) {
       const int to = members[(place + distance) % members.size()];
       const int from = members[(place + members.size() - distance) % members.size()];
-      if (!links_[to].send({}, {next_.window.handle.get(), member_.peers[rank_].board_handle.get()}))
-        wait.lost(to);
+      if (!links_[to].send({}, handles)) wait.lost(to);
       Message message = links_[from].receive_from(from, wait);
       Peer& peer = next_.peers[from];
       peer.board_handle = std::move(message.descriptors.at(1));
       peer.board = as_board(map_host_memory(peer.board_handle, kBoardBytes));
+      if (spanning_) spanning_->map_mirrors(from, message.descriptors.at(2));
       try {
         peer.window = member_.backend->map_window(message.descriptors[0],
                                                   static_cast<i64>(cards_[from].number("window")));
@@ -213,10 +258,11 @@ class Joining {
   std::optional<Patience> patience_;
   const InterruptCheck& interrupt_check_;
   int rank_;
-  std::map<int, Card> cards_;
+  Cards cards_;
   std::optional<Lobby> lobby_;
   std::vector<Socket> links_;
   Generation next_;
+  std::optional<Spanning> spanning_;
 };
 
 }  // namespace

@@ -2,8 +2,11 @@
 
 #include <unistd.h>
 
+#include <bit>
+
 #include "core/atomic.h"
 #include "exchange/arguments.h"
+#include "exchange/bulletin.h"
 #include "ferry/system.h"
 
 namespace ferry {
@@ -32,20 +35,6 @@ Card settings_of(const ExchangeOptions& options, i64 ring_bytes, const std::vect
   return card;
 }
 
-Peer create_board(int rank, int ranks, Device device) {
-  Mapping mapping = create_host_memory(kBoardName, kBoardBytes);
-  Peer own{.board = as_board(mapping.memory), .board_handle = std::move(mapping.handle)};
-  Board& board = *own.board;
-  put_text(board.host, host_name());
-  board.pid = ::getpid();
-  board.rank = rank;
-  board.ranks = ranks;
-  board.cuda_index = device.cuda_index;
-  board.clock_offset = device.is_cuda() ? kUnknownOffset : 0;
-  store_release(board.format, Board::kFormat);
-  return own;
-}
-
 // A masked rank has joined every step, sent nothing, and finished with everything.
 void stand_in_for(int rank, const Window& window, const SlotLayout& slots, Backend& backend) {
   const auto raise_for_good = [&](u64& first, i64 count) {
@@ -62,6 +51,19 @@ void stand_in_for(int rank, const Window& window, const SlotLayout& slots, Backe
 }
 
 }  // namespace
+
+Peer Peer::with_board(int rank, int ranks, const std::string& host, i32 pid, Device device) {
+  Mapping mapping = create_host_memory(kBoardName, kBoardBytes);
+  Peer peer{.board = as_board(mapping.memory), .board_handle = std::move(mapping.handle)};
+  Board& board = *peer.board;
+  put_text(board.host, host);
+  board.pid = pid;
+  board.rank = rank;
+  board.ranks = ranks;
+  board.cuda_index = device.cuda_index;
+  board.clock_offset = device.is_cuda() ? kUnknownOffset : 0;
+  return peer;
+}
 
 Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
   check_options(options, ranks);
@@ -83,7 +85,9 @@ Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
   window_bytes = first.bytes - options.arena_bytes;
   arena = std::make_shared<Arena>(first.memory.get() + layout.arena, options.arena_bytes);
   peers.resize(ranks);
-  peers[rank] = create_board(rank, ranks, options.device);
+  peers[rank] = Peer::with_board(rank, ranks, host_name(), ::getpid(), options.device);
+  store_release(peers[rank].board->format, Board::kFormat);
+  node = env_text("FERRY_NODE").value_or("");
   self = {rank, ranks, first.memory.get(), layout, peers[rank].board.get()};
   return first;
 }
@@ -96,6 +100,10 @@ void Membership::furnish(const Generation& next) const {
   const auto tables = std::make_unique<Tables>(Tables{.placement = *placement});
   for (int rank = 0; rank < self.ranks; ++rank) {
     tables->windows[rank] = rank == self.rank ? self.base : next.peers[rank].window.get();
+    // Of a remote rank's window only the ring is here, as its mirror. Other places in it serve as offsets.
+    if (next.topology.are_apart(self.rank, rank))
+      tables->windows[rank] =
+          std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->mirrors[rank].ring()) - self.layout.ring);
     if (std::ranges::binary_search(next.members, rank)) continue;
     tables->placement.mask(rank);
     stand_in_for(rank, fresh, self.layout.slots, *backend);
@@ -121,19 +129,35 @@ void Membership::enter(Generation next) {
   for (int rank = 0; rank < self.ranks; ++rank) {
     Peer& joined = next.peers[rank];
     if (rank == self.rank) continue;
-    if (joined.window && !is_member(rank)) {
+    const bool stays = std::ranges::binary_search(next.members, rank);
+    if (stays && !is_member(rank)) {
       peers[rank] = std::move(joined);
       continue;
     }
     peers[rank].window = joined.window;
-    if (!joined.window) peers[rank].link = {};
+    if (!stays) peers[rank].link = {};
   }
   members = std::move(next.members);
   ticket = next.ticket;
+  topology = std::move(next.topology);
+  why_apart = std::move(next.why_apart);
+  door = std::move(next.door);
+  doors = std::move(next.doors);
+  std::swap(span, next.span);  // the old one closes after the nudge that explains it
+  backend->use_network(span.get());
 
+  for (const int member : members) {
+    Board& each = board(member);
+    if (member != self.rank && each.is_copy == 0) continue;
+    put_text(each.exchange, ticket.name);
+    for (int rank = 0; rank < self.ranks; ++rank) each.members[rank] = is_member(rank) ? 1 : 0;
+    if (member == self.rank) continue;
+    raise_to(each.finished, next.origin);
+    store_release(each.regrouping, 0);
+    store_release(each.heartbeat, nanoseconds_now());
+    raise_to(each.generation, next.number);
+  }
   Board& own = own_board();
-  put_text(own.exchange, ticket.name);
-  for (int rank = 0; rank < self.ranks; ++rank) own.members[rank] = is_member(rank) ? 1 : 0;
   store_release(own.finished, next.origin);
   store_release(own.waiting_in, 0);
   store_release(own.gated, 0);
@@ -142,6 +166,7 @@ void Membership::enter(Generation next) {
   store_release(own.regrouping, 0);
   store_release(own.heartbeat, nanoseconds_now());
   store_release(own.generation, next.number);
+  if (span || next.span) nudge();
 }
 
 Boards Membership::boards() const {
@@ -151,9 +176,20 @@ Boards Membership::boards() const {
 }
 
 void Membership::nudge() const {
+  const std::string bulletin = span ? Bulletin::of(boards(), own_board()).bytes() : "";
   for (const Peer& peer : peers) {
-    if (peer.link) peer.link.nudge();
+    if (peer.link) peer.link.offer(peer.link.is_tcp() ? bulletin : "");
   }
+}
+
+void Membership::await_delivery() const {
+  if (!span) return;
+  const auto start = Clock::now();
+  span->port->await_delivery([&](int rank) {
+    const Board& peer = board(rank);
+    return is_present(own_board()) && is_present(peer) && !has_halted(peer, own_board().generation) &&
+           silent_seconds(peer) < kSilentSeconds && seconds_since(start) < patience.limit_seconds;
+  });
 }
 
 }  // namespace ferry

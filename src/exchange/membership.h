@@ -7,16 +7,21 @@
 #include "exchange/boards.h"
 #include "exchange/card.h"
 #include "group/ticket.h"
+#include "network/span.h"
 #include "window/arena.h"
 
 namespace ferry {
 
-// What a rank holds of one member. Of itself, it holds only the board.
+// What a rank holds of one member. Of itself, it holds only the board. Of one on another node, it holds no
+// window, and a copy of the board.
 struct Peer {
   std::shared_ptr<std::byte> window;
   std::shared_ptr<Board> board;
   Descriptor board_handle;  // kept open, because that is how `ferry status` finds boards
   Socket link;
+
+  // The caller ends by writing the board's format.
+  static Peer with_board(int rank, int ranks, const std::string& host, i32 pid, Device device);
 };
 
 // A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
@@ -27,6 +32,11 @@ struct Generation {
   std::vector<int> members;
   std::vector<Peer> peers;  // by rank
   Mapping window;           // this rank's, not yet at its lasting address
+  Topology topology;
+  std::string why_apart;
+  std::unique_ptr<Span> span;      // null on one node
+  std::shared_ptr<Lobby> door;     // null if the exchange has never spanned nodes
+  std::vector<std::string> doors;  // by rank
 };
 
 // What a rank holds while it takes part in an exchange. `self` stays the same in every generation, because
@@ -41,7 +51,13 @@ struct Membership {
   i64 window_bytes = 0;
   std::shared_ptr<Arena> arena;
   std::vector<int> members;
-  std::vector<Peer> peers;           // by rank; of a masked rank, only its last board is kept
+  std::vector<Peer> peers;  // by rank; of a masked rank, only its last board is kept
+  std::string node;         // what FERRY_NODE was
+  Topology topology;
+  std::string why_apart;
+  std::unique_ptr<Span> span;
+  std::shared_ptr<Lobby> door;
+  std::vector<std::string> doors;
   std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
 
   // Checks the options and takes what this rank needs by itself. Returns the window for its first generation.
@@ -60,6 +76,9 @@ struct Membership {
 
   // Makes the members' watchdogs look at the boards.
   void nudge() const;
+
+  // Waits until what this rank has sent over the network has arrived, at the peers that can still want it.
+  void await_delivery() const;
 };
 
 }  // namespace ferry

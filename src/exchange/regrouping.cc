@@ -58,10 +58,14 @@ class Attempt {
   }
 
   void meet(const char* purpose) {
-    const std::size_t place = std::hash<std::string>{}(ranks_text(staying_));
+    const std::string place = text(purpose, "-", std::hex, std::hash<std::string>{}(ranks_text(staying_)));
+    const Ticket& ticket = member_.ticket;
     SetupWait wait = waiting();
     star_.emplace(rank_, member_.self.ranks, staying_,
-                  member_.ticket.address(text(purpose, "-", std::hex, place)), member_.ticket.token, wait);
+                  member_.span
+                      ? Star::Venue{member_.doors[staying_[0]], ticket.token, place, member_.door.get()}
+                      : Star::Venue{ticket.address(place), ticket.token},
+                  wait);
   }
 
   // True if there are any.
@@ -69,11 +73,14 @@ class Attempt {
     constexpr double kSecondsBetweenTries = 30;
     Star& star = star_.value();
     std::map<int, Socket> waiting;
+    if (member_.door && !star.is_centre())
+      Ticket::redirect_replacements(*member_.door, member_.doors[staying_[0]]);
     for (int rank = 0; rank < member_.self.ranks && star.is_centre(); ++rank) {
       if (member_.is_member(rank)) continue;
       if (unanswered.contains(rank) && seconds_since(unanswered[rank]) < kSecondsBetweenTries) continue;
       try {
-        if (Socket socket = member_.ticket.call_replacement(rank, rank_)) waiting[rank] = std::move(socket);
+        if (Socket socket = member_.ticket.call_replacement(rank, rank_, member_.door.get()))
+          waiting[rank] = std::move(socket);
       } catch (const PeerTimeout& silence) {
         warn(text("rank ", rank_, ", admit: ", silence.what(), "; it is left alone for ",
                   kSecondsBetweenTries, " s"));
@@ -135,6 +142,7 @@ void mask_members(const Membership& member, const std::vector<int>& ranks, bool 
 Generation regroup(const Membership& member, const char* call, bool masks_late,
                    const InterruptCheck& interrupt_check) {
   store_release(member.own_board().regrouping, 1);
+  member.nudge();
   for (;; pause()) {
     Attempt attempt(member, call, patience_for_joining(member), interrupt_check);
     attempt.require_present({member.self.rank});

@@ -73,6 +73,7 @@ void add_extras(const CombineExtras& extras, CombineStep& step) {
     step.header.signature.leaves_out = kLeavesOutRankSums;
   }
   step.log_format = extras.log_format;
+  step.sums_by_node = extras.node_sums;
   step.node_ranks = static_cast<i32>(extras.node_ranks);
   if (extras.side) add_side(*extras.side, step);
   if (extras.side || extras.room_for_side)
@@ -216,7 +217,7 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
 }
 
 // Peers reach an expert-side tensor directly if it lies in the arena, unless that would send more rows over a
-// link (the expert layout) or hold up the send step of a hooked call.
+// link (the expert layout) or hold up the send step of a hooked call, or some peers are on another node.
 Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
                                 const std::optional<Tensor>& scales) const {
   const auto in_arena = [&](const Tensor& tensor) {
@@ -224,7 +225,7 @@ Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
     return endpoint_.arena().holds(extent.begin, extent.end);
   };
   const Matrix values = matrix_of(rows);
-  if (route.layout == Layout::kExpert || hooked_ || !in_arena(rows) ||
+  if (route.layout == Layout::kExpert || hooked_ || endpoint_.spans_nodes() || !in_arena(rows) ||
       values.column_stride != size_of(rows.dtype))
     return {};
   if (scales && !in_arena(*scales)) return {};

@@ -1,11 +1,9 @@
 #include "exchange/watchdog.h"
 
-#include <pthread.h>
 #include <sys/eventfd.h>
 
-#include <csignal>
-
 #include "core/atomic.h"
+#include "core/threads.h"
 #include "exchange/recorder.h"
 #include "ferry/error.h"
 
@@ -14,6 +12,7 @@ namespace ferry {
 Watchdog::Watchdog(const Membership& member)
     : member_(member), own_(member.own_board()), boards_(member.boards()), stop_(::eventfd(0, EFD_CLOEXEC)) {
   if (!stop_) throw ResourceError("cannot start the watchdog: " + errno_text());
+  if (member.span) correspondent_.emplace(member);
   thread_ = std::thread([this] { watch(); });
 }
 
@@ -46,10 +45,7 @@ bool Watchdog::sees_trouble() {
 }
 
 void Watchdog::watch() {
-  sigset_t all;
-  ::sigfillset(&all);
-  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  ::pthread_setname_np(::pthread_self(), "ferry-watchdog");
+  become_background_thread("ferry-watchdog");
 
   std::vector<int> watched;
   watched.reserve(member_.peers.size() + 1);
@@ -58,10 +54,9 @@ void Watchdog::watch() {
   for (WaitClock clock;;) {
     for (const std::size_t at : readable_among(watched)) {
       if (at == member_.peers.size()) return;
-      if (member_.peers[at].link.take_nudges()) continue;
-      watched[at] = -1;
-      note_hang_up(static_cast<int>(at));
+      if (!read_link(static_cast<int>(at))) watched[at] = -1;
     }
+    if (correspondent_) correspondent_->take_turn();
     const double passed = clock.seconds_since_last_turn();
     store_release(own_.heartbeat, nanoseconds_now());
     align_clocks(own_, passed);
@@ -71,9 +66,15 @@ void Watchdog::watch() {
   }
 }
 
-// Peers also hang up on a rank that they have masked.
-void Watchdog::note_hang_up(int peer) const {
+// False once it has ended.
+bool Watchdog::read_link(int peer) {
+  const Socket& link = member_.peers[peer].link;
+  if (correspondent_ && link.is_tcp()) return correspondent_->read_link(peer);
+  std::string nudge;
+  if (link.take(nudge) != Socket::Mail::kHungUp) return true;
+  // Peers also hang up on a rank that they have masked.
   if (is_present(own_)) mark_gone(member_.board(peer), Presence::kDied);
+  return false;
 }
 
 // A peer that finished its steps and left spoils none of them: only the steps after those must give up.
@@ -148,6 +149,7 @@ void Watchdog::leave(const std::string& reason) {
   if (!halted_) halt_for({false, {own_.rank}, reason});
   if (is_present(own_)) cause_ = {false, {own_.rank}, reason};  // peers keep the verdict that they were told
   mark_gone(own_, Presence::kGaveUp);
+  member_.nudge();
 }
 
 }  // namespace ferry

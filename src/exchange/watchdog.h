@@ -3,7 +3,7 @@
 #include <mutex>
 #include <thread>
 
-#include "exchange/membership.h"
+#include "exchange/correspondent.h"
 
 namespace ferry {
 
@@ -32,7 +32,7 @@ class Watchdog {
 
  private:
   void watch();
-  void note_hang_up(int peer) const;
+  bool read_link(int peer);
 
   // These need the lock.
   bool look();
@@ -43,6 +43,7 @@ class Watchdog {
   const Membership& member_;
   Board& own_;
   Boards boards_;
+  std::optional<Correspondent> correspondent_;
   Descriptor stop_;
   std::mutex mutex_;
   Cause cause_;

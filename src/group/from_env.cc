@@ -9,6 +9,7 @@
 
 #include "ferry/error.h"
 #include "group/star.h"
+#include "group/tcp.h"
 
 namespace ferry {
 namespace {
@@ -19,13 +20,14 @@ struct Launcher {
   const char* size;
   const char* local_size;
   std::vector<const char*> job;
+  const char* job_on_host = nullptr;  // also tells jobs apart, but may differ between hosts
 };
 
 struct Job {
   int rank = 0;
   int size = 1;
-  std::string name;   // public: any process can list the addresses of sockets
-  std::string token;  // what the launcher calls the job
+  std::string address;  // public: any process can list those of sockets
+  std::string token;    // what the launcher calls the job
 };
 
 // Innermost first: torchrun may run under srun, and `ferry run` under either.
@@ -35,11 +37,13 @@ const std::vector<Launcher>& launchers() {
       {"RANK",
        "WORLD_SIZE",
        "LOCAL_WORLD_SIZE",
-       {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"}},
+       {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"},
+       "TORCHELASTIC_RESTART_COUNT"},
       {"OMPI_COMM_WORLD_RANK",
        "OMPI_COMM_WORLD_SIZE",
        "OMPI_COMM_WORLD_LOCAL_SIZE",
-       {"PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_ess_base_jobid"}},
+       {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"},
+       "PMIX_SERVER_TMPDIR"},
       {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", {"PMI_KVSNAME", "SLURM_JOB_ID", "SLURM_STEP_ID"}},
       {"SLURM_PROCID",
        "SLURM_STEP_NUM_TASKS",
@@ -73,6 +77,48 @@ void refuse_half_a_job() {
   }
 }
 
+// Slurm writes "gpu[07-09,12],big1" for gpu07, gpu08, gpu09, gpu12 and big1.
+std::string first_host_in(const std::string& list) {
+  std::string host;
+  for (std::size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = lesser(list.find(']', at), list.size());
+  }
+  return host;
+}
+
+// Where rank 0 of a job that spans hosts listens. The usual port lies below those that the kernel hands out.
+std::string rendezvous_of(const Job& job, std::size_t job_hash) {
+  constexpr int kFirstPort = 20000;
+  constexpr int kPorts = 9000;
+  const std::optional<std::string> given = env_text("FERRY_RENDEZVOUS");
+  std::string host = given.value_or(
+      env_text("MASTER_ADDR").value_or(first_host_in(env_text("SLURM_STEP_NODELIST").value_or(""))));
+  if (host.empty()) {
+    throw InvalidValue(text("rank ", job.rank, ": the job's ", job.size,
+                            " ranks span hosts, and the launcher does not say where rank 0 is; set "
+                            "FERRY_RENDEZVOUS to its host on all ranks, or use Group.from_mpi"));
+  }
+  std::string port = text(kFirstPort + job_hash % kPorts);
+  // A bare IPv6 address has several colons, and no port.
+  if (const std::size_t colon = host.rfind(':');
+      colon != std::string::npos && (host.find(':') == colon || host[colon - 1] == ']')) {
+    port = host.substr(colon + 1);
+    host.resize(colon);
+  }
+  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  const std::optional<TcpAddress> address = TcpAddress::parse(port + "@" + host);
+  if (!address || address->port == 0) {
+    throw InvalidValue(text("rank ", job.rank, ": FERRY_RENDEZVOUS is \"", given.value_or(""),
+                            "\"; set it to rank 0's host, or to host:port"));
+  }
+  return address->written();
+}
+
 Job find_job() {
   for (const Launcher& launcher : launchers()) {
     if (!env_text(launcher.rank) || !env_text(launcher.size)) continue;
@@ -81,19 +127,20 @@ Job find_job() {
       throw InvalidValue(
           text(launcher.rank, " is ", job.rank, "; it must be below ", launcher.size, ", ", job.size));
     }
-    if (const auto local = env_text(launcher.local_size); local && *local != text(job.size)) {
-      throw ResourceError(text("rank ", job.rank, ": the job's ", job.size, " ranks span hosts (",
-                               launcher.local_size, " is ", *local,
-                               "), and an exchange needs them on one; give Ferry a group for each host"));
-    }
+    const bool spans_hosts = env_text(launcher.local_size).value_or(text(job.size)) != text(job.size) ||
+                             env_text("FERRY_RENDEZVOUS");
     std::string key;
     for (const char* variable : launcher.job) {
       if (const auto value = env_text(variable)) key += *value + "\n";
     }
-    if (key.empty()) key = text(::getppid());  // ranks of a launcher that names no job are its children
+    if (!spans_hosts && launcher.job_on_host != nullptr) key += env_text(launcher.job_on_host).value_or("");
+    // Ranks of a launcher that names no job are its children.
+    if (!spans_hosts && key.empty()) key = text(::getppid());
     if (const auto secret = env_text("FERRY_JOB")) key += *secret;
     job.token = text(key, " of ", job.size);
-    job.name = text("ferry-job-", ::geteuid(), "-", std::hex, std::hash<std::string>{}(key));
+    const std::size_t hash = std::hash<std::string>{}(key);
+    job.address =
+        spans_hosts ? rendezvous_of(job, hash) : text("ferry-job-", ::geteuid(), "-", std::hex, hash);
     return job;
   }
   refuse_half_a_job();
@@ -116,7 +163,7 @@ class JobStar {
     SetupWait wait(job.rank, "join the group", Patience::from_env(), interrupt_check);
     std::vector<int> ranks(job.size);
     std::iota(ranks.begin(), ranks.end(), 0);
-    return {job.rank, job.size, ranks, job.name, job.token, wait};
+    return {job.rank, job.size, ranks, {job.address, job.token}, wait};
   }
 
   int rank_;

@@ -4,49 +4,75 @@
 
 namespace ferry {
 
-Socket Lobby::call(const std::string& address, const std::string& token, int rank) {
+Socket Lobby::call(const std::string& address, const std::string& token, int rank,
+                   const std::string& purpose) {
   Socket socket = Socket::connect(address);
-  return socket && socket.send(text(token, " ", rank)) ? std::move(socket) : Socket();
+  return socket && socket.send(text(token, " ", rank, purpose.empty() ? "" : " ", purpose))
+             ? std::move(socket)
+             : Socket();
 }
 
-std::vector<Lobby::Caller> Lobby::callers() {
-  constexpr std::size_t kMostUnnamed = 64;  // silent strays must not use up the descriptors
-  std::vector<int> watched;
-  watched.reserve(unnamed_.size() + 1);
-  for (const Socket& socket : unnamed_) watched.push_back(socket.fd());
-  watched.push_back(listener_.fd());
+std::vector<Lobby::Caller> Lobby::callers(const std::string& purpose) {
+  if (look_at_callers(purpose).empty()) let_in(kWaitSlice);
+  std::vector<Caller> found;
+  for (Caller* caller : look_at_callers(purpose)) found.push_back(std::move(*caller));
+  return found;
+}
 
-  std::vector<Caller> named;
-  for (const std::size_t at : readable_among(watched)) {
-    if (at + 1 == watched.size()) {
-      unnamed_.push_back(listener_.accept());
-      continue;
-    }
-    Socket socket = std::move(unnamed_[at]);
-    if (const std::optional<int> rank = rank_of(socket)) named.push_back({*rank, std::move(socket)});
+std::vector<Lobby::Caller*> Lobby::look_at_callers(const std::string& purpose) {
+  constexpr int kMostTurns = 1024;  // strays that never stop calling must not hold this up
+  // One that has left came for an earlier meeting of the same name.
+  std::erase_if(named_, [](const Caller& caller) { return !caller.socket || caller.has_left(); });
+  for (int turn = 0; turn < kMostTurns && let_in({});) ++turn;
+  std::vector<Caller*> found;
+  for (Caller& caller : named_) {
+    if (caller.purpose == purpose && !caller.has_left()) found.push_back(&caller);
   }
-  std::erase_if(unnamed_, [](const Socket& socket) { return !socket; });
-  if (unnamed_.size() > kMostUnnamed) unnamed_.erase(unnamed_.begin());
-  return named;
+  return found;
 }
 
 void Lobby::fill(std::vector<Socket>& sockets, std::vector<int> missing,
-                 FunctionRef<void(const std::vector<int>&)> tick) {
+                 FunctionRef<void(const std::vector<int>&)> tick, const std::string& purpose) {
   while (!missing.empty()) {
-    for (Caller& caller : callers()) {
+    for (Caller& caller : callers(purpose)) {
       if (std::erase(missing, caller.rank) != 0) sockets[caller.rank] = std::move(caller.socket);
     }
     if (!missing.empty()) tick(missing);
   }
 }
 
-std::optional<int> Lobby::rank_of(const Socket& socket) const {
-  const std::optional<Message> greeting = socket.receive(Socket::Descriptors::kRefuse);
-  if (!greeting || !greeting->bytes.starts_with(token_ + " ")) return std::nullopt;
+bool Lobby::let_in(std::chrono::milliseconds patience) {
+  constexpr std::size_t kMostUnnamed = 64;  // silent strays must not use up the descriptors
+  std::vector<int> watched;
+  watched.reserve(unnamed_.size() + 1);
+  for (const Socket& socket : unnamed_) watched.push_back(socket.fd());
+  watched.push_back(listener_.fd());
+
+  const std::vector<std::size_t> ready = readable_among(watched, patience);
+  for (const std::size_t at : ready) {
+    if (at + 1 == watched.size()) {
+      unnamed_.push_back(listener_.accept());
+    } else {
+      read_greeting(unnamed_[at]);
+    }
+  }
+  std::erase_if(unnamed_, [](const Socket& socket) { return !socket; });
+  if (unnamed_.size() > kMostUnnamed) unnamed_.erase(unnamed_.begin());
+  return !ready.empty();
+}
+
+// Leaves `socket` empty, unless more of the greeting is to come.
+void Lobby::read_greeting(Socket& socket) {
+  std::string greeting;
+  const Socket::Mail mail = socket.take(greeting);
+  if (mail == Socket::Mail::kNone) return;
+  Socket caller = std::move(socket);
+  if (mail != Socket::Mail::kMessage || !greeting.starts_with(token_ + " ")) return;
   int rank = 0;
-  const char* end = greeting->bytes.data() + greeting->bytes.size();
-  const auto [stop, problem] = std::from_chars(greeting->bytes.data() + token_.size() + 1, end, rank);
-  return problem == std::errc() && stop == end ? std::optional(rank) : std::nullopt;
+  const char* end = greeting.data() + greeting.size();
+  const auto [stop, problem] = std::from_chars(greeting.data() + token_.size() + 1, end, rank);
+  if (problem != std::errc() || (stop != end && *stop != ' ')) return;
+  named_.push_back({rank, std::move(caller), stop == end ? "" : std::string(stop + 1, end)});
 }
 
 }  // namespace ferry

@@ -5,33 +5,46 @@
 namespace ferry {
 
 // Where a job's ranks call. A connection counts only once it has given the job's token, and any other is
-// dropped and holds up nothing.
+// dropped and holds up nothing. A caller says what it has come for, and is kept until that is asked for.
 class Lobby {
  public:
   struct Caller {
     int rank;
     Socket socket;
+    std::string purpose;
+
+    // A lobby with no purposes serves one meeting, which must learn that a caller has been lost.
+    [[nodiscard]] bool has_left() const { return !purpose.empty() && socket.is_hung_up(); }
   };
 
   Lobby(const std::string& address, std::string token)
       : listener_(Socket::listen(address)), token_(std::move(token)) {}
 
-  // Empty if no process of this user listens at `address`.
-  static Socket call(const std::string& address, const std::string& token, int rank);
+  // Empty if nothing listens at `address`, or on this host only another user's process.
+  static Socket call(const std::string& address, const std::string& token, int rank,
+                     const std::string& purpose = {});
 
   // Those that have said who they are. Waits for one slice at most.
-  std::vector<Caller> callers();
+  std::vector<Caller> callers(const std::string& purpose = {});
+
+  // The same, without waiting, and leaving them here.
+  std::vector<Caller*> look_at_callers(const std::string& purpose);
 
   // Puts callers in `sockets`, by rank, until none is `missing`. Calls `tick` with those that still are.
   void fill(std::vector<Socket>& sockets, std::vector<int> missing,
-            FunctionRef<void(const std::vector<int>&)> tick);
+            FunctionRef<void(const std::vector<int>&)> tick, const std::string& purpose = {});
+
+  [[nodiscard]] int fd() const { return listener_.fd(); }
 
  private:
-  [[nodiscard]] std::optional<int> rank_of(const Socket& socket) const;
+  // True if anything happened.
+  bool let_in(std::chrono::milliseconds patience);
+  void read_greeting(Socket& socket);
 
   Socket listener_;
   std::string token_;
   std::vector<Socket> unnamed_;
+  std::vector<Caller> named_;
 };
 
 }  // namespace ferry

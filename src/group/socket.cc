@@ -10,11 +10,13 @@
 #include <cstring>
 
 #include "ferry/error.h"
+#include "group/tcp.h"
 
 namespace ferry {
 namespace {
 
 constexpr std::size_t kMaxDescriptors = 4;
+constexpr std::size_t kMaxMessageBytes = 1 << 17;
 constexpr int kSocketType = SOCK_SEQPACKET | SOCK_CLOEXEC;
 
 struct Address {
@@ -59,20 +61,21 @@ Socket::Socket(int fd) : descriptor_(fd) {
   if (fd < 0) fail("open a socket");
 }
 
-Socket Socket::listen(const std::string& name) {
+Socket Socket::listen(const std::string& address) {
+  if (const auto tcp = TcpAddress::parse(address)) return Socket(listen_tcp(*tcp));
   Socket socket(::socket(AF_UNIX, kSocketType | SOCK_NONBLOCK, 0));
-  const Address address(name);
-  if (::bind(socket.fd(), address.get(), address.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
+  const Address name(address);
+  if (::bind(socket.fd(), name.get(), name.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
     fail("listen on a Unix socket (is another process starting as the same rank of the same job?)");
   }
   return socket;
 }
 
-Socket Socket::connect(const std::string& name) {
+Socket Socket::connect(const std::string& address) {
+  if (const auto tcp = TcpAddress::parse(address)) return Socket(connect_tcp(*tcp));
   Socket socket(::socket(AF_UNIX, kSocketType, 0));
-  const Address address(name);
-  const int result =
-      retry_if_interrupted([&] { return ::connect(socket.fd(), address.get(), address.length); });
+  const Address name(address);
+  const int result = retry_if_interrupted([&] { return ::connect(socket.fd(), name.get(), name.length); });
   return result == 0 && socket.peer_is_this_user() ? std::move(socket) : Socket();
 }
 
@@ -80,7 +83,9 @@ Socket Socket::accept() const {
   const int accepted = ::accept4(fd(), nullptr, nullptr, SOCK_CLOEXEC);
   if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
   Socket socket(accepted);
-  return socket.peer_is_this_user() ? std::move(socket) : Socket();
+  socket.is_tcp_ = is_tcp_;
+  if (is_tcp_) tune_connection(accepted);
+  return is_tcp_ || socket.peer_is_this_user() ? std::move(socket) : Socket();
 }
 
 bool Socket::peer_is_this_user() const {
@@ -88,9 +93,13 @@ bool Socket::peer_is_this_user() const {
   return peer && peer->uid == ::geteuid();
 }
 
-int Socket::peer_pid() const { return peer_of(fd()).value_or(ucred{}).pid; }
+std::string Socket::peer_text() const {
+  return is_tcp_ ? "at " + peer_host_of(fd())
+                 : text("pid ", peer_of(fd()).value_or(ucred{}).pid, " on ", host_name());
+}
 
 bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors) const {
+  if (is_tcp_) return send_frame(bytes, 0);
   std::string framed = "." + bytes;  // an empty packet would read as the end of the stream
   iovec payload{framed.data(), framed.size()};
   msghdr message{.msg_iov = &payload, .msg_iovlen = 1};
@@ -110,11 +119,65 @@ bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors)
   return false;
 }
 
+bool Socket::send_frame(const std::string& bytes, int flags) const {
+  const auto length = static_cast<u32>(bytes.size());
+  const std::string frame = std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + bytes;
+  for (std::string_view rest = frame; !rest.empty();) {
+    const ssize_t sent =
+        retry_if_interrupted([&] { return ::send(fd(), rest.data(), rest.size(), flags | MSG_NOSIGNAL); });
+    if (sent < 0) return false;
+    rest.remove_prefix(sent);
+  }
+  return true;
+}
+
+// A TCP socket counts as writable only while a third of its buffer is free, so the frame goes whole.
+void Socket::offer(const std::string& bytes) const {
+  if (!is_tcp_)
+    return (void)::send(fd(), ("." + bytes).data(), bytes.size() + 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  pollfd watched{fd(), POLLOUT, 0};
+  if (::poll(&watched, 1, 0) == 1 && watched.revents == POLLOUT) (void)send_frame(bytes, MSG_DONTWAIT);
+}
+
+Socket::Mail Socket::take(std::string& bytes) const {
+  if (is_tcp_) return take_frame(bytes);
+  if (readable_among({fd()}, {}).empty()) return Mail::kNone;
+  std::optional<Message> message = receive(Descriptors::kRefuse);
+  if (message) bytes = std::move(message->bytes);
+  return message ? Mail::kMessage : Mail::kHungUp;
+}
+
+// Reads no further than the frame's end, so that a poll still shows the next.
+Socket::Mail Socket::take_frame(std::string& bytes) const {
+  while (true) {
+    u32 length = 0;
+    if (frame_.size() >= sizeof(length)) std::memcpy(&length, frame_.data(), sizeof(length));
+    if (length > kMaxMessageBytes) return Mail::kHungUp;
+    const std::size_t held = frame_.size();
+    if (held == sizeof(length) + length) {
+      bytes = std::exchange(frame_, {}).substr(sizeof(length));
+      return Mail::kMessage;
+    }
+    frame_.resize(sizeof(length) + length);
+    const ssize_t got =
+        retry_if_interrupted([&] { return ::recv(fd(), &frame_[held], frame_.size() - held, MSG_DONTWAIT); });
+    frame_.resize(held + greater<ssize_t>(got, 0));
+    if (got == 0 || (got < 0 && errno == ECONNRESET)) return Mail::kHungUp;
+    if (got < 0) return errno == EAGAIN ? Mail::kNone : Mail::kCutOff;
+  }
+}
+
 bool Socket::readable() const { return !readable_among({fd()}).empty(); }
 
 std::optional<Message> Socket::receive(Descriptors descriptors) const {
+  if (is_tcp_) {
+    Message message;
+    Mail mail = Mail::kNone;
+    while ((mail = take_frame(message.bytes)) == Mail::kNone) (void)readable();
+    return mail == Mail::kMessage ? std::optional(std::move(message)) : std::nullopt;
+  }
   const bool takes = descriptors == Descriptors::kTake;
-  std::string framed(std::size_t{1} << 17, '\0');
+  std::string framed(kMaxMessageBytes, '\0');
   iovec payload{framed.data(), framed.size()};
   Control control;
   msghdr header{.msg_iov = &payload,
@@ -150,20 +213,17 @@ Message Socket::receive_from(int peer, SetupWait& wait) const {
 
 void Socket::hang_up() const { ::shutdown(fd(), SHUT_RDWR); }
 
-void Socket::nudge() const { (void)::send(fd(), ".", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
-
-bool Socket::take_nudges() const {
-  char byte = 0;
-  ssize_t length = 1;
-  while (length > 0) length = retry_if_interrupted([&] { return ::recv(fd(), &byte, 1, MSG_DONTWAIT); });
-  return length < 0 && errno == EAGAIN;
+bool Socket::is_hung_up() const {
+  pollfd watched{fd(), POLLRDHUP, 0};
+  return ::poll(&watched, 1, 0) == 1;
 }
 
-std::vector<std::size_t> readable_among(const std::vector<int>& descriptors) {
+std::vector<std::size_t> readable_among(const std::vector<int>& descriptors,
+                                        std::chrono::milliseconds patience) {
   std::vector<pollfd> watched;
   watched.reserve(descriptors.size());
   for (const int descriptor : descriptors) watched.push_back({descriptor, POLLIN, 0});
-  ::poll(watched.data(), watched.size(), static_cast<int>(kWaitSlice.count()));
+  ::poll(watched.data(), watched.size(), static_cast<int>(patience.count()));
   std::vector<std::size_t> ready;
   for (std::size_t at = 0; at < watched.size(); ++at) {
     if (watched[at].revents != 0) ready.push_back(at);

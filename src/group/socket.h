@@ -8,7 +8,8 @@
 #include "core/function_ref.h"
 #include "group/setup_wait.h"
 
-// Unix sockets in the abstract namespace, which leave no file behind.
+// Sockets that carry whole messages. An address is a `TcpAddress`, or else the name of a Unix socket in the
+// abstract namespace, which leaves no file behind.
 namespace ferry {
 
 struct Message {
@@ -19,19 +20,24 @@ struct Message {
 class Socket {
  public:
   enum class Descriptors { kTake, kRefuse };
+  enum class Mail { kNone, kMessage, kHungUp, kCutOff };
 
   Socket() = default;
 
-  static Socket listen(const std::string& name);
+  static Socket listen(const std::string& address);
 
-  // Empty if no process of this user listens under `name`.
-  static Socket connect(const std::string& name);
-
-  // Empty if no process of this user is waiting to connect.
+  // These are empty if there is no peer. On a Unix socket, another user's process is none.
+  static Socket connect(const std::string& address);
   [[nodiscard]] Socket accept() const;
 
   // False if the peer is gone.
   [[nodiscard]] bool send(const std::string& bytes, const std::vector<int>& descriptors = {}) const;
+
+  // Sends a short message, unless that would mean waiting.
+  void offer(const std::string& bytes) const;
+
+  // Never waits, and refuses descriptors.
+  Mail take(std::string& bytes) const;
 
   // True once a message, or the peer's departure, can be read. Waits for one slice at most.
   [[nodiscard]] bool readable() const;
@@ -42,26 +48,29 @@ class Socket {
   // Throws `PeerLost` if `peer` is gone.
   [[nodiscard]] Message receive_from(int peer, SetupWait& wait) const;
 
-  // Asks the peer's watchdog to look at this rank's board. Never waits.
-  void nudge() const;
-
-  // Takes what has been sent without waiting. False if the peer is gone.
-  [[nodiscard]] bool take_nudges() const;
-
   void hang_up() const;
+  [[nodiscard]] bool is_hung_up() const;
 
-  [[nodiscard]] int peer_pid() const;
+  // "pid 71 on host", or over TCP "at 10.0.0.2".
+  [[nodiscard]] std::string peer_text() const;
+  [[nodiscard]] bool is_tcp() const { return is_tcp_; }
   [[nodiscard]] int fd() const { return descriptor_.get(); }
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
 
  private:
   explicit Socket(int fd);
+  explicit Socket(Descriptor tcp) : descriptor_(std::move(tcp)), is_tcp_(true) {}
+  [[nodiscard]] bool send_frame(const std::string& bytes, int flags) const;
+  Mail take_frame(std::string& bytes) const;
   [[nodiscard]] bool peer_is_this_user() const;
 
   Descriptor descriptor_;
+  bool is_tcp_ = false;
+  mutable std::string frame_;  // as much of the next one as has come
 };
 
-// The positions of the descriptors that can be read. Waits for one slice at most.
-std::vector<std::size_t> readable_among(const std::vector<int>& descriptors);
+// The positions of the descriptors that can be read.
+std::vector<std::size_t> readable_among(const std::vector<int>& descriptors,
+                                        std::chrono::milliseconds patience = kWaitSlice);
 
 }  // namespace ferry

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "ferry/error.h"
-#include "group/lobby.h"
+#include "group/tcp.h"
 
 namespace ferry {
 namespace {
@@ -32,19 +32,21 @@ Late late_in(const std::string& message) {
 
 }  // namespace
 
-Star::Star(int rank, int size, const std::vector<int>& ranks, const std::string& address,
-           const std::string& token, SetupWait& wait)
+Star::Star(int rank, int size, const std::vector<int>& ranks, const Venue& venue, SetupWait& wait)
     : rank_(rank), centre_(ranks.at(0)), sockets_(size) {
   if (is_centre()) {
+    std::optional<Lobby> own;
+    Lobby& lobby = venue.standing != nullptr ? *venue.standing : own.emplace(venue.address, venue.token);
     run([&] {
-      Lobby(address, token)
-          .fill(sockets_, {ranks.begin() + 1, ranks.end()},
-                [&](const std::vector<int>& missing) { tick(missing, wait); });
+      lobby.fill(
+          sockets_, {ranks.begin() + 1, ranks.end()},
+          [&](const std::vector<int>& missing) { tick(missing, wait); }, venue.purpose);
     });
     return;
   }
-  while (!(sockets_[centre_] = Lobby::call(address, token, rank))) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  const auto between_tries = TcpAddress::parse(venue.address) ? kWaitSlice : std::chrono::milliseconds(2);
+  while (!(sockets_[centre_] = Lobby::call(venue.address, venue.token, rank, venue.purpose))) {
+    std::this_thread::sleep_for(between_tries);
     wait.tick(Late::of({centre_}));
   }
 }
@@ -139,8 +141,8 @@ Late Star::describe(const std::vector<int>& ranks) const {
     return Late::of(ranks);
   Late late{ranks, {}};
   for (const int rank : ranks) {
-    late.description += text(late.description.empty() ? "" : ", ", "rank ", rank, " (pid ",
-                             sockets_[rank].peer_pid(), " on ", host_name(), ")");
+    late.description +=
+        text(late.description.empty() ? "" : ", ", "rank ", rank, " (", sockets_[rank].peer_text(), ")");
   }
   return late;
 }

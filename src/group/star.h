@@ -1,15 +1,22 @@
 #pragma once
 
-#include "group/socket.h"
+#include "group/lobby.h"
 
 namespace ferry {
 
 // Some of a group's ranks, each linked to one of them, which relays their blobs and tells them who is late.
 class Star {
  public:
+  // The centre opens a lobby at the address, unless it has a `standing` one there.
+  struct Venue {
+    std::string address;
+    std::string token;
+    std::string purpose;
+    Lobby* standing = nullptr;
+  };
+
   // Collective among `ranks`, which are rising. The first is the centre.
-  Star(int rank, int size, const std::vector<int>& ranks, const std::string& address,
-       const std::string& token, SetupWait& wait);
+  Star(int rank, int size, const std::vector<int>& ranks, const Venue& venue, SetupWait& wait);
 
   // For a rank that the centre has called.
   Star(int rank, int size, int centre, Socket to_centre);

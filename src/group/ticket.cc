@@ -1,16 +1,19 @@
 #include "group/ticket.h"
 
+#include <charconv>
+#include <map>
 #include <memory>
 #include <random>
 
 #include "ferry/error.h"
-#include "group/lobby.h"
 #include "group/star.h"
+#include "group/tcp.h"
 
 namespace ferry {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;  // 1 has no doors
+constexpr const char* kToReplace = "replace";
 constexpr int kNameDigits = 12;
 constexpr int kTokenDigits = 32;
 
@@ -46,19 +49,42 @@ class Replacement {
     return {door_of(ticket_, rank_), ticket_.token};
   }
 
+  // A member on this host calls at its Unix socket. Any other cannot know where it is, so it calls them.
   void await_call() {
     SetupWait wait(rank_, "mask it and call admit(), unless they have ended", Patience::from_env(),
                    interrupt_check_);
+    const Late members{{}, "the ranks of exchange " + ticket_.name};
     Lobby door = open_door();
-    while (true) {
-      for (Lobby::Caller& caller : door.callers()) {
-        if (caller.rank < 0 || caller.rank >= ticket_.size || !caller.socket.send(answer_of(ticket_, rank_)))
-          continue;
-        star_.emplace(rank_, ticket_.size, caller.rank, std::move(caller.socket));
-        return;
+    std::map<std::string, Socket> calls;
+    for (std::vector<std::string> known = ticket_.doors; !star_; wait.tick(members)) {
+      if (!known.empty()) {
+        if (!calls[known.back()])
+          calls[known.back()] = Lobby::call(known.back(), ticket_.token, rank_, kToReplace);
+        known.pop_back();
       }
-      wait.tick({{}, "the ranks of exchange " + ticket_.name});
+      for (auto& [address, socket] : calls) {
+        if (socket && !star_) hear_member(socket, known);
+      }
+      if (!known.empty() || star_) continue;
+      for (Lobby::Caller& caller : door.callers()) answer(caller.rank, caller.socket);
     }
+  }
+
+  // A member gives its rank to admit this process, or else the door of the member that would.
+  void hear_member(Socket& socket, std::vector<std::string>& known) {
+    std::string said;
+    const Socket::Mail mail = socket.take(said);
+    if (mail == Socket::Mail::kNone) return;
+    if (mail == Socket::Mail::kMessage && TcpAddress::parse(said)) return known.push_back(said);
+    int caller = -1;
+    std::from_chars(said.data(), said.data() + said.size(), caller);
+    answer(caller, socket);
+    socket = {};
+  }
+
+  void answer(int caller, Socket& socket) {
+    if (!star_ && caller >= 0 && caller < ticket_.size && socket.send(answer_of(ticket_, rank_)))
+      star_.emplace(rank_, ticket_.size, caller, std::move(socket));
   }
 
   Ticket ticket_;
@@ -78,7 +104,11 @@ std::string random_digits(int count) {
 
 Ticket Ticket::random(int size) { return {size, random_digits(kNameDigits), random_digits(kTokenDigits)}; }
 
-std::string Ticket::written() const { return text("ferry ", kVersion, " ", size, " ", name, " ", token); }
+std::string Ticket::written() const {
+  std::string result = text("ferry ", doors.empty() ? 1 : kVersion, " ", size, " ", name, " ", token);
+  for (const std::string& door : doors) result += " " + door;
+  return result;
+}
 
 Ticket Ticket::parse(const std::string& written) {
   std::istringstream words(written);
@@ -86,9 +116,14 @@ Ticket Ticket::parse(const std::string& written) {
   int version = 0;
   Ticket ticket;
   words >> brand >> version >> ticket.size >> ticket.name >> ticket.token;
+  for (std::string door; version == kVersion && words >> door;) ticket.doors.push_back(door);
+  const bool has_doors =
+      !ticket.doors.empty() && std::ranges::all_of(ticket.doors, [](const std::string& door) {
+        return TcpAddress::parse(door).has_value();
+      });
   if (brand == "ferry" && version > kVersion)
     throw InvalidValue("ticket is from a later Ferry; run the same version as the exchange's other ranks");
-  if (brand != "ferry" || version != kVersion || ticket.size < 1 || ticket.size > kMaxRanks ||
+  if (brand != "ferry" || (version != 1 && !has_doors) || ticket.size < 1 || ticket.size > kMaxRanks ||
       ticket.name.size() != kNameDigits || ticket.token.size() != kTokenDigits) {
     throw InvalidValue(
         "ticket is not one; pass the whole text of Exchange.ticket, from any rank of the exchange");
@@ -97,17 +132,27 @@ Ticket Ticket::parse(const std::string& written) {
 }
 
 // A replacement that has stopped, or a stranger at its address, must not hold up the ranks that are serving.
-Socket Ticket::call_replacement(int rank, int caller) const {
+Socket Ticket::call_replacement(int rank, int caller, Lobby* door) const {
   constexpr double kSecondsToAnswer = 1;
   Socket socket = Lobby::call(door_of(*this, rank), token, caller);
+  if (!socket && door != nullptr) {
+    for (Lobby::Caller* waiting : door->look_at_callers(kToReplace)) {
+      if (!socket && waiting->rank == rank && waiting->socket.send(text(caller)))
+        socket = std::move(waiting->socket);
+    }
+  }
   if (!socket) return {};
   for (const auto start = Clock::now(); !socket.readable();) {
     if (seconds_since(start) > kSecondsToAnswer)
       throw PeerTimeout(
-          text("the replacement for rank ", rank, " (pid ", socket.peer_pid(), ") does not answer"), {rank});
+          text("the replacement for rank ", rank, " (", socket.peer_text(), ") does not answer"), {rank});
   }
   const std::optional<Message> answer = socket.receive(Socket::Descriptors::kRefuse);
   return answer && answer->bytes == answer_of(*this, rank) ? std::move(socket) : Socket();
+}
+
+void Ticket::redirect_replacements(Lobby& door, const std::string& to) {
+  for (const Lobby::Caller* waiting : door.look_at_callers(kToReplace)) waiting->socket.offer(to);
 }
 
 Group Group::from_ticket(const std::string& ticket, int rank, const InterruptCheck& interrupt_check) {

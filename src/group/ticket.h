@@ -1,14 +1,15 @@
 #pragma once
 
-#include "group/socket.h"
+#include "group/lobby.h"
 
 namespace ferry {
 
 // What the ranks of one exchange need to find one another without the group that made it.
 struct Ticket {
   int size = 0;
-  std::string name;   // public: it is part of the sockets' addresses
-  std::string token;  // secret
+  std::string name;                // public: it is part of the sockets' addresses
+  std::string token;               // secret
+  std::vector<std::string> doors;  // where the members of an exchange that spans nodes take calls
 
   static Ticket random(int size);
 
@@ -20,9 +21,12 @@ struct Ticket {
     return text("ferry-", name, "-", place);
   }
 
-  // A link to the process that is waiting to replace `rank`; empty if none is. `caller` is the caller's rank.
-  // Throws `PeerTimeout` if one is there and stays silent.
-  [[nodiscard]] Socket call_replacement(int rank, int caller) const;
+  // A link to the process that is waiting to replace `rank`, on this host or at the caller's `door`; empty if
+  // none is. Throws `PeerTimeout` if one is there and stays silent.
+  [[nodiscard]] Socket call_replacement(int rank, int caller, Lobby* door) const;
+
+  // Tells the replacements at `door` of one that their tickets may lack.
+  static void redirect_replacements(Lobby& door, const std::string& to);
 };
 
 // Hexadecimal digits.

@@ -36,7 +36,7 @@ FERRY_HD Outcome judge(const Header& peer, const Header& own) {
 }
 
 // It leaves `kPresent` once, by the hand of the rank or of any peer.
-enum class Presence : u32 { kPresent, kClosed, kDied, kGaveUp, kMasked };
+enum class Presence : u32 { kPresent, kClosed, kDied, kGaveUp, kMasked, kCutOff };
 
 // Why a rank takes no more steps, for its peers to pass on.
 struct Halt {
@@ -64,6 +64,7 @@ struct Board {
   i32 cuda_index;
   u64 generation;
   u8 members[kMaxRanks];
+  u8 is_copy;  // 1 in what a rank on another node knows of the board
 
   // How far its steps have got.
   alignas(128) u64 finished;  // the last step for which no peer needs anything more from this rank

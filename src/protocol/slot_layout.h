@@ -85,6 +85,11 @@ struct SlotLayout {
   }
 
   [[nodiscard]] FERRY_HD i64 flags_in_bank() const { return row_bytes / kFlagSpacing; }
+
+  [[nodiscard]] FERRY_HD Manifest manifest_at(std::byte* start) const {
+    return {reinterpret_cast<i32*>(start), reinterpret_cast<TileShare*>(start + shares),
+            reinterpret_cast<Entry*>(start + entries), reinterpret_cast<Choice*>(start + choices)};
+  }
 };
 
 // One row's place in a bank.
@@ -118,10 +123,7 @@ class Bank {
   [[nodiscard]] FERRY_HD Pick* picks() const { return reinterpret_cast<Pick*>(base_ + layout_.picks); }
 
   [[nodiscard]] FERRY_HD Manifest manifest(i32 source) const {
-    std::byte* start = base_ + layout_.manifests + source * layout_.manifest_bytes;
-    return {reinterpret_cast<i32*>(start), reinterpret_cast<TileShare*>(start + layout_.shares),
-            reinterpret_cast<Entry*>(start + layout_.entries),
-            reinterpret_cast<Choice*>(start + layout_.choices)};
+    return layout_.manifest_at(base_ + layout_.manifests + source * layout_.manifest_bytes);
   }
 
  private:

@@ -140,6 +140,7 @@ struct CombineStep {
   Matrix ids;  // padded layout: a negative one leaves its slot out; null if none does
   bool wide_ids = false;
   bool log_format = false;
+  bool sums_by_node = true;  // if the ranks are on several
   i32 node_ranks = 0;
   Side side;
 

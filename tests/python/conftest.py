@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from ferry import _native
 from ferry.launch.mps import share_gpus
-from support.ranks import Pool, preload
+from support.ranks import SPREADS, Pool, preload
 
 settings.register_profile(
     "ferry", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -15,6 +15,7 @@ settings.register_profile(
 settings.load_profile("ferry")
 
 BACKENDS = [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
+BACKENDS += [pytest.param(spread, marks=[pytest.mark.cpu, pytest.mark.network]) for spread in SPREADS]
 
 
 @functools.cache
@@ -42,13 +43,25 @@ def mps_variables():
         yield variables
 
 
-@pytest.fixture(scope="session")
-def pools(mps_variables):
-    """The session's pool for a backend: "cpu" (NumPy), "torch" (PyTorch on the CPU) or "cuda"."""
-    made = {backend: Pool(backend, mps_variables) for backend in ("cpu", "torch", "cuda")}
+@contextlib.contextmanager
+def pools_with(variables):
+    """By backend: "cpu" (NumPy), "torch" (PyTorch on the CPU) or "cuda". Or by spread, as "2x2" and "2x2 torch"."""
+    made = {backend: Pool(backend, variables) for backend in ("cpu", "torch", "cuda")}
+    for spread in SPREADS:
+        made |= {spread: Pool("cpu", spread=spread), f"{spread} torch": Pool("torch", spread=spread)}
     yield made
     for pool in made.values():
         pool.close()
+
+
+def with_torch(name):
+    return {"cpu": "torch", "cuda": "cuda"}.get(name, f"{name} torch")
+
+
+@pytest.fixture(scope="session")
+def pools(mps_variables):
+    with pools_with(mps_variables) as made:
+        yield made
 
 
 @pytest.fixture(params=BACKENDS)
@@ -59,15 +72,13 @@ def ranks(request, pools):
 @pytest.fixture(params=BACKENDS)
 def torch_ranks(request, pools):
     """As `ranks`, with PyTorch tensors on the CPU too."""
-    return pools["torch" if request.param == "cpu" else "cuda"]
+    return pools[with_torch(request.param)]
 
 
 @pytest.fixture(scope="session")
 def lone_pools():
-    made = {backend: Pool(backend) for backend in ("cpu", "torch", "cuda")}
-    yield made
-    for pool in made.values():
-        pool.close()
+    with pools_with({}) as made:
+        yield made
 
 
 @pytest.fixture(params=BACKENDS)
@@ -78,7 +89,7 @@ def lone_ranks(request, lone_pools):
 
 @pytest.fixture(params=BACKENDS)
 def lone_torch_ranks(request, lone_pools):
-    return lone_pools["torch" if request.param == "cpu" else "cuda"]
+    return lone_pools[with_torch(request.param)]
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from deep_ep._domains import remember
 from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._link import Link, agree, ferry_group, size_of
@@ -22,6 +23,7 @@ class BufferBase:
         group: Any,
         num_bytes: int | None,
         shape: tuple[int, int, int],
+        allow_hybrid_mode: bool,
         allow_multiple_reduction: bool,
         num_allocated_qps: int,
     ) -> None:
@@ -38,14 +40,14 @@ class BufferBase:
 
         self.num_bytes: int = agree(members, type(self).__name__, settings)["num_bytes"]
         self.group = group
-        self.rank_idx = self.scaleup_rank_idx = members.rank
-        self.num_ranks = self.num_nvlink_ranks = self.num_scaleup_ranks = members.size
-        self.num_rdma_ranks = self.num_scaleout_ranks = 1
-        self.scaleout_rank_idx = 0
+        self.rank_idx, self.num_ranks = members.rank, members.size
         self.num_max_tokens_per_rank = shape[0]
         self.allow_multiple_reduction = allow_multiple_reduction
         self.num_allocated_qps = num_allocated_qps or _USUAL_QPS
         self._link = Link(members, shared_communication_stream, **elastic_settings(members.size, self.num_bytes))
+        physical = self.num_rdma_ranks, self.num_nvlink_ranks = remember(group, self._link.exchange.network.nodes)
+        self.num_scaleout_ranks, self.num_scaleup_ranks = physical if allow_hybrid_mode else (1, members.size)
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(members.rank, self.num_scaleup_ranks)
         self.runtime: object | None = self._link
         self.nccl_comm_handle: object | None = members
 

@@ -49,7 +49,7 @@ class ElasticBuffer(BufferBase):
         self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
         self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
         shape = num_max_tokens_per_rank, hidden, num_topk
-        self._open(group, num_bytes, shape, allow_multiple_reduction, num_allocated_qps)
+        self._open(group, num_bytes, shape, allow_hybrid_mode, allow_multiple_reduction, num_allocated_qps)
 
     @collective("_link")
     def dispatch(
@@ -117,7 +117,9 @@ class ElasticBuffer(BufferBase):
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
-            return calls.combine(flight, x, handle, topk_weights, bias, self.allow_multiple_reduction)
+            return calls.combine(
+                flight, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
+            )
 
     @collective("_link")
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:

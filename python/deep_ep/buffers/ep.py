@@ -52,7 +52,7 @@ class EPBuffer(BufferBase):
         self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
         self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
         shape = num_max_tokens_per_rank, hidden, num_topk
-        self._open(group, num_bytes, shape, allow_multiple_reduction, num_allocated_qps)
+        self._open(group, num_bytes, shape, allow_hybrid_mode, allow_multiple_reduction, num_allocated_qps)
 
     @collective("_link")
     def dispatch(
@@ -122,7 +122,9 @@ class EPBuffer(BufferBase):
             _check_deferral(defer_epilogue, async_with_compute_stream)
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
-            results = calls.combine(flight, x, handle, topk_weights, bias, self.allow_multiple_reduction)
+            results = calls.combine(
+                flight, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
+            )
         return _deferred(results) if defer_epilogue else results
 
     @collective("_link")

@@ -2,16 +2,17 @@
 
 from typing import Any
 
+from deep_ep._domains import domain_size_of
 from deep_ep._link import size_of
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
-    """Nodes, and ranks in each. The ranks of a Ferry exchange all share memory."""
-    return 1, size_of(group)
+    """Nodes, and ranks in each. Collective the first time, unless the group has a buffer of the second API."""
+    return domain_size_of(group)
 
 
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    return get_physical_domain_size(group)
+    return domain_size_of(group) if allow_hybrid_mode else (1, size_of(group))
 
 
 def check_nvlink_connections(group: Any) -> None:

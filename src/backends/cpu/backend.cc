@@ -51,7 +51,18 @@ class CpuBackend final : public Backend {
   void copy(void* to, const void* from, i64 bytes) override { std::memcpy(to, from, bytes); }
 
   void start(Self& self, int /*ranks_on_card*/, InterruptCheck while_waiting) override {
-    tools_.waiting = {self.ranks <= cores_for_the_job(), std::move(while_waiting)};
+    ranks_ = self.ranks;
+    manifest_bytes_ = self.layout.slots.manifest_bytes;
+    tools_.waiting.while_waiting = std::move(while_waiting);
+  }
+
+  [[nodiscard]] bool can_span_nodes() const override { return true; }
+
+  // Each rank's proxy needs a core too.
+  void use_network(const Span* span) override {
+    tools_.waiting.span = span;
+    tools_.drafts.resize(span == nullptr ? 0 : ranks_ * manifest_bytes_);
+    tools_.waiting.spin = (span == nullptr ? ranks_ : 2 * ranks_) <= cores_for_the_job();
   }
 
   void call(const Launch& /*launch*/, FunctionRef<void()> steps) override {
@@ -61,7 +72,10 @@ class CpuBackend final : public Backend {
 
   void run(const EmptyStep& step, const Launch& /*launch*/) override {
     Meeting meeting(step.self, tools_.waiting, step.header);
-    if (meeting.announce(step.header) && !step.refuses()) meeting.collect();
+    if (meeting.announce(step.header) && !step.refuses()) {
+      meeting.say_served();
+      meeting.collect();
+    }
     meeting.finish();
   }
 
@@ -90,6 +104,8 @@ class CpuBackend final : public Backend {
 
  private:
   Tools tools_{};
+  int ranks_ = 1;
+  i64 manifest_bytes_ = 0;
 };
 
 }  // namespace

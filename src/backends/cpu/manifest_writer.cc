@@ -12,11 +12,13 @@ namespace {
 
 class ManifestWriter {
  public:
-  ManifestWriter(const SlotDispatchStep& step, i32 bank, i32* tally)
+  ManifestWriter(const SlotDispatchStep& step, const Meeting& meeting, i32* tally,
+                 std::span<std::byte> drafts)
       : step_(step),
         self_(step.rows.self),
         route_(step.rows.route),
-        bank_(bank),
+        meeting_(meeting),
+        drafts_(drafts),
         tally_(tally),
         entries_(tally + step.header.signature.experts) {}
 
@@ -30,12 +32,30 @@ class ManifestWriter {
     if (step_.plans && !route_.padded()) route_.term_begin[route_.tokens] = terms_;
     for (i32 rank = 0; rank < self_.ranks; ++rank) {
       if (self_.reaches(rank)) std::copy_n(tally_, columns, manifest(rank).tally);
+      if (meeting_.is_remote(rank)) send_draft(rank, columns);
     }
   }
 
  private:
   [[nodiscard]] Manifest manifest(i32 rank) const {
-    return self_.window_of(rank).bank(bank_).manifest(self_.rank);
+    if (!meeting_.is_remote(rank)) return meeting_.bank_of(rank).manifest(self_.rank);
+    const SlotLayout& slots = self_.layout.slots;
+    return slots.manifest_at(&drafts_[rank * slots.manifest_bytes]);
+  }
+
+  void send_draft(i32 rank, i32 columns) const {
+    const Manifest from = manifest(rank);
+    const Manifest to = meeting_.bank_of(rank).manifest(self_.rank);
+    const auto send = [&]<class T>(const T* part, T* place, i64 count) {
+      if (count != 0)
+        std::memcpy(meeting_.writable(rank, reinterpret_cast<std::byte*>(place), count * i64{sizeof(T)}),
+                    part, count * sizeof(T));
+    };
+    send(from.tally, to.tally, columns);
+    send(from.shares, to.shares,
+         route_.tokens == 0 ? 0 : SlotTile::of(route_.tokens - 1, route_.slot_bits).number + 1);
+    send(from.entries, to.entries, entries_[rank]);
+    send(from.choices, to.choices, route_.slot_at(entries_[rank], 0));
   }
 
   void read_seats(i32 token, Header& header) {
@@ -51,7 +71,7 @@ class ManifestWriter {
 
   void write_token(i32 token) {
     const SlotTile tile = SlotTile::of(token, route_.slot_bits);
-    const std::span picks(self_.window().bank(bank_).picks() + route_.slot_at(token, 0), route_.topk);
+    const std::span picks(meeting_.bank_of(self_.rank).picks() + route_.slot_at(token, 0), route_.topk);
     for (i32 slot = 0; slot < route_.topk; ++slot) picks[slot] = write_choice(token, slot);
     if (step_.plans && !route_.padded()) route_.term_begin[token] = terms_;
     const i32 first_term = terms_;
@@ -92,7 +112,8 @@ class ManifestWriter {
   const SlotDispatchStep& step_;
   const Self& self_;
   const RouteTables& route_;
-  i32 bank_;
+  const Meeting& meeting_;
+  std::span<std::byte> drafts_;
   i32* tally_;
   i32* entries_;  // the tally's columns for ranks
   i32 terms_ = 0;
@@ -103,8 +124,9 @@ class ManifestWriter {
 
 }  // namespace
 
-void write_manifests(const SlotDispatchStep& step, i32 bank, i32* tally, Header& header) {
-  ManifestWriter(step, bank, tally).write(header);
+void write_manifests(const SlotDispatchStep& step, const Meeting& meeting, i32* tally,
+                     std::span<std::byte> drafts, Header& header) {
+  ManifestWriter(step, meeting, tally, drafts).write(header);
 }
 
 }  // namespace ferry::cpu

@@ -1,13 +1,11 @@
 #include "backends/cpu/meeting.h"
 
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
+#include <bit>
 #include <cstring>
 #include <optional>
 #include <utility>
 
+#include "core/doorbell.h"
 #include "core/patience.h"
 
 namespace ferry::cpu {
@@ -15,9 +13,6 @@ namespace {
 
 // About what a sleep and a wake-up cost together.
 constexpr double kSpinSeconds = 50e-6;
-
-// Items between wake-ups: enough to pay for the system call, few enough to keep a peer's core busy.
-constexpr int kBatchItems = 16;
 
 // Handles the next batch of items, and is true if there was any that did not have to wait.
 bool advance(i32& next, i32 items, ItemHandler handle) {
@@ -37,7 +32,47 @@ Meeting::Meeting(const Self& self, const Waiting& waiting, const Header& header,
       exposes_(header.exposure.exposed()),
       began_(nanoseconds_now()) {}
 
-bool Meeting::await_turn() { return fine() && (standing_.follows_agreement || await_headers(number() - 1)); }
+bool Meeting::await_turn() {
+  return fine() &&
+         (standing_.follows_agreement || (await_headers(number() - 1) && await_served(number() - 1)));
+}
+
+// Rows that this rank does not wait for may still be on their way from one node, and must not land on those
+// that another sends once this rank has said that the bank is free.
+bool Meeting::await_served(u64 step) {
+  if (span() == nullptr) return true;
+  return drive([&] {
+    const auto has_served = [&](int peer) { return load_acquire(span()->boards[peer]->finished) >= step; };
+    return std::ranges::all_of(span()->remote, has_served) ? Turn::kDone : Turn::kBlocked;
+  });
+}
+
+void Meeting::say_served() {
+  if (span() == nullptr || !standing_.part.sends() || std::exchange(said_served_, true)) return;
+  for (const int peer : span()->remote) span()->port->parcel_for(peer).add(Record::kServed, number());
+}
+
+u64 Meeting::offset_of(int peer, const void* place) const {
+  return std::bit_cast<u64>(place) - std::bit_cast<u64>(self_.window().head().tables.windows[peer]);
+}
+
+std::byte* Meeting::put(int peer, const void* place, i64 bytes) const {
+  return span()->port->parcel_for(peer, bytes).add_bytes(Record::kPut, offset_of(peer, place), bytes);
+}
+
+void Meeting::relay(int peer, const void* part, i64 bytes) const {
+  const u64 offset = static_cast<const std::byte*>(part) - self_.window().ring();
+  Parcel& parcel = span()->port->parcel_for(span()->gateway_to(peer), bytes);
+  std::memcpy(parcel.add_bytes(Record::kRelay, offset, bytes), part, bytes);
+}
+
+void Meeting::send_errand(const Errand& errand) const {
+  if (errand.rank != Errand::kEnd)
+    return span()->port->parcel_for(span()->gateway_to(errand.rank)).add(errand);
+  for (const int peer : span()->remote) {
+    if (span()->gateway_to(peer) == peer) span()->port->parcel_for(peer).add(errand);
+  }
+}
 
 bool Meeting::await_bank(const Header& header) {
   if (!await_turn()) return false;
@@ -56,7 +91,8 @@ void Meeting::publish(const Header& header) {
   for (int peer = 0; peer < self_.ranks; ++peer) {
     if (!self_.reaches(peer)) continue;
     Header& copy = self_.window_of(peer).header(number(), self_.rank);
-    std::memcpy(static_cast<void*>(&copy), &header, offsetof(Header, step));
+    constexpr i64 kBytes = offsetof(Header, step);
+    std::memcpy(writable(peer, reinterpret_cast<std::byte*>(&copy), kBytes), &header, kBytes);
     raise(peer, copy.step, number());
   }
   wake_signalled();
@@ -98,14 +134,13 @@ bool Meeting::drive(FunctionRef<Turn()> attempt, bool at_gate) {
   while (true) {
     const bool may_sleep = !waiting_.spin || seconds_since(last_progress) > kSpinSeconds;
     if (may_sleep) {
-      // Pairs with the fence in `wake_signalled`: either the attempt sees the signal or the peer sees the
-      // bell.
       doorbell.store(1);
       std::atomic_thread_fence(std::memory_order_seq_cst);
     }
     const Turn turn = attempt();
     if (may_sleep && turn != Turn::kBlocked) doorbell.store(0);
     wake_signalled();
+    if (span() != nullptr && turn != Turn::kDone) span()->port->flush();  // after the last, more may follow
     if (turn == Turn::kDone) return true;
     if (turn == Turn::kAdvanced) {
       last_progress = Clock::now();
@@ -138,8 +173,7 @@ void Meeting::sleep(bool at_gate) {
   store_release(self_.board->waiting_kind, kind_);
   store_release(self_.board->waiting_in, number());
   store_release(self_.board->gated, at_gate ? 1 : 0);
-  const timespec slice{0, std::chrono::nanoseconds(at_gate ? kGateSlice : kWaitSlice).count()};
-  ::syscall(SYS_futex, &self_.window().head().doorbell, FUTEX_WAIT, 1, &slice, nullptr, 0);
+  sleep_at_doorbell(self_.window().head().doorbell, at_gate ? kGateSlice : kWaitSlice);
 }
 
 bool Meeting::drive_through(i32 items, ItemHandler handle, bool at_gate) {
@@ -151,14 +185,18 @@ bool Meeting::drive_through(i32 items, ItemHandler handle, bool at_gate) {
   return drive(attempt, at_gate);
 }
 
-bool Meeting::drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert) {
+bool Meeting::drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert,
+                         FunctionRef<Turn()> duty) {
   i32 next_home = 0;
   i32 next_expert = 0;
   return drive([&] {
     const bool home_advanced = advance(next_home, home_items, home);
     const bool expert_advanced = advance(next_expert, expert_items, expert);
-    if (next_home == home_items && next_expert == expert_items) return Turn::kDone;
-    return home_advanced || expert_advanced ? Turn::kAdvanced : Turn::kBlocked;
+    const Turn duty_turn = duty();
+    if (next_home == home_items && next_expert == expert_items && duty_turn == Turn::kDone)
+      return Turn::kDone;
+    return home_advanced || expert_advanced || duty_turn == Turn::kAdvanced ? Turn::kAdvanced
+                                                                            : Turn::kBlocked;
   });
 }
 
@@ -190,6 +228,10 @@ void Meeting::withdraw() {
 
 void Meeting::finish(i32 panels) {
   Board& board = *self_.board;
+  if (standing_.serves_peers(outcome_)) say_served();
+  const bool frees_bank = standing_.part.needs_bank && standing_.part.phase != Phase::kSend &&
+                          Standing::uses_up_bank(outcome_) && !standing_.keeps_headers(outcome_);
+  if (frees_bank) await_served(number());
   i32 most_items = 0;
   for (int peer = 0; peer < self_.ranks; ++peer) {
     if (fine() && panels > 0) most_items = greater(most_items, headers()[peer].panel_items);
@@ -202,6 +244,7 @@ void Meeting::finish(i32 panels) {
   }
   if (outcome_ == Outcome::kAborted) withdraw();
   wake_signalled();
+  if (span() != nullptr) span()->port->flush();
   standing_.log(board, kind_, outcome_, began_, nanoseconds_now());
   standing_.record(self_.progress(), outcome_, headers()[self_.rank], static_cast<u64>(most_items) * panels);
   if (standing_.serves_peers(outcome_)) store_release(board.finished, number());
@@ -213,20 +256,16 @@ void Meeting::finish(i32 panels) {
 }
 
 void Meeting::raise(int peer, u64& word, u64 value) {
+  if (is_remote(peer))
+    return span()->port->parcel_for(peer).add(Record::kSignal, offset_of(peer, &word), value);
   store_release(word, value);
   if (peer != self_.rank) signalled_.set(peer);
 }
 
 void Meeting::wake_signalled() {
   if (signalled_.none()) return;
-  std::atomic_thread_fence(std::memory_order_seq_cst);
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (!signalled_[peer]) continue;
-    u32& word = self_.window_of(peer).head().doorbell;
-    const std::atomic_ref doorbell(word);
-    if (doorbell.load() != 0 && doorbell.exchange(0) != 0) {
-      ::syscall(SYS_futex, &word, FUTEX_WAKE, 1, nullptr, nullptr, 0);
-    }
+    if (signalled_[peer]) ring_doorbell(self_.window_of(peer).head().doorbell);
   }
   signalled_.reset();
 }

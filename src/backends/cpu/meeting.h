@@ -5,6 +5,7 @@
 #include "core/atomic.h"
 #include "core/function_ref.h"
 #include "ferry/group.h"
+#include "network/span.h"
 #include "protocol/peer_view.h"
 
 namespace ferry::cpu {
@@ -12,7 +13,14 @@ namespace ferry::cpu {
 struct Waiting {
   bool spin = false;  // worth it only if every rank has a core
   InterruptCheck while_waiting;
+  const Span* span = nullptr;
 };
+
+// What one attempt at some work came to.
+enum class Turn { kBlocked, kAdvanced, kDone };
+
+// Items between wake-ups: enough to pay for the system call, few enough to keep a peer's core busy.
+inline constexpr int kBatchItems = 16;
 
 // Handles the item given and returns true, or returns false if it would have to wait.
 using ItemHandler = FunctionRef<bool(i32)>;
@@ -30,6 +38,25 @@ class Meeting {
   [[nodiscard]] Bank bank_of(int peer) const { return self_.window_of(peer).bank(standing_.bank()); }
   [[nodiscard]] bool may_write_banks() const { return may_write_banks_; }
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
+
+  [[nodiscard]] const Span* span() const { return waiting_.span; }
+  [[nodiscard]] bool is_remote(int peer) const { return span() != nullptr && span()->is_remote(peer); }
+
+  // Where to write what belongs at `place` in a peer's window. For a remote peer that is in a parcel, and
+  // must be filled before anything else is sent to it.
+  template <class T>
+  T* writable(int peer, T* place, i64 count) const {
+    return is_remote(peer) ? reinterpret_cast<T*>(put(peer, place, count * i64{sizeof(T)})) : place;
+  }
+
+  // Sends a part of this rank's ring to its mirror on the node of a remote `peer`.
+  void relay(int peer, const void* part, i64 bytes) const;
+
+  // To the gateway on the node of the errand's rank, or the last one to all gateways.
+  void send_errand(const Errand& errand) const;
+
+  // Tells remote peers that this step has nothing more for them.
+  void say_served();
 
   // Waits until peers have no more use for the places that this step's header and tally go to.
   bool await_turn();
@@ -69,8 +96,10 @@ class Meeting {
   // `at_gate`, so that one looks again soon.
   bool drive_through(i32 items, ItemHandler handle, bool at_gate = false);
 
-  // Drives two lists of items side by side, so that waiting in one never holds up the other.
-  bool drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert);
+  // Drives two lists of items side by side, so that waiting in one never holds up the other, nor the `duty`
+  // to other nodes.
+  bool drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert,
+                  FunctionRef<Turn()> duty);
 
   // Says that this rank has finished with the peers' exposed tensors, and waits until they have with its own.
   // If `mutual`, only ranks that expose a tensor themselves have used any.
@@ -80,9 +109,6 @@ class Meeting {
   void finish(i32 panels = 0);
 
  private:
-  // What one attempt at some work came to.
-  enum class Turn { kBlocked, kAdvanced, kDone };
-
   bool drive(FunctionRef<Turn()> attempt, bool at_gate = false);
   void sleep(bool at_gate);
   void look_for_interrupt();
@@ -91,6 +117,9 @@ class Meeting {
   bool await_peers(ItemHandler has_arrived);
   void raise(int peer, u64& word, u64 value);
   void wake_signalled();
+  bool await_served(u64 step);
+  [[nodiscard]] u64 offset_of(int peer, const void* place) const;
+  [[nodiscard]] std::byte* put(int peer, const void* place, i64 bytes) const;
 
   const Self& self_;
   const Waiting& waiting_;
@@ -100,6 +129,7 @@ class Meeting {
   bool exposes_;
   i64 began_;
   bool may_write_banks_ = false;
+  bool said_served_ = false;
   std::bitset<kMaxRanks> signalled_;
 };
 

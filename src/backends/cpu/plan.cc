@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 
+#include "backends/cpu/gateway.h"
 #include "backends/cpu/steps.h"
 #include "protocol/spoiling.h"
 
@@ -48,6 +50,25 @@ void count_segments(const CountStep& step, i32* tally, Header& header) {
   }
 }
 
+// Each node gets only what its ranks will read.
+void relay_tile(const IndexStep& step, const Meeting& meeting, i32 tile, const Shares& shares) {
+  const Span& span = *meeting.span();
+  const TileRecord record(step, step.self.rank, tile);
+  std::bitset<kMaxRanks> has_slots;  // by node
+  for (const int peer : span.remote) {
+    meeting.relay(peer, &record.share(peer), sizeof(TileShare));
+    if (const u32 tokens = shares[peer].tokens; tokens != 0) {
+      const i32 first = std::countr_zero(tokens);
+      meeting.relay(peer, &record.claim(peer, first), (last_bit(tokens) + 1 - first) * i64{sizeof(Claim)});
+      if (const int node = span.topology.node_of(peer); !has_slots[node]) {
+        meeting.relay(peer, &record.slot(0, 0), i64{step.route.topk} * kTileTokens * i64{sizeof(Slot)});
+        has_slots.set(node);
+      }
+    }
+    meeting.send_errand({tile, peer});
+  }
+}
+
 bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   const Self& self = step.self;
   const i32 slot = step.ring.slot(tile);
@@ -59,8 +80,10 @@ bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   for (i32 lane = 0; lane < step.route.tokens_in(tile); ++lane)
     describe_token(step, tile, lane, shares.data());
   for (i32 peer = 0; peer < self.ranks; ++peer) {
-    if (self.reaches(peer)) meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
+    if (self.reaches(peer) && !meeting.is_remote(peer))
+      meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
   }
+  if (meeting.span() != nullptr) relay_tile(step, meeting, tile, shares);
   return true;
 }
 
@@ -89,9 +112,13 @@ Outcome count_once(const CountStep& step, Tools& tools) {
     count_segments(step, totals, header);
     scan_segments({}, step, totals);
     for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-      if (step.self.reaches(peer)) send_tally({}, step, step.self.window_of(peer), meeting.number(), totals);
+      if (!step.self.reaches(peer)) continue;
+      const i32 columns = tally_columns(step.placement);
+      i32* place = step.self.window_of(peer).tally(meeting.number(), step.self.rank);
+      std::copy_n(totals, columns, meeting.writable(peer, place, columns));
     }
     meeting.publish(header);
+    meeting.say_served();
     tools.counts.seating.load({}, step.placement);
     if (meeting.collect()) meeting.set_outcome(settle_counts({}, step, meeting.number(), tools.counts));
   }
@@ -113,8 +140,9 @@ void index(const IndexStep& step, Tools& tools) {
       most_tiles = greater(most_tiles, meeting.headers()[peer].panel_items);
     }
     write_head_and_totals({}, step, meeting.number());
-    meeting.drive_both(
-        step.route.tiles, [&](i32 tile) { return describe_tile(step, meeting, tile); }, most_tiles,
+    drive_as_gateway(
+        step.self, meeting, step.ring, step.route.tiles,
+        [&](i32 tile) { return describe_tile(step, meeting, tile); }, most_tiles,
         [&](i32 tile) { return read_tile(step, meeting, tile); });
   }
   if (!meeting.fine()) spoil({}, step, meeting.outcome());

@@ -1,5 +1,7 @@
+#include "backends/cpu/gateway.h"
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
+#include "backends/cpu/term_groups.h"
 #include "protocol/side_values.h"
 
 namespace ferry::cpu {
@@ -18,12 +20,87 @@ class Combine {
 
   void run() {
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
+    Gateway gateway(self_, meeting_, step_.ring, &step_, &math_);
     meeting_.drive_both(
         route_.tokens * step_.format.panels, [&](i32 item) { return sum_token(item); },
-        arrivals * step_.format.panels, [&](i32 item) { return send_term(item); });
+        arrivals * step_.format.panels, [&](i32 item) { return send_term(item); },
+        [&] {
+          const bool all_sent = send_errands();
+          const Turn turn = gateway.take_turn();
+          return turn == Turn::kDone && !all_sent ? Turn::kBlocked : turn;
+        });
   }
 
  private:
+  // The terms of one panel of one token that have a row.
+  struct Terms {
+    i32 first_item = 0;
+    i32 end_item = 0;
+    std::size_t count = 0;
+    std::array<i32, kMaxTopk> items{};
+    std::array<i32, kMaxTopk> ranks{};
+    std::array<i32, kMaxTopk> indices{};
+
+    [[nodiscard]] std::span<const i32> all_ranks() const { return {ranks.data(), count}; }
+  };
+
+  [[nodiscard]] Terms terms_of(const PanelItem& at) const {
+    const i32 before = at.panel * peers_[self_.rank].panel_items;
+    Terms terms{before + route_.first_term(at.index), before + route_.first_term(at.index + 1)};
+    for (i32 item = terms.first_item; item < terms.end_item; ++item) {
+      const Term term = route_.term(item - before);
+      if (term.rank < 0) continue;
+      terms.items[terms.count] = item;
+      terms.ranks[terms.count] = term.rank;
+      terms.indices[terms.count++] = term.index;
+    }
+    return terms;
+  }
+
+  // True if the group lies on one other node, whose gateway then sums it.
+  [[nodiscard]] bool is_summed_away(const Terms& terms, u32 group) const {
+    const i32 last = terms.ranks[last_bit(group)];
+    if (!meeting_.is_remote(last)) return false;
+    for (u32 rest = group; rest != 0; rest &= rest - 1) {
+      if (meeting_.span()->topology.are_apart(terms.ranks[std::countr_zero(rest)], last)) return false;
+    }
+    return true;
+  }
+
+  [[nodiscard]] u32 columns_owned_by(i32 rank, i32 token) const {
+    u32 columns = 0;
+    for (i32 column = 0; column < step_.side.width; ++column)
+      columns |= (route_.seats[route_.slot_at(token, column)].rank == rank ? 1U : 0U) << column;
+    return columns;
+  }
+
+  // These take the place of invitations to remote ranks, and leave once all of a token's slots are free. True
+  // when all have left.
+  bool send_errands() {
+    const i32 items = route_.tokens * step_.format.panels;
+    if (meeting_.span() == nullptr || next_errands_ > items) return true;
+    for (; next_errands_ < items; ++next_errands_) {
+      const PanelItem at = PanelItem::of(next_errands_, route_.tokens);
+      const Terms terms = terms_of(at);
+      if (terms.end_item - step_.ring.slots > freed_items_) return false;
+      const TermGroups groups(step_, meeting_.span(), terms.all_ranks());
+      for (const u32 group : groups.masks()) {
+        const bool is_run = is_summed_away(terms, group);
+        const bool copies_side = is_run && at.panel == 0 && step_.side.from_owners && count_bits(group) > 1;
+        for (u32 rest = group; rest != 0; rest &= rest - 1) {
+          const i32 term = std::countr_zero(rest);
+          const i32 rank = terms.ranks[term];
+          if (!meeting_.is_remote(rank)) continue;
+          meeting_.send_errand({terms.items[term], rank, !is_run || term == last_bit(group), copies_side,
+                                copies_side ? columns_owned_by(rank, at.index) : 0});
+        }
+      }
+    }
+    meeting_.send_errand({});
+    ++next_errands_;
+    return true;
+  }
+
   [[nodiscard]] float side_value(i32 index, i32 column) const {
     const float* place = side_place(step_, index, column);
     return place == nullptr ? 0.0F : *place;
@@ -55,76 +132,81 @@ class Combine {
     write_term(step_, math_, index, step_.format.panel(panel_index), image);
     for (i32 column = 0; column < step_.side.width && panel_index == 0; ++column)
       reinterpret_cast<float*>(image + step_.side.offset)[column] = side_value(arrival.index, column);
-    meeting_.signal(arrival.source, home.reply(self_.rank, slot), sent);
+    if (const Span* span = meeting_.span(); meeting_.is_remote(arrival.source)) {
+      meeting_.signal(span->gateway_for(arrival.source), span->mirrors[arrival.source].head().written[slot],
+                      sent);
+    } else {
+      meeting_.signal(arrival.source, home.reply(self_.rank, slot), sent);
+    }
     return true;
   }
 
-  void sum_side(i32 token, i32 count) const {
-    for (i32 column = 0; column < step_.side.width; ++column) {
-      const i32 owner = step_.side.from_owners ? route_.seats[route_.slot_at(token, column)].rank : -1;
-      SideSum sum;
-      float owners = 0.0F;
-      for (i32 at = 0; at < count; ++at) {
-        const Term term = terms_[at];
-        const float* values =
-            side_values_of(step_, term, peers_[term.rank], addends_[step_.num_biases + at].data);
-        if (values == nullptr) continue;
-        sum.add(step_.node_of(term.rank), values[column]);
-        if (term.rank == owner) owners = values[column];
-      }
-      step_.side.out[i64{token} * step_.side.width + column] = step_.side.from_owners ? owners : sum.total();
-    }
+  // A term's side values; null if it has none. Those of a group that was summed away are with its last term.
+  [[nodiscard]] const float* side_of(const Terms& terms, i32 term, bool is_run) const {
+    const std::byte* image = addends_[step_.num_biases + term].data;
+    if (image == nullptr) return nullptr;
+    if (is_run) return reinterpret_cast<const float*>(image + step_.side.offset);
+    return side_values_of(step_, {terms.ranks[term], terms.indices[term]}, peers_[terms.ranks[term]], image);
   }
 
-  // Replaces the terms of each node by their sum, and returns how many that leaves.
-  i32 sum_nodes(i32 count, const Panel& panel) {
-    const std::span addends = std::span(addends_).subspan(step_.num_biases);
-    i32 nodes = 0;
-    for (i32 first = 0, end = 1; first < count; ++end) {
-      if (end < count && step_.node_of(terms_[end].rank) == step_.node_of(terms_[first].rank)) continue;
-      std::byte* sum = node_sums_ + i64{nodes} * kMaxPanelBytes;
-      math_.sum(step_.header.signature.dtype, addends.subspan(first, end - first), panel.columns, sum);
-      addends[nodes++] = {sum, step_.format.element_bytes, 1.0F};
-      first = end;
+  void sum_side(i32 token, const Terms& terms, const TermGroups& groups) const {
+    std::array<float, kMaxTopk> totals{};
+    for (const u32 group : groups.masks()) {
+      const bool is_run = count_bits(group) > 1 && is_summed_away(terms, group);
+      std::array<float, kMaxTopk> in_group{};
+      for (u32 rest = group; rest != 0; rest &= rest - 1) {
+        const i32 term = std::countr_zero(rest);
+        const float* values = side_of(terms, is_run ? last_bit(group) : term, is_run);
+        if (values == nullptr) continue;
+        const u32 owned = step_.side.from_owners ? columns_owned_by(terms.ranks[term], token) : 0;
+        for (i32 column = 0; column < step_.side.width; ++column) {
+          if (has_bit(owned, column)) totals[column] = values[column];
+          in_group[column] = is_run ? values[column] : in_group[column] + values[column];
+        }
+      }
+      for (i32 column = 0; column < step_.side.width && !step_.side.from_owners; ++column)
+        totals[column] += in_group[column];
     }
-    return nodes;
+    std::copy_n(totals.begin(), step_.side.width, step_.side.out + i64{token} * step_.side.width);
+  }
+
+  // False if the term has yet to come.
+  bool find_addend(const Terms& terms, i32 term, const Panel& panel) {
+    const i32 rank = terms.ranks[term];
+    const i32 item = terms.items[term];
+    Addend& addend = addends_[step_.num_biases + term];
+    if (peers_[rank].direct) return addend = Addend::of(peers_[rank].rows, terms.indices[term], panel), true;
+    addend = {step_.ring.memory(self_.window(), item), step_.format.element_bytes, 1.0F};
+    const i32 writer = meeting_.is_remote(rank) ? meeting_.span()->gateway_to(rank) : rank;
+    return meeting_.reached(self_.window().reply(writer, step_.ring.slot(item)), item);
   }
 
   // Tokens are summed in order by one thread, so a term that skips the ring needs no turn signal here.
   bool sum_token(i32 item) {
-    const auto [panel_index, token] = PanelItem::of(item, route_.tokens);
-    const Panel panel = step_.format.panel(panel_index);
-    const i32 terms = peers_[self_.rank].panel_items;
-    const i32 begin = route_.first_term(token);
-    const i32 end = route_.first_term(token + 1);
-
-    for (i32 bias = 0; bias < step_.num_biases; ++bias)
-      addends_[bias] = Addend::of(step_.biases[bias], token, panel);
-    i32 count = 0;
-    for (i32 at = begin; at < end; ++at) {
-      const Term term = route_.term(at);
-      if (term.rank < 0) continue;
-      const i32 awaited = panel_index * terms + at;
-      Addend& addend = addends_[step_.num_biases + count];
-      terms_[count++] = term;
-      if (peers_[term.rank].direct) {
-        addend = Addend::of(peers_[term.rank].rows, term.index, panel);
-      } else if (meeting_.reached(self_.window().reply(term.rank, step_.ring.slot(awaited)), awaited)) {
-        addend = {step_.ring.memory(self_.window(), awaited), step_.format.element_bytes, 1.0F};
-      } else {
-        return false;
+    const PanelItem at = PanelItem::of(item, route_.tokens);
+    const Panel panel = step_.format.panel(at.panel);
+    const Terms terms = terms_of(at);
+    const TermGroups groups(step_, meeting_.span(), terms.all_ranks());
+    const std::span addends = std::span(addends_).subspan(step_.num_biases, terms.count);
+    std::ranges::fill(addends, Addend{});
+    for (const u32 group : groups.masks()) {
+      for (u32 rest = is_summed_away(terms, group) ? std::bit_floor(group) : group; rest != 0;
+           rest &= rest - 1) {
+        if (!find_addend(terms, std::countr_zero(rest), panel)) return false;
       }
     }
-    if (panel_index == 0) sum_side(token, count);
-    if (step_.node_ranks != 0) count = sum_nodes(count, panel);
+    for (i32 bias = 0; bias < step_.num_biases; ++bias)
+      addends_[bias] = Addend::of(step_.biases[bias], at.index, panel);
+    if (at.panel == 0 && step_.side.width != 0) sum_side(at.index, terms, groups);
+    const std::size_t count = groups.sum(math_, step_, addends, panel.columns, node_sums_);
     math_.sum(step_.header.signature.dtype, std::span(addends_.data(), step_.num_biases + count),
-              panel.columns, step_.out.at(token, panel.first_column));
+              panel.columns, step_.out.at(at.index, panel.first_column));
 
-    for (i32 freed = panel_index * terms + begin; freed < panel_index * terms + end; ++freed) {
-      const i32 writer = next_writer(step_, freed, terms);
-      if (writer < 0 || peers_[writer].direct) continue;
-      meeting_.signal(writer, self_.window_of(writer).invite(self_.rank, step_.ring.slot(freed)),
-                      freed + step_.ring.slots);
+    for (; freed_items_ < terms.end_item; ++freed_items_) {
+      const i32 writer = next_writer(step_, freed_items_, peers_[self_.rank].panel_items);
+      if (writer < 0 || peers_[writer].direct || meeting_.is_remote(writer)) continue;
+      meeting_.signal(writer, self_.window_of(writer).invite(self_.rank, step_.ring.slot(freed_items_)),
+                      freed_items_ + step_.ring.slots);
     }
     return true;
   }
@@ -137,8 +219,9 @@ class Combine {
   std::byte* node_sums_;
   const PeerView* peers_;
   std::array<Addend, kMaxAddends> addends_{};
-  std::array<Term, kMaxTopk> terms_{};  // of the addends that follow the biases
-  i32 next_slot_ = 0;                   // of an arrival whose rows are sent one by one
+  i32 freed_items_ = 0;
+  i32 next_errands_ = 0;  // the panel of a token whose errands leave next
+  i32 next_slot_ = 0;     // of an arrival whose rows are sent one by one
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "backends/cpu/gateway.h"
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
 
@@ -21,9 +22,10 @@ class Dispatch {
     for (i32 expert = 0; expert < route_.local_experts && route_.by_expert(); ++expert)
       zero_gap(step_, route_.gaps[expert]);
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
-    meeting_.drive_both(
-        route_.tokens * step_.format.panels, [&](i32 item) { return send(item); },
-        arrivals * step_.format.panels, [&](i32 item) { return receive(item); });
+    drive_as_gateway(
+        self_, meeting_, step_.ring, route_.tokens * step_.format.panels,
+        [&](i32 item) { return send(item); }, arrivals * step_.format.panels,
+        [&](i32 item) { return receive(item); });
   }
 
  private:
@@ -51,10 +53,16 @@ class Dispatch {
     const Piece piece =
         pack(step_, tools_.math, token, panel,
              staged ? step_.ring.memory(self_.window(), item) : &tools_.spare_panel[0], staged);
+    std::bitset<kMaxRanks> relayed;  // by node
     for (const Term& term : terms) {
       const PeerView& peer = peers_[term.rank];
       if (peer.direct) {
         place(piece, panel, step_.format, RowPlace::of(peer.rows, peer.scales, term.index));
+      } else if (meeting_.is_remote(term.rank)) {
+        const int node = meeting_.span()->topology.node_of(term.rank);
+        if (!relayed[node]) meeting_.relay(term.rank, piece.values, panel.bytes());
+        relayed.set(node);
+        meeting_.send_errand({item, term.rank});
       } else {
         meeting_.signal(term.rank, self_.window_of(term.rank).invite(self_.rank, step_.ring.slot(item)),
                         item);

@@ -1,5 +1,6 @@
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
+#include "backends/cpu/term_groups.h"
 
 namespace ferry::cpu {
 namespace {
@@ -25,6 +26,7 @@ class SlotCombine {
     const bool meets_first = !sends || !meeting_.standing().follows_agreement;
     if (meets_first && !meeting_.collect_peers(step_, &tools_.peers[0])) return;
     if (sends && meeting_.may_write_banks() && !step_.header.exposure.exposed() && !send_terms()) return;
+    meeting_.say_served();
     if (!step_.part.receives() || (!meets_first && !meeting_.collect_peers(step_, &tools_.peers[0]))) return;
     meeting_.drive_through(route_.tokens, [&](i32 token) { return sum_token(token); });
   }
@@ -59,10 +61,11 @@ class SlotCombine {
       return false;
 
     const RowSlot slot = bank.term(origin.term, slot_bytes);
+    std::byte* place = meeting_.writable(origin.source, slot.data, row_.bytes());
     if (step_.log_format) {
-      tools_.math.encode_log(step_.in.row(origin.row), step_.format, slot.data);
+      tools_.math.encode_log(step_.in.row(origin.row), step_.format, place);
     } else {
-      write_term(step_, tools_.math, origin.row, row_, slot.data);
+      write_term(step_, tools_.math, origin.row, row_, place);
     }
     meeting_.raise_flag(origin.source, slot.flag(0));
     return true;
@@ -76,6 +79,7 @@ class SlotCombine {
     for (i32 number = begin; number < route_.first_term(token + 1); ++number) {
       const Term term = route_.term(number);
       if (term.rank < 0 || !self_.reaches(term.rank) || step_.leaves_out(token, number - begin)) continue;
+      ranks_[count - step_.num_biases] = term.rank;
       const float weight = step_.weight(token, number - begin);
       if (const PeerView& peer = tools_.peers[term.rank]; peer.direct) {
         addends_[count++] = Addend::of(peer.rows, term.index, row_, weight);
@@ -88,10 +92,30 @@ class SlotCombine {
     const std::span addends(addends_.data(), count);
     if (step_.log_format) {
       tools_.math.sum_log(addends, step_.format, step_.out.row(token));
+    } else if (meeting_.span() != nullptr && !route_.by_slot) {
+      sum_by_nodes(addends, token);
     } else {
       tools_.math.sum(step_.header.signature.dtype, addends, row_.columns, step_.out.row(token));
     }
     return true;
+  }
+
+  // Each term has come by itself, but the bits must be those of the rings, where nodes sum their own.
+  void sum_by_nodes(std::span<const Addend> rows, i32 token) const {
+    const std::size_t terms = rows.size() - step_.num_biases;
+    const TermGroups groups(step_, meeting_.span(), std::span(ranks_.data(), terms));
+    for (i32 index = 0; index < step_.format.panels; ++index) {
+      const Panel panel = step_.format.panel(index);
+      std::array<Addend, kMaxAddends> addends{};
+      std::ranges::transform(rows, addends.begin(), [&](const Addend& row) {
+        return Addend{row.data + i64{panel.first_column} * row.stride, row.stride, row.weight};
+      });
+      const std::size_t count =
+          groups.sum(tools_.math, step_, std::span(addends).subspan(step_.num_biases, terms), panel.columns,
+                     &tools_.node_sums[0]);
+      tools_.math.sum(step_.header.signature.dtype, std::span(addends.data(), step_.num_biases + count),
+                      panel.columns, step_.out.at(token, panel.first_column));
+    }
   }
 
   const CombineStep& step_;
@@ -101,6 +125,7 @@ class SlotCombine {
   Meeting& meeting_;
   Tools& tools_;
   std::array<Addend, kMaxAddends> addends_{};
+  std::array<i32, kMaxTopk> ranks_{};  // of the addends that follow the biases
 };
 
 }  // namespace

@@ -26,6 +26,7 @@ class SlotDispatch {
     const bool meets_first = !sends || pushes_direct() || !meeting_.standing().follows_agreement;
     if (meets_first && !meet()) return;
     for (i32 token = 0; sends && meeting_.may_write_banks() && token < route_.tokens; ++token) send(token);
+    meeting_.say_served();
     if (!step_.part.receives() || (!meets_first && !meet())) return;
 
     if (step_.plans) {
@@ -53,7 +54,7 @@ class SlotDispatch {
     header.piece_columns = format_.halved(0).panel_columns;
     if (!meeting_.await_bank(header)) return false;
     if (meeting_.may_write_banks()) {
-      write_manifests(step_, meeting_.standing().bank(), &tools_.counts.ledger.totals[0], header);
+      write_manifests(step_, meeting_, &tools_.counts.ledger.totals[0], tools_.drafts, header);
     }
     meeting_.publish(header);
     return true;
@@ -85,7 +86,8 @@ class SlotDispatch {
         if (row >= 0) places[place_count++] = self_.window_of(peer).exposed_row(exposure_of(peer), row);
       } else if (first_on_rank) {
         const RowSlot slot = meeting_.bank_of(pick.seat.rank).token(self_.rank, token, format_.slot_bytes);
-        places[place_count++] = place_of(slot, format_);
+        std::byte* data = meeting_.writable(pick.seat.rank, slot.data, format_.whole().bytes());
+        places[place_count++] = place_of({data, slot.flags}, format_);
         flags[flag_count++] = {pick.seat.rank, slot.flags};
       }
     }

@@ -12,6 +12,7 @@ struct Tools {
   const RowMath& math = RowMath::choose();
   CountScratch counts;
   PeerView peers[kMaxRanks];
+  std::vector<std::byte> drafts;  // of the manifests for remote ranks
   alignas(64) std::byte spare_panel[kMaxPanelBytes];
   alignas(64) std::byte node_sums[kMaxTopk * kMaxPanelBytes];
 };

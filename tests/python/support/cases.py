@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from support import reference
+from support.ranks import nodes_of
 from support.reference import BF16
 
 GUARD = 0x5A  # fills the memory around an output
@@ -157,7 +158,10 @@ class World:
     def combined(self, rank, biases=()):
         case = self.case
         weights = self.weights[rank] if case.weights else None
-        return reference.combine(rank, case.tokens[rank], self.plans, self.expert_rows, case.layout, weights, biases)
+        nodes = nodes_of(len(self.plans))
+        return reference.combine(
+            rank, case.tokens[rank], self.plans, self.expert_rows, case.layout, weights, biases, nodes
+        )
 
 
 def put_strided(me, array, strides):

@@ -21,6 +21,20 @@ def preload(*modules):
     multiprocessing.set_forkserver_preload(["ferry", "hypothesis.strategies", "pytest", *modules])
 
 
+# Ways to spread a group over nodes, named for what they make of four ranks. Each parts any two.
+SPREADS = {
+    "2x2": lambda rank, size: 2 * rank // size,
+    "3+1": lambda rank, size: int(rank == 1),
+    "4x1": lambda rank, size: rank % 4,
+}
+
+
+def nodes_of(size):
+    """Each rank's node, in a process of a pool."""
+    spread = SPREADS.get(os.environ.get("SPREAD"))
+    return [spread(rank, size) if spread and size > 1 else 0 for rank in range(size)]
+
+
 class Rank:
     """What a function gets: its group, and arrays of the backend's kind from NumPy's and back."""
 
@@ -107,7 +121,9 @@ def _serve(pipe, variables):
         return ferry.Group(members.index(rank), len(members), all_gather)
 
     while job := pipe.recv():
-        function, arguments, rank, size, backend = job
+        function, arguments, rank, size, backend, spread = job
+        if spread:
+            os.environ.update(SPREAD=spread, FERRY_NODE=str(SPREADS[spread](rank, size)), FERRY_NIC="lo")
         try:
             result = function(Rank(group_of(tuple(range(size))), backend, group_of), *arguments)
             gc.collect(0)
@@ -125,8 +141,8 @@ def _quickest_start(backend):
 
 
 class Pool:
-    def __init__(self, backend, variables=None, start_method=None):
-        self.backend = backend
+    def __init__(self, backend, variables=None, start_method=None, spread=None):
+        self.backend, self.spread = backend, spread
         self._variables = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"} | (variables or {})
         self._context = multiprocessing.get_context(start_method or _quickest_start(backend))
         self._workers = []
@@ -141,7 +157,7 @@ class Pool:
             self._workers.append((process, ours))
         pipes = [pipe for _, pipe in self._workers[:size]]
         for rank, pipe in enumerate(pipes):
-            pipe.send((function, arguments, rank, size, self.backend))
+            pipe.send((function, arguments, rank, size, self.backend, self.spread))
         try:
             return self._collect(pipes, may_die, time.monotonic() + seconds)
         except BaseException:

@@ -113,12 +113,15 @@ def weighted_sum(rows_and_weights, width, dtype):
     return round_to(total, dtype)
 
 
-def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=()):
-    """The result on rank `home`. `weights` are its own, and `expert_rows` holds what each rank's experts gave."""
+def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=(), nodes=None):
+    """The result on rank `home`. `weights` are its own, and `expert_rows` holds what each rank's experts gave.
+
+    `nodes` has each rank's node.
+    """
     width, dtype = expert_rows[0].shape[1], expert_rows[0].dtype
-    terms = [[(bias[token], 1) for bias in biases] for token in range(tokens)]
+    terms = [[] for _ in range(tokens)]
     by_slot = [{} for _ in range(tokens)]
-    for plan, rows in zip(plans, expert_rows, strict=True):
+    for rank, (plan, rows) in enumerate(zip(plans, expert_rows, strict=True)):
         on_rank = {}
         for index, row in enumerate(plan.rows):
             if row is not None and row[0] == home:
@@ -128,12 +131,25 @@ def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=()):
         for token, parts in on_rank.items():
             in_order = [parts[slot] for slot in sorted(parts)]
             if layout != "padded":
-                terms[token] += in_order if layout == "rank" else [(weighted_sum(in_order, width, dtype), 1)]
+                terms[token].append(
+                    (rank, in_order[0][0] if layout == "rank" else weighted_sum(in_order, width, dtype))
+                )
     result = np.empty((tokens, width), dtype)
     for token, parts in enumerate(by_slot):
         in_order = [parts[slot] for slot in sorted(parts)] if layout == "padded" else []
-        result[token] = weighted_sum(terms[token] + in_order, width, dtype)
+        unweighted = [bias[token] for bias in biases] + node_sums(terms[token], nodes)
+        result[token] = weighted_sum([(row, 1) for row in unweighted] + in_order, width, dtype)
     return result
+
+
+def node_sums(terms, nodes):
+    """From (rank, row) pairs. On several nodes, the sum of each takes the place of its last row."""
+    if nodes is None or max(nodes) == 0:
+        return [row for _, row in terms]
+    groups = {}
+    for rank, row in terms:
+        groups[nodes[rank]] = [*groups.pop(nodes[rank], []), (row, 1)]
+    return [weighted_sum(group, len(group[0][0]), group[0][0].dtype) for group in groups.values()]
 
 
 def _in_groups(x, size):

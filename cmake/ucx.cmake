@@ -1,0 +1,15 @@
+# Only the headers are needed here. The library is loaded when a group first spans nodes.
+if(FERRY_UCX)
+  find_path(FERRY_UCX_HEADERS ucp/api/ucp.h HINTS ENV HPCX_UCX_DIR PATHS /opt/hpcx/ucx /usr/local/ucx PATH_SUFFIXES include)
+endif()
+
+if(FERRY_UCX AND FERRY_UCX_HEADERS)
+  target_sources(ferry PRIVATE src/network/ucx_carrier.cc src/network/ucx_library.cc)
+  target_include_directories(ferry SYSTEM PRIVATE ${FERRY_UCX_HEADERS})
+  target_link_libraries(ferry PRIVATE ${CMAKE_DL_LIBS})
+elseif(FERRY_UCX AND NOT FERRY_UCX STREQUAL "AUTO")
+  message(FATAL_ERROR "FERRY_UCX is on, but ucp/api/ucp.h is not found; install libucx-dev, or set FERRY_UCX_HEADERS")
+else()
+  message(STATUS "Building without UCX: all ranks of an exchange must be on one node")
+  target_sources(ferry PRIVATE src/network/no_ucx.cc)
+endif()

@@ -1,0 +1,104 @@
+#include "exchange/correspondent.h"
+
+#include "core/atomic.h"
+
+namespace ferry {
+namespace {
+
+constexpr double kHeartbeatSeconds = 0.2;
+constexpr std::chrono::milliseconds kQuiet{75};
+
+// A peer that enters a new generation closes its line, a moment after the bulletin that says so.
+constexpr double kSecondsToExplain = 1;
+
+}  // namespace
+
+Correspondent::Correspondent(const Membership& member)
+    : member_(member),
+      span_(*member.span),
+      own_(member.own_board()),
+      boards_(member.boards()),
+      remotes_(boards_.size()) {}
+
+bool Correspondent::read_link(int peer) {
+  std::string bytes;
+  Socket::Mail mail = Socket::Mail::kNone;
+  while ((mail = member_.peers[peer].link.take(bytes)) == Socket::Mail::kMessage) {
+    const std::optional<Bulletin> bulletin = Bulletin::parse(bytes);
+    if (!bulletin) break;
+    hear(peer, *bulletin);
+  }
+  if (mail == Socket::Mail::kNone) return true;
+  note_fate(peer, mail == Socket::Mail::kHungUp ? Presence::kDied : Presence::kCutOff);
+  return false;
+}
+
+void Correspondent::hear(int peer, const Bulletin& bulletin) {
+  Board& copy = member_.board(peer);
+  bulletin.describe_on(copy);
+  if (bulletin.presence_of(peer) != Presence::kPresent || bulletin.halt.generation > copy.halt.generation) {
+    remotes_[peer].last_word = bulletin;
+    if (!remotes_[peer].since) remotes_[peer].since = Clock::now();
+  }
+  // Passing on who has gone lets all survivors come to one set, even if only some links are cut.
+  if (bulletin.generation != own_.generation || !is_present(copy) || !is_present(own_)) return;
+  for (const int rank : member_.members) {
+    const Presence said = bulletin.presence_of(rank);
+    if (rank == peer || (said != Presence::kMasked && said != Presence::kDied && said != Presence::kCutOff))
+      continue;
+    if (said == Presence::kMasked || !span_.is_remote(rank)) {
+      mark_gone(member_.board(rank), rank == own_.rank ? Presence::kMasked : said);
+    } else {
+      note_fate(rank, said);
+    }
+  }
+}
+
+void Correspondent::note_fate(int peer, Presence fate) {
+  Remote& remote = remotes_[peer];
+  if (remote.fate != Presence::kPresent) return;
+  remote.fate = fate;
+  if (!remote.since) remote.since = Clock::now();
+}
+
+void Correspondent::take_turn() {
+  const std::vector<Port::Line> lines = span_.port->lines();
+  for (const int peer : span_.remote) conclude(peer, lines[peer]);
+  send_bulletins();
+}
+
+void Correspondent::conclude(int peer, const Port::Line& line) {
+  Remote& remote = remotes_[peer];
+  Board& copy = member_.board(peer);
+  if (line.has_failed && !remote.line_failed) remote.line_failed = Clock::now();
+  if (remote.line_failed && seconds_since(*remote.line_failed) > kSecondsToExplain &&
+      load_acquire(copy.generation) == own_.generation)
+    note_fate(peer, Presence::kCutOff);
+  if (!remote.since) return;
+
+  const bool is_quiet = line.idle_at - greater(*remote.since, line.heard_at) > kQuiet;
+  if (remote.last_word && (is_quiet || load_acquire(copy.finished) >= remote.last_word->finished)) {
+    remote.last_word->conclude_on(copy);
+    remote.last_word.reset();
+  }
+  // Peers also hang up on a rank that they have masked.
+  if (is_quiet && remote.fate != Presence::kPresent && is_present(own_)) mark_gone(copy, remote.fate);
+  if (!remote.last_word && remote.fate == Presence::kPresent) remote.since.reset();
+}
+
+void Correspondent::send_bulletins() {
+  Bulletin bulletin = Bulletin::of(boards_, own_);
+  // A short wait is no news.
+  if (std::exchange(waited_in_, bulletin.waiting_in) != bulletin.waiting_in)
+    bulletin.waiting_in = bulletin.gated = 0;
+  const bool has_news = bulletin.differs_from(std::exchange(told_, bulletin));
+  if (!has_news && seconds_since(last_heartbeat_) < kHeartbeatSeconds) return;
+  last_heartbeat_ = Clock::now();
+  for (const int peer : span_.remote) {
+    // Heartbeats would fill the buffers of a stopped peer, which the kernel then takes for a cut link.
+    if (has_news || silent_seconds(member_.board(peer)) < 10 * kSilentSeconds)
+      member_.peers[peer].link.offer(bulletin.bytes());
+  }
+}
+
+}  // namespace ferry

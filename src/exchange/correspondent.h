@@ -1,0 +1,44 @@
+#pragma once
+
+#include "exchange/bulletin.h"
+#include "exchange/membership.h"
+
+namespace ferry {
+
+// The watchdog's dealings with members on other nodes. It sends them bulletins, and keeps its copies of their
+// boards. Rows take another way than bulletins, so word that a rank has gone is held back until what that
+// rank sent has come, or has stopped coming.
+class Correspondent {
+ public:
+  explicit Correspondent(const Membership& member);
+
+  // False once the link has ended.
+  bool read_link(int peer);
+
+  // In each of the watchdog's turns.
+  void take_turn();
+
+ private:
+  struct Remote {
+    std::optional<Bulletin> last_word;       // if it has halted or left
+    Presence fate = Presence::kPresent;      // if it is known to have gone without a word
+    std::optional<Clock::time_point> since;  // when either was learnt
+    std::optional<Clock::time_point> line_failed;
+  };
+
+  void hear(int peer, const Bulletin& bulletin);
+  void note_fate(int peer, Presence fate);
+  void conclude(int peer, const Port::Line& line);
+  void send_bulletins();
+
+  const Membership& member_;
+  const Span& span_;
+  const Board& own_;
+  Boards boards_;
+  std::vector<Remote> remotes_;
+  Bulletin told_{};
+  Clock::time_point last_heartbeat_;
+  u64 waited_in_ = 0;
+};
+
+}  // namespace ferry

@@ -1,0 +1,146 @@
+#include "exchange/spanning.h"
+
+#include "core/atomic.h"
+#include "ferry/error.h"
+
+namespace ferry {
+
+Spanning::Spanning(const Membership& member, const Cards& cards, Generation& next)
+    : member_(member),
+      cards_(cards),
+      next_(next),
+      rank_(member.self.rank),
+      layout_(MirrorLayout::of(std::ssize(next.topology.ranks_of(next.topology.node_of(rank_))),
+                               member.self.layout.ring_bytes)),
+      links_(member.self.ranks) {}
+
+// Nothing listens beyond loopback unless the job needs it.
+TcpAddress Spanning::own_address() const {
+  const auto is_here = [&](const auto& each) {
+    return each.second.get("network") == cards_.at(rank_).get("network");
+  };
+  const auto is_on_loopback = [](const std::string& door) {
+    return TcpAddress::parse(door).value().hosts == TcpAddress::loopback().hosts;
+  };
+  return std::ranges::all_of(cards_, is_here) && std::ranges::all_of(next_.ticket.doors, is_on_loopback) &&
+                 !env_text("FERRY_INTERFACE")
+             ? TcpAddress::loopback()
+             : TcpAddress::of_this_host();
+}
+
+Card Spanning::open_door() {
+  const auto listen = [&](const std::string& token, auto make) {
+    TcpAddress address = own_address();
+    address.port = port_of(make(address.written(), token).fd());
+    return address.written();
+  };
+  Card card;
+  next_.door = member_.door;
+  card.set("door", next_.door ? member_.doors[rank_]
+                              : listen(next_.ticket.token, [&](const auto&... arguments) -> Lobby& {
+                                  return *(next_.door = std::make_shared<Lobby>(arguments...));
+                                }));
+  card.set("lobby", listen(cards_.at(rank_).get("token"),
+                           [&](const auto&... arguments) -> Lobby& { return lobby_.emplace(arguments...); }));
+  return card;
+}
+
+void Spanning::note_doors(const Cards& doors) {
+  next_.doors.resize(member_.self.ranks);
+  next_.ticket.doors.clear();
+  for (const auto& [rank, card] : doors) next_.ticket.doors.push_back(next_.doors[rank] = card.get("door"));
+}
+
+// A connection is queued even before it is accepted, so no rank waits for another in this stage.
+void Spanning::call_lower_ranks(const Cards& doors) {
+  for (const int peer : next_.topology.remote_from(rank_)) {
+    if (peer > rank_) break;
+    const std::string address = doors.at(peer).get("lobby");
+    links_[peer] = Lobby::call(address, cards_.at(peer).get("token"), rank_);
+    if (links_[peer]) continue;
+    throw ResourceError(
+        text("no TCP connection leads from ", host_name(), " to rank ", peer, " on ",
+             cards_.at(peer).get("host"), " (port and addresses: ", address,
+             "); open the firewall between the hosts, or name an interface in FERRY_INTERFACE"),
+        {rank_, peer});
+  }
+}
+
+Card Spanning::open_port(SetupWait& wait) {
+  const Topology& topology = next_.topology;
+  const std::vector<int> remote = topology.remote_from(rank_);
+  lobby_.value().fill(links_, {std::ranges::upper_bound(remote, rank_), remote.end()},
+                      [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
+  // Nodes that are parts of one host meet over loopback, which would lead to no other.
+  std::string interface = "lo";
+  for (const int peer : remote) {
+    if (interface == "lo") interface = interface_of(links_[peer].fd());
+  }
+  next_.span = std::make_unique<Span>(
+      Span{.rank = rank_,
+           .topology = topology,
+           .remote = remote,
+           .homes_served = topology.homes_served_by(rank_),
+           .mirrors = std::vector<Mirror>(links_.size()),
+           .boards = std::vector<Board*>(links_.size()),
+           .nic = choose_nic(topology.place_of(rank_), rdma_ports(), own_numa_node(), interface)});
+  Span& span = *next_.span;
+
+  mirrors_ = create_host_memory("ferry-mirrors", mirrors_bytes(rank_));
+  place_mirrors(rank_, mirrors_.memory);
+  std::vector<std::shared_ptr<void>> memory{next_.window.memory, mirrors_.memory};
+  for (const int peer : remote) {
+    copy_board(peer);
+    span.boards[peer] = next_.peers[peer].board.get();
+    memory.push_back(next_.peers[peer].board);
+    next_.peers[peer].link = std::move(links_[peer]);
+  }
+  span.port = std::make_unique<Port>(span.nic,
+                                     Inbox::Places{rank_, topology, next_.window.memory.get(),
+                                                   member_.self.layout, span.mirrors, span.boards},
+                                     std::move(memory));
+  Card card;
+  card.set("port", span.port->address());
+  return card;
+}
+
+void Spanning::connect(const Cards& ports) {
+  const Span& span = *next_.span;
+  for (const int peer : span.remote) span.port->connect(peer, ports.at(peer).get("port"));
+  static std::atomic_flag has_warned;
+  if (!span.nic.is_fallback || span.topology.place_of(rank_) != 0 || has_warned.test_and_set()) return;
+  warn(text("rank ", rank_, ": rows to other nodes go over TCP, which is slow, because ", span.nic.reason,
+            ". The ranks are on ", span.topology.nodes(), " nodes: ", next_.why_apart,
+            ". To accept TCP without this warning, set FERRY_NIC=", span.nic.name));
+}
+
+i64 Spanning::mirrors_bytes(int gateway) const {
+  return greater<i64>(1, std::ssize(next_.topology.homes_served_by(gateway)) * layout_.bytes());
+}
+
+void Spanning::map_mirrors(int gateway, const Descriptor& handle) {
+  place_mirrors(gateway, map_host_memory(handle, mirrors_bytes(gateway)));
+}
+
+void Spanning::place_mirrors(int gateway, std::shared_ptr<std::byte> memory) {
+  Span& span = *next_.span;
+  for (i64 number = 0; const int home : span.topology.homes_served_by(gateway))
+    span.mirrors[home] = {memory.get() + number++ * layout_.bytes(), layout_};
+  span.mirrors_memory.push_back(std::move(memory));
+}
+
+// A member that stays keeps its copy, as it does its link.
+void Spanning::copy_board(int rank) {
+  Peer& peer = next_.peers[rank];
+  if (member_.is_member(rank)) {
+    peer.board = member_.peers[rank].board;
+    return;
+  }
+  const Card& card = cards_.at(rank);
+  peer =
+      Peer::with_board(rank, member_.self.ranks, card.get("host"), static_cast<i32>(card.number("pid")), {});
+  peer.board->is_copy = 1;
+  store_release(peer.board->format, Board::kFormat);
+}
+
+}  // namespace ferry

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+
+#include "exchange/membership.h"
+#include "group/tcp.h"
+
+namespace ferry {
+
+using Cards = std::map<int, Card>;
+
+// The stages that joining gains when the members are on several nodes. Each returns what the peers need for
+// the next.
+class Spanning {
+ public:
+  // `cards` are those with which the members introduced themselves.
+  Spanning(const Membership& member, const Cards& cards, Generation& next);
+
+  // All that is left to do in an exchange that has shrunk to one node, for its replacements' sake.
+  Card open_door();
+  void note_doors(const Cards& doors);
+
+  void call_lower_ranks(const Cards& doors);
+  Card open_port(SetupWait& wait);
+  void connect(const Cards& ports);
+
+  // This rank's mirrors, and a neighbour's.
+  [[nodiscard]] const Descriptor& mirrors_handle() const { return mirrors_.handle; }
+  void map_mirrors(int gateway, const Descriptor& handle);
+
+ private:
+  [[nodiscard]] TcpAddress own_address() const;
+  [[nodiscard]] i64 mirrors_bytes(int gateway) const;
+  void place_mirrors(int gateway, std::shared_ptr<std::byte> memory);
+  void copy_board(int rank);
+
+  const Membership& member_;
+  const Cards& cards_;
+  Generation& next_;
+  int rank_;
+  MirrorLayout layout_;
+  std::optional<Lobby> lobby_;
+  std::vector<Socket> links_;
+  Mapping mirrors_;
+};
+
+}  // namespace ferry

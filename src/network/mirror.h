@@ -1,0 +1,51 @@
+#pragma once
+
+#include "protocol/window_layout.h"
+
+// A mirror stands in, on one node, for the ring of a home on another. It lies with the home's gateway, and
+// all the node's ranks map it.
+namespace ferry {
+
+// What a home asks of its gateway: invite `rank` to this item's slot. In a combine the gateway then sends
+// home the sum of each run of errands, in the slot of the last.
+struct Errand {
+  static constexpr i32 kEnd = -1;  // as the rank: the step has no more errands
+
+  i32 item = 0;
+  i32 rank = kEnd;
+  bool ends_run = true;
+  bool copies_side = false;  // side values are not summed, and this term gives `side_columns`
+  u32 side_columns = 0;
+};
+
+struct MirrorHead {
+  alignas(128) u64 errands_come;        // written by the gateway's proxy
+  alignas(128) u64 errands_done;        // and this by its steps
+  alignas(128) u64 written[kMaxSlots];  // in a combine, takes the place of the home's `reply`
+};
+
+struct MirrorLayout {
+  i64 errands = 0;
+  i64 ring_bytes = 0;
+
+  // A slot is used again only when its errands are done, and it has at most one for each of the node's ranks.
+  static MirrorLayout of(i64 node_ranks, i64 ring_bytes) { return {kMaxSlots * node_ranks + 1, ring_bytes}; }
+
+  [[nodiscard]] i64 ring() const {
+    return round_up<i64>(sizeof(MirrorHead) + errands * sizeof(Errand), 4096);
+  }
+  [[nodiscard]] i64 bytes() const { return round_up<i64>(ring() + ring_bytes, 4096); }
+};
+
+struct Mirror {
+  std::byte* base = nullptr;
+  MirrorLayout layout;
+
+  [[nodiscard]] MirrorHead& head() const { return *reinterpret_cast<MirrorHead*>(base); }
+  [[nodiscard]] Errand& errand(u64 number) const {
+    return reinterpret_cast<Errand*>(base + sizeof(MirrorHead))[number % layout.errands];
+  }
+  [[nodiscard]] std::byte* ring() const { return base + layout.ring(); }
+};
+
+}  // namespace ferry

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace ferry {
+
+// A device as UCX names it: "mlx5_0:1", or for TCP "eth0". Several have commas between them.
+struct Nic {
+  std::string name;
+  std::string reason;  // for the choice
+  bool is_fallback = false;
+
+  [[nodiscard]] bool is_rdma() const { return name == "all" || name.find(':') != std::string::npos; }
+};
+
+struct RdmaPort {
+  std::string name;
+  int numa_node;  // -1 if unknown
+};
+
+// Those that are up, by name.
+std::vector<RdmaPort> rdma_ports(const std::filesystem::path& sysfs = "/sys");
+
+// The NUMA node of all the cores that this process may use; -1 if they have several.
+int own_numa_node(const std::filesystem::path& sysfs = "/sys");
+
+// For the rank in `place` on its node: what FERRY_NIC or UCX_NET_DEVICES says, or else one of the nearest
+// `ports`, which the ranks take in turn, or else TCP on `interface`.
+Nic choose_nic(int place, std::vector<RdmaPort> ports, int numa_node, const std::string& interface);
+
+}  // namespace ferry

@@ -1,0 +1,21 @@
+// Stands in for UCX in a build without its headers.
+
+#include "ferry/error.h"
+#include "ferry/system.h"
+#include "network/carrier.h"
+
+namespace ferry {
+
+UcxInfo ucx_info() {
+  return {
+      .problem =
+          "ranks on several nodes need UCX, and this Ferry was built without its headers; install them, as "
+          "with `apt-get install libucx-dev`, and then Ferry again"};
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it
+std::unique_ptr<Carrier> make_ucx_carrier(const Nic& /*nic*/, int /*ranks*/, Carrier::Deliver /*deliver*/) {
+  throw ResourceError(ucx_info().problem);
+}
+
+}  // namespace ferry

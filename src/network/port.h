@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "core/descriptor.h"
+#include "core/function_ref.h"
+#include "core/patience.h"
+#include "network/carrier.h"
+#include "network/inbox.h"
+
+namespace ferry {
+
+// One rank's end of the network in one generation. Its proxy thread takes parcels in, and goes on sending,
+// while the rank does other work. That thread makes no CUDA call and takes no lock of the caller's.
+class Port {
+ public:
+  // What the watchdog reads about a peer.
+  struct Line {
+    Clock::time_point heard_at;
+    Clock::time_point idle_at;  // when the proxy last found nothing more to take in
+    bool has_failed = false;
+  };
+
+  // `memory` holds the places.
+  Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_ptr<void>> memory);
+  Port(const Port&) = delete;
+  Port& operator=(const Port&) = delete;
+  ~Port();
+
+  // A secret, as one word of text.
+  [[nodiscard]] std::string address();
+  void connect(int peer, const std::string& address);
+
+  // For the thread that runs steps. The parcel has room for `bytes` more, and leaves by the next `flush`.
+  Parcel& parcel_for(int peer, std::size_t bytes = 0);
+  void flush();
+
+  // For that thread too. Waits until all that was sent has arrived, at the peers that are
+  // `worth_waiting_for`.
+  void await_delivery(FunctionRef<bool(int)> worth_waiting_for);
+
+  [[nodiscard]] std::vector<Line> lines();  // by peer
+
+  [[nodiscard]] i64 bytes_sent() const { return bytes_sent_; }
+
+ private:
+  struct Peer {
+    Key key{};
+    Parcel open;
+    bool has_news = false;  // since the last question
+    u32 parcels = 0;
+    u64 asked = 0;
+    u64 answered = 0;
+    u32 parcels_come = 0;
+    Clock::time_point heard_at;
+  };
+
+  static void stop_all();
+  void stop();
+  void run_proxy();
+  void send_open(int peer);
+
+  // These need the lock.
+  void send(int peer, Parcel& parcel);
+  bool take_in();
+
+  int rank_;
+  std::vector<int> remote_;
+  std::vector<std::shared_ptr<void>> memory_;
+  Key key_;
+  Inbox inbox_;
+  std::vector<Peer> peers_;
+  Parcel answer_;
+  bool any_open_ = false;
+  bool any_came_ = false;
+  Clock::time_point idle_at_;
+  std::atomic<i64> bytes_sent_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable turned_;
+  std::unique_ptr<Carrier> carrier_;  // null once the process is ending
+  Descriptor stop_;
+  std::thread proxy_;
+};
+
+}  // namespace ferry

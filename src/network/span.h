@@ -1,0 +1,26 @@
+#pragma once
+
+#include "network/port.h"
+
+namespace ferry {
+
+// What a rank holds of the other nodes, in a generation that spans several.
+struct Span {
+  int rank = 0;
+  Topology topology;
+  std::vector<int> remote;        // the members on other nodes
+  std::vector<int> homes_served;  // those of them whose gateway this rank is
+  std::vector<Mirror> mirrors;    // by remote rank: this node's
+  std::vector<Board*> boards;     // by remote rank: this rank's copy
+  std::vector<std::shared_ptr<std::byte>> mirrors_memory;
+  Nic nic;
+  std::unique_ptr<Port> port;
+
+  [[nodiscard]] bool is_remote(int peer) const { return topology.are_apart(rank, peer); }
+
+  // The gateway for this rank's rows on the node of a remote `peer`, and the one here for the rows of `home`.
+  [[nodiscard]] int gateway_to(int peer) const { return topology.gateway(rank, topology.node_of(peer)); }
+  [[nodiscard]] int gateway_for(int home) const { return topology.gateway(home, topology.node_of(rank)); }
+};
+
+}  // namespace ferry

@@ -1,0 +1,148 @@
+// Parcels travel as eager active messages. A put over TCP would write to an address that nobody has checked.
+
+#include <list>
+
+#include "core/patience.h"
+#include "network/carrier.h"
+#include "network/ucx_library.h"
+
+namespace ferry {
+namespace {
+
+constexpr unsigned kMessageId = 1;
+
+class UcxCarrier final : public Carrier {
+ public:
+  UcxCarrier(const Nic& nic, int ranks, Deliver deliver)
+      : context_(ucx_.context_for(nic)), deliver_(std::move(deliver)), peers_(ranks) {
+    const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                     .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+    ucp_worker* worker = nullptr;
+    ucx_.check(ucx_.worker_create(context_.get(), &wanted, &worker), "start on " + nic.name);
+    worker_.reset(worker);
+    const ucp_am_handler_param_t handler{
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                      UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .id = kMessageId,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = on_message,
+        .arg = this};
+    ucx_.check(ucx_.worker_set_am_recv_handler(worker, &handler), "receive active messages");
+    ucx_.check(ucx_.worker_get_efd(worker, &fd_), "wait for events");
+  }
+
+  UcxCarrier(const UcxCarrier&) = delete;
+  UcxCarrier& operator=(const UcxCarrier&) = delete;
+
+  // A forced close needs nothing from the peer, and cancels the sends that are left.
+  ~UcxCarrier() override {
+    constexpr double kMostSeconds = 1;
+    const ucp_request_param_t forced{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                     .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    for (Peer& peer : peers_) {
+      if (peer.endpoint == nullptr) continue;
+      void* request = ucx_.ep_close_nbx(peer.endpoint, &forced);
+      if (UCS_PTR_IS_PTR(request)) peer.in_flight.push_back({request, {}});
+    }
+    const auto is_busy = [](const Peer& peer) { return !peer.in_flight.empty(); };
+    for (const auto start = Clock::now();
+         std::ranges::any_of(peers_, is_busy) && seconds_since(start) < kMostSeconds;)
+      progress();
+    for (const Peer& peer : peers_) {
+      for (const Sending& sending : peer.in_flight) ucx_.request_free(sending.request);
+    }
+  }
+
+  [[nodiscard]] std::string address() const override {
+    ucp_address_t* address = nullptr;
+    std::size_t length = 0;
+    ucx_.check(ucx_.worker_get_address(worker_.get(), &address, &length), "give its address");
+    std::string copy(reinterpret_cast<const char*>(address), length);
+    ucx_.worker_release_address(worker_.get(), address);
+    return copy;
+  }
+
+  void connect(int peer, const std::string& address) override {
+    const ucp_ep_params_t wanted{
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {[](void* failed, ucp_ep*, ucs_status_t) { *static_cast<bool*>(failed) = true; },
+                        &peers_[peer].failed}};
+    ucx_.check(ucx_.ep_create(worker_.get(), &wanted, &peers_[peer].endpoint),
+               text("reach rank ", peer, " (give both the same kind of NIC with FERRY_NIC)"));
+  }
+
+  void send(int rank, Parcel& parcel) override {
+    Peer& peer = peers_[rank];
+    const ucp_request_param_t eager{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                    .flags = UCP_AM_SEND_FLAG_EAGER,
+                                    .memory_type = UCS_MEMORY_TYPE_HOST};
+    void* request = peer.failed ? nullptr
+                                : ucx_.am_send_nbx(peer.endpoint, kMessageId, nullptr, 0,
+                                                   parcel.bytes().data(), parcel.size(), &eager);
+    peer.failed |= UCS_PTR_IS_ERR(request);
+    if (UCS_PTR_IS_PTR(request)) {
+      if (peer.in_flight.empty()) (void)ucx_.worker_signal(worker_.get());  // the proxy may be asleep
+      if (spare_.empty()) spare_.emplace_back();
+      peer.in_flight.splice(peer.in_flight.end(), spare_, spare_.begin());
+      peer.in_flight.back().request = request;
+      std::swap(peer.in_flight.back().parcel, parcel);
+    }
+    parcel.clear();
+  }
+
+  bool progress() override {
+    const bool any = ucx_.worker_progress(worker_.get()) != 0;
+    for (Peer& peer : peers_) {
+      while (!peer.in_flight.empty()) {
+        const ucs_status_t status = ucx_.request_check_status(peer.in_flight.front().request);
+        if (status == UCS_INPROGRESS) break;
+        peer.failed |= status != UCS_OK;
+        ucx_.request_free(peer.in_flight.front().request);
+        spare_.splice(spare_.begin(), peer.in_flight, peer.in_flight.begin());
+      }
+    }
+    return any;
+  }
+
+  bool may_sleep() override { return ucx_.worker_arm(worker_.get()) != UCS_ERR_BUSY; }
+  [[nodiscard]] int fd() const override { return fd_; }
+  [[nodiscard]] bool has_failed(int peer) const override { return peers_[peer].failed; }
+
+ private:
+  struct Sending {
+    void* request = nullptr;
+    Parcel parcel;
+  };
+
+  struct Peer {
+    ucp_ep* endpoint = nullptr;
+    bool failed = false;
+    std::list<Sending> in_flight;
+  };
+
+  static ucs_status_t on_message(void* self, const void* /*header*/, std::size_t /*header_length*/,
+                                 void* data, std::size_t length, const ucp_am_recv_param_t* facts) {
+    if ((facts->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0)
+      static_cast<UcxCarrier*>(self)->deliver_({static_cast<const std::byte*>(data), length});
+    return UCS_OK;
+  }
+
+  const Ucx& ucx_ = Ucx::load();
+  std::shared_ptr<ucp_context> context_;
+  Deliver deliver_;
+  std::vector<Peer> peers_;
+  std::list<Sending> spare_;  // keeps the memory of parcels that have gone
+  std::unique_ptr<ucp_worker, decltype(ucx_.worker_destroy)> worker_{nullptr, ucx_.worker_destroy};
+  int fd_ = -1;
+};
+
+}  // namespace
+
+std::unique_ptr<Carrier> make_ucx_carrier(const Nic& nic, int ranks, Carrier::Deliver deliver) {
+  return std::make_unique<UcxCarrier>(nic, ranks, std::move(deliver));
+}
+
+}  // namespace ferry

@@ -1,0 +1,131 @@
+#include "network/ucx_library.h"
+
+#include <dlfcn.h>
+
+#include <csignal>
+#include <map>
+#include <mutex>
+
+#include "core/text.h"
+#include "ferry/error.h"
+#include "ferry/system.h"
+
+namespace ferry {
+namespace {
+
+constexpr const char* kCure =
+    "install UCX 1.11 or later, as with `apt-get install libucx0` or `pip install "
+    "ferry-ep[ucx]`, or name its libucp.so.0 in FERRY_UCX";
+
+// UCX takes these over as it loads, so that a hang-up would no longer end the process.
+class SignalHandlersKept {
+ public:
+  SignalHandlersKept() {
+    for (const int signal : {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE})
+      ::sigaction(signal, nullptr, &kept_[signal]);
+  }
+  SignalHandlersKept(const SignalHandlersKept&) = delete;
+  SignalHandlersKept& operator=(const SignalHandlersKept&) = delete;
+  ~SignalHandlersKept() {
+    for (const auto& [signal, action] : kept_) ::sigaction(signal, &action, nullptr);
+  }
+
+ private:
+  std::map<int, struct sigaction> kept_;
+};
+
+// The system's comes first, because only it is built for the machine's NICs.
+void* open_library() {
+  const SignalHandlersKept kept;
+  const std::optional<std::string> named = env_text("FERRY_UCX");
+  if (void* library = ::dlopen(named.value_or("libucp.so.0").c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  const std::string why = ::dlerror();  // NOLINT(concurrency-mt-unsafe): glibc keeps it for each thread
+  if (const std::string spare = spare_ucx(); !named && !spare.empty()) {
+    if (void* library = ::dlopen(spare.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  }
+  throw ResourceError(text("ranks on several nodes need UCX, which does not load (", why, "); ", kCure));
+}
+
+Ucx look_up() {
+  void* library = open_library();
+  Ucx ucx{};
+  const auto find = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(::dlsym(library, name));
+    if (function == nullptr) throw ResourceError(text("this UCX has no ", name, "; ", kCure));
+  };
+  find(ucx.version, "ucp_get_version_string");
+  find(ucx.status_string, "ucs_status_string");
+  find(ucx.config_read, "ucp_config_read");
+  find(ucx.config_modify, "ucp_config_modify");
+  find(ucx.config_release, "ucp_config_release");
+  find(ucx.init_version, "ucp_init_version");
+  find(ucx.cleanup, "ucp_cleanup");
+  find(ucx.worker_create, "ucp_worker_create");
+  find(ucx.worker_destroy, "ucp_worker_destroy");
+  find(ucx.worker_get_address, "ucp_worker_get_address");
+  find(ucx.worker_release_address, "ucp_worker_release_address");
+  find(ucx.worker_set_am_recv_handler, "ucp_worker_set_am_recv_handler");
+  find(ucx.worker_get_efd, "ucp_worker_get_efd");
+  find(ucx.worker_progress, "ucp_worker_progress");
+  find(ucx.worker_arm, "ucp_worker_arm");
+  find(ucx.worker_signal, "ucp_worker_signal");
+  find(ucx.ep_create, "ucp_ep_create");
+  find(ucx.ep_close_nbx, "ucp_ep_close_nbx");
+  find(ucx.am_send_nbx, "ucp_am_send_nbx");
+  find(ucx.request_check_status, "ucp_request_check_status");
+  find(ucx.request_free, "ucp_request_free");
+  if (Dl_info where{}; ::dladdr(reinterpret_cast<void*>(ucx.version), &where) != 0)
+    ucx.path = where.dli_fname;
+  return ucx;
+}
+
+ucp_context* create_context(const Ucx& ucx, const Nic& nic) {
+  ucp_config_t* read = nullptr;
+  ucx.check(ucx.config_read(nullptr, nullptr, &read), "read the UCX_ variables");
+  const std::unique_ptr<ucp_config_t, decltype(ucx.config_release)> config(read, ucx.config_release);
+  ucx.check(ucx.config_modify(read, "NET_DEVICES", nic.name.c_str()), "choose " + nic.name);
+  // Shared memory would join ranks that FERRY_NODE has set apart, and cannot report a peer's failure.
+  if (!env_text("UCX_TLS"))
+    ucx.check(ucx.config_modify(read, "TLS", nic.is_rdma() ? "^sm,self" : "tcp"), "choose its transports");
+  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+                            .mt_workers_shared = 1};
+  ucp_context* context = nullptr;
+  ucx.check(ucx.init_version(UCP_API_MAJOR, lesser(UCP_API_MINOR, 11), &wanted, read, &context),
+            text("open ", nic.name, " (chosen because ", nic.reason,
+                 "; `ucx_info -d` lists what it can use, and FERRY_NIC chooses among them)"));
+  return context;
+}
+
+}  // namespace
+
+const Ucx& Ucx::load() {
+  static const Ucx* const kLoaded =
+      new Ucx(look_up());  // never destroyed: exchanges close until the very end
+  return *kLoaded;
+}
+
+void Ucx::check(ucs_status_t status, const std::string& action) const {
+  if (status != UCS_OK) throw ResourceError(text("UCX cannot ", action, ": ", status_string(status)));
+}
+
+std::shared_ptr<ucp_context> Ucx::context_for(const Nic& nic) const {
+  static std::mutex mutex;
+  static std::map<std::string, std::weak_ptr<ucp_context>> contexts;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<ucp_context> context = contexts[nic.name].lock();
+  if (!context)
+    contexts[nic.name] = context = std::shared_ptr<ucp_context>(create_context(*this, nic), cleanup);
+  return context;
+}
+
+UcxInfo ucx_info() {
+  try {
+    const Ucx& ucx = Ucx::load();
+    return {.version = ucx.version(), .path = ucx.path};
+  } catch (const ResourceError& error) {
+    return {.problem = error.what()};
+  }
+}
+
+}  // namespace ferry
