@@ -55,7 +55,7 @@ def combine_unweighted(
     biases: list[Any],
     by_slot: bool = False,
     peers_may_weigh: bool = False,
-    node_sums: bool = False,
+    node_sums: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """Each of `weights` goes home to its own top-k slot. Rows past the route's are left alone."""
     combined_weights = None if weights is None else flight.empty((route.tokens, route.topk), torch.float32)

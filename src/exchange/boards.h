@@ -28,6 +28,7 @@ struct Cause {
   bool timed_out = false;
   std::vector<int> ranks;
   std::string text;
+  bool is_hearsay = false;  // a peer has lost ranks that this one still takes for present
 };
 
 // Does nothing to a rank that has gone already.

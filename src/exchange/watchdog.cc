@@ -22,7 +22,7 @@ void Watchdog::stop() {
 }
 
 const Cause& Watchdog::halt() {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   look();
   const bool masked_since =
       load_acquire(own_.presence) == Presence::kMasked && std::ranges::count(cause_.ranks, own_.rank) == 0;
@@ -31,7 +31,21 @@ const Cause& Watchdog::halt() {
   } else if (masked_since) {
     cause_ = find_cause(boards_, own_.rank);
   }
+  if (std::exchange(cause_.is_hearsay, false) && correspondent_) await_news_of_the_lost(lock);
   return cause_;
+}
+
+// A peer's verdict may overtake this rank's own news of a loss on another node, which says more.
+void Watchdog::await_news_of_the_lost(std::unique_lock<std::mutex>& lock) {
+  constexpr double kMostSeconds = 0.5;
+  const auto is_news = [&](int rank) { return is_present(*boards_[rank]); };
+  const std::vector<int> lost = cause_.ranks;
+  lock.unlock();
+  for (const auto start = Clock::now();
+       std::ranges::any_of(lost, is_news) && seconds_since(start) < kMostSeconds;)
+    std::this_thread::sleep_for(kWaitSlice / 10);
+  lock.lock();
+  if (const Cause told = find_cause(boards_, own_.rank); told.ranks == lost) cause_.text = told.text;
 }
 
 void Watchdog::give_up(const std::string& reason) {

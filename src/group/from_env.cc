@@ -99,9 +99,9 @@ std::string rendezvous_of(const Job& job, std::size_t job_hash) {
   std::string host = given.value_or(
       env_text("MASTER_ADDR").value_or(first_host_in(env_text("SLURM_STEP_NODELIST").value_or(""))));
   if (host.empty()) {
-    throw InvalidValue(text("rank ", job.rank, ": the job's ", job.size,
-                            " ranks span hosts, and the launcher does not say where rank 0 is; set "
-                            "FERRY_RENDEZVOUS to its host on all ranks, or use Group.from_mpi"));
+    throw ResourceError(text("rank ", job.rank, ": the job's ", job.size,
+                             " ranks span hosts, and the launcher does not say where rank 0 is; set "
+                             "FERRY_RENDEZVOUS to its host on all ranks, or use Group.from_mpi"));
   }
   std::string port = text(kFirstPort + job_hash % kPorts);
   // A bare IPv6 address has several colons, and no port.

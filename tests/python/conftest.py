@@ -33,6 +33,7 @@ def pytest_report_header():
 
 def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker("gpu") and not has_gpu()]
+    left_out += [item for item in items if item.get_closest_marker("network") and item.get_closest_marker("one_node")]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 

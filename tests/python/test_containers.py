@@ -15,6 +15,7 @@ from support.cases import Case, RoundTrip, World, prove_usable
 from support.faults import die, soon_lost
 from support.ranks import Rank
 from support.reference import BF16
+from support.serving import run_every_style, serving_exchange
 
 
 def small_dev_shm(me, flags, refusal):
@@ -85,28 +86,39 @@ def test_each_rank_calls_its_own_card_zero(newborn):
     newborn.run(2, own_visible_card, [gpus[rank % len(gpus)].uuid for rank in range(2)])
 
 
-def assert_apart(me, pairs):
-    with pytest.raises(ferry.ResourceError, match=rf"these pairs of ranks cannot share memory: {pairs}(?!, \d)"):
-        me.exchange()
+def assert_apart(me, pairs, nodes, reason):
+    if me.on_gpu:
+        with pytest.raises(ferry.ResourceError, match=rf"these pairs of ranks cannot share memory: {pairs}(?!, \d)"):
+            me.exchange()
+        return
+    with serving_exchange(me) as ep:
+        assert ep.network.nodes == nodes
+        assert reason in ep.network.why_apart
+        run_every_style(me, ep)
 
 
 def two_islands(me):
-    with mock.patch.dict(os.environ, FERRY_NODE=f"island {me.rank // 2}"):
-        assert_apart(me, "0 and 2, 0 and 3, 1 and 2, 1 and 3")
+    with mock.patch.dict(os.environ, FERRY_NODE=f"island {me.rank // 2}", FERRY_NIC="lo"):
+        assert_apart(me, "0 and 2, 0 and 3, 1 and 2, 1 and 3", [0, 0, 1, 1], "ranks 0 and 2, FERRY_NODE differs")
     with mock.patch.dict(os.environ, FERRY_NODE="mainland"), me.exchange() as ep:
+        assert ep.network == ferry.Network([0] * 4, "", "", 0)
         prove_usable(me, ep)
 
 
-def test_every_rank_lists_the_pairs_that_cannot_share_memory(ranks):
+@pytest.mark.one_node("it names the nodes itself")
+def test_ranks_that_cannot_share_memory_use_the_network_or_are_listed(ranks):
     ranks.run(4, two_islands)
 
 
 def one_name_two_networks(me, backend):
     containers.unshare(containers.NETWORK)
     assert len(set(me.group.all_gather(socket.gethostname().encode()))) == 1
-    assert_apart(Rank(me.group, backend), "0 and 1")
+    words = "cannot share memory: 0 and 1" if backend == "cuda" else "the ranks span hosts, but .* has no interface"
+    with pytest.raises(ferry.ResourceError, match=words):
+        Rank(me.group, backend).exchange()
 
 
+@pytest.mark.one_node("it makes the nodes itself")
 def test_the_same_host_name_does_not_make_one_node(ranks, newborn):
     newborn.run(2, one_name_two_networks, ranks.backend)
 

@@ -197,5 +197,6 @@ def takes_its_rows_back(me, layout, interrupted):
 
 
 @pytest.mark.parametrize(("layout", "interrupted"), [("rank", True), ("padded", True), ("rank", False)])
+@pytest.mark.one_node("no rank reads the arena of another across nodes")
 def test_rows_that_an_aborted_rank_has_overwritten_never_pass_for_a_result(ranks, layout, interrupted):
     ranks.run(2, takes_its_rows_back, layout, interrupted)

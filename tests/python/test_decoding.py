@@ -28,7 +28,7 @@ def repeated_runs(me, layout, runs):
     """The fingerprints of all runs, of the reference, and of a run with two rows swapped."""
     world = World(dataclasses.replace(BATCH, layout=layout))
     inputs = [me.put(each[me.rank]) for each in (world.x, world.ids, world.weights)]
-    expert_rows = world.grouped(me.rank, world.expert_rows[me.rank])
+    expert_rows = world.grouped(me.rank, world.expert_rows(me.rank))
     rng = np.random.default_rng(me.rank)
     seen = set()
     with me.exchange(32, 1024, 8, arena_bytes=1 << 22) as ep:
@@ -69,9 +69,9 @@ def one_token_among_others(me, seed):
             rows = me.get(got.rows).astype(np.float32) * factors[ep.local_experts, None, None]
             out = me.get(ep.combine(me.put(rows.astype(BF16)), got.route))
     terms = [
-        ((x[at].astype(np.float32) * factors[e]).astype(BF16), w) for e, w in zip(ids[at], weights[at], strict=True)
+        (0, (x[at].astype(np.float32) * factors[e]).astype(BF16), w) for e, w in zip(ids[at], weights[at], strict=True)
     ]
-    assert_same_bits("the token's sum", out[at], reference.weighted_sum(terms, 520, BF16))
+    assert_same_bits("the token's sum", out[at], reference.sum_in_order(terms, (1, 520), BF16)[0])
     return out[at].tobytes()
 
 

@@ -14,6 +14,7 @@ import ferry
 from support.cases import assert_same_bits, put_strided
 from support.deep_ep_v2 import Routing, any_bits, distinct_ids, finish, refuses, round_up, summands, with_unused_rows
 from support.faults import blames
+from support.ranks import nodes_of
 from support.reference import BF16, FP8
 
 RANKS, EXPERTS, TOPK, HIDDEN = 3, 12, 5, 64
@@ -208,7 +209,8 @@ class Trip:
             expected = routing.sum_at_home(self.results, self.biases)
         else:
             terms = routing.sum_on_each_rank(self.results) if self.expands else self.results
-            expected = routing.sum_by_last_slot(terms, self.biases)
+            each = self.buffer.num_scaleup_ranks if self.buffer.allow_multiple_reduction else self.me.size
+            expected = routing.sum_by_last_slot(terms, self.biases, [rank // each for rank in range(self.me.size)])
         assert combined.is_contiguous()
         assert not combined.requires_grad
         self.same("combined_x", combined, routing.own(rank, expected))
@@ -232,8 +234,9 @@ def test_the_reference_gives_the_documented_example_and_tells_the_orders_of_summ
     routing, rng = batch(0), np.random.default_rng(0)
     rows = [summands(rng, side.rows, HIDDEN) for side in routing.sides]
     terms = routing.sum_on_each_rank(rows)
-    sums = routing.sum_by_last_slot(terms), routing.sum_by_rank(terms), routing.sum_at_home(rows)
-    assert len({each.tobytes() for each in sums}) == 3
+    by_nodes = routing.sum_by_last_slot(terms, nodes=[0, 0, 1])
+    sums = routing.sum_by_last_slot(terms), routing.sum_by_rank(terms), routing.sum_at_home(rows), by_nodes
+    assert len({each.tobytes() for each in sums}) == 4
 
 
 def every_mode(me):
@@ -283,6 +286,21 @@ def every_reduction(me, allow_multiple_reduction):
 @pytest.mark.parametrize("allow_multiple_reduction", [True, False])
 def test_combine_sums_in_slot_order_and_copies_weights_from_their_owners(torch_ranks, allow_multiple_reduction):
     torch_ranks.run(RANKS, every_reduction, allow_multiple_reduction)
+
+
+def sums_by_node(me):
+    assert deep_ep.get_physical_domain_size(me.group) == deep_ep.get_logical_domain_size(me.group) == (2, 2)
+    for hybrid, multiple in (True, True), (True, False), (False, True):
+        with opened(me, allow_hybrid_mode=hybrid, allow_multiple_reduction=multiple) as buffer:
+            assert buffer.get_logical_domain_size() == deep_ep.get_logical_domain_size(me.group, hybrid)
+            assert buffer.get_logical_domain_size() == ((2, 2) if hybrid else (1, 4))
+            for seed, mode in enumerate(MODES):
+                Trip(me, buffer, batch(seed, (7, 2, 9, 4)), **mode).run()
+
+
+@pytest.mark.network
+def test_equal_nodes_sum_their_own_terms_first_in_hybrid_mode(pools):
+    pools["2x2 torch"].run(4, sums_by_node)
 
 
 def other_lengths(me, syncs):
@@ -527,8 +545,9 @@ def construction(me):
         assert buffer.num_bytes == deep_ep.ElasticBuffer.get_buffer_size_hint(me.group, **shape)
         assert buffer.num_bytes % (2 * MIB) == 0
         assert (buffer.group, buffer.rank_idx, buffer.num_ranks) == (me.group, me.rank, me.size)
-        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == (0, me.rank)
-        assert buffer.get_physical_domain_size() == buffer.get_logical_domain_size() == (1, me.size)
+        each = 1 if nodes_of(me.size) == list(range(me.size)) else me.size  # three ranks have no other equal nodes
+        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == divmod(me.rank, each)
+        assert buffer.get_physical_domain_size() == buffer.get_logical_domain_size() == (me.size // each, each)
         sms = buffer.get_theoretical_num_sms(EXPERTS, TOPK)
         assert sms >= 4
         assert sms % 2 == 0

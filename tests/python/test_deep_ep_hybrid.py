@@ -13,6 +13,7 @@ import ferry
 from deep_ep.hybrid_ep_buffer import indices_to_map
 from support.cases import assert_same_bits
 from support.deep_ep_v2 import Routing, any_bits, distinct_ids, finish, refuses, summands, with_unused_rows
+from support.ranks import nodes_of
 from support.reference import BF16, FP8
 
 RANKS, EXPERTS, HIDDEN = 3, 12, 64
@@ -147,7 +148,8 @@ class Trip:
         probs = [self.rng.standard_normal((len(each), routing.experts), np.float32) for each in rows]
         given = me.put(probs[me.rank]) if weighted else None
         combined = self.buffer.combine(me.put(rows[me.rank]), given, self.handle)
-        self.expected = routing.sum_by_rank(rows), routing.sum_by_rank(probs) if weighted else None
+        nodes = nodes_of(me.size)
+        self.expected = routing.sum_by_rank(rows, nodes), routing.sum_by_rank(probs, nodes) if weighted else None
         self.check_combined(*combined)
         return self
 
@@ -156,7 +158,7 @@ class Trip:
         me, routing, rng = self.me, self.routing, self.rng
         rows = [side.with_nan_in_gaps(summands(rng, side.rows, self.hidden)) for side in routing.sides]
         probs = [side.with_nan_in_gaps(rng.standard_normal(side.rows, np.float32)) for side in routing.sides]
-        combined = routing.sum_by_rank(routing.sum_on_each_rank(rows))
+        combined = routing.sum_by_rank(routing.sum_on_each_rank(rows), nodes_of(me.size))
         self.expected = combined, routing.from_owners(probs) if weighted else None
         values = {"hidden": rows, "probs": probs} if weighted else {"hidden": rows}
         return {name: me.put(with_unused_rows(each[me.rank], self.rows)) for name, each in values.items()}

@@ -173,7 +173,7 @@ def other_calls_in_a_graph(me):
         for factor, world in enumerate(worlds, 2):
             for held, fresh in zip((x, ids, weights), (world.x, world.ids, world.weights), strict=True):
                 held.copy_(me.put(fresh[me.rank]))
-            rows.copy_(me.put(world.grouped(me.rank, world.expert_rows[me.rank])))
+            rows.copy_(me.put(world.grouped(me.rank, world.expert_rows(me.rank))))
             scale.fill_(factor)
             graph.replay()
             plan = world.plans[me.rank]

@@ -102,7 +102,8 @@ def test_a_rank_that_exits_before_the_exchange_is_named(launch):
         ({"RANK": 2, "WORLD_SIZE": 2}, ValueError, "RANK is 2; it must be below WORLD_SIZE"),
         ({"RANK": 1}, ValueError, "RANK is set, but WORLD_SIZE is not"),
         ({"WORLD_SIZE": 2}, ValueError, "WORLD_SIZE is set, but RANK is not"),
-        ({"RANK": 0, "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8}, ferry.ResourceError, "16 ranks span hosts"),
+        ({"RANK": 0, "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8}, ferry.ResourceError, "set FERRY_RENDEZVOUS"),
+        ({"RANK": 0, "WORLD_SIZE": 2, "FERRY_RENDEZVOUS": "host:http"}, ValueError, 'FERRY_RENDEZVOUS is "host:http"'),
         (
             {"OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_SIZE": 4, "OMPI_COMM_WORLD_LOCAL_SIZE": 2},
             ferry.ResourceError,

@@ -199,7 +199,7 @@ def gated_combine(me, block_rows, hooked, in_arena):
     world = World(Case(tokens=(30, 20), hidden=1024, topk=3, layout="padded", room=3))
     with me.exchange(hidden=1024, topk=3, arena_bytes=1 << 22) as ep:
         route = RoundTrip(me, ep, world).plan_and_dispatch().route
-        final = me.put(world.grouped(me.rank, world.expert_rows[me.rank]))
+        final = me.put(world.grouped(me.rank, world.expert_rows(me.rank)))
         blank = np.full(tuple(final.shape), np.nan, BF16)
         rows = put_in_arena(me, ep, blank) if in_arena else me.put(blank)
         size = block_rows or world.group_rows

@@ -112,7 +112,7 @@ def train_and_generate(me):
                     with pytest.raises(ferry.InvalidValue, match=words):
                         exchange.combine(old.rows, old.route)
             got = ep.dispatch(*inputs)
-            kept.append((ep, got, ep.combine(me.put(world.expert_rows[me.rank]), got.route)))
+            kept.append((ep, got, ep.combine(me.put(world.expert_rows(me.rank)), got.route)))
             ep.check()
             while_open = bytes_in_use(me)
         freed.append(while_open - bytes_in_use(me))
@@ -126,4 +126,4 @@ def train_and_generate(me):
 def test_old_outputs_and_routes_do_not_keep_a_window(ranks):
     own_cards = ranks.backend == "cuda" and len(ferry._native.cuda_info().gpus) > 1
     for windows_freed in ranks.run(2, train_and_generate):
-        assert windows_freed > (1 if own_cards else 2) - 0.25
+        assert windows_freed > (1 if own_cards or ranks.spread else 2) - 0.25

@@ -22,7 +22,7 @@ class Trip:
     def __init__(self, me, ep, case):
         self.me, self.ep, self.world = me, ep, World(case)
         self.inputs = [me.put(each[me.rank]) for each in (self.world.x, self.world.ids, self.world.weights)]
-        self.expert_rows = me.put(self.world.grouped(me.rank, self.world.expert_rows[me.rank]))
+        self.expert_rows = me.put(self.world.grouped(me.rank, self.world.expert_rows(me.rank)))
         self.options = {"layout": case.layout, "capacity": self.world.capacity}
 
     def dispatch(self):

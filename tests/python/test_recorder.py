@@ -105,8 +105,11 @@ def test_a_survivor_can_save_the_last_calls_of_a_dead_rank(lone_ranks, tmp_path)
     lone_ranks.run(2, survivor_saves_a_trace, tmp_path, may_die={1})
     titles, tracks = spans_by_track(tmp_path / "trace.json")
     assert [title.split(": ")[-1] for title in titles] == ["halted", "dead"]
-    assert [span["args"]["number"] for span in tracks[1, "calls"]] == list(range(346, 602))
-    assert [span["args"]["number"] for span in tracks[1, "steps"]] == list(range(89, 601))
+    if lone_ranks.spread:  # of a rank on another node, only the last call that it told of
+        assert len(tracks.get((1, "calls"), [])) <= 1
+    else:
+        assert [span["args"]["number"] for span in tracks[1, "calls"]] == list(range(346, 602))
+        assert [span["args"]["number"] for span in tracks[1, "steps"]] == list(range(89, 601))
     assert tracks[0, "calls"][-1]["args"]["error"] == "PeerLost"
     assert tracks[0, "steps"][-1]["args"]["outcome"] == "aborted"
 

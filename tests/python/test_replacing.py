@@ -204,7 +204,7 @@ def forged_ticket(me):
     with serving_exchange(me) as ep:
         ep.mask([1])
         if me.rank == 1:
-            stranger = me.replacing(1, ep.ticket[:-8] + "x" * 8)
+            stranger = me.replacing(1, ep.ticket.replace(ep.ticket.split()[4], "x" * 32))
             with mock.patch.dict(os.environ, FERRY_TIMEOUT="0.5"), pytest.raises(ferry.PeerTimeout, match="admit"):
                 serving_exchange(stranger)
             return me.barrier()

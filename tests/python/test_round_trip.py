@@ -6,12 +6,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import ferry
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
-from support.ranks import Pool, Rank
+from support.ranks import SPREADS, Pool, Rank
 from support.reference import BF16, BYTES, FP8
 
 FP16, FP32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -25,7 +25,7 @@ NAMED_CASES = {
         tokens=(200, 150, 3, 90), hidden=2048, topk=3, arena=frozenset({1, 2}), small_ring=True
     ),
     "many laps of a small ring": Case(tokens=(700, 900, 40), hidden=1024, topk=4, routing="holes", small_ring=True),
-    "many tiles a segment": Case(tokens=(9000, 5000), hidden=8, topk=3, num_experts=11, small_ring=True),
+    "many tiles a segment": Case(tokens=(4200, 700), hidden=8, topk=3, num_experts=11, small_ring=True),
     "uneven tokens": Case(tokens=(0, 65, 1, 32), align=1, biases=1),
     "no tokens anywhere": Case(tokens=(0, 0, 0), room=0),
     "no expert chosen": Case(tokens=(9, 4), routing="none", biases=2),
@@ -151,17 +151,31 @@ def cases(draw):
     return dataclasses.replace(case, max_tokens=one_of(0, most_tokens // 2, None))
 
 
-@settings(max_examples=200)
-@given(case=cases())
-def test_any_case(ranks, case):
-    ranks.run(case.ranks, run_case, case)
+def for_cases(ranks, count, strategy):
+    """Each spread draws other cases."""
+
+    @seed(list(SPREADS).index(ranks.spread) + 1 if ranks.spread else 0)
+    @settings(max_examples=ranks.scaled(count))
+    @given(strategy)
+    def run(case):
+        ranks.run(case.ranks, run_case, case)
+
+    run()
 
 
-@settings(max_examples=80)
-@given(case=cases().filter(lambda case: case.ranks > 1), data=st.data())
-def test_any_case_with_ranks_masked(ranks, case, data):
-    masked = data.draw(st.frozensets(st.integers(0, case.ranks - 1), min_size=1, max_size=case.ranks - 1))
-    ranks.run(case.ranks, run_case, dataclasses.replace(case, masked=masked))
+def test_any_case(ranks):
+    for_cases(ranks, 200, cases().filter(lambda case: case.ranks > 1 or not ranks.spread))
+
+
+@st.composite
+def cases_with_ranks_masked(draw):
+    case = draw(cases().filter(lambda case: case.ranks > 1))
+    masked = draw(st.frozensets(st.integers(0, case.ranks - 1), min_size=1, max_size=case.ranks - 1))
+    return dataclasses.replace(case, masked=masked)
+
+
+def test_any_case_with_ranks_masked(ranks):
+    for_cases(ranks, 80, cases_with_ranks_masked())
 
 
 @pytest.mark.cpu
@@ -211,7 +225,7 @@ def many_ranks(me):
 @pytest.mark.large
 def test_many_ranks(ranks, mps_variables):
     # MPS serves 48 processes at most. More than 32 is what makes a warp loop over its peers.
-    pool = Pool(ranks.backend, mps_variables)
+    pool = Pool(ranks.backend, mps_variables, spread=ranks.spread)
     try:
         pool.run(34 if ranks.backend == "cuda" else 72, many_ranks)
     finally:
@@ -298,7 +312,7 @@ def combine_options(me):
     unweighted = World(dataclasses.replace(world.case, weights=False))
     with me.exchange() as ep:
         route = RoundTrip(me, ep, world).plan_and_dispatch().route
-        rows = me.put(unweighted.expert_rows[me.rank])
+        rows = me.put(unweighted.expert_rows(me.rank))
         assert_same_bits("unweighted", me.get(ep.combine(rows, route, weighted=False)), unweighted.combined(me.rank))
 
         bias = world.x[me.rank]

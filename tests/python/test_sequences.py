@@ -26,7 +26,7 @@ class Rehearsed:
         self.defined = me.put(np.array(world.plans[me.rank].defined, np.int64))
         self.rows = me.put(reference.gather(world.plans[me.rank], world.x))[self.defined]
         self.combined = me.put(world.combined(me.rank))
-        rows = world.grouped(me.rank, world.expert_rows[me.rank])
+        rows = world.grouped(me.rank, world.expert_rows(me.rank))
         self.expert_rows = me.put(rows)
         self.arena = put_in_arena(me, ep, rows) if me.rank in case.arena else None
 

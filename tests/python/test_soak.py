@@ -19,7 +19,7 @@ import pytest
 
 import ferry
 from support.faults import assert_soon_after, blames, signal_at
-from support.ranks import Pool
+from support.ranks import SPREADS, Pool
 from support.serving import STYLES, Batch, serving_exchange, warm_up
 
 pytestmark = pytest.mark.large
@@ -151,8 +151,9 @@ def suffer(me, fault):
 @pytest.mark.parametrize("hundred", range(5))
 def test_random_faults_end_in_the_right_result_or_name_the_right_rank(lone_ranks, hundred):
     # Without MPS, ranks on one GPU take turns at milliseconds a step, and a new process takes seconds.
-    count = 100 if lone_ranks.backend == "cpu" else 6
-    faults = [Fault.drawn(100 * hundred + seed) for seed in range(count)]
+    count = lone_ranks.scaled(100) if lone_ranks.backend == "cpu" else 6
+    first = 100 * hundred + (count * list(SPREADS).index(lone_ranks.spread) if lone_ranks.spread else 0)
+    faults = [Fault.drawn(first + seed) for seed in range(count)]
     for fault in faults:
         dead = {fault.victim} if fault.kind == "kill" else set()
         try:
@@ -207,7 +208,7 @@ def cycle(me, rng, number, arena_bytes):
     batch.verify()
 
 
-def many_cycles(me, folder):
+def many_cycles(me, folder, count):
     os.chdir(folder)
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
     rng = random.Random(me.rank)
@@ -219,7 +220,7 @@ def many_cycles(me, folder):
     for number in range(50):
         cycle(me, rng, number, arena_bytes)
     counted, heap, objects = held()
-    for number in range(1000):
+    for number in range(count):
         cycle(me, rng, number, arena_bytes)
     counted_after, heap_after, objects_after = held()
     assert counted_after == counted
@@ -228,8 +229,8 @@ def many_cycles(me, folder):
 
 
 def test_a_thousand_cycles_leak_nothing(ranks, mps_variables, tmp_path):
-    with contextlib.closing(Pool(ranks.backend, mps_variables)) as pool:
-        growth = pool.run(2 if ranks.backend == "cuda" else 3, many_cycles, tmp_path, seconds=500)
+    with contextlib.closing(Pool(ranks.backend, mps_variables, spread=ranks.spread)) as pool:
+        growth = pool.run(2 if ranks.backend == "cuda" else 3, many_cycles, tmp_path, ranks.scaled(1000), seconds=500)
     heap_bytes, objects = np.max(growth, axis=0)
     print(f"1000 cycles added {heap_bytes} bytes of heap and {objects} objects")
     # A leak in each cycle would be 1000 objects, or 32 bytes or more a cycle. CUDA's own tables grow a little.

@@ -28,7 +28,7 @@ def asynchronous_round_trip(me):
     with me.exchange() as ep:
         got, dispatched = ep.dispatch_async(*inputs_of(me, world))
         dispatched.wait()
-        out, combined = ep.combine_async(me.put(world.expert_rows[me.rank]), got.route)
+        out, combined = ep.combine_async(me.put(world.expert_rows(me.rank)), got.route)
         combined.wait()
         assert_round_trip(me, world, got, out)
         assert combined.is_done()
@@ -61,7 +61,7 @@ def fills_and_reuse(me, room, with_event):
                 me.delay(0.05)
             got, dispatched = ep.dispatch_async(*inputs_of(me, world), capacity=world.capacity, after=after())
             overwrite_freed_memory()
-            out, combined = ep.combine_async(me.put(world.expert_rows[me.rank]), got.route, after=after())
+            out, combined = ep.combine_async(me.put(world.expert_rows(me.rank)), got.route, after=after())
             overwrite_freed_memory()
             dispatched.wait()
             combined.wait()
@@ -97,7 +97,7 @@ def calls_on_many_streams(me):
     import torch
 
     worlds = [World(Case(tokens=(60, 70), hidden=512, room=0, seed=seed)) for seed in range(4)]
-    tensors = [(inputs_of(me, world), me.put(world.expert_rows[me.rank])) for world in worlds]
+    tensors = [(inputs_of(me, world), me.put(world.expert_rows(me.rank))) for world in worlds]
     torch.cuda.synchronize()
     with me.exchange() as ep:
         results = []
@@ -133,7 +133,7 @@ def graph_replays(me, layout, max_tokens):
         for world in worlds:
             for held, fresh in zip(inputs, inputs_of(me, world), strict=True):
                 held.copy_(fresh)
-            rows[: world.rows_on(me.rank)] = me.put(world.expert_rows[me.rank])
+            rows[: world.rows_on(me.rank)] = me.put(world.expert_rows(me.rank))
             graph.replay()
             assert_round_trip(me, world, got, out)
             prove_usable(me, ep)

@@ -5,6 +5,7 @@ import functools
 import math
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from support import reference
 from support.ranks import nodes_of
@@ -19,10 +20,38 @@ def assert_same_bits(name, got, expected):
         f"{name}: got {got.dtype}{list(got.shape)}, expected {expected.dtype}{list(expected.shape)}"
     )
     bits = f"u{got.dtype.itemsize}"
-    wrong = np.argwhere(np.atleast_1d(got.view(bits) != expected.view(bits)))
-    if len(wrong):
+    differs = np.atleast_1d(got.view(bits) != expected.view(bits))
+    if differs.any():
+        wrong = np.argwhere(differs)
         first = tuple(wrong[0][: got.ndim])
         raise AssertionError(f"{name}: {len(wrong)} wrong, first at {first}: {got[first]} for {expected[first]}")
+
+
+def bits_of(value, dtype):
+    return np.array(value, dtype).view(f"u{dtype.itemsize}")
+
+
+STOCK = 1_000_003  # a prime
+
+
+@functools.cache
+def stock_of(dtype, wild, size):
+    rng = np.random.default_rng(0)
+    if wild or dtype.itemsize == 1 or dtype == np.int32:
+        return rng.integers(0, 256, size * dtype.itemsize, np.uint8).view(dtype)
+    return rng.standard_normal(size, np.float32).astype(dtype)
+
+
+class Drawn:
+    """Random rows that all differ, cut from one stock when they are read. Every rank needs some rows of every other."""
+
+    def __init__(self, rng, rows, columns, dtype, wild):
+        self.shape, self.dtype = (rows, columns), dtype
+        self._starts = (rng.integers(STOCK) + rng.integers(1, STOCK) * np.arange(rows)) % STOCK
+        self._cuts = sliding_window_view(stock_of(dtype, wild, STOCK + max(columns, 1 << 16)), columns)
+
+    def __getitem__(self, rows):
+        return self._cuts[self._starts[rows]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,11 +152,11 @@ class World:
             ids = np.where(np.isin(ids, self.experts[case.unchosen]), self.rng.choice(others, shape), ids)
         return ids.astype(case.id_dtype)
 
+    def drawn(self, rows, columns, dtype):
+        return Drawn(self.rng, rows, columns, np.dtype(dtype), self.case.wild)
+
     def values(self, rows, columns, dtype):
-        dtype = np.dtype(dtype)
-        if self.case.wild or dtype.itemsize == 1 or dtype == np.int32:
-            return self.rng.integers(0, 256, (rows, columns * dtype.itemsize), np.uint8).view(dtype)
-        return self.rng.standard_normal((rows, columns), np.float32).astype(dtype)
+        return self.drawn(rows, columns, dtype)[:]
 
     def rows_on(self, rank):
         return len(self.plans[rank].rows) if self.capacity is None or self.case.padded else self.capacity
@@ -139,15 +168,18 @@ class World:
         return array.reshape(len(self.experts[rank]), self.group_rows, *array.shape[1:])
 
     @functools.cached_property
-    def expert_rows(self):
-        """What the experts give back. Rows that combine must not read are NaN."""
-        result = []
-        for rank, plan in enumerate(self.plans):
-            rows = self.values(self.rows_on(rank), self.case.hidden, self.case.combine_dtype)
-            rows[len(plan.rows) :] = np.nan
-            rows[[index for index, row in enumerate(plan.rows) if row is None]] = np.nan
-            result.append(rows)
-        return result
+    def _drawn_results(self):
+        return [
+            self.drawn(self.rows_on(rank), self.case.hidden, self.case.combine_dtype) for rank in range(self.case.ranks)
+        ]
+
+    def expert_rows(self, rank):
+        """What the rank's experts give back. Rows that combine must not read are NaN."""
+        drawn = self._drawn_results[rank]
+        used = [index for index, row in enumerate(self.plans[rank].rows) if row is not None]
+        rows = np.full(drawn.shape, bits_of(np.nan, drawn.dtype)).view(drawn.dtype)
+        rows[used] = drawn[used]
+        return rows
 
     def travelling(self, xs):
         """Each rank's rows and scales as they cross."""
@@ -160,7 +192,7 @@ class World:
         weights = self.weights[rank] if case.weights else None
         nodes = nodes_of(len(self.plans))
         return reference.combine(
-            rank, case.tokens[rank], self.plans, self.expert_rows, case.layout, weights, biases, nodes
+            rank, case.tokens[rank], self.plans, self._drawn_results, case.layout, weights, biases, nodes
         )
 
 
@@ -320,7 +352,7 @@ class RoundTrip:
     def send_back(self, route):
         """Starts the combine, and returns a function that receives and checks it."""
         me, case, world = self.me, self.case, self.world
-        rows = world.grouped(me.rank, world.expert_rows[me.rank])
+        rows = world.grouped(me.rank, world.expert_rows(me.rank))
         biases = [[world.values(n, case.hidden, rows.dtype) for _ in range(case.biases)] for n in case.tokens][me.rank]
         on_device = put_in_arena(me, self.ep, rows) if self.in_arena else self.put(rows)
         out, hook = self.call("combine", on_device, route, bias=[self.put(bias) for bias in biases])

@@ -116,19 +116,32 @@ class Routing:
             terms.append(totals[self.sides[rank].tokens].astype(BF16))
         return terms
 
-    def sum_by_last_slot(self, terms, biases=()):
-        totals = self._start(terms[0].shape[1], biases)
-        last_slots = [self.last_slot_on(rank)[side.tokens] for rank, side in enumerate(self.sides)]
-        for slot in range(self.ids.shape[1]):
-            for side, rows, last in zip(self.sides, terms, last_slots, strict=True):
-                totals[side.tokens[last == slot]] += rows[last == slot].astype(np.float32)
-        return totals.astype(BF16)
+    def sum_by_last_slot(self, terms, biases=(), nodes=None):
+        return self._sum_in_order(terms, [self.last_slot_on(rank) for rank in range(self.ranks)], biases, nodes)
 
-    def sum_by_rank(self, terms):
-        totals = self._start(terms[0].shape[1])
-        for side, rows in zip(self.sides, terms, strict=True):
-            totals[side.tokens] += rows.astype(np.float32)
-        return totals.astype(terms[0].dtype)
+    def sum_by_rank(self, terms, nodes=None):
+        return self._sum_in_order(terms, [np.full(len(self.ids), rank) for rank in range(self.ranks)], (), nodes)
+
+    def _sum_in_order(self, terms, places, biases, nodes):
+        """`places` orders each rank's term of each token. On several `nodes`, each one's sum is rounded first."""
+        dtype, rows, turns = terms[0].dtype, [], []
+        for side, given, place in zip(self.sides, terms, places, strict=True):
+            rows.append(self._start(given.shape[1]))
+            rows[-1][side.tokens] = given
+            turns.append(np.full(len(self.ids), -1))
+            turns[-1][side.tokens] = place[side.tokens]
+
+        def add(ranks, totals):
+            for turn in range(max(self.ranks, self.ids.shape[1])):
+                for rank in ranks:
+                    totals[turns[rank] == turn] += rows[rank][turns[rank] == turn].astype(np.float32)
+            return totals.astype(dtype)
+
+        if nodes is not None and max(nodes) > 0:
+            members = [[rank for rank, own in enumerate(nodes) if own == node] for node in set(nodes)]
+            rows = [add(ranks, self._start(terms[0].shape[1])) for ranks in members]
+            turns = [np.max([turns[rank] for rank in ranks], axis=0) for ranks in members]
+        return add(range(len(rows)), self._start(terms[0].shape[1], biases))
 
     def sum_at_home(self, expanded, biases=()):
         """All expanded rows in slot order, with one rounding."""

@@ -147,6 +147,10 @@ class Pool:
         self._context = multiprocessing.get_context(start_method or _quickest_start(backend))
         self._workers = []
 
+    def scaled(self, count):
+        """How often to repeat something: a tenth as often across nodes, where each call takes longer."""
+        return -(-count // 10) if self.spread else count
+
     def run(self, size, function, *arguments, may_die=(), seconds=240):
         """Each rank's result; None for a rank in `may_die` that did. The survivors serve again."""
         while len(self._workers) < size:

@@ -1,5 +1,6 @@
 """What dispatch and combine must give, in plain NumPy, for all ranks at once. It shares no code with Ferry."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -33,17 +34,17 @@ def plan_rank(ids, experts, layout, align=1, drop_past=None):
     chosen = {expert: [] for expert in experts}
     arrivals = []
     for source, own_ids in enumerate(ids):
-        for token, row in enumerate(own_ids.tolist()):
-            slots = [slot for slot, expert in enumerate(row) if expert in chosen]
-            if slots:
-                arrivals.append((source, token, slots))
-            for slot in slots:
-                chosen[row[slot]].append((source, token, [slot]))
+        tokens, slots = np.nonzero(np.isin(own_ids, experts))
+        slots_of = {}
+        for token, slot, expert in zip(tokens.tolist(), slots.tolist(), own_ids[tokens, slots].tolist(), strict=True):
+            slots_of.setdefault(token, []).append(slot)
+            chosen[expert].append((source, token, [slot]))
+        arrivals += [(source, *each) for each in slots_of.items()]
 
     if layout == "rank":
         rows = arrivals[:drop_past]
-        kept = [int(ids[source][token, slot]) for source, token, slots in rows for slot in slots]
-        counts = [kept.count(expert) for expert in experts]
+        kept = Counter(int(ids[source][token, slot]) for source, token, slots in rows for slot in slots)
+        counts = [kept[expert] for expert in experts]
         return Plan(rows, counts, np.cumsum([0, *counts]).tolist(), len(arrivals), list(range(len(rows))))
 
     if layout == "padded":
@@ -86,15 +87,18 @@ def row_weights(plan, weights):
     return np.array([0 if row is None else weights[row[0]][row[1], row[2][0]] for row in plan.rows], np.float32)
 
 
-def fused_multiply_add(values, weight, total):
+def fused_multiply_add(values, weights, total):
     """Rounds once, as hardware does. Rounding to odd in float64 keeps the second rounding from erring."""
     with np.errstate(all="ignore"):
-        product, addend = values.astype(np.float64) * np.float64(weight), total.astype(np.float64)
+        if np.all(weights == 1):
+            return values + total
+        product, addend = values.astype(np.float64) * np.float64(weights), total.astype(np.float64)
         rounded = product + addend
         part = rounded - product
         lost = (product - (rounded - part)) + (addend - part)
-        make_odd = np.isfinite(rounded) & (lost != 0) & (rounded.view(np.int64) % 2 == 0)
-        return np.where(make_odd, np.nextafter(rounded, np.copysign(np.inf, lost)), rounded).astype(np.float32)
+        odd = (lost != 0) & np.isfinite(rounded) & (rounded.view(np.int64) & 1 == 0)
+        rounded[odd] = np.nextafter(rounded[odd], np.copysign(np.inf, lost[odd]))
+        return rounded.astype(np.float32)
 
 
 def round_to(values, dtype):
@@ -106,50 +110,54 @@ def round_to(values, dtype):
     return result
 
 
-def weighted_sum(rows_and_weights, width, dtype):
-    total = np.zeros(width, np.float32)
-    for row, weight in rows_and_weights:
-        total = fused_multiply_add(row.astype(np.float32), weight, total)
+def sum_in_order(terms, shape, dtype):
+    """Each term is some tokens, a row for each, and their weights."""
+    total = np.zeros(shape, np.float32)
+    for tokens, rows, weights in terms:
+        total[tokens] = fused_multiply_add(rows.astype(np.float32), weights, total[tokens])
     return round_to(total, dtype)
+
+
+def _terms_by_slot(home, plan, rows, weights):
+    """One rank's rows for the tokens of `home`. A row of the rank layout counts for its first slot."""
+    found = [(index, row[1], row[2][0]) for index, row in enumerate(plan.rows) if row is not None and row[0] == home]
+    indices, tokens, slots = np.array(found, int).reshape(-1, 3).T
+    chosen = {slot: slots == slot for slot in np.unique(slots)}
+    return {
+        slot: (tokens[its], rows[indices[its]], 1 if weights is None else weights[tokens[its], slot, None])
+        for slot, its in chosen.items()
+    }
 
 
 def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=(), nodes=None):
     """The result on rank `home`. `weights` are its own, and `expert_rows` holds what each rank's experts gave.
 
-    `nodes` has each rank's node.
+    `nodes` has each rank's node. If there are several, the sum of each takes the place of its last rank's term.
     """
-    width, dtype = expert_rows[0].shape[1], expert_rows[0].dtype
-    terms = [[] for _ in range(tokens)]
-    by_slot = [{} for _ in range(tokens)]
-    for rank, (plan, rows) in enumerate(zip(plans, expert_rows, strict=True)):
-        on_rank = {}
-        for index, row in enumerate(plan.rows):
-            if row is not None and row[0] == home:
-                _, token, (slot, *_) = row
-                weight = 1 if weights is None or layout == "rank" else weights[token, slot]
-                on_rank.setdefault(token, {})[slot] = by_slot[token][slot] = (rows[index], weight)
-        for token, parts in on_rank.items():
-            in_order = [parts[slot] for slot in sorted(parts)]
-            if layout != "padded":
-                terms[token].append(
-                    (rank, in_order[0][0] if layout == "rank" else weighted_sum(in_order, width, dtype))
-                )
-    result = np.empty((tokens, width), dtype)
-    for token, parts in enumerate(by_slot):
-        in_order = [parts[slot] for slot in sorted(parts)] if layout == "padded" else []
-        unweighted = [bias[token] for bias in biases] + node_sums(terms[token], nodes)
-        result[token] = weighted_sum([(row, 1) for row in unweighted] + in_order, width, dtype)
-    return result
+    shape, dtype = (tokens, expert_rows[0].shape[1]), expert_rows[0].dtype
+    weights = None if layout == "rank" else weights
+    by_rank = [_terms_by_slot(home, plan, rows, weights) for plan, rows in zip(plans, expert_rows, strict=True)]
+    terms = [(np.arange(tokens), bias, 1) for bias in biases]
+    if layout == "padded":
+        in_order = [own[slot] for slot in sorted(set().union(*by_rank)) for own in by_rank if slot in own]
+        return sum_in_order(terms + in_order, shape, dtype)
 
+    def one_term(parts):
+        summed = np.unique(np.concatenate([np.zeros(0, int), *(part[0] for part in parts)]))
+        parts = [(np.searchsorted(summed, its), rows, weight) for its, rows, weight in parts]
+        return summed, sum_in_order(parts, (len(summed), shape[1]), dtype), 1
 
-def node_sums(terms, nodes):
-    """From (rank, row) pairs. On several nodes, the sum of each takes the place of its last row."""
+    rank_terms = [one_term(own.values()) for own in by_rank]
     if nodes is None or max(nodes) == 0:
-        return [row for _, row in terms]
-    groups = {}
-    for rank, row in terms:
-        groups[nodes[rank]] = [*groups.pop(nodes[rank], []), (row, 1)]
-    return [weighted_sum(group, len(group[0][0]), group[0][0].dtype) for group in groups.values()]
+        return sum_in_order(terms + rank_terms, shape, dtype)
+    members = {node: [rank for rank, own in enumerate(nodes) if own == node] for node in nodes}
+    node_terms = {node: one_term([rank_terms[rank] for rank in ranks]) for node, ranks in members.items()}
+    for rank, node in enumerate(nodes):
+        later = [token for other in members[node] if other > rank for token in rank_terms[other][0]]
+        summed, rows, _ = node_terms[node]
+        ends_here = np.isin(summed, rank_terms[rank][0]) & ~np.isin(summed, later)
+        terms.append((summed[ends_here], rows[ends_here], 1))
+    return sum_in_order(terms, shape, dtype)
 
 
 def _in_groups(x, size):
