@@ -40,7 +40,7 @@ PYTEST := -m pytest --numprocesses=3 --dist=worksteal
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize lint lint-quick tidy wheel clean build test-tools gtest
+.PHONY: demo test sanitize lint lint-quick tidy wheel clean build test-tools gtest ucx
 
 demo: $(VENV)/.build
 	$(if $(HAS_GPU),@echo "There is a GPU: installing PyTorch"; $(INSTALL) -r pyproject.toml --extra torch)
@@ -53,7 +53,7 @@ test: build test-tools
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
-sanitize: test-tools gtest build/sanitize-venv
+sanitize: test-tools gtest ucx build/sanitize-venv
 	@echo "Building Ferry with ASan and UBSan"
 	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)
 	$(CTEST) build/sanitize
@@ -73,21 +73,25 @@ lint-quick: $(VENV)/.test
 tidy: build $(VENV)/.test
 	$(VENV)/bin/python scripts/tidy.py build/release $(TIDY_FILES)
 
-wheel: $(VENV)/.build gtest
+wheel: $(VENV)/.build gtest ucx
 	$(VENV)/bin/uv build --quiet --python $(VENV) --wheel $(RELEASE)
 
 clean:
 	rm -rf $(VENV) build dist
 
-build: $(VENV)/.build $(if $(filter ON,$(TESTS)),gtest)
+build: $(VENV)/.build ucx $(if $(filter ON,$(TESTS)),gtest)
 	@echo "Building Ferry (minutes the first time, if there is CUDA code to compile)"
 	@$(INSTALL) $(RELEASE) $(EDITABLE)
 
 gtest: $(VENV)/.build
 	@scripts/system-packages libgtest-dev
 
+# One node needs no UCX, so only the tests insist on it.
+ucx: $(VENV)/.build
+	@scripts/system-packages libucx-dev || echo "Building for one node only"
+
 test-tools: $(VENV)/.test gtest
-	@scripts/system-packages openmpi-bin spin
+	@scripts/system-packages openmpi-bin spin libucx-dev iproute2
 
 $(VENV)/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \

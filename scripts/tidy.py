@@ -12,8 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("bindings", "examples", "src", "tests")
 
-# Compiled only where there is no nvcc, so a build with nvcc has no command for it.
-NO_CUDA = ROOT / "src/backends/no_cuda.cc"
+# Compiled only where there is no nvcc or no UCX, so a whole build has no command for them.
+STAND_INS = ROOT / "src/backends/no_cuda.cc", ROOT / "src/network/no_ucx.cc"
 
 # The rest of a command is for one compiler only, or changes nothing that clang-tidy looks at.
 PREPROCESSOR_FLAG = re.compile(r"-(D|I|isystem)")
@@ -43,7 +43,7 @@ def is_clean(source: Path, command: str) -> bool:
 def main(build: Path, chosen: list[Path]) -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-    commands.setdefault(NO_CUDA, commands[ROOT / "src/core/system.cc"])
+    commands = dict.fromkeys(STAND_INS, commands[ROOT / "src/core/system.cc"]) | commands
     sources = chosen or [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.c[cu]")]
     if unbuilt := [str(source) for source in sources if source not in commands]:
         sys.exit(f"{build} does not compile these, so they cannot be checked (is nvcc on PATH?): {' '.join(unbuilt)}")

@@ -1,10 +1,13 @@
 """Ferry's nodes, as DeepEP's second API counts them."""
 
+import weakref
 from typing import Any
 
 import ferry
 from deep_ep._errors import translated
 from deep_ep._link import ferry_group
+
+_sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def domain_size(nodes: list[int]) -> tuple[int, int]:
@@ -15,17 +18,15 @@ def domain_size(nodes: list[int]) -> tuple[int, int]:
 
 
 def remember(group: Any, nodes: list[int]) -> tuple[int, int]:
-    size: tuple[int, int] = domain_size(nodes)
-    group._ferry_domain_size = size
-    return size
+    _sizes[group] = domain_size(nodes)
+    return _sizes[group]
 
 
 def domain_size_of(group: Any) -> tuple[int, int]:
     """Collective, unless it has been asked before or a buffer has been made on the group."""
-    size: tuple[int, int] | None = getattr(group, "_ferry_domain_size", None)
-    if size is not None:
-        return size
     members = ferry_group(group)
+    if group in _sizes:
+        return _sizes[group]
     try:
         with ferry.Exchange(members, members.size, hidden=1, topk=1, max_tokens=0) as probe:
             return remember(group, probe.network.nodes)

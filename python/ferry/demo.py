@@ -8,6 +8,7 @@ import numpy as np
 import ferry
 from ferry._arrays import Array
 from ferry._hardware import Cpu, describe, hardware_for
+from ferry.network import describe_network
 
 EXPERTS, TOPK, HIDDEN, WIDTH = 32, 4, 512, 256
 
@@ -63,7 +64,7 @@ def main(device: str, tokens: int) -> int:
     with ferry.Exchange(group, EXPERTS, HIDDEN, TOPK, device=hardware.device) as ep:
         out, received = layer.in_parallel(ep, x)
         repeats = bool((layer.in_parallel(ep, x)[0] == out).all())
-        experts = ep.local_experts
+        experts, network = ep.local_experts, ep.network
     expected = layer.alone(x)
     error = float(abs(out - expected).max() / abs(expected).max())
 
@@ -74,7 +75,7 @@ def main(device: str, tokens: int) -> int:
     all_right = all(report[0] == "1" for report in reports)
     if group.rank == 0:
         print(f"An MoE layer: top-{TOPK} of {EXPERTS} experts, hidden {HIDDEN}, {tokens} tokens a rank")
-        print(f"{group.size} ranks on {describe(device, group.size)}\n")
+        print(f"{group.size} ranks on {describe(device, group.size)}", *describe_network(network), "", sep="\n")
         print("rank  experts  rows received  largest error  second run", *(report[1:] for report in reports), sep="\n")
         print("\nOK: every rank matches one process." if all_right else "\nFAILED: a rank differs from one process.")
     return 0 if all_right else 1

@@ -21,6 +21,15 @@ class Network:
     """By this rank to other nodes: rows, routing and signals."""
 
 
+def describe_network(network: Network) -> list[str]:
+    """A sentence, unless there is only one node."""
+    sizes = [str(network.nodes.count(node)) for node in range(max(network.nodes) + 1)]
+    if len(sizes) == 1:
+        return []
+    how = "RDMA" if ":" in network.nic or network.nic == "all" else "TCP"
+    return [f"The ranks are on {len(sizes)} nodes ({' + '.join(sizes)}). Rank 0 uses {how} on {network.nic}."]
+
+
 def offer_ucx_wheel() -> None:
     """UCX's own wheel serves where the system has no UCX. Nothing is loaded until a group spans nodes."""
     spec = importlib.util.find_spec("libucx")

@@ -31,11 +31,18 @@ def pytest_report_header():
     return "GPU tests: " + ("included" if has_gpu() else "left out, because there is no GPU that Ferry can use")
 
 
+def is_left_out(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    spread = next((value for value in values if isinstance(value, str) and value in SPREADS), None)
+    if spread and ("one_node" in marks or ("one_spread" in marks and spread != "2x2")):
+        return True
+    return "gpu" in marks and not has_gpu()
+
+
 def pytest_collection_modifyitems(config, items):
-    left_out = [item for item in items if item.get_closest_marker("gpu") and not has_gpu()]
-    left_out += [item for item in items if item.get_closest_marker("network") and item.get_closest_marker("one_node")]
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 @pytest.fixture(scope="session")

@@ -123,6 +123,7 @@ def train_and_generate(me):
     return statistics.median(freed) / ep.window_bytes  # the median, because other programs come and go
 
 
+@pytest.mark.one_spread
 def test_old_outputs_and_routes_do_not_keep_a_window(ranks):
     own_cards = ranks.backend == "cuda" and len(ferry._native.cuda_info().gpus) > 1
     for windows_freed in ranks.run(2, train_and_generate):

@@ -119,6 +119,7 @@ def lock_is_held(me, seconds):
 
 
 @pytest.mark.large
+@pytest.mark.one_spread
 def test_a_rank_that_holds_the_interpreter_lock_is_not_lost(ranks):
     ranks.run(2, lock_is_held, 10)
 

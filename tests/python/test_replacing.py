@@ -233,7 +233,9 @@ def test_a_ticket_survives_a_text_file(written):
     [
         ("", 0, ferry.InvalidValue, "pass the whole text of Exchange.ticket"),
         (TICKET[:-1], 0, ferry.InvalidValue, "pass the whole text of Exchange.ticket"),
-        (TICKET.replace("1", "2"), 0, ferry.InvalidValue, "from a later Ferry"),
+        (TICKET.replace("1", "3"), 0, ferry.InvalidValue, "from a later Ferry"),
+        (TICKET.replace("1", "2"), 0, ferry.InvalidValue, "pass the whole text"),
+        (TICKET.replace("1", "2") + " 80@", 0, ferry.InvalidValue, "pass the whole text"),
         (TICKET, 4, ferry.InvalidValue, "rank is 4"),
         (TICKET.encode(), 0, ferry.InvalidType, "ticket is a bytes"),
     ],

@@ -227,7 +227,7 @@ def test_many_ranks(ranks, mps_variables):
     # MPS serves 48 processes at most. More than 32 is what makes a warp loop over its peers.
     pool = Pool(ranks.backend, mps_variables, spread=ranks.spread)
     try:
-        pool.run(34 if ranks.backend == "cuda" else 72, many_ranks)
+        pool.run(34 if ranks.backend == "cuda" else 12 if ranks.spread else 72, many_ranks)
     finally:
         pool.close()
 
@@ -249,6 +249,7 @@ def identical_tokens(me, layout, tokens, hidden):
 
 
 @pytest.mark.large
+@pytest.mark.one_spread
 def test_more_than_two_to_the_31_elements(ranks):
     assert ranks.run(2, identical_tokens, "expert", 33_000, 4096)[0] > 2**31
 

@@ -93,7 +93,7 @@ def back_to_back(me, calls):
 
 @pytest.mark.large
 def test_ten_thousand_calls_of_varying_size_with_random_delays(ranks):
-    assert ranks.run(4, back_to_back, 10_000) == [0] * 4
+    assert ranks.run(4, back_to_back, ranks.scaled(10_000)) == [0] * 4
 
 
 def rare_bad_row(me, layout, rounds):

@@ -168,9 +168,11 @@ def is_gloos(line):
 
 
 @pytest.mark.command
+@pytest.mark.one_spread
 def test_the_end_of_a_good_job(ranks, mps_variables):
     variables = mps_variables | {"PYTHONWARNINGS": "ignore"}  # Python and PyTorch warn of forks and of few cores
-    job = run(*FERRY, "run", "-n4", "--no-mps", "-m", "support.ending_job", ranks.backend, **variables)
+    launch = *FERRY, "run", "-n4", f"--nodes={2 if ranks.spread else 1}", "--no-mps"
+    job = run(*launch, "-m", "support.ending_job", ranks.backend, FERRY_NIC="lo", **variables)
     last_words = [float(line) for line in job.stdout.splitlines() if not is_gloos(line)]
     assert time.monotonic() - max(last_words) < 5
     assert (len(last_words), [line for line in job.stderr.splitlines() if not is_gloos(line)]) == (3, [])

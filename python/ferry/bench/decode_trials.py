@@ -144,4 +144,4 @@ def ferry_decode_trials(work: Workload, ep: ferry.Exchange, library: str, sms: i
     for call, (run, is_right) in runs.items():
         calls.clear()
         crossed = work.bytes_crossed(call, slots_out=library == names.FERRY_ARENA, slots_back=padded)
-        yield in_graph(work, Trial(call, library, run, is_right, sms, crossed, ep.window_bytes))
+        yield in_graph(work, Trial(call, library, run, is_right, sms, crossed, ep.window_bytes, ep))

@@ -73,4 +73,4 @@ def _trials(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool)
     for call, (run, is_right) in calls.items():
         if in_arena:
             out[...] = 0  # or the check would pass on what the last trial left
-        yield Trial(call, names.FERRY_ARENA if in_arena else names.FERRY, run, is_right, sms)
+        yield Trial(call, names.FERRY_ARENA if in_arena else names.FERRY, run, is_right, sms, exchange=ep)

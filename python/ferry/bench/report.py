@@ -31,7 +31,9 @@ def as_json(settings: Settings, hardware: str, measurements: list[Measurement], 
 def _table(settings: Settings, measurements: list[Measurement]) -> Table:
     rival = names.PEER if settings.peer else next(iter(settings.baselines), None)
     on_gpu = settings.device == "cuda"
-    headings = ["us", *["host us"] * on_gpu, "floor us", "MB crossed", *([f"vs {rival}"] if rival else []), "checked"]
+    spans_nodes = any(each.network for each in measurements)
+    headings = ["us", *["host us"] * on_gpu, "floor us", "MB crossed", *["network MB"] * spans_nodes]
+    headings += [*([f"vs {rival}"] if rival else []), "checked"]
     table = Table("call", "library", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ["SMs"] * bool(settings.sms) + headings:
         table.add_column(heading, justify="right")
@@ -51,6 +53,7 @@ def _table(settings: Settings, measurements: list[Measurement]) -> Table:
                 *[f"{each.host_microseconds or 0:,.0f}"] * on_gpu,
                 f"{each.floor_microseconds:,.{digits}f}",
                 f"{each.bytes_crossed / 1e6:,.1f}",
+                *["" if each.network_bytes is None else f"{each.network_bytes / 1e6:,.1f}"] * spans_nodes,
             ]
             if rival:
                 cells.append(f"{theirs / each.microseconds:.2f}x" if theirs else "")

@@ -15,23 +15,34 @@ from ferry.bench.settings import Measurement, Settings
 from ferry.launch import run_ranks
 
 
-def available_baselines() -> tuple[list[str], list[str]]:
+def available_baselines(joined: bool, nodes: int) -> tuple[list[str], list[str]]:
     """The CPU baselines that can run here, and a note for each that cannot."""
     if importlib.util.find_spec("torch") is None:
         return [], ["No baselines: they permute with PyTorch. Run `pip install torch`."]
+    if joined and "MASTER_ADDR" not in os.environ:
+        return [], [f"No {names.TORCH} baseline: it needs MASTER_ADDR and the rest of what torchrun sets."]
+    if joined or nodes > 1:  # a new MPI job would be on one node
+        return [names.TORCH], []
     if importlib.util.find_spec("mpi4py") is None or shutil.which("mpirun") is None:
         return [names.TORCH], [f"No {names.MPI} baseline: install Open MPI, and run `pip install mpi4py`."]
     return [names.TORCH, names.MPI], []
 
 
-def measure(settings: Settings) -> tuple[list[Measurement], bool]:
-    """What was measured, and whether every rank got to the end."""
+def measure(settings: Settings, joined: bool = False) -> tuple[list[Measurement], bool]:
+    """What was measured, and whether every rank got to the end. Of ranks that have `joined` a job, only 0 learns."""
     with tempfile.TemporaryDirectory(prefix="ferry-bench-") as folder:
         results = Path(folder, "results")
         results.touch()
         worker = [sys.executable, "-m", "ferry.bench.worker", json.dumps(dataclasses.asdict(settings)), str(results)]
         libraries = [names.FERRY, *[names.PEER] * bool(settings.peer), *(set(settings.baselines) - {names.MPI})]
-        code = run_ranks(settings.ranks, worker + libraries, mps=settings.device == "cuda", stdout=sys.stderr)
+        code = 0
+        if joined:
+            from ferry.bench.worker import main
+
+            main(settings, libraries, results)
+        else:
+            on_gpu = settings.device == "cuda"
+            code = run_ranks(settings.ranks, worker + libraries, mps=on_gpu, stdout=sys.stderr, nodes=settings.nodes)
         if code == 0 and names.MPI in settings.baselines:
             code = _run_under_mpi(settings.ranks, [*worker, names.MPI])
         return [Measurement(**json.loads(line)) for line in results.read_text().splitlines()], code == 0

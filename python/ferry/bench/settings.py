@@ -77,6 +77,7 @@ class Settings:
     baselines: list[str]
     peer: str | None
     api: str = Api.BUFFER.value
+    nodes: int = 1  # that this host stands in for
 
     @property
     def budgets(self) -> list[int | None]:
@@ -103,3 +104,5 @@ class Measurement:
     correct: bool
     detail: str
     host_microseconds: float | None = None  # on GPUs: how long an ordinary call takes to return, on the slowest rank
+    network_bytes: int | None = None  # across nodes: all that the ranks handed to UCX for one call
+    network: str = ""  # across nodes: how the ranks are spread

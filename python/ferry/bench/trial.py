@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import ferry
+
 
 @dataclass
 class Trial:
@@ -16,6 +18,7 @@ class Trial:
     sms: int | None = None
     bytes_crossed: int | None = None  # by default a row for each token and other rank that it goes to
     window_bytes: int | None = None
+    exchange: ferry.Exchange | None = None  # to count what goes over the network
 
     # Other ways to make the same call, by name. Measuring puts the quickest in `run`, and its name in `chosen`.
     variants: dict[str, Callable[[], Any]] = field(default_factory=dict)

@@ -19,6 +19,7 @@ from ferry.bench.ferry_trials import ferry_trials
 from ferry.bench.settings import Api, Measurement, Settings
 from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload
+from ferry.network import describe_network
 
 _WARM_UP_CALLS = 3
 _TUNING_CALLS = 7
@@ -37,6 +38,8 @@ class Judge:
 
     def measure(self, trial: Trial) -> Measurement:
         host_microseconds = self._host_time(trial.run) if self._work.settings.device == "cuda" else None
+        network = "".join(describe_network(trial.exchange.network)) if trial.exchange else ""
+        network_bytes = self._network_bytes(trial.run, trial.exchange) if trial.exchange and network else None
         if trial.variants:
             medians = {
                 name: np.median(self.slowest(run, _TUNING_CALLS)) / trial.repeats.get(name, 1)
@@ -60,7 +63,15 @@ class Judge:
             window_bytes=trial.window_bytes,
             detail=trial.chosen,
             host_microseconds=host_microseconds,
+            network_bytes=network_bytes,
+            network=network,
         )
+
+    def _network_bytes(self, run: Callable[[], object], ep: ferry.Exchange) -> int:
+        before = ep.network.bytes_sent
+        run()
+        ep.check()
+        return sum(map(int, self._group.all_gather(str(ep.network.bytes_sent - before).encode())))
 
     def _host_time(self, run: Callable[[], object]) -> float:
         """Too few calls to fill the GPU's queue, so only one that needs a count waits for the device."""

@@ -1,13 +1,16 @@
+import socket
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import ferry
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, describe
 from ferry.bench import report, runner
 from ferry.bench.settings import DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
+from ferry.cli.options import Join, Nodes, joined_group
 from ferry.launch import MAX_RANKS
 
 _SHARED_GPU_NOTE = "The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."
@@ -49,11 +52,14 @@ def bench(
     ] = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    nodes: Nodes = 1,
+    join: Join = False,
 ) -> None:
     """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
     chosen = choose_device(device)
     on_gpu = chosen == "cuda"
-    ranks = ranks or (8 if on_gpu else 2)
+    group = joined_group(ranks, nodes) if join else None
+    ranks = group.size if group else ranks or (8 if on_gpu else 2)
     usual_shape = DECODE_SHAPE if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]
     shape = [given or usual for given, usual in zip((hidden, experts, topk), usual_shape, strict=True)]
     if decode and layout:
@@ -64,9 +70,10 @@ def bench(
     batches = _numbers(usual_tokens if tokens is None else tokens, "--tokens")
     if shape[2] > shape[1]:
         raise typer.BadParameter(f"a token cannot choose {shape[2]} of {shape[1]} experts", param_hint="--topk")
-    budgets = _budgets(sms, ranks, on_gpu)
-    libraries, notes = runner.available_baselines() if baselines and not (on_gpu or decode) else ([], [])
-    if on_gpu and ranks > len(_native.cuda_info().gpus):
+    ranks_here = _ranks_on_this_host(group) if group else ranks
+    budgets = _budgets(sms, ranks_here, on_gpu)
+    libraries, notes = runner.available_baselines(join, nodes) if baselines and not (on_gpu or decode) else ([], [])
+    if on_gpu and ranks_here > len(_native.cuda_info().gpus):
         notes.append(_SHARED_GPU_NOTE)
     settings = Settings(
         device=chosen,
@@ -84,17 +91,27 @@ def bench(
         baselines=libraries,
         peer=_peer_folder(peer) if peer else None,
         api=api.value,
+        nodes=nodes,
     )
 
-    print(f"Starting {ranks} ranks", file=sys.stderr)
-    measurements, complete = runner.measure(settings)
+    if not join:
+        print(f"Starting {ranks} ranks", file=sys.stderr)
+    measurements, complete = runner.measure(settings, join)
+    if group and group.rank > 0:
+        return
+    notes += dict.fromkeys(each.network for each in measurements if each.network)
     if not complete:
         notes.append("The run ended early; the messages above say why.")
     if as_json:
-        print(report.as_json(settings, describe(chosen, ranks), measurements, notes))
+        print(report.as_json(settings, describe(chosen, ranks_here), measurements, notes))
     elif measurements:
-        report.print_table(settings, describe(chosen, ranks), measurements, notes)
+        report.print_table(settings, describe(chosen, ranks_here), measurements, notes)
     raise typer.Exit(0 if complete and all(each.correct for each in measurements) else 1)
+
+
+def _ranks_on_this_host(group: ferry.Group) -> int:
+    host = socket.gethostname().encode()
+    return group.all_gather(host).count(host)
 
 
 def _numbers(given: str, option: str) -> list[int]:

@@ -5,16 +5,26 @@ import typer
 
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, why_no_gpu
+from ferry.cli.options import Join, Nodes, joined_group
+from ferry.demo import main as run_layer
 from ferry.launch import MAX_RANKS, run_ranks
 
 
 def demo(
-    ranks: Annotated[int, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Processes to start.")] = 4,
+    ranks: Annotated[
+        int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Processes to start; by default 4.")
+    ] = None,
     device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
     tokens: Annotated[int, typer.Option(min=1, max=65536, help="Tokens on each rank.")] = 256,
+    nodes: Nodes = 1,
+    join: Join = False,
 ) -> None:
     """Run a real MoE layer over several ranks, and check it against one process."""
     chosen = choose_device(device)
     if device == DeviceChoice.AUTO and chosen == "cpu" and _native.cuda_info().gpus:
         print(f"ferry: running on CPUs: {why_no_gpu()}", file=sys.stderr)
-    raise typer.Exit(run_ranks(ranks, [sys.executable, "-m", "ferry.demo", chosen, str(tokens)], mps=chosen == "cuda"))
+    if join:
+        joined_group(ranks, nodes)
+        raise typer.Exit(run_layer(chosen, tokens))
+    command = [sys.executable, "-m", "ferry.demo", chosen, str(tokens)]
+    raise typer.Exit(run_ranks(ranks or 4, command, mps=chosen == "cuda", nodes=nodes))

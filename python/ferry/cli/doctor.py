@@ -33,7 +33,7 @@ class Finding:
 
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """Show what this machine supports, and the cure for what it lacks. Exits with 1 if something is broken."""
-    findings = [*_basics(), *_gpus(), *_companions(), *_trials()]
+    findings = [*_basics(), *_gpus(), *_network(), *_companions(), *_trials()]
     if as_json:
         print(json.dumps({"version": 1, "findings": [asdict(finding) for finding in findings]}, indent=2))
     else:
@@ -82,6 +82,24 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("GPU tensors", "absent", problem)
 
 
+def _network() -> Iterator[Finding]:
+    ucx = _native.ucx_info()
+    if ucx.problem:
+        yield Finding("UCX", "absent", ucx.problem)
+        return
+    yield Finding("UCX", "ok", f"{ucx.version}, {ucx.path}")
+    nics = [_native.nic_for(place) for place in range(max(1, len(_native.cuda_info().gpus)))]
+    if nics[0].name:
+        names = " ".join(nic.name for nic in nics)
+        yield Finding("NIC", "ok", f"{names}, by a rank's place on its node, because {nics[0].reason}")
+    else:
+        yield Finding("NIC", "absent", f"rows to other nodes go over TCP, because {nics[0].reason}; see `ibstat`")
+    if node := os.environ.get("FERRY_NODE"):
+        yield Finding("node", "ok", f"FERRY_NODE is {node!r}, so ranks with another value are reached over the network")
+    else:
+        yield Finding("node", "ok", "ranks share memory if they are one user's in one network namespace of one host")
+
+
 def _companions() -> Iterator[Finding]:
     for package, use in (("torch", "tensors and Group.from_torch"), ("mpi4py", "Group.from_mpi")):
         try:
@@ -98,16 +116,22 @@ def _companions() -> Iterator[Finding]:
 
 def _trials() -> Iterator[Finding]:
     """Runs the real thing, because only that shows what a container or a driver forbids."""
-    for device in ["cpu"] if why_no_gpu() else ["cpu", "cuda"]:
-        name = f"two ranks on {device}"
-        command = [sys.executable, "-m", "ferry", "demo", "--ranks=2", "--tokens=8", f"--device={device}"]
+    trials = {f"two ranks on {device}": [f"--device={device}"] for device in ["cpu"] + ["cuda"] * (not why_no_gpu())}
+    if not _native.ucx_info().problem:
+        trials["two nodes on this host"] = ["--device=cpu", "--nodes=2"]
+    for name, options in trials.items():
+        command = [sys.executable, "-m", "ferry", "demo", "--ranks=2", "--tokens=8", *options]
         environment = {"FERRY_TIMEOUT": "60", **os.environ}
         trial = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if trial.returncode == 0:
             yield Finding(name, "ok", "a round trip matches one process")
         else:
-            lines = [line for line in trial.stderr.splitlines() if line and not line.startswith((" ", "Traceback"))]
-            cause = lines[0] if lines else f"run `ferry demo --device={device}` to see why"
+            lines = [
+                line
+                for line in trial.stderr.splitlines()
+                if line and not line.startswith((" ", "Traceback")) and "go over TCP" not in line
+            ]
+            cause = lines[0] if lines else f"run `ferry demo {' '.join(options)}` to see why"
             yield Finding(name, "broken", cause.removeprefix("ferry: "))
 
 

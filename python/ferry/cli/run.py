@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ferry.cli.options import Nodes
 from ferry.launch import MAX_RANKS, run_ranks
 
 
@@ -15,9 +16,11 @@ def run(
     module: Annotated[bool, typer.Option("--module", "-m", help="The program is a Python module.")] = False,
     mps: Annotated[bool, typer.Option(help="Share GPUs through a private MPS daemon if ranks outnumber them.")] = True,
     keep_going: Annotated[bool, typer.Option("--keep-going", help="Let the other ranks run on if one fails.")] = False,
+    nodes: Nodes = 1,
 ) -> None:
     """Start one process a rank on this host. Each finds its peers with ferry.Group.from_env()."""
-    raise typer.Exit(run_ranks(ranks, [*_command(program, module), *(arguments or [])], mps=mps, keep_going=keep_going))
+    command = [*_command(program, module), *(arguments or [])]
+    raise typer.Exit(run_ranks(ranks, command, mps=mps, keep_going=keep_going, nodes=nodes))
 
 
 def _command(program: str, module: bool) -> list[str]:

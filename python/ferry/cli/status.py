@@ -19,6 +19,7 @@ _NOTES = {
     "silent": "not running, so stopped or dead",
     "dead": "exited or killed, and not masked yet",
     "gave up": "interrupted",
+    "cut off": "out of reach over the network, and not masked yet",
     "masked": "masked",
 }
 

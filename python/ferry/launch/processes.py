@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from ferry.errors import ResourceError
+from ferry.errors import InvalidValue, ResourceError
 from ferry.launch.mps import share_gpus
 from ferry.launch.orphans import end_orphans
 
@@ -25,9 +25,20 @@ Process = subprocess.Popen[bytes]
 
 
 def run_ranks(
-    ranks: int, command: Sequence[str], *, mps: bool = True, keep_going: bool = False, stdout: TextIO | None = None
+    ranks: int,
+    command: Sequence[str],
+    *,
+    mps: bool = True,
+    keep_going: bool = False,
+    stdout: TextIO | None = None,
+    nodes: int = 1,
 ) -> int:
-    """Runs `command` once for each rank. Returns 0, or the exit code of the first rank to fail."""
+    """Runs `command` once for each rank. Returns 0, or the exit code of the first rank to fail.
+
+    With several `nodes`, this host stands in for them all, and its ranks are dealt to them in consecutive blocks.
+    """
+    if nodes > ranks:
+        raise InvalidValue(f"--nodes is {nodes}, and there are only {ranks} ranks; lower it, or raise --ranks")
     with contextlib.ExitStack() as stack:
         stack.enter_context(_exit_on(signal.SIGTERM))
         stack.enter_context(_exit_on(signal.SIGHUP))
@@ -36,7 +47,8 @@ def run_ranks(
         processes: list[Process] = []
         stack.callback(_end, processes)
         for rank in range(ranks):
-            processes.append(_start(rank, command, shared, stdout))
+            node = {"FERRY_NODE": str(rank * nodes // ranks)} if nodes > 1 else {}
+            processes.append(_start(rank, command, shared | node, stdout))
         try:
             return _watch(processes, keep_going)
         except KeyboardInterrupt:

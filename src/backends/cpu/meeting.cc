@@ -47,6 +47,12 @@ bool Meeting::await_served(u64 step) {
   });
 }
 
+// Nobody waits for a slot in the last lap, so that word is not worth a parcel.
+void Meeting::give_back(int home, const Ring& ring, i32 item, i32 panels) {
+  if (is_remote(home) && item + ring.slots >= headers()[home].panel_items * panels) return;
+  signal(home, self_.window_of(home).reply(self_.rank, ring.slot(item)), item);
+}
+
 void Meeting::say_served() {
   if (span() == nullptr || !standing_.part.sends() || std::exchange(said_served_, true)) return;
   for (const int peer : span()->remote) span()->port->parcel_for(peer).add(Record::kServed, number());

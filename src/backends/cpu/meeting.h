@@ -88,6 +88,9 @@ class Meeting {
     return load_acquire(word) >= stamp(standing_.epoch, item);
   }
 
+  // Says that this rank has read an item from the ring of `home`.
+  void give_back(int home, const Ring& ring, i32 item, i32 panels);
+
   // For a bank's slot. Pairs with `is_raised`.
   void raise_flag(int peer, u64& flag) { raise(peer, flag, number()); }
   [[nodiscard]] bool is_raised(const u64& flag) const { return load_acquire(flag) >= number(); }

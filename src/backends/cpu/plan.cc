@@ -99,7 +99,7 @@ bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   for (i32 lane = 0; lane < kTileTokens; ++lane) read_token(step, tile, lane, shares.data());
   for (i32 source = 0; source < self.ranks; ++source) {
     if (tile >= meeting.headers()[source].panel_items) continue;
-    meeting.signal(source, self.window_of(source).reply(self.rank, slot), tile);
+    meeting.give_back(source, step.ring, tile, 1);
   }
   return true;
 }

@@ -91,7 +91,7 @@ class Dispatch {
     } else {
       place(piece, panel, step_.format, RowPlace::of(step_.out, step_.out_scales, arrival.index));
     }
-    meeting_.signal(arrival.source, source.reply(self_.rank, slot), sent);
+    meeting_.give_back(arrival.source, step_.ring, sent, step_.format.panels);
     return true;
   }
 

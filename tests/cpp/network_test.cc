@@ -1,0 +1,277 @@
+// The parts of the network that need no peer: the parsers, the nodes and the choice of a NIC.
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <random>
+
+#include "exchange/bulletin.h"
+#include "network/inbox.h"
+#include "network/nic.h"
+
+namespace ferry {
+namespace {
+
+Topology topology_of(const std::vector<int>& labels) {
+  Topology::Pairs apart;
+  std::vector<int> members;
+  for (int rank = 0; rank < std::ssize(labels); ++rank) {
+    for (const int lower : members) {
+      if (labels[lower] != labels[rank]) apart.emplace(lower, rank);
+    }
+    if (labels[rank] >= 0) members.push_back(rank);
+  }
+  return {static_cast<int>(labels.size()), members, apart};
+}
+
+using Bytes = std::vector<std::byte>;
+
+struct alignas(128) Line {
+  std::array<std::byte, 128> bytes;
+};
+
+bool is_zero(std::span<const std::byte> bytes) {
+  return std::ranges::all_of(bytes, [](std::byte each) { return each == std::byte{}; });
+}
+
+// Rank 0, which shares its node with rank 1 and is the gateway of rank 2 but not of rank 3.
+class InboxTest : public testing::Test {
+ protected:
+  static constexpr Key kKey{11, 12};
+  static constexpr i64 kRingBytes = 4096;
+
+  void open() {
+    inbox_.emplace(Inbox::Places{0,
+                                 topology_of({0, 0, 1, 1}),
+                                 memory_.data(),
+                                 layout_,
+                                 {{}, {}, mirror_, {}},
+                                 {nullptr, nullptr, boards_.data(), &boards_[1]}},
+                   kKey);
+  }
+
+  void SetUp() override { open(); }
+
+  [[nodiscard]] Window window() { return {memory_.data(), layout_}; }
+  [[nodiscard]] u64 offset_of(const void* place) const {
+    return static_cast<const std::byte*>(place) - memory_.data();
+  }
+
+  static Bytes sealed(Parcel& parcel, u32 source = 2, u32 sequence = 0, Key key = kKey) {
+    parcel.seal({key, source, sequence});
+    Bytes bytes(parcel.bytes().begin(), parcel.bytes().end());
+    parcel.clear();
+    return bytes;
+  }
+
+  static void put(Parcel& parcel, Record kind, u64 offset, std::size_t bytes) {
+    std::memset(parcel.add_bytes(kind, offset, bytes), 'x', bytes);
+  }
+
+  // One of every kind of record, at the very end of what it may reach.
+  Bytes every_record() {
+    Parcel parcel;
+    put(parcel, Record::kPut, layout_.ring + kRingBytes - 5, 5);
+    put(parcel, Record::kPut, offset_of(&window().header(1, 2)), offsetof(Header, step));
+    parcel.add(Record::kSignal, offset_of(&window().reply(2, kMaxSlots - 1)), 7);
+    put(parcel, Record::kRelay, kRingBytes - 9, 9);
+    parcel.add({5, 1, false, true, 0x80000001});
+    parcel.add(Errand{});
+    put(parcel, Record::kReason, sizeof(Board::reasons) - 3, 3);
+    parcel.add(Record::kServed, 8);
+    parcel.add(Record::kAsk, 9);
+    parcel.add(Record::kAnswer, 10);
+    return sealed(parcel);
+  }
+
+  WindowLayout layout_ = WindowLayout::of(4, kRingBytes, SlotLayout::of(4, 1, 8, 1));
+  std::vector<Line> window_lines_ = std::vector<Line>(layout_.arena / sizeof(Line));
+  std::span<std::byte> memory_ = std::as_writable_bytes(std::span(window_lines_));
+  MirrorLayout mirror_layout_{3, kRingBytes};
+  std::vector<Line> mirror_lines_ = std::vector<Line>(mirror_layout_.bytes() / sizeof(Line));
+  Mirror mirror_{mirror_lines_[0].bytes.data(), mirror_layout_};
+  std::vector<Board> boards_ = std::vector<Board>(2);
+  std::optional<Inbox> inbox_;
+};
+
+TEST_F(InboxTest, EveryKindOfRecordTakesEffect) {
+  inbox_->take(every_record());
+  EXPECT_FALSE(inbox_->sender(2).garbled);
+  EXPECT_EQ(window().ring()[kRingBytes - 1], std::byte{'x'});
+  EXPECT_EQ(window().reply(2, kMaxSlots - 1), 7);
+  EXPECT_EQ(mirror_.ring()[kRingBytes - 1], std::byte{'x'});
+  EXPECT_EQ(mirror_.head().errands_come, 2);
+  const Errand first = mirror_.errand(0);
+  EXPECT_EQ(std::tuple(first.item, first.rank, first.ends_run, first.side_columns),
+            std::tuple(5, 1, false, 0x80000001));
+  EXPECT_EQ(mirror_.errand(1).rank, Errand::kEnd);
+  EXPECT_EQ(std::tuple(boards_[0].finished, inbox_->sender(2).asked, inbox_->sender(2).answered),
+            std::tuple(8, 9, 10));
+}
+
+TEST_F(InboxTest, ParcelsTakeEffectInTheOrderOfTheirSending) {
+  Parcel parcel;
+  for (const u32 sequence : {2, 1, 0}) {
+    EXPECT_EQ(window().reply(2, 0), 0);
+    parcel.add(Record::kSignal, offset_of(&window().reply(2, 0)), 100 + sequence);
+    inbox_->take(sealed(parcel, 2, sequence));
+  }
+  EXPECT_EQ(window().reply(2, 0), 102);
+}
+
+TEST_F(InboxTest, AStrangersParcelIsDroppedAndDisturbsNothing) {
+  Parcel parcel;
+  for (const auto& [source, key] : {std::pair{2, Key{11, 13}}, {1, kKey}, {0, kKey}, {4, kKey}, {-1, kKey}}) {
+    parcel.add(Record::kServed, 99);
+    inbox_->take(sealed(parcel, source, 0, key));
+  }
+  inbox_->take(every_record());
+  EXPECT_EQ(boards_[0].finished, 8);
+}
+
+TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
+  const auto is_refused = [&](const std::function<void(Parcel&)>& add, int source = 2) {
+    open();
+    Parcel parcel;
+    add(parcel);
+    inbox_->take(sealed(parcel, source));
+    return inbox_->sender(source).garbled;
+  };
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, layout_.ring + kRingBytes - 4, 5); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, offset_of(&window().header(0, 3)), 8); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, offset_of(&window().head().tables), 8); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kPut, layout_.ring, ~u64{0}); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kSignal, offset_of(&window().reply(3, 0)), 1); }));
+  EXPECT_TRUE(
+      is_refused([&](Parcel& p) { p.add(Record::kSignal, offset_of(&window().reply(2, 0)) + 4, 1); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kRelay, kRingBytes, 1); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kRelay, 0, 1); }, 3));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kReason, sizeof(Board::reasons), 1); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Errand{0, 3}); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Errand{-1, 0}); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record{0}, 0); }));
+  EXPECT_TRUE(is_zero(memory_));
+  EXPECT_TRUE(is_refused([&](Parcel& p) {
+    for (i64 count = 0; count <= mirror_layout_.errands; ++count) p.add(Errand{});
+  }));
+}
+
+// The sanitizers see any step outside the buffers, and the test any into what is not the sender's.
+TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
+  const Bytes good = every_record();
+  std::mt19937_64 random(6);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
+  int garbled = 0;
+  constexpr int kRounds = 20000;
+  for (int round = 0; round < kRounds; ++round) {
+    Bytes parcel = good;
+    for (u64 changes = 1 + random() % 3; changes > 0; --changes) {
+      const std::size_t at = sizeof(Envelope) + random() % ((good.size() - sizeof(Envelope)) / 8) * 8;
+      u64 word = 0;
+      std::memcpy(&word, &parcel[at], sizeof(word));
+      const std::array<u64, 5> changed{word ^ u64{1} << random() % 64, word + (random() % 33 - 16),
+                                       word + ((random() % 33 - 16) << kRecordKindBits), random(),
+                                       random() % memory_.size() << kRecordKindBits | random() % 10};
+      std::memcpy(&parcel[at], &changed.at(random() % changed.size()), sizeof(word));
+    }
+    if (random() % 4 == 0)
+      parcel = Bytes(parcel.begin(), parcel.begin() + static_cast<i64>(random() % parcel.size()));
+    mirror_.head().errands_done = mirror_.head().errands_come;
+    inbox_->take(parcel);
+    garbled += inbox_->sender(2).garbled ? 1 : 0;
+    open();
+  }
+  EXPECT_GT(garbled, kRounds / 4);
+  EXPECT_LT(garbled, kRounds);
+
+  const auto wipe = [](void* place, i64 bytes) { std::memset(place, 0, bytes); };
+  wipe(window().ring(), kRingBytes);
+  wipe(&window().reply(2, 0), kMaxSlots * sizeof(u64));
+  wipe(&memory_[layout_.flags], kBanks * layout_.slots.flags_in_bank() * i64{sizeof(u64)});
+  for (i32 turn = 0; turn < kBanks; ++turn) {
+    wipe(&window().header(turn, 2), sizeof(Header));
+    wipe(window().tally(turn, 2), kMaxTallyColumns * sizeof(i32));
+    wipe(&window().head().credits[turn][2], sizeof(u64));
+    wipe(window().bank(turn).term(0, 0).data, layout_.slots.row_bytes);
+    wipe(window().bank(turn).manifest(2).tally, layout_.slots.manifest_bytes);
+  }
+  EXPECT_TRUE(is_zero(memory_));
+  wipe(&boards_[0].reasons, sizeof(Board::reasons));
+  boards_[0].finished = 0;
+  EXPECT_TRUE(is_zero(std::as_bytes(std::span(boards_))));
+}
+
+TEST(Bulletin, AnyBytesAreRefusedOrLeaveACopyThatCanBeDescribed) {
+  std::mt19937_64 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
+  const auto copy = std::make_unique<Board>(Board{.ranks = kMaxRanks});
+  int taken = 0;
+  for (int round = 0; round < 2000; ++round) {
+    std::string bytes(sizeof(Bulletin) + (round % 10 == 0 ? 1 : 0), '\0');
+    for (u64 changes = random() % 200; changes > 0; --changes)
+      bytes[random() % (round % 3 == 0 ? bytes.size() : offsetof(Bulletin, presence))] =
+          static_cast<char>(random());
+    const std::optional<Bulletin> bulletin = Bulletin::parse(bytes);
+    if (!bulletin) continue;
+    bulletin->describe_on(*copy);
+    bulletin->conclude_on(*copy);
+    EXPECT_TRUE(describe({copy.get()}, {0}).starts_with("rank 0 ("));
+    ++taken;
+  }
+  EXPECT_GT(taken, 1000);
+  EXPECT_LT(taken, 1800);
+}
+
+TEST(Topology, EqualNodesKeepToTheirRailsInAnyOrderOfRanks) {
+  const Topology topology = topology_of({5, 7, 5, 9, 9, 7});
+  EXPECT_EQ(topology.nodes_by_rank(), (std::vector{0, 1, 0, 2, 2, 1}));
+  EXPECT_EQ(topology.homes_served_by(0), (std::vector{1, 3}));
+  EXPECT_EQ(topology.homes_served_by(5), (std::vector{2, 4}));
+}
+
+TEST(Topology, UnequalNodesShareTheWorkAndLeaveOutMaskedRanks) {
+  const Topology topology = topology_of({0, 0, 0, -1, 1, 2, 3});
+  for (const int rank : {0, 1, 2}) EXPECT_EQ(topology.homes_served_by(rank).size(), 1);
+  EXPECT_EQ(topology.homes_served_by(4), (std::vector{0, 1, 2, 5, 6}));
+}
+
+TEST(Topology, ANodesRanksAllReachOneAnother) {
+  EXPECT_EQ(Topology(3, {0, 1, 2}, {{1, 2}}).nodes_by_rank(), (std::vector{0, 0, 1}));
+}
+
+// NOLINTBEGIN(concurrency-mt-unsafe): the test has one thread
+TEST(Nic, RanksTakeTheNearestPortsInTurnUnlessOneIsNamed) {
+  const std::filesystem::path sysfs =
+      std::filesystem::path(testing::TempDir()) / ("ferry-sysfs-" + std::to_string(::getpid()));
+  for (const auto& [name, state, numa_node] : {std::tuple{"mlx5_0", "4: ACTIVE", 0},
+                                               {"mlx5_1", "1: DOWN", 1},
+                                               {"mlx5_2", "4: ACTIVE", 1},
+                                               {"mlx5_3", "4: ACTIVE", 1}}) {
+    const std::filesystem::path device = sysfs / "class/infiniband" / name;
+    create_directories(device / "ports/1");
+    create_directories(device / "device");
+    std::ofstream(device / "ports/1/state") << state;
+    std::ofstream(device / "device/numa_node") << numa_node;
+  }
+  const std::vector<RdmaPort> ports = rdma_ports(sysfs);
+  remove_all(sysfs);
+  const auto chosen = [&](int numa_node) {
+    std::string names;
+    for (const int place : {0, 1, 2}) names += choose_nic(place, ports, numa_node, "eth0").name + " ";
+    return names;
+  };
+  ::unsetenv("FERRY_NIC");
+  ::unsetenv("UCX_NET_DEVICES");
+  EXPECT_EQ(chosen(1), "mlx5_2:1 mlx5_3:1 mlx5_2:1 ");
+  EXPECT_EQ(chosen(-1), "mlx5_0:1 mlx5_2:1 mlx5_3:1 ");
+  EXPECT_TRUE(choose_nic(0, {}, 0, "eth0").is_fallback);
+  ::setenv("UCX_NET_DEVICES", "a:1,b:1", 1);
+  EXPECT_EQ(chosen(1), "a:1,b:1 a:1,b:1 a:1,b:1 ");
+  ::setenv("FERRY_NIC", "x:1, y:1 ,", 1);
+  EXPECT_EQ(chosen(1), "x:1 y:1 x:1 ");
+  ::unsetenv("FERRY_NIC");
+  ::unsetenv("UCX_NET_DEVICES");
+}
+// NOLINTEND(concurrency-mt-unsafe)
+
+}  // namespace
+}  // namespace ferry

@@ -1,0 +1,206 @@
+"""What only ranks on several nodes have. The rest of the suite runs across nodes too; see `SPREADS`."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ferry
+from support import reference
+from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
+from support.commands import FERRY, run
+from support.faults import blames, stderr_into
+from support.ranks import Pool, nodes_of
+from support.serving import run_every_style, serving_exchange
+
+pytestmark = [pytest.mark.cpu, pytest.mark.network]
+
+
+def two_nodes_of_eight(me):
+    case = Case(tokens=(9, 70) * 8, hidden=520, topk=8, num_experts=64, small_ring=True, biases=1)
+    for changes in {}, {"layout": "rank"}, {"layout": "padded", "room": 0, "hooked": True}:
+        run_case(me, dataclasses.replace(case, **changes))
+    with me.exchange(max_tokens=0) as ep:
+        return ep.network.nodes
+
+
+def test_two_nodes_of_eight():
+    with contextlib.closing(Pool("cpu", spread="2x2")) as pool:
+        assert pool.run(16, two_nodes_of_eight) == [[0] * 8 + [1] * 8] * 16
+
+
+def test_sixteen_ranks_start_and_close_in_any_order():
+    job = run(sys.executable, "-m", "support.starting_job", 3, OPENBLAS_NUM_THREADS=1)
+    assert (job.stdout.split(), job.stderr) == (["0"] * 3, "")
+
+
+def sums_with_and_without_nodes(me, room):
+    world = World(Case(tokens=(30,) * 4, topk=6, room=room))
+    with me.exchange(topk=6, hidden=64) as ep:
+        route = RoundTrip(me, ep, world).plan_and_dispatch().route
+        rows = [world.expert_rows(rank) for rank in range(4)]
+        arguments = me.rank, 30, world.plans, rows, "expert", world.weights[me.rank]
+        plain, by_nodes = reference.combine(*arguments), reference.combine(*arguments, nodes=nodes_of(4))
+        assert plain.tobytes() != by_nodes.tobytes()
+        assert_same_bits("by nodes", ep.combine(rows[me.rank], route), by_nodes)
+        # A rank chooses for its own tokens.
+        assert_same_bits(
+            "chosen", ep.combine(rows[me.rank], route, node_sums=me.rank == 0), plain if me.rank else by_nodes
+        )
+
+
+@pytest.mark.parametrize("room", [None, 0], ids=["rings", "slots"])
+def test_node_sums_can_be_turned_off_for_the_bits_of_one_node(pools, room):
+    pools["3+1"].run(4, sums_with_and_without_nodes, room)
+
+
+def sends_while_the_rank_sleeps(me, note):
+    x, ids = np.ones((64, 1 << 17), np.float32), np.full((64, 1), 1 - me.rank)  # far more than sockets hold
+    with me.exchange(2, x.shape[1], 1, max_tokens=64) as ep:
+        got, hook = ep.dispatch_with_hook(x, ids, layout="padded", capacity=64)
+        while me.rank == 0 and not note.exists():
+            time.sleep(0.01)
+        hook()
+        note.touch()
+        assert got.rows.all()
+
+
+def test_a_hooked_call_goes_on_sending_while_its_rank_makes_no_call(pools, tmp_path):
+    pools["2x2"].run(2, sends_while_the_rank_sleeps, tmp_path / "received", seconds=60)
+
+
+def in_nodes(me, **variables):
+    return mock.patch.dict(os.environ, FERRY_NODE=str(me.rank), **variables)
+
+
+def signals_caught():
+    (line,) = (each for each in Path("/proc/self/status").read_text().splitlines() if each.startswith("SigCgt"))
+    return int(line.split()[1], 16) & 0x7FFFFFFF  # above these, libc has its own for threads
+
+
+def loads_ucx(me):
+    def is_loaded():
+        return "libucp" in Path("/proc/self/maps").read_text()
+
+    caught = signals_caught()
+    with me.exchange():
+        assert not is_loaded()
+    with in_nodes(me, FERRY_NIC="lo"), me.exchange():
+        assert is_loaded()
+        assert signals_caught() == caught
+
+
+def test_ucx_is_loaded_only_when_needed_and_takes_over_no_signal(newborn):
+    newborn.run(2, loads_ucx)
+
+
+def falls_back(me, folder):
+    with in_nodes(me), stderr_into(folder / str(me.rank)):
+        for _ in range(2):
+            with me.exchange() as ep:
+                nic = ep.network.nic
+    return nic, (folder / str(me.rank)).read_text()
+
+
+def test_falling_back_to_tcp_warns_once(newborn, tmp_path):
+    for nic, said in newborn.run(2, falls_back, tmp_path):
+        assert said.count("go over TCP") == (nic == "lo")
+        assert ("FERRY_NODE differs. To accept TCP without this warning, set FERRY_NIC=lo" in said) == (nic == "lo")
+
+
+def cannot_open(me, variables, words):
+    own = {"FERRY_NIC": "lo", "UCX_LOG_LEVEL": "fatal"} | (variables if me.rank == 1 else {})
+    with in_nodes(me, **own), pytest.raises(ferry.ResourceError if me.rank else ferry.PeerRefused, match=words):
+        me.exchange()
+    with in_nodes(me, FERRY_NIC="lo"), serving_exchange(me) as ep:
+        run_every_style(me, ep)
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"FERRY_UCX": "/none/libucp.so.0"}, "need UCX, which does not load .* install UCX"),
+        ({"FERRY_NIC": "mlx9_9:1"}, "UCX cannot open mlx9_9:1 .chosen because FERRY_NIC names it"),
+        ({"FERRY_INTERFACE": "none0"}, 'FERRY_INTERFACE is "none0", but .* has no such interface'),
+    ],
+    ids=["no UCX", "no such NIC", "no such interface"],
+)
+def test_a_network_that_cannot_be_opened_is_named_on_every_rank(newborn, variables, words):
+    newborn.run(2, cannot_open, variables, words)
+
+
+def own_listeners():
+    """The addresses, in the kernel's hexadecimal, and the ports at which this process listens."""
+    own = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            own.add(str(descriptor.readlink()))
+    rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()[1:]]
+    return [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+
+def strays_at_the_door(me):
+    with serving_exchange(me) as ep, contextlib.ExitStack() as strays:
+        assert {address for address, _ in own_listeners()} == {"0100007F"}
+        port = int(ep.ticket.split()[5 + me.rank].partition("@")[0])
+        assert port in [int(each, 16) for _, each in own_listeners()]
+        for words in b"", b"\x09\0", b"\x09\0\0\0half", b"\xff" * 999, b"\x09\0\0\0wrong 1 x":
+            strays.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(words)
+        me.barrier()
+        ep.mask([2])
+        if me.rank != 2:
+            assert ep.admit() == []
+            run_every_style(me, ep, [2])
+
+
+def test_nodes_on_one_host_listen_on_loopback_alone_and_strays_disturb_nothing(pools):
+    pools["4x1"].run(3, strays_at_the_door)
+
+
+def moves_to_another_node(me):
+    with serving_exchange(me) as ep:
+        ep.mask([1])
+        if me.rank == 1:
+            with mock.patch.dict(os.environ, FERRY_NODE="far", FERRY_NIC="lo"):
+                ep = serving_exchange(me.replacing(1, ep.ticket))
+        with mock.patch.dict(os.environ, FERRY_NIC="lo"):
+            while ep.masked:
+                ep.admit()
+        assert ep.network.nodes == [0, 1, 0]
+        run_every_style(me, ep)
+        ep.close()
+
+
+def test_an_exchange_on_one_node_can_admit_a_rank_from_another(pools):
+    pools["cpu"].run(3, moves_to_another_node)
+
+
+def closes_at_once(me):
+    x, ids = np.ones((64, 1 << 16), np.float32), np.full((64, 1), 1)
+    with me.exchange(2, x.shape[1], 1, max_tokens=64) as ep:
+        got, hook = ep.dispatch_with_hook(x[: 64 * (1 - me.rank)], ids[: 64 * (1 - me.rank)], layout="padded")
+        if me.rank == 1:
+            hook()
+            assert got.rows[0, :64].all()
+            with blames(ferry.PeerLost, [0], "closed its Exchange"):
+                ep.barrier()
+
+
+def test_rows_still_arrive_after_their_sender_has_closed(pools):
+    pools["2x2"].run(2, closes_at_once)
+
+
+@pytest.mark.command
+def test_the_commands_stand_in_for_nodes():
+    demo = run(*FERRY, "demo", "--device=cpu", "-n3", "--nodes=2", "--tokens=8", FERRY_NIC="lo")
+    assert "The ranks are on 2 nodes (2 + 1). Rank 0 uses TCP on lo." in demo.stdout
+    assert demo.stderr == ""
+    assert "--nodes is 3, and there are only 2 ranks" in run(*FERRY, "run", "--nodes=3", "true", code=1).stderr
+    assert "drop --ranks and --nodes" in run(*FERRY, "demo", "--join", "-n2", code=2).stderr
