@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <random>
@@ -160,6 +161,7 @@ TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
 // The sanitizers see any step outside the buffers, and the test any into what is not the sender's.
 TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
   const Bytes good = every_record();
+  std::ranges::fill(std::as_writable_bytes(std::span(boards_)), std::byte{});
   std::mt19937_64 random(6);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
   int garbled = 0;
   constexpr int kRounds = 20000;
