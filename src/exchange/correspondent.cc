@@ -36,6 +36,7 @@ bool Correspondent::read_link(int peer) {
 void Correspondent::hear(int peer, const Bulletin& bulletin) {
   Board& copy = member_.board(peer);
   bulletin.describe_on(copy);
+  remotes_[peer].finished = bulletin.finished;
   if (bulletin.presence_of(peer) != Presence::kPresent || bulletin.halt.generation > copy.halt.generation) {
     remotes_[peer].last_word = bulletin;
     if (!remotes_[peer].since) remotes_[peer].since = Clock::now();
@@ -74,6 +75,11 @@ void Correspondent::conclude(int peer, const Port::Line& line) {
   if (remote.line_failed && seconds_since(*remote.line_failed) > kSecondsToExplain &&
       load_acquire(copy.generation) == own_.generation)
     note_fate(peer, Presence::kCutOff);
+  // A step counts as finished once its rows have come. A rank that died could not say so, but they do.
+  const u64 served = load_acquire(span_.served[peer]);
+  const bool says_no_more =
+      remote.fate != Presence::kPresent && !remote.last_word && !has_halted(copy, own_.generation);
+  raise_to(copy.finished, says_no_more ? served : lesser(served, remote.finished));
   if (!remote.since) return;
 
   const bool is_quiet = line.idle_at - greater(*remote.since, line.heard_at) > kQuiet;

@@ -20,6 +20,7 @@ class Correspondent {
 
  private:
   struct Remote {
+    u64 finished = 0;                        // by its own account
     std::optional<Bulletin> last_word;       // if it has halted or left
     Presence fate = Presence::kPresent;      // if it is known to have gone without a word
     std::optional<Clock::time_point> since;  // when either was learnt

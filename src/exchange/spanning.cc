@@ -82,22 +82,23 @@ Card Spanning::open_port(SetupWait& wait) {
            .remote = remote,
            .homes_served = topology.homes_served_by(rank_),
            .mirrors = std::vector<Mirror>(links_.size()),
-           .boards = std::vector<Board*>(links_.size()),
+           .served = std::vector<u64>(links_.size()),
            .nic = choose_nic(topology.place_of(rank_), rdma_ports(), own_numa_node(), interface)});
   Span& span = *next_.span;
 
   mirrors_ = create_host_memory("ferry-mirrors", mirrors_bytes(rank_));
   place_mirrors(rank_, mirrors_.memory);
   std::vector<std::shared_ptr<void>> memory{next_.window.memory, mirrors_.memory};
+  std::vector<Board*> boards(links_.size());
   for (const int peer : remote) {
     copy_board(peer);
-    span.boards[peer] = next_.peers[peer].board.get();
+    boards[peer] = next_.peers[peer].board.get();
     memory.push_back(next_.peers[peer].board);
     next_.peers[peer].link = std::move(links_[peer]);
   }
   span.port = std::make_unique<Port>(span.nic,
                                      Inbox::Places{rank_, topology, next_.window.memory.get(),
-                                                   member_.self.layout, span.mirrors, span.boards},
+                                                   member_.self.layout, span.mirrors, boards, span.served},
                                      std::move(memory));
   Card card;
   card.set("port", span.port->address());

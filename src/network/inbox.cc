@@ -120,7 +120,7 @@ bool Inbox::apply_one(int source, Reader& reader) {
     case Record::kErrand:
       return mirror.base != nullptr && add_errand(source, unpacked(value), reader);
     case Record::kServed:
-      raise_to(board.finished, value);
+      store_release(places_.served[source], value);
       return true;
     case Record::kReason:
       return reader.copy(reinterpret_cast<std::byte*>(&board.reasons), value,

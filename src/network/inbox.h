@@ -13,7 +13,7 @@ namespace ferry {
 // Opens parcels. Whatever they hold, it writes only to the places that the protocol gives their sender.
 class Inbox {
  public:
-  // Where a rank's parcels go. Both lists are by sender.
+  // Where a rank's parcels go. The lists are by sender.
   struct Places {
     int rank = 0;
     Topology topology;
@@ -21,6 +21,7 @@ class Inbox {
     WindowLayout layout;
     std::vector<Mirror> mirrors;  // with no memory, unless this rank is the sender's gateway
     std::vector<Board*> boards;   // this rank's copies
+    std::span<u64> served;
   };
 
   // What has come from one sender.

@@ -11,7 +11,7 @@ struct Span {
   std::vector<int> remote;        // the members on other nodes
   std::vector<int> homes_served;  // those of them whose gateway this rank is
   std::vector<Mirror> mirrors;    // by remote rank: this node's
-  std::vector<Board*> boards;     // by remote rank: this rank's copy
+  std::vector<u64> served;        // by remote rank: the last step for which all that it sends has come
   std::vector<std::shared_ptr<std::byte>> mirrors_memory;
   Nic nic;
   std::unique_ptr<Port> port;

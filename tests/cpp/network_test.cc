@@ -48,7 +48,8 @@ class InboxTest : public testing::Test {
                                  memory_.data(),
                                  layout_,
                                  {{}, {}, mirror_, {}},
-                                 {nullptr, nullptr, boards_.data(), &boards_[1]}},
+                                 {nullptr, nullptr, boards_.data(), &boards_[1]},
+                                 served_},
                    kKey);
   }
 
@@ -93,6 +94,7 @@ class InboxTest : public testing::Test {
   std::vector<Line> mirror_lines_ = std::vector<Line>(mirror_layout_.bytes() / sizeof(Line));
   Mirror mirror_{mirror_lines_[0].bytes.data(), mirror_layout_};
   std::vector<Board> boards_ = std::vector<Board>(2);
+  std::vector<u64> served_ = std::vector<u64>(4);
   std::optional<Inbox> inbox_;
 };
 
@@ -107,7 +109,7 @@ TEST_F(InboxTest, EveryKindOfRecordTakesEffect) {
   EXPECT_EQ(std::tuple(first.item, first.rank, first.ends_run, first.side_columns),
             std::tuple(5, 1, false, 0x80000001));
   EXPECT_EQ(mirror_.errand(1).rank, Errand::kEnd);
-  EXPECT_EQ(std::tuple(boards_[0].finished, inbox_->sender(2).asked, inbox_->sender(2).answered),
+  EXPECT_EQ(std::tuple(served_[2], inbox_->sender(2).asked, inbox_->sender(2).answered),
             std::tuple(8, 9, 10));
 }
 
@@ -128,7 +130,7 @@ TEST_F(InboxTest, AStrangersParcelIsDroppedAndDisturbsNothing) {
     inbox_->take(sealed(parcel, source, 0, key));
   }
   inbox_->take(every_record());
-  EXPECT_EQ(boards_[0].finished, 8);
+  EXPECT_EQ(served_, (std::vector<u64>{0, 0, 8, 0}));
 }
 
 TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
@@ -199,7 +201,6 @@ TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
   }
   EXPECT_TRUE(is_zero(memory_));
   wipe(&boards_[0].reasons, sizeof(Board::reasons));
-  boards_[0].finished = 0;
   EXPECT_TRUE(is_zero(std::as_bytes(std::span(boards_))));
 }
 

@@ -28,7 +28,7 @@ def stuck_job(me, trace):
                 time.sleep(0.01)
             seen = (
                 run(*FERRY, "status", ep.name[:8]).stdout,
-                json.loads(run(*FERRY, "status", ep.name, "--json", "--pid", pids[0]).stdout),
+                json.loads(run(*FERRY, "status", ep.name, "--json", "--pid", pids[1 if me.is_spread else 0]).stdout),
                 run(*FERRY, "trace", ep.name, "-o", trace).stdout,
             )
         batch.run()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ferry
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
-from support.ranks import SPREADS, Pool, Rank
+from support.ranks import SPREADS, Pool
 from support.reference import BF16, BYTES, FP8
 
 FP16, FP32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -256,9 +256,8 @@ def test_more_than_two_to_the_31_elements(ranks):
 
 def unlike_layers(everyone):
     """Two copies of a job, of two ranks each, which create their exchanges at the same moment."""
-    job, rank = divmod(everyone.rank, 2)
-    group = ferry.Group(rank, 2, lambda blob: everyone.group.all_gather(blob)[2 * job : 2 * job + 2])
-    me = Rank(group, everyone.backend)
+    job = everyone.rank // 2
+    me = everyone.among([2 * job, 2 * job + 1])
     shapes = [
         Case(tokens=(128, 128), hidden=256, layout="padded", room=0, dtype=dtype, scale_words=2 * (dtype == FP8))
         for dtype in (FP8, BF16, FP32)

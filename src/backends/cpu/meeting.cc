@@ -42,7 +42,7 @@ bool Meeting::await_turn() {
 bool Meeting::await_served(u64 step) {
   if (span() == nullptr) return true;
   return drive([&] {
-    const auto has_served = [&](int peer) { return load_acquire(span()->boards[peer]->finished) >= step; };
+    const auto has_served = [&](int peer) { return load_acquire(span()->served[peer]) >= step; };
     return std::ranges::all_of(span()->remote, has_served) ? Turn::kDone : Turn::kBlocked;
   });
 }

@@ -43,6 +43,7 @@ class Rank:
         self._group_of = group_of
         self.backend = backend
         self.on_gpu = backend == "cuda"
+        self.is_spread = "SPREAD" in os.environ
         self.device = "cpu"
         if self.on_gpu:
             import torch
