@@ -44,9 +44,10 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
     rethrow_naming(std::current_exception(), self().rank, call_name_);
   }
   const bool leaves = std::ranges::count(ranks, self().rank) != 0;
+  const auto await_delivery = [&] { member_.await_delivery([this] { check_for_interrupt(); }); };
   if (leaves) {
     backend().drain(stream);
-    member_.await_delivery();
+    await_delivery();
   }
   const std::vector<int> masking =
       leaves ? std::vector{self().rank} : std::vector<int>(ranks.begin(), ranks.end());
@@ -54,6 +55,7 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
   if (!watchdog_->sees_trouble()) return;
 
   drain_all(stream);
+  await_delivery();  // or this rank's halt could overtake its rows, and abort a step that it has finished
   const Cause cause = watchdog_->halt();
   const bool spoilt_untold =
       !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());

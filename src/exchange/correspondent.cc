@@ -97,7 +97,9 @@ void Correspondent::send_bulletins() {
   // A short wait is no news.
   if (std::exchange(waited_in_, bulletin.waiting_in) != bulletin.waiting_in)
     bulletin.waiting_in = bulletin.gated = 0;
-  const bool has_news = bulletin.differs_from(std::exchange(told_, bulletin));
+  // After a pause of the whole job, each side would otherwise wait for the other to break the silence.
+  const bool has_news = bulletin.differs_from(std::exchange(told_, bulletin)) ||
+                        seconds_since(last_heartbeat_) > kSilentSeconds;
   if (!has_news && seconds_since(last_heartbeat_) < kHeartbeatSeconds) return;
   last_heartbeat_ = Clock::now();
   for (const int peer : span_.remote) {

@@ -140,7 +140,7 @@ void Endpoint::finish_queued_calls() {
     backend().drain_window();
     throw;
   }
-  member_.await_delivery();
+  member_.await_delivery([this] { check_for_interrupt(); });
   // A rank that was masked after its last call has lost nothing.
   if (told_of_halt_ || failure() == Outcome::kFine) return;
   if (!has_halted()) throw_agreed_failure();

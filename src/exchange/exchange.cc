@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "exchange/calls.h"
@@ -20,8 +21,8 @@ class Exchange::Impl {
         rank_(group.rank()),
         num_sms_(endpoint_->backend().num_sms()),
         window_bytes_(endpoint_->window_bytes()),
-        name_(endpoint_->ticket().name),
-        ticket_(endpoint_->ticket().written()) {
+        name_(endpoint_->ticket().name) {
+    renew_ticket(*endpoint_);
     for (i32 expert = 0; expert < endpoint_->num_experts(); ++expert) {
       if (endpoint_->placement().seat_of[expert].rank == rank_) local_experts_.push_back(expert);
     }
@@ -112,12 +113,12 @@ class Exchange::Impl {
 
   // It lists where the members of an exchange that spans nodes take calls.
   void renew_ticket(const Endpoint& endpoint) {
-    if (std::string fresh = endpoint.ticket().written(); fresh != ticket_) ticket_ = std::move(fresh);
+    ticket_ = &*tickets_.insert(endpoint.ticket().written()).first;
   }
 
   [[nodiscard]] bool is_idle() const { return !forked() && caller_ == std::thread::id() && endpoint_; }
   [[nodiscard]] const std::string& name() const { return name_; }
-  [[nodiscard]] const std::string& ticket() const { return ticket_; }
+  [[nodiscard]] const std::string& ticket() const { return *ticket_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int num_sms() const { return num_sms_; }
   [[nodiscard]] i64 window_bytes() const { return window_bytes_; }
@@ -154,7 +155,8 @@ class Exchange::Impl {
   int num_sms_;
   i64 window_bytes_;
   std::string name_;
-  std::string ticket_;
+  std::set<std::string> tickets_;  // callers may hold references to earlier ones
+  std::atomic<const std::string*> ticket_;
   std::vector<i32> local_experts_;
 };
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/atomic.h"
+#include "exchange/bulletin.h"
 #include "exchange/diagnosis.h"
 #include "exchange/spanning.h"
 
@@ -247,8 +248,13 @@ class Joining {
   // If the last round reached only some ranks, those count a newcomer as a member, and this rank does not.
   void turn_away_newcomers() const {
     for (const int peer : next_.members) {
-      if (!member_.members.empty() && !member_.is_member(peer) && next_.peers[peer].board)
-        mark_gone(*next_.peers[peer].board, Presence::kMasked);
+      const Peer& newcomer = next_.peers[peer];
+      if (member_.members.empty() || member_.is_member(peer) || !newcomer.board) continue;
+      mark_gone(*newcomer.board, Presence::kMasked);
+      if (!newcomer.link.is_tcp()) continue;
+      Bulletin verdict = Bulletin::of({newcomer.board.get()}, member_.own_board());
+      verdict.generation = next_.number;
+      newcomer.link.offer(verdict.bytes());
     }
   }
 

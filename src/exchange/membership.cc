@@ -182,14 +182,20 @@ void Membership::nudge() const {
   }
 }
 
-void Membership::await_delivery() const {
+void Membership::await_delivery(const InterruptCheck& interrupt_check) const {
   if (!span) return;
-  const auto start = Clock::now();
-  span->port->await_delivery([&](int rank) {
-    const Board& peer = board(rank);
-    return is_present(own_board()) && is_present(peer) && !has_halted(peer, own_board().generation) &&
-           silent_seconds(peer) < kSilentSeconds && seconds_since(start) < patience.limit_seconds;
-  });
+  const u64 generation = own_board().generation;
+  const auto goes_on = [&](int rank) {
+    return is_present(board(rank)) && !has_halted(board(rank), generation);
+  };
+  span->port->ask_for_receipts();
+  SetupWait wait(self.rank, "take in this rank's last rows", patience, interrupt_check);
+  while (goes_on(self.rank)) {
+    std::vector<int> owing = span->port->await_receipts();
+    std::erase_if(owing, std::not_fn(goes_on));
+    if (owing.empty()) return;
+    wait.tick({owing, describe(boards(), owing)});
+  }
 }
 
 }  // namespace ferry

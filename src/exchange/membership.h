@@ -78,7 +78,7 @@ struct Membership {
   void nudge() const;
 
   // Waits until what this rank has sent over the network has arrived, at the peers that can still want it.
-  void await_delivery() const;
+  void await_delivery(const InterruptCheck& interrupt_check) const;
 };
 
 }  // namespace ferry

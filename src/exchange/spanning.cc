@@ -29,19 +29,14 @@ TcpAddress Spanning::own_address() const {
 }
 
 Card Spanning::open_door() {
-  const auto listen = [&](const std::string& token, auto make) {
-    TcpAddress address = own_address();
-    address.port = port_of(make(address.written(), token).fd());
-    return address.written();
+  const TcpAddress any_port = own_address();
+  const auto address_of = [&](const Lobby& lobby) {
+    return TcpAddress{port_of(lobby.fd()), any_port.hosts}.written();
   };
+  next_.door = member_.door ? member_.door : std::make_shared<Lobby>(any_port.written(), next_.ticket.token);
   Card card;
-  next_.door = member_.door;
-  card.set("door", next_.door ? member_.doors[rank_]
-                              : listen(next_.ticket.token, [&](const auto&... arguments) -> Lobby& {
-                                  return *(next_.door = std::make_shared<Lobby>(arguments...));
-                                }));
-  card.set("lobby", listen(cards_.at(rank_).get("token"),
-                           [&](const auto&... arguments) -> Lobby& { return lobby_.emplace(arguments...); }));
+  card.set("door", member_.door ? member_.doors[rank_] : address_of(*next_.door));
+  card.set("lobby", address_of(lobby_.emplace(any_port.written(), cards_.at(rank_).get("token"))));
   return card;
 }
 
@@ -88,7 +83,10 @@ Card Spanning::open_port(SetupWait& wait) {
 
   mirrors_ = create_host_memory("ferry-mirrors", mirrors_bytes(rank_));
   place_mirrors(rank_, mirrors_.memory);
-  std::vector<std::shared_ptr<void>> memory{next_.window.memory, mirrors_.memory};
+  // A mapping of its own, because the next generation takes over the window's address while parcels still
+  // come.
+  const std::shared_ptr<std::byte> window = map_host_memory(next_.window.handle, member_.self.layout.arena);
+  std::vector<std::shared_ptr<void>> memory{window, mirrors_.memory};
   std::vector<Board*> boards(links_.size());
   for (const int peer : remote) {
     copy_board(peer);
@@ -96,10 +94,16 @@ Card Spanning::open_port(SetupWait& wait) {
     memory.push_back(next_.peers[peer].board);
     next_.peers[peer].link = std::move(links_[peer]);
   }
-  span.port = std::make_unique<Port>(span.nic,
-                                     Inbox::Places{rank_, topology, next_.window.memory.get(),
-                                                   member_.self.layout, span.mirrors, boards, span.served},
-                                     std::move(memory));
+  const Inbox::Places places{rank_,        topology, window.get(), member_.self.layout,
+                             span.mirrors, boards,   span.served};
+  try {
+    span.port = std::make_unique<Port>(span.nic, places, memory);
+  } catch (const ResourceError&) {
+    if (span.nic.origin != Nic::Origin::kNearest) throw;
+    span.nic = {interface, text("UCX cannot use ", span.nic.name, " (`ucx_info -d` lists what it can)"),
+                Nic::Origin::kFallback};
+    span.port = std::make_unique<Port>(span.nic, places, memory);
+  }
   Card card;
   card.set("port", span.port->address());
   return card;
@@ -107,9 +111,17 @@ Card Spanning::open_port(SetupWait& wait) {
 
 void Spanning::connect(const Cards& ports) {
   const Span& span = *next_.span;
-  for (const int peer : span.remote) span.port->connect(peer, ports.at(peer).get("port"));
+  for (const int peer : span.remote) {
+    try {
+      span.port->connect(peer, ports.at(peer).get("port"));
+    } catch (const ResourceError& error) {
+      throw ResourceError(error.what(), {rank_, peer});  // the fault may be either's
+    }
+  }
   static std::atomic_flag has_warned;
-  if (!span.nic.is_fallback || span.topology.place_of(rank_) != 0 || has_warned.test_and_set()) return;
+  if (span.nic.origin != Nic::Origin::kFallback || span.topology.place_of(rank_) != 0 ||
+      has_warned.test_and_set())
+    return;
   warn(text("rank ", rank_, ": rows to other nodes go over TCP, which is slow, because ", span.nic.reason,
             ". The ranks are on ", span.topology.nodes(), " nodes: ", next_.why_apart,
             ". To accept TCP without this warning, set FERRY_NIC=", span.nic.name));

@@ -119,6 +119,14 @@ std::string rendezvous_of(const Job& job, std::size_t job_hash) {
   return address->written();
 }
 
+bool may_span_hosts(const Launcher& launcher, int size) {
+  if (size == 1) return false;
+  if (env_text("FERRY_RENDEZVOUS")) return true;
+  if (const auto local = env_text(launcher.local_size)) return *local != text(size);
+  return env_text("SLURM_STEP_NUM_NODES").value_or("1") != "1" ||
+         !is_loopback(env_text("MASTER_ADDR").value_or("localhost"));
+}
+
 Job find_job() {
   for (const Launcher& launcher : launchers()) {
     if (!env_text(launcher.rank) || !env_text(launcher.size)) continue;
@@ -127,8 +135,7 @@ Job find_job() {
       throw InvalidValue(
           text(launcher.rank, " is ", job.rank, "; it must be below ", launcher.size, ", ", job.size));
     }
-    const bool spans_hosts = env_text(launcher.local_size).value_or(text(job.size)) != text(job.size) ||
-                             env_text("FERRY_RENDEZVOUS");
+    const bool spans_hosts = may_span_hosts(launcher, job.size);
     std::string key;
     for (const char* variable : launcher.job) {
       if (const auto value = env_text(variable)) key += *value + "\n";

@@ -6,7 +6,10 @@ namespace ferry {
 
 Socket Lobby::call(const std::string& address, const std::string& token, int rank,
                    const std::string& purpose) {
-  Socket socket = Socket::connect(address);
+  return greet(Socket::connect(address), token, rank, purpose);
+}
+
+Socket Lobby::greet(Socket socket, const std::string& token, int rank, const std::string& purpose) {
   return socket && socket.send(text(token, " ", rank, purpose.empty() ? "" : " ", purpose))
              ? std::move(socket)
              : Socket();

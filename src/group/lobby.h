@@ -24,6 +24,9 @@ class Lobby {
   static Socket call(const std::string& address, const std::string& token, int rank,
                      const std::string& purpose = {});
 
+  // The same on a socket that is connected already, or empty.
+  static Socket greet(Socket socket, const std::string& token, int rank, const std::string& purpose);
+
   // Those that have said who they are. Waits for one slice at most.
   std::vector<Caller> callers(const std::string& purpose = {});
 

@@ -72,7 +72,12 @@ Socket Socket::listen(const std::string& address) {
 }
 
 Socket Socket::connect(const std::string& address) {
-  if (const auto tcp = TcpAddress::parse(address)) return Socket(connect_tcp(*tcp));
+  if (const auto tcp = TcpAddress::parse(address)) {
+    for (Dialler dialler(*tcp); !dialler.has_failed();) {
+      if (Descriptor connected = dialler.wait(kWaitSlice)) return Socket(std::move(connected));
+    }
+    return {};
+  }
   Socket socket(::socket(AF_UNIX, kSocketType, 0));
   const Address name(address);
   const int result = retry_if_interrupted([&] { return ::connect(socket.fd(), name.get(), name.length); });

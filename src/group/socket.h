@@ -23,6 +23,7 @@ class Socket {
   enum class Mail { kNone, kMessage, kHungUp, kCutOff };
 
   Socket() = default;
+  explicit Socket(Descriptor tcp) : descriptor_(std::move(tcp)), is_tcp_(true) {}
 
   static Socket listen(const std::string& address);
 
@@ -59,7 +60,6 @@ class Socket {
 
  private:
   explicit Socket(int fd);
-  explicit Socket(Descriptor tcp) : descriptor_(std::move(tcp)), is_tcp_(true) {}
   [[nodiscard]] bool send_frame(const std::string& bytes, int flags) const;
   Mail take_frame(std::string& bytes) const;
   [[nodiscard]] bool peer_is_this_user() const;

@@ -14,7 +14,6 @@
 #include <fstream>
 #include <memory>
 
-#include "core/patience.h"
 #include "ferry/error.h"
 
 namespace ferry {
@@ -63,10 +62,6 @@ std::vector<Interface> interfaces() {
   return found;
 }
 
-bool is_loopback(const std::string& host) {
-  return host == "localhost" || host == "::1" || host.starts_with("127.");
-}
-
 // Every host may have the same address on a bridge for containers, which then leads back here.
 std::vector<std::string> hosts_to_try(std::vector<std::string> hosts) {
   if (hosts.size() == 1) return hosts;
@@ -82,32 +77,28 @@ void set_option(int fd, int level, int name, int value) {
   ::setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+// Empty if the host lacks the family.
 Descriptor open_socket(int family) {
-  return Descriptor(::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  Descriptor socket(::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket && errno == EMFILE)
+    throw ResourceError("cannot open a socket: " + errno_text() + "; raise the limit with `ulimit -n`");
+  return socket;
 }
 
-void start_connecting(const std::string& host, int port, std::vector<Descriptor>& attempts) {
+using Resolved = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
+
+Resolved resolve(const std::string& host, int port) {
   const addrinfo wanted{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  if (::getaddrinfo(host.c_str(), text(port).c_str(), &wanted, &first) != 0) return;
-  const std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)> list(first, ::freeaddrinfo);
-  for (const addrinfo* each = first; each != nullptr; each = each->ai_next) {
-    Descriptor socket = open_socket(each->ai_family);
-    if (!socket && errno == EMFILE)
-      throw ResourceError("cannot open a socket: " + errno_text() + "; raise the limit with `ulimit -n`");
-    if (socket && (::connect(socket.get(), each->ai_addr, each->ai_addrlen) == 0 || errno == EINPROGRESS))
-      attempts.push_back(std::move(socket));
-  }
-}
-
-template <class Address>
-bool bind_to(const Descriptor& socket, const Address& address) {
-  set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
-  return ::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
-         ::listen(socket.get(), SOMAXCONN) == 0;
+  return {::getaddrinfo(host.c_str(), text(port).c_str(), &wanted, &first) == 0 ? first : nullptr,
+          ::freeaddrinfo};
 }
 
 }  // namespace
+
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
 
 std::optional<TcpAddress> TcpAddress::parse(const std::string& written) {
   constexpr int kLastPort = 65535;
@@ -155,41 +146,58 @@ std::string network_identity() {
 }
 
 Descriptor listen_tcp(const TcpAddress& address) {
-  const bool stays_here = std::ranges::all_of(address.hosts, is_loopback);
-  const in_port_t port = htons(address.port);
-  if (Descriptor both = stays_here ? Descriptor() : open_socket(AF_INET6)) {
-    set_option(both.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (bind_to(both, sockaddr_in6{.sin6_family = AF_INET6, .sin6_port = port})) return both;
+  const std::string& named = address.hosts.front();
+  const std::vector<std::string> hosts =
+      is_loopback(named) ? std::vector<std::string>{named == "localhost" ? "127.0.0.1" : named}
+                         : std::vector<std::string>{"::", "0.0.0.0"};
+  for (const std::string& host : hosts) {
+    const Resolved found = resolve(host, address.port);
+    Descriptor socket = found ? open_socket(found->ai_family) : Descriptor();
+    if (!socket) continue;
+    set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+    if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
+        ::listen(socket.get(), SOMAXCONN) == 0)
+      return socket;
   }
-  Descriptor socket = open_socket(AF_INET);
-  const in_addr host{htonl(stays_here ? INADDR_LOOPBACK : INADDR_ANY)};
-  if (socket && bind_to(socket, sockaddr_in{.sin_family = AF_INET, .sin_port = port, .sin_addr = host}))
-    return socket;
   throw ResourceError(
       text("cannot listen on TCP port ", address.port, ": ", errno_text(),
            errno == EADDRINUSE ? "; give a free one, as in FERRY_RENDEZVOUS=host:29511" : ""));
 }
 
-Descriptor connect_tcp(const TcpAddress& address) {
-  constexpr double kSecondsToAnswer = 3.5;  // a lost first packet is sent again after 1 and 3
-  std::vector<Descriptor> attempts;
-  for (const std::string& host : hosts_to_try(address.hosts)) start_connecting(host, address.port, attempts);
-  for (const auto start = Clock::now(); !attempts.empty() && seconds_since(start) < kSecondsToAnswer;) {
-    std::vector<pollfd> watched;
-    watched.reserve(attempts.size());
-    for (const Descriptor& each : attempts) watched.push_back({each.get(), POLLOUT, 0});
-    ::poll(watched.data(), watched.size(), static_cast<int>(kWaitSlice.count()));
-    for (std::size_t at = 0; at < attempts.size(); ++at) {
-      if (watched[at].revents == 0) continue;
-      Descriptor ended = std::move(attempts[at]);
-      if (watched[at].revents != POLLOUT) continue;
-      ::fcntl(ended.get(), F_SETFL, 0);
-      tune_connection(ended.get());
-      return ended;
+Dialler::Dialler(const TcpAddress& address) {
+  for (const std::string& host : hosts_to_try(address.hosts)) {
+    const Resolved found = resolve(host, address.port);
+    for (const addrinfo* each = found.get(); each != nullptr; each = each->ai_next) {
+      Descriptor socket = open_socket(each->ai_family);
+      if (socket && (::connect(socket.get(), each->ai_addr, each->ai_addrlen) == 0 || errno == EINPROGRESS))
+        attempts_.push_back(std::move(socket));
     }
-    std::erase_if(attempts, [](const Descriptor& each) { return !each; });
   }
-  return {};
+}
+
+Descriptor Dialler::wait(std::chrono::milliseconds patience) {
+  std::vector<pollfd> watched;
+  watched.reserve(attempts_.size());
+  for (const Descriptor& each : attempts_) watched.push_back({each.get(), POLLOUT, 0});
+  ::poll(watched.data(), watched.size(), static_cast<int>(patience.count()));
+  Descriptor connected;
+  for (std::size_t at = 0; at < watched.size(); ++at) {
+    if (watched[at].revents == 0) continue;
+    Descriptor ended = std::move(attempts_[at]);
+    if (watched[at].revents == POLLOUT && !connected) connected = std::move(ended);
+  }
+  std::erase_if(attempts_, [](const Descriptor& each) { return !each; });
+  if (!connected) return {};
+  attempts_.clear();
+  ::fcntl(connected.get(), F_SETFL, 0);
+  tune_connection(connected.get());
+  return connected;
+}
+
+bool Dialler::has_failed() const {
+  constexpr double kSecondsToAnswer = 3.5;  // a lost first packet is sent again after 1 and 3
+  return attempts_.empty() || seconds_since(start_) > kSecondsToAnswer;
 }
 
 void tune_connection(int fd) {

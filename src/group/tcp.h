@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/descriptor.h"
+#include "core/patience.h"
 
 // TCP connections between hosts. They carry set-up and signs of life, and never rows.
 namespace ferry {
@@ -24,17 +25,32 @@ struct TcpAddress {
   [[nodiscard]] std::string written() const;
 };
 
+bool is_loopback(const std::string& host);
+
 // How long a peer's host may be silent before its connections count as cut.
 double link_timeout_seconds();
 
 // The same text for processes that reach one another over loopback.
 std::string network_identity();
 
-// Listens on loopback if the address is there, and otherwise on every interface. Throws `ResourceError`.
+// Listens at the address if that is on loopback, and otherwise on every interface. Throws `ResourceError`.
 Descriptor listen_tcp(const TcpAddress& address);
 
-// Empty if no host answers within a few seconds.
-Descriptor connect_tcp(const TcpAddress& address);
+// Calls all the hosts of an address at once, and takes the first that answers.
+class Dialler {
+ public:
+  explicit Dialler(const TcpAddress& address);
+
+  // Empty if none has answered yet.
+  Descriptor wait(std::chrono::milliseconds patience);
+
+  // True once all have refused, or have been silent for a few seconds.
+  [[nodiscard]] bool has_failed() const;
+
+ private:
+  std::vector<Descriptor> attempts_;
+  Clock::time_point start_ = Clock::now();
+};
 
 // Sends at once, and has the kernel notice a silent host. A stopped process is not silent: its kernel
 // answers.

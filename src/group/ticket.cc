@@ -17,7 +17,7 @@ constexpr const char* kToReplace = "replace";
 constexpr int kNameDigits = 12;
 constexpr int kTokenDigits = 32;
 
-std::string door_of(const Ticket& ticket, int rank) { return ticket.address(text("door-", rank)); }
+std::string waiting_room_of(const Ticket& ticket, int rank) { return ticket.address(text("door-", rank)); }
 std::string answer_of(const Ticket& ticket, int rank) { return text(rank, " answers ", ticket.token); }
 
 // The group of a process that replaces a masked rank. Its first all-gather waits until the exchange admits
@@ -39,14 +39,20 @@ class Replacement {
   }
 
  private:
-  [[nodiscard]] Lobby open_door() const {
-    if (Socket::connect(door_of(ticket_, rank_))) {
+  struct Call {
+    std::optional<Dialler> dialler;
+    Clock::time_point dialled_at;
+    Socket socket;
+  };
+
+  [[nodiscard]] Lobby open_waiting_room() const {
+    if (Socket::connect(waiting_room_of(ticket_, rank_))) {
       throw ResourceError(
           text("rank ", rank_,
                ", Exchange: another process is waiting to replace this rank; start only one for each"),
           {rank_});
     }
-    return {door_of(ticket_, rank_), ticket_.token};
+    return {waiting_room_of(ticket_, rank_), ticket_.token};
   }
 
   // A member on this host calls at its Unix socket. Any other cannot know where it is, so it calls them.
@@ -54,32 +60,33 @@ class Replacement {
     SetupWait wait(rank_, "mask it and call admit(), unless they have ended", Patience::from_env(),
                    interrupt_check_);
     const Late members{{}, "the ranks of exchange " + ticket_.name};
-    Lobby door = open_door();
-    std::map<std::string, Socket> calls;
-    for (std::vector<std::string> known = ticket_.doors; !star_; wait.tick(members)) {
-      if (!known.empty()) {
-        if (!calls[known.back()])
-          calls[known.back()] = Lobby::call(known.back(), ticket_.token, rank_, kToReplace);
-        known.pop_back();
+    Lobby room = open_waiting_room();
+    std::map<std::string, Call> calls;  // by door
+    for (const std::string& door : ticket_.doors) calls[door];
+    for (; !star_; wait.tick(members)) {
+      for (auto& [door, call] : calls) {
+        if (const std::string other = pursue(door, call); !other.empty()) calls[other];
       }
-      for (auto& [address, socket] : calls) {
-        if (socket && !star_) hear_member(socket, known);
-      }
-      if (!known.empty() || star_) continue;
-      for (Lobby::Caller& caller : door.callers()) answer(caller.rank, caller.socket);
+      for (Lobby::Caller& caller : room.callers()) answer(caller.rank, caller.socket);
     }
   }
 
-  // A member gives its rank to admit this process, or else the door of the member that would.
-  void hear_member(Socket& socket, std::vector<std::string>& known) {
+  // Never waits, since a member gives up on a replacement that is slow to answer. A member says its rank to
+  // admit this process, or else the door of the member that would, which this returns.
+  std::string pursue(const std::string& door, Call& call) {
+    constexpr double kSecondsBetweenCalls = 4;
+    if (!call.socket && (!call.dialler || seconds_since(call.dialled_at) > kSecondsBetweenCalls))
+      call = {Dialler(TcpAddress::parse(door).value()), Clock::now()};
+    if (!call.socket)
+      call.socket = Lobby::greet(Socket(call.dialler.value().wait({})), ticket_.token, rank_, kToReplace);
     std::string said;
-    const Socket::Mail mail = socket.take(said);
-    if (mail == Socket::Mail::kNone) return;
-    if (mail == Socket::Mail::kMessage && TcpAddress::parse(said)) return known.push_back(said);
+    const Socket::Mail mail = call.socket ? call.socket.take(said) : Socket::Mail::kNone;
+    if (mail == Socket::Mail::kNone || TcpAddress::parse(said)) return said;
     int caller = -1;
     std::from_chars(said.data(), said.data() + said.size(), caller);
-    answer(caller, socket);
-    socket = {};
+    answer(caller, call.socket);
+    call.socket = {};
+    return {};
   }
 
   void answer(int caller, Socket& socket) {
@@ -134,7 +141,7 @@ Ticket Ticket::parse(const std::string& written) {
 // A replacement that has stopped, or a stranger at its address, must not hold up the ranks that are serving.
 Socket Ticket::call_replacement(int rank, int caller, Lobby* door) const {
   constexpr double kSecondsToAnswer = 1;
-  Socket socket = Lobby::call(door_of(*this, rank), token, caller);
+  Socket socket = Lobby::call(waiting_room_of(*this, rank), token, caller);
   if (!socket && door != nullptr) {
     for (Lobby::Caller* waiting : door->look_at_callers(kToReplace)) {
       if (!socket && waiting->rank == rank && waiting->socket.send(text(caller)))

@@ -32,15 +32,19 @@ int number_in(const fs::path& file) {
 
 std::vector<RdmaPort> rdma_ports(const fs::path& sysfs) {
   constexpr int kActive = 4;
-  std::vector<RdmaPort> ports;
+  std::vector<RdmaPort> infiniband;
+  std::vector<RdmaPort> others;
   for (const std::string& name : names_in(sysfs / "class/infiniband")) {
     const fs::path device = sysfs / "class/infiniband" / name;
     for (const std::string& port : names_in(device / "ports")) {
-      if (number_in(device / "ports" / port / "state") == kActive)
-        ports.push_back({text(name, ":", port), number_in(device / "device/numa_node")});
+      if (number_in(device / "ports" / port / "state") != kActive) continue;
+      std::string link;
+      std::ifstream(device / "ports" / port / "link_layer") >> link;
+      (link == "InfiniBand" ? infiniband : others)
+          .push_back({text(name, ":", port), number_in(device / "device/numa_node")});
     }
   }
-  return ports;
+  return infiniband.empty() ? others : infiniband;
 }
 
 int own_numa_node(const fs::path& sysfs) {
@@ -65,13 +69,14 @@ Nic choose_nic(int place, std::vector<RdmaPort> ports, int numa_node, const std:
   }
   if (!names.empty()) return {names[place % names.size()], "FERRY_NIC names it"};
   if (const auto devices = env_text("UCX_NET_DEVICES")) return {*devices, "UCX_NET_DEVICES names it"};
-  if (ports.empty()) return {interface, "this host has no RDMA port that is up", true};
+  if (ports.empty()) return {interface, "this host has no RDMA port that is up", Nic::Origin::kFallback};
 
   const auto is_near = [&](const RdmaPort& port) { return numa_node >= 0 && port.numa_node == numa_node; };
   const bool any_near = std::ranges::any_of(ports, is_near);
   if (any_near) std::erase_if(ports, std::not_fn(is_near));
   return {ports[place % ports.size()].name,
-          any_near ? text("it is on the rank's NUMA node, ", numa_node) : "the ranks take the ports in turn"};
+          any_near ? text("it is on the rank's NUMA node, ", numa_node) : "the ranks take the ports in turn",
+          Nic::Origin::kNearest};
 }
 
 NicInfo nic_for(int place) {

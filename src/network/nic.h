@@ -8,9 +8,11 @@ namespace ferry {
 
 // A device as UCX names it: "mlx5_0:1", or for TCP "eth0". Several have commas between them.
 struct Nic {
+  enum class Origin { kNamed, kNearest, kFallback };
+
   std::string name;
   std::string reason;  // for the choice
-  bool is_fallback = false;
+  Origin origin = Origin::kNamed;
 
   [[nodiscard]] bool is_rdma() const { return name == "all" || name.find(':') != std::string::npos; }
 };
@@ -20,7 +22,7 @@ struct RdmaPort {
   int numa_node;  // -1 if unknown
 };
 
-// Those that are up, by name.
+// Those that are up, by name. Every rank must reach every other, so InfiniBand ports hide any others.
 std::vector<RdmaPort> rdma_ports(const std::filesystem::path& sysfs = "/sys");
 
 // The NUMA node of all the cores that this process may use; -1 if they have several.

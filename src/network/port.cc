@@ -78,11 +78,17 @@ Port::~Port() {
 
 // A forked child has none of these threads, and perhaps a lock that nobody will release.
 void Port::stop_all() {
+  constexpr std::chrono::seconds kLongest{2};
+  const auto deadline = Clock::now() + kLongest;
   OpenPorts& open = OpenPorts::get();
-  if (std::unique_lock lock(open.mutex, std::defer_lock); lock.try_lock_for(std::chrono::seconds(2))) {
-    for (const auto& [port, owner] : open.owners) {
-      if (owner == ::getpid()) port->stop();
+  const std::unique_lock lock(open.mutex, deadline);
+  if (!lock) return;
+  for (const auto& [port, owner] : open.owners) {
+    if (owner != ::getpid()) continue;
+    port->ask_for_receipts();
+    while (!port->await_receipts().empty() && Clock::now() < deadline) {
     }
+    port->stop();
   }
 }
 
@@ -137,20 +143,25 @@ void Port::send(int peer, Parcel& parcel) {
 }
 
 // UCX's own flush would not do: over TCP it ends when the bytes are in this host's kernel.
-void Port::await_delivery(FunctionRef<bool(int)> worth_waiting_for) {
-  std::unique_lock lock(mutex_);
+void Port::ask_for_receipts() {
+  const std::lock_guard lock(mutex_);
   for (const int rank : remote_) {
-    Peer& peer = peers_[rank];
-    if (!std::exchange(peer.has_news, false)) continue;
-    peer.open.clear();  // what an interrupted step has left
-    peer.open.add(Record::kAsk, ++peer.asked);
-    send(rank, peer.open);
+    if (!std::exchange(peers_[rank].has_news, false)) continue;
+    note_.add(Record::kAsk, ++peers_[rank].asked);
+    send(rank, note_);
   }
-  const auto is_awaited = [&](int peer) {
-    return inbox_.sender(peer).answered != peers_[peer].asked && !carrier_->has_failed(peer) &&
-           worth_waiting_for(peer);
-  };
-  while (carrier_ && std::ranges::any_of(remote_, is_awaited)) turned_.wait_for(lock, kWaitSlice / 5);
+}
+
+std::vector<int> Port::await_receipts() {
+  std::vector<int> owing = remote_;
+  std::unique_lock lock(mutex_);
+  turned_.wait_for(lock, kWaitSlice / 5, [&] {
+    std::erase_if(owing, [&](int peer) {
+      return !carrier_ || carrier_->has_failed(peer) || inbox_.sender(peer).answered == peers_[peer].asked;
+    });
+    return owing.empty();
+  });
+  return owing;
 }
 
 std::vector<Port::Line> Port::lines() {
@@ -174,8 +185,8 @@ bool Port::take_in() {
     Peer& peer = peers_[rank];
     if (std::exchange(peer.parcels_come, sender.parcels) != sender.parcels) peer.heard_at = now;
     if (std::exchange(peer.answered, sender.asked) == sender.asked) continue;
-    answer_.add(Record::kAnswer, sender.asked);
-    send(rank, answer_);
+    note_.add(Record::kAnswer, sender.asked);
+    send(rank, note_);
   }
   turned_.notify_all();
   return true;

@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "core/descriptor.h"
-#include "core/function_ref.h"
 #include "core/patience.h"
 #include "network/carrier.h"
 #include "network/inbox.h"
@@ -38,9 +37,10 @@ class Port {
   Parcel& parcel_for(int peer, std::size_t bytes = 0);
   void flush();
 
-  // For that thread too. Waits until all that was sent has arrived, at the peers that are
-  // `worth_waiting_for`.
-  void await_delivery(FunctionRef<bool(int)> worth_waiting_for);
+  // Asks the peers to confirm all that has been flushed. The second waits a moment for that, and returns the
+  // peers that still owe it and whose lines are whole.
+  void ask_for_receipts();
+  std::vector<int> await_receipts();
 
   [[nodiscard]] std::vector<Line> lines();  // by peer
 
@@ -73,7 +73,7 @@ class Port {
   Key key_;
   Inbox inbox_;
   std::vector<Peer> peers_;
-  Parcel answer_;
+  Parcel note_;  // a question or an answer
   bool any_open_ = false;
   bool any_came_ = false;
   Clock::time_point idle_at_;

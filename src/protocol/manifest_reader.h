@@ -8,7 +8,7 @@ namespace ferry {
 class ManifestReader {
  public:
   // What one source sent for one of its tokens.
-  struct Parcel {
+  struct Listed {
     i32 source;
     const Entry* entry;
     const Choice* choices;
@@ -34,7 +34,7 @@ class ManifestReader {
 
   [[nodiscard]] FERRY_HD i32 arrivals() const { return ledger_.source_begin[self_.ranks]; }
 
-  [[nodiscard]] FERRY_HD Parcel parcel(i32 arrival) const {
+  [[nodiscard]] FERRY_HD Listed listed(i32 arrival) const {
     const i32 source = ledger_.source_of(arrival, self_.ranks);
     const Manifest manifest = bank_.manifest(source);
     const i32 entry = arrival - ledger_.source_begin[source];
@@ -72,7 +72,7 @@ class ManifestReader {
 
   FERRY_HD void write_arrivals(const Team& team) const {
     team.for_each(arrivals(), [&](i32 arrival) {
-      const Parcel from = parcel(arrival);
+      const Listed from = listed(arrival);
       const Entry entry = *from.entry;
       route_.arrivals[position_of(from.source, entry.token)] = {arrival, from.source, entry.token,
                                                                 entry.term};
@@ -132,7 +132,7 @@ class ManifestReader {
   }
 
   FERRY_HD void write_arrival_slot(i32 arrival, i32 number) const {
-    const Parcel from = parcel(arrival);
+    const Listed from = listed(arrival);
     const Entry entry = *from.entry;
     const Choice choice = from.choices[number];
     const i32 expert = tallies_.local_expert(choice.seat);

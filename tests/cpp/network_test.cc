@@ -248,11 +248,13 @@ TEST(Nic, RanksTakeTheNearestPortsInTurnUnlessOneIsNamed) {
   for (const auto& [name, state, numa_node] : {std::tuple{"mlx5_0", "4: ACTIVE", 0},
                                                {"mlx5_1", "1: DOWN", 1},
                                                {"mlx5_2", "4: ACTIVE", 1},
-                                               {"mlx5_3", "4: ACTIVE", 1}}) {
+                                               {"mlx5_3", "4: ACTIVE", 1},
+                                               {"roce0", "4: ACTIVE", 1}}) {
     const std::filesystem::path device = sysfs / "class/infiniband" / name;
     create_directories(device / "ports/1");
     create_directories(device / "device");
     std::ofstream(device / "ports/1/state") << state;
+    std::ofstream(device / "ports/1/link_layer") << (*name == 'm' ? "InfiniBand" : "Ethernet");
     std::ofstream(device / "device/numa_node") << numa_node;
   }
   const std::vector<RdmaPort> ports = rdma_ports(sysfs);
@@ -266,7 +268,7 @@ TEST(Nic, RanksTakeTheNearestPortsInTurnUnlessOneIsNamed) {
   ::unsetenv("UCX_NET_DEVICES");
   EXPECT_EQ(chosen(1), "mlx5_2:1 mlx5_3:1 mlx5_2:1 ");
   EXPECT_EQ(chosen(-1), "mlx5_0:1 mlx5_2:1 mlx5_3:1 ");
-  EXPECT_TRUE(choose_nic(0, {}, 0, "eth0").is_fallback);
+  EXPECT_TRUE(choose_nic(0, {}, 0, "eth0").origin == Nic::Origin::kFallback);
   ::setenv("UCX_NET_DEVICES", "a:1,b:1", 1);
   EXPECT_EQ(chosen(1), "a:1,b:1 a:1,b:1 a:1,b:1 ");
   ::setenv("FERRY_NIC", "x:1, y:1 ,", 1);

@@ -1,8 +1,11 @@
 """Ranks in network namespaces of their own, whose links can be counted, slowed and cut."""
 
+import contextlib
+import ctypes
 import json
 import os
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 
 import ferry
 from support.commands import FERRY, finish, start
-from support.faults import blames, die, soon_lost
+from support.faults import blames, die, soon_lost, stderr_into
 from support.hosts import hosts_on_a_switch
 from support.reference import BF16
 from support.serving import Batch, run_every_style, serving_exchange
@@ -164,8 +167,52 @@ def test_rows_that_come_late_never_land_on_those_of_a_later_call(newborn, hosts)
     newborn.run(3, late_rows, hosts)
 
 
+def window_of(ep):
+    inside = ep.expert_load.ctypes.data
+    spans = (
+        [int(end, 16) for end in line.split()[0].split("-")]
+        for line in Path("/proc/self/maps").read_text().splitlines()
+    )
+    start, end = next(span for span in spans if span[0] <= inside < span[1])
+    return np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.float32)
+
+
+def masked_in_full_flow(me, hosts):
+    hosts.move_to(me.rank)
+    x = np.full((512 * me.rank, 4096), 666, np.float32)
+    for _ in range(3):
+        with me.exchange(2, 4096, 1, max_tokens=512) as ep, contextlib.suppress(ferry.PeerLost):
+            _still_open = ep.dispatch_with_hook(x, np.zeros((len(x), 1), int), layout="padded", capacity=512)
+            if me.rank == 0:
+                time.sleep(0.01)
+                with pytest.raises(ferry.PeerLost):
+                    ep.mask([1])
+                assert 666 not in window_of(ep)
+            me.barrier()
+
+
+def test_a_masked_ranks_rows_never_reach_the_next_window(newborn, hosts):
+    newborn.run(2, masked_in_full_flow, hosts)
+
+
+def masks_behind_a_slow_link(me, hosts):
+    """Rank 1 is still taking in rank 0's rows when rank 0 has finished, and masks rank 2."""
+    hosts.move_to(me.rank)
+    x = np.ones((256 * (me.rank == 0), 1024), np.float32)
+    with me.exchange(3, 1024, 1, max_tokens=256) as ep:
+        if me.rank == 0:
+            hosts.limit("20mbit")
+        ep.barrier()
+        assert ep.dispatch(x, np.ones((len(x), 1), int), layout="padded").counts[0] == 256 * (me.rank == 1)
+        ep.mask([2])
+
+
+def test_a_planned_mask_spoils_no_call_that_a_slower_rank_is_still_in(newborn, hosts):
+    newborn.run(3, masks_behind_a_slow_link, hosts)
+
+
 def host_is_replaced(me, hosts, note):
-    """Rank 0 dies, and process 2 takes its place."""
+    """Rank 0 dies and its host falls silent. Process 2 takes its place."""
     hosts.move_to(min(me.rank, 2))
     ep = serving_exchange(me.among([0, 1])) if me.rank < 2 else None
     ticket = me.share(ep and ep.ticket)[1]
@@ -176,9 +223,12 @@ def host_is_replaced(me, hosts, note):
         with soon_lost(0, note):
             ep.barrier()
         ep.mask([0])
-        while ep.masked:
-            ep.admit()
+        with stderr_into(note.with_name("warnings")):
+            while ep.masked:
+                ep.admit()
+        assert note.with_name("warnings").read_text() == ""
     else:
+        hosts.part(0, 2)
         ep = serving_exchange(me.replacing(0, ticket))
     me = me.among([2, 1])
     assert ep.network.nodes == [0, 1]
@@ -213,6 +263,27 @@ def test_an_old_ticket_serves_while_any_of_its_members_is_left(newborn, hosts):
     newborn.run(5, ticket_lacks_the_centre, hosts, seconds=60)
 
 
+def wrong_nic(me, hosts, log):
+    """UCX finds no way from an interface to another host's loopback."""
+    hosts.move_to(me.rank)
+    with serving_exchange(me) as ep:
+        ep.mask([2])
+        if me.rank == 2:
+            os.environ["FERRY_NIC"] = "lo"
+            with pytest.raises((ferry.ResourceError, ferry.PeerRefused), match="give both the same kind of NIC"):
+                serving_exchange(me.replacing(2, ep.ticket))
+            return
+        with stderr_into(log / str(me.rank)):
+            while not (log / str(me.rank)).read_text():
+                assert ep.admit() == []
+        assert "admitted no replacement" in (log / str(me.rank)).read_text()
+        run_every_style(me, ep, [2])
+
+
+def test_a_replacement_with_the_wrong_nic_costs_a_warning(newborn, hosts, tmp_path):
+    newborn.run(3, wrong_nic, hosts, tmp_path, seconds=60)
+
+
 def behind_a_wall(me, hosts):
     hosts.move_to(me.rank)
     if me.rank == 0:
@@ -242,6 +313,7 @@ LAUNCHERS = {
         "SLURM_STEP_NODELIST": "10.77.0.[1-2,9],other",
         "SLURM_JOB_ID": 7,
     },
+    "by hand": lambda rank: {"RANK": rank, "WORLD_SIZE": 3, "MASTER_ADDR": "10.77.0.1"},
     "mpirun": lambda rank: {
         "OMPI_COMM_WORLD_RANK": rank,
         "OMPI_COMM_WORLD_SIZE": 3,

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import signal
 import socket
 import sys
 import time
@@ -13,10 +14,11 @@ import numpy as np
 import pytest
 
 import ferry
-from support import reference
+from ferry.recorder import find_exchanges
+from support import containers, reference
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
 from support.commands import FERRY, run
-from support.faults import blames, stderr_into
+from support.faults import blames, ctrl_c_after, process_state, signal_at, stderr_into
 from support.ranks import Pool, nodes_of
 from support.serving import run_every_style, serving_exchange
 
@@ -101,18 +103,26 @@ def test_ucx_is_loaded_only_when_needed_and_takes_over_no_signal(newborn):
     newborn.run(2, loads_ucx)
 
 
-def falls_back(me, folder):
-    with in_nodes(me), stderr_into(folder / str(me.rank)):
+def falls_back(me, folder, has_port):
+    containers.unshare(containers.MOUNTS)
+    containers.mount("tmpfs", "/sys/class")
+    Path("/sys/class/net").mkdir()
+    Path("/sys/class/net/lo").symlink_to("/sys/devices/virtual/net/lo")
+    port = Path("/sys/class/infiniband/fake0/ports/1")
+    port.mkdir(parents=True)
+    (port / "state").write_text("4: ACTIVE" if has_port else "1: DOWN")
+    with in_nodes(me, UCX_LOG_LEVEL="fatal"), stderr_into(folder / str(me.rank)):
         for _ in range(2):
             with me.exchange() as ep:
-                nic = ep.network.nic
-    return nic, (folder / str(me.rank)).read_text()
+                assert ep.network.nic == "lo"
+    return (folder / str(me.rank)).read_text()
 
 
-def test_falling_back_to_tcp_warns_once(newborn, tmp_path):
-    for nic, said in newborn.run(2, falls_back, tmp_path):
-        assert said.count("go over TCP") == (nic == "lo")
-        assert ("FERRY_NODE differs. To accept TCP without this warning, set FERRY_NIC=lo" in said) == (nic == "lo")
+@pytest.mark.parametrize(("has_port", "words"), [(False, "no RDMA port that is up"), (True, "UCX cannot use fake0:1")])
+def test_falling_back_to_tcp_warns_once(newborn, tmp_path, has_port, words):
+    for said in newborn.run(2, falls_back, tmp_path, has_port):
+        assert said.count("go over TCP") == said.count(words) == 1
+        assert "FERRY_NODE differs. To accept TCP without this warning, set FERRY_NIC=lo" in said
 
 
 def cannot_open(me, variables, words):
@@ -183,9 +193,14 @@ def test_an_exchange_on_one_node_can_admit_a_rank_from_another(pools):
 
 
 def closes_at_once(me):
-    x, ids = np.ones((64, 1 << 16), np.float32), np.full((64, 1), 1)
+    """Rank 1 is stopped meanwhile, for long enough to count as silent."""
+    tokens = 64 * (1 - me.rank)
+    x, ids = np.ones((tokens, 1 << 16), np.float32), np.ones((tokens, 1), int)
     with me.exchange(2, x.shape[1], 1, max_tokens=64) as ep:
-        got, hook = ep.dispatch_with_hook(x[: 64 * (1 - me.rank)], ids[: 64 * (1 - me.rank)], layout="padded")
+        if me.rank == 1:
+            with signal_at(time.monotonic() + 2.5, signal.SIGCONT, repeats=True):
+                os.kill(os.getpid(), signal.SIGSTOP)
+        got, hook = ep.dispatch_with_hook(x, ids, layout="padded")
         if me.rank == 1:
             hook()
             assert got.rows[0, :64].all()
@@ -193,8 +208,53 @@ def closes_at_once(me):
                 ep.barrier()
 
 
-def test_rows_still_arrive_after_their_sender_has_closed(pools):
+def test_rows_still_arrive_after_their_sender_has_called_close(pools):
     pools["2x2"].run(2, closes_at_once)
+
+
+def ctrl_c_in_close(me):
+    pids = me.share(os.getpid())
+    ep = me.exchange()
+    if me.rank == 0:
+        os.kill(pids[1], signal.SIGSTOP)
+        while process_state(pids[1]) != "T":
+            time.sleep(0.001)
+        _still_open = ep.dispatch_with_hook(np.ones((1, 16), np.float32), np.array([[7]]), layout="padded")
+        with ctrl_c_after(0.2):
+            ep.close()
+        os.kill(pids[1], signal.SIGCONT)
+    me.barrier()
+    ep.close()
+
+
+def test_ctrl_c_ends_the_wait_for_a_receipt(pools):
+    pools["2x2"].run(2, ctrl_c_in_close)
+
+
+def whole_job_is_paused(me):
+    with me.exchange() as ep:
+        with signal_at(max(me.share(time.monotonic())) + 21, signal.SIGCONT, repeats=True):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(2.5)
+        states = [rank["state"] for rank in find_exchanges(os.getpid(), ep.name)[0]["ranks"]]
+        me.barrier()
+        return states
+
+
+@pytest.mark.large
+def test_heartbeats_go_on_after_the_whole_job_was_stopped(pools):
+    assert pools["2x2"].run(2, whole_job_is_paused) == [["running"] * 2] * 2
+
+
+def meets_at(me, rendezvous):
+    os.environ["FERRY_RENDEZVOUS"] = rendezvous
+    return me.launched(rendezvous, timeout=10).all_gather(bytes([me.rank]))
+
+
+def test_a_rendezvous_on_loopback_listens_at_the_address_given(newborn):
+    with socket.create_server(("127.0.1.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    assert newborn.run(2, meets_at, f"127.0.1.1:{port}") == [[b"\0", b"\1"]] * 2
 
 
 @pytest.mark.command

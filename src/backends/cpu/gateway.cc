@@ -48,7 +48,10 @@ bool Gateway::send_run(int home, const Mirror& mirror) {
   while (!last.ends_run && count < addends.size()) {
     if (first + count == homes_[home].invited) return false;
     last = mirror.errand(first + count);
-    if (last.rank == Errand::kEnd) return store_release(mirror.head().errands_done, first + count + 1), true;
+    if (last.rank == Errand::kEnd) {
+      store_release(mirror.head().errands_done, first + count + 1);
+      return true;
+    }
     if (!meeting_.reached(mirror.head().written[ring_.slot(last.item)], last.item)) return false;
     addends[count++] = {ring_.memory(self_.window_of(home), last.item), step.format.element_bytes, 1.0F};
   }
@@ -87,10 +90,17 @@ void Gateway::merge_side(const Errand& errand, const std::byte* image, std::byte
 void drive_as_gateway(const Self& self, Meeting& meeting, const Ring& ring, i32 home_items, ItemHandler home,
                       i32 expert_items, ItemHandler expert) {
   Gateway gateway(self, meeting, ring);
-  meeting.drive_both(
-      home_items + (meeting.span() == nullptr ? 0 : 1),
-      [&](i32 item) { return item < home_items ? home(item) : (meeting.send_errand({}), true); },
-      expert_items, expert, [&] { return gateway.take_turn(); });
+  i32 items_left = home_items;
+  bool has_ended = meeting.span() == nullptr;
+  const auto send = [&](i32 item) {
+    const bool sent = home(item);
+    items_left -= sent ? 1 : 0;
+    return sent;
+  };
+  meeting.drive_both(home_items, send, expert_items, expert, [&] {
+    if (items_left == 0 && !std::exchange(has_ended, true)) meeting.end_errands();
+    return gateway.take_turn();
+  });
 }
 
 }  // namespace ferry::cpu

@@ -73,10 +73,12 @@ void Meeting::relay(int peer, const void* part, i64 bytes) const {
 }
 
 void Meeting::send_errand(const Errand& errand) const {
-  if (errand.rank != Errand::kEnd)
-    return span()->port->parcel_for(span()->gateway_to(errand.rank)).add(errand);
+  span()->port->parcel_for(span()->gateway_to(errand.rank)).add(errand);
+}
+
+void Meeting::end_errands() const {
   for (const int peer : span()->remote) {
-    if (span()->gateway_to(peer) == peer) span()->port->parcel_for(peer).add(errand);
+    if (span()->gateway_to(peer) == peer) span()->port->parcel_for(peer).add(Errand{});
   }
 }
 

@@ -52,8 +52,9 @@ class Meeting {
   // Sends a part of this rank's ring to its mirror on the node of a remote `peer`.
   void relay(int peer, const void* part, i64 bytes) const;
 
-  // To the gateway on the node of the errand's rank, or the last one to all gateways.
+  // To the gateway on the node of the errand's rank. The second tells all gateways that there are no more.
   void send_errand(const Errand& errand) const;
+  void end_errands() const;
 
   // Tells remote peers that this step has nothing more for them.
   void say_served();

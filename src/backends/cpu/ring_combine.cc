@@ -96,7 +96,7 @@ class Combine {
         }
       }
     }
-    meeting_.send_errand({});
+    meeting_.end_errands();
     ++next_errands_;
     return true;
   }
@@ -141,31 +141,48 @@ class Combine {
     return true;
   }
 
-  // A term's side values; null if it has none. Those of a group that was summed away are with its last term.
-  [[nodiscard]] const float* side_of(const Terms& terms, i32 term, bool is_run) const {
-    const std::byte* image = addends_[step_.num_biases + term].data;
-    if (image == nullptr) return nullptr;
-    if (is_run) return reinterpret_cast<const float*>(image + step_.side.offset);
-    return side_values_of(step_, {terms.ranks[term], terms.indices[term]}, peers_[terms.ranks[term]], image);
+  [[nodiscard]] bool is_merged(const Terms& terms, u32 group) const {
+    return count_bits(group) > 1 && is_summed_away(terms, group);
+  }
+
+  // A term's side values; null if it has none. A gateway leaves those of a whole group with its last term.
+  [[nodiscard]] const float* side_of(const Terms& terms, u32 group, i32 term) const {
+    const auto image = [&](i32 number) { return addends_[step_.num_biases + number].data; };
+    if (is_merged(terms, group))
+      return reinterpret_cast<const float*>(image(last_bit(group)) + step_.side.offset);
+    return side_values_of(step_, {terms.ranks[term], terms.indices[term]}, peers_[terms.ranks[term]],
+                          image(term));
+  }
+
+  void copy_side(const Terms& terms, u32 group, i32 token, float* out) const {
+    for (u32 rest = group; rest != 0; rest &= rest - 1) {
+      const i32 term = std::countr_zero(rest);
+      const float* values = side_of(terms, group, term);
+      const u32 owned = values == nullptr ? 0 : columns_owned_by(terms.ranks[term], token);
+      for (i32 column = 0; column < step_.side.width; ++column) {
+        if (has_bit(owned, column)) out[column] = values[column];
+      }
+    }
+  }
+
+  void add_side(const Terms& terms, u32 group, float* out) const {
+    std::array<float, kMaxTopk> sums{};
+    for (u32 rest = is_merged(terms, group) ? std::bit_floor(group) : group; rest != 0; rest &= rest - 1) {
+      const float* values = side_of(terms, group, std::countr_zero(rest));
+      for (i32 column = 0; values != nullptr && column < step_.side.width; ++column)
+        sums[column] += values[column];
+    }
+    for (i32 column = 0; column < step_.side.width; ++column) out[column] += sums[column];
   }
 
   void sum_side(i32 token, const Terms& terms, const TermGroups& groups) const {
     std::array<float, kMaxTopk> totals{};
     for (const u32 group : groups.masks()) {
-      const bool is_run = count_bits(group) > 1 && is_summed_away(terms, group);
-      std::array<float, kMaxTopk> in_group{};
-      for (u32 rest = group; rest != 0; rest &= rest - 1) {
-        const i32 term = std::countr_zero(rest);
-        const float* values = side_of(terms, is_run ? last_bit(group) : term, is_run);
-        if (values == nullptr) continue;
-        const u32 owned = step_.side.from_owners ? columns_owned_by(terms.ranks[term], token) : 0;
-        for (i32 column = 0; column < step_.side.width; ++column) {
-          if (has_bit(owned, column)) totals[column] = values[column];
-          in_group[column] = is_run ? values[column] : in_group[column] + values[column];
-        }
+      if (step_.side.from_owners) {
+        copy_side(terms, group, token, totals.data());
+      } else {
+        add_side(terms, group, totals.data());
       }
-      for (i32 column = 0; column < step_.side.width && !step_.side.from_owners; ++column)
-        totals[column] += in_group[column];
     }
     std::copy_n(totals.begin(), step_.side.width, step_.side.out + i64{token} * step_.side.width);
   }
@@ -175,7 +192,10 @@ class Combine {
     const i32 rank = terms.ranks[term];
     const i32 item = terms.items[term];
     Addend& addend = addends_[step_.num_biases + term];
-    if (peers_[rank].direct) return addend = Addend::of(peers_[rank].rows, terms.indices[term], panel), true;
+    if (peers_[rank].direct) {
+      addend = Addend::of(peers_[rank].rows, terms.indices[term], panel);
+      return true;
+    }
     addend = {step_.ring.memory(self_.window(), item), step_.format.element_bytes, 1.0F};
     const i32 writer = meeting_.is_remote(rank) ? meeting_.span()->gateway_to(rank) : rank;
     return meeting_.reached(self_.window().reply(writer, step_.ring.slot(item)), item);

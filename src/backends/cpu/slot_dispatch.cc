@@ -100,10 +100,10 @@ class SlotDispatch {
   }
 
   bool receive(i32 arrival) {
-    const ManifestReader::Parcel parcel = manifests_.parcel(arrival);
-    if (is_direct(parcel.source)) return true;
+    const ManifestReader::Listed listed = manifests_.listed(arrival);
+    if (is_direct(listed.source)) return true;
     const RowSlot slot =
-        meeting_.bank_of(self_.rank).token(parcel.source, parcel.entry->token, format_.slot_bytes);
+        meeting_.bank_of(self_.rank).token(listed.source, listed.entry->token, format_.slot_bytes);
     if (!meeting_.is_raised(slot.flag(0))) return false;
     const RowPlace from = place_of(slot, format_);
     const auto fill = [&](i32 row) {
@@ -113,8 +113,8 @@ class SlotDispatch {
     };
     if (!route_.by_expert()) return fill(arrival), true;
     for (i32 number = 0; number < route_.topk; ++number) {
-      if (has_bit(parcel.entry->slots, number))
-        fill(manifests_.row_of(parcel.source, parcel.choices[number]));
+      if (has_bit(listed.entry->slots, number))
+        fill(manifests_.row_of(listed.source, listed.choices[number]));
     }
     return true;
   }

@@ -239,14 +239,14 @@ class SlotDispatch {
   __device__ bool receive_piece(const ManifestReader& manifests, i32 arrival, const Panel& panel) {
     const RouteTables& route = rows_.route;
     const RowFormat& format = rows_.format;
-    const ManifestReader::Parcel parcel = manifests.parcel(arrival);
-    if (pushes_direct() && meeting_.exposes(parcel.source)) return true;
-    const Entry entry = *parcel.entry;
-    const Choice choice = parcel.choices[lesser(this_lane(), route.topk - 1)];
-    const RowSlot slot = meeting_.own_bank().token(parcel.source, entry.token, format.slot_bytes);
+    const ManifestReader::Listed listed = manifests.listed(arrival);
+    if (pushes_direct() && meeting_.exposes(listed.source)) return true;
+    const Entry entry = *listed.entry;
+    const Choice choice = listed.choices[lesser(this_lane(), route.topk - 1)];
+    const RowSlot slot = meeting_.own_bank().token(listed.source, entry.token, format.slot_bytes);
 
     // The source cut the row in its own way, so all of its pieces must be in.
-    const i32 piece_columns = meeting_.piece_columns(parcel.source);
+    const i32 piece_columns = meeting_.piece_columns(listed.source);
     bool arrived = true;
     for_range(this_lane() * piece_columns, format.hidden, kWarpLanes * piece_columns, [&](i32 column) {
       arrived = arrived && meeting_.await_flag(slot.flag(column * format.element_bytes));
@@ -259,7 +259,7 @@ class SlotDispatch {
 
     i32 row = this_lane() == 0 ? arrival : -1;
     if (route.by_expert())
-      row = has_bit(entry.slots, this_lane()) ? manifests.row_of(parcel.source, choice) : -1;
+      row = has_bit(entry.slots, this_lane()) ? manifests.row_of(listed.source, choice) : -1;
     const RowPlace to = row < 0 ? RowPlace{} : RowPlace::of(rows_.out, rows_.out_scales, row);
     const std::byte* scales = place_of(slot, format).scales + panel.first_word * sizeof(u32);
     if (this_lane() < panel.words)
