@@ -123,9 +123,12 @@ TcpAddress TcpAddress::of_this_host() {
                               : text("the ranks span hosts, but ", host_name(),
                                      " has no interface with an address; see `ip address`"));
   }
-  std::ranges::stable_partition(usable, &Interface::is_ipv4);
   TcpAddress address;
-  for (const Interface& each : usable) address.hosts.push_back(each.host);
+  for (const bool is_ipv4 : {true, false}) {
+    for (const Interface& each : usable) {
+      if (each.is_ipv4 == is_ipv4) address.hosts.push_back(each.host);
+    }
+  }
   return address;
 }
 

@@ -32,7 +32,7 @@ struct MirrorLayout {
   static MirrorLayout of(i64 node_ranks, i64 ring_bytes) { return {kMaxSlots * node_ranks + 1, ring_bytes}; }
 
   [[nodiscard]] i64 ring() const {
-    return round_up<i64>(sizeof(MirrorHead) + errands * sizeof(Errand), 4096);
+    return round_up<i64>(i64{sizeof(MirrorHead)} + errands * i64{sizeof(Errand)}, 4096);
   }
   [[nodiscard]] i64 bytes() const { return round_up<i64>(ring() + ring_bytes, 4096); }
 };

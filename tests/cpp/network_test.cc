@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <fstream>
 #include <random>
@@ -43,21 +44,21 @@ class InboxTest : public testing::Test {
   static constexpr i64 kRingBytes = 4096;
 
   void open() {
-    inbox_.emplace(Inbox::Places{0,
-                                 topology_of({0, 0, 1, 1}),
-                                 memory_.data(),
-                                 layout_,
-                                 {{}, {}, mirror_, {}},
-                                 {nullptr, nullptr, boards_.data(), &boards_[1]},
-                                 served_},
-                   kKey);
+    inbox = std::make_unique<Inbox>(Inbox::Places{0,
+                                                  topology_of({0, 0, 1, 1}),
+                                                  memory.data(),
+                                                  layout,
+                                                  {{}, {}, mirror, {}},
+                                                  {nullptr, nullptr, boards.data(), &boards[1]},
+                                                  served},
+                                    kKey);
   }
 
   void SetUp() override { open(); }
 
-  [[nodiscard]] Window window() { return {memory_.data(), layout_}; }
+  [[nodiscard]] Window window() { return {memory.data(), layout}; }
   [[nodiscard]] u64 offset_of(const void* place) const {
-    return static_cast<const std::byte*>(place) - memory_.data();
+    return static_cast<const std::byte*>(place) - memory.data();
   }
 
   static Bytes sealed(Parcel& parcel, u32 source = 2, u32 sequence = 0, Key key = kKey) {
@@ -74,7 +75,7 @@ class InboxTest : public testing::Test {
   // One of every kind of record, at the very end of what it may reach.
   Bytes every_record() {
     Parcel parcel;
-    put(parcel, Record::kPut, layout_.ring + kRingBytes - 5, 5);
+    put(parcel, Record::kPut, layout.ring + kRingBytes - 5, 5);
     put(parcel, Record::kPut, offset_of(&window().header(1, 2)), offsetof(Header, step));
     parcel.add(Record::kSignal, offset_of(&window().reply(2, kMaxSlots - 1)), 7);
     put(parcel, Record::kRelay, kRingBytes - 9, 9);
@@ -87,30 +88,29 @@ class InboxTest : public testing::Test {
     return sealed(parcel);
   }
 
-  WindowLayout layout_ = WindowLayout::of(4, kRingBytes, SlotLayout::of(4, 1, 8, 1));
-  std::vector<Line> window_lines_ = std::vector<Line>(layout_.arena / sizeof(Line));
-  std::span<std::byte> memory_ = std::as_writable_bytes(std::span(window_lines_));
-  MirrorLayout mirror_layout_{3, kRingBytes};
-  std::vector<Line> mirror_lines_ = std::vector<Line>(mirror_layout_.bytes() / sizeof(Line));
-  Mirror mirror_{mirror_lines_[0].bytes.data(), mirror_layout_};
-  std::vector<Board> boards_ = std::vector<Board>(2);
-  std::vector<u64> served_ = std::vector<u64>(4);
-  std::optional<Inbox> inbox_;
+  WindowLayout layout = WindowLayout::of(4, kRingBytes, SlotLayout::of(4, 1, 8, 1));
+  std::vector<Line> window_lines = std::vector<Line>(layout.arena / sizeof(Line));
+  std::span<std::byte> memory = std::as_writable_bytes(std::span(window_lines));
+  MirrorLayout mirror_layout{3, kRingBytes};
+  std::vector<Line> mirror_lines = std::vector<Line>(mirror_layout.bytes() / sizeof(Line));
+  Mirror mirror{mirror_lines[0].bytes.data(), mirror_layout};
+  std::vector<Board> boards = std::vector<Board>(2);
+  std::vector<u64> served = std::vector<u64>(4);
+  std::unique_ptr<Inbox> inbox;
 };
 
 TEST_F(InboxTest, EveryKindOfRecordTakesEffect) {
-  inbox_->take(every_record());
-  EXPECT_FALSE(inbox_->sender(2).garbled);
+  inbox->take(every_record());
+  EXPECT_FALSE(inbox->sender(2).garbled);
   EXPECT_EQ(window().ring()[kRingBytes - 1], std::byte{'x'});
   EXPECT_EQ(window().reply(2, kMaxSlots - 1), 7);
-  EXPECT_EQ(mirror_.ring()[kRingBytes - 1], std::byte{'x'});
-  EXPECT_EQ(mirror_.head().errands_come, 2);
-  const Errand first = mirror_.errand(0);
+  EXPECT_EQ(mirror.ring()[kRingBytes - 1], std::byte{'x'});
+  EXPECT_EQ(mirror.head().errands_come, 2);
+  const Errand first = mirror.errand(0);
   EXPECT_EQ(std::tuple(first.item, first.rank, first.ends_run, first.side_columns),
             std::tuple(5, 1, false, 0x80000001));
-  EXPECT_EQ(mirror_.errand(1).rank, Errand::kEnd);
-  EXPECT_EQ(std::tuple(served_[2], inbox_->sender(2).asked, inbox_->sender(2).answered),
-            std::tuple(8, 9, 10));
+  EXPECT_EQ(mirror.errand(1).rank, Errand::kEnd);
+  EXPECT_EQ(std::tuple(served[2], inbox->sender(2).asked, inbox->sender(2).answered), std::tuple(8, 9, 10));
 }
 
 TEST_F(InboxTest, ParcelsTakeEffectInTheOrderOfTheirSending) {
@@ -118,7 +118,7 @@ TEST_F(InboxTest, ParcelsTakeEffectInTheOrderOfTheirSending) {
   for (const u32 sequence : {2, 1, 0}) {
     EXPECT_EQ(window().reply(2, 0), 0);
     parcel.add(Record::kSignal, offset_of(&window().reply(2, 0)), 100 + sequence);
-    inbox_->take(sealed(parcel, 2, sequence));
+    inbox->take(sealed(parcel, 2, sequence));
   }
   EXPECT_EQ(window().reply(2, 0), 102);
 }
@@ -127,10 +127,10 @@ TEST_F(InboxTest, AStrangersParcelIsDroppedAndDisturbsNothing) {
   Parcel parcel;
   for (const auto& [source, key] : {std::pair{2, Key{11, 13}}, {1, kKey}, {0, kKey}, {4, kKey}, {-1, kKey}}) {
     parcel.add(Record::kServed, 99);
-    inbox_->take(sealed(parcel, source, 0, key));
+    inbox->take(sealed(parcel, source, 0, key));
   }
-  inbox_->take(every_record());
-  EXPECT_EQ(served_, (std::vector<u64>{0, 0, 8, 0}));
+  inbox->take(every_record());
+  EXPECT_EQ(served, (std::vector<u64>{0, 0, 8, 0}));
 }
 
 TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
@@ -138,13 +138,13 @@ TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
     open();
     Parcel parcel;
     add(parcel);
-    inbox_->take(sealed(parcel, source));
-    return inbox_->sender(source).garbled;
+    inbox->take(sealed(parcel, source));
+    return inbox->sender(source).garbled;
   };
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, layout_.ring + kRingBytes - 4, 5); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, layout.ring + kRingBytes - 4, 5); }));
   EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, offset_of(&window().header(0, 3)), 8); }));
   EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, offset_of(&window().head().tables), 8); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kPut, layout_.ring, ~u64{0}); }));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kPut, layout.ring, ~u64{0}); }));
   EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kSignal, offset_of(&window().reply(3, 0)), 1); }));
   EXPECT_TRUE(
       is_refused([&](Parcel& p) { p.add(Record::kSignal, offset_of(&window().reply(2, 0)) + 4, 1); }));
@@ -153,18 +153,18 @@ TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
   EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kReason, sizeof(Board::reasons), 1); }));
   EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Errand{0, 3}); }));
   EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Errand{-1, 0}); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record{0}, 0); }));
-  EXPECT_TRUE(is_zero(memory_));
+  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(std::bit_cast<Record>(u8{0}), 0); }));
+  EXPECT_TRUE(is_zero(memory));
   EXPECT_TRUE(is_refused([&](Parcel& p) {
-    for (i64 count = 0; count <= mirror_layout_.errands; ++count) p.add(Errand{});
+    for (i64 count = 0; count <= mirror_layout.errands; ++count) p.add(Errand{});
   }));
 }
 
 // The sanitizers see any step outside the buffers, and the test any into what is not the sender's.
 TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
   const Bytes good = every_record();
-  std::ranges::fill(std::as_writable_bytes(std::span(boards_)), std::byte{});
-  std::mt19937_64 random(6);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
+  std::ranges::fill(std::as_writable_bytes(std::span(boards)), std::byte{});
+  std::mt19937_64 random(6);  // NOLINT(*-random-generator-seed,cert-msc*): a failure must repeat
   int garbled = 0;
   constexpr int kRounds = 20000;
   for (int round = 0; round < kRounds; ++round) {
@@ -175,14 +175,14 @@ TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
       std::memcpy(&word, &parcel[at], sizeof(word));
       const std::array<u64, 5> changed{word ^ u64{1} << random() % 64, word + (random() % 33 - 16),
                                        word + ((random() % 33 - 16) << kRecordKindBits), random(),
-                                       random() % memory_.size() << kRecordKindBits | random() % 10};
+                                       random() % memory.size() << kRecordKindBits | random() % 10};
       std::memcpy(&parcel[at], &changed.at(random() % changed.size()), sizeof(word));
     }
     if (random() % 4 == 0)
       parcel = Bytes(parcel.begin(), parcel.begin() + static_cast<i64>(random() % parcel.size()));
-    mirror_.head().errands_done = mirror_.head().errands_come;
-    inbox_->take(parcel);
-    garbled += inbox_->sender(2).garbled ? 1 : 0;
+    mirror.head().errands_done = mirror.head().errands_come;
+    inbox->take(parcel);
+    garbled += inbox->sender(2).garbled ? 1 : 0;
     open();
   }
   EXPECT_GT(garbled, kRounds / 4);
@@ -191,21 +191,21 @@ TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
   const auto wipe = [](void* place, i64 bytes) { std::memset(place, 0, bytes); };
   wipe(window().ring(), kRingBytes);
   wipe(&window().reply(2, 0), kMaxSlots * sizeof(u64));
-  wipe(&memory_[layout_.flags], kBanks * layout_.slots.flags_in_bank() * i64{sizeof(u64)});
+  wipe(&memory[layout.flags], kBanks * layout.slots.flags_in_bank() * i64{sizeof(u64)});
   for (i32 turn = 0; turn < kBanks; ++turn) {
     wipe(&window().header(turn, 2), sizeof(Header));
     wipe(window().tally(turn, 2), kMaxTallyColumns * sizeof(i32));
     wipe(&window().head().credits[turn][2], sizeof(u64));
-    wipe(window().bank(turn).term(0, 0).data, layout_.slots.row_bytes);
-    wipe(window().bank(turn).manifest(2).tally, layout_.slots.manifest_bytes);
+    wipe(window().bank(turn).term(0, 0).data, layout.slots.row_bytes);
+    wipe(window().bank(turn).manifest(2).tally, layout.slots.manifest_bytes);
   }
-  EXPECT_TRUE(is_zero(memory_));
-  wipe(&boards_[0].reasons, sizeof(Board::reasons));
-  EXPECT_TRUE(is_zero(std::as_bytes(std::span(boards_))));
+  EXPECT_TRUE(is_zero(memory));
+  wipe(&boards[0].reasons, sizeof(Board::reasons));
+  EXPECT_TRUE(is_zero(std::as_bytes(std::span(boards))));
 }
 
 TEST(Bulletin, AnyBytesAreRefusedOrLeaveACopyThatCanBeDescribed) {
-  std::mt19937_64 random(7);  // NOLINT(bugprone-random-generator-seed): a failure must repeat
+  std::mt19937_64 random(7);  // NOLINT(*-random-generator-seed,cert-msc*): a failure must repeat
   const auto copy = std::make_unique<Board>(Board{.ranks = kMaxRanks});
   int taken = 0;
   for (int round = 0; round < 2000; ++round) {
