@@ -41,8 +41,9 @@ add_library(
   src/network/topology.cc
   src/window/arena.cc
   src/window/host_memory.cc
+  src/backends/gateway.cc
+  src/backends/porter.cc
   src/backends/cpu/backend.cc
-  src/backends/cpu/gateway.cc
   src/backends/cpu/manifest_writer.cc
   src/backends/cpu/meeting.cc
   src/backends/cpu/plan.cc

@@ -28,18 +28,23 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 enable_language(CUDA)
 
+set(ferry_step_kernels empty.cu ring_combine.cu ring_dispatch.cu slot_combine.cu slot_dispatch.cu)
+list(TRANSFORM ferry_step_kernels PREPEND src/backends/cuda/)
+add_library(ferry_across_nodes OBJECT ${ferry_step_kernels})
+target_compile_definitions(ferry_across_nodes PRIVATE FERRY_ACROSS_NODES)
+target_include_directories(ferry_across_nodes PRIVATE include src)
+target_compile_features(ferry_across_nodes PRIVATE cxx_std_20)
+
 target_sources(
   ferry
   PRIVATE src/window/cuda_driver.cc
           src/backends/cuda/backend.cc
           src/backends/cuda/probe.cc
-          src/backends/cuda/empty.cu
-          src/backends/cuda/ring_combine.cu
-          src/backends/cuda/ring_dispatch.cu
-          src/backends/cuda/slot_combine.cu
-          src/backends/cuda/slot_dispatch.cu
-          src/backends/cuda/surveying.cu)
-set_target_properties(ferry PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+          src/backends/cuda/surveying.cu
+          ${ferry_step_kernels}
+          $<TARGET_OBJECTS:ferry_across_nodes>)
+set_target_properties(ferry ferry_across_nodes PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+                                                          POSITION_INDEPENDENT_CODE ON)
 
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)
 list(JOIN ferry_architectures " " ferry_architectures)
@@ -47,6 +52,7 @@ target_compile_definitions(ferry PRIVATE FERRY_CUDA_ARCHITECTURES="${ferry_archi
 
 set(ferry_cuda_flags -std=c++20 $<$<BOOL:${FERRY_WERROR}>:-Werror=all-warnings>)
 target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ferry_cuda_flags}>")
+target_compile_options(ferry_across_nodes PRIVATE ${ferry_cuda_flags})
 
 # NVTX is only headers. It loads a profiler's library if one is attached.
 target_compile_definitions(ferry PRIVATE FERRY_NVTX)

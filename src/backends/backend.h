@@ -31,8 +31,12 @@ class Backend {
   // and may throw.
   virtual void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) = 0;
 
-  [[nodiscard]] virtual bool can_span_nodes() const { return false; }
-  virtual void use_network(const Span* /*span*/) {}  // null on one node; no step may be queued
+  // Across nodes. Steps that do not run on the host reach its memory at the address that `pin` returns, for
+  // as long as that is held.
+  [[nodiscard]] virtual bool can_span_nodes() const { return true; }
+  [[nodiscard]] virtual bool runs_on_host() const { return true; }
+  virtual std::shared_ptr<std::byte> pin(std::byte* /*memory*/, i64 /*bytes*/) { return nullptr; }
+  virtual void use_network(const Span* span, bool runs_across_nodes) = 0;  // no step may be queued
 
   // These work on windows, from the host, and have ended when they return. No step may be queued.
   virtual void fill(void* to, u8 value, i64 bytes) = 0;

@@ -3,7 +3,9 @@
 #include "exchange/extra_arguments.h"
 #include "exchange/outputs.h"
 #include "exchange/step_maker.h"
+#include "exchange/tensor_checks.h"
 #include "ferry/error.h"
+#include "network/outbox.h"
 
 namespace ferry {
 namespace {
@@ -95,6 +97,8 @@ class Call {
       check_own(route);
       check_combine(rows, route, options, endpoint_.device());
       check_combine_extras(rows, route, options, launch_, endpoint_.device());
+      if (options.extras.log_format && endpoint_.device().is_cuda() && endpoint_.runs_across_nodes())
+        check_range("the width of rows in the log format", rows.shape[2], 1, Letter::kWidestLogRow);
       out = options.out
                 ? *options.out
                 : outputs_.allocate(Output::kRows, rows.dtype, {route.tokens, rows.shape.at(rows.dims - 1)});

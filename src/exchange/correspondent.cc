@@ -76,7 +76,7 @@ void Correspondent::conclude(int peer, const Port::Line& line) {
       load_acquire(copy.generation) == own_.generation)
     note_fate(peer, Presence::kCutOff);
   // A step counts as finished once its rows have come. A rank that died could not say so, but they do.
-  const u64 served = load_acquire(span_.served[peer]);
+  const u64 served = span_.served_by(peer);
   const bool says_no_more =
       remote.fate != Presence::kPresent && !remote.last_word && !has_halted(copy, own_.generation);
   raise_to(copy.finished, says_no_more ? served : lesser(served, remote.finished));

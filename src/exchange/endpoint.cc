@@ -107,9 +107,10 @@ void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   if (const Span* span = member_.span.get()) {
     const std::string_view kept = &board().reasons[refusals_][0];
     for (const int peer : span->remote) {
-      std::memcpy(span->port->parcel_for(peer).add_bytes(
-                      Record::kReason, u64{Board::kReasonBytes} * refusals_, kept.size() + 1),
+      Parcel parcel;
+      std::memcpy(parcel.add_bytes(Record::kReason, u64{Board::kReasonBytes} * refusals_, kept.size() + 1),
                   kept.data(), kept.size() + 1);
+      span->port->send_at_once(peer, parcel);
     }
   }
   backend().run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},

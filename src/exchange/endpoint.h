@@ -59,7 +59,7 @@ class Endpoint {
   [[nodiscard]] u64 identity() const { return identity_; }
   [[nodiscard]] i32 num_experts() const { return num_experts_; }
   [[nodiscard]] i64 window_bytes() const { return member_.window_bytes; }
-  [[nodiscard]] bool spans_nodes() const { return member_.span != nullptr; }
+  [[nodiscard]] bool runs_across_nodes() const { return member_.runs_across_nodes(); }
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
   [[nodiscard]] const PlacementTable& placement() const { return *member_.placement; }

@@ -34,6 +34,7 @@ class Joining {
     try {
       require_reach(on_every_rank([&] {
         const Card unreachable = map_peers();
+        if (spanning_) spanning_->prepare_steps();
         member_.furnish(next_);
         if (spanning_) spanning_->connect(ports);
         get_ready(ranks_on_card());
@@ -148,7 +149,6 @@ class Joining {
   }
 
   void find_nodes(const Cards& reports) {
-    if (!member_.backend->can_span_nodes()) require_reach(reports);
     Topology::Pairs apart;
     for (const auto& [pair, reason] : pairs_in(reports)) {
       if (apart.empty()) next_.why_apart = text("for ranks ", pair.first, " and ", pair.second, ", ", reason);
@@ -161,7 +161,14 @@ class Joining {
   Cards open_network() {
     if (next_.topology.nodes() == 1 && next_.ticket.doors.empty()) return {};
     Spanning& spanning = spanning_.emplace(member_, cards_, next_);
-    const Cards doors = on_every_rank([&] { return spanning.open_door().lines(); });
+    const Cards doors = on_every_rank([&] {
+      if (!member_.backend->can_span_nodes()) {
+        throw ResourceError(text("the exchange's CUDA graphs were captured on one node, but ",
+                                 next_.why_apart,
+                                 "; start the replacement on that node, or create a new Exchange"));
+      }
+      return spanning.open_door().lines();
+    });
     spanning.note_doors(doors);
     if (next_.topology.nodes() == 1) {
       spanning_.reset();
@@ -187,11 +194,10 @@ class Joining {
       listed += text(listed.empty() ? "" : ", ", pair.first, " and ", pair.second);
       involved.insert({pair.first, pair.second});
     }
-    throw ResourceError(
-        text("rank ", rank_, ", ", call_, ": these pairs of ranks cannot share memory: ", listed,
-             ". For the first, ", pairs.begin()->second,
-             ". An exchange on GPUs cannot span nodes; put only ranks that reach each other in one"),
-        {involved.begin(), involved.end()});
+    throw ResourceError(text("rank ", rank_, ", ", call_, ": these pairs of ranks cannot share memory: ",
+                             listed, ". For the first, ", pairs.begin()->second,
+                             ". To join them by the network, give them different values of FERRY_NODE"),
+                        {involved.begin(), involved.end()});
   }
 
   // A connection is queued even before it is accepted, so no rank waits in this stage.

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "backends/porter.h"
 #include "core/atomic.h"
 #include "exchange/arguments.h"
 #include "exchange/bulletin.h"
@@ -101,14 +102,17 @@ void Membership::furnish(const Generation& next) const {
   for (int rank = 0; rank < self.ranks; ++rank) {
     tables->windows[rank] = rank == self.rank ? self.base : next.peers[rank].window.get();
     // Of a remote rank's window only the ring is here, as its mirror. Other places in it serve as offsets.
-    if (next.topology.are_apart(self.rank, rank))
+    if (next.topology.are_apart(self.rank, rank)) {
       tables->windows[rank] =
-          std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->mirrors[rank].ring()) - self.layout.ring);
+          std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->crossing.mirrors[rank]) +
+                                    next.span->mirrors[rank].layout.ring() - self.layout.ring);
+    }
     if (std::ranges::binary_search(next.members, rank)) continue;
     tables->placement.mask(rank);
     stand_in_for(rank, fresh, self.layout.slots, *backend);
   }
   backend->copy(&fresh.head().tables, tables.get(), sizeof(Tables));
+  if (next.span) backend->copy(&fresh.head().crossing, &next.span->crossing, sizeof(Crossing));
   const Progress progress{.step = next.origin, .origin = next.origin, .agreed = next.origin};
   backend->copy(&fresh.head().progress, &progress, sizeof(progress));
 
@@ -144,7 +148,7 @@ void Membership::enter(Generation next) {
   door = std::move(next.door);
   doors = std::move(next.doors);
   std::swap(span, next.span);  // the old one closes after the nudge that explains it
-  backend->use_network(span.get());
+  backend->use_network(span.get(), runs_across_nodes());
 
   for (const int member : members) {
     Board& each = board(member);
@@ -188,6 +192,7 @@ void Membership::await_delivery(const InterruptCheck& interrupt_check) const {
   const auto goes_on = [&](int rank) {
     return is_present(board(rank)) && !has_halted(board(rank), generation);
   };
+  if (span->porter) span->porter->catch_up();
   span->port->ask_for_receipts();
   SetupWait wait(self.rank, "take in this rank's last rows", patience, interrupt_check);
   while (goes_on(self.rank)) {

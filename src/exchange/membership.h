@@ -74,6 +74,9 @@ struct Membership {
   [[nodiscard]] Boards boards() const;
   [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
 
+  // On a GPU this outlasts the masking of every remote rank, so that graphs can serve their replacements.
+  [[nodiscard]] bool runs_across_nodes() const { return span || (door && !backend->runs_on_host()); }
+
   // Makes the members' watchdogs look at the boards.
   void nudge() const;
 

@@ -1,5 +1,6 @@
 #include "exchange/spanning.h"
 
+#include "backends/porter.h"
 #include "core/atomic.h"
 #include "ferry/error.h"
 
@@ -77,16 +78,17 @@ Card Spanning::open_port(SetupWait& wait) {
            .remote = remote,
            .homes_served = topology.homes_served_by(rank_),
            .mirrors = std::vector<Mirror>(links_.size()),
-           .served = std::vector<u64>(links_.size()),
            .nic = choose_nic(topology.place_of(rank_), rdma_ports(), own_numa_node(), interface)});
   Span& span = *next_.span;
 
   mirrors_ = create_host_memory("ferry-mirrors", mirrors_bytes(rank_));
   place_mirrors(rank_, mirrors_.memory);
-  // A mapping of its own, because the next generation takes over the window's address while parcels still
-  // come.
-  const std::shared_ptr<std::byte> window = map_host_memory(next_.window.handle, member_.self.layout.arena);
-  std::vector<std::shared_ptr<void>> memory{window, mirrors_.memory};
+  // Even a host's window gets a mapping of its own here, because the next generation takes over its address
+  // while parcels still come.
+  const i64 porch_bytes = member_.self.layout.arena;
+  span.porch = member_.backend->runs_on_host() ? map_host_memory(next_.window.handle, porch_bytes)
+                                               : create_host_memory("ferry-porch", porch_bytes).memory;
+  std::vector<std::shared_ptr<void>> memory{span.porch, mirrors_.memory};
   std::vector<Board*> boards(links_.size());
   for (const int peer : remote) {
     copy_board(peer);
@@ -94,8 +96,7 @@ Card Spanning::open_port(SetupWait& wait) {
     memory.push_back(next_.peers[peer].board);
     next_.peers[peer].link = std::move(links_[peer]);
   }
-  const Inbox::Places places{rank_,        topology, window.get(), member_.self.layout,
-                             span.mirrors, boards,   span.served};
+  const Inbox::Places places{rank_, topology, span.porch.get(), member_.self.layout, span.mirrors, boards};
   try {
     span.port = std::make_unique<Port>(span.nic, places, memory);
   } catch (const ResourceError&) {
@@ -107,6 +108,28 @@ Card Spanning::open_port(SetupWait& wait) {
   Card card;
   card.set("port", span.port->address());
   return card;
+}
+
+void Spanning::prepare_steps() const {
+  Span& span = *next_.span;
+  const WindowLayout& layout = member_.self.layout;
+  Backend& backend = *member_.backend;
+  const auto for_steps = [&](std::byte* memory, i64 bytes) {
+    return backend.runs_on_host() ? memory : span.pinned.emplace_back(backend.pin(memory, bytes)).get();
+  };
+  Crossing& crossing = span.crossing;
+  crossing.porch = for_steps(span.porch.get(), layout.arena);
+  for (const int rank : next_.members) crossing.nodes[rank] = static_cast<u8>(span.topology.node_of(rank));
+  for (const int peer : span.remote) {
+    crossing.mirrors[peer] =
+        reinterpret_cast<MirrorHead*>(for_steps(span.mirrors[peer].base, layout_.bytes()));
+    crossing.gateways[peer] = static_cast<u8>(span.gateway_to(peer));
+  }
+  if (backend.runs_on_host()) return;
+  const i64 outbox_bytes = Outbox::bytes(member_.self.ranks, layout.slots);
+  span.outbox = create_host_memory("ferry-outbox", outbox_bytes).memory;
+  crossing.outbox = reinterpret_cast<Outbox*>(for_steps(span.outbox.get(), outbox_bytes));
+  span.porter = std::make_shared<Porter>(span, layout, *reinterpret_cast<Outbox*>(span.outbox.get()));
 }
 
 void Spanning::connect(const Cards& ports) {

@@ -22,6 +22,7 @@ class Spanning {
 
   void call_lower_ranks(const Cards& doors);
   Card open_port(SetupWait& wait);
+  void prepare_steps() const;
   void connect(const Cards& ports);
 
   // This rank's mirrors, and a neighbour's.

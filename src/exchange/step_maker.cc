@@ -225,7 +225,7 @@ Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
     return endpoint_.arena().holds(extent.begin, extent.end);
   };
   const Matrix values = matrix_of(rows);
-  if (route.layout == Layout::kExpert || hooked_ || endpoint_.spans_nodes() || !in_arena(rows) ||
+  if (route.layout == Layout::kExpert || hooked_ || endpoint_.runs_across_nodes() || !in_arena(rows) ||
       values.column_stride != size_of(rows.dtype))
     return {};
   if (scales && !in_arena(*scales)) return {};

@@ -47,8 +47,7 @@ Inbox::Rights Inbox::rights_of(int source) const {
   const Window own = window();
   const SlotLayout& slots = places_.layout.slots;
   const auto range = [&](const void* first, i64 bytes) {
-    return Range{static_cast<u64>(static_cast<const std::byte*>(first) - places_.window),
-                 static_cast<u64>(bytes)};
+    return Range{own.offset_of(first), static_cast<u64>(bytes)};
   };
   const auto words = [&](const u64& first, i64 count) { return range(&first, count * i64{sizeof(u64)}); };
   Rights rights{{range(own.ring(), places_.layout.ring_bytes)}, {words(own.reply(source, 0), kMaxSlots)}};
@@ -120,7 +119,7 @@ bool Inbox::apply_one(int source, Reader& reader) {
     case Record::kErrand:
       return mirror.base != nullptr && add_errand(source, unpacked(value), reader);
     case Record::kServed:
-      store_release(places_.served[source], value);
+      store_release(window().head().served[source], value);
       return true;
     case Record::kReason:
       return reader.copy(reinterpret_cast<std::byte*>(&board.reasons), value,

@@ -21,7 +21,6 @@ class Inbox {
     WindowLayout layout;
     std::vector<Mirror> mirrors;  // with no memory, unless this rank is the sender's gateway
     std::vector<Board*> boards;   // this rank's copies
-    std::span<u64> served;
   };
 
   // What has come from one sender.

@@ -20,16 +20,19 @@ struct Errand {
 
 struct MirrorHead {
   alignas(128) u64 errands_come;        // written by the gateway's proxy
-  alignas(128) u64 errands_done;        // and this by its steps
-  alignas(128) u64 written[kMaxSlots];  // in a combine, takes the place of the home's `reply`
+  alignas(128) u64 errands_done;        // and this as it runs them
+  alignas(128) u64 invited[kMaxSlots];  // takes the place of the `invite` of each of the node's ranks
+  alignas(128) u64 written[kMaxSlots];  // and in a combine, of the home's `reply`
 };
 
 struct MirrorLayout {
   i64 errands = 0;
   i64 ring_bytes = 0;
 
-  // A slot is used again only when its errands are done, and it has at most one for each of the node's ranks.
-  static MirrorLayout of(i64 node_ranks, i64 ring_bytes) { return {kMaxSlots * node_ranks + 1, ring_bytes}; }
+  // An item has at most one errand for each of the node's ranks, and holds its slot until the first is done.
+  static MirrorLayout of(i64 node_ranks, i64 ring_bytes) {
+    return {(kMaxSlots + 1) * node_ranks + 1, ring_bytes};
+  }
 
   [[nodiscard]] i64 ring() const {
     return round_up<i64>(i64{sizeof(MirrorHead)} + errands * i64{sizeof(Errand)}, 4096);

@@ -33,7 +33,7 @@ enum class Record : u8 {
 
 inline constexpr int kRecordKindBits = 8;
 
-inline u64 packed(const Errand& errand) {
+FERRY_HD u64 packed(const Errand& errand) {
   return static_cast<u32>(errand.item) | u64{static_cast<u16>(errand.rank)} << 32 |
          (errand.ends_run ? u64{1} << 48 : 0) | (errand.copies_side ? u64{1} << 49 : 0);
 }

@@ -114,7 +114,8 @@ void Port::connect(int peer, const std::string& address) {
 
 Parcel& Port::parcel_for(int peer, std::size_t bytes) {
   Parcel& parcel = peers_[peer].open;
-  if (!parcel.empty() && parcel.size() + bytes > Parcel::kUsualBytes && bytes != 0) send_open(peer);
+  if (!parcel.empty() && parcel.size() + bytes > Parcel::kUsualBytes && bytes != 0)
+    send_at_once(peer, parcel);
   any_open_ = true;
   return parcel;
 }
@@ -125,14 +126,14 @@ void Port::flush() {
   const std::size_t first = std::ranges::upper_bound(remote_, rank_) - remote_.begin();
   for (std::size_t turn = 0; turn < remote_.size(); ++turn) {
     const int peer = remote_[(first + turn) % remote_.size()];
-    if (!peers_[peer].open.empty()) send_open(peer);
+    if (!peers_[peer].open.empty()) send_at_once(peer, peers_[peer].open);
   }
 }
 
-void Port::send_open(int peer) {
+void Port::send_at_once(int peer, Parcel& parcel) {
   const std::lock_guard lock(mutex_);
   peers_[peer].has_news = true;
-  send(peer, peers_[peer].open);
+  send(peer, parcel);
 }
 
 void Port::send(int peer, Parcel& parcel) {

@@ -33,9 +33,13 @@ class Port {
   [[nodiscard]] std::string address();
   void connect(int peer, const std::string& address);
 
-  // For the thread that runs steps. The parcel has room for `bytes` more, and leaves by the next `flush`.
+  // For one thread: the one that runs steps, or the porter. The parcel has room for `bytes` more, and leaves
+  // by the next `flush`.
   Parcel& parcel_for(int peer, std::size_t bytes = 0);
   void flush();
+
+  // For any thread. It goes ahead of the open parcel.
+  void send_at_once(int peer, Parcel& parcel);
 
   // Asks the peers to confirm all that has been flushed. The second waits a moment for that, and returns the
   // peers that still owe it and whose lines are whole.
@@ -61,7 +65,6 @@ class Port {
   static void stop_all();
   void stop();
   void run_proxy();
-  void send_open(int peer);
 
   // These need the lock.
   void send(int peer, Parcel& parcel);

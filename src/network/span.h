@@ -1,8 +1,11 @@
 #pragma once
 
+#include "core/atomic.h"
 #include "network/port.h"
 
 namespace ferry {
+
+class Porter;
 
 // What a rank holds of the other nodes, in a generation that spans several.
 struct Span {
@@ -11,10 +14,20 @@ struct Span {
   std::vector<int> remote;        // the members on other nodes
   std::vector<int> homes_served;  // those of them whose gateway this rank is
   std::vector<Mirror> mirrors;    // by remote rank: this node's
-  std::vector<u64> served;        // by remote rank: the last step for which all that it sends has come
   std::vector<std::shared_ptr<std::byte>> mirrors_memory;
+  std::shared_ptr<std::byte> porch;  // a window up to its arena, in which remote ranks write
   Nic nic;
   std::unique_ptr<Port> port;
+  Crossing crossing;
+
+  // On a GPU.
+  std::shared_ptr<std::byte> outbox;
+  std::vector<std::shared_ptr<std::byte>> pinned;
+  std::shared_ptr<Porter> porter;
+
+  [[nodiscard]] u64 served_by(int peer) const {
+    return load_acquire(reinterpret_cast<const WindowHead*>(porch.get())->served[peer]);
+  }
 
   [[nodiscard]] bool is_remote(int peer) const { return topology.are_apart(rank, peer); }
 

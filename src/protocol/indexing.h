@@ -19,7 +19,7 @@ class TileRecord {
         claims_(reinterpret_cast<Claim*>(shares_ + step.self.ranks)),
         slots_(reinterpret_cast<Slot*>(claims_ + i64{step.self.ranks} * kTileTokens)) {}
 
-  static i32 bytes(i32 ranks, i32 topk) {
+  FERRY_HD static i32 bytes(i32 ranks, i32 topk) {
     return static_cast<i32>(ranks * sizeof(TileShare) +
                             (ranks * sizeof(Claim) + topk * sizeof(Slot)) * kTileTokens);
   }

@@ -110,6 +110,10 @@ struct Standing {
     return part.phase == Phase::kSettle && result == Outcome::kFine;
   }
 
+  [[nodiscard]] FERRY_HD bool frees_bank(Outcome result) const {
+    return part.needs_bank && part.phase != Phase::kSend && uses_up_bank(result) && !keeps_headers(result);
+  }
+
   [[nodiscard]] FERRY_HD bool gives_credit(Outcome result) const {
     return !part.sends() && uses_up_bank(result) && !keeps_headers(result);
   }

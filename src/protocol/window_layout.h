@@ -32,6 +32,20 @@ struct Counted {
   i32 overflow;
 };
 
+struct MirrorHead;
+struct Outbox;
+
+// The addresses at which steps find the other nodes. All is 0 if there are none.
+struct Crossing {
+  std::byte* porch;                // where remote ranks write: on a GPU, a second window in host memory
+  Outbox* outbox;                  // on a GPU
+  MirrorHead* mirrors[kMaxRanks];  // null unless the rank is remote
+  u8 nodes[kMaxRanks];
+  u8 gateways[kMaxRanks];    // on each remote rank's node, for this rank's rows
+  alignas(128) u64 letters;  // that kernels have begun
+  u64 letters_taken;         // as far as they know
+};
+
 // The start of every window.
 struct WindowHead {
   Tables tables;
@@ -44,6 +58,8 @@ struct WindowHead {
   u64 done[kMaxRanks];             // about exposed tensors; see `Standing::done_mark`
   u64 credits[kBanks][kMaxRanks];  // the last hooked message that each rank has taken out of its bank
   alignas(128) u64 turns[kMaxSlots];
+  u64 served[kMaxRanks];  // the last step for which all that a remote rank sends has come
+  Crossing crossing;
 };
 
 // Where everything lives in a window. It depends on no call's shape, and is the same on all ranks.
@@ -78,6 +94,9 @@ class Window {
   [[nodiscard]] FERRY_HD WindowHead& head() const { return *reinterpret_cast<WindowHead*>(base_); }
   [[nodiscard]] FERRY_HD Header& header(u64 step, int from) const { return head().headers[step % 2][from]; }
   [[nodiscard]] FERRY_HD std::byte* ring() const { return base_ + layout_.ring; }
+  [[nodiscard]] FERRY_HD u64 offset_of(const void* place) const {
+    return bits_as<u64>(place) - bits_as<u64>(base_);
+  }
 
   [[nodiscard]] FERRY_HD const Header* headers(const Standing& standing) const {
     return standing.settled ? head().kept_headers[standing.part.hook] : head().headers[standing.number % 2];

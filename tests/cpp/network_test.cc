@@ -49,8 +49,7 @@ class InboxTest : public testing::Test {
                                                   memory.data(),
                                                   layout,
                                                   {{}, {}, mirror, {}},
-                                                  {nullptr, nullptr, boards.data(), &boards[1]},
-                                                  served},
+                                                  {nullptr, nullptr, boards.data(), &boards[1]}},
                                     kKey);
   }
 
@@ -95,7 +94,6 @@ class InboxTest : public testing::Test {
   std::vector<Line> mirror_lines = std::vector<Line>(mirror_layout.bytes() / sizeof(Line));
   Mirror mirror{mirror_lines[0].bytes.data(), mirror_layout};
   std::vector<Board> boards = std::vector<Board>(2);
-  std::vector<u64> served = std::vector<u64>(4);
   std::unique_ptr<Inbox> inbox;
 };
 
@@ -110,7 +108,8 @@ TEST_F(InboxTest, EveryKindOfRecordTakesEffect) {
   EXPECT_EQ(std::tuple(first.item, first.rank, first.ends_run, first.side_columns),
             std::tuple(5, 1, false, 0x80000001));
   EXPECT_EQ(mirror.errand(1).rank, Errand::kEnd);
-  EXPECT_EQ(std::tuple(served[2], inbox->sender(2).asked, inbox->sender(2).answered), std::tuple(8, 9, 10));
+  EXPECT_EQ(std::tuple(window().head().served[2], inbox->sender(2).asked, inbox->sender(2).answered),
+            std::tuple(8, 9, 10));
 }
 
 TEST_F(InboxTest, ParcelsTakeEffectInTheOrderOfTheirSending) {
@@ -130,7 +129,8 @@ TEST_F(InboxTest, AStrangersParcelIsDroppedAndDisturbsNothing) {
     inbox->take(sealed(parcel, source, 0, key));
   }
   inbox->take(every_record());
-  EXPECT_EQ(served, (std::vector<u64>{0, 0, 8, 0}));
+  const u64* served = &window().head().served[0];
+  EXPECT_EQ(std::vector(served, served + 4), (std::vector<u64>{0, 0, 8, 0}));
 }
 
 TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
@@ -190,6 +190,7 @@ TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
 
   const auto wipe = [](void* place, i64 bytes) { std::memset(place, 0, bytes); };
   wipe(window().ring(), kRingBytes);
+  wipe(&window().head().served[2], sizeof(u64));
   wipe(&window().reply(2, 0), kMaxSlots * sizeof(u64));
   wipe(&memory[layout.flags], kBanks * layout.slots.flags_in_bank() * i64{sizeof(u64)});
   for (i32 turn = 0; turn < kBanks; ++turn) {

@@ -16,6 +16,7 @@ settings.load_profile("ferry")
 
 BACKENDS = [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
 BACKENDS += [pytest.param(spread, marks=[pytest.mark.cpu, pytest.mark.network]) for spread in SPREADS]
+BACKENDS += [pytest.param("2x2 cuda", marks=[pytest.mark.gpu, pytest.mark.network])]
 
 
 @functools.cache
@@ -34,7 +35,7 @@ def pytest_report_header():
 def is_left_out(item):
     marks = {mark.name for mark in item.iter_markers()}
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    spread = next((value for value in values if isinstance(value, str) and value in SPREADS), None)
+    spread = next((name for name in SPREADS for value in values if str(value) in (name, f"{name} cuda")), None)
     if spread and ("one_node" in marks or ("one_spread" in marks and spread != "2x2")):
         return True
     return "gpu" in marks and not has_gpu()
@@ -53,17 +54,18 @@ def mps_variables():
 
 @contextlib.contextmanager
 def pools_with(variables):
-    """By backend: "cpu" (NumPy), "torch" (PyTorch on the CPU) or "cuda". Or by spread, as "2x2" and "2x2 torch"."""
+    """By backend: "cpu" (NumPy), "torch" (PyTorch on the CPU) or "cuda". Or by spread: "2x2", "2x2 cuda"."""
     made = {backend: Pool(backend, variables) for backend in ("cpu", "torch", "cuda")}
     for spread in SPREADS:
-        made |= {spread: Pool("cpu", spread=spread), f"{spread} torch": Pool("torch", spread=spread)}
+        made[spread] = Pool("cpu", spread=spread)
+        made |= {f"{spread} {backend}": Pool(backend, variables, spread=spread) for backend in ("torch", "cuda")}
     yield made
     for pool in made.values():
         pool.close()
 
 
 def with_torch(name):
-    return {"cpu": "torch", "cuda": "cuda"}.get(name, f"{name} torch")
+    return name if "cuda" in name else "torch" if name == "cpu" else f"{name} torch"
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +83,11 @@ def ranks(request, pools):
 def torch_ranks(request, pools):
     """As `ranks`, with PyTorch tensors on the CPU too."""
     return pools[with_torch(request.param)]
+
+
+@pytest.fixture(params=[each for each in BACKENDS if "cuda" in each.values[0]])
+def cuda_ranks(request, pools):
+    return pools[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -285,9 +285,8 @@ def hosts_run_ahead_unequally(me):
         prove_usable(me, ep)
 
 
-@pytest.mark.gpu
-def test_ranks_are_in_step_again_however_far_each_host_had_run(pools):
-    pools["cuda"].run(3, hosts_run_ahead_unequally)
+def test_ranks_are_in_step_again_however_far_each_host_had_run(cuda_ranks):
+    cuda_ranks.run(3, hosts_run_ahead_unequally)
 
 
 def unraised_overflow(me):

@@ -86,11 +86,7 @@ def test_each_rank_calls_its_own_card_zero(newborn):
     newborn.run(2, own_visible_card, [gpus[rank % len(gpus)].uuid for rank in range(2)])
 
 
-def assert_apart(me, pairs, nodes, reason):
-    if me.on_gpu:
-        with pytest.raises(ferry.ResourceError, match=rf"these pairs of ranks cannot share memory: {pairs}(?!, \d)"):
-            me.exchange()
-        return
+def assert_apart(me, nodes, reason):
     with serving_exchange(me) as ep:
         assert ep.network.nodes == nodes
         assert reason in ep.network.why_apart
@@ -99,22 +95,21 @@ def assert_apart(me, pairs, nodes, reason):
 
 def two_islands(me):
     with mock.patch.dict(os.environ, FERRY_NODE=f"island {me.rank // 2}", FERRY_NIC="lo"):
-        assert_apart(me, "0 and 2, 0 and 3, 1 and 2, 1 and 3", [0, 0, 1, 1], "ranks 0 and 2, FERRY_NODE differs")
+        assert_apart(me, [0, 0, 1, 1], "ranks 0 and 2, FERRY_NODE differs")
     with mock.patch.dict(os.environ, FERRY_NODE="mainland"), me.exchange() as ep:
         assert ep.network == ferry.Network([0] * 4, "", "", 0)
         prove_usable(me, ep)
 
 
 @pytest.mark.one_node("it names the nodes itself")
-def test_ranks_that_cannot_share_memory_use_the_network_or_are_listed(ranks):
+def test_ranks_that_cannot_share_memory_use_the_network(ranks):
     ranks.run(4, two_islands)
 
 
 def one_name_two_networks(me, backend):
     containers.unshare(containers.NETWORK)
     assert len(set(me.group.all_gather(socket.gethostname().encode()))) == 1
-    words = "cannot share memory: 0 and 1" if backend == "cuda" else "the ranks span hosts, but .* has no interface"
-    with pytest.raises(ferry.ResourceError, match=words):
+    with pytest.raises(ferry.ResourceError, match="the ranks span hosts, but .* has no interface"):
         Rank(me.group, backend).exchange()
 
 

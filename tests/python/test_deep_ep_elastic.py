@@ -513,9 +513,8 @@ def replays(me):
                 trip.check_received(again, expands=False)
 
 
-@pytest.mark.gpu
-def test_a_graph_follows_routing_that_changes_between_replays(pools):
-    pools["cuda"].run(RANKS, replays)
+def test_a_graph_follows_routing_that_changes_between_replays(cuda_ranks):
+    cuda_ranks.run(RANKS, replays)
 
 
 def unusual_defaults(me):

@@ -515,9 +515,8 @@ def replays(me):
     assert flags[1:] == [1, 0]
 
 
-@pytest.mark.gpu
-def test_a_graph_of_non_blocking_calls_follows_its_routing_into_overflow_and_back(pools):
-    pools["cuda"].run(RANKS, replays)
+def test_a_graph_of_non_blocking_calls_follows_its_routing_into_overflow_and_back(cuda_ranks):
+    cuda_ranks.run(RANKS, replays)
 
 
 def test_signatures_spell_out_the_parameters_that_megatron_looks_for():

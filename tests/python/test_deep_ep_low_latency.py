@@ -420,9 +420,8 @@ def in_a_graph(me):
                 fresh.run(buffer)
 
 
-@pytest.mark.gpu
-def test_a_graph_of_any_form_of_call_follows_new_routing_between_eager_calls(pools):
-    pools["cuda"].run(2, in_a_graph)
+def test_a_graph_of_any_form_of_call_follows_new_routing_between_eager_calls(cuda_ranks):
+    cuda_ranks.run(2, in_a_graph)
 
 
 def many_graphs(me):

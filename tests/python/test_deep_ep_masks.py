@@ -197,6 +197,5 @@ def missed_by_a_replay(me):
         part.verify()
 
 
-@pytest.mark.gpu
-def test_a_query_masks_the_rank_that_a_replay_missed_and_the_graph_goes_on(pools):
-    pools["cuda"].run(3, missed_by_a_replay)
+def test_a_query_masks_the_rank_that_a_replay_missed_and_the_graph_goes_on(cuda_ranks):
+    cuda_ranks.run(3, missed_by_a_replay)

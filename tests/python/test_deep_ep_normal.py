@@ -385,6 +385,5 @@ def in_a_graph(me):
         NormalBatch(me).run(buffer)
 
 
-@pytest.mark.gpu
-def test_a_graph_with_num_worst_tokens_follows_new_routing(pools):
-    pools["cuda"].run(2, in_a_graph)
+def test_a_graph_with_num_worst_tokens_follows_new_routing(cuda_ranks):
+    cuda_ranks.run(2, in_a_graph)

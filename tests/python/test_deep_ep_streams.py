@@ -329,7 +329,7 @@ def under_late_fills(me):
 
 
 def test_no_fill_of_deterministic_mode_lands_on_an_output(torch_ranks, gpu_ranks):
-    (gpu_ranks if torch_ranks.backend == "cuda" else torch_ranks).run(2, under_late_fills)
+    (gpu_ranks if torch_ranks.backend == "cuda" and not torch_ranks.spread else torch_ranks).run(2, under_late_fills)
 
 
 def written_late(me, *tensors):

@@ -107,10 +107,12 @@ def many_replays(me, replays):
 
 
 @pytest.mark.large
-def test_a_hundred_thousand_replays_with_changing_routing_and_skew(pools):
-    results = pools["cuda"].run(4, many_replays, 100_000)
-    assert [result[:2] for result in results] == [(133_333, 0)] * 4
-    assert sum(result[2] for result in results) > 133_333 * 24 * 3  # so there were rows to check
+def test_a_hundred_thousand_replays_with_changing_routing_and_skew(cuda_ranks):
+    replays = cuda_ranks.scaled(100_000)
+    steps = replays * 4 // 3
+    results = cuda_ranks.run(4, many_replays, replays)
+    assert [result[:2] for result in results] == [(steps, 0)] * 4
+    assert sum(result[2] for result in results) > steps * 24 * 3  # so there were rows to check
 
 
 def many_graphs(me):
@@ -150,8 +152,8 @@ def set_up_during_capture(me):
     return int(step), int(layer.wrong)
 
 
-def test_creating_an_exchange_is_refused_in_a_capture_and_leaves_it_valid(pools):
-    assert pools["cuda"].run(2, set_up_during_capture) == [(3, 0)] * 2
+def test_creating_an_exchange_is_refused_in_a_capture_and_leaves_it_valid(cuda_ranks):
+    assert cuda_ranks.run(2, set_up_during_capture) == [(3, 0)] * 2
 
 
 def other_calls_in_a_graph(me):
@@ -185,8 +187,8 @@ def other_calls_in_a_graph(me):
             assert_same_bits("combined", me.get(out), world.combined(me.rank))
 
 
-def test_every_other_call_can_be_captured(pools):
-    pools["cuda"].run(2, other_calls_in_a_graph)
+def test_every_other_call_can_be_captured(cuda_ranks):
+    cuda_ranks.run(2, other_calls_in_a_graph)
 
 
 def kernels_of_a_round_trip(me, layout):
@@ -201,8 +203,8 @@ def kernels_of_a_round_trip(me, layout):
 
 
 @pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
-def test_a_small_call_is_one_kernel(pools, layout):
-    assert pools["cuda"].run(2, kernels_of_a_round_trip, layout) == [2, 2]
+def test_a_small_call_is_one_kernel(cuda_ranks, layout):
+    assert cuda_ranks.run(2, kernels_of_a_round_trip, layout) == [2, 2]
 
 
 def hooks_across_a_capture(me):
@@ -237,5 +239,5 @@ def hooks_across_a_capture(me):
             ep.check()
 
 
-def test_an_open_hook_and_a_graph_do_not_mix(pools):
-    pools["cuda"].run(2, hooks_across_a_capture)
+def test_an_open_hook_and_a_graph_do_not_mix(cuda_ranks):
+    cuda_ranks.run(2, hooks_across_a_capture)

@@ -153,7 +153,8 @@ def beside_a_collective(me, num_sms):
 
 def test_a_round_trip_ends_while_another_collective_waits(ranks, mps_variables):
     # Streams that share a hardware queue hold each other up.
-    with contextlib.closing(Pool(ranks.backend, mps_variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})) as pool:
+    variables = mps_variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+    with contextlib.closing(Pool(ranks.backend, variables, spread=ranks.spread)) as pool:
         pool.run(2, beside_a_collective, None)
         budgets = pool.run(2, beside_a_collective, 1000)
     if ranks.backend == "cuda":

@@ -22,7 +22,7 @@ from support.faults import blames, ctrl_c_after, process_state, signal_at, stder
 from support.ranks import Pool, nodes_of
 from support.serving import run_every_style, serving_exchange
 
-pytestmark = [pytest.mark.cpu, pytest.mark.network]
+pytestmark = pytest.mark.network
 
 
 def two_nodes_of_eight(me):
@@ -38,6 +38,21 @@ def test_two_nodes_of_eight():
         assert pool.run(16, two_nodes_of_eight) == [[0] * 8 + [1] * 8] * 16
 
 
+def two_nodes_of_four(me):
+    case = Case(tokens=(300, 1000) * 4, hidden=7168, topk=8, num_experts=64)
+    for changes in {}, {"layout": "rank", "cast": "fp8"}, {"layout": "padded", "tokens": (128,) * 8, "room": 0}:
+        run_case(me, dataclasses.replace(case, **changes))
+
+
+@pytest.mark.gpu
+def test_two_nodes_of_four_with_wide_rows(pools):
+    pools["2x2 cuda"].run(8, two_nodes_of_four)
+
+
+def on_both(name):
+    return pytest.mark.parametrize("pool", [name, pytest.param("2x2 cuda", marks=pytest.mark.gpu)])
+
+
 def test_sixteen_ranks_start_and_close_in_any_order():
     job = run(sys.executable, "-m", "support.starting_job", 3, OPENBLAS_NUM_THREADS=1)
     assert (job.stdout.split(), job.stderr) == (["0"] * 3, "")
@@ -51,31 +66,32 @@ def sums_with_and_without_nodes(me, room):
         arguments = me.rank, 30, world.plans, rows, "expert", world.weights[me.rank]
         plain, by_nodes = reference.combine(*arguments), reference.combine(*arguments, nodes=nodes_of(4))
         assert plain.tobytes() != by_nodes.tobytes()
-        assert_same_bits("by nodes", ep.combine(rows[me.rank], route), by_nodes)
+        own = me.put(rows[me.rank])
+        assert_same_bits("by nodes", me.get(ep.combine(own, route)), by_nodes)
         # A rank chooses for its own tokens.
-        assert_same_bits(
-            "chosen", ep.combine(rows[me.rank], route, node_sums=me.rank == 0), plain if me.rank else by_nodes
-        )
+        assert_same_bits("chosen", me.get(ep.combine(own, route, node_sums=me.rank == 0)), plain if me.rank else by_nodes)
 
 
 @pytest.mark.parametrize("room", [None, 0], ids=["rings", "slots"])
-def test_node_sums_can_be_turned_off_for_the_bits_of_one_node(pools, room):
-    pools["3+1"].run(4, sums_with_and_without_nodes, room)
+@on_both("3+1")
+def test_node_sums_can_be_turned_off_for_the_bits_of_one_node(pools, pool, room):
+    pools[pool].run(4, sums_with_and_without_nodes, room)
 
 
 def sends_while_the_rank_sleeps(me, note):
     x, ids = np.ones((64, 1 << 17), np.float32), np.full((64, 1), 1 - me.rank)  # far more than sockets hold
     with me.exchange(2, x.shape[1], 1, max_tokens=64) as ep:
-        got, hook = ep.dispatch_with_hook(x, ids, layout="padded", capacity=64)
+        got, hook = ep.dispatch_with_hook(me.put(x), me.put(ids), layout="padded", capacity=64)
         while me.rank == 0 and not note.exists():
             time.sleep(0.01)
         hook()
-        note.touch()
         assert got.rows.all()
+        note.touch()
 
 
-def test_a_hooked_call_goes_on_sending_while_its_rank_makes_no_call(pools, tmp_path):
-    pools["2x2"].run(2, sends_while_the_rank_sleeps, tmp_path / "received", seconds=60)
+@on_both("2x2")
+def test_a_hooked_call_goes_on_sending_while_its_rank_makes_no_call(pools, pool, tmp_path):
+    pools[pool].run(2, sends_while_the_rank_sleeps, tmp_path / "received", seconds=60)
 
 
 def in_nodes(me, **variables):
@@ -188,8 +204,51 @@ def moves_to_another_node(me):
         ep.close()
 
 
-def test_an_exchange_on_one_node_can_admit_a_rank_from_another(pools):
-    pools["cpu"].run(3, moves_to_another_node)
+@pytest.mark.one_node("it names the nodes itself")
+def test_an_exchange_on_one_node_can_admit_a_rank_from_another(ranks):
+    ranks.run(3, moves_to_another_node)
+
+
+def captured_on_one_node(me, log):
+    import torch
+
+    with serving_exchange(me) as ep:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            ep.barrier()
+        ep.mask([1])
+        if me.rank == 1:
+            with in_nodes(me), pytest.raises(ferry.PeerRefused, match="graphs were captured on one node"):
+                serving_exchange(me.replacing(1, ep.ticket))
+            return
+        with stderr_into(log):
+            while not log.read_text():
+                assert ep.admit() == []
+        run_every_style(me, ep, [1])
+
+
+@pytest.mark.gpu
+def test_graphs_from_one_node_keep_out_a_rank_from_another(pools, tmp_path):
+    pools["cuda"].run(2, captured_on_one_node, tmp_path / "warnings")
+
+
+def too_wide_for_a_letter(me):
+    import deep_ep
+    import torch
+
+    hidden = 16384 + 512
+    buffer = deep_ep.Buffer(me.group, 0, 1 << 26, low_latency_mode=True, explicitly_destroy=True)
+    x = torch.ones(1, hidden, dtype=torch.bfloat16, device=me.device)
+    ids, weights = torch.tensor([[1 - me.rank]], device=me.device), torch.ones(1, 1, device=me.device)
+    rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 4, 2, use_fp8=False)
+    with pytest.raises(ferry.InvalidValue, match="the width of rows in the log format"):
+        buffer.low_latency_combine(rows, ids, weights, handle, use_logfmt=True)
+    assert buffer.low_latency_combine(rows, ids, weights, handle)[0].all()
+    buffer.destroy()
+
+
+@pytest.mark.gpu
+def test_rows_too_wide_for_the_log_format_across_nodes_are_refused(pools):
+    pools["2x2 cuda"].run(2, too_wide_for_a_letter)
 
 
 def closes_at_once(me):

@@ -120,9 +120,8 @@ def graphs_across_changes(me):
     ep.close()
 
 
-@pytest.mark.gpu
-def test_a_graph_serves_before_during_and_after_a_mask(pools):
-    pools["cuda"].run(3, graphs_across_changes)
+def test_a_graph_serves_before_during_and_after_a_mask(cuda_ranks):
+    cuda_ranks.run(3, graphs_across_changes)
 
 
 def wrong_replacement(me, log):

@@ -204,11 +204,10 @@ def test_every_instruction_set_gives_the_same_bits(pools, instruction_set, name)
     pools["cpu"].run(case.ranks, run_case_with, {"FERRY_CPU_ISA": instruction_set}, case)
 
 
-@pytest.mark.gpu
 @settings(max_examples=20)
 @given(case=cases())
-def test_any_case_without_bulk_copies(pools, case):
-    pools["cuda"].run(case.ranks, run_case_with, {"FERRY_CUDA_BULK": "0"}, case)
+def test_any_case_without_bulk_copies(cuda_ranks, case):
+    cuda_ranks.run(case.ranks, run_case_with, {"FERRY_CUDA_BULK": "0"}, case)
 
 
 def many_ranks(me):
@@ -227,7 +226,7 @@ def test_many_ranks(ranks, mps_variables):
     # MPS serves 48 processes at most. More than 32 is what makes a warp loop over its peers.
     pool = Pool(ranks.backend, mps_variables, spread=ranks.spread)
     try:
-        pool.run(34 if ranks.backend == "cuda" else 12 if ranks.spread else 72, many_ranks)
+        pool.run(12 if ranks.spread else 34 if ranks.backend == "cuda" else 72, many_ranks)
     finally:
         pool.close()
 

@@ -111,11 +111,10 @@ def rare_bad_row(me, layout, rounds):
     return int(wrong)
 
 
-@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("layout", ["expert", "rank", "padded"])
-def test_no_rare_bad_row(pools, layout):
-    assert pools["cuda"].run(4, rare_bad_row, layout, 2500) == [0] * 4
+def test_no_rare_bad_row(cuda_ranks, layout):
+    assert cuda_ranks.run(4, rare_bad_row, layout, cuda_ranks.scaled(2500)) == [0] * 4
 
 
 def empty_ranks(me, layout):

@@ -111,9 +111,8 @@ def calls_on_many_streams(me):
             assert_round_trip(me, world, got, out)
 
 
-@pytest.mark.gpu
-def test_calls_on_different_streams_run_in_call_order(pools):
-    pools["cuda"].run(2, calls_on_many_streams)
+def test_calls_on_different_streams_run_in_call_order(cuda_ranks):
+    cuda_ranks.run(2, calls_on_many_streams)
 
 
 def graph_replays(me, layout, max_tokens):
@@ -146,11 +145,10 @@ def graph_replays(me, layout, max_tokens):
         prove_usable(me, ep)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["expert", "rank"])
 @pytest.mark.parametrize("max_tokens", [4, 55, 128], ids=["rings", "mixed", "slots"])
-def test_a_graph_replays_with_new_routing_between_eager_calls(pools, layout, max_tokens):
-    pools["cuda"].run(2, graph_replays, layout, max_tokens)
+def test_a_graph_replays_with_new_routing_between_eager_calls(cuda_ranks, layout, max_tokens):
+    cuda_ranks.run(2, graph_replays, layout, max_tokens)
 
 
 def blocks_launched(me, asked, cap):

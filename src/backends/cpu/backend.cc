@@ -2,7 +2,6 @@
 
 #include <sched.h>
 
-#include <cfenv>
 #include <cstdlib>
 #include <cstring>
 
@@ -13,21 +12,6 @@
 namespace ferry {
 namespace cpu {
 namespace {
-
-// Callers may have turned on flush-to-zero, which would change the bits of sums.
-class IeeeArithmetic {
- public:
-  IeeeArithmetic() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  IeeeArithmetic(const IeeeArithmetic&) = delete;
-  IeeeArithmetic& operator=(const IeeeArithmetic&) = delete;
-  ~IeeeArithmetic() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_{};
-};
 
 // A launcher that pins each rank to a core leaves it one; then the machine's count is the one that matters.
 int cores_for_the_job() {
@@ -56,10 +40,8 @@ class CpuBackend final : public Backend {
     tools_.waiting.while_waiting = std::move(while_waiting);
   }
 
-  [[nodiscard]] bool can_span_nodes() const override { return true; }
-
   // Each rank's proxy needs a core too.
-  void use_network(const Span* span) override {
+  void use_network(const Span* span, bool /*runs_across_nodes*/) override {
     tools_.waiting.span = span;
     tools_.drafts.resize(span == nullptr ? 0 : ranks_ * manifest_bytes_);
     tools_.waiting.spin = (span == nullptr ? ranks_ : 2 * ranks_) <= cores_for_the_job();

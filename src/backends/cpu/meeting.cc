@@ -42,7 +42,7 @@ bool Meeting::await_turn() {
 bool Meeting::await_served(u64 step) {
   if (span() == nullptr) return true;
   return drive([&] {
-    const auto has_served = [&](int peer) { return load_acquire(span()->served[peer]) >= step; };
+    const auto has_served = [&](int peer) { return span()->served_by(peer) >= step; };
     return std::ranges::all_of(span()->remote, has_served) ? Turn::kDone : Turn::kBlocked;
   });
 }
@@ -193,18 +193,33 @@ bool Meeting::drive_through(i32 items, ItemHandler handle, bool at_gate) {
   return drive(attempt, at_gate);
 }
 
-bool Meeting::drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert,
-                         FunctionRef<Turn()> duty) {
+Duty Meeting::duty_in(const RingWork& work) const {
+  Duty duty{};
+  duty.begin(standing_, headers()[self_.rank], work.ring, work.format);
+  for (int rank = 0; rank < self_.ranks; ++rank) duty.note(rank, headers()[rank]);
+  return duty;
+}
+
+void Meeting::drive_rings(const RingWork& work, const RowMath& math) {
+  std::optional<Gateway> gateway;
+  if (span() != nullptr) gateway.emplace(*span(), self_.layout, duty_in(work), math);
+  bool errands_ended = !gateway;
   i32 next_home = 0;
   i32 next_expert = 0;
-  return drive([&] {
-    const bool home_advanced = advance(next_home, home_items, home);
-    const bool expert_advanced = advance(next_expert, expert_items, expert);
-    const Turn duty_turn = duty();
-    if (next_home == home_items && next_expert == expert_items && duty_turn == Turn::kDone)
+  drive([&] {
+    const bool home_advanced = advance(next_home, work.home_items, work.home);
+    const bool expert_advanced = advance(next_expert, work.expert_items, work.expert);
+    // A combine's last errand leaves before its sum is made, and another step's with its last item.
+    if (!errands_ended && work.send_errands() &&
+        (kind_ == StepKind::kCombine || next_home == work.home_items)) {
+      end_errands();
+      errands_ended = true;
+    }
+    const Turn duty = gateway ? gateway->take_turn(signalled_) : Turn::kDone;
+    if (next_home == work.home_items && next_expert == work.expert_items && errands_ended &&
+        duty == Turn::kDone)
       return Turn::kDone;
-    return home_advanced || expert_advanced || duty_turn == Turn::kAdvanced ? Turn::kAdvanced
-                                                                            : Turn::kBlocked;
+    return home_advanced || expert_advanced || duty == Turn::kAdvanced ? Turn::kAdvanced : Turn::kBlocked;
   });
 }
 
@@ -237,9 +252,7 @@ void Meeting::withdraw() {
 void Meeting::finish(i32 panels) {
   Board& board = *self_.board;
   if (standing_.serves_peers(outcome_)) say_served();
-  const bool frees_bank = standing_.part.needs_bank && standing_.part.phase != Phase::kSend &&
-                          Standing::uses_up_bank(outcome_) && !standing_.keeps_headers(outcome_);
-  if (frees_bank) await_served(number());
+  if (standing_.frees_bank(outcome_)) await_served(number());
   i32 most_items = 0;
   for (int peer = 0; peer < self_.ranks; ++peer) {
     if (fine() && panels > 0) most_items = greater(most_items, headers()[peer].panel_items);
@@ -273,7 +286,7 @@ void Meeting::raise(int peer, u64& word, u64 value) {
 void Meeting::wake_signalled() {
   if (signalled_.none()) return;
   for (int peer = 0; peer < self_.ranks; ++peer) {
-    if (signalled_[peer]) ring_doorbell(self_.window_of(peer).head().doorbell);
+    if (signalled_[peer] && peer != self_.rank) ring_doorbell(self_.window_of(peer).head().doorbell);
   }
   signalled_.reset();
 }

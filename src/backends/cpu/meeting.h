@@ -2,10 +2,10 @@
 
 #include <bitset>
 
+#include "backends/gateway.h"
 #include "core/atomic.h"
 #include "core/function_ref.h"
 #include "ferry/group.h"
-#include "network/span.h"
 #include "protocol/peer_view.h"
 
 namespace ferry::cpu {
@@ -15,12 +15,6 @@ struct Waiting {
   InterruptCheck while_waiting;
   const Span* span = nullptr;
 };
-
-// What one attempt at some work came to.
-enum class Turn { kBlocked, kAdvanced, kDone };
-
-// Items between wake-ups: enough to pay for the system call, few enough to keep a peer's core busy.
-inline constexpr int kBatchItems = 16;
 
 // Handles the item given and returns true, or returns false if it would have to wait.
 using ItemHandler = FunctionRef<bool(i32)>;
@@ -52,9 +46,8 @@ class Meeting {
   // Sends a part of this rank's ring to its mirror on the node of a remote `peer`.
   void relay(int peer, const void* part, i64 bytes) const;
 
-  // To the gateway on the node of the errand's rank. The second tells all gateways that there are no more.
+  // To the gateway on the node of the errand's rank.
   void send_errand(const Errand& errand) const;
-  void end_errands() const;
 
   // Tells remote peers that this step has nothing more for them.
   void say_served();
@@ -89,6 +82,13 @@ class Meeting {
     return load_acquire(word) >= stamp(standing_.epoch, item);
   }
 
+  [[nodiscard]] bool is_invited(int home, const Ring& ring, i32 item) const {
+    const i32 slot = ring.slot(item);
+    return reached(
+        is_remote(home) ? span()->mirrors[home].head().invited[slot] : self_.window().invite(home, slot),
+        item);
+  }
+
   // Says that this rank has read an item from the ring of `home`.
   void give_back(int home, const Ring& ring, i32 item, i32 panels);
 
@@ -100,10 +100,19 @@ class Meeting {
   // `at_gate`, so that one looks again soon.
   bool drive_through(i32 items, ItemHandler handle, bool at_gate = false);
 
-  // Drives two lists of items side by side, so that waiting in one never holds up the other, nor the `duty`
-  // to other nodes.
-  bool drive_both(i32 home_items, ItemHandler home, i32 expert_items, ItemHandler expert,
-                  FunctionRef<Turn()> duty);
+  // What a step through the rings does, side by side, so that waiting in one part never holds up another.
+  struct RingWork {
+    const Ring& ring;
+    RowFormat format;
+    i32 home_items;
+    ItemHandler home;
+    i32 expert_items;
+    ItemHandler expert;
+    FunctionRef<bool()> send_errands;  // those that `home` does not; true when all have left
+  };
+
+  // Is also the gateway of remote homes.
+  void drive_rings(const RingWork& work, const RowMath& math);
 
   // Says that this rank has finished with the peers' exposed tensors, and waits until they have with its own.
   // If `mutual`, only ranks that expose a tensor themselves have used any.
@@ -122,6 +131,8 @@ class Meeting {
   void raise(int peer, u64& word, u64 value);
   void wake_signalled();
   bool await_served(u64 step);
+  void end_errands() const;
+  [[nodiscard]] Duty duty_in(const RingWork& work) const;
   [[nodiscard]] u64 offset_of(int peer, const void* place) const;
   [[nodiscard]] std::byte* put(int peer, const void* place, i64 bytes) const;
 

@@ -2,7 +2,6 @@
 #include <array>
 #include <bit>
 
-#include "backends/cpu/gateway.h"
 #include "backends/cpu/steps.h"
 #include "protocol/spoiling.h"
 
@@ -65,8 +64,8 @@ void relay_tile(const IndexStep& step, const Meeting& meeting, i32 tile, const S
         has_slots.set(node);
       }
     }
-    meeting.send_errand({tile, peer});
   }
+  for (const int peer : span.remote) meeting.send_errand({tile, peer});
 }
 
 bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
@@ -89,11 +88,10 @@ bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
 
 bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   const Self& self = step.self;
-  const i32 slot = step.ring.slot(tile);
   Shares shares;
   for (i32 source = 0; source < self.ranks; ++source) {
     const i32 tiles = meeting.headers()[source].panel_items;
-    if (tile < tiles && !meeting.reached(self.window().invite(source, slot), tile)) return false;
+    if (tile < tiles && !meeting.is_invited(source, step.ring, tile)) return false;
     shares[source] = read_share(step, tile, source, tiles);
   }
   for (i32 lane = 0; lane < kTileTokens; ++lane) read_token(step, tile, lane, shares.data());
@@ -140,10 +138,14 @@ void index(const IndexStep& step, Tools& tools) {
       most_tiles = greater(most_tiles, meeting.headers()[peer].panel_items);
     }
     write_head_and_totals({}, step, meeting.number());
-    drive_as_gateway(
-        step.self, meeting, step.ring, step.route.tiles,
-        [&](i32 tile) { return describe_tile(step, meeting, tile); }, most_tiles,
-        [&](i32 tile) { return read_tile(step, meeting, tile); });
+    meeting.drive_rings({step.ring,
+                         {},
+                         step.route.tiles,
+                         [&](i32 tile) { return describe_tile(step, meeting, tile); },
+                         most_tiles,
+                         [&](i32 tile) { return read_tile(step, meeting, tile); },
+                         [] { return true; }},
+                        tools.math);
   }
   if (!meeting.fine()) spoil({}, step, meeting.outcome());
   meeting.finish(1);

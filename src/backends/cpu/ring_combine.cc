@@ -1,4 +1,3 @@
-#include "backends/cpu/gateway.h"
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
 #include "backends/cpu/term_groups.h"
@@ -20,15 +19,10 @@ class Combine {
 
   void run() {
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
-    Gateway gateway(self_, meeting_, step_.ring, &step_, &math_);
-    meeting_.drive_both(
-        route_.tokens * step_.format.panels, [&](i32 item) { return sum_token(item); },
-        arrivals * step_.format.panels, [&](i32 item) { return send_term(item); },
-        [&] {
-          const bool all_sent = send_errands();
-          const Turn turn = gateway.take_turn();
-          return turn == Turn::kDone && !all_sent ? Turn::kBlocked : turn;
-        });
+    meeting_.drive_rings({step_.ring, step_.format, route_.tokens * step_.format.panels,
+                          [&](i32 item) { return sum_token(item); }, arrivals * step_.format.panels,
+                          [&](i32 item) { return send_term(item); }, [&] { return send_errands(); }},
+                         math_);
   }
 
  private:
@@ -77,9 +71,7 @@ class Combine {
   // These take the place of invitations to remote ranks, and leave once all of a token's slots are free. True
   // when all have left.
   bool send_errands() {
-    const i32 items = route_.tokens * step_.format.panels;
-    if (meeting_.span() == nullptr || next_errands_ > items) return true;
-    for (; next_errands_ < items; ++next_errands_) {
+    for (; next_errands_ < route_.tokens * step_.format.panels; ++next_errands_) {
       const PanelItem at = PanelItem::of(next_errands_, route_.tokens);
       const Terms terms = terms_of(at);
       if (terms.end_item - step_.ring.slots > freed_items_) return false;
@@ -96,8 +88,6 @@ class Combine {
         }
       }
     }
-    meeting_.end_errands();
-    ++next_errands_;
     return true;
   }
 
@@ -123,9 +113,7 @@ class Combine {
   bool send(const Arrival& arrival, i32 index, i32 term, i32 panel_index) {
     const i32 sent = panel_index * peers_[arrival.source].panel_items + term;
     const i32 slot = step_.ring.slot(sent);
-    if (!step_.ring.first_lap(sent) && !meeting_.reached(self_.window().invite(arrival.source, slot), sent)) {
-      return false;
-    }
+    if (!step_.ring.first_lap(sent) && !meeting_.is_invited(arrival.source, step_.ring, sent)) return false;
 
     const Window home = self_.window_of(arrival.source);
     std::byte* image = step_.ring.memory(home, sent);

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "backends/cpu/gateway.h"
 #include "backends/cpu/pieces.h"
 #include "backends/cpu/steps.h"
 
@@ -22,10 +21,10 @@ class Dispatch {
     for (i32 expert = 0; expert < route_.local_experts && route_.by_expert(); ++expert)
       zero_gap(step_, route_.gaps[expert]);
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
-    drive_as_gateway(
-        self_, meeting_, step_.ring, route_.tokens * step_.format.panels,
-        [&](i32 item) { return send(item); }, arrivals * step_.format.panels,
-        [&](i32 item) { return receive(item); });
+    meeting_.drive_rings(
+        {step_.ring, step_.format, route_.tokens * step_.format.panels, [&](i32 item) { return send(item); },
+         arrivals * step_.format.panels, [&](i32 item) { return receive(item); }, [] { return true; }},
+        tools_.math);
   }
 
  private:
@@ -76,8 +75,7 @@ class Dispatch {
     const Arrival& arrival = route_.arrivals[position];
     if (arrival.source == self_.rank && !route_.by_expert()) return true;
     const i32 sent = panel_index * peers_[arrival.source].panel_items + arrival.token;
-    const i32 slot = step_.ring.slot(sent);
-    if (!meeting_.reached(self_.window().invite(arrival.source, slot), sent)) return false;
+    if (!meeting_.is_invited(arrival.source, step_.ring, sent)) return false;
 
     const Window source = self_.window_of(arrival.source);
     const Panel panel = step_.format.panel(panel_index);

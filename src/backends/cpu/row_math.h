@@ -1,10 +1,26 @@
 #pragma once
 
+#include <cfenv>
 #include <span>
 
 #include "protocol/peer_view.h"
 
 namespace ferry::cpu {
+
+// Callers may have turned on flush-to-zero, which would change the bits of sums.
+class IeeeArithmetic {
+ public:
+  IeeeArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  IeeeArithmetic(const IeeeArithmetic&) = delete;
+  IeeeArithmetic& operator=(const IeeeArithmetic&) = delete;
+  ~IeeeArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
 
 // The arithmetic on rows, compiled once for each instruction set. All sets give the same bits.
 struct RowMath {

@@ -64,7 +64,7 @@ class CudaBackend final : public Backend {
 
   ~CudaBackend() override {
     const CudaContext::Scope scope(*context_);
-    if (host_board_ != nullptr) (void)cudaHostUnregister(host_board_);
+    board_.reset();
     own_stream_.reset();
     for (Event* event : {&last_call_, &last_captured_call_, &marker_}) event->reset();
   }
@@ -78,15 +78,31 @@ class CudaBackend final : public Backend {
   }
 
   void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) override {
-    const CudaContext::Scope scope(*context_);
     most_sms_ = most_sms(gpu_.sms, ranks_on_card);
     while_waiting_ = std::move(while_waiting);
 
-    check_cuda(cudaHostRegister(self.board, sizeof(Board), cudaHostRegisterMapped), "pin the status page");
-    host_board_ = self.board;
+    board_ = pin(reinterpret_cast<std::byte*>(self.board), sizeof(Board));
+    self.board = reinterpret_cast<Board*>(board_.get());
+  }
+
+  // A graph holds the kernels that it was captured with.
+  [[nodiscard]] bool can_span_nodes() const override { return across_nodes_ || last_capture_ == 0; }
+  [[nodiscard]] bool runs_on_host() const override { return false; }
+
+  std::shared_ptr<std::byte> pin(std::byte* memory, i64 bytes) override {
+    const CudaContext::Scope scope(*context_);
+    check_cuda(cudaHostRegister(memory, bytes, cudaHostRegisterMapped), "pin host memory");
+    const std::shared_ptr<void> pinned(memory, [context = context_](void* host) {
+      const CudaContext::Scope unpinning(*context);
+      (void)cudaHostUnregister(host);
+    });
     void* mapped = nullptr;
-    check_cuda(cudaHostGetDevicePointer(&mapped, host_board_, 0), "map the status page");
-    self.board = static_cast<Board*>(mapped);
+    check_cuda(cudaHostGetDevicePointer(&mapped, memory, 0), "map host memory");
+    return {pinned, static_cast<std::byte*>(mapped)};
+  }
+
+  void use_network(const Span* /*span*/, bool runs_across_nodes) override {
+    across_nodes_ = runs_across_nodes;
   }
 
   void fill(void* to, u8 value, i64 bytes) override {
@@ -202,8 +218,7 @@ class CudaBackend final : public Backend {
 
  private:
   void load_all_kernels() const {
-    for (auto* load : {load_empty_kernels, load_ring_dispatch_kernels, load_slot_dispatch_kernels,
-                       load_ring_combine_kernels, load_slot_combine_kernels, load_surveying_kernels}) {
+    for (auto* load : {Kernels<false>::load, Kernels<true>::load, load_surveying_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
       if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
           result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
@@ -258,18 +273,26 @@ class CudaBackend final : public Backend {
     }
   }
 
-  template <class Step>
-  void enqueue(const Step& step, const Launch& where) {
+  const Budget& budget_for(const Launch& where) {
     budget_.sms = static_cast<i32>(lesser<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
     budget_.tuning = Tuning::for_budget(budget_.sms, budget_.tuning.bulk);
-    check_cuda(launch(step, budget_, as_stream(where.stream)), "launch a kernel");
+    return budget_;
+  }
+
+  template <class Step>
+  void enqueue(const Step& step, const Launch& where) {
+    const Budget& budget = budget_for(where);
+    cudaStream_t stream = as_stream(where.stream);
+    check_cuda(across_nodes_ ? Kernels<true>::launch(step, budget, stream)
+                             : Kernels<false>::launch(step, budget, stream),
+               "launch a kernel");
   }
 
   template <class Job>
   void enqueue_alone(const Job& job, const Launch& where) {
     call(where, [&] {
       follow_allocations(where);
-      enqueue(job, where);
+      check_cuda(launch(job, budget_for(where), as_stream(where.stream)), "launch a kernel");
     });
   }
 
@@ -279,7 +302,7 @@ class CudaBackend final : public Backend {
   i32 most_sms_ = 0;
   Budget budget_;
   InterruptCheck while_waiting_;
-  Board* host_board_ = nullptr;
+  std::shared_ptr<std::byte> board_;
   Stream own_stream_{nullptr, cudaStreamDestroy};
   Event last_call_{nullptr, cudaEventDestroy};
   Event last_captured_call_{nullptr, cudaEventDestroy};
@@ -288,6 +311,7 @@ class CudaBackend final : public Backend {
   std::optional<u64> last_stream_;  // of the last call outside a capture
   bool capturing_ = false;
   bool lent_ = false;
+  bool across_nodes_ = false;
 };
 
 }  // namespace

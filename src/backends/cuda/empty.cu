@@ -18,9 +18,13 @@ __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
 
 }  // namespace
 
-cudaError_t load_empty_kernels(i32 shared_bytes) { return load_kernels(shared_bytes, empty_kernel); }
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_empty(i32 shared_bytes) {
+  return load_kernels(shared_bytes, empty_kernel);
+}
 
-cudaError_t launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream) {
   return launch_overlapped(empty_kernel, budget, 1, Meeting::kLeastThreads, 0, stream, step);
 }
 

@@ -8,31 +8,47 @@
 
 namespace ferry::gpu {
 
-// Each loads its kernels into the current context and raises their limit of shared memory. A first launch
-// would do that under the context's lock, and could then wait for a kernel that is waiting for a peer.
-cudaError_t load_empty_kernels(i32 shared_bytes);
-cudaError_t load_ring_dispatch_kernels(i32 shared_bytes);
-cudaError_t load_slot_dispatch_kernels(i32 shared_bytes);
-cudaError_t load_ring_combine_kernels(i32 shared_bytes);
-cudaError_t load_slot_combine_kernels(i32 shared_bytes);
-cudaError_t load_surveying_kernels(i32 shared_bytes);
+// The kernels that take steps. Their sources are compiled twice, so that an exchange on one node pays nothing
+// for the network.
+template <bool kForSeveralNodes>
+class Kernels {
+ public:
+  // Loads them into the current context and raises their limit of shared memory. A first launch would do that
+  // under the context's lock, and could then wait for a kernel that is waiting for a peer.
+  static cudaError_t load(i32 shared_bytes) {
+    for (auto* load_some :
+         {load_empty, load_ring_dispatch, load_slot_dispatch, load_ring_combine, load_slot_combine}) {
+      if (const cudaError_t result = load_some(shared_bytes); result != cudaSuccess) return result;
+    }
+    return cudaSuccess;
+  }
+
+  static cudaError_t launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream);
+  static cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream);
+  static cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
+  static cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
+  static cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream);
+
+  static cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
+    return (step.slot_use == SlotUse::kNever ? launch_in_rings : launch_in_slots)(step, budget, stream);
+  }
+
+ private:
+  static cudaError_t load_empty(i32 shared_bytes);
+  static cudaError_t load_ring_dispatch(i32 shared_bytes);
+  static cudaError_t load_slot_dispatch(i32 shared_bytes);
+  static cudaError_t load_ring_combine(i32 shared_bytes);
+  static cudaError_t load_slot_combine(i32 shared_bytes);
+  static cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream);
+  static cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream);
+};
 
 inline i32 blocks_for(const Part& part, const Budget& budget) {
   return part.sends() || part.receives() ? budget.sms : 1;
 }
 
-cudaError_t launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream);
-cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream);
-cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
-cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
-cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream);
+cudaError_t load_surveying_kernels(i32 shared_bytes);
 cudaError_t launch(const SurveyJob& job, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const ListingJob& job, const Budget& budget, cudaStream_t stream);
-cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream);
-cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream);
-
-inline cudaError_t launch(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
-  return (step.slot_use == SlotUse::kNever ? launch_in_rings : launch_in_slots)(step, budget, stream);
-}
 
 }  // namespace ferry::gpu

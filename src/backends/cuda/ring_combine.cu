@@ -23,17 +23,20 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   if (meeting.leave(Wrote::kOnlyRows)) finish_combine(step, meeting);
 }
 
-// Extras are usual only with bfloat16.
+// Extras are usual only with bfloat16. Across nodes, what they cost does not show.
+template <bool kHasAllExtras = kAcrossNodes>
 auto* kernel_for(DType dtype, Extras extras) {
-  if (dtype == DType::kBFloat16) {
-    if (extras == Extras::kSideByRank) return ring_combine_kernel<BFloat16, Extras::kSideByRank>;
-    if (extras == Extras::kSideByExpert) return ring_combine_kernel<BFloat16, Extras::kSideByExpert>;
-    if (extras == Extras::kSideBySlot) return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
-  }
-  if (extras == Extras::kNone) {
-    return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kNone>,
-                     ring_combine_kernel<Float16, Extras::kNone>,
-                     ring_combine_kernel<Float32, Extras::kNone>);
+  if constexpr (!kHasAllExtras) {
+    if (dtype == DType::kBFloat16) {
+      if (extras == Extras::kSideByRank) return ring_combine_kernel<BFloat16, Extras::kSideByRank>;
+      if (extras == Extras::kSideByExpert) return ring_combine_kernel<BFloat16, Extras::kSideByExpert>;
+      if (extras == Extras::kSideBySlot) return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
+    }
+    if (extras == Extras::kNone) {
+      return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kNone>,
+                       ring_combine_kernel<Float16, Extras::kNone>,
+                       ring_combine_kernel<Float32, Extras::kNone>);
+    }
   }
   return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kAll>,
                    ring_combine_kernel<Float16, Extras::kAll>, ring_combine_kernel<Float32, Extras::kAll>);
@@ -41,7 +44,8 @@ auto* kernel_for(DType dtype, Extras extras) {
 
 }  // namespace
 
-cudaError_t load_ring_combine_kernels(i32 shared_bytes) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_ring_combine(i32 shared_bytes) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
     for (const Extras extras :
          {Extras::kNone, Extras::kSideByRank, Extras::kSideByExpert, Extras::kSideBySlot, Extras::kAll}) {
@@ -53,9 +57,11 @@ cudaError_t load_ring_combine_kernels(i32 shared_bytes) {
   return cudaSuccess;
 }
 
-cudaError_t launch_in_rings(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
-  const auto roles =
-      CombineRoles::deal(step, budget.tuning, kMoverWarps, dynamic_shared_bytes<Shared>(budget.shared_bytes));
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const Budget& budget,
+                                                   cudaStream_t stream) {
+  const auto roles = CombineRoles::deal(step, budget.tuning, kMoverWarps - kErrandWarps,
+                                        dynamic_shared_bytes<Shared>(budget.shared_bytes));
   auto* kernel = kernel_for(step.header.signature.dtype, extras_of(step));
   kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(
       step, budget.tuning, roles);

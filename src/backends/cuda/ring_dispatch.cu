@@ -29,11 +29,13 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
 
 }  // namespace
 
-cudaError_t load_ring_dispatch_kernels(i32 shared_bytes) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_ring_dispatch(i32 shared_bytes) {
   return load_kernels(shared_bytes, count_kernel, index_kernel, dispatch_kernel);
 }
 
-cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const Budget& budget, cudaStream_t stream) {
   const i32 warps = counting_warps(step, dynamic_shared_bytes<MeetingState>(budget.shared_bytes));
   const i32 blocks = lesser(budget.sms, greater(1, ceil_div(step.route.segments, 4)));
   const i32 shared_bytes =
@@ -42,12 +44,15 @@ cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t str
   return cudaGetLastError();
 }
 
-cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const Budget& budget, cudaStream_t stream) {
   index_kernel<<<budget.sms, kPlannerWarps * kWarpLanes, 0, stream>>>(step);
   return cudaGetLastError();
 }
 
-cudaError_t launch(const DispatchStep& step, const Budget& budget, cudaStream_t stream) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const DispatchStep& step, const Budget& budget,
+                                          cudaStream_t stream) {
   const auto roles = DispatchRoles::deal(step, budget.tuning, kMoverWarps,
                                          dynamic_shared_bytes<RingDispatchShared>(budget.shared_bytes));
   const i32 threads = greater(roles.warps * kWarpLanes, Meeting::kLeastThreads);

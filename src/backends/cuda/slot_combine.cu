@@ -51,10 +51,8 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
     }
   }
   if (!meeting.leave(Wrote::kOnlyRows)) return;
-  if (meeting.outcome() == Outcome::kFine && step.part.receives() && meeting.own_header().in_slots() &&
-      !shape.block_sums(step)) {
-    rarely([meeting] { return meeting.collect([](i32, const Header&) {}); });
-  }
+  if (step.part.receives() && meeting.own_header().in_slots() && !shape.block_sums(step))
+    rarely([meeting] { return meeting.all_fine() && meeting.collect([](i32, const Header&) {}); });
   finish_combine(step, meeting);
 }
 
@@ -83,32 +81,38 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
           range_bits,   round_up(ceil_div(format.hidden, 1 << range_bits), 128 / format.element_bytes)};
 }
 
-// Only bfloat16 has a kernel without the extras, which cost a small call 4%.
+// Only bfloat16 on one node has a kernel without the extras, which cost a small call 4%.
+constexpr Extras kFewestExtras = kAcrossNodes ? Extras::kAll : Extras::kNone;
+
 auto* kernel_for(const CombineStep& step) {
   const DType dtype = step.header.signature.dtype;
   const bool is_plain =
       !step.route.portable && step.ids.data == nullptr && step.route.by_slot == step.route.padded();
   if (step.log_format) return slot_combine_kernel<LogBFloat16, Extras::kAll>;
-  if (is_plain && dtype == DType::kBFloat16) return slot_combine_kernel<BFloat16, Extras::kNone>;
+  if (is_plain && dtype == DType::kBFloat16) return slot_combine_kernel<BFloat16, kFewestExtras>;
   return for_dtype(dtype, slot_combine_kernel<BFloat16, Extras::kAll>,
                    slot_combine_kernel<Float16, Extras::kAll>, slot_combine_kernel<Float32, Extras::kAll>);
 }
 
 }  // namespace
 
-cudaError_t load_slot_combine_kernels(i32 shared_bytes) {
-  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16, Extras::kNone>,
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_slot_combine(i32 shared_bytes) {
+  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16, kFewestExtras>,
                       slot_combine_kernel<BFloat16, Extras::kAll>, slot_combine_kernel<Float16, Extras::kAll>,
                       slot_combine_kernel<Float32, Extras::kAll>,
                       slot_combine_kernel<LogBFloat16, Extras::kAll>);
 }
 
-cudaError_t launch_in_slots(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, const Budget& budget,
+                                                   cudaStream_t stream) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(budget.shared_bytes);
   CombineStep sized = step;
   // Peers that read in place must also say when they are done, which a few rows do not repay.
   if (step.route.tokens < budget.tuning.direct_sum_from_tokens) sized.header.exposure = {};
-  const auto roles = CombineRoles::deal(sized, budget.tuning, kSlotCombineWarps, room - kRingSharedBytes);
+  const auto roles =
+      CombineRoles::deal(sized, budget.tuning, kSlotCombineWarps - kErrandWarps, room - kRingSharedBytes);
   return launch_overlapped(
       kernel_for(step), budget, blocks_for(step.part, budget), kSlotCombineWarps * kWarpLanes, room, stream,
       shape_of(sized, budget, room / kSlotCombineWarps & ~127), budget.tuning, sized, roles);

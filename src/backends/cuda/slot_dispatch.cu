@@ -67,11 +67,14 @@ __global__ void __launch_bounds__(kSlotDispatchWarps* kWarpLanes, 1)
 
 }  // namespace
 
-cudaError_t load_slot_dispatch_kernels(i32 shared_bytes) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_slot_dispatch(i32 shared_bytes) {
   return load_kernels(shared_bytes, slot_dispatch_kernel);
 }
 
-cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream) {
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const Budget& budget,
+                                          cudaStream_t stream) {
   const RowFormat& format = step.rows.format;
   const i32 room = dynamic_shared_bytes<Shared>(budget.shared_bytes);
   const i32 buffer_bytes = (room - SlotDispatch::kLedgerBytes) / kSlotDispatchWarps & ~127;

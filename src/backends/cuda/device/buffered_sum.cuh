@@ -14,7 +14,8 @@ struct BufferedSum {
   i32 token;
   i32 first_column;
   i32 columns;
-  std::byte* out;  // at the first column
+  std::byte* out;      // at the first column
+  u32 group_ends = 0;  // across nodes, the lanes up to which addends are summed and rounded first; 0 for none
 
   template <class Format>
   __device__ void run(RowBuffer& buffer, i32 buffer_bytes, CachePolicy loads, CachePolicy stores) const {
@@ -34,7 +35,9 @@ struct BufferedSum {
       buffer.settle();
       for_range(0, part * kElementBytes, 16 * kWarpLanes, [&](i32 first) {
         const i32 at = first + 16 * this_lane();
-        const uint4 total = add_up<Format>(buffer.data() + lesser(at, room - 16), room, lanes);
+        const std::byte* staged = buffer.data() + lesser(at, room - 16);
+        const uint4 total = kAcrossNodes && group_ends != 0 ? add_up_groups<Format>(staged, room, lanes)
+                                                            : add_up<Format>(staged, room, lanes);
 
         store_part(out + done * kElementBytes + at, total, part * kElementBytes - at, stores);
       });
@@ -52,6 +55,25 @@ struct BufferedSum {
       const float weight = __shfl_sync(kAllLanes, own.weight, __ffs(static_cast<i32>(lanes)) - 1);
       total.add_scaled(*reinterpret_cast<const uint4*>(staged), biases_left > 0 ? 1.0F : weight);
       if (biases_left <= 0) lanes &= lanes - 1;
+    }
+    return total.packed();
+  }
+
+  // Groups have no weights.
+  template <class Format>
+  __device__ uint4 add_up_groups(const std::byte* staged, i32 room, u32 lanes) const {
+    Values<Format> total;
+    Values<Format> group;
+    for_range(0, num_biases, 1, [&](i32 /*bias*/) {
+      total.add_scaled(*reinterpret_cast<const uint4*>(staged), 1.0F);
+      staged += room;
+    });
+#pragma unroll 1
+    for (; lanes != 0; lanes &= lanes - 1, staged += room) {
+      group.add_scaled(*reinterpret_cast<const uint4*>(staged), 1.0F);
+      if (!has_bit(group_ends, __ffs(static_cast<i32>(lanes)) - 1)) continue;
+      total.add_scaled(group.packed(), 1.0F);
+      group = {};
     }
     return total.packed();
   }

@@ -1,18 +1,12 @@
 #pragma once
 
-#include <cuda/atomic>
 #include <cuda/ptx>
 
 #include "backends/cuda/device/halvings.cuh"
-#include "backends/cuda/device/warp.cuh"
+#include "backends/cuda/device/letters.cuh"
 #include "protocol/peer_view.h"
 
 namespace ferry::gpu {
-
-template <class T>
-__device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system_word(T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
-}
 
 // What a kernel's blocks wrote that the last of them must answer for.
 enum class Wrote {
@@ -57,6 +51,12 @@ class Meeting {
   [[nodiscard]] __device__ bool reaches(i32 peer) const { return state_.windows[peer] != nullptr; }
   [[nodiscard]] __device__ Bank bank_of(i32 peer) const { return window_of(peer).bank(standing().bank()); }
   [[nodiscard]] __device__ Bank own_bank() const { return self_.window().bank(standing().bank()); }
+  [[nodiscard]] __device__ Nodes nodes() const { return Nodes(self_); }
+  [[nodiscard]] __device__ bool is_remote(i32 peer) const { return nodes().is_remote(peer); }
+  [[nodiscard]] __device__ bool is_neighbour(i32 peer) const { return reaches(peer) && !is_remote(peer); }
+  [[nodiscard]] __device__ Bank bank_from(i32 peer) const {
+    return nodes().window_from(peer).bank(standing().bank());
+  }
   [[nodiscard]] __device__ bool exposes(i32 peer) const { return state_.exposes[peer]; }
   [[nodiscard]] __device__ i32 piece_columns(i32 peer) const { return state_.piece_columns[peer]; }
   [[nodiscard]] __device__ const Header* headers() const { return self_.window().headers(standing()); }
@@ -113,7 +113,8 @@ class Meeting {
 
   // Block. Releases the header and all that the block wrote before its last barrier.
   __device__ void publish() const {
-    if (!deals_with_peer() || !reaches(this_thread())) return;
+    if (nodes().are_several() && this_warp() == 0) post_header(self_, state_.own, number());
+    if (!deals_with_peer() || !is_neighbour(this_thread())) return;
     Header& copy = window_of(this_thread()).header(number(), self_.rank);
     constexpr i32 kWords = offsetof(Header, step) / sizeof(u64);
     for (i32 i = 0; i < kWords / 2; ++i)
@@ -122,8 +123,15 @@ class Meeting {
     system_word(copy.step).store(number(), cuda::memory_order_release);
   }
 
-  // Warp. False if the step was aborted.
-  __device__ bool await_headers() const { return standing().settled || await_headers_of(number()); }
+  // Warp. False if the step was aborted. Across nodes, the first warp of the block that speaks must be among
+  // those that call this, and if there are manifests, so must all of that block's.
+  __device__ bool await_headers() const {
+    if (standing().settled) return true;
+    const u64 step = number();
+    return await_remote_headers() && await_each_peer([&](i32 peer) {
+             return has_reached(self_.window().header(step, peer).step, step);
+           });
+  }
 
   // Warp. True if the headers agree with this rank's. Several warps may do this, since all write the same.
   __device__ bool judge_headers() const {
@@ -167,6 +175,12 @@ class Meeting {
     if (!await_turn()) return false;
     publish();
     return true;
+  }
+
+  // By the first warp, at least, of a step through the rings, once the headers agree.
+  __device__ void become_gateway(const Ring& ring, const RowFormat& format) const {
+    if (nodes().are_several() && speaks_for_rank() && this_warp() == 0)
+      post_duty(self_, standing(), ring, format);
   }
 
   // Says that a ring's slot has been written. Releases; pairs with `wait`.
@@ -260,6 +274,7 @@ class Meeting {
 
   // Last block. Records the outcome. `panels` is how many times `panel_items` passed through each ring.
   __device__ void finish(i32 panels) const {
+    if (nodes().are_several()) rarely([*this, panels] { finish_with_other_nodes(panels > 0); });
     Progress& progress = self_.progress();
     if (this_thread() < kTicketLanes) progress.ticket_lanes[this_thread()].next = 0;
     // In a warp of its own, so that the recorder runs beside the rest.
@@ -291,6 +306,44 @@ class Meeting {
     standing.record(progress, result, state_.own, static_cast<u64>(most_items()) * panels);
   }
 
+  // Block. Rows that this rank does not wait for may still be on their way from one node, and must not land
+  // on those that another sends once this rank has said that the bank is free.
+  __device__ void finish_with_other_nodes(bool used_rings) const {
+    const Outcome result = outcome();
+    __syncthreads();
+    if (this_warp() == 0) {
+      const Standing& now = standing();
+      const bool has_duty = used_rings && result == Outcome::kFine;
+      if (now.serves_peers(result)) post_served(self_, number(), has_duty);
+      bool fine =
+          in_all_lanes(!has_duty || this_lane() != 0 || wait_for(nodes().outbox().duty_done, number()));
+      if (now.frees_bank(result)) fine = fine && await_served(number());
+      if (fine && now.gives_credit(result)) post_credits(self_, now);
+      // So that a rank which dies after its call has spoilt no peer's. A hook's rows leave while no SM waits.
+      if (now.part.phase != Phase::kSend && this_lane() == 0) nodes().await_handover();
+    }
+    __syncthreads();
+  }
+
+  // Warp.
+  __device__ bool await_served(u64 step) const {
+    bool came = true;
+    nodes().for_each_rank([&](i32 peer, bool remote) {
+      came = came && (!remote || wait_for(nodes().porch().head().served[peer], step));
+    });
+    return in_all_lanes(came);
+  }
+
+  // Warp.
+  __device__ bool await_remote_headers() const {
+    if (!nodes().are_several() || !speaks_for_rank()) return true;
+    const i32 warps = has_manifests(state_.own) ? static_cast<i32>(blockDim.x) / kWarpLanes : 1;
+    if (this_warp() >= warps) return true;
+    if (!await_headers_of(number())) return false;
+    fetch_headers(self_, standing(), state_.own, warps);
+    return true;
+  }
+
   __device__ void finish_in_full(i32 panels) const {
     const Outcome result = outcome();
     Board& board = *self_.board;
@@ -298,7 +351,7 @@ class Meeting {
       if (is_agreed_failure(result)) board.headers[peer] = headers()[peer];
       if (standing().keeps_headers(result))
         self_.window().head().kept_headers[standing().part.hook][peer] = headers()[peer];
-      if (standing().gives_credit(result) && reaches(peer)) {
+      if (standing().gives_credit(result) && is_neighbour(peer)) {
         system_word(window_of(peer).head().credits[standing().bank()][self_.rank])
             .store(standing().message, cuda::memory_order_release);
       }
@@ -324,13 +377,17 @@ class Meeting {
   }
 
   __device__ bool await_earlier_steps(bool for_bank) const {
-    if (this_warp() == 0 && (standing().follows_agreement || await_headers_of(number() - 1)) && for_bank &&
+    const auto await_last_step = [&] {
+      return await_headers_of(number() - 1) && (!kAcrossNodes || await_served(number() - 1));
+    };
+    if (this_warp() == 0 && (standing().follows_agreement || await_last_step()) && for_bank &&
         standing().credit != 0) {
       const auto credited = [&](i32 peer) {
-        return has_reached(self_.window().head().credits[standing().bank()][peer], standing().credit);
+        return has_reached(nodes().window_from(peer).head().credits[standing().bank()][peer],
+                           standing().credit);
       };
       await_each_peer([&](i32 peer) {
-        return credited(peer) || has_reached(self_.window().header(number(), peer).step, number());
+        return credited(peer) || has_reached(nodes().window_from(peer).header(number(), peer).step, number());
       });
       for_range(this_lane(), self_.ranks, kWarpLanes, [&](i32 peer) {
         if (!credited(peer)) state_.doomed = true;
@@ -341,7 +398,7 @@ class Meeting {
 
   __device__ bool await_headers_of(u64 step) const {
     return await_each_peer(
-        [&](i32 peer) { return has_reached(self_.window().header(step, peer).step, step); });
+        [&](i32 peer) { return has_reached(nodes().window_from(peer).header(step, peer).step, step); });
   }
 
   // Warp. One warp of the rank also keeps count of the time that each peer takes.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cuda/atomic>
 #include <cuda/ptx>
 
 #include "backends/cuda/device/warp.cuh"
@@ -12,6 +13,11 @@ namespace ferry::gpu {
 #else
 #define FERRY_HAS_BULK_COPY 0
 #endif
+
+template <class T>
+__device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system_word(T& word) {
+  return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
+}
 
 struct CachePolicy {
   u64 bits;

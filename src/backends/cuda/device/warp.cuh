@@ -5,6 +5,12 @@
 
 namespace ferry::gpu {
 
+#ifdef FERRY_ACROSS_NODES
+constexpr bool kAcrossNodes = true;
+#else
+constexpr bool kAcrossNodes = false;
+#endif
+
 inline constexpr u32 kAllLanes = 0xFFFFFFFFU;
 
 __device__ __forceinline__ i32 this_thread() { return static_cast<i32>(threadIdx.x); }
@@ -45,10 +51,10 @@ __device__ __forceinline__ void await_previous_kernel() {
 }
 
 // Only once the block will wait for no peer again, or the next kernel's blocks could take the SMs that a peer
-// needs.
+// needs. Across nodes, a step waits until its very end.
 __device__ __forceinline__ void let_next_kernel_launch() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (!kAcrossNodes) asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

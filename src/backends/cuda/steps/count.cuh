@@ -109,10 +109,12 @@ __device__ inline void swap_and_settle(const CountStep& step, const Meeting& mee
   const Team block = this_block();
   if (!meeting.await_turn()) return;
   for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-    if (meeting.reaches(peer))
+    if (meeting.is_neighbour(peer))
       send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.ledger.totals);
   }
   __syncthreads();
+  if (meeting.nodes().are_several() && this_warp() == 0)
+    post_tally(step.self, meeting.number(), scratch.ledger.totals, tally_columns(step.placement));
   meeting.publish();
   if (!meeting.collect([](i32, const Header&) {})) return;
   meeting.fail(settle_counts(block, step, meeting.number(), scratch));

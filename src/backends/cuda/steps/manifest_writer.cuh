@@ -44,6 +44,7 @@ class ManifestWriter {
       add_chunk(step);
     }
     send_tally(step, meeting);
+    if (meeting.nodes().are_several()) send_drafts(step, meeting);
     if (this_thread() == 0 && first_bad_ != kMaxRows) {
       rarely([&count = step.count, position = first_bad_, &header = meeting.own_header()] {
         report_bad_id(count, position, header);
@@ -57,6 +58,8 @@ class ManifestWriter {
   static_assert(kPlannerWarps == sizeof(uint4), "a column's counts are one byte for each warp");
 
   __device__ static Manifest manifest(const SlotDispatchStep& step, const Meeting& meeting, i32 rank) {
+    if (meeting.is_remote(rank))
+      return meeting.nodes().outbox().draft(meeting.standing().bank(), rank, step.rows.self.layout.slots);
     return meeting.bank_of(rank).manifest(step.rows.self.rank);
   }
 
@@ -177,6 +180,13 @@ class ManifestWriter {
         route.term_begin[route.tokens] = total;
       }
     });
+  }
+
+  __device__ void send_drafts(const SlotDispatchStep& step, const Meeting& meeting) const {
+    __syncthreads();
+    if (this_warp() != 0) return;
+    post_manifests(step.rows.self, meeting.own_header(), meeting.standing().bank(),
+                   [&](i32 rank) { return before(step.header.signature.experts + rank, kPlannerWarps); });
   }
 
   uint4 counts_[kMaxTallyColumns + 1];

@@ -3,6 +3,7 @@
 #include "backends/cuda/device/meeting.cuh"
 #include "backends/cuda/device/row_buffer.cuh"
 #include "backends/cuda/device/sum.cuh"
+#include "backends/cuda/device/term_groups.cuh"
 #include "protocol/side_values.h"
 #include "protocol/spoiling.h"
 
@@ -23,6 +24,9 @@ inline Extras extras_of(const CombineStep& step) {
   if (step.side.width == 0) return Extras::kNone;
   return step.route.by_expert() ? Extras::kSideByExpert : Extras::kSideByRank;
 }
+
+// Across nodes each block keeps back its last warp, which in the block that speaks sends the errands.
+constexpr i32 kErrandWarps = kAcrossNodes ? 1 : 0;
 
 // How a block's warps are dealt out: senders first, then teams.
 struct CombineRoles {
@@ -120,7 +124,7 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
       const i32 sent = at.panel * peers[arrival.source].panel_items + term;
       const i32 slot = step.ring.slot(sent);
       const bool invited = in_all_lanes(this_lane() != 0 || step.ring.first_lap(sent) ||
-                                        meeting.wait(self.window().invite(arrival.source, slot), sent));
+                                        meeting.wait(meeting.nodes().invitation(arrival.source, slot), sent));
       buffer.settle();
       if (!invited) return;
       RowBuffer::follow_signal();
@@ -130,21 +134,23 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
                    CachePolicy::of(tuning.staged));
       if (lanes == 0) tickets.draw_next();
       buffer.flush();
-      if (this_lane() == 0) meeting.signal_written(home.reply(self.rank, slot), sent);
+      if (this_lane() == 0) {
+        meeting.signal_written(meeting.is_remote(arrival.source)
+                                   ? meeting.nodes().mirror_of(arrival.source).written[slot]
+                                   : home.reply(self.rank, slot),
+                               sent);
+      }
     }
   }
 }
 
-// By a warp whose lane i has term i, which lies at `image`. Lane k makes column k. The whole team waits for
-// this, so the usual kernels leave out the sums by node. Inlined, it would make the rows' sums spill.
-template <Extras kExtras>
-__device__ __noinline__ void sum_side(const CombineStep& step, const PeerView* peers, i32 token, i32 count,
-                                      Term term, const std::byte* image) {
+// By a warp whose lane i has the rank of term i, its `values` (null if it has none) and its `node`. Lane k
+// makes column k.
+__device__ __forceinline__ void sum_side_values(const CombineStep& step, i32 token, i32 count, i32 rank,
+                                                const float* values, auto node_in_lane) {
   constexpr i32 kBatch = 8;  // loads in flight
-  const i32 rank = term.rank;
   const i32 width = step.side.width;
   const i32 column = lesser(this_lane(), width - 1);
-  const float* values = rank < 0 ? nullptr : side_values_of(step, term, peers[rank], image);
   const auto load = [&](i32 lane) {
     const float* from = pointer_in_lane(values, lane);
     return from == nullptr ? 0.0F : __ldcg(from + column);
@@ -161,11 +167,62 @@ __device__ __noinline__ void sum_side(const CombineStep& step, const PeerView* p
     for (i32 i = 0; i < kBatch; ++i) {
       const i32 its_rank = __shfl_sync(kAllLanes, rank, first + i);
       owners = its_rank == owner ? batch[i] : owners;
-      sum.add(kExtras == Extras::kAll ? step.node_of(its_rank) : 0, batch[i]);
+      sum.add(node_in_lane(first + i, its_rank), batch[i]);
     }
   });
   const float total = from_owners ? owners : sum.total();
   if (this_lane() < width) step.side.out[i64{token} * width + this_lane()] = total;
+}
+
+// Lane i has term i, which lies at `image`. The whole team waits for this, so the usual kernels leave out the
+// sums by node. Inlined, it would make the rows' sums spill.
+template <Extras kExtras>
+__device__ __noinline__ void sum_side(const CombineStep& step, const PeerView* peers, i32 token, i32 count,
+                                      Term term, const std::byte* image) {
+  const float* values = term.rank < 0 ? nullptr : side_values_of(step, term, peers[term.rank], image);
+  sum_side_values(step, token, count, term.rank, values,
+                  [&](i32 /*lane*/, i32 rank) { return kExtras == Extras::kAll ? step.node_of(rank) : 0; });
+}
+
+// The same across nodes, where a gateway leaves the values of a merged group with its last term.
+__device__ inline __noinline__ void sum_grouped_side(const CombineStep& step, const PeerView* peers,
+                                                     i32 token, i32 count, Term term, GroupedTerm grouped,
+                                                     const std::byte* image) {
+  const i32 last = last_bit(grouped.group);
+  const auto* merged = reinterpret_cast<const float*>(pointer_in_lane(image, last) + step.side.offset);
+  const float* values = term.rank < 0          ? nullptr
+                        : !grouped.is_merged() ? side_values_of(step, term, peers[term.rank], image)
+                        : step.side.from_owners || grouped.ends_group() ? merged
+                                                                        : nullptr;
+  sum_side_values(step, token, count, term.rank, values,
+                  [&](i32 lane, i32 /*rank*/) { return __shfl_sync(kAllLanes, last, lane); });
+}
+
+// By one warp, in the order of the tokens. Errands take the place of invitations to remote ranks.
+__device__ inline __noinline__ void send_errands(const CombineStep& step, Meeting meeting) {
+  const RouteTables& route = step.route;
+  for (i32 item = 0; item < route.tokens * step.format.panels; ++item) {
+    const PanelItem at = PanelItem::of(item, route.tokens);
+    const i32 begin = route.first_term(at.index);
+    const bool exists = begin + this_lane() < route.first_term(at.index + 1);
+    const GroupedTerm term = GroupedTerm::of(step, exists ? route.term(begin + this_lane()).rank : -1);
+    const bool is_remote = meeting.is_remote(term.rank);
+    if (__ballot_sync(kAllLanes, is_remote) == 0) continue;
+
+    Errand errand{at.panel * meeting.own_header().panel_items + begin + term.lane, term.rank,
+                  !term.summed_away || term.ends_group(),
+                  term.is_merged() && at.panel == 0 && step.side.from_owners};
+    for_range(0, errand.copies_side ? step.side.width : 0, 1, [&](i32 column) {
+      errand.side_columns |= (route.seats[route.slot_at(at.index, column)].rank == term.rank ? 1U : 0U)
+                             << column;
+    });
+    if (!in_all_lanes(!is_remote || step.ring.first_lap(errand.item) ||
+                      meeting.wait(step.self.window().turn(step.ring.slot(errand.item)), errand.item)))
+      return;
+    Post post(step.self);
+    post.errand(is_remote, is_remote ? meeting.nodes().gateway_to(term.rank) : -1, errand);
+    post.send();
+  }
 }
 
 // The first warp of a team. It finds each token's rows, waits for them, and afterwards frees their slots.
@@ -183,8 +240,15 @@ class TeamLead {
     const Panel panel = step_.format.panel(at.panel);
     const i32 begin = route.first_term(at.index);
     const i32 count = route.first_term(at.index + 1) - begin;
-    const Term term = this_lane() < count ? route.term(begin + this_lane()) : Term{-1, 0};
-    const u32 present = __ballot_sync(kAllLanes, term.rank >= 0);
+    Term term = this_lane() < count ? route.term(begin + this_lane()) : Term{-1, 0};
+    GroupedTerm grouped{this_lane()};
+    if constexpr (kAcrossNodes) {
+      grouped = GroupedTerm::of(step_, term.rank);
+      term = {grouped.rank, __shfl_sync(kAllLanes, term.index, grouped.lane)};
+    }
+    const bool is_in_later_term = grouped.summed_away && !grouped.ends_group();
+    const bool is_addend = term.rank >= 0 && !is_in_later_term;
+    const u32 present = __ballot_sync(kAllLanes, is_addend);
     if (this_lane() < step_.num_biases) {
       sum.addends[this_lane()] = Addend::of(step_.biases[this_lane()], at.index, panel);
     }
@@ -193,27 +257,37 @@ class TeamLead {
       sum.count = step_.num_biases + __popc(present);
       sum.columns = panel.columns;
     }
-    if (kExtras == Extras::kAll && step_.node_ranks != 0) mark_nodes(term, count, sum);
+    if (kAcrossNodes) {
+      mark_groups(grouped, present, sum);
+    } else if (kExtras == Extras::kAll && step_.node_ranks != 0) {
+      mark_nodes(term, count, sum);
+    }
     next_writer_ = kNoNextTerm;
-    held_ = at.panel * meeting_.own_header().panel_items + begin + this_lane();
-    const std::byte* image = step_.ring.memory(step_.self.window(), held_);
-    if (term.rank >= 0) {
+    held_ = at.panel * meeting_.own_header().panel_items + begin + grouped.lane;
+    const std::byte* image = step_.ring.memory(meeting_.nodes().window_from(term.rank), held_);
+    if (is_addend) {
       const PeerView& peer = peers_[term.rank];
       sum.addends[step_.num_biases + count_bits_below(present, this_lane())] =
           peer.direct ? Addend::of(peer.rows, term.index, panel)
                       : Addend{image, step_.format.element_bytes, 1.0F};
     }
-    if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank))) return false;
-    if (kExtras != Extras::kNone && step_.side.width != 0 && at.panel == 0)
+    if (!in_all_lanes(this_lane() >= count || !ring_used_ || await_term(term.rank, is_in_later_term)))
+      return false;
+    if (kExtras == Extras::kNone || step_.side.width == 0 || at.panel != 0) return true;
+    if (kAcrossNodes) {
+      sum_grouped_side(step_, peers_, at.index, count, term, grouped, image);
+    } else {
       sum_side<kExtras>(step_, peers_, at.index, count, term, image);
+    }
     return true;
   }
 
   __device__ void free_slots() const {
     if (next_writer_ == kNoNextTerm) return;
     const i32 slot = step_.ring.slot(held_);
-    u64& word = skips_ring(next_writer_) ? step_.self.window().turn(slot)
-                                         : meeting_.window_of(next_writer_).invite(step_.self.rank, slot);
+    u64& word = skips_ring(next_writer_) || meeting_.is_remote(next_writer_)
+                    ? step_.self.window().turn(slot)
+                    : meeting_.window_of(next_writer_).invite(step_.self.rank, slot);
     meeting_.signal_read(word, held_ + step_.ring.slots);
   }
 
@@ -227,13 +301,22 @@ class TeamLead {
     if (this_lane() == 0) sum.node_ends = ends;
   }
 
+  // 0 if no group has several addends.
+  __device__ static void mark_groups(const GroupedTerm& term, u32 present, RowSum& sum) {
+    const bool ends = has_bit(present, this_lane()) && term.ends_group();
+    const u32 marks = __reduce_or_sync(kAllLanes, ends ? 1U << count_bits_below(present, this_lane()) : 0);
+    if (this_lane() == 0) sum.node_ends = __popc(marks) == __popc(present) ? 0 : marks;
+  }
+
   // A term that is read in place, or has no row, still waits for its turn at its slot, and passes the slot
   // on. Otherwise a later term could be invited while an earlier one is still being read.
-  __device__ bool await_term(i32 rank) {
+  __device__ bool await_term(i32 rank, bool is_in_later_term) {
     next_writer_ = next_writer(step_, held_, meeting_.own_header().panel_items);
     if (skips_ring(rank) && step_.ring.first_lap(held_)) return true;
     const Window own = step_.self.window();
     const i32 slot = step_.ring.slot(held_);
+    if (const Nodes nodes = meeting_.nodes(); nodes.is_remote(rank))
+      return is_in_later_term || meeting_.wait(nodes.porch().reply(nodes.gateway_to(rank), slot), held_);
     return meeting_.wait(skips_ring(rank) ? own.turn(slot) : own.reply(rank, slot), held_);
   }
 
@@ -265,7 +348,7 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
       sum.count = -1;
     sync_team(number, team);
     if (sum.count < 0) return;
-    if (kExtras == Extras::kAll && step.node_ranks != 0) {
+    if (kAcrossNodes ? sum.node_ends != 0 : kExtras == Extras::kAll && step.node_ranks != 0) {
       sum_by_nodes<Format>(team, sum, step.num_biases);
     } else {
       sum_rows<Format>(team, sum, loads,
@@ -281,7 +364,10 @@ template <class Format, Extras kExtras>
 __device__ void combine_through_rings(const CombineStep& step, const Tuning& tuning, CombineRoles roles,
                                       const Meeting& meeting, RingCombineShared& shared, std::byte* buffers) {
   if (!meeting.announce() || !meeting.collect_peers(step, shared.peers)) return;
-  if (const i32 warp = this_warp(); warp < roles.senders) {
+  meeting.become_gateway(step.ring, step.format);
+  if (const i32 warp = this_warp(); kAcrossNodes && (warp + 1) * kWarpLanes == this_block().size) {
+    if (meeting.nodes().are_several() && meeting.speaks_for_rank()) send_errands(step, meeting);
+  } else if (warp < roles.senders) {
     const RowBuffer buffer(buffers + warp * step.ring.slot_bytes, &shared.landed[warp], tuning.bulk);
     send_terms<Format, kExtras>(step, tuning, meeting, shared.peers, buffer, shared.sums[warp]);
   } else if (const i32 number = (warp - roles.senders) / roles.team_warps; number < roles.teams) {

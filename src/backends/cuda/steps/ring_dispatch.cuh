@@ -79,13 +79,20 @@ class DispatchWarp {
       const Panel panel = step_.format.panel(at.panel);
       buffer_.reclaim();
       if (!in_all_lanes(this_lane() != 0 ||
-                        meeting_.wait(step_.self.window().invite(arrival.source, slot), sent)))
+                        meeting_.wait(meeting_.nodes().invitation(arrival.source, slot), sent)))
         break;
       RowBuffer::follow_signal();
       buffer_.load({step_.ring.memory(source, sent), 1}, panel.bytes(), 1, CachePolicy::of(tuning_.staged));
       tickets.draw_next();
       buffer_.settle();
-      if (this_lane() == 0) meeting_.signal_read(source.reply(step_.self.rank, slot), sent);
+      if (meeting_.is_remote(arrival.source)) {
+        // Nobody waits for a slot in the last lap.
+        const i32 items = peers_[arrival.source].panel_items * step_.format.panels;
+        post_replies(step_.self, this_lane() == 0 && sent + step_.ring.slots < items, arrival.source, slot,
+                     stamp(meeting_.standing().epoch, sent));
+      } else if (this_lane() == 0) {
+        meeting_.signal_read(source.reply(step_.self.rank, slot), sent);
+      }
       for_each_lane(row >= 0, [&](i32 lane) {
         place(panel, step_.out, step_.out_scales, __shfl_sync(kAllLanes, row, lane));
       });
@@ -156,8 +163,24 @@ class DispatchWarp {
     const i32 reader = lane_term(PanelItem::of(previous, step_.route.tokens).index).rank;
     const bool read = reader >= 0 && !peers_[reader].direct;
     const bool unread = __ballot_sync(kAllLanes, read) == 0 && this_lane() == 0;
-    return in_all_lanes(!(read || unread) ||
-                        meeting_.wait(read ? own.reply(reader, slot) : own.turn(slot), previous));
+    return in_all_lanes(
+        !(read || unread) ||
+        meeting_.wait(read ? meeting_.nodes().window_from(reader).reply(reader, slot) : own.turn(slot),
+                      previous));
+  }
+
+  // Sends the buffer once to each other node on which some lane has a `reader`.
+  __device__ void relay(i32 item, const Panel& panel, i32 reader) const {
+    const i32 gateway = meeting_.is_remote(reader) ? meeting_.nodes().gateway_to(reader) : -1;
+    if (__ballot_sync(kAllLanes, gateway >= 0) == 0) return;
+    const bool leads = last_bit(__match_any_sync(kAllLanes, gateway)) == this_lane() && gateway >= 0;
+    Post post(step_.self);
+    RowBuffer::follow_signal();
+    buffer_.store(post.content(), panel.bytes(), CachePolicy::of(tuning_.staged));
+    post.relay(leads, gateway, step_.ring.memory(step_.self.window(), item), post.content(), panel.bytes());
+    post.errand(leads, gateway, {item, reader});
+    buffer_.flush();
+    post.send();
   }
 
   // `reader` is a rank to invite, or -1.
@@ -167,6 +190,11 @@ class DispatchWarp {
     if (__ballot_sync(kAllLanes, reader >= 0) == 0) {
       if (this_lane() == 0) meeting_.signal_read(own.turn(slot), item);
       return;
+    }
+    if (kAcrossNodes) {
+      relay(item, panel, reader);
+      if (meeting_.is_remote(reader)) reader = -1;
+      if (__ballot_sync(kAllLanes, reader >= 0) == 0) return;
     }
     RowBuffer::follow_signal();
     buffer_.store(step_.ring.memory(own, item), panel.bytes(), CachePolicy::of(tuning_.staged));
@@ -189,6 +217,7 @@ __device__ __forceinline__ void dispatch_through_rings(const DispatchStep& step,
   const i32 index = this_warp();
   if (meeting.begin([&] { return header_of(step); }) && meeting.announce() &&
       meeting.collect_peers(step, shared.peers) && index < roles.warps) {
+    meeting.become_gateway(step.ring, step.format);
     const RowBuffer buffer(buffers + index * step.ring.slot_bytes, &shared.landed[index], tuning.bulk);
     DispatchWarp warp(step, tuning, meeting, shared.peers, buffer);
     if (index < roles.senders) {

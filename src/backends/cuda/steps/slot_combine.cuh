@@ -68,6 +68,13 @@ class SlotCombine {
                         bank.holds_term(origin.term, step_.format.slot_bytes);
       if (step_.gate.signals.data != nullptr && !pass_gate(sent ? origin.row : -1)) break;
       for_each_lane(sent, [&](i32 lane) {
+        if (meeting_.is_remote(origin.source)) {
+          raise(unraised);
+          unraised = nullptr;
+          return post_piece({__shfl_sync(kAllLanes, origin.row, lane), origin.source,
+                             __shfl_sync(kAllLanes, origin.term, lane)},
+                            panel);
+        }
         const RowSlot slot = bank.term(__shfl_sync(kAllLanes, origin.term, lane), step_.format.slot_bytes);
         send_piece(__shfl_sync(kAllLanes, origin.row, lane), panel,
                    slot.data + panel.first_column * kElementBytes, unraised);
@@ -157,6 +164,19 @@ class SlotCombine {
     buffer_.store(to, round_up(panel.value_bytes, 16), CachePolicy::of(tuning_.staged));
   }
 
+  __device__ void post_piece(const Origin& origin, const Panel& panel) {
+    const RowSlot slot = meeting_.own_bank().term(origin.term, step_.format.slot_bytes);
+    const i32 offset = panel.first_column * kElementBytes;
+    Post post(step_.self);
+    RowBuffer::follow_signal();
+    send_piece(origin.row, panel, post.content(), nullptr);
+    post.put(this_lane() == 0, origin.source, slot.data + offset, post.content(),
+             kLog ? step_.format.whole().bytes() : panel.value_bytes);
+    post.signal(this_lane() == 0, origin.source, slot.flag(offset), meeting_.number());
+    buffer_.flush();
+    post.send();
+  }
+
   __device__ void raise(u64* flag) const {
     if (flag == nullptr) return;
     buffer_.flush();
@@ -181,7 +201,19 @@ class SlotCombine {
     return listed;
   }
 
-  __device__ bool sum_range(i32 token, const Panel& range, const ListedTerm& listed) {
+  // Each term has come by itself, but the bits must be those of the rings, where nodes sum their own. Puts
+  // the terms in that order, and returns the lanes that end a group; 0 if no group has several.
+  __device__ u32 group_by_nodes(ListedTerm& listed) const {
+    const GroupedTerm grouped = GroupedTerm::of(step_, listed.term.rank);
+    listed = {{grouped.rank, __shfl_sync(kAllLanes, listed.term.index, grouped.lane)},
+              __shfl_sync(kAllLanes, listed.number, grouped.lane),
+              __shfl_sync(kAllLanes, listed.weight, grouped.lane)};
+    const u32 ends = __ballot_sync(kAllLanes, grouped.ends_group());
+    return ends == kAllLanes ? 0 : ends;
+  }
+
+  __device__ bool sum_range(i32 token, const Panel& range, ListedTerm listed) {
+    const u32 group_ends = kAcrossNodes && !step_.route.by_slot ? group_by_nodes(listed) : 0;
     const Term term = listed.term;
     Addend own{};
     std::byte* staged = nullptr;
@@ -194,7 +226,7 @@ class SlotCombine {
                                            meeting_.headers()[term.rank].exposure, kElementBytes);
         own = Addend::of(rows, term.index, range, listed.weight);
       } else {
-        const RowSlot slot = meeting_.own_bank().term(listed.number, step_.format.slot_bytes);
+        const RowSlot slot = meeting_.bank_from(term.rank).term(listed.number, step_.format.slot_bytes);
         staged = slot.data + range.first_column * kElementBytes;
         own = {staged, kElementBytes, listed.weight};
         arrived = await_pieces(slot, range, meeting_.piece_columns(term.rank));
@@ -213,11 +245,12 @@ class SlotCombine {
                 token,
                 range.first_column,
                 range.columns,
-                step_.out.at(token, range.first_column)}
+                step_.out.at(token, range.first_column),
+                group_ends}
         .run<Format>(buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs),
                      CachePolicy::of(tuning_.outputs));
     if (shape_.by_token) {
-      for_each_lane(staged != nullptr, [&](i32 lane) {
+      for_each_lane(staged != nullptr && !meeting_.is_remote(term.rank), [&](i32 lane) {
         discard_lines(pointer_in_lane(staged, lane), range.columns * kElementBytes);
       });
     }

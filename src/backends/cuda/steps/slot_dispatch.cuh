@@ -119,6 +119,7 @@ class SlotDispatch {
         if (!meet()) return false;
       }
       if (!holds) return true;
+      if (kAcrossNodes && panel.columns > 0) post_piece(token, panel, seat);
       if (panel.columns > 0) send_piece(token, panel, lane_destination(token, seat));
     }
   }
@@ -156,7 +157,7 @@ class SlotDispatch {
   [[nodiscard]] __device__ Destination lane_destination(i32 token, Seat seat) const {
     const bool first =
         count_bits_below(__match_any_sync(kAllLanes, static_cast<i32>(seat.rank)), this_lane()) == 0;
-    if (!seat.taken()) return {};
+    if (!seat.taken() || meeting_.is_remote(seat.rank)) return {};
     if (pushes_direct() && meeting_.exposes(seat.rank)) {
       const i32 row = reader().row_of(meeting_.own_bank().picks()[token * rows_.route.topk + this_lane()]);
       if (row < 0 || !(first || rows_.route.padded())) return {};
@@ -165,6 +166,30 @@ class SlotDispatch {
     if (!first) return {};
     const RowSlot slot = meeting_.bank_of(seat.rank).token(rows_.self.rank, token, rows_.format.slot_bytes);
     return {place_of(slot, rows_.format), slot.flags};
+  }
+
+  // One letter serves all the token's remote ranks.
+  __device__ void post_piece(i32 token, const Panel& panel, Seat seat) const {
+    const i32 peer = meeting_.is_remote(seat.rank) ? seat.rank : -1;
+    if (__ballot_sync(kAllLanes, peer >= 0) == 0) return;
+    const bool sends = last_bit(__match_any_sync(kAllLanes, peer)) == this_lane() && peer >= 0;
+    const bool casts = rows_.cast.cast != Cast::kNone;
+    Post post(rows_.self);
+    std::byte* scales = post.content() + panel.scale_offset();
+    RowBuffer::follow_signal();
+    buffer_.store(post.content(), panel.value_bytes, CachePolicy::of(tuning_.staged));
+    copy_words<u32, 2>(
+        scales, casts ? buffer_.data() + panel.scale_offset() : rows_.in_scales.at(token, panel.first_word),
+        panel.words, casts ? sizeof(u32) : rows_.in_scales.column_stride);
+
+    const RowSlot slot = meeting_.own_bank().token(rows_.self.rank, token, rows_.format.slot_bytes);
+    const i32 offset = panel.first_column * rows_.format.element_bytes;
+    post.put(sends, peer, slot.data + offset, post.content(), panel.value_bytes);
+    post.put(sends, peer, place_of(slot, rows_.format).scales + panel.first_word * sizeof(u32), scales,
+             panel.words * i64{sizeof(u32)});
+    post.signal(sends, peer, slot.flag(offset), meeting_.number());
+    buffer_.flush();
+    post.send();
   }
 
   __device__ void send_piece(i32 token, const Panel& panel, const Destination& to) const {
@@ -243,7 +268,8 @@ class SlotDispatch {
     if (pushes_direct() && meeting_.exposes(listed.source)) return true;
     const Entry entry = *listed.entry;
     const Choice choice = listed.choices[lesser(this_lane(), route.topk - 1)];
-    const RowSlot slot = meeting_.own_bank().token(listed.source, entry.token, format.slot_bytes);
+    const RowSlot slot =
+        meeting_.bank_from(listed.source).token(listed.source, entry.token, format.slot_bytes);
 
     // The source cut the row in its own way, so all of its pieces must be in.
     const i32 piece_columns = meeting_.piece_columns(listed.source);
