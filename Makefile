@@ -9,6 +9,7 @@
 
 export PYTHON ?= python3
 FERRY_CUDA ?= AUTO
+FERRY_UCX ?= AUTO
 FERRY_WERROR ?= OFF
 
 VENV := .venv
@@ -28,7 +29,8 @@ HAS_GPU = $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -vx 0)
 
 # The editable install, the C++ tests, the wheel and clang-tidy all share one build tree.
 TESTS := ON
-BUILD = --no-build-isolation -Ccmake.define.FERRY_WERROR=$(FERRY_WERROR) -Ccmake.define.FERRY_TESTS=$(TESTS)
+BUILD = --no-build-isolation -Ccmake.define.FERRY_WERROR=$(FERRY_WERROR) -Ccmake.define.FERRY_TESTS=$(TESTS) \
+	-Ccmake.define.FERRY_UCX=$(FERRY_UCX)
 RELEASE = $(BUILD) -Cbuild-dir=build/release -Ccmake.define.FERRY_CUDA=$(FERRY_CUDA) \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 SANITIZED = $(BUILD) -Cbuild-dir=build/sanitize -Ccmake.define.FERRY_CUDA=OFF -Ccmake.define.FERRY_SANITIZE=ON \

@@ -15,6 +15,7 @@ struct GpuInfo {
   std::int64_t memory_bytes = 0;
   std::string problem;           // why Ferry cannot use the card; empty if it can
   std::vector<int> unreachable;  // other cards whose memory this one cannot map
+  std::string pci_address;       // as Linux writes it: "0000:1b:00.0"
 };
 
 struct CudaInfo {
@@ -56,8 +57,8 @@ struct NicInfo {
 void set_spare_ucx(const std::string& path);
 [[nodiscard]] std::string spare_ucx();
 
-// For the rank in this place among those of its node. For TCP it names no interface, which depends on the
-// peers.
+// For the rank in this place among those of its node, with the GPU of that number if there is one. For TCP it
+// names no interface, which depends on the peers.
 [[nodiscard]] NicInfo nic_for(int place);
 
 }  // namespace ferry

@@ -34,6 +34,7 @@ class Backend {
   // Across nodes. Steps that do not run on the host reach its memory at the address that `pin` returns, for
   // as long as that is held.
   [[nodiscard]] virtual bool can_span_nodes() const { return true; }
+  [[nodiscard]] virtual std::string pci_address() const { return {}; }
   [[nodiscard]] virtual bool runs_on_host() const { return true; }
   virtual std::shared_ptr<std::byte> pin(std::byte* /*memory*/, i64 /*bytes*/) { return nullptr; }
   virtual void use_network(const Span* span, bool runs_across_nodes) = 0;  // no step may be queued

@@ -78,7 +78,8 @@ Card Spanning::open_port(SetupWait& wait) {
            .remote = remote,
            .homes_served = topology.homes_served_by(rank_),
            .mirrors = std::vector<Mirror>(links_.size()),
-           .nic = choose_nic(topology.place_of(rank_), rdma_ports(), own_numa_node(), interface)});
+           .nic = choose_nic(topology.place_of(rank_), rdma_ports(),
+                             Locality::of_rank(member_.backend->pci_address()), interface)});
   Span& span = *next_.span;
 
   mirrors_ = create_host_memory("ferry-mirrors", mirrors_bytes(rank_));

@@ -2,8 +2,8 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <fstream>
-#include <functional>
 #include <set>
 
 #include "core/text.h"
@@ -28,25 +28,7 @@ int number_in(const fs::path& file) {
   return std::ifstream(file) >> number ? number : -1;
 }
 
-}  // namespace
-
-std::vector<RdmaPort> rdma_ports(const fs::path& sysfs) {
-  constexpr int kActive = 4;
-  std::vector<RdmaPort> infiniband;
-  std::vector<RdmaPort> others;
-  for (const std::string& name : names_in(sysfs / "class/infiniband")) {
-    const fs::path device = sysfs / "class/infiniband" / name;
-    for (const std::string& port : names_in(device / "ports")) {
-      if (number_in(device / "ports" / port / "state") != kActive) continue;
-      std::string link;
-      std::ifstream(device / "ports" / port / "link_layer") >> link;
-      (link == "InfiniBand" ? infiniband : others)
-          .push_back({text(name, ":", port), number_in(device / "device/numa_node")});
-    }
-  }
-  return infiniband.empty() ? others : infiniband;
-}
-
+// That of all the cores that this process may use; -1 if they have several.
 int own_numa_node(const fs::path& sysfs) {
   cpu_set_t allowed;
   if (::sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return -1;
@@ -60,7 +42,45 @@ int own_numa_node(const fs::path& sysfs) {
   return nodes.size() == 1 ? *nodes.begin() : -1;
 }
 
-Nic choose_nic(int place, std::vector<RdmaPort> ports, int numa_node, const std::string& interface) {
+Locality locality_of(const fs::path& device, const fs::path& sysfs) {
+  std::error_code error;
+  const fs::path path = fs::relative(device, sysfs / "devices", error);
+  return {number_in(device / "numa_node"), path.string().starts_with("pci") ? path : fs::path()};
+}
+
+// 0 for nothing in common, 1 for a NUMA node, and more for each level of PCIe.
+i64 nearness(const Locality& a, const Locality& b) {
+  const i64 levels = std::distance(a.pci_path.begin(), std::ranges::mismatch(a.pci_path, b.pci_path).in1);
+  return levels > 0 ? 1 + levels : a.numa_node >= 0 && a.numa_node == b.numa_node ? 1 : 0;
+}
+
+}  // namespace
+
+std::vector<RdmaPort> rdma_ports(const fs::path& sysfs) {
+  constexpr int kActive = 4;
+  std::vector<RdmaPort> infiniband;
+  std::vector<RdmaPort> others;
+  for (const std::string& name : names_in(sysfs / "class/infiniband")) {
+    const fs::path device = sysfs / "class/infiniband" / name;
+    for (const std::string& port : names_in(device / "ports")) {
+      if (number_in(device / "ports" / port / "state") != kActive) continue;
+      std::string link;
+      std::ifstream(device / "ports" / port / "link_layer") >> link;
+      (link == "InfiniBand" ? infiniband : others)
+          .push_back({text(name, ":", port), locality_of(device / "device", sysfs)});
+    }
+  }
+  return infiniband.empty() ? others : infiniband;
+}
+
+Locality Locality::of_rank(const std::string& pci_address, const fs::path& sysfs) {
+  const fs::path card = sysfs / "bus/pci/devices" / pci_address;
+  std::error_code error;
+  return !pci_address.empty() && fs::exists(card, error) ? locality_of(card, sysfs)
+                                                         : Locality{own_numa_node(sysfs)};
+}
+
+Nic choose_nic(int place, std::vector<RdmaPort> ports, const Locality& own, const std::string& interface) {
   std::istringstream listed(env_text("FERRY_NIC").value_or(""));
   std::vector<std::string> names;
   for (std::string name; std::getline(listed >> std::ws, name, ',');) {
@@ -71,16 +91,21 @@ Nic choose_nic(int place, std::vector<RdmaPort> ports, int numa_node, const std:
   if (const auto devices = env_text("UCX_NET_DEVICES")) return {*devices, "UCX_NET_DEVICES names it"};
   if (ports.empty()) return {interface, "this host has no RDMA port that is up", Nic::Origin::kFallback};
 
-  const auto is_near = [&](const RdmaPort& port) { return numa_node >= 0 && port.numa_node == numa_node; };
-  const bool any_near = std::ranges::any_of(ports, is_near);
-  if (any_near) std::erase_if(ports, std::not_fn(is_near));
+  i64 best = 0;
+  for (const RdmaPort& port : ports) best = greater(best, nearness(own, port.locality));
+  std::erase_if(ports, [&](const RdmaPort& port) { return nearness(own, port.locality) < best; });
   return {ports[place % ports.size()].name,
-          any_near ? text("it is on the rank's NUMA node, ", numa_node) : "the ranks take the ports in turn",
+          best > 1    ? "it is the nearest to the rank's GPU on PCIe"
+          : best == 1 ? text("it is on the rank's NUMA node, ", own.numa_node)
+                      : "the ranks take the ports in turn",
           Nic::Origin::kNearest};
 }
 
 NicInfo nic_for(int place) {
-  const Nic nic = choose_nic(greater(place, 0), rdma_ports(), own_numa_node(), "");
+  place = greater(place, 0);
+  const std::vector<GpuInfo> gpus = cuda_info().gpus;
+  const Locality own = Locality::of_rank(place < std::ssize(gpus) ? gpus[place].pci_address : "");
+  const Nic nic = choose_nic(place, rdma_ports(), own, "");
   return {nic.name, nic.reason, nic.is_rdma()};
 }
 

@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kCure =
     "install UCX 1.11 or later, as with `apt-get install libucx0` or `pip install "
-    "ferry-ep[ucx]`, or name its libucp.so.0 in FERRY_UCX";
+    "ferry-ep[ucx]`, or name its libucp.so.0 in FERRY_UCX_LIBRARY";
 
 // UCX takes these over as it loads, so that a hang-up would no longer end the process.
 class SignalHandlersKept {
@@ -37,7 +37,7 @@ class SignalHandlersKept {
 // The system's comes first, because only it is built for the machine's NICs.
 void* open_library() {
   const SignalHandlersKept kept;
-  const std::optional<std::string> named = env_text("FERRY_UCX");
+  const std::optional<std::string> named = env_text("FERRY_UCX_LIBRARY");
   if (void* library = ::dlopen(named.value_or("libucp.so.0").c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
   const std::string why = ::dlerror();  // NOLINT(concurrency-mt-unsafe): glibc keeps it for each thread
   if (const std::string spare = spare_ucx(); !named && !spare.empty()) {

@@ -152,7 +152,7 @@ def cannot_open(me, variables, words):
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
-        ({"FERRY_UCX": "/none/libucp.so.0"}, "need UCX, which does not load .* install UCX"),
+        ({"FERRY_UCX_LIBRARY": "/none/libucp.so.0"}, "need UCX, which does not load .* install UCX"),
         ({"FERRY_NIC": "mlx9_9:1"}, "UCX cannot open mlx9_9:1 .chosen because FERRY_NIC names it"),
         ({"FERRY_INTERFACE": "none0"}, 'FERRY_INTERFACE is "none0", but .* has no such interface'),
     ],

@@ -118,7 +118,7 @@ def _trials() -> Iterator[Finding]:
     """Runs the real thing, because only that shows what a container or a driver forbids."""
     trials = {f"two ranks on {device}": [f"--device={device}"] for device in ["cpu"] + ["cuda"] * (not why_no_gpu())}
     if not _native.ucx_info().problem:
-        trials["two nodes on this host"] = ["--device=cpu", "--nodes=2"]
+        trials["two nodes on this host"] = ["--nodes=2"]
     for name, options in trials.items():
         command = [sys.executable, "-m", "ferry", "demo", "--ranks=2", "--tokens=8", *options]
         environment = {"FERRY_TIMEOUT": "60", **os.environ}

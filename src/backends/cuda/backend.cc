@@ -87,6 +87,7 @@ class CudaBackend final : public Backend {
 
   // A graph holds the kernels that it was captured with.
   [[nodiscard]] bool can_span_nodes() const override { return across_nodes_ || last_capture_ == 0; }
+  [[nodiscard]] std::string pci_address() const override { return gpu_.pci_address; }
   [[nodiscard]] bool runs_on_host() const override { return false; }
 
   std::shared_ptr<std::byte> pin(std::byte* memory, i64 bytes) override {

@@ -22,6 +22,8 @@ GpuInfo describe_gpu(int device, int devices) {
   check_cuda(cudaGetDeviceProperties(&card, device), "read a GPU's properties");
   GpuInfo gpu{&card.name[0], uuid_text(card.uuid),     card.major,
               card.minor,    card.multiProcessorCount, static_cast<i64>(card.totalGlobalMem)};
+  gpu.pci_address = text(std::hex, std::setfill('0'), std::setw(4), card.pciDomainID, ":", std::setw(2),
+                         card.pciBusID, ":", std::setw(2), card.pciDeviceID, ".0");
   if (card.major < 8) {
     gpu.problem = "Ferry needs compute capability 8.0 or later; use a newer card, or device=\"cpu\"";
   } else if (!supports_shared_windows(device)) {
