@@ -42,6 +42,8 @@ def is_clean(source: Path, command: str) -> bool:
 
 def main(build: Path, chosen: list[Path]) -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
+    # Of a source that is compiled twice, the kernels for several nodes have all the code.
+    entries.sort(key=lambda entry: "FERRY_ACROSS_NODES" in entry["command"])
     commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
     commands = dict.fromkeys(STAND_INS, commands[ROOT / "src/core/system.cc"]) | commands
     sources = chosen or [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.c[cu]")]

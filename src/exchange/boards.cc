@@ -134,8 +134,10 @@ Cause find_cause(const Boards& boards, int rank) {
   }
   const std::vector<int> ranks = lost.empty() ? gone : std::vector(lost.begin(), lost.end());
   if (ranks.empty()) return {false, {}, "other ranks completed an admission that failed on this one"};
+  // Before the text, in case the news comes in between.
+  const bool is_hearsay = std::ranges::any_of(ranks, [&](int each) { return is_present(*boards[each]); });
   return {false, ranks, text("lost ", losses_text(boards, ranks), " before step ", step, " was done"),
-          std::ranges::any_of(ranks, [&](int each) { return is_present(*boards[each]); })};
+          is_hearsay};
 }
 
 std::string describe(const Boards& boards, const std::vector<int>& ranks) {

@@ -110,6 +110,7 @@ void Port::connect(int peer, const std::string& address) {
   const std::lock_guard lock(mutex_);
   bytes.copy(reinterpret_cast<char*>(&peers_[peer].key), sizeof(Key));
   carrier_->connect(peer, bytes.substr(sizeof(Key)));
+  peers_[peer].has_news = true;  // UCX prints errors if a peer closes before the connection is made
 }
 
 Parcel& Port::parcel_for(int peer, std::size_t bytes) {

@@ -1,6 +1,7 @@
 #include "network/ucx_library.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <map>
@@ -59,7 +60,6 @@ Ucx look_up() {
   find(ucx.config_modify, "ucp_config_modify");
   find(ucx.config_release, "ucp_config_release");
   find(ucx.init_version, "ucp_init_version");
-  find(ucx.cleanup, "ucp_cleanup");
   find(ucx.worker_create, "ucp_worker_create");
   find(ucx.worker_destroy, "ucp_worker_destroy");
   find(ucx.worker_get_address, "ucp_worker_get_address");
@@ -109,13 +109,12 @@ void Ucx::check(ucs_status_t status, const std::string& action) const {
   if (status != UCS_OK) throw ResourceError(text("UCX cannot ", action, ": ", status_string(status)));
 }
 
-std::shared_ptr<ucp_context> Ucx::context_for(const Nic& nic) const {
+ucp_context* Ucx::context_for(const Nic& nic) const {
   static std::mutex mutex;
-  static std::map<std::string, std::weak_ptr<ucp_context>> contexts;
+  static auto* const kContexts = new std::map<std::pair<pid_t, std::string>, ucp_context*>;
   const std::lock_guard lock(mutex);
-  std::shared_ptr<ucp_context> context = contexts[nic.name].lock();
-  if (!context)
-    contexts[nic.name] = context = std::shared_ptr<ucp_context>(create_context(*this, nic), cleanup);
+  ucp_context*& context = (*kContexts)[{::getpid(), nic.name}];
+  if (context == nullptr) context = create_context(*this, nic);
   return context;
 }
 

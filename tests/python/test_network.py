@@ -172,6 +172,17 @@ def own_listeners():
     return [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
 
 
+def closes_unused(me, folder):
+    with stderr_into(folder / str(me.rank), descriptor=1):  # where UCX writes
+        for _ in range(20):
+            me.exchange().close()
+    return (folder / str(me.rank)).read_text()
+
+
+def test_closing_before_any_call_prints_nothing(pools, tmp_path):
+    assert pools["4x1"].run(4, closes_unused, tmp_path) == [""] * 4
+
+
 def strays_at_the_door(me):
     with serving_exchange(me) as ep, contextlib.ExitStack() as strays:
         assert {address for address, _ in own_listeners()} == {"0100007F"}

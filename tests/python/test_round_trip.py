@@ -47,6 +47,7 @@ NAMED_CASES = {
     "FP8 with scales": Case(tokens=(60,) * 4, hidden=7168, topk=4, dtype=FP8, scale_words=56, strides="transposed"),
     "FP8 with packed scales": Case(tokens=(60, 7), hidden=2048, dtype=FP8, scale_words=4, scale_dtype=np.int32),
     "wide FP8 with many scales": Case(tokens=(9, 7), hidden=20000, dtype=FP8, scale_words=5001),
+    "a scale for each column": Case(tokens=(140, 2), hidden=7168, dtype=FP8, scale_words=7168),
     "spare capacity": Case(tokens=(20, 31), room=45),
     "spare capacity in the rings": Case(tokens=(20, 31), room=45, max_tokens=0),
     "dropped rows": Case(tokens=(90, 70, 80), topk=3, room=-40),
@@ -64,6 +65,8 @@ NAMED_CASES = {
     for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0"), (BF16, "mxfp8"), (FP16, "nvfp4")]
 }
 
+NAMES = [pytest.param(name, marks=[pytest.mark.one_spread] * ("real width in" in name)) for name in NAMED_CASES]
+
 
 def in_slots(case, **changes):
     """The case with the room and the token limit that send it through the slots."""
@@ -72,14 +75,14 @@ def in_slots(case, **changes):
 
 
 @pytest.mark.parametrize("layout", ["expert", "rank"])
-@pytest.mark.parametrize("name", NAMED_CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_named_case(ranks, name, layout):
     case = dataclasses.replace(NAMED_CASES[name], layout=layout)
     ranks.run(case.ranks, run_case, case)
 
 
 @pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
-@pytest.mark.parametrize("name", NAMED_CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_named_case_in_the_slots(ranks, name, layout):
     # The layouts share the code for hooks, so each name tries them with one layout.
     hooked = ["padded", "expert", "rank"][len(name) % 3] == layout
@@ -236,7 +239,7 @@ def identical_tokens(me, layout, tokens, hidden):
     ids, weights = me.put(np.tile(np.arange(8), (tokens, 1))), me.put(np.full((tokens, 8), 1 / 8, np.float32))
     rows = 0 if me.rank else 2 * tokens * (8 if layout == "expert" else 1)
     last = np.random.default_rng(1).integers(-64, 64, (tokens, hidden), np.int8)[-3:].astype(BF16)
-    for in_arena in (False, True):
+    for in_arena in [False] if me.is_spread else [False, True]:
         with me.exchange(16, hidden, 8, arena_bytes=2 * rows * hidden * in_arena) as ep:
             out = ep.empty((rows, hidden), me.dtype(BF16)) if in_arena else None
             got = ep.dispatch(x, ids, weights, layout=layout, out=out)

@@ -78,7 +78,9 @@ cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const Bu
   const RowFormat& format = step.rows.format;
   const i32 room = dynamic_shared_bytes<Shared>(budget.shared_bytes);
   const i32 buffer_bytes = (room - SlotDispatch::kLedgerBytes) / kSlotDispatchWarps & ~127;
-  const Halvings pieces = Halvings::to_fit(format, buffer_bytes, step.rows.cast.cast != Cast::kNone);
+  // A letter holds a piece's scales too.
+  const Halvings pieces =
+      Halvings::to_fit(format, buffer_bytes, kAcrossNodes || step.rows.cast.cast != Cast::kNone);
   const SlotDispatchShape shape{
       buffer_bytes, pieces.for_warps(step.rows.route.tokens, greater(1, budget.sms - 1) * kSlotDispatchWarps),
       pieces};

@@ -93,12 +93,12 @@ def ctrl_c_after(seconds):
 
 
 @contextlib.contextmanager
-def stderr_into(path):
-    stderr = os.dup(2)
+def stderr_into(path, descriptor=2):
+    kept = os.dup(descriptor)
     with open(path, "w") as file:
-        os.dup2(file.fileno(), 2)
+        os.dup2(file.fileno(), descriptor)
     try:
         yield
     finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+        os.dup2(kept, descriptor)
+        os.close(kept)

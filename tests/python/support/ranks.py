@@ -138,6 +138,7 @@ def _quickest_start(backend):
     if backend != "torch" or ferry._native.cuda_info().gpus:
         return "forkserver"
     importlib.import_module("torch").set_num_threads(1)  # a fork would wait for threads that it does not have
+    importlib.import_module("torch._inductor.config")  # deterministic mode would import it in every rank
     return "fork"
 
 

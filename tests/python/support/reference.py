@@ -32,14 +32,14 @@ def plan_rank(ids, experts, layout, align=1, drop_past=None):
     In the padded layout `drop_past` is each expert's room.
     """
     chosen = {expert: [] for expert in experts}
-    arrivals = []
-    for source, own_ids in enumerate(ids):
-        tokens, slots = np.nonzero(np.isin(own_ids, experts))
-        slots_of = {}
-        for token, slot, expert in zip(tokens.tolist(), slots.tolist(), own_ids[tokens, slots].tolist(), strict=True):
-            slots_of.setdefault(token, []).append(slot)
-            chosen[expert].append((source, token, [slot]))
-        arrivals += [(source, *each) for each in slots_of.items()]
+    every_id = np.concatenate(ids)
+    homes = [(source, token) for source, own_ids in enumerate(ids) for token in range(len(own_ids))]
+    numbers, slots = np.nonzero(np.isin(every_id, experts))
+    slots_of = {}
+    for number, slot, expert in zip(numbers.tolist(), slots.tolist(), every_id[numbers, slots].tolist(), strict=True):
+        slots_of.setdefault(homes[number], []).append(slot)
+        chosen[expert].append((*homes[number], [slot]))
+    arrivals = [(*home, slots) for home, slots in slots_of.items()]
 
     if layout == "rank":
         rows = arrivals[:drop_past]

@@ -106,14 +106,19 @@ __device__ inline __noinline__ void post_duty(const Self& self, const Standing& 
   post.send();
 }
 
-// Says that the step has nothing more for other nodes.
-__device__ inline void post_served(const Self& self, u64 number, bool ends_errands) {
+__device__ inline void post_last_errands(const Self& self) {
   const Nodes nodes(self);
   Post post(self);
-  nodes.for_each_rank([&](i32 peer, bool is_remote) {
-    post.errand(is_remote && ends_errands && nodes.gateway_to(peer) == peer, peer, {});
-    post.add(is_remote, {Record::kServed, peer, number});
-  });
+  nodes.for_each_rank(
+      [&](i32 peer, bool is_remote) { post.errand(is_remote && nodes.gateway_to(peer) == peer, peer, {}); });
+  post.send();
+}
+
+// Says that the step has nothing more for other nodes, not even as their gateway.
+__device__ inline void post_served(const Self& self, u64 number) {
+  Post post(self);
+  Nodes(self).for_each_rank(
+      [&](i32 peer, bool is_remote) { post.add(is_remote, {Record::kServed, peer, number}); });
   post.send();
 }
 

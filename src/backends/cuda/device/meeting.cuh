@@ -313,10 +313,12 @@ class Meeting {
     __syncthreads();
     if (this_warp() == 0) {
       const Standing& now = standing();
-      const bool has_duty = used_rings && result == Outcome::kFine;
-      if (now.serves_peers(result)) post_served(self_, number(), has_duty);
-      bool fine =
-          in_all_lanes(!has_duty || this_lane() != 0 || wait_for(nodes().outbox().duty_done, number()));
+      bool fine = true;
+      if (used_rings && result == Outcome::kFine) {
+        post_last_errands(self_);
+        fine = in_all_lanes(this_lane() != 0 || wait_for(nodes().outbox().duty_done, number()));
+      }
+      if (fine && now.serves_peers(result)) post_served(self_, number());
       if (now.frees_bank(result)) fine = fine && await_served(number());
       if (fine && now.gives_credit(result)) post_credits(self_, now);
       // So that a rank which dies after its call has spoilt no peer's. A hook's rows leave while no SM waits.
