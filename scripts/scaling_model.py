@@ -122,7 +122,7 @@ def main() -> None:
             sent = each[name].of_a_rank(job, ranks)
             cells = [f"{size / 1e6:.1f} | {size / LINK_BYTES_A_MICROSECOND:,.0f}" for size in sent]
             rows = "{:,.0f}, {:,.0f}".format(*each[name].row)
-            print(f"| {ranks} | {' | '.join(cells)} | {rows} | {memory(ranks, job.tokens * (job.layout == 'padded'))} |")
+            print("", ranks, *cells, rows, memory(ranks, job.tokens * (job.layout == "padded")), "", sep=" | ")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def test_ranks_that_cannot_share_memory_use_the_network(ranks):
 def one_name_two_networks(me, backend):
     containers.unshare(containers.NETWORK)
     assert len(set(me.group.all_gather(socket.gethostname().encode()))) == 1
-    with pytest.raises(ferry.ResourceError, match="the ranks span hosts, but .* has no interface"):
+    with pytest.raises(ferry.ResourceError, match=r"the ranks span hosts, but .* has no interface"):
         Rank(me.group, backend).exchange()
 
 

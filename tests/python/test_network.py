@@ -69,7 +69,9 @@ def sums_with_and_without_nodes(me, room):
         own = me.put(rows[me.rank])
         assert_same_bits("by nodes", me.get(ep.combine(own, route)), by_nodes)
         # A rank chooses for its own tokens.
-        assert_same_bits("chosen", me.get(ep.combine(own, route, node_sums=me.rank == 0)), plain if me.rank else by_nodes)
+        assert_same_bits(
+            "chosen", me.get(ep.combine(own, route, node_sums=me.rank == 0)), plain if me.rank else by_nodes
+        )
 
 
 @pytest.mark.parametrize("room", [None, 0], ids=["rings", "slots"])
@@ -243,8 +245,9 @@ def test_graphs_from_one_node_keep_out_a_rank_from_another(pools, tmp_path):
 
 
 def too_wide_for_a_letter(me):
-    import deep_ep
     import torch
+
+    import deep_ep
 
     hidden = 16384 + 512
     buffer = deep_ep.Buffer(me.group, 0, 1 << 26, low_latency_mode=True, explicitly_destroy=True)

@@ -84,7 +84,8 @@ def every_call_under_late_fills(me, form):
 
 @pytest.mark.parametrize("form", ["plain", "asynchronous", "after an event"])
 def test_no_fill_lands_on_an_output(torch_ranks, gpu_ranks, form):
-    (gpu_ranks if torch_ranks.backend == "cuda" and not torch_ranks.spread else torch_ranks).run(2, every_call_under_late_fills, form)
+    pool = gpu_ranks if torch_ranks.backend == "cuda" and not torch_ranks.spread else torch_ranks
+    pool.run(2, every_call_under_late_fills, form)
 
 
 def out_made_after_the_event(me):

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backends/cuda/device/meeting.cuh"
+#include "backends/cuda/device/term_groups.cuh"
+
+// A home's errands in a combine through the rings.
+namespace ferry::gpu {
+
+// Across nodes each block keeps back its last warp, which in the block that speaks sends the errands.
+constexpr i32 kErrandWarps = kAcrossNodes ? 1 : 0;
+
+// By one warp, in the order of the tokens. Errands take the place of invitations to remote ranks.
+__device__ inline __noinline__ void send_errands(const CombineStep& step, Meeting meeting) {
+  const RouteTables& route = step.route;
+  for (i32 item = 0; item < route.tokens * step.format.panels; ++item) {
+    const PanelItem at = PanelItem::of(item, route.tokens);
+    const i32 begin = route.first_term(at.index);
+    const bool exists = begin + this_lane() < route.first_term(at.index + 1);
+    const GroupedTerm term = GroupedTerm::of(step, exists ? route.term(begin + this_lane()).rank : -1);
+    const bool is_remote = meeting.is_remote(term.rank);
+    if (__ballot_sync(kAllLanes, is_remote) == 0) continue;
+
+    Errand errand{at.panel * meeting.own_header().panel_items + begin + term.lane, term.rank,
+                  !term.summed_away || term.ends_group(),
+                  term.is_merged() && at.panel == 0 && step.side.from_owners};
+    for_range(0, errand.copies_side ? step.side.width : 0, 1, [&](i32 column) {
+      errand.side_columns |= (route.seats[route.slot_at(at.index, column)].rank == term.rank ? 1U : 0U)
+                             << column;
+    });
+    if (!in_all_lanes(!is_remote || step.ring.first_lap(errand.item) ||
+                      meeting.wait(step.self.window().turn(step.ring.slot(errand.item)), errand.item)))
+      return;
+    Post post(step.self);
+    post.errand(is_remote, meeting.nodes().gateway_to(greater(term.rank, 0)), errand);
+    post.send();
+  }
+}
+
+}  // namespace ferry::gpu
