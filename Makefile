@@ -38,7 +38,7 @@ SANITIZED = $(BUILD) -Cbuild-dir=build/sanitize -Ccmake.define.FERRY_CUDA=OFF -C
 EDITABLE := --no-deps --reinstall-package ferry-ep --editable .
 
 # The tests spend much of their time waiting for late and dead ranks.
-PYTEST := -m pytest --numprocesses=3 --dist=worksteal
+PYTEST := -m pytest --numprocesses=4 --dist=worksteal
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
@@ -55,8 +55,8 @@ test: build test-tools
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
-LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or test_any_case[cpu]
-SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races))
+LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or (test_any_case and cpu) or test_groups or the_wire
+SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races)) or (named_case and -rank)
 sanitize: test-tools gtest ucx build/sanitize-venv
 	@echo "Building Ferry with ASan and UBSan"
 	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)

@@ -13,11 +13,12 @@ constexpr unsigned kMessageId = 1;
 
 class UcxCarrier final : public Carrier {
  public:
-  UcxCarrier(const Nic& nic, int ranks, Deliver deliver) : deliver_(std::move(deliver)), peers_(ranks) {
+  UcxCarrier(const Nic& nic, int ranks, Deliver deliver)
+      : context_(ucx_.open(nic)), deliver_(std::move(deliver)), peers_(ranks) {
     const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker* worker = nullptr;
-    ucx_.check(ucx_.worker_create(ucx_.context_for(nic), &wanted, &worker), "start on " + nic.name);
+    ucx_.check(ucx_.worker_create(context_.get(), &wanted, &worker), "start on " + nic.name);
     worker_.reset(worker);
     const ucp_am_handler_param_t handler{
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
@@ -130,6 +131,7 @@ class UcxCarrier final : public Carrier {
   }
 
   const Ucx& ucx_ = Ucx::load();
+  std::shared_ptr<ucp_context> context_;
   Deliver deliver_;
   std::vector<Peer> peers_;
   std::list<Sending> spare_;  // keeps the memory of parcels that have gone

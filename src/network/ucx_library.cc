@@ -1,11 +1,9 @@
 #include "network/ucx_library.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
 
 #include <csignal>
 #include <map>
-#include <mutex>
 
 #include "core/text.h"
 #include "ferry/error.h"
@@ -60,6 +58,7 @@ Ucx look_up() {
   find(ucx.config_modify, "ucp_config_modify");
   find(ucx.config_release, "ucp_config_release");
   find(ucx.init_version, "ucp_init_version");
+  find(ucx.cleanup, "ucp_cleanup");
   find(ucx.worker_create, "ucp_worker_create");
   find(ucx.worker_destroy, "ucp_worker_destroy");
   find(ucx.worker_get_address, "ucp_worker_get_address");
@@ -87,9 +86,8 @@ ucp_context* create_context(const Ucx& ucx, const Nic& nic) {
   // Shared memory would join ranks that FERRY_NODE has set apart, and cannot report a peer's failure.
   if (!env_text("UCX_TLS"))
     ucx.check(ucx.config_modify(read, "TLS", nic.is_rdma() ? "^sm,self" : "tcp"), "choose its transports");
-  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
-                            .mt_workers_shared = 1};
+  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
+                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
   ucp_context* context = nullptr;
   ucx.check(ucx.init_version(UCP_API_MAJOR, lesser(UCP_API_MINOR, 11), &wanted, read, &context),
             text("open ", nic.name, " (chosen because ", nic.reason,
@@ -109,14 +107,7 @@ void Ucx::check(ucs_status_t status, const std::string& action) const {
   if (status != UCS_OK) throw ResourceError(text("UCX cannot ", action, ": ", status_string(status)));
 }
 
-ucp_context* Ucx::context_for(const Nic& nic) const {
-  static std::mutex mutex;
-  static auto* const kContexts = new std::map<std::pair<pid_t, std::string>, ucp_context*>;
-  const std::lock_guard lock(mutex);
-  ucp_context*& context = (*kContexts)[{::getpid(), nic.name}];
-  if (context == nullptr) context = create_context(*this, nic);
-  return context;
-}
+std::shared_ptr<ucp_context> Ucx::open(const Nic& nic) const { return {create_context(*this, nic), cleanup}; }
 
 UcxInfo ucx_info() {
   try {

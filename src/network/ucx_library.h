@@ -2,6 +2,7 @@
 
 #include <ucp/api/ucp.h>
 
+#include <memory>
 #include <string>
 
 #include "network/nic.h"
@@ -18,6 +19,7 @@ struct Ucx {
   decltype(&ucp_config_modify) config_modify;
   decltype(&ucp_config_release) config_release;
   decltype(&ucp_init_version) init_version;
+  decltype(&ucp_cleanup) cleanup;
   decltype(&ucp_worker_create) worker_create;
   decltype(&ucp_worker_destroy) worker_destroy;
   decltype(&ucp_worker_get_address) worker_get_address;
@@ -37,8 +39,9 @@ struct Ucx {
   static const Ucx& load();
   void check(ucs_status_t status, const std::string& action) const;
 
-  // A process has one for each NIC, and keeps it to its end, so no order of closing can free it twice.
-  [[nodiscard]] ucp_context* context_for(const Nic& nic) const;
+  // Each port has its own, so that none is freed twice, and because UCX 1.13 keeps 2.6 MB of every worker
+  // until its context ends.
+  [[nodiscard]] std::shared_ptr<ucp_context> open(const Nic& nic) const;
 };
 
 }  // namespace ferry

@@ -327,8 +327,10 @@ LAUNCHERS = {
 @pytest.mark.command
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_launchers_variables_lead_to_ranks_on_other_hosts(hosts, launcher):
-    bench = *FERRY, "bench", "--join", "--json", "--device=cpu", "--no-baselines", "--tokens=8", "--iterations=1"
-    job = [start(*hosts.command_on(rank // 2, *bench), **LAUNCHERS[launcher](rank)) for rank in range(3)]
+    bench = *FERRY, "bench", "--join", "--json", "--device=cpu", "--no-baselines", "--tokens=8", "--hidden=128"
+    job = [
+        start(*hosts.command_on(rank // 2, *bench, "--iterations=1"), **LAUNCHERS[launcher](rank)) for rank in range(3)
+    ]
     first, *others = (finish(process).stdout for process in job)
     assert others == ["", ""]
     report = json.loads(first)

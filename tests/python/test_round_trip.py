@@ -65,7 +65,7 @@ NAMED_CASES = {
     for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0"), (BF16, "mxfp8"), (FP16, "nvfp4")]
 }
 
-NAMES = [pytest.param(name, marks=[pytest.mark.one_spread] * ("real width in" in name)) for name in NAMED_CASES]
+NAMES = [pytest.param(name, marks=[pytest.mark.one_spread] * ("real width" in name)) for name in NAMED_CASES]
 
 
 def in_slots(case, **changes):
