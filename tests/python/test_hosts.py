@@ -1,11 +1,8 @@
 """Ranks in network namespaces of their own, whose links can be counted, slowed and cut."""
 
-import contextlib
-import ctypes
 import json
 import os
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
@@ -167,41 +164,13 @@ def test_rows_that_come_late_never_land_on_those_of_a_later_call(newborn, hosts)
     newborn.run(3, late_rows, hosts)
 
 
-def window_of(ep):
-    inside = ep.expert_load.ctypes.data
-    spans = (
-        [int(end, 16) for end in line.split()[0].split("-")]
-        for line in Path("/proc/self/maps").read_text().splitlines()
-    )
-    start, end = next(span for span in spans if span[0] <= inside < span[1])
-    return np.frombuffer((ctypes.c_char * (end - start)).from_address(start), np.float32)
-
-
-def masked_in_full_flow(me, hosts):
-    hosts.move_to(me.rank)
-    x = np.full((512 * me.rank, 4096), 666, np.float32)
-    for _ in range(3):
-        with me.exchange(2, 4096, 1, max_tokens=512) as ep, contextlib.suppress(ferry.PeerLost):
-            _still_open = ep.dispatch_with_hook(x, np.zeros((len(x), 1), int), layout="padded", capacity=512)
-            if me.rank == 0:
-                time.sleep(0.01)
-                with pytest.raises(ferry.PeerLost):
-                    ep.mask([1])
-                assert 666 not in window_of(ep)
-            me.barrier()
-
-
-def test_a_masked_ranks_rows_never_reach_the_next_window(newborn, hosts):
-    newborn.run(2, masked_in_full_flow, hosts)
-
-
 def masks_behind_a_slow_link(me, hosts):
     """Rank 1 is still taking in rank 0's rows when rank 0 has finished, and masks rank 2."""
     hosts.move_to(me.rank)
     x = np.ones((256 * (me.rank == 0), 1024), np.float32)
     with me.exchange(3, 1024, 1, max_tokens=256) as ep:
         if me.rank == 0:
-            hosts.limit("20mbit")
+            hosts.limit("3mbit")  # so that the rows take longer than a mask waits for a step
         ep.barrier()
         assert ep.dispatch(x, np.ones((len(x), 1), int), layout="padded").counts[0] == 256 * (me.rank == 1)
         ep.mask([2])

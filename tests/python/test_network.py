@@ -174,6 +174,18 @@ def own_listeners():
     return [row[1].split(":") for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
 
 
+def mappings_of_the_window(me):
+    with me.exchange() as ep:
+        maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        ends = [int(fields[0].split("-")[1], 16) for fields in maps]
+        inode = next(fields[4] for fields, end in zip(maps, ends, strict=True) if ep.expert_load.ctypes.data < end)
+        return sum(fields[4] == inode for fields in maps)
+
+
+def test_parcels_land_through_an_address_that_no_later_window_takes_over(pools):
+    assert pools["2x2"].run(2, mappings_of_the_window) == [2, 2]
+
+
 def closes_unused(me, folder):
     with stderr_into(folder / str(me.rank), descriptor=1):  # where UCX writes
         for _ in range(20):
