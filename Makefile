@@ -38,7 +38,7 @@ SANITIZED = $(BUILD) -Cbuild-dir=build/sanitize -Ccmake.define.FERRY_CUDA=OFF -C
 EDITABLE := --no-deps --reinstall-package ferry-ep --editable .
 
 # The tests spend much of their time waiting for late and dead ranks.
-PYTEST := -m pytest --numprocesses=4 --dist=worksteal
+PYTEST := -m pytest --numprocesses=3 --dist=worksteal
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 

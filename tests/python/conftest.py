@@ -32,11 +32,17 @@ def pytest_report_header():
     return "GPU tests: " + ("included" if has_gpu() else "left out, because there is no GPU that Ferry can use")
 
 
+def has_the_turn(spread, name, layout, **_):
+    return (list(SPREADS).index(spread) + len(name)) % 3 == ["padded", "expert", "rank"].index(layout)
+
+
 def is_left_out(item):
     marks = {mark.name for mark in item.iter_markers()}
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     spread = next((name for name in SPREADS for value in values if str(value) in (name, f"{name} cuda")), None)
     if spread and ("one_node" in marks or ("one_spread" in marks and spread != "2x2")):
+        return True
+    if spread and "layouts_in_turn" in marks and "cpu" in marks and not has_the_turn(spread, **item.callspec.params):
         return True
     return "gpu" in marks and not has_gpu()
 

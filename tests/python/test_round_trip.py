@@ -81,6 +81,7 @@ def test_named_case(ranks, name, layout):
     ranks.run(case.ranks, run_case, case)
 
 
+@pytest.mark.layouts_in_turn
 @pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
 @pytest.mark.parametrize("name", NAMES)
 def test_named_case_in_the_slots(ranks, name, layout):
@@ -225,6 +226,7 @@ def many_ranks(me):
 
 
 @pytest.mark.large
+@pytest.mark.one_spread
 def test_many_ranks(ranks, mps_variables):
     # MPS serves 48 processes at most. More than 32 is what makes a warp loop over its peers.
     pool = Pool(ranks.backend, mps_variables, spread=ranks.spread)

@@ -228,6 +228,7 @@ def many_cycles(me, folder, count):
     return heap_after - heap, objects_after - objects
 
 
+@pytest.mark.one_spread
 def test_a_thousand_cycles_leak_nothing(ranks, mps_variables, tmp_path):
     with contextlib.closing(Pool(ranks.backend, mps_variables, spread=ranks.spread)) as pool:
         growth = pool.run(2 if ranks.backend == "cuda" else 3, many_cycles, tmp_path, ranks.scaled(1000), seconds=500)

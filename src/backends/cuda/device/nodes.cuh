@@ -21,6 +21,7 @@ class Nodes {
   }
 
   // These take a remote rank.
+  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it forgets that `is_remote` has checked the rank
   [[nodiscard]] __device__ i32 gateway_to(i32 rank) const { return crossing().gateways[rank]; }
   [[nodiscard]] __device__ MirrorHead& mirror_of(i32 rank) const { return *crossing().mirrors[rank]; }
 
