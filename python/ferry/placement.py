@@ -1,0 +1,145 @@
+"""Which experts each rank holds, and the file that says so."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferry._arguments import integer, integers
+from ferry._files import AnyPath, check_version, read_bytes, write_layers
+from ferry.errors import InvalidType, InvalidValue
+
+MAX_RANKS = 72
+MAX_SEATS = 4096
+EMPTY = -1
+
+FORMAT = "ferry-placement"
+_VERSION = 1
+
+
+@dataclass(frozen=True, init=False)
+class Placement:
+    """A map of experts to ranks.
+
+    Args:
+        num_experts: Every id below it needs a seat.
+        seats: For each rank, the experts that it holds, in the order of its groups and counts. -1 is an empty seat.
+            An id that appears more than once has replicas, which share its tokens evenly.
+    """
+
+    num_experts: int
+    seats: tuple[tuple[int, ...], ...]
+
+    def __init__(self, num_experts: int, seats: Iterable[Iterable[int]]) -> None:
+        num_experts = in_range("num_experts", num_experts, 1, MAX_SEATS)
+        if not isinstance(seats, Iterable):
+            raise InvalidType(f"seats is {seats!r}; pass a list of expert ids for each rank")
+        rows = tuple(tuple(integers(f"seats[{rank}]", row)) for rank, row in enumerate(seats))
+        if not 1 <= len(rows) <= MAX_RANKS:
+            raise InvalidValue(f"seats lists {len(rows)} ranks; list 1 to {MAX_RANKS}")
+        if (total := sum(map(len, rows))) > MAX_SEATS:
+            raise InvalidValue(f"seats has {total} seats in all; use at most {MAX_SEATS}")
+        for rank, row in enumerate(rows):
+            for expert in row:
+                if not EMPTY <= expert < num_experts:
+                    raise InvalidValue(
+                        f"seats[{rank}] holds expert {expert}; use 0 to {num_experts - 1}, or -1 for an empty seat"
+                    )
+        if missing := set(range(num_experts)).difference(*rows):
+            others = f", nor have {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise InvalidValue(f"expert {min(missing)} has no seat{others}; list every expert in seats at least once")
+        object.__setattr__(self, "num_experts", num_experts)
+        object.__setattr__(self, "seats", rows)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.seats)
+
+    @classmethod
+    def blocks(cls, num_experts: int, ranks: int, spare: int = 0) -> "Placement":
+        """Ferry's default: consecutive experts on each rank, and then `spare` empty seats on each."""
+        num_experts = in_range("num_experts", num_experts, 1, MAX_SEATS)
+        ranks = in_range("ranks", ranks, 1, MAX_RANKS)
+        spare = in_range("spare", spare, 0, (MAX_SEATS - num_experts) // ranks)
+        blocks = np.array_split(np.arange(num_experts), ranks)
+        return cls(num_experts, [[*block.tolist(), *[EMPTY] * spare] for block in blocks])
+
+    def rank_loads(self, loads: Any) -> NDArray[np.float64]:
+        """Each rank's load, given each expert's."""
+        values = as_loads(loads)
+        if values.shape != (self.num_experts,):
+            raise InvalidValue(f"loads has shape {values.shape}; pass a number for each of {self.num_experts} experts")
+        experts = np.array([expert for row in self.seats for expert in row])
+        owners = np.repeat(np.arange(self.ranks), [len(row) for row in self.seats])
+        experts, owners = experts[experts != EMPTY], owners[experts != EMPTY]
+        shares = values / np.bincount(experts)
+        return np.bincount(owners, shares[experts], self.ranks).astype(np.float64)
+
+    def save(self, path: AnyPath) -> None:
+        save_placements(path, [self])
+
+    @classmethod
+    def load(cls, path: AnyPath, layer: int | None = None) -> "Placement":
+        """A file of several layers needs `layer`, which counts them from 0."""
+        layers = load_placements(path)
+        if layer is None and len(layers) > 1:
+            raise InvalidValue(f"{path} holds {len(layers)} layers; choose one with layer=")
+        return layers[in_range("layer", 0 if layer is None else layer, 0, len(layers) - 1)]
+
+
+def save_placements(path: AnyPath, placements: Sequence[Placement]) -> None:
+    """Writes a placement for each layer."""
+    if not isinstance(placements, Sequence) or not all(isinstance(each, Placement) for each in placements):
+        raise InvalidType("placements holds something else; pass a list with a ferry.Placement for each layer")
+    if not placements:
+        raise InvalidValue("placements is empty; pass a list with a ferry.Placement for each layer")
+    layers = [{"num_experts": each.num_experts, "seats": each.seats} for each in placements]
+    write_layers(path, {"format": FORMAT, "version": _VERSION}, layers)
+
+
+def load_placements(path: AnyPath) -> list[Placement]:
+    """Reads the placement of each layer."""
+    cure = "pass one that `ferry balance` or Placement.save wrote"
+    content = read_bytes(path)
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InvalidValue(f"{path} is not a placement file, nor JSON ({error}); {cure}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InvalidValue(f"{path} is not a placement file; {cure}")
+    check_version(path, document, _VERSION)
+    layers = document.get("layers")
+    if not isinstance(layers, list) or not layers or not all(isinstance(layer, dict) for layer in layers):
+        raise InvalidValue(f'{path} has no list of "layers"; {cure}')
+    placements = []
+    for index, layer in enumerate(layers):
+        try:
+            placements.append(Placement(layer.get("num_experts"), layer.get("seats")))
+        except (InvalidValue, InvalidType) as error:
+            raise InvalidValue(f"{path}, layer {index}: {error}") from None
+    return placements
+
+
+def in_range(name: str, value: Any, least: int, most: int) -> int:
+    number = integer(name, value)
+    if not least <= number <= most:
+        raise InvalidValue(f"{name} is {number}; use {least} to {most}")
+    return number
+
+
+def as_loads(loads: Any) -> NDArray[np.float64]:
+    """From a list, an array or a tensor on any device."""
+    try:
+        values = np.array(loads.tolist() if hasattr(loads, "tolist") else loads)
+    except ValueError:
+        raise InvalidValue("loads has rows of different lengths; pass a number for each expert") from None
+    if values.dtype.kind not in "iuf":
+        raise InvalidType(f"loads is a {type(loads).__name__} that does not hold plain numbers; pass a list or array")
+    values = values.astype(np.float64)
+    if len(wrong := np.argwhere(~((values >= 0) & (values < 1e100)))):
+        place = ", ".join(map(str, wrong[0]))
+        raise InvalidValue(f"loads[{place}] is {values[tuple(wrong[0])]}; a load is a finite number, 0 or more")
+    return values
