@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "core/descriptor.h"
+#include "core/folders.h"
 #include "core/patience.h"
 #include "exchange/boards.h"
 #include "protocol/sequence.h"
@@ -20,20 +21,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Processes come and go, and most may not be looked at.
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error); !error && at != fs::directory_iterator();
-       at.increment(error))
-    entries.push_back(at->path());
-  return entries;
-}
-
 using Copies = std::map<ino_t, std::unique_ptr<Board>>;
 
 void copy_boards(const fs::path& process, Copies& copies) {
-  for (const fs::path& entry : entries_of(process / "fd")) {
+  for (const std::string& name : names_in(process / "fd")) {
+    const fs::path entry = process / "fd" / name;
     std::error_code error;
     if (!fs::read_symlink(entry, error).string().starts_with(text("/memfd:", kBoardName, " "))) continue;
     const Descriptor file(::open(entry.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
@@ -146,8 +138,8 @@ ExchangeReport report_on(const std::string& name, int size, std::vector<const Bo
 
 std::vector<ExchangeReport> inspect_exchanges(int pid) {
   Copies copies;
-  for (const fs::path& process : pid == 0 ? entries_of("/proc") : std::vector{fs::path("/proc") / text(pid)})
-    copy_boards(process, copies);
+  for (const std::string& process : pid == 0 ? names_in("/proc") : std::set{text(pid)})
+    copy_boards(fs::path("/proc") / process, copies);
   std::map<std::pair<std::string, int>, std::vector<const Board*>> exchanges;
   for (const auto& [file, board] : copies)
     exchanges[{text_in(board->exchange), board->ranks}].push_back(board.get());

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <fstream>
-#include <set>
 
+#include "core/folders.h"
 #include "core/text.h"
 #include "ferry/system.h"
 
@@ -13,15 +13,6 @@ namespace ferry {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::set<std::string> names_in(const fs::path& folder) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator at(folder, error); !error && at != fs::directory_iterator();
-       at.increment(error))
-    names.insert(at->path().filename());
-  return names;
-}
 
 int number_in(const fs::path& file) {
   int number = 0;

@@ -58,9 +58,7 @@ void Meeting::say_served() {
   for (const int peer : span()->remote) span()->port->parcel_for(peer).add(Record::kServed, number());
 }
 
-u64 Meeting::offset_of(int peer, const void* place) const {
-  return std::bit_cast<u64>(place) - std::bit_cast<u64>(self_.window().head().tables.windows[peer]);
-}
+u64 Meeting::offset_of(int peer, const void* place) const { return self_.window_of(peer).offset_of(place); }
 
 std::byte* Meeting::put(int peer, const void* place, i64 bytes) const {
   return span()->port->parcel_for(peer, bytes).add_bytes(Record::kPut, offset_of(peer, place), bytes);

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   if (meeting.leave(Wrote::kOnlyRows)) finish_combine(step, meeting);
 }
 
-// Extras are usual only with bfloat16. Across nodes, what they cost does not show.
+// Extras are usual only with bfloat16. Across nodes one kernel has them all, to save on compiling.
 template <bool kHasAllExtras = kAcrossNodes>
 auto* kernel_for(DType dtype, Extras extras) {
   if constexpr (!kHasAllExtras) {
