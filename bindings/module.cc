@@ -123,6 +123,7 @@ void bind_arguments(nb::module_& module) {
       .def_rw("topk", &ExchangeOptions::topk)
       .def_rw("max_tokens", &ExchangeOptions::max_tokens)
       .def_rw("expert_ranks", &ExchangeOptions::expert_ranks)
+      .def_rw("placement", &ExchangeOptions::placement)
       .def_rw("ring_bytes", &ExchangeOptions::ring_bytes, nb::arg().none())
       .def_rw("arena_bytes", &ExchangeOptions::arena_bytes)
       .def_rw("num_sms", &ExchangeOptions::num_sms, nb::arg().none())
@@ -279,6 +280,12 @@ void bind_exchange(nb::module_& module) {
           "admit",
           [](Exchange& self, std::uintptr_t stream) { return self.admit(std::bit_cast<void*>(stream)); },
           unlocked_call)
+      .def(
+          "place",
+          [](Exchange& self, const Seats& placement, std::uintptr_t stream) {
+            self.place(placement, std::bit_cast<void*>(stream));
+          },
+          unlocked_call)
       .def("masked", &Exchange::masked, unlocked_call)
       .def("network",
            [](const Exchange& self) {
@@ -290,6 +297,7 @@ void bind_exchange(nb::module_& module) {
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)
       .def_prop_ro("name", &Exchange::name)
       .def_prop_ro("ticket", &Exchange::ticket)
+      .def_prop_ro("placement", &Exchange::placement)
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def_prop_ro("num_sms", &Exchange::num_sms)
       .def_prop_ro("window_bytes", &Exchange::window_bytes);

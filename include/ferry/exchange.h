@@ -15,6 +15,10 @@
 
 namespace ferry {
 
+// For each rank, the experts that it holds, in the order of their groups and counts. -1 is an empty seat. An
+// expert with several seats has replicas, which share its tokens.
+using Seats = std::vector<std::vector<std::int32_t>>;
+
 struct ExchangeOptions {
   // These must be the same on all ranks.
   std::int64_t num_experts = 0;
@@ -36,6 +40,8 @@ struct ExchangeOptions {
 
   // The call that finds a rank lost or late masks it before it throws. Ranks may differ in this.
   bool auto_mask = false;
+
+  Seats placement;  // in place of `expert_ranks`; the same on all ranks
 };
 
 // A cast inside dispatch. Scales of one byte are packed four to an int32.
@@ -200,6 +206,10 @@ class Exchange {
   // Collective. Lets in the processes that are waiting to replace masked ranks, and returns their ranks.
   std::vector<int> admit(void* stream = nullptr);
 
+  // Collective. Later dispatches, replayed ones too, follow `placement`, in which each rank has as many seats
+  // as before. Earlier routes still lead to the same seats. Waits as `check` does.
+  void place(const Seats& placement, void* stream = nullptr);
+
   // Takes the place of a call that this rank cannot make: its peers get `PeerRefused` instead of waiting.
   void refuse(const std::string& reason, void* stream = nullptr);
 
@@ -216,9 +226,10 @@ class Exchange {
   [[nodiscard]] const std::string& name() const;  // as `ferry status` shows it
   [[nodiscard]] const std::string& ticket()
       const;  // a secret, for `Group::from_ticket`; `admit` may renew it
-  [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;
-  [[nodiscard]] int num_sms() const;                // 0 on CPUs
-  [[nodiscard]] std::int64_t window_bytes() const;  // the arena aside
+  [[nodiscard]] const Seats& placement() const;
+  [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;  // this rank's seats
+  [[nodiscard]] int num_sms() const;                                     // 0 on CPUs
+  [[nodiscard]] std::int64_t window_bytes() const;                       // the arena aside
 
  private:
   class Impl;

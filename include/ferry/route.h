@@ -16,7 +16,7 @@ enum class Layout : std::int32_t {
 // and each serves any number of combines and further dispatches.
 struct Route {
   Layout layout = Layout::kExpert;
-  std::int32_t num_experts = 0;
+  std::int32_t num_experts = 0;  // replicas and empty seats included, as in `local_experts`
   std::int32_t local_experts = 0;
   std::int32_t topk = 0;
   std::int32_t align = 1;

@@ -1,5 +1,8 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models, on GPUs and CPUs."""
 
+import importlib
+from types import ModuleType
+
 from ferry import _native
 from ferry._calls import CombineOptions, DispatchOptions
 from ferry.errors import (
@@ -18,11 +21,20 @@ from ferry.exchange import Exchange
 from ferry.group import Group
 from ferry.hooks import Hook
 from ferry.network import Network, offer_ucx_wheel
+from ferry.placement import Placement
 from ferry.results import Dispatched, Route
 
 __version__ = _native.version()
 
 offer_ucx_wheel()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These are imported at their first use, so that `import ferry` needs no PyTorch."""
+    if name in ("balance", "torch"):
+        return importlib.import_module(f"ferry.{name}")
+    raise AttributeError(f"module 'ferry' has no attribute {name!r}")
+
 
 __all__ = [
     "CombineOptions",
@@ -41,6 +53,7 @@ __all__ = [
     "PeerLost",
     "PeerRefused",
     "PeerTimeout",
+    "Placement",
     "ResourceError",
     "Route",
 ]

@@ -26,6 +26,7 @@ from ferry.events import CommunicationStream, Event
 from ferry.group import Group
 from ferry.hooks import Hook
 from ferry.network import Network
+from ferry.placement import Placement
 from ferry.recorder import find_exchanges, write_trace
 from ferry.results import Dispatched, Route
 
@@ -66,6 +67,7 @@ class Exchange:
         num_sms: The most SMs that a call uses; 16 by default. FERRY_MAX_SMS caps it.
         timeout: Seconds to wait for a live peer; by default FERRY_TIMEOUT, or 1800.
         expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
+        placement: In place of `expert_ranks`: any map of experts to ranks, with replicas and empty seats.
         ring_bytes: Staging memory. The default suits the device's cache.
         auto_mask: The call that finds a rank lost or late masks it, raises once, and the exchange goes on.
             For one open exchange in a process.
@@ -84,6 +86,7 @@ class Exchange:
         num_sms: int | None = None,
         timeout: float | None = None,
         expert_ranks: Sequence[int] | None = None,
+        placement: Placement | None = None,
         ring_bytes: int | None = None,
         auto_mask: bool = False,
     ) -> None:
@@ -104,6 +107,7 @@ class Exchange:
             options.num_sms = optional_integer("num_sms", num_sms)
             options.timeout_seconds = seconds("timeout", timeout)
             options.expert_ranks = [] if expert_ranks is None else integers("expert_ranks", expert_ranks)
+            options.placement = () if placement is None else self._seats_of(placement)
             options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
             options.auto_mask = flag("auto_mask", auto_mask)
             if auto_mask and _masking_exchanges:
@@ -134,8 +138,13 @@ class Exchange:
 
     @property
     def local_experts(self) -> list[int]:
-        """The ids of this rank's experts, in the order of their groups and counts."""
+        """The ids of this rank's experts, in the order of their groups and counts. -1 is an empty seat."""
         return self._native.local_experts
+
+    @property
+    def placement(self) -> Placement:
+        """Every rank's experts."""
+        return Placement(self.num_experts, self._native.placement)
 
     @property
     def num_sms(self) -> int:
@@ -296,6 +305,19 @@ class Exchange:
         """
         return self._native.admit(current_stream(self._cuda_index))
 
+    @_collective
+    def place(self, placement: Placement) -> None:
+        """Sends the tokens of later dispatches, replayed ones too, by `placement`. Collective; waits as `check` does.
+
+        Each rank keeps its number of seats, and earlier routes still lead to the same seats. The weights are the
+        caller's to move; see `ferry.torch.move_experts`.
+        """
+        try:
+            seats = self._seats_of(placement)
+        except Error as error:
+            self._refuse(error, "place")
+        self._native.place(seats, current_stream(self._cuda_index))
+
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes every rank's last calls and steps, a dead rank's too, as a timeline that Perfetto opens."""
         if not isinstance(path, str | os.PathLike) or "\0" in str(path):
@@ -374,6 +396,16 @@ class Exchange:
         if isinstance(error, Error):
             raise self._named(error, call) from None
         raise error
+
+    def _seats_of(self, placement: Any) -> Sequence[Sequence[int]]:
+        if not isinstance(placement, Placement):
+            raise InvalidType(f"placement is a {type(placement).__name__}; pass a ferry.Placement")
+        if placement.num_experts != self.num_experts:
+            raise InvalidValue(
+                f"placement is for {placement.num_experts} experts, and num_experts is {self.num_experts}; "
+                "make one for that many"
+            )
+        return placement.seats
 
     def _counters(self, block: Any) -> Array:
         return self._lend(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <span>
-
 #include "core/base.h"
 
 namespace ferry {
 
-// Experts are numbered anew by rank, so that each rank's are consecutive. That number is the expert's seat.
+// A place for one expert on one rank. Seats are numbered by rank, so that each rank's are consecutive.
 struct alignas(4) Seat {
   std::int16_t rank = -1;  // negative for no expert
   std::int16_t number = -1;
@@ -16,37 +14,18 @@ struct alignas(4) Seat {
 
 struct PlacementTable {
   i32 first_seat[kMaxRanks + 1];
-  Seat seat_of[kMaxExperts];
+  Seat seat_of[kMaxExperts];  // of an expert with several: minus their count, and where `replicas` lists them
   u8 masked[kMaxRanks];
-
-  // `expert_ranks` holds each expert's rank. A rank's experts are seated in rising order.
-  static PlacementTable from_ranks(std::span<const i64> expert_ranks, int ranks) {
-    PlacementTable table{};
-    std::int16_t seat = 0;
-    for (int rank = 0; rank < ranks; ++rank) {
-      for (std::size_t expert = 0; expert < expert_ranks.size(); ++expert) {
-        if (expert_ranks[expert] == rank) table.seat_of[expert] = {static_cast<std::int16_t>(rank), seat++};
-      }
-      table.first_seat[rank + 1] = seat;
-    }
-    return table;
-  }
-
-  // Choosing one of the rank's experts then means the same as an id of -1.
-  void mask(int rank) {
-    masked[rank] = 1;
-    for (Seat& seat : seat_of) {
-      if (seat.rank == rank) seat = {};
-    }
-  }
+  Seat replicas[kMaxExperts];
 };
 
 // Which rank owns which expert. With no table, ranks own consecutive blocks, and the first `experts % ranks`
 // of them own one expert more than the rest.
 struct Placement {
   const PlacementTable* table = nullptr;
-  i32 experts = 0;
+  i32 experts = 0;  // counted by seat
   i32 ranks = 1;
+  i32 spare = 0;               // seats beyond one for each id
   const u8* masked = nullptr;  // by rank; null if none can be
 
   [[nodiscard]] FERRY_HD i32 first_seat(i32 rank) const {
@@ -63,6 +42,14 @@ struct Placement {
     const i32 rank = expert < larger * (share + 1) ? expert / (share + 1) : (expert - larger) / share;
     if (masked != nullptr && masked[rank] != 0) return {};
     return {static_cast<std::int16_t>(rank), static_cast<std::int16_t>(expert)};
+  }
+
+  // Steps of irrational length spread any evenly spaced set of tokens, or of ranks, evenly over the replicas.
+  [[nodiscard]] FERRY_HD Seat seat_for(i32 expert, i32 home, i32 token) const {
+    const Seat seat = seat_of(expert);
+    if (spare == 0 || seat.rank >= -1) return seat;
+    const u32 point = static_cast<u32>(token) * 0x9E37'79B9U + static_cast<u32>(home) * 0x6A09'E667U;
+    return table->replicas[seat.number + (u64{point} * static_cast<u32>(-seat.rank) >> 32)];
   }
 };
 

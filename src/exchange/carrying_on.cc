@@ -66,16 +66,21 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
 }
 
 // The barrier finds ranks that make another call, and leaves no step of any rank in progress.
-std::vector<int> Endpoint::admit(void* stream) {
+void Endpoint::meet_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks) {
   const Launch launch{.stream = stream};
   call(launch, [&] {
     prepare(launch, [&] {
       refuse_capture(stream);
       if (hooks_.any_open()) throw InvalidValue("a hooked call is open; call its hook first");
+      checks();
     });
-    backend().run(EmptyStep{self(), {.signature = {.kind = StepKind::kAdmission}}}, launch);
+    backend().run(EmptyStep{self(), {.signature = signature}}, launch);
   });
   check(stream);
+}
+
+std::vector<int> Endpoint::admit(void* stream) {
+  meet_at_rest({.kind = StepKind::kAdmission}, stream, [] {});
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();
@@ -95,7 +100,7 @@ std::vector<int> Endpoint::masked() const {
 
 void Endpoint::refuse_capture(void* stream) const {
   if (backend().is_captured(stream))
-    throw InvalidValue("the members cannot change during CUDA graph capture; do it after the capture");
+    throw InvalidValue("members and seats cannot change during CUDA graph capture; do it after the capture");
 }
 
 void Endpoint::drain_all(void* stream) const {

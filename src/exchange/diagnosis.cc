@@ -9,6 +9,7 @@ namespace {
 
 const char* call_of(StepKind kind) {
   if (kind == StepKind::kAdmission) return "admit";
+  if (kind == StepKind::kPlacement) return "place";
   return kind == StepKind::kCombine ? "combine" : kind == StepKind::kBarrier ? "barrier" : "dispatch";
 }
 
@@ -27,15 +28,20 @@ const char* step_text(StepKind kind) {
       return "a barrier";
     case StepKind::kAdmission:
       return "an admit";
+    case StepKind::kPlacement:
+      return "a place";
     default:
       return "a combine";
   }
 }
 
-std::string fault_text(const Header& header, const Board& board) {
+std::string fault_text(const Membership& member, const Header& header, const Board& board) {
   if (header.fault == Fault::kBadId) {
+    const bool own_experts = header.signature.experts == count_of(*member.seats.current());
+    const i64 ids =
+        own_experts ? static_cast<i64>(member.settings.number("num_experts")) : header.signature.experts;
     return text("topk_ids holds ", header.fault_value, " for token ", header.fault_place,
-                "; ids run from 0 to ", header.signature.experts - 1, ", and -1 means no expert");
+                "; ids run from 0 to ", ids - 1, ", and -1 means no expert");
   }
   if (header.fault == Fault::kFailedRoute) {
     return "route comes from a dispatch that failed, whose hook has not run, or that came before a rank was "
@@ -48,8 +54,10 @@ std::string fault_text(const Header& header, const Board& board) {
 std::vector<std::pair<const char*, std::string>> fields_of(const Signature& signature) {
   const bool leaves_out = signature.leaves_out != 0;
   const bool combines = signature.kind == StepKind::kCombine;
+  const bool places = signature.kind == StepKind::kPlacement;
   return {{"the call", step_text(signature.kind)},
-          {"route", text("the route of step ", signature.route)},
+          {places ? "placement" : "route",
+           places ? describe_seats(signature.route) : text("the route of step ", signature.route)},
           {"layout", layout_text(signature.layout)},
           {"the hook", signature.hooked != 0 ? "a hook" : "none"},
           {"the rows' dtype", name_of(signature.dtype)},
@@ -90,7 +98,8 @@ void throw_if_too_many_choices(const Membership& member, const Board& board, con
   const int rank = member.self.rank;
   throw_if_too_many_choices(member, board, call);
   if (board.headers[rank].fault != Fault::kNone) {
-    throw InvalidValue(text("rank ", rank, ", ", call, ": ", fault_text(board.headers[rank], board)), {rank});
+    throw InvalidValue(text("rank ", rank, ", ", call, ": ", fault_text(member, board.headers[rank], board)),
+                       {rank});
   }
   std::vector<int> faulty;
   for (int peer = 0; peer < member.self.ranks; ++peer) {
@@ -99,7 +108,7 @@ void throw_if_too_many_choices(const Membership& member, const Board& board, con
   if (!faulty.empty()) {
     throw PeerRefused(text("rank ", rank, ", ", call, ": ", ranks_text(faulty),
                            " could not make the call, so no rank did. On rank ", faulty[0], ": ",
-                           fault_text(board.headers[faulty[0]], member.board(faulty[0]))),
+                           fault_text(member, board.headers[faulty[0]], member.board(faulty[0]))),
                       faulty);
   }
   const auto own = fields_of(board.headers[rank].signature);

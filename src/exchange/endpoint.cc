@@ -23,6 +23,8 @@ Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
       device_(options.device),
       identity_(next_identity()),
       num_experts_(static_cast<i32>(options.num_experts)),
+      num_seats_(count_of(*seats())),
+      own_seats_(static_cast<i32>((*seats())[self().rank].size())),
       masks_lost_ranks_(options.auto_mask) {}
 
 Endpoint::~Endpoint() {
@@ -86,8 +88,7 @@ Counters Endpoint::counters() {
     return tensor;
   };
   Statistics& statistics = self().window().head().statistics;
-  return {view(&statistics.expert_load[0], local_experts_of(num_experts_)),
-          view(&statistics.wait_nanoseconds[0], self().ranks)};
+  return {view(&statistics.expert_load[0], own_seats_), view(&statistics.wait_nanoseconds[0], self().ranks)};
 }
 
 void Endpoint::prepare(const Launch& launch, FunctionRef<void()> work) {
@@ -130,6 +131,24 @@ void Endpoint::check(void* stream) {
   backend().drain(stream);
   align_clocks(board());
   throw_failure(stream);
+}
+
+void Endpoint::place(const Seats& placement, void* stream) {
+  meet_at_rest({.kind = StepKind::kPlacement, .route = checksum_of(placement)}, stream, [&] {
+    check_seats(placement, num_experts_, self().ranks);
+    check_same_room(placement, *seats());
+    member_.seats.propose(placement);
+  });
+  backend().drain_window();
+  member_.take_proposed_seats();
+}
+
+// Steps tell the exchange's own placement from consecutive blocks by the number of seats alone.
+i32 Endpoint::seats_for(std::optional<i64> experts) const {
+  if (!experts || *experts == num_experts_) return num_seats_;
+  if (*experts != num_seats_) return static_cast<i32>(*experts);
+  throw InvalidValue(text("num_experts is ", *experts, ", the number of seats in this Exchange's placement; ",
+                          "leave it out for the ", num_experts_, " experts there, or pass another number"));
 }
 
 void Endpoint::finish_queued_calls() {

@@ -37,6 +37,7 @@ class Endpoint {
 
   void receive(const Hook& hook, const Launch& launch);
   void check(void* stream);
+  void place(const Seats& placement, void* stream);
 
   // Waits until no kernel uses the windows and all rows have arrived, and throws an error that has not been
   // thrown yet.
@@ -57,21 +58,27 @@ class Endpoint {
   [[nodiscard]] const Arena& arena() const { return *member_.arena; }
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] u64 identity() const { return identity_; }
-  [[nodiscard]] i32 num_experts() const { return num_experts_; }
   [[nodiscard]] i64 window_bytes() const { return member_.window_bytes; }
   [[nodiscard]] bool runs_across_nodes() const { return member_.runs_across_nodes(); }
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
-  [[nodiscard]] const PlacementTable& placement() const { return *member_.placement; }
-  [[nodiscard]] i32 local_experts_of(i32 experts) const {
-    return placement_of(experts, placement()).experts_on(self().rank);
+  [[nodiscard]] std::shared_ptr<const Seats> seats() const { return member_.seats.current(); }
+  [[nodiscard]] i32 num_seats() const { return num_seats_; }
+  [[nodiscard]] i32 local_experts_of(i32 seats) const {
+    return seats == num_seats_ ? own_seats_ : placement_of(seats).experts_on(self().rank);
   }
   [[nodiscard]] Counters counters();
   [[nodiscard]] std::shared_ptr<void> take_from_arena(i64 bytes);
 
-  // The table covers the exchange's own experts. A call with another number of them deals consecutive blocks.
-  [[nodiscard]] Placement placement_of(i32 experts, const PlacementTable& table) const {
-    return {experts == num_experts_ ? &table : nullptr, experts, self().ranks, &table.masked[0]};
+  // What a route counts as its experts. Throws `InvalidValue`.
+  [[nodiscard]] i32 seats_for(std::optional<i64> experts) const;
+
+  // For steps. The table covers the exchange's own seats. Another number of them is dealt in consecutive
+  // blocks.
+  [[nodiscard]] Placement placement_of(i32 seats) const {
+    const PlacementTable& table = self().window().head().tables.placement;
+    const bool own = seats == num_seats_;
+    return {own ? &table : nullptr, seats, self().ranks, own ? seats - num_experts_ : 0, &table.masked[0]};
   }
 
  private:
@@ -88,6 +95,7 @@ class Endpoint {
   [[noreturn]] void throw_halt(void* stream);
   [[nodiscard]] std::exception_ptr error_for(const Cause& cause, bool carried_on) const;
   void refuse_capture(void* stream) const;
+  void meet_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks);
   void drain_all(void* stream) const;
   void carry_on();
   void enter(Generation next);
@@ -101,6 +109,8 @@ class Endpoint {
   Device device_;
   u64 identity_;
   i32 num_experts_;
+  i32 num_seats_;
+  i32 own_seats_;
   bool masks_lost_ranks_;
   const char* call_name_ = "";
   u64 counts_awaited_ = 0;

@@ -21,11 +21,9 @@ class Exchange::Impl {
         rank_(group.rank()),
         num_sms_(endpoint_->backend().num_sms()),
         window_bytes_(endpoint_->window_bytes()),
-        name_(endpoint_->ticket().name) {
+        name_(endpoint_->ticket().name),
+        seats_(endpoint_->seats()) {
     renew_ticket(*endpoint_);
-    for (i32 expert = 0; expert < endpoint_->num_experts(); ++expert) {
-      if (endpoint_->placement().seat_of[expert].rank == rank_) local_experts_.push_back(expert);
-    }
   }
 
   Impl(const Impl&) = delete;
@@ -122,7 +120,7 @@ class Exchange::Impl {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int num_sms() const { return num_sms_; }
   [[nodiscard]] i64 window_bytes() const { return window_bytes_; }
-  [[nodiscard]] const std::vector<i32>& local_experts() const { return local_experts_; }
+  [[nodiscard]] const Seats& seats() const { return *seats_; }
 
  private:
   // One thread's use of the endpoint. Waiting for it can be interrupted, since the other may wait for a peer.
@@ -157,7 +155,7 @@ class Exchange::Impl {
   std::string name_;
   std::set<std::string> tickets_;  // callers may hold references to earlier ones
   std::atomic<const std::string*> ticket_;
-  std::vector<i32> local_experts_;
+  std::shared_ptr<const Seats> seats_;
 };
 
 Exchange::Exchange(const Group& group, const ExchangeOptions& options)
@@ -249,6 +247,10 @@ std::vector<int> Exchange::admit(void* stream) {
   return admitted;
 }
 
+void Exchange::place(const Seats& placement, void* stream) {
+  impl_->record({"place"}, [&](Endpoint& endpoint) { endpoint.place(placement, stream); });
+}
+
 std::vector<int> Exchange::masked() const {
   return impl_->use("masked", [](const Endpoint& endpoint) { return endpoint.masked(); });
 }
@@ -264,7 +266,8 @@ void Exchange::refuse(const std::string& reason, void* stream) {
 }
 
 void Exchange::close() { impl_->close(); }
-const std::vector<i32>& Exchange::local_experts() const { return impl_->local_experts(); }
+const std::vector<i32>& Exchange::local_experts() const { return placement()[impl_->rank()]; }
+const Seats& Exchange::placement() const { return impl_->seats(); }
 const std::string& Exchange::name() const { return impl_->name(); }
 const std::string& Exchange::ticket() const { return impl_->ticket(); }
 int Exchange::num_sms() const { return impl_->num_sms(); }

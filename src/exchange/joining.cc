@@ -90,6 +90,9 @@ class Joining {
     card.set("ticket", member_.ticket.written());
     card.set("generation", board.generation);
     card.set("finished", load_acquire(board.finished));
+    card.set("placings", member_.seats.changes());
+    card.set("seats", describe_seats(checksum_of(*member_.seats.current())));
+    card.set("proposed seats", describe_seats(checksum_of(member_.seats.proposed())));
     card.set("host", host_name());
     card.set("pid", ::getpid());
     card.set("network", network_identity());
@@ -121,13 +124,19 @@ class Joining {
     for (const auto& [peer, card] : cards_) {
       if (card.get("generation") != "0") old_member = peer;
     }
-    for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
-                             "ring_bytes", "expert_ranks"}) {
+    const auto require_same = [&](const char* name, const auto& value_on) {
       std::map<int, std::string> values;
-      for (const auto& [peer, card] : cards_) values[peer] = card.get(name);
+      for (const auto& [peer, card] : cards_) values[peer] = value_on(card);
       if (const auto mismatch = find_mismatch(rank_, call_, name, values, old_member))
         throw Mismatch(*mismatch);
-    }
+    };
+    for (const char* name :
+         {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens", "ring_bytes"})
+      require_same(name, [&](const Card& card) { return card.get(name); });
+    for (const auto& [peer, card] : cards_) next_.placings = greater(next_.placings, card.number("placings"));
+    require_same("placement or expert_ranks", [&](const Card& card) {
+      return card.get(card.number("placings") < next_.placings ? "proposed seats" : "seats");
+    });
     for (const auto& [peer, card] : cards_) {
       if (card.number("generation") >= next_.number) {
         next_.number = card.number("generation") + 1;

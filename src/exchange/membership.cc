@@ -13,15 +13,7 @@
 namespace ferry {
 namespace {
 
-std::vector<i64> expert_ranks_of(const ExchangeOptions& options, int ranks) {
-  if (!options.expert_ranks.empty()) return options.expert_ranks;
-  const Placement blocks{nullptr, static_cast<i32>(options.num_experts), ranks};
-  std::vector<i64> expert_ranks(blocks.experts);
-  for (i32 expert = 0; expert < blocks.experts; ++expert) expert_ranks[expert] = blocks.seat_of(expert).rank;
-  return expert_ranks;
-}
-
-Card settings_of(const ExchangeOptions& options, i64 ring_bytes, const std::vector<i64>& expert_ranks) {
+Card settings_of(const ExchangeOptions& options, i64 ring_bytes) {
   Card card;
   card.set("the version of Ferry", version());
   card.set("device", options.device.is_cuda() ? "cuda" : "cpu");
@@ -30,9 +22,6 @@ Card settings_of(const ExchangeOptions& options, i64 ring_bytes, const std::vect
   card.set("topk", options.topk);
   card.set("max_tokens", options.max_tokens);
   card.set("ring_bytes", ring_bytes);
-  const std::string_view placement(reinterpret_cast<const char*>(expert_ranks.data()),
-                                   8 * expert_ranks.size());
-  card.set("expert_ranks", text("a list with checksum ", std::hex, std::hash<std::string_view>{}(placement)));
   return card;
 }
 
@@ -73,11 +62,10 @@ Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
   patience.setting = "timeout= or FERRY_TIMEOUT";
   backend = options.device.is_cuda() ? make_cuda_backend(options.device.cuda_index, options.num_sms)
                                      : make_cpu_backend();
-  const std::vector<i64> expert_ranks = expert_ranks_of(options, ranks);
-  placement = std::make_unique<PlacementTable>(PlacementTable::from_ranks(expert_ranks, ranks));
+  seats = SeatPlan(seats_of(options, ranks));
   const i64 ring_bytes =
       options.ring_bytes.value_or(greater(backend->default_ring_bytes(), 2 * least_ring_bytes(ranks)));
-  settings = settings_of(options, ring_bytes, expert_ranks);
+  settings = settings_of(options, ring_bytes);
   ticket = Ticket::random(ranks);
 
   const WindowLayout layout = WindowLayout::of(
@@ -98,7 +86,8 @@ void Membership::furnish(const Generation& next) const {
   const Window fresh(pages, self.layout);
   backend->fill(pages, 0, self.layout.ring);
 
-  const auto tables = std::make_unique<Tables>(Tables{.placement = *placement});
+  const auto tables = std::make_unique<Tables>();
+  fill_table(seats.after(next.placings), next.members, tables->placement);
   for (int rank = 0; rank < self.ranks; ++rank) {
     tables->windows[rank] = rank == self.rank ? self.base : next.peers[rank].window.get();
     // Of a remote rank's window only the ring is here, as its mirror. Other places in it serve as offsets.
@@ -107,9 +96,8 @@ void Membership::furnish(const Generation& next) const {
           std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->crossing.mirrors[rank]) +
                                     next.span->mirrors[rank].layout.ring() - self.layout.ring);
     }
-    if (std::ranges::binary_search(next.members, rank)) continue;
-    tables->placement.mask(rank);
-    stand_in_for(rank, fresh, self.layout.slots, *backend);
+    if (!std::ranges::binary_search(next.members, rank))
+      stand_in_for(rank, fresh, self.layout.slots, *backend);
   }
   backend->copy(&fresh.head().tables, tables.get(), sizeof(Tables));
   if (next.span) backend->copy(&fresh.head().crossing, &next.span->crossing, sizeof(Crossing));
@@ -142,6 +130,7 @@ void Membership::enter(Generation next) {
     if (!stays) peers[rank].link = {};
   }
   members = std::move(next.members);
+  seats.advance_to(next.placings);
   ticket = next.ticket;
   topology = std::move(next.topology);
   why_apart = std::move(next.why_apart);
@@ -171,6 +160,13 @@ void Membership::enter(Generation next) {
   store_release(own.heartbeat, nanoseconds_now());
   store_release(own.generation, next.number);
   if (span || next.span) nudge();
+}
+
+void Membership::take_proposed_seats() {
+  const auto table = std::make_unique<PlacementTable>();
+  fill_table(seats.proposed(), members, *table);
+  backend->copy(&self.window().head().tables.placement, table.get(), sizeof(PlacementTable));
+  seats.advance_to(seats.changes() + 1);
 }
 
 Boards Membership::boards() const {

@@ -6,6 +6,7 @@
 #include "backends/backend.h"
 #include "exchange/boards.h"
 #include "exchange/card.h"
+#include "exchange/seats.h"
 #include "group/ticket.h"
 #include "network/span.h"
 #include "window/arena.h"
@@ -27,7 +28,8 @@ struct Peer {
 // A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
 struct Generation {
   u64 number = 0;
-  u64 origin = 0;  // its steps are numbered from the next
+  u64 origin = 0;    // its steps are numbered from the next
+  u64 placings = 0;  // changes of placement so far
   Ticket ticket;
   std::vector<int> members;
   std::vector<Peer> peers;  // by rank
@@ -44,8 +46,8 @@ struct Generation {
 struct Membership {
   Self self;
   Patience patience{};
-  std::unique_ptr<PlacementTable> placement;  // with no rank masked
-  Card settings;                              // what all members must agree on
+  SeatPlan seats;
+  Card settings;  // what all members must agree on
   Ticket ticket;
   Mapping window;
   i64 window_bytes = 0;
@@ -68,6 +70,9 @@ struct Membership {
 
   // No step may be queued, and no watchdog running.
   void enter(Generation next);
+
+  // No step may be queued.
+  void take_proposed_seats();
 
   [[nodiscard]] Board& board(int rank) const { return *peers[rank].board; }
   [[nodiscard]] Board& own_board() const { return board(self.rank); }

@@ -25,7 +25,7 @@ RouteWords words_of(const Route& route) {
 }
 
 Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
-  const auto experts = static_cast<i32>(routing.num_experts.value_or(endpoint_.num_experts()));
+  const i32 experts = endpoint_.seats_for(routing.num_experts);
   Route route{.layout = routing.layout,
               .num_experts = experts,
               .local_experts = endpoint_.local_experts_of(experts),

@@ -97,11 +97,10 @@ Header StepMaker::header(StepKind kind, const Route& route, const Cargo& cargo) 
 }
 
 CountStep StepMaker::count_without_ids(const Route& route, const Cargo& cargo, i32 room) const {
-  CountStep step{
-      .self = self_,
-      .header = header(StepKind::kCount, route, cargo),
-      .route = RouteTables::of(route, self_.ranks),
-      .placement = endpoint_.placement_of(route.num_experts, self_.window().head().tables.placement)};
+  CountStep step{.self = self_,
+                 .header = header(StepKind::kCount, route, cargo),
+                 .route = RouteTables::of(route, self_.ranks),
+                 .placement = endpoint_.placement_of(route.num_experts)};
   step.header.capacity = room;
   return step;
 }
@@ -123,7 +122,7 @@ CountStep StepMaker::count(const Routing& routing, const Route& route, const Car
 }
 
 IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const Dispatched& got) const {
-  const bool own_experts = got.route.num_experts == endpoint_.num_experts();
+  const bool own_experts = got.route.num_experts == endpoint_.num_seats();
   IndexStep step{.self = self_,
                  .header = count.header,
                  .route = RouteTables::of(got.route, self_.ranks),

@@ -36,9 +36,9 @@ struct CountNotes {
 // Sets `bad` if the slot's id is out of range.
 FERRY_HD Seat seat_of_id(const CountStep& step, i32 token, i32 slot, bool& bad) {
   const i64 id = id_at(step.ids, step.wide_ids, token, slot);
-  const bool too_large = id >= step.placement.experts;
+  const bool too_large = id >= step.placement.experts - step.placement.spare;
   bad = (id < -1 && !step.any_negative_id) || (too_large && !step.route.by_ranks);
-  return id < 0 || too_large ? Seat{} : step.placement.seat_of(static_cast<i32>(id));
+  return id < 0 || too_large ? Seat{} : step.placement.seat_for(static_cast<i32>(id), step.self.rank, token);
 }
 
 // For a route by ranks.

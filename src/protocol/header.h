@@ -6,7 +6,7 @@
 namespace ferry {
 
 // A call is one or more steps. Every rank numbers its steps from 1, and step n of one meets step n of all.
-enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier, kAdmission };
+enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier, kAdmission, kPlacement };
 
 // What a combine in the expert layout may leave out.
 inline constexpr i32 kLeavesOutWeights = 1;
@@ -26,7 +26,7 @@ struct Signature {
   i32 group_rows = 0;
   i32 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
   i32 hooked = 0;
-  u64 route = 0;  // the step that planned the route in use
+  u64 route = 0;  // the step that planned the route in use; or the checksum of a new placement
 
   [[nodiscard]] FERRY_HD bool matches(const Signature& other) const {
     // No branches, so that a GPU loads all the fields at once.

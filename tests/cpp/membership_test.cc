@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "exchange/seats.h"
 #include "support.h"
 
 namespace ferry::test {
@@ -24,6 +25,20 @@ TEST(Membership, ARankThatLeftIsMaskedAndThenReplaced) {
     EXPECT_TRUE(exchange.value().masked().empty());
     expect_round_trip(group, exchange.value());
   });
+}
+
+TEST(Membership, AProposedPlacementIsTakenOnlyOnceAMemberHasTakenIt) {
+  const Seats first{{0, 1}, {2, -1}};
+  const Seats second{{2, 1}, {0, 2}};
+  SeatPlan plan(first);
+  const std::int32_t* own_seats = (*plan.current())[0].data();
+  plan.propose(second);
+  plan.advance_to(0);
+  EXPECT_EQ(plan.after(0), first);
+  EXPECT_EQ(plan.after(1), second);
+  plan.advance_to(1);
+  EXPECT_EQ(*plan.current(), second);
+  EXPECT_EQ((*plan.current())[0].data(), own_seats);
 }
 
 TEST(Membership, AutomaticMaskingThrowsOnce) {

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <span>
+
+#include "core/placement.h"
+#include "ferry/exchange.h"
+
+namespace ferry {
+
+// Each throws `InvalidValue`.
+void check_seats(const Seats& seats, i64 experts, int ranks);
+void check_same_room(const Seats& seats, const Seats& earlier);
+
+// The options must have been checked.
+Seats seats_of(const ExchangeOptions& options, int ranks);
+
+i32 count_of(const Seats& seats);
+u64 checksum_of(const Seats& seats);
+std::string describe_seats(u64 checksum);
+
+// Only the seats of `members` are filled, so an expert whose replicas are all masked is like an id of -1.
+void fill_table(const Seats& seats, std::span<const int> members, PlacementTable& table);
+
+// An exchange's placement. A change is proposed first, and made once every rank is known to propose the same.
+class SeatPlan {
+ public:
+  SeatPlan() = default;
+  explicit SeatPlan(const Seats& seats) : current_(std::make_shared<Seats>(seats)), proposed_(seats) {}
+
+  // It keeps its address and its shape.
+  [[nodiscard]] std::shared_ptr<const Seats> current() const { return current_; }
+  [[nodiscard]] const Seats& proposed() const { return proposed_; }
+  [[nodiscard]] u64 changes() const { return changes_; }
+
+  // A rank that died in `place` may have let some members make a change that the others have only proposed.
+  [[nodiscard]] const Seats& after(u64 changes) const { return changes > changes_ ? proposed_ : *current_; }
+
+  void propose(const Seats& seats) { proposed_ = seats; }
+  void advance_to(u64 changes);
+
+ private:
+  std::shared_ptr<Seats> current_;
+  Seats proposed_;
+  u64 changes_ = 0;
+};
+
+}  // namespace ferry
