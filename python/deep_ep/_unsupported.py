@@ -14,4 +14,3 @@ def unsupported(feature: str, cure: str) -> Callable[..., NoReturn]:
 pipeline = unsupported("pipeline send and receive", "use torch.distributed.send and recv")
 all_gather = unsupported("all-gather or bucket sessions", "use torch.distributed's collectives")
 engram = unsupported("Engram", "use DeepEP for that")
-load_balancing = unsupported("transfers for redundant experts", "use torch.distributed's collectives")

@@ -663,7 +663,7 @@ def test_ranks_that_disagree_on_a_call_all_raise_and_go_on(torch_ranks):
     torch_ranks.run(RANKS, disagreements)
 
 
-def test_pipelines_all_gathers_engram_and_load_balancing_say_that_they_are_not_offered():
+def test_pipelines_all_gathers_and_engram_say_that_they_are_not_offered():
     elastic = (
         "pp_set_config pp_send pp_recv get_pp_buffer_size_hint agrs_set_config agrs_new_session create_agrs_session "
         "destroy_agrs_session all_gather agrs_get_inplace_tensor get_agrs_num_max_session_bytes "
@@ -671,8 +671,7 @@ def test_pipelines_all_gathers_engram_and_load_balancing_say_that_they_are_not_o
     )
     for owner, names in (
         (deep_ep.ElasticBuffer, elastic),
-        (deep_ep.EPBuffer, "lb_prefetch_weights lb_reduce_grads lb_get_theoretical_num_sms"),
-        (deep_ep, "PPBuffer EngramBuffer BucketBuffer BucketSession BufferAllocator"),
+        (deep_ep, "PPBuffer EngramBuffer BucketBuffer BucketSession"),
     ):
         for name in names.split():
             with pytest.raises(NotImplementedError, match="Ferry's deep_ep has no "):

@@ -1,14 +1,18 @@
 """`EPBuffer`, which is `ElasticBuffer` under DeepEP 2.5's name and signatures."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from deep_ep import _elastic_calls as calls
-from deep_ep import _unsupported
+from deep_ep import _redundancy
 from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._handle import EPHandle
 from deep_ep._link import collective
 from deep_ep._tensors import Payload, Rows, Tensor, biases_of
+from deep_ep.buffers.allocator import BufferAllocator
 from deep_ep.buffers.base import BufferBase
 from deep_ep.utils.event import EventHandle, EventOverlap
 
@@ -53,6 +57,8 @@ class EPBuffer(BufferBase):
         self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
         shape = num_max_tokens_per_rank, hidden, num_topk
         self._open(group, num_bytes, shape, allow_hybrid_mode, allow_multiple_reduction, num_allocated_qps)
+        if isinstance(plan := lb_allocation_plan_or_num_bytes, BufferAllocator):
+            plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._link.device))
 
     @collective("_link")
     def dispatch(
@@ -131,4 +137,31 @@ class EPBuffer(BufferBase):
     def barrier(self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         self._barrier(wait_comm_stream, with_cpu_sync)
 
-    lb_prefetch_weights = lb_reduce_grads = lb_get_theoretical_num_sms = staticmethod(_unsupported.load_balancing)
+    @collective("_link")
+    def lb_prefetch_weights(
+        self,
+        redundant_expert_weights: Sequence[Tensor] | Tensor,
+        expert_weights: Sequence[Tensor] | Tensor,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: EventHandle | None = None,
+    ) -> EventOverlap:
+        """Fills each spare slot with the expert of its node that the mapping names."""
+        tensors = redundant_expert_weights, expert_weights, redundancy_mapping
+        return _redundancy.move(self._link, self.num_nvlink_ranks, *tensors, previous_event, adds_back=False)
+
+    @collective("_link")
+    def lb_reduce_grads(
+        self,
+        redundant_expert_grads: Tensor,
+        expert_grads: Tensor,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: EventHandle | None = None,
+    ) -> EventOverlap:
+        """Adds the spare slots' gradients to their experts', by rising rank."""
+        tensors = redundant_expert_grads, expert_grads, redundancy_mapping
+        return _redundancy.move(self._link, self.num_nvlink_ranks, *tensors, previous_event, adds_back=True)
+
+    def lb_get_theoretical_num_sms(self) -> int:
+        return self._sms(0, None)
