@@ -62,6 +62,7 @@ add_library(
   src/exchange/endpoint.cc
   src/exchange/exchange.cc
   src/exchange/extra_arguments.cc
+  src/exchange/fabric.cc
   src/exchange/hooks.cc
   src/exchange/inspection.cc
   src/exchange/joining.cc

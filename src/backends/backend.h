@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "core/function_ref.h"
+#include "ferry/error.h"
 #include "ferry/exchange.h"
 #include "protocol/steps.h"
 #include "protocol/surveying.h"
@@ -26,6 +28,9 @@ class Backend {
   [[nodiscard]] virtual std::string card() const = 0;  // the same text for ranks that share a GPU
   virtual Mapping create_window(i64 bytes) = 0;
   virtual std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) = 0;
+  virtual std::shared_ptr<std::byte> map_fabric_window(std::span<const u8> /*handle*/, i64 /*bytes*/) {
+    throw ResourceError("only GPUs have fabric handles");
+  }
 
   // Points `self.board` where steps can reach it. `while_waiting` is called during long waits on the host,
   // and may throw.

@@ -79,7 +79,8 @@ void Correspondent::conclude(int peer, const Port::Line& line) {
   const u64 served = span_.served_by(peer);
   const bool says_no_more =
       remote.fate != Presence::kPresent && !remote.last_word && !has_halted(copy, own_.generation);
-  raise_to(copy.finished, says_no_more ? served : lesser(served, remote.finished));
+  const u64 delivered = says_no_more ? served : lesser(served, remote.finished);
+  raise_to(copy.finished, member_.on_fabric ? remote.finished : delivered);
   if (!remote.since) return;
 
   const bool is_quiet = line.idle_at - greater(*remote.since, line.heard_at) > kQuiet;

@@ -77,8 +77,11 @@ std::shared_ptr<void> Endpoint::take_from_arena(i64 bytes) {
 
 NetworkReport Endpoint::network() const {
   const Span* span = member_.span.get();
-  if (span == nullptr) return {member_.topology.nodes_by_rank()};
-  return {member_.topology.nodes_by_rank(), member_.why_apart, span->nic.name, span->port->bytes_sent()};
+  std::vector<int> nodes = member_.topology.nodes_by_rank();
+  if (span != nullptr && !member_.on_fabric)
+    return {nodes, member_.why_apart, span->nic.name, span->port->bytes_sent()};
+  for (int& node : nodes) node = lesser(node, 0);
+  return {nodes};
 }
 
 Counters Endpoint::counters() {
@@ -105,15 +108,7 @@ void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   if (backend().capturing()) return;  // a capture runs no step, so no peer is waiting
   refusals_ = (refusals_ + 1) % Board::kReasons;
   put_text(board().reasons[refusals_], reason);
-  if (const Span* span = member_.span.get()) {
-    const std::string_view kept = &board().reasons[refusals_][0];
-    for (const int peer : span->remote) {
-      Parcel parcel;
-      std::memcpy(parcel.add_bytes(Record::kReason, u64{Board::kReasonBytes} * refusals_, kept.size() + 1),
-                  kept.data(), kept.size() + 1);
-      span->port->send_at_once(peer, parcel);
-    }
-  }
+  member_.send_reason(refusals_);
   backend().run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = refusals_}},
                 {.stream = launch.stream});
 }

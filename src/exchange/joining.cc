@@ -7,6 +7,7 @@
 #include "core/atomic.h"
 #include "exchange/bulletin.h"
 #include "exchange/diagnosis.h"
+#include "exchange/fabric.h"
 #include "exchange/spanning.h"
 
 namespace ferry {
@@ -24,17 +25,19 @@ class Joining {
         interrupt_check_(interrupt_check),
         rank_(group.rank()) {}
 
-  // Three rounds, or six across nodes. `get_ready` ends the last, and is told how many members share this
-  // rank's card.
+  // Three rounds, or up to seven across hosts. `get_ready` ends the last, and is told how many members share
+  // this rank's card.
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
     read_cards(on_every_rank([&] { return introduce(make_window()).lines(); }));
     require_same_settings();
     find_nodes(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
+    auto fabric_windows = map_over_fabric();
     const Cards ports = open_network();
+    for (auto& [peer, window] : fabric_windows) next_.peers[peer].window = std::move(window);
     try {
       require_reach(on_every_rank([&] {
         const Card unreachable = map_peers();
-        if (spanning_) spanning_->prepare_steps();
+        if (spanning_ && !next_.on_fabric) spanning_->prepare_steps();
         member_.furnish(next_);
         if (spanning_) spanning_->connect(ports);
         get_ready(ranks_on_card());
@@ -99,6 +102,13 @@ class Joining {
     card.set("node", member_.node);
     card.set("card", member_.backend->card());
     card.set("window", next_.window.bytes);
+    // An exchange whose steps use the network keeps to it, since graphs may hold those kernels.
+    if (!member_.runs_across_nodes()) {
+      const FabricOffer offer = FabricOffer::of(next_.window, member_.node);
+      card.set("fabric", offer.domain);
+      card.set("fabric handle", offer.handle);
+    }
+    card.set("was on fabric", member_.on_fabric ? 1 : 0);
     lobby_.emplace(card.get("address"), card.get("token"));
     return card;
   }
@@ -134,7 +144,7 @@ class Joining {
          {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens", "ring_bytes"})
       require_same(name, [&](const Card& card) { return card.get(name); });
     for (const auto& [peer, card] : cards_) next_.placings = greater(next_.placings, card.number("placings"));
-    require_same("placement or expert_ranks", [&](const Card& card) {
+    require_same("expert_ranks or placement", [&](const Card& card) {
       return card.get(card.number("placings") < next_.placings ? "proposed seats" : "seats");
     });
     for (const auto& [peer, card] : cards_) {
@@ -166,12 +176,45 @@ class Joining {
     next_.topology = Topology(group_.size(), next_.members, apart);
   }
 
+  // The windows of the other hosts' ranks, if every member can map them all.
+  std::map<int, std::shared_ptr<std::byte>> map_over_fabric() {
+    std::map<int, std::shared_ptr<std::byte>> windows;
+    if (next_.topology.nodes() == 1) {  // it may have shrunk to that, and may grow again
+      next_.on_fabric = std::ranges::any_of(
+          cards_, [](const auto& each) { return each.second.number("was on fabric") != 0; });
+      return windows;
+    }
+    const std::string domain = cards_.at(rank_).get("fabric");
+    if (domain.empty() || !std::ranges::all_of(next_.members, [&](int peer) { return same("fabric", peer); }))
+      return windows;
+    const auto failures = pairs_in(on_every_rank([&] {
+      Card unreachable;
+      for (const int peer : next_.topology.remote_from(rank_)) {
+        const Card& card = cards_.at(peer);
+        try {
+          windows[peer] = FabricOffer{domain, card.get("fabric handle")}.map(
+              *member_.backend, static_cast<i64>(card.number("window")));
+        } catch (const ResourceError& error) {
+          unreachable.set(text(peer), error.what());
+          break;
+        }
+      }
+      return unreachable.lines();
+    }));
+    next_.on_fabric = failures.empty();
+    if (next_.on_fabric) return windows;
+    const auto& [pair, reason] = *failures.begin();
+    next_.why_apart += text("; and ranks ", pair.first, " and ", pair.second,
+                            " are not in one NVLink domain (", reason, ")");
+    return {};
+  }
+
   // Returns the addresses of the members' ports.
   Cards open_network() {
     if (next_.topology.nodes() == 1 && next_.ticket.doors.empty()) return {};
     Spanning& spanning = spanning_.emplace(member_, cards_, next_);
     const Cards doors = on_every_rank([&] {
-      if (!member_.backend->can_span_nodes()) {
+      if (!next_.on_fabric && !member_.backend->can_span_nodes()) {
         throw ResourceError(text("the exchange's CUDA graphs were captured on one node, but ",
                                  next_.why_apart,
                                  "; start the replacement on that node, or create a new Exchange"));

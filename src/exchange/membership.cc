@@ -91,7 +91,7 @@ void Membership::furnish(const Generation& next) const {
   for (int rank = 0; rank < self.ranks; ++rank) {
     tables->windows[rank] = rank == self.rank ? self.base : next.peers[rank].window.get();
     // Of a remote rank's window only the ring is here, as its mirror. Other places in it serve as offsets.
-    if (next.topology.are_apart(self.rank, rank)) {
+    if (!next.on_fabric && next.topology.are_apart(self.rank, rank)) {
       tables->windows[rank] =
           std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->crossing.mirrors[rank]) +
                                     next.span->mirrors[rank].layout.ring() - self.layout.ring);
@@ -134,10 +134,11 @@ void Membership::enter(Generation next) {
   ticket = next.ticket;
   topology = std::move(next.topology);
   why_apart = std::move(next.why_apart);
+  on_fabric = next.on_fabric;
   door = std::move(next.door);
   doors = std::move(next.doors);
   std::swap(span, next.span);  // the old one closes after the nudge that explains it
-  backend->use_network(span.get(), runs_across_nodes());
+  backend->use_network(on_fabric ? nullptr : span.get(), runs_across_nodes());
 
   for (const int member : members) {
     Board& each = board(member);
@@ -182,8 +183,27 @@ void Membership::nudge() const {
   }
 }
 
+void Membership::send_reason(i32 number) const {
+  if (!span) return;
+  const std::string_view reason = &own_board().reasons[number][0];
+  for (const int peer : span->remote) {
+    Parcel parcel;
+    std::memcpy(parcel.add_bytes(Record::kReason, u64{Board::kReasonBytes} * number, reason.size() + 1),
+                reason.data(), reason.size() + 1);
+    span->port->send_at_once(peer, parcel);
+  }
+  if (!on_fabric) return;
+  // The step would overtake it. A peer that is stopped reads it on waking, so that one is not waited for.
+  constexpr double kMostSeconds = 2;
+  span->port->ask_for_receipts();
+  for (const auto start = Clock::now();
+       !span->port->await_receipts().empty() && seconds_since(start) < kMostSeconds;) {
+  }
+}
+
 void Membership::await_delivery(const InterruptCheck& interrupt_check) const {
   if (!span) return;
+  if (on_fabric) return nudge();  // the rows are there, and only a bulletin can say so
   const u64 generation = own_board().generation;
   const auto goes_on = [&](int rank) {
     return is_present(board(rank)) && !has_halted(board(rank), generation);

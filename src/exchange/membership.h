@@ -36,6 +36,7 @@ struct Generation {
   Mapping window;           // this rank's, not yet at its lasting address
   Topology topology;
   std::string why_apart;
+  bool on_fabric = false;          // all map one another's windows, and the span carries no rows
   std::unique_ptr<Span> span;      // null on one node
   std::shared_ptr<Lobby> door;     // null if the exchange has never spanned nodes
   std::vector<std::string> doors;  // by rank
@@ -57,6 +58,7 @@ struct Membership {
   std::string node;         // what FERRY_NODE was
   Topology topology;
   std::string why_apart;
+  bool on_fabric = false;
   std::unique_ptr<Span> span;
   std::shared_ptr<Lobby> door;
   std::vector<std::string> doors;
@@ -80,10 +82,15 @@ struct Membership {
   [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
 
   // On a GPU this outlasts the masking of every remote rank, so that graphs can serve their replacements.
-  [[nodiscard]] bool runs_across_nodes() const { return span || (door && !backend->runs_on_host()); }
+  [[nodiscard]] bool runs_across_nodes() const {
+    return !on_fabric && (span || (door && !backend->runs_on_host()));
+  }
 
   // Makes the members' watchdogs look at the boards.
   void nudge() const;
+
+  // Copies a reason for a refusal from this rank's board to the other nodes, ahead of the step that names it.
+  void send_reason(i32 number) const;
 
   // Waits until what this rank has sent over the network has arrived, at the peers that can still want it.
   void await_delivery(const InterruptCheck& interrupt_check) const;

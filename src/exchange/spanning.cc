@@ -143,7 +143,7 @@ void Spanning::connect(const Cards& ports) {
     }
   }
   static std::atomic_flag has_warned;
-  if (span.nic.origin != Nic::Origin::kFallback || span.topology.place_of(rank_) != 0 ||
+  if (next_.on_fabric || span.nic.origin != Nic::Origin::kFallback || span.topology.place_of(rank_) != 0 ||
       has_warned.test_and_set())
     return;
   warn(text("rank ", rank_, ": rows to other nodes go over TCP, which is slow, because ", span.nic.reason,

@@ -1,5 +1,7 @@
 #include "window/cuda_driver.h"
 
+#include <algorithm>
+
 #include "core/text.h"
 #include "ferry/error.h"
 
@@ -97,6 +99,31 @@ std::shared_ptr<std::byte> map_region(const std::shared_ptr<DeviceRegion>& regio
   return {region, bits_as<std::byte*>(region->address)};
 }
 
+// A card may support fabric handles and still refuse them, as it does where no IMEX channel is set up.
+bool create_for_fabric(DeviceRegion& region, CUmemAllocationProp properties) {
+  int supported = 0;
+  driver().attribute(&supported, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, properties.location.id);
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the values are flags
+  properties.requestedHandleTypes =
+      static_cast<CUmemAllocationHandleType>(kHandleType | CU_MEM_HANDLE_TYPE_FABRIC);
+  return supported != 0 && driver().create(&region.allocation, region.bytes, &properties, 0) == CUDA_SUCCESS;
+}
+
+std::vector<u8> fabric_handle_of(const DeviceRegion& region) {
+  CUmemFabricHandle handle{};
+  if (driver().export_handle(&handle, region.allocation, CU_MEM_HANDLE_TYPE_FABRIC, 0) != CUDA_SUCCESS)
+    return {};
+  return {std::begin(handle.data), std::end(handle.data)};
+}
+
+std::shared_ptr<std::byte> map_shared(const std::shared_ptr<CudaContext>& context, void* handle,
+                                      CUmemAllocationHandleType type, i64 bytes) {
+  const CudaContext::Scope scope(*context);
+  const auto region = std::make_shared<DeviceRegion>(context, bytes);
+  check(driver().import_handle(&region->allocation, handle, type), "open a peer's window");
+  return map_region(region);
+}
+
 }  // namespace
 
 void check_cuda(cudaError_t result, const char* action) {
@@ -142,8 +169,10 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   std::size_t total = 0;
   check_cuda(cudaMemGetInfo(&free, &total), "read the GPU's free memory");
   const auto region = std::make_shared<DeviceRegion>(context, bytes);
-  const CUresult created = region->bytes > free ? CUDA_ERROR_OUT_OF_MEMORY
-                                                : driver().create(&region->allocation, bytes, &properties, 0);
+  const bool fits = region->bytes <= free;
+  const bool on_fabric = fits && create_for_fabric(*region, properties);
+  CUresult created = fits ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+  if (fits && !on_fabric) created = driver().create(&region->allocation, bytes, &properties, 0);
   if (created == CUDA_ERROR_OUT_OF_MEMORY) {
     throw ResourceError(text("no memory for a window of ", bytes_text(bytes), " (the GPU has ",
                              bytes_text(static_cast<i64>(free)),
@@ -153,16 +182,20 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   int fd = -1;
   check(driver().export_handle(&fd, region->allocation, kHandleType, 0), "share a window");
   Descriptor handle(fd);
-  return {map_region(region), bytes, std::move(handle), region};
+  return {map_region(region), bytes, std::move(handle), region,
+          on_fabric ? fabric_handle_of(*region) : std::vector<u8>()};
 }
 
 std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
                                              const Descriptor& handle, i64 bytes) {
-  const CudaContext::Scope scope(*context);
-  const auto region = std::make_shared<DeviceRegion>(context, bytes);
-  check(driver().import_handle(&region->allocation, bits_as<void*>(i64{handle.get()}), kHandleType),
-        "open a peer's window");
-  return map_region(region);
+  return map_shared(context, bits_as<void*>(i64{handle.get()}), kHandleType, bytes);
+}
+
+std::shared_ptr<std::byte> map_fabric_memory(const std::shared_ptr<CudaContext>& context,
+                                             std::span<const u8> handle, i64 bytes) {
+  CUmemFabricHandle opaque{};
+  std::ranges::copy(handle.first(lesser(handle.size(), sizeof(opaque.data))), std::begin(opaque.data));
+  return map_shared(context, &opaque, CU_MEM_HANDLE_TYPE_FABRIC, bytes);
 }
 
 void replace_device_pages(Mapping& window, Mapping& fresh) {

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
+#include <span>
 
 #include "window/mapping.h"
 
@@ -46,6 +47,9 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
 
 std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
                                              const Descriptor& handle, i64 bytes);
+
+std::shared_ptr<std::byte> map_fabric_memory(const std::shared_ptr<CudaContext>& context,
+                                             std::span<const u8> handle, i64 bytes);
 
 // As `replace_host_pages`. No kernel may be using either, and `fresh` is left unmapped.
 void replace_device_pages(Mapping& window, Mapping& fresh);

@@ -207,7 +207,7 @@ def mistakes(me):
         assert ep.placement == FIRST
         Layer(me, ep).run()
 
-    with blames(ferry.Mismatch, [1], "disagree on placement"):
+    with blames(ferry.Mismatch, [1], "disagree on expert_ranks or placement"):
         opened(me, SECOND if me.rank == 1 else FIRST)
     with blames(ferry.InvalidValue, [me.rank], "placement and expert_ranks are both given"):
         opened(me, expert_ranks=[0] * EXPERTS)

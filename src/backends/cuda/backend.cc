@@ -77,6 +77,10 @@ class CudaBackend final : public Backend {
     return map_device_memory(context_, handle, bytes);
   }
 
+  std::shared_ptr<std::byte> map_fabric_window(std::span<const u8> handle, i64 bytes) override {
+    return map_fabric_memory(context_, handle, bytes);
+  }
+
   void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) override {
     most_sms_ = most_sms(gpu_.sms, ranks_on_card);
     while_waiting_ = std::move(while_waiting);
