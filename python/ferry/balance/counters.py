@@ -1,0 +1,46 @@
+"""Turns every rank's counters, which are by seat, into each expert's load."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ferry._arguments import flag
+from ferry._arrays import Array
+from ferry.errors import InvalidType
+from ferry.exchange import Exchange
+from ferry.placement import EMPTY
+
+
+def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
+    """The rows that each expert has received, over all its replicas; the same on all ranks. Collective.
+
+    The counts travel in a dispatch, so the group is not needed, and masked ranks are left out. `reset` zeroes this
+    rank's counters afterwards.
+    """
+    if not isinstance(ep, Exchange):
+        raise InvalidType(f"gather_loads: ep is a {type(ep).__name__}; pass a ferry.Exchange")
+    reset = flag("reset", reset)
+    ep.check()
+    counters, ranks = ep.expert_load, ep.group.size
+    experts, counts = np.array(ep.local_experts, np.int64), np.array(counters.tolist(), np.int64)
+    mine = np.zeros(ep.num_experts, np.int64)
+    np.add.at(mine, experts[experts != EMPTY], counts[experts != EMPTY])
+
+    # A call with another number of experts is dealt in blocks, and is not counted. An extra one falls to rank 0.
+    extra = int(ep.num_experts == ranks)
+    rows = np.tile(mine.view(np.uint8), (ranks, 1))
+    one_on_each_rank = np.arange(extra, ranks + extra).reshape(ranks, 1)
+    got = ep.dispatch(_put(ep, rows), _put(ep, one_on_each_rank), layout="rank", num_experts=ranks + extra)
+    ep.check()
+    everyones: NDArray[np.uint8] = got.rows if ep.device == "cpu" else got.rows.cpu().numpy()
+    if reset:
+        counters[...] = 0
+    loads: NDArray[np.int64] = np.ascontiguousarray(everyones).view(np.int64).sum(0)
+    return loads
+
+
+def _put(ep: Exchange, array: Array) -> Array:
+    if ep.device == "cpu":
+        return array
+    import torch
+
+    return torch.from_numpy(array).to(ep.device)

@@ -1,0 +1,68 @@
+"""Reaches a balance from the current placement, so that few weights have to move."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ferry.balance.packing import Floats, Seating, pack
+from ferry.placement import EMPTY, Placement
+
+Rows = Sequence[Sequence[int]]
+
+
+def nearest(loads: Floats, current: Placement, fresh: Seating, goal: float) -> list[list[int]]:
+    """Of several ways to bring the busiest rank down to `goal`, the one that moves least. `fresh` is one."""
+    as_it_is = Seating(loads, fresh.sizes, [expert for row in current.seats for expert in row])
+    if as_it_is.peak <= goal:
+        return as_it_is.rows()
+    mended = pack(loads, fresh.sizes, fresh.replicas, seated=_without_surplus(loads, current, fresh))
+    ways = [each.rows() for each in (as_it_is.relieve(goal), mended.relieve(goal)) if each.peak <= goal]
+    ways.append(_with_ranks_matched(current, fresh.rows()))
+    rows = min(ways, key=lambda way: _arrivals(current.seats, way))
+    return [_in_old_seats(old, new) for old, new in zip(current.seats, rows, strict=True)]
+
+
+def moves(old: Placement, new: Placement) -> int:
+    """How many experts' weights must reach a rank that did not have them."""
+    return _arrivals(old.seats, new.seats)
+
+
+def _arrivals(old: Rows, new: Rows) -> int:
+    return sum(len({*after} - {*before, EMPTY}) for before, after in zip(old, new, strict=True))
+
+
+def _without_surplus(loads: Floats, current: Placement, fresh: Seating) -> Rows:
+    """An expert with more replicas than `fresh` gives it keeps those on the idlest ranks."""
+    wanted = fresh.replicas.tolist()
+    rows: list[list[int]] = [[] for _ in current.seats]
+    for rank in current.rank_loads(loads).argsort(kind="stable").tolist():
+        for expert in dict.fromkeys(current.seats[rank]):
+            if expert != EMPTY and wanted[expert]:
+                wanted[expert] -= 1
+                rows[rank].append(expert)
+    return rows
+
+
+def _with_ranks_matched(current: Placement, rows: list[list[int]]) -> list[list[int]]:
+    """Pairs old and new ranks of one size, those with the most experts in common first."""
+    olds, news = ([set(row) - {EMPTY} for row in each] for each in (current.seats, rows))
+    common = np.array([[len(old & new) for new in news] for old in olds])
+    sizes = np.array([len(row) for row in rows])
+    common[sizes[:, None] != sizes] = -1
+    matched = list(rows)
+    for _ in rows:
+        old, new = divmod(int(common.argmax()), len(rows))
+        matched[old] = rows[new]
+        common[old, :] = common[:, new] = -1
+    return matched
+
+
+def _in_old_seats(old: Sequence[int], new: Sequence[int]) -> list[int]:
+    unseated = Counter(new)
+    row: list[int | None] = []
+    for expert in old:
+        row.append(expert if unseated[expert] > 0 else None)
+        unseated[expert] -= 1
+    newcomers = unseated.elements()
+    return [next(newcomers) if expert is None else expert for expert in row]

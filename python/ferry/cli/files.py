@@ -1,0 +1,57 @@
+"""What the commands that read loads and write files share."""
+
+import enum
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from ferry._plots import check_plot
+from ferry.errors import InvalidValue
+
+_Layer = TypeVar("_Layer")
+
+
+class DecimalMark(str, enum.Enum):
+    POINT = "point"
+    COMMA = "comma"
+
+
+Column = Annotated[
+    str | None, typer.Option(help="The column, JSON member or .npz array to read, if there are several.")
+]
+Decimal = Annotated[
+    DecimalMark | None, typer.Option(case_sensitive=False, help="The file's decimal mark, if 1,234 leaves a doubt.")
+]
+Transpose = Annotated[bool, typer.Option("--transpose", help="The loads are [experts, layers], and do not say so.")]
+Plot = Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")]
+
+
+def check_outputs(outputs: dict[str, Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuses, before any work is done, what could not be written or would destroy another file of the command."""
+    others = [path for path in inputs if path]
+    for option, path in outputs.items():
+        if path is None:
+            continue
+        if option == "--plot":
+            check_plot(path)
+        if os.path.isdir(path) or not os.path.isdir(path.parent):
+            raise InvalidValue(f"{option} is {path}; name a file in a folder that exists")
+        if any(_is_same(path, other) for other in others):
+            raise InvalidValue(f"{option} is {path}, which would overwrite a file that this command uses; name another")
+        others.append(path)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    if os.path.exists(one) and os.path.exists(other):
+        return one.samefile(other)
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+def one_layer(layers: Sequence[_Layer], layer: int | None, path: Path) -> _Layer:
+    """A file of one layer serves for any."""
+    if len(layers) > 1 and (layer is None or layer >= len(layers)):
+        raise InvalidValue(f"{path} holds {len(layers)} layers; choose one with --layer, from 0 to {len(layers) - 1}")
+    return layers[layer or 0] if len(layers) > 1 else layers[0]
