@@ -60,7 +60,8 @@ class _Baseline:
 
     def dispatch(self) -> _Handle:
         ranks = self._work.settings.ranks
-        bound = torch.zeros((len(self._x), ranks), dtype=torch.bool).scatter_(1, self._rank_of[self._ids], True)
+        bound = torch.zeros((len(self._x), ranks + 1), dtype=torch.bool)  # the last column takes ids of -1
+        bound = bound.scatter_(1, self._rank_of[self._ids], True)[:, :ranks]
         tokens, counts = bound.T.nonzero()[:, 1], bound.sum(0)
         going, coming = counts.tolist(), self._swap(counts[:, None], [1] * ranks, [1] * ranks)[:, 0].tolist()
         rows, ids, weights = (

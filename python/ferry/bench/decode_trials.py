@@ -14,6 +14,7 @@ from ferry.bench.workload import Workload
 # The layout that each of Ferry's lines uses.
 LAYOUTS = {
     names.FERRY: "padded",
+    names.FERRY_PLACED: "padded",
     names.FERRY_ARENA: "padded",
     names.FERRY_HOOKS: "padded",
     names.FERRY_EXPERT: "expert",
@@ -41,7 +42,7 @@ def scattered(work: Workload, rows: Array, places: Array) -> Array:
 
 def open_exchange(work: Workload, group: ferry.Group) -> ferry.Exchange:
     settings = work.settings
-    padded_rows = work.local_experts * settings.ranks * settings.max_tokens
+    padded_rows = work.local_experts * settings.ranks * settings.max_tokens * work.most_repeats
     return ferry.Exchange(
         group,
         settings.experts,
@@ -49,7 +50,8 @@ def open_exchange(work: Workload, group: ferry.Group) -> ferry.Exchange:
         settings.topk,
         settings.max_tokens,
         work.hardware.device,
-        arena_bytes=padded_rows * (6 * settings.hidden + 8) + 4096,
+        arena_bytes=0 if work.placement else padded_rows * (6 * settings.hidden + 8) + 4096,
+        placement=work.placement,
     )
 
 
@@ -70,7 +72,8 @@ class _Calls:
         self._in_arena = library == names.FERRY_ARENA
         layout = LAYOUTS[library]
         # Room for the worst case, as an engine must leave.
-        self._room = work.settings.ranks * work.settings.max_tokens * (work.settings.topk if layout == "expert" else 1)
+        rows_a_token = {"expert": work.settings.topk, "padded": work.most_repeats, "rank": 1}[layout]
+        self._room = work.settings.ranks * work.settings.max_tokens * rows_a_token
         self._plan: dict[str, Any] = {"layout": layout, "capacity": self._room}
         self._shape = (work.local_experts, self._room) if layout == "padded" else (self._room,)
 

@@ -12,7 +12,8 @@ from ferry.bench.workload import Workload
 def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
     settings = work.settings
     # Only the rank layout has anything to gain from the arena.
-    arena_bytes = 0 if work.by_expert else work.num_rows * (6 * settings.hidden + 8) + 4096
+    with_arena = not (work.by_expert or work.placement)
+    arena_bytes = work.num_rows * (6 * settings.hidden + 8) + 4096 if with_arena else 0
     with ferry.Exchange(
         group,
         settings.experts,
@@ -21,10 +22,11 @@ def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
         settings.max_tokens,
         device=work.hardware.device,
         arena_bytes=arena_bytes,
+        placement=work.placement,
     ) as ep:
         for sms in settings.budgets:
             yield from _trials(work, ep, sms, in_arena=False)
-            if not work.by_expert:
+            if with_arena:
                 yield from _trials(work, ep, sms, in_arena=True)
 
 
@@ -70,7 +72,8 @@ def _trials(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool)
         names.COMBINE: (lambda: ep.combine(expert_rows, route, num_sms=sms), work.is_combined),
         names.ROUND_TRIP: (lambda: ep.combine(expert_rows, dispatch().route, num_sms=sms), work.is_combined),
     }
+    library = names.FERRY_ARENA if in_arena else names.FERRY_PLACED if work.placement else names.FERRY
     for call, (run, is_right) in calls.items():
         if in_arena:
             out[...] = 0  # or the check would pass on what the last trial left
-        yield Trial(call, names.FERRY_ARENA if in_arena else names.FERRY, run, is_right, sms, exchange=ep)
+        yield Trial(call, library, run, is_right, sms, exchange=ep)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -74,16 +75,39 @@ def _decode_notes(settings: Settings, measurements: list[Measurement]) -> Iterat
             yield f"{library} holds {size} a rank for up to {settings.max_tokens} tokens, any arena aside."
 
 
+def describe_batches(settings: Settings, tokens: int) -> str:
+    file = settings.loads or settings.recording
+    routing = f"{settings.routing} routing"
+    if file:
+        layer = "" if settings.layer is None else f", layer {settings.layer}"
+        routing = f"the {'loads' if settings.loads else 'routing'} of {Path(file).name}{layer}"
+    return (
+        f"Batches of {tokens} a rank, hidden {settings.hidden}, top-{settings.topk} of {settings.experts}, "
+        f"{routing}, {settings.layout} layout and BF16 unless stated"
+    )
+
+
+def _balance_notes(settings: Settings, measurements: list[Measurement]) -> Iterator[str]:
+    for tokens in settings.batches:
+        slots = {each.library: each.rank_slots for each in measurements if each.tokens == tokens}
+        peaks = [
+            f"{max(counts) * len(counts) / sum(counts):.2f} times the mean {how}"
+            for library, how in ((names.FERRY, "in blocks"), (names.FERRY_PLACED, "when placed"))
+            if (counts := slots.get(library)) and any(counts)
+        ]
+        if peaks:
+            yield f"In batches of {tokens}, the busiest rank's experts get {', and '.join(peaks)}."
+    if settings.placement:
+        yield f"Only the placed lines use {settings.placement}. No experts run here, so their gain is not in the times."
+
+
 def print_table(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> None:
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 120
     console.print(f"{settings.ranks} ranks on {hardware}")
     for tokens in settings.batches:
-        console.print(
-            f"Batches of {tokens} a rank, hidden {settings.hidden}, top-{settings.topk} of {settings.experts}, "
-            f"{settings.routing} routing, {settings.layout} layout and BF16 unless stated"
-        )
+        console.print(describe_batches(settings, tokens))
         console.print(
             _table(settings, [each for each in measurements if each.tokens == tokens and each.call != names.BARRIER])
         )
@@ -93,5 +117,7 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
         console.print("The host's time is until a call outside a graph returns, with any wait for the counts.")
     if settings.decode:
         notes = [*_decode_notes(settings, measurements), *notes]
+    if settings.loads or settings.recording or settings.placement:
+        notes = [*_balance_notes(settings, measurements), *notes]
     for note in notes:
         console.print(note)

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 from ferry.bench import settings as names
+from ferry.bench.replay import Replay
 from ferry.bench.settings import Measurement, Settings
 from ferry.launch import run_ranks
 
@@ -28,18 +29,21 @@ def available_baselines(joined: bool, nodes: int) -> tuple[list[str], list[str]]
     return [names.TORCH, names.MPI], []
 
 
-def measure(settings: Settings, joined: bool = False) -> tuple[list[Measurement], bool]:
+def measure(settings: Settings, replay: Replay, joined: bool = False) -> tuple[list[Measurement], bool]:
     """What was measured, and whether every rank got to the end. Of ranks that have `joined` a job, only 0 learns."""
     with tempfile.TemporaryDirectory(prefix="ferry-bench-") as folder:
-        results = Path(folder, "results")
+        results, replayed = Path(folder, "results"), Path(folder, "replay.npz")
+        replay.save(replayed)
         results.touch()
-        worker = [sys.executable, "-m", "ferry.bench.worker", json.dumps(dataclasses.asdict(settings)), str(results)]
-        libraries = [names.FERRY, *[names.PEER] * bool(settings.peer), *(set(settings.baselines) - {names.MPI})]
+        worker = [sys.executable, "-m", "ferry.bench.worker", json.dumps(dataclasses.asdict(settings))]
+        worker += [str(results), str(replayed)]
+        libraries = [names.FERRY, *[names.FERRY_PLACED] * bool(replay.placement)]
+        libraries += [*[names.PEER] * bool(settings.peer), *(set(settings.baselines) - {names.MPI})]
         code = 0
         if joined:
             from ferry.bench.worker import main
 
-            main(settings, libraries, results)
+            main(settings, libraries, results, replay)
         else:
             on_gpu = settings.device == "cuda"
             code = run_ranks(settings.ranks, worker + libraries, mps=on_gpu, stdout=sys.stderr, nodes=settings.nodes)

@@ -50,6 +50,7 @@ BARRIER = "signals only"
 CALLS = (DISPATCH, DISPATCH_REUSED, DISPATCH_FP8, DISPATCH_CAST, COMBINE, ROUND_TRIP, ROUND_TRIP_CAST, BARRIER)
 
 FERRY = "Ferry"
+FERRY_PLACED = "Ferry, placed"
 FERRY_ARENA = "Ferry, arena"
 FERRY_HOOKS = "Ferry, hooks"
 FERRY_EXPERT = "Ferry, expert layout"
@@ -57,7 +58,7 @@ FERRY_RANK = "Ferry, rank layout"
 PEER = "deep_ep"
 TORCH = "all_to_all_single"
 MPI = "MPI_Alltoallv"
-LIBRARIES = (FERRY, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, PEER, TORCH, MPI)
+LIBRARIES = (FERRY, FERRY_PLACED, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, PEER, TORCH, MPI)
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class Settings:
     peer: str | None
     api: str = Api.BUFFER.value
     nodes: int = 1  # that this host stands in for
+    # The files that are replayed, by name.
+    loads: str | None = None
+    recording: str | None = None
+    placement: str | None = None
+    layer: int | None = None
 
     @property
     def budgets(self) -> list[int | None]:
@@ -106,3 +112,4 @@ class Measurement:
     host_microseconds: float | None = None  # on GPUs: how long an ordinary call takes to return, on the slowest rank
     network_bytes: int | None = None  # across nodes: all that the ranks handed to UCX for one call
     network: str = ""  # across nodes: how the ranks are spread
+    rank_slots: list[int] | None = None  # the top-k slots that each rank's experts serve

@@ -16,6 +16,7 @@ from ferry._hardware import Cpu, hardware_for
 from ferry.bench import decode_trials
 from ferry.bench import settings as names
 from ferry.bench.ferry_trials import ferry_trials
+from ferry.bench.replay import Replay
 from ferry.bench.settings import Api, Measurement, Settings
 from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload
@@ -25,8 +26,8 @@ _WARM_UP_CALLS = 3
 _TUNING_CALLS = 7
 _HOST_CALLS = 40
 
-# Gives the workload for a number of tokens and a layout.
-Workloads = Callable[[int, str], Workload]
+# Gives the workload for a number of tokens and a layout; with `placed=True`, under the user's placement.
+Workloads = Callable[..., Workload]
 
 
 class Judge:
@@ -65,6 +66,7 @@ class Judge:
             host_microseconds=host_microseconds,
             network_bytes=network_bytes,
             network=network,
+            rank_slots=self._work.rank_slots.tolist(),
         )
 
     def _network_bytes(self, run: Callable[[], object], ep: ferry.Exchange) -> int:
@@ -112,7 +114,7 @@ class Judge:
 
 
 def _bulk_trials(work: Workload, group: ferry.Group, library: str) -> Iterator[Trial]:
-    if library == names.FERRY:
+    if library in (names.FERRY, names.FERRY_PLACED):
         return ferry_trials(work, group)
     if library == names.PEER:
         from ferry.bench.peer_trials import peer_trials
@@ -134,19 +136,22 @@ def _decode_trials(
             yield from ((work, trial) for trial in peer_decode_trials(work, buffer, size))
         buffer.destroy()
         return
+    placed = library == names.FERRY_PLACED
+    lines = [line for line in decode_trials.LAYOUTS if (line == names.FERRY_PLACED) == placed]
     first = workload(settings.batches[0], "padded")
     with decode_trials.open_exchange(first, group) as ep:
-        yield first, decode_trials.barrier_trial(first, ep)
-        for tokens, sms, (line, layout) in itertools.product(
-            settings.batches, settings.budgets, decode_trials.LAYOUTS.items()
-        ):
-            work = workload(tokens, layout)
+        if not placed:
+            yield first, decode_trials.barrier_trial(first, ep)
+        for tokens, sms, line in itertools.product(settings.batches, settings.budgets, lines):
+            work = workload(tokens, decode_trials.LAYOUTS[line])
             yield from ((work, trial) for trial in decode_trials.ferry_decode_trials(work, ep, line, sms))
 
 
 def _trials(
     workload: Workloads, settings: Settings, group: ferry.Group, library: str
 ) -> Iterator[tuple[Workload, Trial]]:
+    if library == names.FERRY_PLACED:
+        workload = functools.partial(workload, placed=True)
     if library == names.PEER and settings.api != Api.BUFFER:
         from ferry.bench.peer_later_trials import later_peer_trials
 
@@ -160,10 +165,10 @@ def _trials(
         yield from ((work, trial) for trial in _bulk_trials(work, group, library))
 
 
-def main(settings: Settings, libraries: list[str], results: Path) -> None:
+def main(settings: Settings, libraries: list[str], results: Path, replay: Replay | None = None) -> None:
     group = ferry.Group.from_env()
     hardware = hardware_for(settings.device, group.rank)
-    workload = functools.cache(functools.partial(Workload, settings, hardware, group.rank))
+    workload = functools.cache(functools.partial(Workload, settings, replay or Replay(), hardware, group.rank))
     judge = functools.cache(functools.partial(Judge, group=group))
     for library in libraries:
         for work, trial in _trials(workload, settings, group, library):
@@ -177,4 +182,4 @@ def main(settings: Settings, libraries: list[str], results: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Settings(**json.loads(sys.argv[1])), sys.argv[3:], Path(sys.argv[2]))
+    main(Settings(**json.loads(sys.argv[1])), sys.argv[4:], Path(sys.argv[2]), Replay.load(Path(sys.argv[3])))

@@ -8,15 +8,20 @@ import numpy as np
 from ferry._arrays import Array
 from ferry._hardware import Cpu
 from ferry.bench import settings as names
+from ferry.bench.replay import Replay
+from ferry.bench.seating import owners_of_seats, seats_chosen
 from ferry.bench.settings import Layout, Routing, Settings
+from ferry.placement import Placement
 
 # As in DeepSeek-V3: a token's experts come from half of eight groups.
 _GROUPS = 8
 
 
-def choose_experts(settings: Settings, tokens: int, rank: int) -> Array:
-    """[tokens, topk] distinct ids."""
+def choose_experts(settings: Settings, replay: Replay, tokens: int, rank: int) -> Array:
+    """[tokens, topk] ids, distinct unless they were recorded."""
     experts, topk = settings.experts, settings.topk
+    if (replayed := replay.choose_experts(tokens, topk, settings.seed, rank)) is not None:
+        return replayed
     scores = np.random.default_rng([settings.seed, 0, rank]).gumbel(size=(tokens, experts))
     if settings.routing == Routing.SKEWED:
         # The n-th most popular expert is chosen in proportion to 1 / n^0.7, and all ranks favour the same ones.
@@ -31,14 +36,27 @@ def choose_experts(settings: Settings, tokens: int, rank: int) -> Array:
 
 
 class Workload:
-    def __init__(self, settings: Settings, hardware: Cpu, rank: int, tokens: int, layout: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        replay: Replay,
+        hardware: Cpu,
+        rank: int,
+        tokens: int,
+        layout: str,
+        placed: bool = False,
+    ) -> None:
         self.settings, self.hardware, self.rank, self.tokens = settings, hardware, rank, tokens
         self.xp: Any = hardware.xp
         self.by_expert = layout != Layout.RANK
-        blocks = np.array_split(np.arange(settings.experts), settings.ranks)
-        self.local_experts = len(blocks[rank])
-        self.rank_of = np.concatenate([np.full(len(block), owner) for owner, block in enumerate(blocks)])
-        self.all_ids = [choose_experts(settings, tokens, source) for source in range(settings.ranks)]
+        self.placement = replay.placement if placed else None
+        placement = self.placement or Placement.blocks(settings.experts, settings.ranks)
+        self.local_experts = len(placement.seats[rank])
+        self.rank_of = owners_of_seats(placement)  # in blocks, an expert's id is its seat
+        self.all_ids = [choose_experts(settings, replay, tokens, source) for source in range(settings.ranks)]
+        self._all_seats = [seats_chosen(placement, ids, source) for source, ids in enumerate(self.all_ids)]
+        self.most_repeats = replay.most_repeats
+        self.rank_slots = np.bincount(self.rank_of[self._all_seats].ravel(), minlength=settings.ranks + 1)[:-1]
 
         rng = np.random.default_rng([settings.seed, 2])
         self._values = hardware.convert(
@@ -63,10 +81,10 @@ class Workload:
 
     def _arrivals(self, source: int) -> tuple[Array, Array]:
         """The tokens that fill this rank's rows, and the groups that they join."""
-        ids = self.all_ids[source]
-        here = self.rank_of[ids] == self.rank
+        seats = self._all_seats[source]
+        here = self.rank_of[seats] == self.rank
         tokens = np.nonzero(here if self.by_expert else here.any(1))[0].copy()
-        return tokens, ids[here] if self.by_expert else np.zeros_like(tokens)
+        return tokens, seats[here] if self.by_expert else np.zeros_like(tokens)
 
     def _arranged(self, rows_of: Any) -> Array:
         parts = [rows_of(source)[tokens] for source, tokens in enumerate(self._source_tokens)]
@@ -101,6 +119,8 @@ class Workload:
         convert, hidden = self.hardware.convert, self.settings.hidden
         if len(places) != self.num_rows:
             return False
+        if not self.num_rows:
+            return True
         values = rows.view(self.hardware.dtype("uint8")).reshape(-1, hidden)[places].view(rows.dtype)
         scale = scales.reshape(-1, scales.shape[-1])[places][:, self.hardware.put(np.arange(hidden) // 128)]
         expected = convert(self._received, "float32")
@@ -110,7 +130,7 @@ class Workload:
     def _combined(self) -> Array:
         total = self.hardware.convert(self.x, "float32") * 0
         for owner in range(self.settings.ranks):
-            there = self.rank_of[self.all_ids[self.rank]] == owner
+            there = self.rank_of[self._all_seats[self.rank]] == owner
             share = (there * self._weights).sum(1) if self.by_expert else there.any(1).astype(np.float32)
             total += self.hardware.put(share)[:, None] * self.hardware.convert(
                 self._times(self.x, owner + 1), "float32"
@@ -141,8 +161,8 @@ class Workload:
     def bytes_crossed(self, call: str, slots_out: bool = False, slots_back: bool = False) -> int:
         """Each way, a row crosses for each (token, other rank), or for each top-k slot that is on another rank."""
         away = [
-            self.rank_of[ids] == owner
-            for source, ids in enumerate(self.all_ids)
+            self.rank_of[seats] == owner
+            for source, seats in enumerate(self._all_seats)
             for owner in range(self.settings.ranks)
             if owner != source
         ]

@@ -9,8 +9,11 @@ import ferry
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, describe
 from ferry.bench import report, runner
-from ferry.bench.settings import DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
+from ferry.bench.plot import plot as draw
+from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
+from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Join, Nodes, joined_group
+from ferry.cli.replay_options import ReplayOptions, shape_of
 from ferry.launch import MAX_RANKS
 
 _SHARED_GPU_NOTE = "The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."
@@ -38,7 +41,20 @@ def bench(
     hidden: Annotated[int | None, typer.Option(min=1, max=2**24, help="In place of the preset's.")] = None,
     experts: Annotated[int | None, typer.Option(min=1, max=4096, help="In place of the preset's.")] = None,
     topk: Annotated[int | None, typer.Option(min=1, max=32, help="In place of the preset's.")] = None,
-    routing: Annotated[Routing, typer.Option(case_sensitive=False, help="How tokens choose.")] = Routing.UNIFORM,
+    routing: Annotated[
+        Routing | None, typer.Option(case_sensitive=False, help="How tokens choose. By default uniform.")
+    ] = None,
+    loads: Annotated[
+        Path | None, typer.Option(help="Tokens choose in proportion to these loads, a file as for ferry balance.")
+    ] = None,
+    recording: Annotated[
+        Path | None, typer.Option(help="Tokens choose these ids, a row for each: .npy, .npz, CSV or JSON.")
+    ] = None,
+    placement: Annotated[Path | None, typer.Option(help="Time Ferry with this placement too.")] = None,
+    layer: Annotated[int | None, typer.Option(min=0, help="Of files that hold several.")] = None,
+    column: Column = None,
+    decimal: Decimal = None,
+    transpose: Transpose = False,
     layout: Annotated[
         Layout | None, typer.Option(case_sensitive=False, help="By default rank. --decode times every layout.")
     ] = None,
@@ -52,16 +68,25 @@ def bench(
     ] = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    plot: Plot = None,
     nodes: Nodes = 1,
     join: Join = False,
 ) -> None:
     """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
     chosen = choose_device(device)
     on_gpu = chosen == "cuda"
+    if routing and (loads or recording):
+        raise typer.BadParameter("the file sets the routing; drop one of the two", param_hint="--routing")
+    files = ReplayOptions(loads, recording, placement, layer, column, decimal, transpose)
+    replay, file_notes = files.read(experts)
+    check_outputs({"--plot": plot}, [loads, recording, placement])
     group = joined_group(ranks, nodes) if join else None
-    ranks = group.size if group else ranks or (8 if on_gpu else 2)
+    usual_ranks = replay.placement.ranks if replay.placement else 8 if on_gpu else 2
+    ranks = group.size if group else ranks or usual_ranks
     usual_shape = DECODE_SHAPE if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]
-    shape = [given or usual for given, usual in zip((hidden, experts, topk), usual_shape, strict=True)]
+    their_experts, their_topk = shape_of(replay, usual_shape[1] if preset else None)
+    chosen_shape = (hidden, experts or their_experts, topk or their_topk)
+    shape = [given or usual for given, usual in zip(chosen_shape, usual_shape, strict=True)]
     if decode and layout:
         raise typer.BadParameter("--decode times every layout; drop one of the two", param_hint="--layout")
     layout = layout or (Layout.EXPERT if api == Api.HYBRID else Layout.RANK)
@@ -83,7 +108,7 @@ def bench(
         hidden=shape[0],
         experts=shape[1],
         topk=shape[2],
-        routing=routing.value,
+        routing="loads" if loads else "recorded" if recording else (routing or Routing.UNIFORM).value,
         layout="padded" if decode else layout.value,
         sms=budgets,
         iterations=iterations,
@@ -92,11 +117,16 @@ def bench(
         peer=_peer_folder(peer) if peer else None,
         api=api.value,
         nodes=nodes,
+        loads=str(loads) if loads else None,
+        recording=str(recording) if recording else None,
+        placement=str(placement) if placement else None,
+        layer=layer,
     )
+    notes += file_notes + files.check(replay, settings)
 
     if not join:
         print(f"Starting {ranks} ranks", file=sys.stderr)
-    measurements, complete = runner.measure(settings, join)
+    measurements, complete = runner.measure(settings, replay, join)
     if group and group.rank > 0:
         return
     notes += dict.fromkeys(each.network for each in measurements if each.network)
@@ -106,6 +136,9 @@ def bench(
         print(report.as_json(settings, describe(chosen, ranks_here), measurements, notes))
     elif measurements:
         report.print_table(settings, describe(chosen, ranks_here), measurements, notes)
+    if plot and any(each.call != BARRIER for each in measurements):
+        draw(settings, describe(chosen, ranks_here), measurements, plot)
+        print(f"Wrote {plot}", file=sys.stderr)
     raise typer.Exit(0 if complete and all(each.correct for each in measurements) else 1)
 
 
