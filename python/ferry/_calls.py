@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 from ferry import _native
 from ferry._arguments import CASTS, LAYOUTS, OVERFLOWS, SCALE_ORDERS, choice, flag, integer, optional_integer, real
-from ferry._arrays import Array, optional_view, output_view, view_of
+from ferry._arrays import Array, has_gradient, optional_view, output_view, view_of
 from ferry._launch import Launch, Output
 from ferry.errors import InvalidType, InvalidValue
 from ferry.results import Dispatched, Route
@@ -101,6 +101,13 @@ def _first_rows(array: Array, route: Route) -> Array:
     return array[:, : route._native.group_rows] if route.layout == "padded" else array[: route.num_rows]
 
 
+def biases_in(options: CombineOptions) -> list[Array]:
+    bias = options.get("bias")
+    if bias is None:
+        return []
+    return [each for each in (bias if isinstance(bias, (tuple, list)) else [bias]) if each is not None]
+
+
 class DispatchCall:
     name = "dispatch"
 
@@ -159,6 +166,7 @@ class DispatchCall:
             native, host_counts = exchange.dispatch(self._payload, self._plan, launch)
             tables = made[Output.SENT], made[Output.RECEIVED]
             route = Route(native, tables, made[Output.SUMMARY], host_counts, launch.output_stream)
+            route._weights = made[Output.TOPK_WEIGHTS]
         out, out_scales = self._options.get("out"), self._options.get("out_scales")
         scales = made[Output.SCALES] if out_scales is None else _first_rows(out_scales, route)
         ids, weights = made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS]
@@ -166,6 +174,8 @@ class DispatchCall:
             return Dispatched(made[Output.ROWS], scales, ids, weights, route)
         # These may have been made before the count was known, with as many rows as `out`.
         rows, ids, weights = (None if each is None else _first_rows(each, route) for each in (out, ids, weights))
+        if weights is not None:
+            route._weights = weights
         return Dispatched(rows, scales, ids, weights, route)
 
     def inputs(self) -> list[Any]:
@@ -182,12 +192,16 @@ class CombineCall:
         self.first = rows
         self._route = route
         self._options = options
-        bias = options.get("bias")
-        self._biases = [each for each in (bias if isinstance(bias, tuple | list) else [bias]) if each is not None]
+        self._biases = biases_in(options)
+
+    def has_gradient(self) -> bool:
+        return has_gradient(self.first, getattr(self._route, "_link", None), *self._biases)
 
     def convert(self, launch: Launch) -> None:
         _check_names(self._options, CombineOptions.__optional_keys__)
-        _check_route(self._route)
+        route = _check_route(self._route)
+        if route._link is not None and route.layout != "rank" and self._options.get("weighted", True):
+            optional_view("the dispatch's topk_weights", route._weights)  # their gradient would be lost
         launch.num_sms = optional_integer("num_sms", self._options.get("num_sms"))
         self._rows = view_of("rows", self.first)
         self._native = _native.CombineOptions(

@@ -29,12 +29,23 @@ class Launch:
     Outputs come from the caller's own allocator, so they are ordinary arrays of the same kind as `like`.
     """
 
-    __slots__ = ("allocation_stream", "caller_stream", "hook", "like", "num_sms", "output_stream", "outputs", "stream")
+    __slots__ = (
+        "allocation_stream",
+        "caller_stream",
+        "clears_rows",
+        "hook",
+        "like",
+        "num_sms",
+        "output_stream",
+        "outputs",
+        "stream",
+    )
 
     def __init__(self, like: Array, stream: int) -> None:
         self.like = like
         self.stream = self.caller_stream = self.output_stream = stream
         self.allocation_stream: int | None = None
+        self.clears_rows = False
         self.hook: Any = None
         self.num_sms: int | None = None
         self.outputs: list[Any] = [None] * len(Output)
@@ -48,6 +59,8 @@ class Launch:
             tensor = self.outputs[output] = sys.modules["torch"].empty_strided(
                 shape, strides, dtype=torch_dtypes()[code], device=self.like.device
             )
+            if self.clears_rows and output == Output.ROWS:
+                tensor.zero_()
             return int(tensor.data_ptr())
         except (MemoryError, RuntimeError) as error:
             return f"no memory for an output of shape {list(shape)}; free some, or send fewer rows: {error}"

@@ -10,6 +10,7 @@ from typing import Any
 from ferry._arrays import Array
 from ferry._calls import Call
 from ferry._launch import Launch
+from ferry._streams import keep_for
 from ferry.errors import InvalidType
 
 
@@ -92,6 +93,27 @@ class CommunicationStream:
             if after is not None:
                 for output in event._outputs:
                     output.record_stream(caller)
+
+    @contextlib.contextmanager
+    def as_current(self, after: Any, inputs: list[Any], overlaps: bool) -> Iterator[tuple[Event, list[Any]]]:
+        """For a call that autograd records. The body adds what it makes to the list."""
+        import torch
+
+        caller = torch.cuda.current_stream(self._stream.device)
+        stream = self._stream if overlaps else caller
+        event = Event(torch.cuda.Event(), caller)  # type: ignore[no-untyped-call]
+        if after is None:
+            if overlaps:
+                stream.wait_stream(caller)
+        elif (earlier := after._done if isinstance(after, Event) else after) is not None:
+            stream.wait_event(earlier)
+        keep_for(stream.cuda_stream, stream.device.index, inputs)
+        outputs: list[Any] = []
+        with torch.cuda.stream(stream):
+            yield event, outputs
+        event._done.record(stream)
+        event._outputs = [output for output in outputs if output is not None]
+        keep_for(caller.cuda_stream, stream.device.index, event._outputs)
 
     def _release_finished(self) -> None:
         import torch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 import os
@@ -16,7 +17,7 @@ from typing_extensions import Self, Unpack
 
 from ferry import _native
 from ferry._arguments import cuda_index, flag, integer, integers, optional_integer, seconds
-from ferry._arrays import Array, reinterpret, resolve_dtype
+from ferry._arrays import Array, has_gradient, is_compiled_or_autocast, reinterpret, resolve_dtype
 from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
 from ferry._launch import Launch
 from ferry._lifetime import close_with, pin_with
@@ -33,6 +34,16 @@ from ferry.results import Dispatched, Route
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _masking_exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
+
+# An operator takes no objects, so it names its exchange by a key.
+exchanges_by_key: weakref.WeakValueDictionary[str, Exchange] = weakref.WeakValueDictionary()
+_keys = itertools.count()
+
+
+def _with_operators() -> Any:
+    from ferry.torch import _calls
+
+    return _calls
 
 
 def _collective(method: Method) -> Method:
@@ -131,6 +142,9 @@ class Exchange:
         self._arena_streams = ArenaStreams(self._cuda_index)
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
+        self._seats = len(self._native.local_experts)  # the compiler cannot ask the native library
+        self._key = str(next(_keys))
+        exchanges_by_key[self._key] = self
 
     @property
     def device(self) -> str:
@@ -196,12 +210,17 @@ class Exchange:
     ) -> Dispatched:
         """Carries each token to the ranks that own its experts, in the current stream's order.
 
+        Differentiable in `x` and `topk_weights`, as `combine` is in its rows and biases. The backward pass is
+        collective too.
+
         Args:
             x: [tokens, hidden] in bfloat16, float16, float32, float8_e4m3fn or uint8, with any strides.
             topk_ids: [tokens, topk] in int32 or int64; -1 is no expert. Left out when `route` is given.
             topk_weights: [tokens, topk] in float32. Without them every weight is 1.
             **options: See `DispatchOptions`.
         """
+        if is_compiled_or_autocast() or has_gradient(x, topk_weights):
+            return cast(Dispatched, _with_operators().dispatch(self, x, topk_ids, topk_weights, options))
         return self._run(DispatchCall(x, topk_ids, topk_weights, options))
 
     @_collective
@@ -213,7 +232,11 @@ class Exchange:
             route: From that dispatch.
             **options: See `CombineOptions`.
         """
-        return self._run(CombineCall(rows, route, options))
+        if not is_compiled_or_autocast():
+            call = CombineCall(rows, route, options)
+            if not call.has_gradient():
+                return self._run(call)
+        return _with_operators().combine(self, rows, route, options)
 
     @_collective
     def dispatch_async(
@@ -229,14 +252,20 @@ class Exchange:
 
         The work follows what is queued on the current stream, or, if `after` is an event, that event alone.
         """
-        return self._run_async(DispatchCall(x, topk_ids, topk_weights, options), after)
+        call = DispatchCall(x, topk_ids, topk_weights, options)
+        if has_gradient(x, topk_weights):
+            return cast(tuple[Dispatched, Event], _with_operators().beside(self, call, after))
+        return self._run_async(call, after)
 
     @_collective
     def combine_async(
         self, rows: Array, route: Route, *, after: Any = None, **options: Unpack[CombineOptions]
     ) -> tuple[Array, Event]:
         """`combine` on the communication stream; see `dispatch_async`."""
-        return self._run_async(CombineCall(rows, route, options), after)
+        call = CombineCall(rows, route, options)
+        if call.has_gradient():
+            return cast(tuple[Array, Event], _with_operators().beside(self, call, after))
+        return self._run_async(call, after)
 
     @_collective
     def dispatch_with_hook(
@@ -343,6 +372,10 @@ class Exchange:
         with contextlib.nullcontext() if kind is None else contextlib.suppress(Error):
             self.close()
 
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a model shares the exchange."""
+        return self
+
     def __repr__(self) -> str:
         return (
             f"ferry.Exchange({self.group!r}, num_experts={self.num_experts}, hidden={self.hidden}, "
@@ -376,10 +409,13 @@ class Exchange:
         if self._cuda_index < 0:
             return self._run(call), Event()
         launch = self._prepare(call, after)
+        with self._communication_stream().call(launch, after, call) as event:
+            return self._launch(call, launch), event
+
+    def _communication_stream(self) -> CommunicationStream:
         if self._communication is None:
             self._communication = CommunicationStream(self._cuda_index)
-        with self._communication.call(launch, after, call) as event:
-            return self._launch(call, launch), event
+        return self._communication
 
     def _prepare(self, call: Call[Any], after: Any = None) -> Launch:
         launch = Launch(call.first, current_stream(self._cuda_index))

@@ -17,7 +17,7 @@ class Route:
     depends on the tensors that it was made from.
     """
 
-    __slots__ = ("_host_counts", "_native", "_stream", "_summary", "_tables")
+    __slots__ = ("_host_counts", "_link", "_native", "_stream", "_summary", "_tables", "_weights")
 
     def __init__(
         self,
@@ -32,6 +32,8 @@ class Route:
         self._stream = stream  # that they were allocated on
         self._summary = summary
         self._host_counts = host_counts
+        self._weights: Array | None = None  # of the rows, for the gradient of a combine
+        self._link: Array | None = None  # leads a backward pass to the dispatch
 
     @property
     def layout(self) -> str:
@@ -46,6 +48,10 @@ class Route:
     def num_rows(self) -> int:
         """Rows that dispatch returns and combine takes; in the padded layout, of all experts together."""
         return self._native.rows
+
+    @property
+    def _seats(self) -> int:
+        return int(self._summary.shape[0] - COUNTS_AT) // 2
 
     def __repr__(self) -> str:
         return f"ferry.Route(layout={self.layout!r}, num_tokens={self.num_tokens}, num_rows={self.num_rows})"
@@ -68,12 +74,12 @@ class Dispatched:
     @property
     def counts(self) -> Array:
         """int32 [local experts]: how many top-k slots chose each, without padding."""
-        return self.route._summary[COUNTS_AT : COUNTS_AT + self.route._native.local_experts]
+        return self.route._summary[COUNTS_AT : COUNTS_AT + self.route._seats]
 
     @property
     def offsets(self) -> Array:
         """int32 [local experts + 1]: where each expert's group starts, padding included. Not for the rank layout."""
-        return self.route._summary[COUNTS_AT + self.route._native.local_experts :]
+        return self.route._summary[COUNTS_AT + self.route._seats :]
 
     @property
     def host_counts(self) -> list[int] | None:

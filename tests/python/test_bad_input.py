@@ -135,7 +135,7 @@ def misused_tensors(me):
         elsewhere = x.cpu() if me.on_gpu else x.to("meta")
         for changes, words in [
             ({"x": elsewhere}, "x is on (cpu|meta); move it to the Exchange's device"),
-            ({"x": x.clone().requires_grad_()}, "x requires gradients"),
+            ({"x": x.clone().requires_grad_(), "cast": "fp8"}, "cast has no gradient"),
             ({"x": x.float().to_sparse()}, "x is not a plain dense tensor"),
             ({"out": x}, "out shares memory with x"),
             ({"out": torch.empty_like(x.repeat(9, 2))[:, ::2]}, "out has rows that are strided"),

@@ -1,0 +1,20 @@
+"""Ferry for PyTorch models: operators with gradients, a ready MoE layer, and helpers for training."""
+
+from ferry.torch import _operators  # noqa: F401 - declares torch.ops.ferry
+from ferry.torch.experts import Experts
+from ferry.torch.moe import MoE
+from ferry.torch.replicas import copy_to_replicas, move_experts, sum_replica_gradients
+from ferry.torch.router import Router, Routing
+from ferry.torch.training import data_parallel, expert_parameters
+
+__all__ = [
+    "Experts",
+    "MoE",
+    "Router",
+    "Routing",
+    "copy_to_replicas",
+    "data_parallel",
+    "expert_parameters",
+    "move_experts",
+    "sum_replica_gradients",
+]

@@ -1,0 +1,150 @@
+"""A ready Mixture-of-Experts layer."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ferry._arguments import OVERFLOWS, choice, flag, integer, optional_integer
+from ferry.errors import Error, InvalidType, InvalidValue
+from ferry.events import Event
+from ferry.exchange import Exchange
+from ferry.results import Dispatched
+from ferry.torch.experts import Experts
+from ferry.torch.router import Router, Routing
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class MoE(nn.Module):
+    """A router, a dispatch, SwiGLU experts and a combine. Its forward and backward passes are collective.
+
+    Seed PyTorch alike on all ranks before making it. Its values then do not depend on the number of ranks.
+
+    Args:
+        exchange: Gives the number of experts, the hidden size, top-k and this rank's seats. Layers may share one.
+        intermediate: The width inside an expert.
+        router: Any module that takes [tokens, hidden] and returns a `Routing`. By default a `Router`.
+        capacity: Rows that this rank can receive from one dispatch. With it, the host never waits for the counts.
+        overflow: "drop" leaves out the rows beyond `capacity`, in place of an error.
+        overlap: Halves the tokens, and on GPUs moves one half while the experts work on the other. The same on all
+            ranks.
+        device: Of the parameters; by default the exchange's.
+        dtype: Of the parameters.
+    """
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        intermediate: int,
+        *,
+        router: nn.Module | None = None,
+        capacity: int | None = None,
+        overflow: Literal["error", "drop"] = "error",
+        overlap: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(exchange, Exchange):
+            raise InvalidType(f"MoE: exchange is a {type(exchange).__name__}; pass a ferry.Exchange")
+        try:
+            intermediate = integer("intermediate", intermediate)
+            self.capacity, self.overlap = optional_integer("capacity", capacity), flag("overlap", overlap)
+            self.overflow = overflow
+            self._check_settings(exchange, intermediate, router, dtype)
+        except Error as error:
+            raise exchange._named(error, "MoE") from None
+        device = exchange.device if device is None else device
+        if router is None:
+            router = Router(exchange.hidden, exchange.num_experts, exchange.topk, device=device, dtype=dtype)
+        self.router = router
+        self.experts = Experts(exchange, intermediate, device, dtype)
+
+    def forward(self, x: Tensor, return_routing: bool = False) -> Any:
+        """Takes and returns [..., hidden]. With `return_routing`, also returns the `Routing`, for a balance loss."""
+        dtype = self._dtype_of_rows(x)
+        tokens = x.reshape(-1, x.shape[-1])
+        routing: Routing = self.router(tokens)
+        inputs = tokens.to(dtype), routing.topk_ids, routing.topk_weights.float()
+        out = (self._in_halves(*inputs) if self.overlap else self._whole(*inputs)).view(x.shape)
+        return (out, routing) if return_routing else out
+
+    def extra_repr(self) -> str:
+        return f"capacity={self.capacity}, overflow={self.overflow!r}, overlap={self.overlap}"
+
+    def _whole(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        ep = self.experts.exchange
+        got = ep.dispatch(x, ids, weights, capacity=self.capacity, overflow=self.overflow)
+        out: Tensor = ep.combine(self._compute(got), got.route, weighted=False)
+        return out
+
+    def _in_halves(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        sizes = [x.shape[0] // 2, x.shape[0] - x.shape[0] // 2]
+        halves = list(zip(x.split(sizes), ids.split(sizes), weights.split(sizes), strict=True))
+        # Autograd takes the calls in reverse, each on its own stream, so the backward pass overlaps in the same way.
+        ready = self._mark(x)
+        first, arrival = self._dispatch(*halves[0], after=ready)
+        arrival.wait()
+        first_results = self._compute(first)
+        second, arrival = self._dispatch(*halves[1], after=ready)
+        first_out, first_return = self._combine(first_results, first)
+        arrival.wait()
+        second_out, second_return = self._combine(self._compute(second), second)
+        first_return.wait()
+        second_return.wait()
+        return torch.cat([first_out, second_out])
+
+    def _mark(self, x: Tensor) -> Any:
+        return torch.cuda.current_stream(x.device).record_event() if x.is_cuda and _has_streams() else None
+
+    def _dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, after: Any) -> tuple[Dispatched, Event]:
+        ep, capacity, overflow = self.experts.exchange, self.capacity, self.overflow
+        if _has_streams():
+            return ep.dispatch_async(x, ids, weights, capacity=capacity, overflow=overflow, after=after)
+        return ep.dispatch(x, ids, weights, capacity=capacity, overflow=overflow), Event()
+
+    def _combine(self, results: Tensor, got: Dispatched) -> tuple[Tensor, Event]:
+        ep = self.experts.exchange
+        if _has_streams():
+            return ep.combine_async(results, got.route, weighted=False)
+        return ep.combine(results, got.route, weighted=False), Event()
+
+    def _compute(self, got: Dispatched) -> Tensor:
+        results: Tensor = self.experts(got.rows, got.offsets, got.topk_weights)
+        return results
+
+    def _check_settings(self, exchange: Exchange, intermediate: int, router: Any, dtype: Any) -> None:
+        choice("overflow", self.overflow, OVERFLOWS)
+        if intermediate < 1:
+            raise InvalidValue(f"intermediate is {intermediate}; it must be at least 1")
+        if self.capacity is None and self.overflow == "drop":
+            raise InvalidValue('overflow="drop" needs a capacity; pass one')
+        if self.capacity is not None and self.capacity < 0:
+            raise InvalidValue(f"capacity is {self.capacity}; it may not be negative")
+        if router is not None and not isinstance(router, nn.Module):
+            raise InvalidType(f"router is a {type(router).__name__}; pass a torch.nn.Module that returns a Routing")
+        if router is None and exchange.topk > exchange.num_experts:
+            raise InvalidValue(f"topk is {exchange.topk}, above the {exchange.num_experts} experts; lower it")
+        if dtype is not None and dtype not in _DTYPES:
+            raise InvalidType(f"dtype is {dtype}; use torch.bfloat16, torch.float16 or torch.float32")
+
+    def _dtype_of_rows(self, x: Any) -> torch.dtype:
+        """Refuses what the router would fail on, which would leave the peers waiting."""
+        ep, weights = self.experts.exchange, self.experts.down_proj
+        if not isinstance(x, Tensor):
+            ep._refuse(InvalidType(f"x is a {type(x).__name__}; pass a PyTorch tensor"), "MoE")
+        if x.dim() == 0 or x.shape[-1] != ep.hidden:
+            ep._refuse(InvalidValue(f"x has shape {list(x.shape)}; it must be [..., {ep.hidden}]"), "MoE")
+        if x.device != weights.device:
+            ep._refuse(InvalidValue(f"x is on {x.device}; move it to the layer's device, {weights.device}"), "MoE")
+        if x.dtype in _DTYPES and torch.is_autocast_enabled(x.device.type):
+            return torch.get_autocast_dtype(x.device.type)
+        if x.dtype != weights.dtype:
+            ep._refuse(InvalidType(f"x has dtype {x.dtype}; convert it to {weights.dtype}, or use autocast"), "MoE")
+        return x.dtype
+
+
+def _has_streams() -> bool:
+    """A compiled graph runs on one stream."""
+    return not torch.compiler.is_compiling()
