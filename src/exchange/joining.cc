@@ -215,9 +215,10 @@ class Joining {
     Spanning& spanning = spanning_.emplace(member_, cards_, next_);
     const Cards doors = on_every_rank([&] {
       if (!next_.on_fabric && !member_.backend->can_span_nodes()) {
-        throw ResourceError(text("the exchange's CUDA graphs were captured on one node, but ",
-                                 next_.why_apart,
-                                 "; start the replacement on that node, or create a new Exchange"));
+        throw ResourceError(
+            text("the exchange's CUDA graphs were captured on one node, but ", next_.why_apart,
+                 "; start the replacement on that node, or create a new Exchange"),
+            next_.members);
       }
       return spanning.open_door().lines();
     });

@@ -266,7 +266,7 @@ def too_wide_for_a_letter(me):
     x = torch.ones(1, hidden, dtype=torch.bfloat16, device=me.device)
     ids, weights = torch.tensor([[1 - me.rank]], device=me.device), torch.ones(1, 1, device=me.device)
     rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 4, 2, use_fp8=False)
-    with pytest.raises(ferry.InvalidValue, match="the width of rows in the log format"):
+    with pytest.raises(ferry.InvalidValue, match="the width of x in the log format is 16896"):
         buffer.low_latency_combine(rows, ids, weights, handle, use_logfmt=True)
     assert buffer.low_latency_combine(rows, ids, weights, handle)[0].all()
     buffer.destroy()
