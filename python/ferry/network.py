@@ -12,7 +12,7 @@ class Network:
     """One rank's view. It starts anew when a rank is masked or admitted."""
 
     nodes: list[int]
-    """For each rank, the number of its node, or -1 if it is masked. A node's ranks share memory."""
+    """For each rank, the number of its node, or -1 if it is masked. A node's ranks map one another's memory."""
     why_apart: str
     """Why there are several nodes; empty if there is one."""
     nic: str
