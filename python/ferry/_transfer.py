@@ -77,7 +77,7 @@ class Transfer:
         goes = (wanted == originals[:, None, None]).any(2)
         targets = torch.where(goes, torch.arange(ranks, device=device), -1)
         targets.masked_fill_(((wanted < -1) | (wanted >= ranks * stride)).any(), ranks)  # fails the dispatch
-        self._routes = [route_to_ranks(ep, some, self._room) for some in targets.split(_MOST_TOPK, 1)]
+        self._routes = [route_to_ranks(ep, some, self._room) for some in torch.split(targets, _MOST_TOPK, 1)]
         self._own_route = self._routes[rank // _MOST_TOPK]
 
     def fill(self, copy: torch.Tensor, original: torch.Tensor, checks: bool = False) -> None:
