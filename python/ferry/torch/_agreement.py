@@ -1,0 +1,51 @@
+"""Setting up on all ranks or on none."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from ferry.errors import Error, InvalidType, Mismatch, PeerRefused
+from ferry.group import Group
+
+_LONGEST_REASON = 1000  # a group carries only a few kilobytes
+
+
+def as_group(group: Any, call: str) -> Group:
+    if isinstance(group, Group):
+        return group
+    if dist.is_available() and isinstance(group, dist.ProcessGroup):
+        return Group.from_torch(group)
+    raise InvalidType(
+        f"{call}: group is a {type(group).__name__}; pass a ferry.Group, such as Group.from_env(), "
+        "or a torch.distributed process group that this rank is in"
+    )
+
+
+@contextlib.contextmanager
+def agreement(group: Group, call: str) -> Iterator[dict[str, str]]:
+    """Raises on every rank if the block raises on any, or if the ranks put different traits into its dict."""
+    traits = {"the call": call}
+    try:
+        yield traits
+    except Exception as error:
+        with contextlib.suppress(Error):
+            group.all_gather(json.dumps({"refusal": f"{type(error).__name__}: {error}"[:_LONGEST_REASON]}).encode())
+        if isinstance(error, Error):
+            raise type(error)(f"rank {group.rank}, {call}: {error}", [group.rank]) from None
+        raise
+    reports = [json.loads(blob) for blob in group.all_gather(json.dumps(traits).encode())]
+    if refusing := [rank for rank, report in enumerate(reports) if "refusal" in report]:
+        reason = reports[refusing[0]]["refusal"]
+        raise PeerRefused(f"rank {group.rank}, {call}: it failed on rank {refusing[0]}, with {reason}", refusing)
+    for trait, first in reports[0].items():
+        if odd := [rank for rank, report in enumerate(reports) if report.get(trait) != first]:
+            raise Mismatch(
+                f"rank {group.rank}, {call}: {trait} is {first} on rank 0 but {reports[odd[0]].get(trait)} on rank "
+                f"{odd[0]}; load the same checkpoint on every rank, or make random models from the same seed",
+                odd,
+            )
