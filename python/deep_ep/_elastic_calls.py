@@ -174,7 +174,7 @@ def combine(
         route = _cut_short(flight, plan, rows)
     by_slot = plan.is_expanded and not sums_on_each_rank
     combined, combined_weights = combine_unweighted(
-        flight, route, x, weights, biases, by_slot, node_sums=sums_on_each_rank and nodes > 1
+        flight, route, x, weights, biases, by_slot, node_sums=nodes > 1 and bool(sums_on_each_rank)
     )
     return combined, combined_weights, flight.land(x, weights, handle.dst_buffer_slot_idx, plan.received, *biases)
 

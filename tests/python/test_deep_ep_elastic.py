@@ -283,7 +283,7 @@ def every_reduction(me, allow_multiple_reduction):
                 trip.check_combined(*trip.call("combine", x, trip.handle, weights, given))
 
 
-@pytest.mark.parametrize("allow_multiple_reduction", [True, False])
+@pytest.mark.parametrize("allow_multiple_reduction", [1, 0])  # callers pass flags as integers too
 def test_combine_sums_in_slot_order_and_copies_weights_from_their_owners(torch_ranks, allow_multiple_reduction):
     torch_ranks.run(RANKS, every_reduction, allow_multiple_reduction)
 
