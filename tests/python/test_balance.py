@@ -125,6 +125,11 @@ class TestPlan:
             assert not has_twins(placement)
             assert peak(placement, loads) <= min(1.05, peak(greedy(loads, 32, 32), loads))
 
+    @pytest.mark.parametrize(("hot", "times"), [(21, 6), (20, 10), (39, 10), (41, 30)])
+    def test_equally_hot_experts_are_split_unequally(self, hot, times):
+        loads = np.array([times] * hot + [1] * (256 - hot))
+        assert peak(plan(loads, 32, spare=32), loads) < 1.05 < peak(greedy(loads, 32, 32), loads)
+
     def test_an_expert_with_all_the_load_is_on_each_rank_once(self):
         placement = plan([1] + [0] * 255, 32, spare=32)
         assert [row.count(0) for row in placement.seats] == [1] * 32
@@ -229,6 +234,18 @@ def gathers_and_balances(me, experts):
 @pytest.mark.parametrize("experts", [3, 7, 4093])
 def test_gathered_loads_lead_to_an_even_exchange(ranks, experts):
     ranks.run(3, gathers_and_balances, experts)
+
+
+def gathers_with(me, placement):
+    with me.exchange(placement.num_experts, placement=placement) as ep:
+        send(me, ep, np.array([[0, 0], [0, 1]]))
+        return gather_loads(ep).tolist()[:2]
+
+
+@pytest.mark.one_node("it only makes ordinary dispatches")
+@pytest.mark.parametrize("placement", [Placement(2, [[0], [1], [0]]), Placement(3, [[0, 1], [], [2, 0]])])
+def test_gathering_with_about_as_many_seats_as_ranks(ranks, placement):
+    assert ranks.run(3, gathers_with, placement) == [[9, 3]] * 3
 
 
 def gathers_without_a_rank(me):

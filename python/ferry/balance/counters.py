@@ -7,14 +7,14 @@ from ferry._arguments import flag
 from ferry._arrays import Array
 from ferry.errors import InvalidType
 from ferry.exchange import Exchange
-from ferry.placement import EMPTY
+from ferry.placement import EMPTY, Placement
 
 
 def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
     """The rows that each expert has received, over all its replicas; the same on all ranks. Collective.
 
     The counts travel in a dispatch, so the group is not needed, and masked ranks are left out. `reset` zeroes this
-    rank's counters afterwards.
+    rank's counters afterwards, as they must be when the seats change.
     """
     if not isinstance(ep, Exchange):
         raise InvalidType(f"gather_loads: ep is a {type(ep).__name__}; pass a ferry.Exchange")
@@ -25,11 +25,11 @@ def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
     mine = np.zeros(ep.num_experts, np.int64)
     np.add.at(mine, experts[experts != EMPTY], counts[experts != EMPTY])
 
-    # A call with another number of experts is dealt in blocks, and is not counted. An extra one falls to rank 0.
-    extra = int(ep.num_experts == ranks)
+    # A call with another number than the exchange's experts or seats is dealt in blocks, and is not counted.
+    other = min({ranks, ranks + 1, ranks + 2} - {ep.num_experts, sum(map(len, ep.placement.seats))})
     rows = np.tile(mine.view(np.uint8), (ranks, 1))
-    one_on_each_rank = np.arange(extra, ranks + extra).reshape(ranks, 1)
-    got = ep.dispatch(_put(ep, rows), _put(ep, one_on_each_rank), layout="rank", num_experts=ranks + extra)
+    one_on_each_rank = np.array([block[:1] for block in Placement.blocks(other, ranks).seats])
+    got = ep.dispatch(_put(ep, rows), _put(ep, one_on_each_rank), layout="rank", num_experts=other)
     ep.check()
     everyones: NDArray[np.uint8] = got.rows if ep.device == "cpu" else got.rows.cpu().numpy()
     if reset:

@@ -70,21 +70,33 @@ def _badness(seating: Seating) -> tuple[float, float]:
     return round(seating.peak, 9), round(float((seating.rank_loads**2).sum()), 9)
 
 
+def _with_crumbs(loads: Floats, coarse: Integers, order: Integers, spare: int, step: int, most: int) -> Integers:
+    """Experts in `order` take `step` more replicas each, while there are seats."""
+    wanted = np.minimum(step, most - coarse[order]) * (loads[order] > 0)
+    left = spare + len(loads) - coarse.sum()
+    fine = coarse.copy()
+    fine[order] += np.diff(np.minimum(wanted.cumsum(), left), prepend=0)
+    return fine
+
+
 def _alternatives(loads: Floats, seating: Seating, most: int) -> Iterator[Integers]:
     replicas = seating.replicas
     spare = len(seating.experts) - len(loads)
 
     # Some seats go to the heaviest as usual. The rest cut a few experts into crumbs, which fill the gaps.
-    for usual in np.unique(np.linspace(0, spare, 33).astype(int))[::-1].tolist():
-        coarse = _split_heaviest(loads, usual, most)
+    counts = np.unique(np.linspace(0, spare, 33).astype(int)).tolist()
+    coarses = [_split_heaviest(loads, usual, most) for usual in counts]
+    heaviest = np.array([(loads / each).max() for each in coarses])
+    # The likeliest starts are no split at all, and those that have just split the last of some equal experts.
+    order = (-loads).argsort(kind="stable")
+    for start in [*(1 + (heaviest[1:] / heaviest[:-1]).argsort(kind="stable")[:2]), 0]:
+        for step in range(1, _CHOICES + 1):
+            for seats in (spare, spare - (spare - counts[start]) % step):
+                yield _with_crumbs(loads, coarses[start], order, seats, step, most)
+    for coarse in coarses[::-1]:
         yield coarse
         for order in (-coarse, loads / coarse + (coarse == 1) * loads.sum()):
-            fine, left = coarse.copy(), spare - usual
-            for expert in order.argsort(kind="stable")[:left].tolist():
-                more = min(left, most - int(fine[expert])) if loads[expert] else 0
-                fine[expert] += more
-                left -= more
-            yield fine
+            yield _with_crumbs(loads, coarse, order.argsort(kind="stable"), spare, most, most)
 
     # One seat passes from an expert to another.
     shares = loads / replicas
