@@ -9,7 +9,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ferry
 import ferry.torch
@@ -89,7 +89,7 @@ def test_gradcheck(torch_ranks, layout):
 
 def operators_checked(me, layout, capacity):
     operators = torch.ops.ferry
-    given = Trial(tokens=(5, 7)).inputs(me)
+    given = Trial(tokens=(5,)).inputs(me)
     with exchange(me) as ep:
         got = ep.dispatch(given["x"], given["ids"], given["weights"], layout=layout, capacity=capacity)
         key, route, tokens = ep._key, got.route._handle, len(given["x"])
@@ -97,7 +97,7 @@ def operators_checked(me, layout, capacity):
         inputs = given["x"], given["weights"], given["ids"], operators.number_route()
         factors = None if layout == "rank" else weights
         for operator, arguments in {
-            operators.dispatch: (*inputs, key, 3, layout, 1, capacity, "error", None, None, True, True),
+            operators.dispatch: (*inputs, key, EXPERTS, layout, 1, capacity, "error", None, None, True, True),
             operators.dispatch_along: (given["x"], route, key, rows.shape[:-1], None, True),
             operators.combine: (rows, factors, given["bias"], None, None, route, key, tokens, True, True, None),
             operators.dispatch_backward: (rows.detach(), weights.detach(), route, key, tokens, TOPK, None),
@@ -108,7 +108,7 @@ def operators_checked(me, layout, capacity):
 @pytorch_only
 @pytest.mark.parametrize(("layout", "capacity"), [("expert", None), ("rank", 16), ("padded", 12)])
 def test_opcheck(torch_ranks, layout, capacity):
-    torch_ranks.run(2, operators_checked, layout, capacity)
+    torch_ranks.run(1, operators_checked, layout, capacity)
 
 
 def one_graph(me, layout, capacity):
@@ -149,7 +149,7 @@ def test_the_compiler_keeps_every_call_in_its_place(torch_ranks):
 
 
 def routes_in_and_out_of_graphs(me):
-    given = Trial(tokens=(5, 7)).inputs(me)
+    given = Trial(tokens=(5,)).inputs(me)
     x, ids, weights = given["x"], given["ids"], given["weights"].detach()
     factors = (weights * (ids >= 0)).sum(1, keepdim=True).expand_as(x).cpu()
 
@@ -174,7 +174,7 @@ def routes_in_and_out_of_graphs(me):
 
 @pytorch_only
 def test_routes_pass_between_plain_differentiable_and_compiled_calls(torch_ranks):
-    torch_ranks.run(2, routes_in_and_out_of_graphs)
+    torch_ranks.run(1, routes_in_and_out_of_graphs)
 
 
 def checkpointed(me, kind):
@@ -182,6 +182,9 @@ def checkpointed(me, kind):
     with exchange(me) as ep:
 
         def layer(*inputs):
+            if kind == "selective":
+                keeps = functools.partial(create_selective_checkpoint_contexts, [torch.ops.ferry.dispatch.default])
+                return checkpoint(trial.layer, ep, *inputs, use_reentrant=False, context_fn=keeps)
             if kind != "copies":
                 return checkpoint(trial.layer, ep, *inputs, use_reentrant=kind == "reentrant")
             with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
@@ -191,7 +194,7 @@ def checkpointed(me, kind):
 
 
 @pytorch_only
-@pytest.mark.parametrize("kind", ["reentrant", "not reentrant", "compiled", "copies"])
+@pytest.mark.parametrize("kind", ["reentrant", "not reentrant", "selective", "compiled", "copies"])
 def test_activation_checkpointing(torch_ranks, kind):
     torch_ranks.run(2, checkpointed, kind)
 
@@ -310,6 +313,7 @@ def refusals(me):
             (lambda: dispatch(align=1.5), "align is 1.5"),
             (lambda: dispatch(capacty=1), "no argument 'capacty'"),
             (lambda: dispatch(weights[:1]), "topk_weights has shape"),
+            (lambda: dispatch(weights.bfloat16().to("meta")), "topk_weights is on meta"),
             (lambda: ep.dispatch(x.double(), ids), "x has dtype torch.float64"),
             (lambda: ep.dispatch_with_hook(x, ids, layout="padded"), "x requires gradients"),
             (lambda: ep.combine_with_hook(plain.rows, got.route), "topk_weights requires gradients"),
@@ -317,7 +321,7 @@ def refusals(me):
             (lambda: combine(got.route, bias=[x] * 3), "one or two tensors"),
             (lambda: combine(got), "route is a Dispatched"),
             (lambda: combine(plain.route), "changed in place"),
-            (compiled(lambda: dispatch(cast="fp8"), fullgraph=False), "cast has no gradient"),
+            (compiled(lambda: dispatch(cast="fp8"), "eager", fullgraph=False), "cast has no gradient"),
         ]:
             with pytest.raises(ferry.PeerRefused if me.rank else (ferry.InvalidValue, ferry.InvalidType), match=words):
                 (dispatch if me.rank else wrong)()

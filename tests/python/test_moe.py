@@ -56,7 +56,7 @@ def check(me, layer, tokens, forward=None, seed=0):
     dtype = layer.router.weight.dtype
     x, slope = (each.split(tokens)[me.rank].to(me.device, copy=True) for each in batches(tokens, dtype, seed))
     layer.zero_grad()
-    out, routing = (forward or layer)(x.requires_grad_(), True)
+    out, routing = (layer if forward is None else forward)(x.requires_grad_(), True)
     out.backward(slope.to(out.dtype))
     compare(me, layer, tokens, x, out, routing.topk_ids, seed)
 

@@ -5,6 +5,7 @@ from ferry.torch.experts import Experts
 from ferry.torch.moe import MoE
 from ferry.torch.replicas import copy_to_replicas, move_experts, sum_replica_gradients
 from ferry.torch.router import Router, Routing
+from ferry.torch.sharding import load_sharded, shard_experts
 from ferry.torch.training import data_parallel, expert_parameters
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "copy_to_replicas",
     "data_parallel",
     "expert_parameters",
+    "load_sharded",
     "move_experts",
+    "shard_experts",
     "sum_replica_gradients",
 ]

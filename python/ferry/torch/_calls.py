@@ -25,34 +25,36 @@ _COMBINE_OPTIONS = ("bias", "weighted", "node_sums", "num_sms")
 _ABSENT_IF_NONE = ("scales", "cast", "global_scale", "out", "out_scales", "ready", "block_rows")
 _HALVES = (torch.bfloat16, torch.float16)
 
+_outside_graph: Any = torch.compiler.disable
+
 
 def dispatch(ep: Exchange, x: Any, ids: Any, weights: Any, options: Any) -> Dispatched:
-    if isinstance(weights, Tensor) and weights.dtype in _HALVES and torch.is_autocast_enabled(weights.device.type):
+    if _is_autocast(weights) and weights.dtype in _HALVES:
         weights = weights.float()
     if not torch.compiler.is_compiling():
         return _checked_dispatch(ep, x, ids, weights, options)
     if _can_trace_dispatch(x, ids, weights, options):
         return _dispatch(ep, x, ids, weights, options)
-    got: Dispatched = torch.compiler.disable(_checked_dispatch)(ep, x, ids, weights, options)
+    got: Dispatched = _outside_graph(_checked_dispatch)(ep, x, ids, weights, options)
     return got
 
 
 def combine(ep: Exchange, rows: Any, route: Any, options: Any) -> Any:
     biases = biases_in(options)
-    if isinstance(rows, Tensor) and torch.is_autocast_enabled(rows.device.type):
-        biases = [each.to(rows.dtype) if _is_real(each) else each for each in biases]
+    if _is_autocast(rows):
+        biases = [each.to(rows.dtype) if _is_autocast(each) else each for each in biases]
     options = {**options, "bias": biases}
     if not torch.compiler.is_compiling():
         return _checked_combine(ep, rows, route, options)
     if _can_trace_combine(rows, route, options):
         return _combine(ep, rows, route, options)
-    return torch.compiler.disable(_checked_combine)(ep, rows, route, options)
+    return _outside_graph(_checked_combine)(ep, rows, route, options)
 
 
 def beside(ep: Exchange, call: DispatchCall | CombineCall, after: Any) -> tuple[Any, Event]:
     """Runs an operator on the communication stream, where autograd then runs its backward pass too."""
     if torch.compiler.is_compiling():
-        later: tuple[Any, Event] = torch.compiler.disable(beside)(ep, call, after)
+        later: tuple[Any, Event] = _outside_graph(beside)(ep, call, after)
         return later
 
     def run() -> Any:
@@ -80,8 +82,9 @@ def beside(ep: Exchange, call: DispatchCall | CombineCall, after: Any) -> tuple[
     return result, event
 
 
-def _is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+def _is_autocast(value: Any) -> bool:
+    is_real = isinstance(value, Tensor) and value.is_floating_point()
+    return is_real and (value.is_cuda or value.is_cpu) and torch.is_autocast_enabled(value.device.type)
 
 
 def _others(options: Mapping[str, Any], known: Iterable[str]) -> list[str]:
@@ -221,7 +224,7 @@ def _dispatch(ep: Exchange, x: Tensor, ids: Any, weights: Tensor | None, options
 
 
 def _combine(ep: Exchange, rows: Tensor, route: GraphRoute, options: Any) -> Any:
-    bias, second_bias, *_ = *options["bias"], None, None
+    bias, second_bias = [*options["bias"], None, None][:2]
     return _operators.combine(
         rows,
         route._weights if _applies_weights(route, options) else None,

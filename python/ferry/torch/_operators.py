@@ -16,7 +16,7 @@ from ferry._launch import Launch
 from ferry.errors import InvalidValue
 from ferry.exchange import Exchange, exchanges_by_key
 from ferry.results import COUNTS_AT, OVERFLOW_AT, Dispatched, Route
-from ferry.torch._library import collective
+from ferry.torch._library import collective, shapes_of
 from ferry.torch._routes import Held, held_by, hold, new_number
 
 
@@ -67,7 +67,7 @@ def number_route() -> Tensor:
     return new_number()
 
 
-@number_route.register_fake
+@shapes_of(number_route)
 def _() -> Tensor:
     return torch.empty(1, dtype=torch.int64, device="cpu")
 
@@ -88,8 +88,11 @@ def dispatch(
     num_sms: int | None,
     clears: bool,
     trains_weights: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the rows, their weights and ids (empty where there are none), the summary and the route's handle."""
+) -> list[Tensor]:
+    """Returns the rows, their weights and ids (empty where there are none), the summary and the route's handle.
+
+    They are one list, because Inductor finds an unknown size only in the first output of an ordered operator.
+    """
     ep = _exchange(exchange)
     routing = {"layout": layout, "align": align, "capacity": capacity, "overflow": overflow}
     options = {**routing, "num_experts": num_experts, "num_sms": num_sms}
@@ -100,7 +103,7 @@ def dispatch(
     got.route._summary[OVERFLOW_AT + 1 : COUNTS_AT].zero_()  # a gap that nothing writes
     weights = x.new_empty(0, dtype=torch.float32) if got.topk_weights is None else got.topk_weights
     ids = topk_ids.new_empty(0) if got.topk_ids is None else got.topk_ids
-    return got.rows, weights, ids, got.route._summary, hold(number, Held(ep, got.route, slots))
+    return [got.rows, weights, ids, got.route._summary, hold(number, Held(ep, got.route, slots))]
 
 
 def _slots_of_rows(ep: Exchange, ids: Tensor, options: dict[str, Any]) -> Tensor:
@@ -112,7 +115,7 @@ def _slots_of_rows(ep: Exchange, ids: Tensor, options: dict[str, Any]) -> Tensor
     return cast(Tensor, again.topk_weights)
 
 
-@dispatch.register_fake
+@shapes_of(dispatch)
 def _(
     x: Tensor,
     topk_weights: Tensor | None,
@@ -124,17 +127,17 @@ def _(
     align: int,
     capacity: int | None,
     *_: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> list[Tensor]:
     count: Any = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
     rows = (seats, count) if layout == "padded" else (count,)
     slots = (count, topk_ids.shape[-1]) if layout == "rank" else rows
-    return (
+    return [
         x.new_empty((*rows, x.shape[-1])),
         x.new_empty((0,) if topk_weights is None else slots, dtype=torch.float32),
         topk_ids.new_empty(slots if layout == "rank" else (0,)),
         x.new_empty(COUNTS_AT + 2 * seats + 1, dtype=torch.int32),
         torch.empty_like(number),
-    )
+    ]
 
 
 def _remember(ctx: Any, exchange: str, handle: Tensor, num_sms: int | None, *saved: Tensor | None) -> None:
@@ -144,14 +147,14 @@ def _remember(ctx: Any, exchange: str, handle: Tensor, num_sms: int | None, *sav
     ctx.exchange, ctx.num_sms = exchange, num_sms
 
 
-def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     _, _, ids, _, exchange, *_, num_sms, _, ctx.trains_weights = inputs
     ctx.tokens, ctx.topk = ids.shape[0], ids.shape[-1]
     _remember(ctx, exchange, output[-1], num_sms)
 
 
-def _dispatch_gradients(ctx: Any, rows: Tensor, weights: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    (route,) = ctx.saved_tensors
+def _dispatch_gradients(ctx: Any, outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
+    (rows, weights, *_), (route,) = outputs, ctx.saved_tensors
     if ctx.trains_weights:
         x, topk_weights = dispatch_backward(rows, weights, route, ctx.exchange, ctx.tokens, ctx.topk, ctx.num_sms)
     else:
@@ -188,7 +191,7 @@ def dispatch_backward(
     return x, topk_weights
 
 
-@dispatch_backward.register_fake
+@shapes_of(dispatch_backward)
 def _(
     rows: Tensor, weights: Tensor, route: Tensor, exchange: str, tokens: int, topk: int, num_sms: int | None
 ) -> tuple[Tensor, Tensor]:
@@ -209,7 +212,7 @@ def dispatch_along(
     return cast(Tensor, got.rows)
 
 
-@dispatch_along.register_fake
+@shapes_of(dispatch_along)
 def _(x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, clears: bool) -> Tensor:
     return x.new_empty((*shape, x.shape[-1]))
 
@@ -252,7 +255,7 @@ def combine(
         return cast(Tensor, ep._run(CombineCall(rows, plan, options)))
 
 
-@combine.register_fake
+@shapes_of(combine)
 def _(
     rows: Tensor,
     weights: Tensor | None,

@@ -81,7 +81,7 @@ class MoE(nn.Module):
 
     def _in_halves(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         sizes = [x.shape[0] // 2, x.shape[0] - x.shape[0] // 2]
-        halves = list(zip(x.split(sizes), ids.split(sizes), weights.split(sizes), strict=True))
+        halves = list(zip(*(torch.split(each, sizes) for each in (x, ids, weights)), strict=True))
         # Autograd takes the calls in reverse, each on its own stream, so the backward pass overlaps in the same way.
         ready = self._mark(x)
         first, arrival = self._dispatch(*halves[0], after=ready)

@@ -26,7 +26,7 @@ class Routing(NamedTuple):
         ids = self.topk_ids.flatten().long()
         chosen = ids.new_zeros(experts).scatter_add_(0, ids.clamp(min=0), (ids >= 0).long())
         shares = chosen / chosen.sum().clamp(min=1)
-        return experts * (shares * self.probabilities.sum(0)).sum() / torch.sym_max(tokens, 1)
+        return experts * (shares * self.probabilities.sum(0)).sum() / max(tokens, 1)
 
 
 class Router(nn.Module):

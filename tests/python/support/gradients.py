@@ -28,6 +28,7 @@ def poisoned_memory():
 
 def compiled(function, backend="aot_eager", **options):
     torch.compiler.reset()
+    torch._inductor.config.compile_threads = 1
     return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
 
 
