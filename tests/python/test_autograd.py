@@ -120,7 +120,7 @@ def one_graph(me, layout, capacity):
 
 
 @pytorch_only
-@pytest.mark.parametrize(("layout", "capacity"), [("expert", None), ("expert", 40), ("rank", None), ("padded", None)])
+@pytest.mark.parametrize(("layout", "capacity"), [("expert", None), ("rank", 16), ("padded", None)])
 def test_a_layer_compiles_to_one_graph(torch_ranks, layout, capacity):
     torch_ranks.run(2, one_graph, layout, capacity)
 

@@ -84,10 +84,10 @@ class MoE(nn.Module):
         halves = list(zip(*(torch.split(each, sizes) for each in (x, ids, weights)), strict=True))
         # Autograd takes the calls in reverse, each on its own stream, so the backward pass overlaps in the same way.
         ready = self._mark(x)
-        first, arrival = self._dispatch(*halves[0], after=ready)
+        first, arrival = self._dispatch(halves[0], ready)
         arrival.wait()
         first_results = self._compute(first)
-        second, arrival = self._dispatch(*halves[1], after=ready)
+        second, arrival = self._dispatch(halves[1], ready)
         first_out, first_return = self._combine(first_results, first)
         arrival.wait()
         second_out, second_return = self._combine(self._compute(second), second)
@@ -98,8 +98,9 @@ class MoE(nn.Module):
     def _mark(self, x: Tensor) -> Any:
         return torch.cuda.current_stream(x.device).record_event() if x.is_cuda and _has_streams() else None
 
-    def _dispatch(self, x: Tensor, ids: Tensor, weights: Tensor, after: Any) -> tuple[Dispatched, Event]:
+    def _dispatch(self, half: tuple[Tensor, ...], after: Any) -> tuple[Dispatched, Event]:
         ep, capacity, overflow = self.experts.exchange, self.capacity, self.overflow
+        x, ids, weights = half
         if _has_streams():
             return ep.dispatch_async(x, ids, weights, capacity=capacity, overflow=overflow, after=after)
         return ep.dispatch(x, ids, weights, capacity=capacity, overflow=overflow), Event()
