@@ -115,6 +115,12 @@ void bind_group(nb::module_& module) {
 }
 
 void bind_arguments(nb::module_& module) {
+  using Lists = std::vector<std::vector<std::int32_t>>;
+  nb::class_<Seats>(module, "Seats")
+      .def(nb::init<Lists, Lists>())
+      .def_ro("experts", &Seats::experts)
+      .def_ro("shares", &Seats::shares);
+
   nb::class_<ExchangeOptions>(module, "ExchangeOptions")
       .def("__init__",
            [](ExchangeOptions* self) { new (self) ExchangeOptions{.interrupt_check = signal_check()}; })
@@ -297,7 +303,7 @@ void bind_exchange(nb::module_& module) {
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)
       .def_prop_ro("name", &Exchange::name)
       .def_prop_ro("ticket", &Exchange::ticket)
-      .def_prop_ro("placement", &Exchange::placement)
+      .def_prop_ro("placement", &Exchange::placement, nb::rv_policy::copy)
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def_prop_ro("num_sms", &Exchange::num_sms)
       .def_prop_ro("window_bytes", &Exchange::window_bytes);

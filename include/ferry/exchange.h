@@ -16,8 +16,13 @@
 namespace ferry {
 
 // For each rank, the experts that it holds, in the order of their groups and counts. -1 is an empty seat. An
-// expert with several seats has replicas, which share its tokens.
-using Seats = std::vector<std::vector<std::int32_t>>;
+// expert with several seats has replicas, which take its tokens in proportion to their shares.
+struct Seats {
+  std::vector<std::vector<std::int32_t>> experts;
+  std::vector<std::vector<std::int32_t>> shares;  // like `experts`; empty for equal ones
+
+  bool operator==(const Seats&) const = default;
+};
 
 struct ExchangeOptions {
   // These must be the same on all ranks.

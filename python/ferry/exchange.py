@@ -118,7 +118,8 @@ class Exchange:
             options.num_sms = optional_integer("num_sms", num_sms)
             options.timeout_seconds = seconds("timeout", timeout)
             options.expert_ranks = [] if expert_ranks is None else integers("expert_ranks", expert_ranks)
-            options.placement = () if placement is None else self._seats_of(placement)
+            if placement is not None:
+                options.placement = self._seats_of(placement)
             options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
             options.auto_mask = flag("auto_mask", auto_mask)
             if auto_mask and _masking_exchanges:
@@ -158,7 +159,8 @@ class Exchange:
     @property
     def placement(self) -> Placement:
         """Every rank's experts."""
-        return Placement(self.num_experts, self._native.placement)
+        seats = self._native.placement
+        return Placement(self.num_experts, seats.experts, seats.shares or None)
 
     @property
     def num_sms(self) -> int:
@@ -433,7 +435,7 @@ class Exchange:
             raise self._named(error, call) from None
         raise error
 
-    def _seats_of(self, placement: Any) -> Sequence[Sequence[int]]:
+    def _seats_of(self, placement: Any) -> _native.Seats:
         if not isinstance(placement, Placement):
             raise InvalidType(f"placement is a {type(placement).__name__}; pass a ferry.Placement")
         if placement.num_experts != self.num_experts:
@@ -441,7 +443,7 @@ class Exchange:
                 f"placement is for {placement.num_experts} experts, and num_experts is {self.num_experts}; "
                 "make one for that many"
             )
-        return placement.seats
+        return _native.Seats(placement.seats, placement.shares)
 
     def _counters(self, block: Any) -> Array:
         return self._lend(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)

@@ -1,5 +1,6 @@
 """Which experts each rank holds, and the file that says so."""
 
+import collections
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from ferry.errors import InvalidType, InvalidValue
 
 MAX_RANKS = 72
 MAX_SEATS = 4096
+MOST_SHARES = 4096
 EMPTY = -1
 
 FORMAT = "ferry-placement"
@@ -27,13 +29,17 @@ class Placement:
     Args:
         num_experts: Every id below it needs a seat.
         seats: For each rank, the experts that it holds, in the order of its groups and counts. -1 is an empty seat.
-            An id that appears more than once has replicas, which share its tokens evenly.
+            An id that appears more than once has replicas, which share its tokens.
+        shares: Like `seats`. Replicas take tokens in proportion to these integers, which are all 1 by default.
     """
 
     num_experts: int
     seats: tuple[tuple[int, ...], ...]
+    shares: tuple[tuple[int, ...], ...]
 
-    def __init__(self, num_experts: int, seats: Iterable[Iterable[int]]) -> None:
+    def __init__(
+        self, num_experts: int, seats: Iterable[Iterable[int]], shares: Iterable[Iterable[int]] | None = None
+    ) -> None:
         num_experts = in_range("num_experts", num_experts, 1, MAX_SEATS)
         if not isinstance(seats, Iterable):
             raise InvalidType(f"seats is {seats!r}; pass a list of expert ids for each rank")
@@ -53,6 +59,7 @@ class Placement:
             raise InvalidValue(f"expert {min(missing)} has no seat{others}; list every expert in seats at least once")
         object.__setattr__(self, "num_experts", num_experts)
         object.__setattr__(self, "seats", rows)
+        object.__setattr__(self, "shares", _checked_shares(shares, rows))
 
     @property
     def ranks(self) -> int:
@@ -74,9 +81,10 @@ class Placement:
             raise InvalidValue(f"loads has shape {values.shape}; pass a number for each of {self.num_experts} experts")
         experts = np.array([expert for row in self.seats for expert in row])
         owners = np.repeat(np.arange(self.ranks), [len(row) for row in self.seats])
-        experts, owners = experts[experts != EMPTY], owners[experts != EMPTY]
-        shares = values / np.bincount(experts)
-        return np.bincount(owners, shares[experts], self.ranks).astype(np.float64)
+        shares = np.array([share for row in self.shares for share in row])
+        experts, owners, shares = (each[experts != EMPTY] for each in (experts, owners, shares))
+        of_each_share = values / np.bincount(experts, shares)
+        return np.bincount(owners, of_each_share[experts] * shares, self.ranks).astype(np.float64)
 
     def save(self, path: AnyPath) -> None:
         save_placements(path, [self])
@@ -90,14 +98,35 @@ class Placement:
         return layers[in_range("layer", 0 if layer is None else layer, 0, len(layers) - 1)]
 
 
+def _checked_shares(shares: Any, seats: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], ...]:
+    if shares is None:
+        return tuple((1,) * len(row) for row in seats)
+    if not isinstance(shares, Iterable):
+        raise InvalidType(f"shares is {shares!r}; pass a list of integers for each rank")
+    rows = tuple(tuple(integers(f"shares[{rank}]", row)) for rank, row in enumerate(shares))
+    if [*map(len, rows)] != [*map(len, seats)]:
+        raise InvalidValue("shares is not shaped like seats; give one for each seat")
+    pairs = [pair for held, row in zip(seats, rows, strict=True) for pair in zip(held, row, strict=True)]
+    counts = collections.Counter(expert for expert, _ in pairs if expert != EMPTY)
+    for _, share in pairs:
+        in_range("a share", share, 1, MOST_SHARES)
+    if (total := sum(share for expert, share in pairs if counts[expert] > 1)) > MOST_SHARES:
+        raise InvalidValue(f"the replicas' shares add up to {total}; scale them down to at most {MOST_SHARES}")
+    return rows
+
+
+def _as_layer(placement: Placement) -> dict[str, Any]:
+    layer: dict[str, Any] = {"num_experts": placement.num_experts, "seats": placement.seats}
+    return layer | {"shares": placement.shares} if any(set(row) - {1} for row in placement.shares) else layer
+
+
 def save_placements(path: AnyPath, placements: Sequence[Placement]) -> None:
     """Writes a placement for each layer."""
     if not isinstance(placements, Sequence) or not all(isinstance(each, Placement) for each in placements):
         raise InvalidType("placements holds something else; pass a list with a ferry.Placement for each layer")
     if not placements:
         raise InvalidValue("placements is empty; pass a list with a ferry.Placement for each layer")
-    layers = [{"num_experts": each.num_experts, "seats": each.seats} for each in placements]
-    write_layers(path, {"format": FORMAT, "version": _VERSION}, layers)
+    write_layers(path, {"format": FORMAT, "version": _VERSION}, [*map(_as_layer, placements)])
 
 
 def load_placements(path: AnyPath) -> list[Placement]:
@@ -117,7 +146,7 @@ def load_placements(path: AnyPath) -> list[Placement]:
     placements = []
     for index, layer in enumerate(layers):
         try:
-            placements.append(Placement(layer.get("num_experts"), layer.get("seats")))
+            placements.append(Placement(layer.get("num_experts"), layer.get("seats"), layer.get("shares")))
         except (InvalidValue, InvalidType) as error:
             raise InvalidValue(f"{path}, layer {index}: {error}") from None
     return placements

@@ -190,7 +190,7 @@ void check_options(const ExchangeOptions& options, int ranks) {
                             " entries; it needs one for each of the ", options.num_experts, " experts"));
   }
   for (const i64 rank : options.expert_ranks) check_range("an entry of expert_ranks", rank, 0, ranks - 1);
-  if (options.placement.empty()) return;
+  if (options.placement.experts.empty()) return;
   if (!options.expert_ranks.empty())
     throw InvalidValue("placement and expert_ranks are both given; drop one");
   check_seats(options.placement, options.num_experts, ranks);

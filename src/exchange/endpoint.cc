@@ -24,7 +24,7 @@ Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
       identity_(next_identity()),
       num_experts_(static_cast<i32>(options.num_experts)),
       num_seats_(count_of(*seats())),
-      own_seats_(static_cast<i32>((*seats())[self().rank].size())),
+      own_seats_(static_cast<i32>(seats()->experts[self().rank].size())),
       masks_lost_ranks_(options.auto_mask) {}
 
 Endpoint::~Endpoint() {

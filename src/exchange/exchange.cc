@@ -266,7 +266,7 @@ void Exchange::refuse(const std::string& reason, void* stream) {
 }
 
 void Exchange::close() { impl_->close(); }
-const std::vector<i32>& Exchange::local_experts() const { return placement()[impl_->rank()]; }
+const std::vector<i32>& Exchange::local_experts() const { return placement().experts[impl_->rank()]; }
 const Seats& Exchange::placement() const { return impl_->seats(); }
 const std::string& Exchange::name() const { return impl_->name(); }
 const std::string& Exchange::ticket() const { return impl_->ticket(); }

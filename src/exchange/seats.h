@@ -27,7 +27,7 @@ class SeatPlan {
   SeatPlan() = default;
   explicit SeatPlan(const Seats& seats) : current_(std::make_shared<Seats>(seats)), proposed_(seats) {}
 
-  // It keeps its address and its shape.
+  // Its lists of experts keep their addresses.
   [[nodiscard]] std::shared_ptr<const Seats> current() const { return current_; }
   [[nodiscard]] const Seats& proposed() const { return proposed_; }
   [[nodiscard]] u64 changes() const { return changes_; }

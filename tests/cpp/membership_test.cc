@@ -28,17 +28,28 @@ TEST(Membership, ARankThatLeftIsMaskedAndThenReplaced) {
 }
 
 TEST(Membership, AProposedPlacementIsTakenOnlyOnceAMemberHasTakenIt) {
-  const Seats first{{0, 1}, {2, -1}};
-  const Seats second{{2, 1}, {0, 2}};
+  const Seats first{.experts = {{0, 1}, {2, -1}}};
+  const Seats second{.experts = {{2, 1}, {0, 2}}, .shares = {{3, 1}, {1, 2}}};
   SeatPlan plan(first);
-  const std::int32_t* own_seats = (*plan.current())[0].data();
+  const std::int32_t* own_seats = plan.current()->experts[0].data();
   plan.propose(second);
   plan.advance_to(0);
   EXPECT_EQ(plan.after(0), first);
   EXPECT_EQ(plan.after(1), second);
   plan.advance_to(1);
   EXPECT_EQ(*plan.current(), second);
-  EXPECT_EQ((*plan.current())[0].data(), own_seats);
+  EXPECT_EQ(plan.current()->experts[0].data(), own_seats);
+}
+
+TEST(Membership, SeatsThatTheTableCannotHoldAreRefused) {
+  const auto refused = [](const char* words, const Seats& seats) {
+    expect_error<InvalidValue>(words, [&] { check_seats(seats, 2, 2); });
+  };
+  refused("no seat for expert 1", {.experts = {{0}, {0}}});
+  refused("an expert in placement is 2", {.experts = {{0}, {1, 2}}});
+  refused("not shaped like", {.experts = {{0}, {1, 0}}, .shares = {{1}, {1}}});
+  refused("a share in placement is 0", {.experts = {{0}, {1, 0}}, .shares = {{1}, {1, 0}}});
+  refused("shares in placement is 4097", {.experts = {{0}, {1, 0}}, .shares = {{4096}, {9, 1}}});
 }
 
 TEST(Membership, AutomaticMaskingThrowsOnce) {

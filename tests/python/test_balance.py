@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import ferry
 from ferry import Placement
 from ferry.balance import gather_loads, load_placements, moves, plan, save_placements
+from ferry.balance.pouring import poured
 from support.loads import FAMILIES, skewed_loads
 
 
@@ -41,6 +42,15 @@ class TestPlacement:
 
     def test_replicas_share_a_load(self):
         assert Placement(3, [[0, 1, -1], [0, 0, 2], []]).rank_loads([9, 1, 2]).tolist() == [4, 8, 0]
+        assert Placement(2, [[0, 1], [0]], [[1, 7], [2]]).rank_loads([9, 1]).tolist() == [4, 6]
+
+    @pytest.mark.parametrize(
+        ("shares", "words"),
+        [([[1], [1]], "not shaped like seats"), ([[0, 1], [1]], "a share is 0"), ([[4096, 9], [1]], "add up to 4097")],
+    )
+    def test_bad_shares(self, shares, words):
+        with pytest.raises(ferry.InvalidValue, match=words):
+            Placement(2, [[0, 1], [0]], shares)
 
     @pytest.mark.parametrize(
         ("experts", "seats", "error", "words"),
@@ -61,7 +71,7 @@ class TestPlacement:
             Placement(experts, seats)
 
     def test_files(self, tmp_path):
-        path, layers = tmp_path / "placement.json", [Placement.blocks(4, 2, 1), Placement(2, [[1, 0], [1]])]
+        path, layers = tmp_path / "placement.json", [Placement(1, [[0], [0]], [[1], [3]]), Placement(2, [[1, 0], [1]])]
         layers[1].save(path)
         assert Placement.load(path) == layers[1]
         assert json.loads(path.read_text()) == {
@@ -126,9 +136,26 @@ class TestPlan:
             assert peak(placement, loads) <= min(1.05, peak(greedy(loads, 32, 32), loads))
 
     @pytest.mark.parametrize(("hot", "times"), [(21, 6), (20, 10), (39, 10), (41, 30)])
-    def test_equally_hot_experts_are_split_unequally(self, hot, times):
+    def test_equally_hot_experts_get_unequal_numbers_of_replicas(self, hot, times):
         loads = np.array([times] * hot + [1] * (256 - hot))
-        assert peak(plan(loads, 32, spare=32), loads) < 1.05 < peak(greedy(loads, 32, 32), loads)
+        assert peak(plan(loads, 32, 32, equal_shares=True), loads) < 1.05 < peak(greedy(loads, 32, 32), loads)
+
+    @pytest.mark.parametrize(("hot", "cold"), [(25, 0), (25, 0.1), (13, 0.03), (60, 0)])
+    def test_where_equal_shares_cannot_balance_unequal_ones_do(self, hot, cold):
+        loads = np.array([1] * hot + [cold] * (256 - hot))
+        equal = plan(loads, 32, 32, equal_shares=True)
+        assert equal == Placement(256, equal.seats)
+        fresh, moved = plan(loads, 32, 32), plan(loads, current=equal)
+        assert peak(moved, loads) == pytest.approx(peak(fresh, loads))
+        assert peak(fresh, loads) < 1.02 < 1.05 < peak(equal, loads)
+        assert moves(equal, moved) < moves(equal, fresh)
+        assert plan(loads, current=moved) == moved
+
+    @settings(max_examples=100)
+    @given(st.lists(st.integers(0, 1000), min_size=1, max_size=40), st.integers(1, 8))
+    def test_a_spare_seat_for_all_ranks_but_one_balances_any_loads(self, loads, ranks):
+        loads = np.array([*loads, 1.0])
+        assert peak(poured(loads, [-(-(len(loads) + ranks - 1) // ranks)] * ranks), loads) < 1.01
 
     def test_an_expert_with_all_the_load_is_on_each_rank_once(self):
         placement = plan([1] + [0] * 255, 32, spare=32)

@@ -15,7 +15,7 @@ from support.serving import STYLES
 EXPERTS, HIDDEN, TOPK = 6, 128, 3
 
 FIRST = ferry.Placement(EXPERTS, [[4, 0, -1, 1], [0, 2, 0], [5, 3, 0, 4]])
-SECOND = ferry.Placement(EXPERTS, [[-1, 3, 3, 2], [1, 5, 3], [0, 4, 1, -1]])
+SECOND = ferry.Placement(EXPERTS, [[-1, 3, 3, 2], [1, 5, 3], [0, 4, 1, -1]], [[1, 2, 5, 9], [3, 1, 1], [1] * 4])
 
 
 def opened(me, placement=FIRST, **options):
@@ -85,9 +85,9 @@ def test_rows_reach_a_seat_of_their_expert_in_every_layout_before_and_after_a_ch
     ranks.run(3, every_style_in_both_placements)
 
 
-def shares_of_expert_zero(me, tokens, every):
+def shares_of_expert_zero(me, tokens, every, shares=None):
     ids = np.where(np.arange(tokens * every) % every == 0, 0, -1)[:, None]
-    with opened(me) as ep:
+    with opened(me, ferry.Placement(EXPERTS, FIRST.seats, shares)) as ep:
         ep.dispatch(me.put(np.ones((len(ids), 1), np.float32)), me.put(ids))
         return [load for load, expert in zip(me.get(ep.expert_load), ep.local_experts, strict=True) if expert == 0]
 
@@ -98,6 +98,12 @@ def test_replicas_share_their_experts_tokens_evenly_even_if_those_are_evenly_spa
     shares = [*itertools.chain(*ranks.run(3, shares_of_expert_zero, 400, every))]
     assert sum(shares) == 1200
     assert all(abs(share - 300) <= 6 for share in shares), shares
+
+
+@pytest.mark.one_node("the choice is made before anything is sent")
+def test_replicas_take_tokens_in_proportion_to_their_shares(ranks):
+    shares = ranks.run(3, shares_of_expert_zero, 400, 1, [[50, 100, 1, 1], [300, 1, 2000], [1, 1, 600, 1]])
+    assert [*itertools.chain(*shares)] == pytest.approx([40, 120, 800, 240], abs=4)
 
 
 def route_across_a_change(me):
@@ -194,7 +200,7 @@ def mistakes(me):
         refused(ferry.InvalidValue, "placement is for 2 ranks, and the group has 3", ferry.Placement.blocks(6, 2))
         refused(ferry.InvalidValue, "gives rank 0 2 seats, where it has 4", ferry.Placement.blocks(6, 3))
         with blames(ferry.Mismatch, [1], "the ranks disagree on placement"):
-            ep.place(FIRST if me.rank == 1 else SECOND)
+            ep.place(ferry.Placement(EXPERTS, SECOND.seats) if me.rank == 1 else SECOND)
         with blames(ferry.Mismatch, [1], "a place"):
             ep.barrier() if me.rank == 1 else ep.place(SECOND)
             ep.check()

@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from ferry._arguments import integers
+from ferry.balance.pouring import poured
 from ferry.balance.replicas import best_seating
-from ferry.balance.staying import nearest
+from ferry.balance.staying import nearest, rearranged
 from ferry.errors import InvalidType, InvalidValue
 from ferry.placement import EMPTY, MAX_RANKS, MAX_SEATS, Placement, as_loads, in_range
 
 TOLERANCE = 0.005
+
+# Equal shares suit any engine, and a change of loads can keep more of their seats, so they may be this much worse.
+_WORTH_UNEQUAL_SHARES = 0.02
 
 
 def plan(
@@ -23,6 +27,7 @@ def plan(
     seats: int | Sequence[int] | None = None,
     current: Placement | None = None,
     tolerance: float = TOLERANCE,
+    equal_shares: bool = False,
 ) -> Placement:
     """A placement whose busiest rank has little more than the mean load. The same arguments give the same one.
 
@@ -33,6 +38,7 @@ def plan(
         seats: In place of `spare`: the seats on every rank, or on each.
         current: The result has the same number of seats on each rank, and moves few experts.
         tolerance: To move fewer, the busiest rank may carry this fraction more than it would without `current`.
+        equal_shares: An expert's replicas share its tokens equally, even where other shares would balance better.
     """
     values = as_loads(loads)
     if values.ndim != 1 or not 1 <= len(values) <= MAX_SEATS:
@@ -50,8 +56,17 @@ def plan(
         values = np.ones_like(values)
     values = values / values.sum() * len(sizes)
     fresh = best_seating(values, sizes)
+    unequal = poured(values, sizes) if fresh.peak > 1 + _WORTH_UNEQUAL_SHARES and not equal_shares else None
+    peak = fresh.peak if unequal is None else unequal.rank_loads(values).max()
+    if peak >= fresh.peak - _WORTH_UNEQUAL_SHARES:
+        unequal, peak = None, fresh.peak
+    limit = peak * (1 + float(tolerance)) + 1e-9
+    if current is not None and not equal_shares and current.rank_loads(values).max() <= limit:
+        return current
+    if unequal is not None:
+        return unequal if current is None else rearranged(unequal, current)
     if current is not None:
-        return Placement(len(values), nearest(values, current, fresh, fresh.peak * (1 + float(tolerance)) + 1e-9))
+        return Placement(len(values), nearest(values, current, fresh, limit))
     return Placement(len(values), [sorted(row, key=lambda each: (each == EMPTY, each)) for row in fresh.rows()])
 
 

@@ -18,9 +18,20 @@ def nearest(loads: Floats, current: Placement, fresh: Seating, goal: float) -> l
         return as_it_is.rows()
     mended = pack(loads, fresh.sizes, fresh.replicas, seated=_without_surplus(loads, current, fresh))
     ways = [each.rows() for each in (as_it_is.relieve(goal), mended.relieve(goal)) if each.peak <= goal]
-    ways.append(_with_ranks_matched(current, fresh.rows()))
+    fresh_rows = fresh.rows()
+    ways.append([fresh_rows[rank] for rank in _matched_ranks(current, fresh_rows)])
     rows = min(ways, key=lambda way: _arrivals(current.seats, way))
     return [_in_old_seats(old, new) for old, new in zip(current.seats, rows, strict=True)]
+
+
+def rearranged(fresh: Placement, current: Placement) -> Placement:
+    """`fresh`, which has no expert twice on a rank, with its ranks and seats in the order that moves least."""
+    seats, shares = [], []
+    for old, rank in zip(current.seats, _matched_ranks(current, fresh.seats), strict=True):
+        share_of = dict(zip(fresh.seats[rank], fresh.shares[rank], strict=True))
+        seats.append(_in_old_seats(old, fresh.seats[rank]))
+        shares.append([share_of[expert] for expert in seats[-1]])
+    return Placement(fresh.num_experts, seats, shares)
 
 
 def moves(old: Placement, new: Placement) -> int:
@@ -44,16 +55,16 @@ def _without_surplus(loads: Floats, current: Placement, fresh: Seating) -> Rows:
     return rows
 
 
-def _with_ranks_matched(current: Placement, rows: list[list[int]]) -> list[list[int]]:
-    """Pairs old and new ranks of one size, those with the most experts in common first."""
+def _matched_ranks(current: Placement, rows: Rows) -> list[int]:
+    """For each old rank a new one of its size, those with the most experts in common first."""
     olds, news = ([set(row) - {EMPTY} for row in each] for each in (current.seats, rows))
     common = np.array([[len(old & new) for new in news] for old in olds])
     sizes = np.array([len(row) for row in rows])
     common[sizes[:, None] != sizes] = -1
-    matched = list(rows)
+    matched = [0] * len(rows)
     for _ in rows:
         old, new = divmod(int(common.argmax()), len(rows))
-        matched[old] = rows[new]
+        matched[old] = new
         common[old, :] = common[:, new] = -1
     return matched
 

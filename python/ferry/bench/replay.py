@@ -20,7 +20,7 @@ class Replay:
     def save(self, path: Path) -> None:
         parts = {"loads": self.loads, "ids": self.ids}
         if self.placement:
-            parts["placement"] = json.dumps([self.placement.num_experts, self.placement.seats])
+            parts["placement"] = json.dumps([self.placement.num_experts, self.placement.seats, self.placement.shares])
         arrays: dict[str, Array] = {name: part for name, part in parts.items() if part is not None}
         np.savez(path, **arrays)
 

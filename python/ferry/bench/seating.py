@@ -17,7 +17,8 @@ def owners_of_seats(placement: Placement) -> Array:
 def seats_chosen(placement: Placement, ids: Array, source: int) -> Array:
     """Like `ids`, with -1 for no expert."""
     experts = np.array([expert for row in placement.seats for expert in row])
-    taken = np.flatnonzero(experts != EMPTY)
+    shares = np.array([share for row in placement.shares for share in row])
+    taken = np.repeat(np.arange(len(experts)), shares * (experts != EMPTY))
     by_expert, replicas = taken[experts[taken].argsort(kind="stable")], np.bincount(experts[taken])
     points = (np.arange(len(ids))[:, None] * _TOKEN_STEP + source * _RANK_STEP) % 2**32
     seats = by_expert[(replicas.cumsum() - replicas)[ids] + (points * replicas[ids] >> 32)]

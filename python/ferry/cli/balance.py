@@ -33,6 +33,9 @@ def balance(
     tolerance: Annotated[
         float, typer.Option(min=0, max=1, help="With --current, the fraction of balance to give up for fewer moves.")
     ] = TOLERANCE,
+    equal_shares: Annotated[
+        bool, typer.Option("--equal-shares", help="Replicas share tokens equally, even where that balances worse.")
+    ] = False,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("ferry-placement.json"),
     plot: Plot = None,
     layer: Annotated[
@@ -64,7 +67,15 @@ def balance(
 
     olds *= count if len(olds) == 1 else 1
     news = [
-        plan(values, ranks, spare, seats=sizes, current=olds[index] if olds else None, tolerance=tolerance)
+        plan(
+            values,
+            ranks,
+            spare,
+            seats=sizes,
+            current=olds[index] if olds else None,
+            tolerance=tolerance,
+            equal_shares=equal_shares,
+        )
         for index, values in enumerate(read.layers)
     ]
     olds = olds or [Placement.blocks(experts, news[0].ranks)] * count

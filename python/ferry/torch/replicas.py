@@ -120,7 +120,7 @@ def _packed(ep: Exchange, seats: Iterable[Seat]) -> tuple[dict[Seat, Seat], torc
 
 
 def _transfer(ep: Exchange, sources: dict[Seat, Seat], own_rows: int) -> Transfer:
-    stride = max(map(len, ep._native.placement))
+    stride = max(map(len, ep._native.placement.experts))
     room = max((place + 1 for _, place in sources), default=1)
     wanted = [[-1] * room for _ in range(ep.group.size)]
     for (rank, place), (source_rank, source_place) in sources.items():
