@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ferry
 import ferry.torch
 from support.cases import prove_usable
-from support.gradients import EXPERTS, HIDDEN, TOPK, Trial, close, compiled, poisoned_memory
+from support.gradients import EXPERTS, HIDDEN, TOPK, Trial, close, compiled, compiled_on_rank_0, poisoned_memory
 
 LAYOUTS = ["expert", "rank", "padded"]
 ROOMY = {"expert": 40, "rank": 16, "padded": 12}
@@ -111,18 +111,20 @@ def test_opcheck(torch_ranks, layout, capacity):
     torch_ranks.run(1, operators_checked, layout, capacity)
 
 
-def one_graph(me, layout, capacity):
-    trial = Trial(layout, (5, 0), capacity=capacity)
+def one_graph(me, layout, capacity, tokens):
+    trial = Trial(layout, tokens, capacity=capacity)
     with exchange(me) as ep:
-        layer = compiled(functools.partial(trial.layer, ep), "inductor" if me.on_gpu else "aot_eager")
+        layer = compiled_on_rank_0(me, functools.partial(trial.layer, ep))
         for seed in range(2):
             dataclasses.replace(trial, seed=seed).check(me, layer)
 
 
 @pytorch_only
-@pytest.mark.parametrize(("layout", "capacity"), [("expert", None), ("rank", 16), ("padded", None)])
-def test_a_layer_compiles_to_one_graph(torch_ranks, layout, capacity):
-    torch_ranks.run(2, one_graph, layout, capacity)
+@pytest.mark.parametrize(
+    ("layout", "capacity", "tokens"), [("expert", None, (5, 7)), ("rank", 16, (0, 7)), ("padded", None, (5, 0))]
+)
+def test_a_layer_compiles_to_one_graph(torch_ranks, layout, capacity, tokens):
+    torch_ranks.run(2, one_graph, layout, capacity, tokens)
 
 
 def calls_that_look_needless(me):
@@ -190,7 +192,10 @@ def checkpointed(me, kind):
             with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
                 return trial.layer(ep, *inputs)
 
-        trial.check(me, compiled(layer) if kind == "compiled" else layer)
+        if kind == "compiled":  # which repeats no call
+            trial.check(me, functools.partial(trial.layer, ep) if me.rank else compiled_on_rank_0(me, layer))
+        else:
+            trial.check(me, layer)
 
 
 @pytorch_only
@@ -283,7 +288,7 @@ def other_numbers_and_counters(me):
     with exchange(me) as ep:
         got = ep.dispatch(x, ids, weights, layout="padded", capacity=np.int64(12))
         assert ep.expert_load.tolist() == got.counts.tolist()
-        more = compiled(lambda: ep.dispatch(x, ids, weights, layout="padded", num_experts=7).rows + 0)()
+        more = compiled_on_rank_0(me, lambda: ep.dispatch(x, ids, weights, layout="padded", num_experts=7).rows + 0)()
         assert more.shape == (4 - me.rank, 16, HIDDEN)
         assert ep.expert_load.tolist() == got.counts.tolist()
         table = weakref.ref(got.route._tables[0])
@@ -321,7 +326,7 @@ def refusals(me):
             (lambda: combine(got.route, bias=[x] * 3), "one or two tensors"),
             (lambda: combine(got), "route is a Dispatched"),
             (lambda: combine(plain.route), "changed in place"),
-            (compiled(lambda: dispatch(cast="fp8"), "eager", fullgraph=False), "cast has no gradient"),
+            (lambda: compiled(lambda: dispatch(cast="fp8"), "eager", fullgraph=False)(), "cast has no gradient"),
         ]:
             with pytest.raises(ferry.PeerRefused if me.rank else (ferry.InvalidValue, ferry.InvalidType), match=words):
                 (dispatch if me.rank else wrong)()

@@ -12,7 +12,7 @@ import ferry.torch
 from ferry.torch import _grouped
 from support.cases import prove_usable
 from support.dense_moe import EXPERTS, HIDDEN, INTERMEDIATE, NAMES, TOPK, DenseMoE, seeded_moe, whole_state
-from support.gradients import close, compiled, poisoned_memory
+from support.gradients import close, compiled, compiled_on_rank_0, poisoned_memory
 
 pytestmark = pytest.mark.one_node("the layer makes only calls that are tested across nodes")
 
@@ -81,7 +81,7 @@ def wrapped(me, kind):
         for options in ({}, {"overlap": True, "capacity": 64}):
             layer = seeded_moe(ep, dtype=dtype, **options)
             forward = {
-                "compiled": lambda layer: compiled(layer, "inductor" if me.on_gpu else "aot_eager"),
+                "compiled": functools.partial(compiled_on_rank_0, me),
                 "checkpointed": lambda layer: functools.partial(checkpoint, layer, use_reentrant=False),
                 "autocast": torch.autocast(torch.device(me.device).type, torch.bfloat16),
                 "copied": lambda layer: layer,

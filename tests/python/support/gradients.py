@@ -32,6 +32,11 @@ def compiled(function, backend="aot_eager", **options):
     return torch.compile(function, backend=backend, **{"fullgraph": True} | options)
 
 
+def compiled_on_rank_0(me, function):
+    """The others stay eager, so the graph must make the same calls as they do."""
+    return compiled(function, "inductor" if me.on_gpu else "aot_eager") if me.rank == 0 else function
+
+
 @dataclass(frozen=True)
 class Trial:
     """Expert e gives tanh(row @ matrices[e]). Its rows are chosen by a mask, so all that arrived are read."""
