@@ -49,7 +49,8 @@ def view_of(name: str, array: Array) -> View:
         raise InvalidValue(f"{name} is on {array.device}; move it to the Exchange's device")
     if array.requires_grad and torch.is_grad_enabled():
         raise InvalidValue(
-            f"{name} requires gradients, which this call would lose; detach it, or use dispatch or combine with no hook"
+            f"{name} requires gradients, which this call would lose; detach it, or use dispatch or combine with no "
+            "hook, on PyTorch 2.11 or later"
         )
     try:
         return array.data_ptr(), code, array.get_device(), array.shape, array.stride()
@@ -57,17 +58,26 @@ def view_of(name: str, array: Array) -> View:
         raise InvalidType(f"{name} is not a plain dense tensor; convert it to one") from None
 
 
+def has_operators(torch: Any) -> bool:
+    """An older PyTorch gets plain calls."""
+    major, minor, *_ = str(torch.__version__).split(".")
+    return (int(major), int(minor)) >= (2, 11)
+
+
 def has_gradient(*arrays: Any) -> bool:
     """Whether autograd would record a call on these."""
     for array in arrays:
         if getattr(array, "requires_grad", False):
-            return bool(sys.modules["torch"].is_grad_enabled())
+            torch = sys.modules["torch"]
+            return bool(torch.is_grad_enabled()) and has_operators(torch)
     return False
 
 
 def is_compiled_or_autocast() -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled())
+    if torch is None or not (torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled()):
+        return False
+    return has_operators(torch)
 
 
 def optional_view(name: str, array: Array | None) -> View | None:

@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -366,3 +367,18 @@ def captured_with_gradients(me, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_both_passes_can_be_captured_in_a_cuda_graph(cuda_ranks, layout):
     cuda_ranks.run(2, captured_with_gradients, layout)
+
+
+def with_an_older_pytorch(me):
+    x, ids = torch.ones(2, 16, device=me.device), torch.zeros(2, 2, dtype=torch.int64, device=me.device)
+    no_operators = mock.patch("ferry.exchange._with_operators", side_effect=ImportError)
+    with me.exchange() as ep, mock.patch("torch.__version__", "2.4.1+cu121"), no_operators:
+        with torch.autocast(x.device.type):
+            got = ep.dispatch(x, ids)
+            assert ep.combine(got.rows, got.route).equal(2 * x)
+        with pytest.raises(ferry.InvalidValue, match=r"on PyTorch 2\.11 or later"):
+            ep.dispatch(x.requires_grad_(), ids)
+
+
+def test_an_older_pytorch_keeps_its_plain_calls(torch_ranks):
+    torch_ranks.run(2, with_an_older_pytorch)

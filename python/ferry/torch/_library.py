@@ -13,6 +13,11 @@ from torch._higher_order_ops import effects
 from torch._library.custom_ops import CustomOpDef
 from torch.fx import traceback
 
+from ferry._arrays import has_operators
+
+if not has_operators(torch):
+    raise ImportError(f"ferry.torch needs PyTorch 2.11 or later, and this is {torch.__version__}; upgrade it")
+
 Function = Callable[..., Any]
 
 _ORDERED = effects._EffectType.ORDERED

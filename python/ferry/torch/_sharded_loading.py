@@ -62,7 +62,8 @@ def _weight_files(name: str, revision: str | None) -> list[Any]:
     from transformers.utils.hub import cached_file
 
     def find(file: str) -> str | None:
-        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        path: str | None = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+        return path
 
     if single := find("model.safetensors"):
         return [single]
