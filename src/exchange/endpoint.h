@@ -114,7 +114,7 @@ class Endpoint {
   bool masks_lost_ranks_;
   const char* call_name_ = "";
   u64 counts_awaited_ = 0;
-  i32 refusals_ = 0;
+  i64 refusals_ = 0;
   bool told_of_halt_ = false;
   bool own_fault_ = false;  // the rank gave up because it was interrupted or closed
 };

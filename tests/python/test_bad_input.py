@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from dataclasses import dataclass
 from unittest import mock
 
@@ -287,6 +288,20 @@ def hosts_run_ahead_unequally(me):
 
 def test_ranks_are_in_step_again_however_far_each_host_had_run(cuda_ranks):
     cuda_ranks.run(3, hosts_run_ahead_unequally)
+
+
+def many_refusals_before_a_late_peer(me):
+    x, ids = me.put(np.ones((1, 16), np.float32)), me.put(np.zeros((1, 2), np.int64))
+    with me.exchange() as ep:
+        time.sleep(0.2 * me.rank)
+        for turn in range(11):
+            with pytest.raises(ferry.PeerRefused if me.rank else ferry.InvalidValue, match=f"layout is '{turn}'"):
+                ep.dispatch(x, ids, layout="rank" if me.rank else str(turn))
+
+
+@pytest.mark.one_spread
+def test_each_refusal_keeps_its_own_reason(ranks):
+    ranks.run(2, many_refusals_before_a_late_peer)
 
 
 def unraised_overflow(me):
