@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/folders.h"
 #include "core/text.h"
 #include "ferry/error.h"
 
@@ -99,8 +100,9 @@ std::shared_ptr<std::byte> map_region(const std::shared_ptr<DeviceRegion>& regio
   return {region, bits_as<std::byte*>(region->address)};
 }
 
-// A card may support fabric handles and still refuse them, as it does where no IMEX channel is set up.
+// A card may support fabric handles and still refuse them. With no IMEX channel it always does.
 bool create_for_fabric(DeviceRegion& region, CUmemAllocationProp properties) {
+  if (names_in("/dev/nvidia-caps-imex-channels").empty()) return false;
   int supported = 0;
   driver().attribute(&supported, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, properties.location.id);
   // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the values are flags

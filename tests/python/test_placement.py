@@ -19,7 +19,7 @@ SECOND = ferry.Placement(EXPERTS, [[-1, 3, 3, 2], [1, 5, 3], [0, 4, 1, -1]], [[1
 
 
 def opened(me, placement=FIRST, **options):
-    options = {"max_tokens": 40, "ring_bytes": 1 << 17, "arena_bytes": 2 << 20} | options
+    options = {"max_tokens": 40, "ring_bytes": 1 << 17, "arena_bytes": 8 << 20} | options
     return me.exchange(EXPERTS, HIDDEN, TOPK, placement=placement, **options)
 
 
