@@ -40,6 +40,7 @@ def shapes_of(operator: CustomOpDef) -> Callable[[Function], Function]:
 
     def register(rule: Function) -> Function:
         def traced(*arguments: Any) -> Any:
+            _keep_out_of_cuda_graphs(operator._qualname)
             if not _HONOURS_EFFECTS:
                 traceback.get_current_meta().pop("recompute", None)  # a checkpoint's mark would override the effect
                 if "torch._inductor.lowering" in sys.modules:
@@ -50,6 +51,13 @@ def shapes_of(operator: CustomOpDef) -> Callable[[Function], Function]:
         return rule
 
     return register
+
+
+def _keep_out_of_cuda_graphs(name: str) -> None:
+    """Inductor does not see the tag of an operator that has an effect."""
+    config = sys.modules.get("torch._inductor.config")
+    if config is not None and name not in config.custom_should_partition_ops:
+        config.custom_should_partition_ops.append(name)
 
 
 @functools.cache
