@@ -328,3 +328,24 @@ def compilers_own_graphs(me):
 
 def test_it_works_in_the_compilers_reduce_overhead_mode(cuda_ranks):
     cuda_ranks.run(2, compilers_own_graphs)
+
+
+def fused_activation(me):
+    from ferry.torch._swiglu import weighted_swiglu
+
+    for rows, width, dtype in ((0, 8, torch.bfloat16), (5, 1, torch.float32), (33, 2500, torch.float16)):
+        gate_up = (4 * torch.randn(rows, 2 * width)).to(dtype)
+        weights, slope = torch.rand(rows), torch.randn(width, rows).to(dtype).T
+        results = []
+        for device, precision in ((me.device, dtype), ("cpu", torch.float64)):
+            inputs = [each.requires_grad_() for each in (gate_up.to(device, precision, copy=True), weights.to(device))]
+            out = weighted_swiglu(*inputs)
+            assert ("FusedSwiGLU" in out.grad_fn.name()) == (device != "cpu")
+            results.append([out, *torch.autograd.grad(out, inputs, slope.to(device, precision))])
+        for got, expected in zip(*results, strict=True):
+            torch.testing.assert_close(got.cpu().double(), expected.double(), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.gpu
+def test_the_fused_activation_and_its_gradients_match_pytorchs(pools):
+    pools["cuda"].run(1, fused_activation)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ferry.exchange import Exchange
 from ferry.placement import EMPTY
 from ferry.torch._grouped import grouped_linear
+from ferry.torch._swiglu import weighted_swiglu
 
 
 class Experts(nn.Module):
@@ -42,9 +43,9 @@ class Experts(nn.Module):
     def forward(self, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
         """Takes `rows`, `offsets` and `topk_weights` of the expert layout. The results are weighted already."""
         ends = offsets[1:]
-        gate, up = grouped_linear(rows, self.gate_up_proj.to(rows.dtype), ends).chunk(2, dim=-1)
+        gate_up = grouped_linear(rows, self.gate_up_proj.to(rows.dtype), ends)
         # Weighting here spares the backward pass two readings of the wider results, and their memory.
-        activations = nn.functional.silu(gate) * up * weights[:, None].to(rows.dtype)
+        activations = weighted_swiglu(gate_up, weights)
         return grouped_linear(activations, self.down_proj.to(rows.dtype), ends)
 
     def extra_repr(self) -> str:
