@@ -40,7 +40,7 @@ def shapes_of(operator: CustomOpDef) -> Callable[[Function], Function]:
 
     def register(rule: Function) -> Function:
         def traced(*arguments: Any) -> Any:
-            _keep_out_of_cuda_graphs(operator._qualname)
+            _keep_out_of_cuda_graphs()
             if not _HONOURS_EFFECTS:
                 traceback.get_current_meta().pop("recompute", None)  # a checkpoint's mark would override the effect
                 if "torch._inductor.lowering" in sys.modules:
@@ -53,11 +53,11 @@ def shapes_of(operator: CustomOpDef) -> Callable[[Function], Function]:
     return register
 
 
-def _keep_out_of_cuda_graphs(name: str) -> None:
-    """Inductor does not see the tag of an operator that has an effect."""
-    config = sys.modules.get("torch._inductor.config")
-    if config is not None and name not in config.custom_should_partition_ops:
-        config.custom_should_partition_ops.append(name)
+def _keep_out_of_cuda_graphs() -> None:
+    """Inductor sees only the wrapper of an operator that has an effect, and not the operator's tag."""
+    inductor: Any = sys.modules.get("torch._inductor.utils")
+    if inductor is not None:
+        inductor.FORBIDDEN_CUDAGRAPH_OPS |= {str(effects.with_effects)}
 
 
 @functools.cache
