@@ -60,11 +60,16 @@ cudaError_t Kernels<kAcrossNodes>::load_ring_combine(i32 shared_bytes) {
 template <>
 cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const Budget& budget,
                                                    cudaStream_t stream) {
-  const auto roles = CombineRoles::deal(step, budget.tuning, kMoverWarps - kErrandWarps,
+  constexpr i32 kManyTerms = 4;
+  const Tuning tuning =
+      lesser(step.route.topk, step.self.ranks) < kManyTerms
+          ? budget.tuning
+          : budget.tuning.for_narrow_rows(step.format.panel(0).value_bytes, budget.sms, step.side.width != 0);
+  const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kErrandWarps,
                                         dynamic_shared_bytes<Shared>(budget.shared_bytes));
   auto* kernel = kernel_for(step.header.signature.dtype, extras_of(step));
-  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(
-      step, budget.tuning, roles);
+  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(step, tuning,
+                                                                                                 roles);
   return cudaGetLastError();
 }
 

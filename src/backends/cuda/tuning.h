@@ -45,6 +45,37 @@ struct Tuning {
     if (sms >= 12) return {.bulk = bulk, .senders = 8, .ring_team = 6, .direct_team = 8};
     return {.bulk = bulk};
   }
+
+  // A term costs its sender microseconds however narrow it is, so where tokens have many, narrow rows need
+  // more senders and smaller teams.
+  [[nodiscard]] Tuning for_narrow_rows(i32 row_bytes, i32 sms, bool has_side) const {
+    struct Split {
+      i32 senders;
+      i32 team;
+    };
+    struct Tier {
+      i32 least_sms;
+      i32 most_row_bytes;
+      Split by_rank;
+      Split by_expert;
+      Split with_side;  // in the expert layout
+    };
+    constexpr Tier kTiers[] = {
+        {12, 2 << 10, {22, 2}, {22, 2}, {22, 2}}, {12, 4 << 10, {20, 2}, {22, 2}, {17, 4}},
+        {12, 6 << 10, {14, 4}, {20, 3}, {17, 4}}, {12, 8 << 10, {11, 6}, {17, 4}, {14, 9}},
+        {1, 4 << 10, {22, 2}, {24, 2}, {22, 2}},  {1, 8 << 10, {20, 2}, {20, 3}, {20, 2}}};
+    for (const Tier& tier : kTiers) {
+      if (sms < tier.least_sms || row_bytes > tier.most_row_bytes) continue;
+      const Split by_expert = has_side ? tier.with_side : tier.by_expert;
+      Tuning narrow = *this;
+      narrow.senders = tier.by_rank.senders;
+      narrow.ring_team = tier.by_rank.team;
+      narrow.expert_senders = by_expert.senders;
+      narrow.expert_team = by_expert.team;
+      return narrow;
+    }
+    return *this;
+  }
 };
 
 // What a launch may use.
