@@ -387,7 +387,11 @@ class Exchange:
     def _run(self, call: Call[Result]) -> Result:
         return self._launch(call, self._prepare(call))
 
-    def _launch(self, call: Call[Result], launch: Launch) -> Result:
+    def _run_as_operator(self, call: Call[Result]) -> Result:
+        """Its tensors may be those of the compiler's CUDA graphs, which fail if one is recorded on a stream."""
+        return self._launch(call, self._prepare(call), [each for each in call.inputs() if isinstance(each, Route)])
+
+    def _launch(self, call: Call[Result], launch: Launch, kept: list[Route] | None = None) -> Result:
         # A call may receive an earlier one. The list keeps another thread from freeing its tensors meanwhile.
         open_hooks = list(self._hooks) if self._hooks else ()
         for hook in open_hooks:
@@ -395,7 +399,7 @@ class Exchange:
         result = call.run(self._native, launch)
         if self._cuda_index >= 0:
             # An asynchronous call holds its inputs until the caller's stream has waited for it.
-            keep_for(launch.caller_stream, self._cuda_index, call.inputs())
+            keep_for(launch.caller_stream, self._cuda_index, call.inputs() if kept is None else kept)
             self._arena_streams.note(launch.caller_stream)
         return result
 

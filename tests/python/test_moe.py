@@ -308,7 +308,7 @@ def streams_of_both_passes(me):
     x = torch.randn(40, HIDDEN, device=me.device, dtype=torch.bfloat16, requires_grad=True)
     with exchange(me) as ep:
         layer, launch, streams = seeded_moe(ep, dtype=torch.bfloat16, overlap=True), ep._launch, []
-        ep._launch = lambda call, place: streams.append(place.stream) or launch(call, place)
+        ep._launch = lambda call, place, *kept: streams.append(place.stream) or launch(call, place, *kept)
         layer(x).sum().backward()
         return [stream != torch.cuda.current_stream().cuda_stream for stream in streams]
 

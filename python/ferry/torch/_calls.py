@@ -11,6 +11,7 @@ from torch import Tensor
 from ferry._arguments import LAYOUTS, OVERFLOWS
 from ferry._arrays import has_gradient
 from ferry._calls import Call, CombineCall, DispatchCall, biases_in
+from ferry._streams import current_stream, keep_for
 from ferry.errors import Error, InvalidValue
 from ferry.events import CommunicationStream, Event
 from ferry.exchange import Exchange
@@ -131,7 +132,10 @@ def _can_trace_combine(rows: Any, route: Any, options: Any) -> bool:
 
 
 def _check(ep: Exchange, call: Call[Any], options: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
-    """Refuses, so that the peers hear of it, what the operator's schema would reject on this rank alone."""
+    """Refuses, so that the peers hear of it, what the operator's schema would reject on this rank alone.
+
+    It also keeps the inputs for the current stream, which the operator does not.
+    """
     with torch.no_grad():
         ep._prepare(call)
     if others := _others(options, known):
@@ -139,6 +143,8 @@ def _check(ep: Exchange, call: Call[Any], options: Mapping[str, Any], known: Ite
         ep._refuse(InvalidValue(problem), call.name)
     if not isinstance(call.first, Tensor):
         ep._refuse(InvalidValue("an input requires gradients, and the rows are NumPy's; pass a tensor"), call.name)
+    if ep._cuda_index >= 0:
+        keep_for(current_stream(ep._cuda_index), ep._cuda_index, call.inputs())
     numbers = {name: operator.index(options[name]) for name in _INTEGERS if options.get(name) is not None}
     return {**options, **numbers}
 

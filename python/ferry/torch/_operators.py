@@ -58,7 +58,9 @@ def _route_on(ep: Exchange, handle: Tensor, call: str) -> Held:
 
 
 def _run_dispatch(ep: Exchange, x: Tensor, ids: Any, weights: Any, options: Any, clears: bool) -> Dispatched:
-    return ep._run((_ClearingDispatch if clears else DispatchCall)(x, ids, weights, cast(DispatchOptions, options)))
+    return ep._run_as_operator(
+        (_ClearingDispatch if clears else DispatchCall)(x, ids, weights, cast(DispatchOptions, options))
+    )
 
 
 @collective("number_route")
@@ -180,12 +182,12 @@ def dispatch_backward(
     with torch.no_grad():
         if held.slots is None:
             call = _CombineWithSide(rows, weights, held.route, num_sms)
-            return ep._run(call), call.home
+            return ep._run_as_operator(call), call.home
         in_own_column = torch.where(
             held.slots[..., None] == torch.arange(topk, device=rows.device), weights[..., None], 0
         )
         x, topk_weights = (
-            ep._run(CombineCall(each, held.route, {"weighted": False, "num_sms": num_sms}))
+            ep._run_as_operator(CombineCall(each, held.route, {"weighted": False, "num_sms": num_sms}))
             for each in (rows, in_own_column)
         )
     return x, topk_weights
@@ -252,7 +254,7 @@ def combine(
     plan = _route_on(ep, route, "combine").route
     options: Any = {"bias": (bias, second_bias), "weighted": weighted, "node_sums": node_sums, "num_sms": num_sms}
     with torch.no_grad():
-        return cast(Tensor, ep._run(CombineCall(rows, plan, options)))
+        return cast(Tensor, ep._run_as_operator(CombineCall(rows, plan, options)))
 
 
 @shapes_of(combine)
