@@ -243,4 +243,5 @@ def _combine(ep: Exchange, rows: Tensor, route: GraphRoute, options: Any) -> Any
         bool(options.get("weighted", True)),
         bool(options.get("node_sums", True)),
         options.get("num_sms"),
+        has_gradient(rows, route._link, bias, second_bias),
     )

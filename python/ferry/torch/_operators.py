@@ -57,6 +57,11 @@ def _route_on(ep: Exchange, handle: Tensor, call: str) -> Held:
         ep._refuse(error, call)
 
 
+def _await_peers(ep: Exchange) -> None:
+    """Ranks end their experts at different times. A barrier waits for the last on one SM, and a call on all of its."""
+    ep.barrier()
+
+
 def _run_dispatch(ep: Exchange, x: Tensor, ids: Any, weights: Any, options: Any, clears: bool) -> Dispatched:
     return ep._run_as_operator(
         (_ClearingDispatch if clears else DispatchCall)(x, ids, weights, cast(DispatchOptions, options))
@@ -165,7 +170,7 @@ def _dispatch_gradients(ctx: Any, outputs: list[Tensor]) -> tuple[Tensor | None,
 
 
 def _sum_at_home(ctx: Any, rows: Tensor, route: Tensor) -> Tensor:
-    sums = combine(rows, None, None, None, None, route, ctx.exchange, ctx.tokens, False, True, ctx.num_sms)
+    sums = combine(rows, None, None, None, None, route, ctx.exchange, ctx.tokens, False, True, ctx.num_sms, True)
     return cast(Tensor, sums)
 
 
@@ -179,6 +184,7 @@ def dispatch_backward(
     """Sums the rows' gradients at their tokens, and returns each weight's to its top-k slot."""
     ep = _exchange(exchange)
     held = _route_on(ep, route, "combine")
+    _await_peers(ep)
     with torch.no_grad():
         if held.slots is None:
             call = _CombineWithSide(rows, weights, held.route, num_sms)
@@ -245,6 +251,7 @@ def combine(
     weighted: bool,
     node_sums: bool,
     num_sms: int | None,
+    trains: bool,
 ) -> Tensor:
     """`weights` are those that `dispatch` returned. The sum takes the route's own copy; these take the gradient.
 
@@ -252,6 +259,8 @@ def combine(
     """
     ep = _exchange(exchange)
     plan = _route_on(ep, route, "combine").route
+    if trains:
+        _await_peers(ep)
     options: Any = {"bias": (bias, second_bias), "weighted": weighted, "node_sums": node_sums, "num_sms": num_sms}
     with torch.no_grad():
         return cast(Tensor, ep._run_as_operator(CombineCall(rows, plan, options)))
@@ -273,7 +282,7 @@ def _(
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weights, _, _, link, route, exchange, _, weighted, _, num_sms = inputs
+    rows, weights, _, _, link, route, exchange, _, weighted, _, num_sms, _ = inputs
     ctx.shape, ctx.link_shape = rows.shape[:-1], None if link is None else link.shape
     factors = weights if weighted else None
     _remember(ctx, exchange, route, num_sms, factors, rows if factors is not None and factors.requires_grad else None)
@@ -290,7 +299,7 @@ def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Tensor | None, ...]:
     biases = [sums if is_needed else None for is_needed in ctx.needs_input_grad[2:4]]
     # With no gradient at all, the dispatch's turn would come on the CPU's thread, out of order with the GPU's.
     link = sums.new_zeros(ctx.link_shape, dtype=torch.float32) if ctx.needs_input_grad[4] else None
-    return arrived, dots, *biases, link, *[None] * 6
+    return arrived, dots, *biases, link, *[None] * 7
 
 
 def _dot_each_row(first: Tensor, second: Tensor) -> Tensor:
