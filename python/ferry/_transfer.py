@@ -37,9 +37,7 @@ def bytes_of_each(tensor: torch.Tensor) -> int:
 
 def route_to_ranks(ep: Exchange, ranks: torch.Tensor, capacity: int) -> Route:
     """Collective. Sends each token to the ranks in its row of `ranks`, whatever the placement, and counts no load."""
-    size = ep.group.size
-    own = ep.num_experts, sum(map(len, ep._native.placement.experts))
-    each = next(each for each in (1, 2, 3) if each * size not in own)
+    size, each = ep.group.size, ep._ids_a_rank
     ids = torch.where(ranks < 0, -1, ranks * each)
     nothing = ids.new_zeros((len(ids), 1), dtype=torch.uint8)
     return ep.dispatch(nothing, ids, layout="rank", num_experts=each * size, capacity=capacity).route

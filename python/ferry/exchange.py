@@ -439,6 +439,12 @@ class Exchange:
             raise self._named(error, call) from None
         raise error
 
+    @functools.cached_property
+    def _ids_a_rank(self) -> int:
+        """With so many experts on each rank, a dispatch ignores the placement, and `expert_load` does not count it."""
+        own = self.num_experts, sum(map(len, self._native.placement.experts))
+        return next(each for each in (1, 2, 3) if each * self.group.size not in own)
+
     def _seats_of(self, placement: Any) -> _native.Seats:
         if not isinstance(placement, Placement):
             raise InvalidType(f"placement is a {type(placement).__name__}; pass a ferry.Placement")

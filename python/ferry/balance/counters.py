@@ -7,7 +7,7 @@ from ferry._arguments import flag
 from ferry._arrays import Array
 from ferry.errors import InvalidType
 from ferry.exchange import Exchange
-from ferry.placement import EMPTY, Placement
+from ferry.placement import EMPTY
 
 
 def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
@@ -25,11 +25,10 @@ def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
     mine = np.zeros(ep.num_experts, np.int64)
     np.add.at(mine, experts[experts != EMPTY], counts[experts != EMPTY])
 
-    # A call with another number than the exchange's experts or seats is dealt in blocks, and is not counted.
-    other = min({ranks, ranks + 1, ranks + 2} - {ep.num_experts, sum(map(len, ep.placement.seats))})
-    rows = np.tile(mine.view(np.uint8), (ranks, 1))
-    one_on_each_rank = np.array([block[:1] for block in Placement.blocks(other, ranks).seats])
-    got = ep.dispatch(_put(ep, rows), _put(ep, one_on_each_rank), layout="rank", num_experts=other)
+    rows, each = np.tile(mine.view(np.uint8), (ranks, 1)), ep._ids_a_rank
+    got = ep.dispatch(
+        _put(ep, rows), _put(ep, each * np.arange(ranks)[:, None]), layout="rank", num_experts=each * ranks
+    )
     ep.check()
     everyones: NDArray[np.uint8] = got.rows if ep.device == "cpu" else got.rows.cpu().numpy()
     if reset:

@@ -71,7 +71,7 @@ class Lockstep:
         """How many ranks are present. Each of those sends every rank a row."""
         ranks = torch.arange(self.group.size if present else 0, device=self.device).unsqueeze(1)
         rows = torch.zeros(len(ranks), kind, dtype=torch.float32, device=self.device)
-        each = 2 if self.group.size == self.exchange.num_experts else 1  # or `expert_load` would count these rows
+        each = self.exchange._ids_a_rank
         return len(self.ready().dispatch(rows, each * ranks, num_experts=each * self.group.size).rows)
 
     def run(self, layer: int, tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
