@@ -22,6 +22,7 @@ void Watchdog::stop() {
 }
 
 const Cause& Watchdog::halt() {
+  if (member_.on_fabric) await_trouble();
   std::unique_lock lock(mutex_);
   look();
   const bool masked_since =
@@ -33,6 +34,13 @@ const Cause& Watchdog::halt() {
   }
   if (std::exchange(cause_.is_hearsay, false) && correspondent_) await_news_of_the_lost(lock);
   return cause_;
+}
+
+// In an NVLink domain, a peer's withdrawal aborts a step before the bulletin that says why.
+void Watchdog::await_trouble() {
+  constexpr double kMostSeconds = 2;
+  for (const auto start = Clock::now(); !sees_trouble() && seconds_since(start) < kMostSeconds;)
+    std::this_thread::sleep_for(kWaitSlice / 10);
 }
 
 // A peer's verdict may overtake this rank's own news of a loss on another node, which says more.
@@ -111,7 +119,7 @@ bool Watchdog::look() {
     leave(
         "a CUDA graph was replayed while a hooked call was open, or left one open; call every hook before a "
         "replay, and capture each hook with its call");
-  } else if (failure == Outcome::kAborted || !is_present(own_)) {
+  } else if ((failure == Outcome::kAborted && (trouble || !member_.on_fabric)) || !is_present(own_)) {
     halt_for(find_cause(boards_, own_.rank));  // peers must not wait until this rank's host has noticed
   }
   return trouble || halted_;

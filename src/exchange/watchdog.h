@@ -36,6 +36,7 @@ class Watchdog {
 
   // These need the lock.
   bool look();
+  void await_trouble();
   void await_news_of_the_lost(std::unique_lock<std::mutex>& lock);
   void check_clock(double seconds_passed);
   void halt_for(Cause cause);
