@@ -1,5 +1,6 @@
 """What people write without a library: permute with PyTorch, swap with a general all-to-all, and permute back."""
 
+import atexit
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,9 +17,16 @@ from ferry.bench.workload import Workload
 AllToAll = Callable[[torch.Tensor, torch.Tensor, list[int], list[int]], object]
 
 
+def _end_torch_world() -> None:
+    """A thread of gloo's that outlives the interpreter aborts the process."""
+    torch_world.cache_clear()
+    dist.destroy_process_group()
+
+
 @functools.cache
 def torch_world() -> Any:
     dist.init_process_group("gloo")
+    atexit.register(_end_torch_world)
     return dist.group.WORLD
 
 
