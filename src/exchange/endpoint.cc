@@ -106,9 +106,9 @@ void Endpoint::prepare(const Launch& launch, FunctionRef<void()> work) {
 
 void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   if (backend().capturing()) return;  // a capture runs no step, so no peer is waiting
+  ++refusals_;
   // A host that ran ahead would overwrite reasons unread. Peers have read each once they are in a later step.
-  if (++refusals_ >= Board::kReasons && refusals_ % (Board::kReasons - 1) == 1)
-    backend().drain(launch.stream);
+  if (refusals_ >= Board::kReasons && refusals_ % (Board::kReasons - 1) == 1) backend().drain(launch.stream);
   const auto place = static_cast<i32>(refusals_ % Board::kReasons);
   put_text(board().reasons[place], reason);
   member_.send_reason(place);

@@ -101,13 +101,14 @@ std::string describe_seats(u64 checksum) { return text("a list with checksum ", 
 void fill_table(const Seats& seats, std::span<const int> members, PlacementTable& table) {
   std::vector<std::vector<Seat>> taken_by(count_of(seats));  // a seat is listed once for each of its shares
   std::int16_t number = 0;
-  for (std::int16_t rank = 0; rank < std::ssize(seats.experts); ++rank) {
+  for (int rank = 0; rank < std::ssize(seats.experts); ++rank) {
     const bool is_member = std::ranges::binary_search(members, rank);
     table.masked[rank] = is_member ? 0 : 1;
     table.first_seat[rank] = number;
     for (std::size_t place = 0; const i32 expert : seats.experts[rank]) {
       const i32 share = share_of(seats, rank, place++);
-      if (is_member && expert >= 0) taken_by[expert].insert(taken_by[expert].end(), share, {rank, number});
+      if (is_member && expert >= 0)
+        taken_by[expert].insert(taken_by[expert].end(), share, {static_cast<std::int16_t>(rank), number});
       ++number;
     }
   }

@@ -105,9 +105,8 @@ bool create_for_fabric(DeviceRegion& region, CUmemAllocationProp properties) {
   if (names_in("/dev/nvidia-caps-imex-channels").empty()) return false;
   int supported = 0;
   driver().attribute(&supported, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, properties.location.id);
-  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the values are flags
   properties.requestedHandleTypes =
-      static_cast<CUmemAllocationHandleType>(kHandleType | CU_MEM_HANDLE_TYPE_FABRIC);
+      bits_as<CUmemAllocationHandleType>(u32{kHandleType} | u32{CU_MEM_HANDLE_TYPE_FABRIC});
   return supported != 0 && driver().create(&region.allocation, region.bytes, &properties, 0) == CUDA_SUCCESS;
 }
 
