@@ -42,7 +42,7 @@ PYTEST := -m pytest --numprocesses=3 --dist=worksteal
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize lint lint-quick tidy wheel clean build test-tools gtest ucx
+.PHONY: demo test sanitize sanitized-build lint lint-quick tidy wheel clean build test-tools gtest ucx
 
 demo: $(VENV)/.build
 	$(if $(HAS_GPU),@echo "There is a GPU: installing PyTorch"; $(INSTALL) -r pyproject.toml --extra torch)
@@ -57,14 +57,16 @@ test: build test-tools
 # Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
 LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or (test_any_case and cpu) or test_groups or the_wire
 SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races)) or (named_case and -rank)
-sanitize: test-tools gtest ucx build/sanitize-venv
-	@echo "Building Ferry with ASan and UBSan"
-	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)
+sanitize: test-tools sanitized-build
 	$(CTEST) build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
 	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "not large and not gpu and not command" \
 		-k "not ($(LONG_TESTS) or $(SPREAD_AGAIN))" $(PYTEST_ARGS)
+
+sanitized-build: $(VENV)/.build gtest ucx build/sanitize-venv
+	@echo "Building Ferry with ASan and UBSan"
+	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)
 
 lint: lint-quick tidy
 
