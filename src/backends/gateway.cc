@@ -62,7 +62,7 @@ bool Gateway::send_run(int home, const Mirror& mirror) {
   if (count == 1) {
     std::memcpy(out, addends[0].data, bytes);
   } else {
-    math_.sum(duty_.dtype, std::span(addends.data(), count), panel.columns, out);
+    math_.cached.sum(duty_.dtype, std::span(addends.data(), count), panel.columns, out);
     std::memset(out + panel.value_bytes, 0, bytes - panel.value_bytes);
     for (std::size_t at = 0; at < count && side_bytes != 0; ++at)
       merge_side(mirror.errand(first + at), addends[at].data + panel.bytes(), out + panel.bytes());

@@ -1,7 +1,10 @@
 """Dispatch, combine and route reuse give the reference's bits, whatever the shape."""
 
 import dataclasses
+import mmap
 import os
+import re
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -206,6 +209,43 @@ def instruction_sets():
 def test_every_instruction_set_gives_the_same_bits(pools, instruction_set, name):
     case = NAMED_CASES[name]
     pools["cpu"].run(case.ranks, run_case_with, {"FERRY_CPU_ISA": instruction_set}, case)
+
+
+# Every rank moves over 8 MiB, but for the unchosen one, which does not stream.
+STREAMED_CASES = {
+    "ragged rows": Case(tokens=(900, 800, 20), hidden=2881, unchosen=2, biases=2, wild=True, strides="shifted"),
+    "some ranks in the arena": Case(tokens=(600,) * 3, hidden=2880, topk=3, arena=frozenset({1}), small_ring=True),
+    "scales and two panels": Case(tokens=(200, 180), hidden=20000, dtype=FP8, scale_words=157, scale_order="column"),
+    "a cast of strided rows": Case(tokens=(500, 400), hidden=8192, dtype=FP16, cast="fp8", strides="columns"),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("layout", ["expert", "rank"])
+@pytest.mark.parametrize("name", STREAMED_CASES)
+def test_a_step_that_streams_past_the_caches(pools, name, layout):
+    case = dataclasses.replace(STREAMED_CASES[name], layout=layout)
+    pools["cpu"].run(case.ranks, run_case, case)
+
+
+def asks_for_huge_pages(me, tokens):
+    import torch
+
+    x, ids = torch.ones(tokens, 8192), torch.zeros(tokens, 1, dtype=torch.int64)
+    # Not from malloc, which may hand out pages that were advised before.
+    out = torch.frombuffer(mmap.mmap(-1, x.nbytes, mmap.MAP_PRIVATE), dtype=x.dtype).view(x.shape)
+    with me.exchange(hidden=8192, max_tokens=0) as ep:
+        ep.dispatch(x, ids, out=out)
+    middle = out[tokens // 2].data_ptr()
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    return next("hg" in flags for begin, end, flags in areas if int(begin, 16) <= middle < int(end, 16))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("tokens", "asks"), [(100, False), (300, True)])
+def test_a_large_output_asks_for_huge_pages(pools, tokens, asks):
+    has_them = Path("/sys/kernel/mm/transparent_hugepage").exists()
+    assert pools["torch"].run(1, asks_for_huge_pages, tokens) == [asks and has_them]
 
 
 @settings(max_examples=20)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstring>
+
 #include "core/base.h"
 
 // Conversions to and from FP32, free of branches so that loops over them vectorise. They round to nearest
@@ -34,9 +36,9 @@ FERRY_HD u32 narrow_magnitude(u32 magnitude) {
 
 struct Float32 {
   using Bits = u32;
-  FERRY_HD static float widen(Bits bits) { return bits_as<float>(bits); }
+  FERRY_HD static float widen(u32 bits) { return bits_as<float>(bits); }
 
-  FERRY_HD static Bits narrow(float value) {
+  FERRY_HD static u32 narrow(float value) {
     const auto bits = bits_as<u32>(value);
     return select(is_nan(bits), kMagnitudeBits, bits);
   }
@@ -44,30 +46,37 @@ struct Float32 {
 
 struct BFloat16 {
   using Bits = u16;
-  FERRY_HD static float widen(Bits bits) { return bits_as<float>(u32{bits} << 16); }
+  FERRY_HD static float widen(u32 bits) { return bits_as<float>(bits << 16); }
 
-  FERRY_HD static Bits narrow(float value) {
-    const auto bits = bits_as<u32>(value);
-    return static_cast<Bits>(select(is_nan(bits), 0x7FFFU, (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16));
+  FERRY_HD static u32 narrow(float value) {
+    const auto bits = bits_as<u32>(__builtin_isnan(value) ? bits_as<float>(0x7FFF0000U) : value);
+    return (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
   }
 };
 
 struct Float16 {
   using Bits = u16;
 
-  FERRY_HD static float widen(Bits bits) {
+  FERRY_HD static float widen(u32 bits) {
     const u32 magnitude = bits & 0x7FFFU;
     const auto subnormal = bits_as<u32>(static_cast<float>(static_cast<i32>(magnitude)) * 0x1p-24F);
     const u32 normal = (magnitude << 13) + select(magnitude >= 0x7C00U, 224U << 23, 112U << 23);
     return bits_as<float>(select(magnitude < 0x0400U, subnormal, normal) | ((bits & 0x8000U) << 16));
   }
 
-  FERRY_HD static Bits narrow(float value) {
+  FERRY_HD static u32 narrow(float value) {
     const auto bits = bits_as<u32>(value);
     const u32 code = lesser(narrow_magnitude<10, 15>(bits & kMagnitudeBits), 0x7C00U);
-    return static_cast<Bits>(select(is_nan(bits), 0x7FFFU, code | ((bits >> 16) & 0x8000U)));
+    return select(is_nan(bits), 0x7FFFU, code | ((bits >> 16) & 0x8000U));
   }
 };
+
+template <class Format>
+FERRY_HD float value_at(const std::byte* data, i64 stride, i64 column) {
+  typename Format::Bits bits;
+  std::memcpy(&bits, data + column * stride, sizeof(bits));
+  return Format::widen(bits);
+}
 
 // Saturates at 448.
 FERRY_HD u8 to_e4m3(float value) {

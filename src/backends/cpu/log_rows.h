@@ -77,7 +77,7 @@ FERRY_HD void sum_log_rows(std::span<const Addend> slots, const RowFormat& forma
                     slot.weight, &sums[0]);
     }
     u16* results = reinterpret_cast<u16*>(out_row) + group * kLogGroup;
-    for (i32 i = 0; i < kLogGroup; ++i) results[i] = BFloat16::narrow(sums[i]);
+    for (i32 i = 0; i < kLogGroup; ++i) results[i] = static_cast<u16>(BFloat16::narrow(sums[i]));
   }
 }
 

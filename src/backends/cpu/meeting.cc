@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "backends/cpu/lines.h"
 #include "core/doorbell.h"
 #include "core/patience.h"
 
@@ -206,7 +207,9 @@ void Meeting::drive_rings(const RingWork& work, const RowMath& math) {
   i32 next_expert = 0;
   drive([&] {
     const bool home_advanced = advance(next_home, work.home_items, work.home);
+    raise_held();
     const bool expert_advanced = advance(next_expert, work.expert_items, work.expert);
+    raise_held();
     // A combine's last errand leaves before its sum is made, and another step's with its last item.
     if (!errands_ended && work.send_errands() &&
         (kind_ == StepKind::kCombine || next_home == work.home_items)) {
@@ -279,6 +282,20 @@ void Meeting::raise(int peer, u64& word, u64 value) {
     return span()->port->parcel_for(peer).add(Record::kSignal, offset_of(peer, &word), value);
   store_release(word, value);
   if (peer != self_.rank) signalled_.set(peer);
+}
+
+// A batch's signals leave together, so they share one fence, and each line of them changes cores once.
+void Meeting::signal(int peer, u64& word, i32 item) {
+  if (is_remote(peer)) return raise(peer, word, stamp(standing_.epoch, item));
+  if (held_count_ == held_.size()) raise_held();
+  held_[held_count_++] = {&word, peer, item};
+}
+
+void Meeting::raise_held() {
+  if (held_count_ == 0) return;
+  finish_streamed_stores();
+  for (const Held& held : std::span(held_.data(), std::exchange(held_count_, 0)))
+    raise(held.peer, *held.word, stamp(standing_.epoch, held.item));
 }
 
 void Meeting::wake_signalled() {

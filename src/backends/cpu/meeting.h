@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <bitset>
 
 #include "backends/gateway.h"
@@ -76,8 +77,8 @@ class Meeting {
     return true;
   }
 
-  // For a ring's slot. Pairs with `reached`.
-  void signal(int peer, u64& word, i32 item) { raise(peer, word, stamp(standing_.epoch, item)); }
+  // For a ring's slot, from an `ItemHandler` of `drive_rings`. Pairs with `reached`.
+  void signal(int peer, u64& word, i32 item);
   [[nodiscard]] bool reached(const u64& word, i32 item) const {
     return load_acquire(word) >= stamp(standing_.epoch, item);
   }
@@ -129,6 +130,7 @@ class Meeting {
   bool await_headers(u64 step);
   bool await_peers(ItemHandler has_arrived);
   void raise(int peer, u64& word, u64 value);
+  void raise_held();
   void wake_signalled();
   bool await_served(u64 step);
   void end_errands() const;
@@ -146,6 +148,14 @@ class Meeting {
   bool may_write_banks_ = false;
   bool said_served_ = false;
   std::bitset<kMaxRanks> signalled_;
+
+  struct Held {
+    u64* word;
+    i32 peer;
+    i32 item;
+  };
+  std::array<Held, 4 * kBatchItems> held_;
+  std::size_t held_count_ = 0;
 };
 
 }  // namespace ferry::cpu

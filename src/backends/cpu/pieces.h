@@ -15,10 +15,14 @@ struct Piece {
   const std::byte* scales;
 };
 
-// Brings a panel into its travelling form at `image`. If it has that form already and need not be `staged`,
-// its values stay where they are.
+inline void gather_columns(std::byte* out, const Addend& row, i32 columns, i32 element_bytes) {
+  for (i64 column = 0; column < columns; ++column)
+    std::memcpy(out + column * element_bytes, row.data + column * row.stride, element_bytes);
+}
+
+// Brings a panel into its travelling form at `image`. Values that have that form already stay where they are.
 inline Piece pack(const DispatchStep& step, const RowMath& math, i32 token, const Panel& panel,
-                  std::byte* image, bool staged) {
+                  std::byte* image) {
   std::byte* scales = image + panel.scale_offset();
   if (step.cast.cast != Cast::kNone) {
     const InputPanel input = InputPanel::of(step, token, panel);
@@ -30,17 +34,53 @@ inline Piece pack(const DispatchStep& step, const RowMath& math, i32 token, cons
     std::memcpy(scales + 4 * word, step.in_scales.at(token, panel.first_word + word), 4);
   }
   const Addend row = Addend::of(step.in, token, panel);
-  if (!staged && row.stride == step.format.element_bytes) return {row.data, scales};
+  if (row.stride == step.format.element_bytes) return {row.data, scales};
   gather_columns(image, row, panel.columns, step.format.element_bytes);
   return {image, scales};
 }
 
-inline void place(const Piece& piece, const Panel& panel, const RowFormat& format, const RowPlace& row) {
-  std::memcpy(row.values + i64{panel.first_column} * format.element_bytes, piece.values, panel.value_bytes);
-  for (i64 word = 0; word < panel.words; ++word) {
-    std::memcpy(row.scales + (panel.first_word + word) * row.scale_stride, piece.scales + 4 * word, 4);
+// The places that one piece goes to.
+class Places {
+ public:
+  Places(const RowFormat& format, const Panel& panel) : panel_(panel), element_bytes_(format.element_bytes) {}
+
+  void add_row(const RowPlace& row) {
+    values_[value_count_++] = row.values + i64{panel_.first_column} * element_bytes_;
+    scales_[count_++] = {row.scales + panel_.first_word * row.scale_stride, row.scale_stride};
   }
-}
+
+  // In the travelling form.
+  void add_image(std::byte* image, bool may_stream) {
+    if (may_stream) {
+      values_[value_count_++] = image;
+    } else {
+      cached_values_ = image;
+    }
+    scales_[count_++] = {image + panel_.scale_offset(), sizeof(u32)};
+  }
+
+  void fill(const RowWriter& writer, const Piece& piece) const {
+    writer.copy({values_.data(), value_count_}, cached_values_, piece.values, panel_.value_bytes);
+    for (const auto& [first, stride] : std::span(scales_.data(), count_)) {
+      for (i64 word = 0; word < panel_.words; ++word)
+        std::memcpy(first + word * stride, piece.scales + 4 * word, 4);
+    }
+  }
+
+ private:
+  struct Scales {
+    std::byte* first;
+    i64 stride;
+  };
+
+  Panel panel_;
+  i32 element_bytes_;
+  std::size_t count_ = 0;
+  std::size_t value_count_ = 0;
+  std::byte* cached_values_ = nullptr;
+  std::array<std::byte*, kMaxTopk + 1> values_;  // a row for each top-k slot, and an image
+  std::array<Scales, kMaxTopk + 1> scales_;
+};
 
 inline void zero_gap(const DispatchStep& step, const Gap& gap) {
   for (i32 row = gap.begin; row < gap.end; ++row) {
@@ -50,11 +90,14 @@ inline void zero_gap(const DispatchStep& step, const Gap& gap) {
 }
 
 // Writes this rank's term of an arrival. If terms are by slot, `index` is a row.
-inline void write_term(const CombineStep& step, const RowMath& math, i32 index, const Panel& panel,
+inline void write_term(const CombineStep& step, const RowWriter& writer, i32 index, const Panel& panel,
                        std::byte* out) {
   const RouteTables& route = step.route;
   if (!route.sums_on_each_rank()) {
-    return gather_columns(out, Addend::of(step.in, index, panel), panel.columns, step.format.element_bytes);
+    const Addend row = Addend::of(step.in, index, panel);
+    if (row.stride == step.format.element_bytes)
+      return writer.copy({&out, 1}, nullptr, row.data, panel.value_bytes);
+    return gather_columns(out, row, panel.columns, step.format.element_bytes);
   }
   std::array<Addend, kMaxTopk> addends{};
   std::size_t count = 0;
@@ -62,7 +105,7 @@ inline void write_term(const CombineStep& step, const RowMath& math, i32 index, 
     if (each.place >= 0)
       addends[count++] = Addend::of(step.in, each.place, panel, step.weighted ? each.weight : 1.0F);
   }
-  math.sum(step.header.signature.dtype, std::span(addends.data(), count), panel.columns, out);
+  writer.sum(step.header.signature.dtype, std::span(addends.data(), count), panel.columns, out);
 }
 
 }  // namespace ferry::cpu

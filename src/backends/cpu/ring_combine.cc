@@ -1,4 +1,5 @@
 #include "backends/cpu/pieces.h"
+#include "backends/cpu/step_writer.h"
 #include "backends/cpu/steps.h"
 #include "backends/cpu/term_groups.h"
 #include "protocol/side_values.h"
@@ -14,6 +15,7 @@ class Combine {
         route_(step.route),
         meeting_(meeting),
         math_(tools.math),
+        writer_(step, step.route.tokens, tools.math, tools.combine_staging, meeting.span() != nullptr),
         node_sums_(&tools.node_sums[0]),
         peers_(&tools.peers[0]) {}
 
@@ -117,7 +119,15 @@ class Combine {
 
     const Window home = self_.window_of(arrival.source);
     std::byte* image = step_.ring.memory(home, sent);
-    write_term(step_, math_, index, step_.format.panel(panel_index), image);
+    const auto write = [&](bool streamed) {
+      write_term(step_, streamed ? math_.streamed : math_.cached, index, step_.format.panel(panel_index),
+                 image);
+    };
+    if (arrival.source == self_.rank) {
+      write(false);
+    } else {
+      writer_.stage(step_.ring, sent, write);
+    }
     for (i32 column = 0; column < step_.side.width && panel_index == 0; ++column)
       reinterpret_cast<float*>(image + step_.side.offset)[column] = side_value(arrival.index, column);
     if (const Span* span = meeting_.span(); meeting_.is_remote(arrival.source)) {
@@ -207,8 +217,8 @@ class Combine {
       addends_[bias] = Addend::of(step_.biases[bias], at.index, panel);
     if (at.panel == 0 && step_.side.width != 0) sum_side(at.index, terms, groups);
     const std::size_t count = groups.sum(math_, step_, addends, panel.columns, node_sums_);
-    math_.sum(step_.header.signature.dtype, std::span(addends_.data(), step_.num_biases + count),
-              panel.columns, step_.out.at(at.index, panel.first_column));
+    writer_.outputs().sum(step_.header.signature.dtype, std::span(addends_.data(), step_.num_biases + count),
+                          panel.columns, step_.out.at(at.index, panel.first_column));
 
     for (; freed_items_ < terms.end_item; ++freed_items_) {
       const i32 writer = next_writer(step_, freed_items_, peers_[self_.rank].panel_items);
@@ -224,6 +234,7 @@ class Combine {
   const RouteTables& route_;
   Meeting& meeting_;
   const RowMath& math_;
+  StepWriter writer_;
   std::byte* node_sums_;
   const PeerView* peers_;
   std::array<Addend, kMaxAddends> addends_{};

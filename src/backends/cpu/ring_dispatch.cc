@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "backends/cpu/pieces.h"
+#include "backends/cpu/step_writer.h"
 #include "backends/cpu/steps.h"
 
 namespace ferry::cpu {
@@ -14,6 +15,7 @@ class Dispatch {
         route_(step.route),
         meeting_(meeting),
         tools_(tools),
+        writer_(step, step.route.rows, tools.math, tools.dispatch_staging, meeting.span() != nullptr),
         peers_(&tools.peers[0], step.self.ranks),
         ring_used_(std::ranges::any_of(peers_, [](const PeerView& peer) { return !peer.direct; })) {}
 
@@ -47,19 +49,30 @@ class Dispatch {
     const std::span<const Term> terms = terms_of(token);
     if (terms.empty()) return true;
     const Panel panel = step_.format.panel(panel_index);
-    const bool staged =
-        std::ranges::any_of(terms, [&](const Term& term) { return !peers_[term.rank].direct; });
-    const Piece piece =
-        pack(step_, tools_.math, token, panel,
-             staged ? step_.ring.memory(self_.window(), item) : &tools_.spare_panel[0], staged);
-    std::bitset<kMaxRanks> relayed;  // by node
+    std::byte* image = step_.ring.memory(self_.window(), item);
+    Places places(step_.format, panel);
+    bool staged = false;
     for (const Term& term : terms) {
       const PeerView& peer = peers_[term.rank];
-      if (peer.direct) {
-        place(piece, panel, step_.format, RowPlace::of(peer.rows, peer.scales, term.index));
-      } else if (meeting_.is_remote(term.rank)) {
+      if (peer.direct) places.add_row(RowPlace::of(peer.rows, peer.scales, term.index));
+      staged |= !peer.direct;
+    }
+    const Piece piece = pack(step_, tools_.math, token, panel, &tools_.spare_panel[0]);
+    if (!staged) {
+      places.fill(writer_.outputs(), piece);
+      return true;
+    }
+    writer_.stage(step_.ring, item, [&](bool streamed) {
+      places.add_image(image, streamed);
+      places.fill(writer_.outputs(), piece);
+    });
+
+    std::bitset<kMaxRanks> relayed;  // by node
+    for (const Term& term : terms) {
+      if (peers_[term.rank].direct) continue;
+      if (meeting_.is_remote(term.rank)) {
         const int node = meeting_.span()->topology.node_of(term.rank);
-        if (!relayed[node]) meeting_.relay(term.rank, piece.values, panel.bytes());
+        if (!relayed[node]) meeting_.relay(term.rank, image, panel.bytes());
         relayed.set(node);
         meeting_.send_errand({item, term.rank});
       } else {
@@ -80,15 +93,15 @@ class Dispatch {
     const Window source = self_.window_of(arrival.source);
     const Panel panel = step_.format.panel(panel_index);
     const std::byte* image = step_.ring.memory(source, sent);
-    const Piece piece{image, image + panel.scale_offset()};
+    Places places(step_.format, panel);
     if (route_.by_expert()) {
       for (const Slot& each : std::span(route_.slots + route_.slot_at(arrival.index, 0), route_.topk)) {
-        if (each.place >= 0)
-          place(piece, panel, step_.format, RowPlace::of(step_.out, step_.out_scales, each.place));
+        if (each.place >= 0) places.add_row(RowPlace::of(step_.out, step_.out_scales, each.place));
       }
     } else {
-      place(piece, panel, step_.format, RowPlace::of(step_.out, step_.out_scales, arrival.index));
+      places.add_row(RowPlace::of(step_.out, step_.out_scales, arrival.index));
     }
+    places.fill(writer_.outputs(), {image, image + panel.scale_offset()});
     meeting_.give_back(arrival.source, step_.ring, sent, step_.format.panels);
     return true;
   }
@@ -98,6 +111,7 @@ class Dispatch {
   const RouteTables& route_;
   Meeting& meeting_;
   Tools& tools_;
+  StepWriter writer_;
   std::span<const PeerView> peers_;
   bool ring_used_;
 };

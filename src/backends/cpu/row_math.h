@@ -22,12 +22,19 @@ class IeeeArithmetic {
   std::fenv_t saved_{};
 };
 
-// The arithmetic on rows, compiled once for each instruction set. All sets give the same bits.
-struct RowMath {
-  const char* instruction_set;
+struct RowWriter {
+  // `cached_out`, unless it is null, is one more place, which is never streamed.
+  void (*copy)(std::span<std::byte* const> outs, std::byte* cached_out, const std::byte* in, i64 bytes);
 
   // Starts at +0, does one FP32 fused multiply-add for each addend in order, and rounds once.
   void (*sum)(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out);
+};
+
+// The arithmetic on rows, compiled once for each instruction set. All sets give the same bits.
+struct RowMath {
+  const char* instruction_set;
+  RowWriter cached;
+  RowWriter streamed;  // see `StepWriter`
 
   void (*cast)(DType dtype, const Addend& row, i32 columns, const CastSpec& spec, std::byte* values,
                std::byte* scales);
@@ -35,11 +42,11 @@ struct RowMath {
   void (*encode_log)(const std::byte* row, const RowFormat& format, std::byte* slot);
   void (*sum_log)(std::span<const Addend> slots, const RowFormat& format, std::byte* out);
 
+  // Best first.
+  static std::span<const RowMath> runnable_here();
+
   // The best that this processor runs, or the one that FERRY_CPU_ISA names.
   static const RowMath& choose();
 };
-
-// Copies a row whose columns may lie apart.
-void gather_columns(std::byte* out, const Addend& row, i32 columns, i32 element_bytes);
 
 }  // namespace ferry::cpu

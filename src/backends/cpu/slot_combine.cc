@@ -65,7 +65,7 @@ class SlotCombine {
     if (step_.log_format) {
       tools_.math.encode_log(step_.in.row(origin.row), step_.format, place);
     } else {
-      write_term(step_, tools_.math, origin.row, row_, place);
+      write_term(step_, tools_.math.cached, origin.row, row_, place);
     }
     meeting_.raise_flag(origin.source, slot.flag(0));
     return true;
@@ -95,7 +95,7 @@ class SlotCombine {
     } else if (meeting_.span() != nullptr && !route_.by_slot) {
       sum_by_nodes(addends, token);
     } else {
-      tools_.math.sum(step_.header.signature.dtype, addends, row_.columns, step_.out.row(token));
+      tools_.math.cached.sum(step_.header.signature.dtype, addends, row_.columns, step_.out.row(token));
     }
     return true;
   }
@@ -113,8 +113,9 @@ class SlotCombine {
       const std::size_t count =
           groups.sum(tools_.math, step_, std::span(addends).subspan(step_.num_biases, terms), panel.columns,
                      &tools_.node_sums[0]);
-      tools_.math.sum(step_.header.signature.dtype, std::span(addends.data(), step_.num_biases + count),
-                      panel.columns, step_.out.at(token, panel.first_column));
+      tools_.math.cached.sum(step_.header.signature.dtype,
+                             std::span(addends.data(), step_.num_biases + count), panel.columns,
+                             step_.out.at(token, panel.first_column));
     }
   }
 

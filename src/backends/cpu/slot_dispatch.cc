@@ -73,9 +73,9 @@ class SlotDispatch {
   }
 
   void send(i32 token) {
-    std::array<RowPlace, kMaxTopk> places{};
+    std::array<RowPlace, kMaxTopk> rows{};
     std::array<std::pair<i32, u64*>, kMaxTopk> flags{};
-    std::size_t place_count = 0;
+    std::size_t row_count = 0;
     std::size_t flag_count = 0;
     for (const Pick& pick :
          std::span(meeting_.bank_of(self_.rank).picks() + route_.slot_at(token, 0), route_.topk)) {
@@ -83,18 +83,19 @@ class SlotDispatch {
       const bool first_on_rank = pick.term >= 0;
       if (const i32 peer = pick.seat.rank; is_direct(peer)) {
         const i32 row = first_on_rank || route_.padded() ? manifests_.row_of(pick) : -1;
-        if (row >= 0) places[place_count++] = self_.window_of(peer).exposed_row(exposure_of(peer), row);
+        if (row >= 0) rows[row_count++] = self_.window_of(peer).exposed_row(exposure_of(peer), row);
       } else if (first_on_rank) {
         const RowSlot slot = meeting_.bank_of(pick.seat.rank).token(self_.rank, token, format_.slot_bytes);
         std::byte* data = meeting_.writable(pick.seat.rank, slot.data, format_.whole().bytes());
-        places[place_count++] = place_of({data, slot.flags}, format_);
+        rows[row_count++] = place_of({data, slot.flags}, format_);
         flags[flag_count++] = {pick.seat.rank, slot.flags};
       }
     }
-    for (i32 index = 0; index < format_.panels && place_count > 0; ++index) {
+    for (i32 index = 0; index < format_.panels && row_count > 0; ++index) {
       const Panel panel = format_.panel(index);
-      const Piece piece = pack(rows_, tools_.math, token, panel, &tools_.spare_panel[0], false);
-      for (const RowPlace& row : std::span(places.data(), place_count)) place(piece, panel, format_, row);
+      Places places(format_, panel);
+      for (const RowPlace& row : std::span(rows.data(), row_count)) places.add_row(row);
+      places.fill(tools_.math.cached, pack(rows_, tools_.math, token, panel, &tools_.spare_panel[0]));
     }
     for (const auto& [rank, flag] : std::span(flags.data(), flag_count)) meeting_.raise_flag(rank, *flag);
   }
@@ -106,16 +107,14 @@ class SlotDispatch {
         meeting_.bank_of(self_.rank).token(listed.source, listed.entry->token, format_.slot_bytes);
     if (!meeting_.is_raised(slot.flag(0))) return false;
     const RowPlace from = place_of(slot, format_);
-    const auto fill = [&](i32 row) {
-      if (row >= 0)
-        place({from.values, from.scales}, format_.whole(), format_,
-              RowPlace::of(rows_.out, rows_.out_scales, row));
-    };
-    if (!route_.by_expert()) return fill(arrival), true;
-    for (i32 number = 0; number < route_.topk; ++number) {
-      if (has_bit(listed.entry->slots, number))
-        fill(manifests_.row_of(listed.source, listed.choices[number]));
+    Places places(format_, format_.whole());
+    if (!route_.by_expert()) places.add_row(RowPlace::of(rows_.out, rows_.out_scales, arrival));
+    for (i32 number = 0; number < route_.topk && route_.by_expert(); ++number) {
+      if (!has_bit(listed.entry->slots, number)) continue;
+      const i32 row = manifests_.row_of(listed.source, listed.choices[number]);
+      if (row >= 0) places.add_row(RowPlace::of(rows_.out, rows_.out_scales, row));
     }
+    places.fill(tools_.math.cached, {from.values, from.scales});
     return true;
   }
 

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/meeting.h"
 #include "backends/cpu/row_math.h"
+#include "backends/cpu/staging.h"
 #include "protocol/spoiling.h"
 
 namespace ferry::cpu {
@@ -11,6 +12,8 @@ struct Tools {
   Waiting waiting;
   const RowMath& math = RowMath::choose();
   CountScratch counts;
+  Staging dispatch_staging;
+  Staging combine_staging;
   PeerView peers[kMaxRanks];
   std::vector<std::byte> drafts;  // of the manifests for remote ranks
   alignas(64) std::byte spare_panel[kMaxPanelBytes];

@@ -48,7 +48,8 @@ class TermGroups {
         if (const Addend& each = addends[std::countr_zero(rest)]; each.data != nullptr) parts[count++] = each;
       }
       std::byte* place = scratch + group * kMaxPanelBytes;
-      if (count > 1) math.sum(step.header.signature.dtype, std::span(parts.data(), count), columns, place);
+      if (count > 1)
+        math.cached.sum(step.header.signature.dtype, std::span(parts.data(), count), columns, place);
       sums[group] = count > 1 ? Addend{place, step.format.element_bytes, 1.0F} : parts[0];
     }
     std::copy_n(sums.begin(), count_, addends.begin());
