@@ -146,7 +146,8 @@ class TestRun:
         program = script("""
             try:
                 say(os.getpid())
-                time.sleep(600)
+                for _ in range(6000):  # Python sleeps through a signal that comes just before the sleep
+                    time.sleep(0.1)
             except KeyboardInterrupt:
                 time.sleep(0.5)
                 say("saved")

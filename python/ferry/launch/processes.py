@@ -46,10 +46,10 @@ def run_ranks(
         stack.enter_context(end_orphans(_GRACE_SECONDS))
         processes: list[Process] = []
         stack.callback(_end, processes)
-        for rank in range(ranks):
-            node = {"FERRY_NODE": str(rank * nodes // ranks)} if nodes > 1 else {}
-            processes.append(_start(rank, command, shared | node, stdout))
         try:
+            for rank in range(ranks):
+                node = {"FERRY_NODE": str(rank * nodes // ranks)} if nodes > 1 else {}
+                processes.append(_start(rank, command, shared | node, stdout))
             return _watch(processes, keep_going)
         except KeyboardInterrupt:
             _wait_for_all(processes)  # a terminal has interrupted them too, and they may have something to save
