@@ -6,6 +6,8 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,9 +34,24 @@ def clang_flags(command: str, source: Path) -> list[str]:
     return [*flags, f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl"]
 
 
-def is_clean(source: Path, command: str) -> bool:
-    tidy = ["clang-tidy", "--quiet", str(source), "--", *clang_flags(command, source)]
-    result = subprocess.run(tidy, capture_output=True, text=True, check=False)
+def in_units(sources: list[Path], commands: dict[Path, str]) -> list[list[Path]]:
+    """Headers take most of the time, so the sources of a folder that have the same flags are read as one."""
+    units: dict[tuple[Path | str, ...], list[Path]] = defaultdict(list)
+    for source in sorted(sources):
+        alone = source in STAND_INS or (source.parent / ".clang-tidy").exists()
+        units[(source if alone else source.parent, *clang_flags(commands[source], source))].append(source)
+    # The slowest first, so that no core idles at the end.
+    return sorted(units.values(), key=lambda unit: sum(source.stat().st_size for source in unit), reverse=True)
+
+
+def is_clean(unit: list[Path], command: str) -> bool:
+    # The analyzer follows an included source only from a file with such a name.
+    with tempfile.NamedTemporaryFile("w", prefix="UnifiedSource", suffix=".cc") as unified:
+        unified.writelines(f'#include "{source}"  // NOLINT(bugprone-suspicious-include)\n' for source in unit)
+        unified.flush()
+        target = [f"--config-file={ROOT / '.clang-tidy'}", unified.name] if len(unit) > 1 else [str(unit[0])]
+        tidy = ["clang-tidy", "--quiet", *target, "--", *clang_flags(command, unit[0])]
+        result = subprocess.run(tidy, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout or result.stderr, end="", flush=True)
     return result.returncode == 0
@@ -49,13 +66,12 @@ def main(build: Path, chosen: list[Path]) -> int:
     sources = chosen or [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.c[cu]")]
     if unbuilt := [str(source) for source in sources if source not in commands]:
         sys.exit(f"{build} does not compile these, so they cannot be checked (is nvcc on PATH?): {' '.join(unbuilt)}")
-    # The slowest first, so that no core idles at the end.
-    sources.sort(key=lambda source: source.stat().st_size, reverse=True)
 
+    units = in_units(sources, commands)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        clean = sum(pool.map(is_clean, sources, [commands[source] for source in sources]))
-    print(f"clang-tidy: {clean} of {len(sources)} files are clean")
-    return 0 if clean == len(sources) else 1
+        clean = sum(pool.map(is_clean, units, [commands[unit[0]] for unit in units]))
+    print(f"clang-tidy: {clean} of {len(units)} units, with {len(sources)} files, are clean")
+    return 0 if clean == len(units) else 1
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ struct BFloat16 {
   FERRY_HD static float widen(u32 bits) { return bits_as<float>(bits << 16); }
 
   FERRY_HD static u32 narrow(float value) {
-    const auto bits = bits_as<u32>(__builtin_isnan(value) ? bits_as<float>(0x7FFF0000U) : value);
+    const auto bits = bits_as<u32>(__builtin_isnan(value) != 0 ? bits_as<float>(0x7FFF0000U) : value);
     return (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
   }
 };

@@ -46,7 +46,7 @@ class Places {
 
   void add_row(const RowPlace& row) {
     values_[value_count_++] = row.values + i64{panel_.first_column} * element_bytes_;
-    scales_[count_++] = {row.scales + panel_.first_word * row.scale_stride, row.scale_stride};
+    scales_[count_++] = {row.scales + i64{panel_.first_word} * row.scale_stride, row.scale_stride};
   }
 
   // In the travelling form.
