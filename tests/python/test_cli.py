@@ -158,6 +158,19 @@ class TestRun:
             os.kill(pid, signal.SIGINT)
         assert finish(launcher, 130).stdout == "saved\n" * 2
 
+    def test_ranks_get_that_time_while_others_are_still_to_start(self, script, tmp_path):
+        code = """
+            import subprocess
+            begin = subprocess.Popen.__init__
+            def interrupted(self, command, env, **options):
+                if env["RANK"] == "1":
+                    raise KeyboardInterrupt
+                begin(self, command, env=env, **options)
+            subprocess.Popen.__init__ = interrupted
+        """
+        program = script("time.sleep(0.5); say('saved')")
+        assert run_ferry("run", "--no-mps", program, code=130, **at_startup(tmp_path, code)).stdout == "saved\n"
+
     def test_the_rest_can_be_left_to_carry_on(self, script):
         program = script("""
             import ferry
