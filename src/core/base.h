@@ -19,7 +19,8 @@ using u16 = std::uint16_t;
 using u32 = std::uint32_t;
 using u64 = std::uint64_t;
 
-inline constexpr int kMaxRanks = 72;
+inline constexpr int kMaxRanks = 256;
+inline constexpr int kMaxNodeRanks = 72;  // the kernels for one node size their shared memory by it
 inline constexpr int kMaxTopk = 32;
 inline constexpr int kMaxExperts = 4096;
 inline constexpr int kMaxBiases = 2;
