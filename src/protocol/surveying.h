@@ -27,30 +27,37 @@ struct SurveyCounts {
   i32 nodes[kMaxRanks];
   u8 rank_of[kMaxExperts];
 };
+static_assert(kMaxRanks <= 256, "`rank_of` holds ranks in bytes");
 
 namespace detail {
 
-FERRY_HD void survey_token(const SurveyJob& job, i32 token, SurveyCounts& counts) {
+inline constexpr i32 kWordRanks = 64;
+
+// A bit for each of the ranks from `first_rank` on that the token goes to. Also counts its slots there.
+FERRY_HD u64 survey_slots(const SurveyJob& job, i32 token, i32 first_rank, SurveyCounts& counts) {
   constexpr i32 kBatch = 8;  // loads in flight
-  constexpr i32 kWordBits = 64;
-  u64 low_ranks = 0;
-  u64 high_ranks = 0;
+  u64 ranks = 0;
   for_range(0, job.topk, kBatch, [&](i32 first) {
     i64 batch[kBatch];
     for (i32 i = 0; i < kBatch; ++i)
       batch[i] = id_at(job.ids, job.wide_ids, token, lesser(first + i, job.topk - 1));
     for (i32 i = 0; i < kBatch; ++i) {
       if (first + i >= job.topk || batch[i] < 0 || batch[i] >= job.placement.experts) continue;
+      const i32 bit = counts.rank_of[batch[i]] - first_rank;
+      if (bit < 0 || bit >= kWordRanks) continue;
       Team::add(counts.experts[batch[i]], 1);
-      const i32 rank = counts.rank_of[batch[i]];
-      const u64 bit = u64{1} << (rank % kWordBits);
-      low_ranks |= rank < kWordBits ? bit : 0;
-      high_ranks |= rank < kWordBits ? 0 : bit;
+      ranks |= u64{1} << bit;
     }
   });
+  return ranks;
+}
+
+FERRY_HD void survey_token(const SurveyJob& job, i32 token, SurveyCounts& counts) {
+  u64 ranks = 0;
   i32 counted_node = -1;
   for_range(0, job.placement.ranks, 1, [&](i32 rank) {
-    const u8 chosen = ((rank < kWordBits ? low_ranks : high_ranks) >> (rank % kWordBits)) & 1U;
+    if (rank % kWordRanks == 0) ranks = survey_slots(job, token, rank, counts);
+    const u8 chosen = (ranks >> (rank % kWordRanks)) & 1U;
     job.chosen[i64{token} * job.placement.ranks + rank] = chosen;
     if (chosen == 0) return;
     Team::add(counts.ranks[rank], 1);
