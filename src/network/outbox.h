@@ -49,15 +49,17 @@ struct Letter {
   static constexpr i32 kMostOrders = 4 * kMaxRanks;
   static constexpr i32 kHoldsDuty = -1;  // as `num_orders`
 
-  // The largest content is a row in the log format, which is not sent in pieces.
+  // Neither a row in the log format nor an index step's `TileRecord` is sent in pieces.
   static constexpr i32 kWidestLogRow = 16384;
-  static constexpr i32 kBytes = 2 * kWidestLogRow + 512;
+  static constexpr i32 kLargestTileRecord = 8 * (kMaxRanks + (kMaxRanks + kMaxTopk) * kTileTokens);
+  static constexpr i32 kBytes = greater(2 * kWidestLogRow + 512, kLargestTileRecord);
 
   u64 posted;  // its number plus 1: written last, with release
   i32 num_orders;
   Order orders[kMostOrders];
   alignas(128) std::byte content[kBytes];
 };
+static_assert(sizeof(Duty) <= Letter::kBytes && kMaxTallyColumns * sizeof(i32) <= Letter::kBytes);
 
 // Drafts of manifests follow it, one for each bank and rank.
 struct Outbox {

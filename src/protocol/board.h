@@ -52,7 +52,7 @@ struct Board {
   static constexpr int kReasons = 4;
   static constexpr int kReasonBytes = 512;
 
-  static constexpr u64 kFormat = 0x3130'7972'7265'66;  // "ferry01"; changes with this layout
+  static constexpr u64 kFormat = 0x3230'7972'7265'66;  // "ferry02"; changes with this layout
 
   // Who the rank is. `generation` is written last, each time that it joins one.
   u64 format;

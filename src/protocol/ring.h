@@ -5,8 +5,9 @@
 
 namespace ferry {
 
-// A ring must hold one panel from every rank, or a token's sum could wait for its own credit.
-inline i64 least_ring_bytes(int ranks) { return greater(ranks, 2) * i64{kMaxPanelBytes}; }
+// A ring must hold one panel from every rank that a token can go to, or its sum could wait for its own
+// credit.
+inline i64 least_ring_bytes(int ranks) { return greater(lesser(ranks, kMaxTopk), 2) * i64{kMaxPanelBytes}; }
 
 // A dispatch stages each token once and a combine each term, so a dispatch needs less, and stays in cache.
 inline i64 ring_bytes_for(StepKind kind, i64 ring_bytes) {

@@ -45,6 +45,7 @@ struct Crossing {
   alignas(128) u64 letters;  // that kernels have begun
   u64 letters_taken;         // as far as they know
 };
+static_assert(kMaxRanks <= 256, "`Crossing` holds ranks and nodes in bytes");
 
 // The start of every window.
 struct WindowHead {
