@@ -2,10 +2,13 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <mutex>
 #include <set>
+
+#include "core/folders.h"
 
 namespace ferry {
 namespace {
@@ -49,6 +52,16 @@ Descriptor::~Descriptor() {
   const std::lock_guard lock(open_descriptors().mutex);
   open_descriptors().numbers.erase(fd_);
   ::close(fd_);
+}
+
+i64 make_room_for_descriptors(i64 wanted) {
+  constexpr i64 kSpare = 256;  // the program must not be left with none
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
+  const i64 open = std::ssize(names_in("/proc/self/fd"));
+  const rlimit raised{lesser<rlim_t>(open + wanted + kSpare, limit.rlim_max), limit.rlim_max};
+  if (raised.rlim_cur > limit.rlim_cur && ::setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
+  return greater<i64>(0, static_cast<i64>(lesser<rlim_t>(limit.rlim_cur, open + wanted)) - open);
 }
 
 }  // namespace ferry

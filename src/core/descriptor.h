@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/base.h"
+
 namespace ferry {
 
 // Owns one file descriptor. In a forked child it leads nowhere: a child that held a rank's links open would
@@ -25,5 +27,9 @@ class Descriptor {
  private:
   int fd_ = -1;
 };
+
+// Raises the process's soft limit, if need be and as far as the hard one lets it, so that `wanted` more can
+// be opened. Returns how many of them can.
+i64 make_room_for_descriptors(i64 wanted);
 
 }  // namespace ferry

@@ -21,6 +21,15 @@ std::string ranks_text(const std::vector<int>& ranks) {
   return result;
 }
 
+std::string describe_each(const std::vector<int>& ranks, const char* separator,
+                          FunctionRef<std::string(int)> describe) {
+  std::string result;
+  for (std::size_t i = 0; i < lesser(ranks.size(), kMostDescribed); ++i)
+    result += (i == 0 ? "" : separator) + describe(ranks[i]);
+  if (ranks.size() <= kMostDescribed) return result;
+  return result + ", and likewise " + ranks_text({ranks.begin() + kMostDescribed, ranks.end()});
+}
+
 std::string bytes_text(i64 bytes) {
   constexpr std::array kUnits{"bytes", "KiB", "MiB", "GiB", "TiB"};
   auto value = static_cast<double>(bytes);

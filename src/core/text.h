@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/base.h"
+#include "core/function_ref.h"
 
 namespace ferry {
 
@@ -19,6 +20,13 @@ std::string text(const Parts&... parts) {
 
 // "rank 3", or "ranks 0, 2 and 5".
 std::string ranks_text(const std::vector<int>& ranks);
+
+// A message says more than the number about at most so many ranks.
+inline constexpr std::size_t kMostDescribed = 8;
+
+// What `describe` says of each of the first, and then "and likewise ranks 9 and 10".
+std::string describe_each(const std::vector<int>& ranks, const char* separator,
+                          FunctionRef<std::string(int)> describe);
 
 // For fixed fields in shared memory, which another process may have left without their last byte.
 template <std::size_t kSize>

@@ -173,7 +173,10 @@ Extent Extent::of(const Tensor& tensor) {
 
 void check_options(const ExchangeOptions& options, int ranks) {
   if (!options.refusal.empty()) throw InvalidValue(options.refusal);
-  check_range("the group's size", ranks, 1, kMaxRanks);
+  if (ranks > kMaxRanks) {
+    throw InvalidValue(text("the group's size is ", ranks, "; it must be from 1 to ", kMaxRanks,
+                            ", so pass a group of only the ranks that share these experts"));
+  }
   check_range("num_experts", options.num_experts, 1, kMaxExperts);
   check_range("hidden", options.hidden, 1, kMaxHidden);
   check_range("topk", options.topk, 1, kMaxTopk);

@@ -40,11 +40,9 @@ const char* fate_of(const Board& board) {
 }
 
 std::string losses_text(const Boards& boards, const std::vector<int>& lost) {
-  std::string result;
-  for (const int rank : lost)
-    result +=
-        text(result.empty() ? "" : ", and ", describe(boards, {rank}), ", which ", fate_of(*boards[rank]));
-  return result;
+  return describe_each(lost, ", and ", [&](int rank) {
+    return text(describe(boards, {rank}), ", which ", fate_of(*boards[rank]));
+  });
 }
 
 struct Verdicts {
@@ -141,17 +139,14 @@ Cause find_cause(const Boards& boards, int rank) {
 }
 
 std::string describe(const Boards& boards, const std::vector<int>& ranks) {
-  std::string result;
-  for (const int rank : ranks) {
+  return describe_each(ranks, ", ", [&](int rank) {
     const Board& board = *boards[rank];
     const double silence = silent_seconds(board);
     const bool stopped = is_present(board) && silence > kSilentSeconds;
-    result +=
-        text(result.empty() ? "" : ", ", "rank ", rank, " (pid ", board.pid, " on ", text_in(board.host),
-             "; ", last_call_of(board), "; finished step ", load_acquire(board.finished),
-             stopped ? text("; its process has not run for ", static_cast<i64>(silence), " s") : "", ")");
-  }
-  return result;
+    return text("rank ", rank, " (pid ", board.pid, " on ", text_in(board.host), "; ", last_call_of(board),
+                "; finished step ", load_acquire(board.finished),
+                stopped ? text("; its process has not run for ", static_cast<i64>(silence), " s") : "", ")");
+  });
 }
 
 }  // namespace ferry

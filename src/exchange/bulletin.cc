@@ -43,9 +43,18 @@ std::optional<Bulletin> Bulletin::parse(const std::string& bytes) {
   return makes_sense ? std::optional(bulletin) : std::nullopt;
 }
 
-bool Bulletin::differs_from(const Bulletin& other) const {
+bool Bulletin::reports_loss_of(int rank) const {
+  const Presence said = presence_of(rank);
+  return said == Presence::kMasked || said == Presence::kDied || said == Presence::kCutOff;
+}
+
+// If every close were news, each would set off a bulletin between all pairs of the ranks that are left.
+bool Bulletin::differs_from(const Bulletin& other, int sender) const {
+  for (int rank = 0; rank < kMaxRanks; ++rank) {
+    if (reports_loss_of(rank) != other.reports_loss_of(rank)) return true;
+  }
   return generation != other.generation || waiting_in != other.waiting_in || gated != other.gated ||
-         regrouping != other.regrouping || !std::ranges::equal(presence, other.presence);
+         regrouping != other.regrouping || presence_of(sender) != other.presence_of(sender);
 }
 
 void Bulletin::describe_on(Board& copy) const {

@@ -27,8 +27,11 @@ struct Bulletin {
   [[nodiscard]] std::string bytes() const { return {reinterpret_cast<const char*>(this), sizeof(*this)}; }
   [[nodiscard]] Presence presence_of(int rank) const { return static_cast<Presence>(presence[rank]); }
 
-  // True if either has news that cannot wait for the next heartbeat.
-  [[nodiscard]] bool differs_from(const Bulletin& other) const;
+  // True if the sender passes on that `rank` has gone. A rank that closes or gives up tells all by itself.
+  [[nodiscard]] bool reports_loss_of(int rank) const;
+
+  // True if either, both from `sender`, has news that cannot wait for the next heartbeat.
+  [[nodiscard]] bool differs_from(const Bulletin& other, int sender) const;
 
   // The first copies what only describes the rank, and the second what ends its peers' steps.
   void describe_on(Board& copy) const;

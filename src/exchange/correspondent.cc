@@ -5,7 +5,6 @@
 namespace ferry {
 namespace {
 
-constexpr double kHeartbeatSeconds = 0.2;
 constexpr std::chrono::milliseconds kQuiet{75};
 
 // A peer that enters a new generation closes its line, a moment after the bulletin that says so.
@@ -19,6 +18,12 @@ Correspondent::Correspondent(const Membership& member)
       own_(member.own_board()),
       boards_(member.boards()),
       remotes_(boards_.size()) {}
+
+// Every rank hears every other, so in a large group each speaks less often.
+double Correspondent::heartbeat_seconds() const {
+  constexpr double kLeastSeconds = 0.2;
+  return kLeastSeconds * greater(1.0, static_cast<double>(boards_.size()) / kMaxNodeRanks);
+}
 
 bool Correspondent::read_link(int peer) {
   std::string bytes;
@@ -44,9 +49,8 @@ void Correspondent::hear(int peer, const Bulletin& bulletin) {
   // Passing on who has gone lets all survivors come to one set, even if only some links are cut.
   if (bulletin.generation != own_.generation || !is_present(copy) || !is_present(own_)) return;
   for (const int rank : member_.members) {
+    if (rank == peer || !bulletin.reports_loss_of(rank)) continue;
     const Presence said = bulletin.presence_of(rank);
-    if (rank == peer || (said != Presence::kMasked && said != Presence::kDied && said != Presence::kCutOff))
-      continue;
     if (said == Presence::kMasked || !span_.is_remote(rank)) {
       mark_gone(member_.board(rank), rank == own_.rank ? Presence::kMasked : said);
     } else {
@@ -95,13 +99,13 @@ void Correspondent::conclude(int peer, const Port::Line& line) {
 
 void Correspondent::send_bulletins() {
   Bulletin bulletin = Bulletin::of(boards_, own_);
-  // A short wait is no news.
-  if (std::exchange(waited_in_, bulletin.waiting_in) != bulletin.waiting_in)
-    bulletin.waiting_in = bulletin.gated = 0;
+  // A short wait is no news. Turns are no measure of one, since every bulletin that comes starts a turn.
+  if (std::exchange(waited_in_, bulletin.waiting_in) != bulletin.waiting_in) waited_since_ = Clock::now();
+  if (seconds_since(waited_since_) < heartbeat_seconds() / 5) bulletin.waiting_in = bulletin.gated = 0;
   // After a pause of the whole job, each side would otherwise wait for the other to break the silence.
-  const bool has_news = bulletin.differs_from(std::exchange(told_, bulletin)) ||
+  const bool has_news = bulletin.differs_from(std::exchange(told_, bulletin), own_.rank) ||
                         seconds_since(last_heartbeat_) > kSilentSeconds;
-  if (!has_news && seconds_since(last_heartbeat_) < kHeartbeatSeconds) return;
+  if (!has_news && seconds_since(last_heartbeat_) < heartbeat_seconds()) return;
   last_heartbeat_ = Clock::now();
   for (const int peer : span_.remote) {
     // Heartbeats would fill the buffers of a stopped peer, which the kernel then takes for a cut link.

@@ -18,6 +18,9 @@ class Correspondent {
   // In each of the watchdog's turns.
   void take_turn();
 
+  // Between bulletins that have no news.
+  [[nodiscard]] double heartbeat_seconds() const;
+
  private:
   struct Remote {
     u64 finished = 0;                        // by its own account
@@ -40,6 +43,7 @@ class Correspondent {
   Bulletin told_{};
   Clock::time_point last_heartbeat_;
   u64 waited_in_ = 0;
+  Clock::time_point waited_since_;
 };
 
 }  // namespace ferry

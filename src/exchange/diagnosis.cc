@@ -123,18 +123,20 @@ void throw_if_too_many_choices(const Membership& member, const Board& board, con
 
 [[noreturn]] void throw_overflow(const Membership& member, const Board& board, const std::string& call) {
   std::vector<int> full;
-  std::string details;
   bool past_limit = false;
   const bool padded = board.headers[member.self.rank].signature.layout == Layout::kPadded;
   for (int peer = 0; peer < member.self.ranks; ++peer) {
     const i32 needed = board.needed[peer];
     if (needed <= board.headers[peer].capacity) continue;
     past_limit |= needed > kMaxRows;
-    details +=
-        text(full.empty() ? "" : "; ", "rank ", peer, " needs ", needed > kMaxRows ? "at least " : "", needed,
-             padded ? " rows for one expert" : " rows", " and has room for ", board.headers[peer].capacity);
     full.push_back(peer);
   }
+  const std::string details = describe_each(full, "; ", [&](int peer) {
+    const i32 needed = board.needed[peer];
+    return text("rank ", peer, " needs ", needed > kMaxRows ? "at least " : "", needed,
+                padded ? " rows for one expert" : " rows", " and has room for ",
+                board.headers[peer].capacity);
+  });
   throw Overflow(text("rank ", member.self.rank, ", ", call, ": ", details, ". No rows moved. ",
                       past_limit ? "That is the most that a rank can receive; send fewer tokens at a time"
                                  : "Give a larger capacity or out, or pass overflow=\"drop\""),

@@ -21,23 +21,37 @@ namespace {
 
 namespace fs = std::filesystem;
 
-using Copies = std::map<ino_t, std::unique_ptr<Board>>;
+// By exchange, its size, and rank. Ranks that have not joined one yet are told apart by their boards' files.
+using Copies = std::map<std::tuple<std::string, int, int, ino_t>, std::unique_ptr<Board>>;
+
+// A rank that was replaced may have left a board too, and every rank on another node holds a copy.
+bool says_more(const Board& board, const Board& other) {
+  return std::tuple(board.generation, other.is_copy, board.heartbeat) >
+         std::tuple(other.generation, board.is_copy, other.heartbeat);
+}
 
 void copy_boards(const fs::path& process, Copies& copies) {
+  auto board = std::make_unique<Board>();
   for (const std::string& name : names_in(process / "fd")) {
     const fs::path entry = process / "fd" / name;
     std::error_code error;
     if (!fs::read_symlink(entry, error).string().starts_with(text("/memfd:", kBoardName, " "))) continue;
     const Descriptor file(::open(entry.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
     struct stat facts{};
-    if (::fstat(file.get(), &facts) != 0 || facts.st_uid != ::geteuid() || copies.contains(facts.st_ino))
-      continue;
-    auto board = std::make_unique<Board>();
-    const bool whole = ::pread(file.get(), board.get(), sizeof(Board), 0) == sizeof(Board);
-    if (whole && board->format == Board::kFormat && board->rank >= 0 && board->rank < board->ranks &&
-        board->ranks <= kMaxRanks) {
-      copies[facts.st_ino] = std::move(board);
-    }
+    if (::fstat(file.get(), &facts) != 0 || facts.st_uid != ::geteuid()) continue;
+    const auto read_first = [&](ssize_t bytes) {
+      return ::pread(file.get(), board.get(), bytes, 0) == bytes && board->format == Board::kFormat &&
+             board->rank >= 0 && board->rank < board->ranks && board->ranks <= kMaxRanks;
+    };
+    const auto place = [&] {
+      const std::string exchange = text_in(board->exchange);
+      return std::tuple(exchange, board->ranks, board->rank,
+                        exchange.empty() && board->is_copy == 0 ? facts.st_ino : 0);
+    };
+    if (!read_first(offsetof(Board, abort_from))) continue;
+    const auto kept = copies.find(place());
+    if ((kept == copies.end() || says_more(*board, *kept->second)) && read_first(sizeof(Board)))
+      copies[place()] = std::make_unique<Board>(*board);
   }
 }
 
@@ -115,12 +129,7 @@ RankReport report_on(const Board& board, const Boards& members) {
   return report;
 }
 
-// A rank that was replaced may have left a board too, and ranks on other nodes hold copies.
-ExchangeReport report_on(const std::string& name, int size, std::vector<const Board*> found) {
-  std::ranges::sort(found, {}, [](const Board* board) {
-    return std::tuple(board->rank, ~board->generation, board->is_copy, -board->heartbeat);
-  });
-  if (!name.empty()) found.erase(std::ranges::unique(found, {}, &Board::rank).begin(), found.end());
+ExchangeReport report_on(const std::string& name, int size, const std::vector<const Board*>& found) {
   const Board& latest = **std::ranges::max_element(found, {}, &Board::generation);
   Boards members(size);
   for (const Board* board : found) {
@@ -141,7 +150,7 @@ std::vector<ExchangeReport> inspect_exchanges(int pid) {
   for (const std::string& process : pid == 0 ? names_in("/proc") : std::set{text(pid)})
     copy_boards(fs::path("/proc") / process, copies);
   std::map<std::pair<std::string, int>, std::vector<const Board*>> exchanges;
-  for (const auto& [file, board] : copies)
+  for (const auto& [place, board] : copies)
     exchanges[{text_in(board->exchange), board->ranks}].push_back(board.get());
 
   std::vector<ExchangeReport> reports;

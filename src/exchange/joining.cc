@@ -51,6 +51,8 @@ class Joining {
   }
 
  private:
+  static constexpr char kApart = 'x';
+
   // Runs `stage` here and returns what it gave on each member. If it threw on any, this throws on all.
   Cards on_every_rank(FunctionRef<std::string()> stage) {
     constexpr char kFine = '+';
@@ -90,7 +92,7 @@ class Joining {
     Card card = member_.settings;
     card.set("address", "ferry-" + random_digits(32));
     card.set("token", random_digits(32));
-    card.set("ticket", member_.ticket.written());
+    card.set("ticket", member_.ticket.abridged().written());
     card.set("generation", board.generation);
     card.set("finished", load_acquire(board.finished));
     card.set("placings", member_.seats.changes());
@@ -168,12 +170,29 @@ class Joining {
   }
 
   void find_nodes(const Cards& reports) {
-    Topology::Pairs apart;
-    for (const auto& [pair, reason] : pairs_in(reports)) {
-      if (apart.empty()) next_.why_apart = text("for ranks ", pair.first, " and ", pair.second, ", ", reason);
-      apart.insert(pair);
+    std::vector<std::string> marks(group_.size());
+    for (const auto& [rank, report] : reports) marks[rank] = report.get("apart");
+    const auto are_apart = [&](int lower, int rank) { return marks[rank].at(lower) == kApart; };
+    next_.topology = Topology(group_.size(), next_.members, are_apart);
+
+    std::size_t lowest = std::string::npos;
+    for (const auto& [rank, report] : reports) {
+      if (marks[rank].find(kApart) >= lowest) continue;
+      lowest = marks[rank].find(kApart);
+      next_.why_apart = text("for ranks ", lowest, " and ", rank, ", ", report.get("why"));
     }
-    next_.topology = Topology(group_.size(), next_.members, apart);
+    for (int node = 0; node < next_.topology.nodes(); ++node) {
+      require_room_for(next_.topology.ranks_of(node), "node",
+                       "start fewer on that host, or part them with different values of FERRY_NODE");
+    }
+  }
+
+  void require_room_for(const std::vector<int>& ranks, const char* place, const char* cure) const {
+    if (std::ssize(ranks) <= kMaxNodeRanks) return;
+    throw InvalidValue(text("rank ", rank_, ", ", call_, ": the group has ", ranks.size(), " ranks in the ",
+                            place, " of rank ", ranks[0], " (on ", cards_.at(ranks[0]).get("host"),
+                            "), and one ", place, " holds at most ", kMaxNodeRanks, "; ", cure),
+                       {ranks.begin() + kMaxNodeRanks, ranks.end()});
   }
 
   // The windows of the other hosts' ranks, if every member can map them all.
@@ -202,7 +221,10 @@ class Joining {
       return unreachable.lines();
     }));
     next_.on_fabric = failures.empty();
-    if (next_.on_fabric) return windows;
+    if (next_.on_fabric) {
+      require_room_for(next_.members, "NVLink domain", "set FERRY_FABRIC=0, which makes each host a node");
+      return windows;
+    }
     const auto& [pair, reason] = *failures.begin();
     next_.why_apart += text("; and ranks ", pair.first, " and ", pair.second,
                             " are not in one NVLink domain (", reason, ")");
@@ -243,34 +265,37 @@ class Joining {
     if (pairs.empty()) return;
     std::string listed;
     std::set<int> involved;
-    for (const auto& [pair, reason] : pairs) {
-      listed += text(listed.empty() ? "" : ", ", pair.first, " and ", pair.second);
+    for (std::size_t seen = 0; const auto& [pair, reason] : pairs) {
+      if (seen++ < kMostDescribed)
+        listed += text(listed.empty() ? "" : ", ", pair.first, " and ", pair.second);
       involved.insert({pair.first, pair.second});
     }
+    if (pairs.size() > kMostDescribed) listed += text(", and ", pairs.size() - kMostDescribed, " more");
     throw ResourceError(text("rank ", rank_, ", ", call_, ": these pairs of ranks cannot share memory: ",
                              listed, ". For the first, ", pairs.begin()->second,
                              ". To join them by the network, give them different values of FERRY_NODE"),
                         {involved.begin(), involved.end()});
   }
 
-  // A connection is queued even before it is accepted, so no rank waits in this stage.
+  // A connection is queued even before it is accepted, so no rank waits in this stage. Every rank reads every
+  // report, so one has only a mark for each lower rank, and the reason for the first that is apart.
   Card connect_to_lower_ranks() {
-    Card unreachable;
+    Card report;
+    std::string marks(rank_, '.');
     links_.resize(group_.size());
     for (const auto& [peer, card] : cards_) {
       if (peer >= rank_) break;
-      if (!same("node", peer)) {
-        unreachable.set(text(peer), "FERRY_NODE differs");
-        continue;
-      }
-      links_[peer] = Lobby::call(card.get("address"), card.get("token"), rank_);
-      if (!links_[peer]) {
-        unreachable.set(text(peer),
-                        text("no Unix socket leads from ", host_name(), " to ", card.get("host"),
-                             ", so they are not one user's in one network namespace of one host"));
-      }
+      if (same("node", peer)) links_[peer] = Lobby::call(card.get("address"), card.get("token"), rank_);
+      if (links_[peer]) continue;
+      marks[peer] = kApart;
+      if (!report.get("why").empty()) continue;
+      report.set("why", same("node", peer)
+                            ? text("no Unix socket leads from ", host_name(), " to ", card.get("host"),
+                                   ", so they are not one user's in one network namespace of one host")
+                            : "FERRY_NODE differs");
     }
-    return unreachable;
+    report.set("apart", marks);
+    return report;
   }
 
   Card map_peers() {

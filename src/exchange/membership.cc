@@ -42,8 +42,7 @@ void stand_in_for(int rank, const Window& window, const SlotLayout& slots, Backe
 
 }  // namespace
 
-Peer Peer::with_board(int rank, int ranks, const std::string& host, i32 pid, Device device) {
-  Mapping mapping = create_host_memory(kBoardName, kBoardBytes);
+Peer Peer::with_board(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid, Device device) {
   Peer peer{.board = as_board(mapping.memory), .board_handle = std::move(mapping.handle)};
   Board& board = *peer.board;
   put_text(board.host, host);
@@ -74,7 +73,8 @@ Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
   window_bytes = first.bytes - options.arena_bytes;
   arena = std::make_shared<Arena>(first.memory.get() + layout.arena, options.arena_bytes);
   peers.resize(ranks);
-  peers[rank] = Peer::with_board(rank, ranks, host_name(), ::getpid(), options.device);
+  peers[rank] = Peer::with_board(create_host_memory(kBoardName, kBoardBytes), rank, ranks, host_name(),
+                                 ::getpid(), options.device);
   store_release(peers[rank].board->format, Board::kFormat);
   node = env_text("FERRY_NODE").value_or("");
   self = {rank, ranks, first.memory.get(), layout, peers[rank].board.get()};

@@ -22,7 +22,8 @@ struct Peer {
   Socket link;
 
   // The caller ends by writing the board's format.
-  static Peer with_board(int rank, int ranks, const std::string& host, i32 pid, Device device);
+  static Peer with_board(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid,
+                         Device device);
 };
 
 // A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.

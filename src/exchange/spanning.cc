@@ -20,16 +20,34 @@ TcpAddress Spanning::own_address() const {
   const auto is_here = [&](const auto& each) {
     return each.second.get("network") == cards_.at(rank_).get("network");
   };
-  const auto is_on_loopback = [](const std::string& door) {
-    return TcpAddress::parse(door).value().hosts == TcpAddress::loopback().hosts;
-  };
   return std::ranges::all_of(cards_, is_here) && std::ranges::all_of(next_.ticket.doors, is_on_loopback) &&
                  !env_text("FERRY_INTERFACE")
              ? TcpAddress::loopback()
              : TcpAddress::of_this_host();
 }
 
+// Says at once what would otherwise show as a closed firewall, or as a failure inside UCX.
+void Spanning::make_room_for_links() const {
+  constexpr i64 kLeastForEach = 3;  // a link, a board, and a window or a connection of UCX's
+  constexpr i64 kMostForEach = 6;   // UCX's may cross, and a new generation meets through one more
+  const i64 peers = std::ssize(next_.members) - 1;
+  const std::vector<int> remote = next_.topology.remote_from(rank_);
+  const i64 room = make_room_for_descriptors(kMostForEach * peers);
+  if (const i64 least = kLeastForEach * std::ssize(remote); room < least) {
+    throw ResourceError(text("the group's ", remote.size(), " ranks on other nodes need ", least,
+                             " more open files, and this process may open only ", room,
+                             "; raise the hard limit (`ulimit -Hn`) by ", kMostForEach * peers - room));
+  }
+  if (const i64 callers = remote.end() - std::ranges::upper_bound(remote, rank_);
+      callers > longest_backlog()) {
+    throw ResourceError(text(callers, " of the group's ranks call this one at once, and ", host_name(),
+                             " queues only ", longest_backlog(),
+                             " connections; run `sysctl net.core.somaxconn=4096` there"));
+  }
+}
+
 Card Spanning::open_door() {
+  make_room_for_links();
   const TcpAddress any_port = own_address();
   const auto address_of = [&](const Lobby& lobby) {
     return TcpAddress{port_of(lobby.fd()), any_port.hosts}.written();
@@ -174,8 +192,9 @@ void Spanning::copy_board(int rank) {
     return;
   }
   const Card& card = cards_.at(rank);
-  peer =
-      Peer::with_board(rank, member_.self.ranks, card.get("host"), static_cast<i32>(card.number("pid")), {});
+  // Bulletins fill only a few pages of a copy, and a rank may hold hundreds.
+  peer = Peer::with_board(create_sparse_host_memory(kBoardName, kBoardBytes), rank, member_.self.ranks,
+                          card.get("host"), static_cast<i32>(card.number("pid")), {});
   peer.board->is_copy = 1;
   store_release(peer.board->format, Board::kFormat);
 }

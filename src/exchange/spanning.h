@@ -30,6 +30,7 @@ class Spanning {
   void map_mirrors(int gateway, const Descriptor& handle);
 
  private:
+  void make_room_for_links() const;
   [[nodiscard]] TcpAddress own_address() const;
   [[nodiscard]] i64 mirrors_bytes(int gateway) const;
   void place_mirrors(int gateway, std::shared_ptr<std::byte> memory);

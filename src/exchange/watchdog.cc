@@ -137,9 +137,9 @@ void Watchdog::check_clock(double seconds_passed) {
   const bool past_limit = waited_ > patience.limit_seconds;
   if (!past_limit && (warned_ || waited_ <= patience.warn_seconds)) return;
 
-  constexpr double kLeastSilence = 0.5;
+  const double least_silence = correspondent_ ? 2.5 * correspondent_->heartbeat_seconds() : 0.5;
   std::vector<int> late =
-      ranks_holding_up(boards_, step, std::clamp(waited_ / 2, kLeastSilence, kSilentSeconds));
+      ranks_holding_up(boards_, step, lesser(greater(waited_ / 2, least_silence), kSilentSeconds));
   // All are waiting, and have had time to fall silent: a kernel may have blocks that cannot be scheduled.
   if (late.empty() && waited_ > patience.limit_seconds + kSilentSeconds)
     late = ranks_holding_up(boards_, step, 0);

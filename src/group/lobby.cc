@@ -36,6 +36,7 @@ std::vector<Lobby::Caller*> Lobby::look_at_callers(const std::string& purpose) {
 
 void Lobby::fill(std::vector<Socket>& sockets, std::vector<int> missing,
                  FunctionRef<void(const std::vector<int>&)> tick, const std::string& purpose) {
+  most_unnamed_ = greater(most_unnamed_, missing.size());  // all may have connected before any has spoken
   while (!missing.empty()) {
     for (Caller& caller : callers(purpose)) {
       if (std::erase(missing, caller.rank) != 0) sockets[caller.rank] = std::move(caller.socket);
@@ -45,7 +46,6 @@ void Lobby::fill(std::vector<Socket>& sockets, std::vector<int> missing,
 }
 
 bool Lobby::let_in(std::chrono::milliseconds patience) {
-  constexpr std::size_t kMostUnnamed = 64;  // silent strays must not use up the descriptors
   std::vector<int> watched;
   watched.reserve(unnamed_.size() + 1);
   for (const Socket& socket : unnamed_) watched.push_back(socket.fd());
@@ -60,7 +60,7 @@ bool Lobby::let_in(std::chrono::milliseconds patience) {
     }
   }
   std::erase_if(unnamed_, [](const Socket& socket) { return !socket; });
-  if (unnamed_.size() > kMostUnnamed) unnamed_.erase(unnamed_.begin());
+  if (unnamed_.size() > most_unnamed_) unnamed_.erase(unnamed_.begin());
   return !ready.empty();
 }
 

@@ -47,6 +47,7 @@ class Lobby {
   Socket listener_;
   std::string token_;
   std::vector<Socket> unnamed_;
+  std::size_t most_unnamed_ = 64;  // silent strays must not use up the descriptors
   std::vector<Caller> named_;
 };
 

@@ -49,6 +49,11 @@ auto retry_if_interrupted(Call call) {
   return result;
 }
 
+std::string frame_of(const std::string& bytes) {
+  const auto length = static_cast<u32>(bytes.size());
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + bytes;
+}
+
 std::optional<ucred> peer_of(int fd) {
   ucred peer{};
   socklen_t length = sizeof(peer);
@@ -104,7 +109,7 @@ std::string Socket::peer_text() const {
 }
 
 bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors) const {
-  if (is_tcp_) return send_frame(bytes, 0);
+  if (is_tcp_) return send_frames(frame_of(bytes), 0);
   std::string framed = "." + bytes;  // an empty packet would read as the end of the stream
   iovec payload{framed.data(), framed.size()};
   msghdr message{.msg_iov = &payload, .msg_iovlen = 1};
@@ -124,10 +129,15 @@ bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors)
   return false;
 }
 
-bool Socket::send_frame(const std::string& bytes, int flags) const {
-  const auto length = static_cast<u32>(bytes.size());
-  const std::string frame = std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + bytes;
-  for (std::string_view rest = frame; !rest.empty();) {
+bool Socket::send_each(const std::vector<std::string>& messages) const {
+  if (!is_tcp_) return std::ranges::all_of(messages, [&](const std::string& bytes) { return send(bytes); });
+  std::string frames;
+  for (const std::string& bytes : messages) frames += frame_of(bytes);
+  return send_frames(frames, 0);
+}
+
+bool Socket::send_frames(std::string_view frames, int flags) const {
+  for (std::string_view rest = frames; !rest.empty();) {
     const ssize_t sent =
         retry_if_interrupted([&] { return ::send(fd(), rest.data(), rest.size(), flags | MSG_NOSIGNAL); });
     if (sent < 0) return false;
@@ -141,7 +151,8 @@ void Socket::offer(const std::string& bytes) const {
   if (!is_tcp_)
     return (void)::send(fd(), ("." + bytes).data(), bytes.size() + 1, MSG_DONTWAIT | MSG_NOSIGNAL);
   pollfd watched{fd(), POLLOUT, 0};
-  if (::poll(&watched, 1, 0) == 1 && watched.revents == POLLOUT) (void)send_frame(bytes, MSG_DONTWAIT);
+  if (::poll(&watched, 1, 0) == 1 && watched.revents == POLLOUT)
+    (void)send_frames(frame_of(bytes), MSG_DONTWAIT);
 }
 
 Socket::Mail Socket::take(std::string& bytes) const {

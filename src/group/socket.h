@@ -34,6 +34,9 @@ class Socket {
   // False if the peer is gone.
   [[nodiscard]] bool send(const std::string& bytes, const std::vector<int>& descriptors = {}) const;
 
+  // The same for several, which over TCP share packets.
+  [[nodiscard]] bool send_each(const std::vector<std::string>& messages) const;
+
   // Sends a short message, unless that would mean waiting.
   void offer(const std::string& bytes) const;
 
@@ -60,7 +63,7 @@ class Socket {
 
  private:
   explicit Socket(int fd);
-  [[nodiscard]] bool send_frame(const std::string& bytes, int flags) const;
+  [[nodiscard]] bool send_frames(std::string_view frames, int flags) const;
   Mail take_frame(std::string& bytes) const;
   [[nodiscard]] bool peer_is_this_user() const;
 

@@ -35,6 +35,7 @@ Late late_in(const std::string& message) {
 Star::Star(int rank, int size, const std::vector<int>& ranks, const Venue& venue, SetupWait& wait)
     : rank_(rank), centre_(ranks.at(0)), sockets_(size) {
   if (is_centre()) {
+    make_room_for_descriptors(std::ssize(ranks));
     std::optional<Lobby> own;
     Lobby& lobby = venue.standing != nullptr ? *venue.standing : own.emplace(venue.address, venue.token);
     run([&] {
@@ -98,8 +99,11 @@ std::vector<std::string> Star::gather_and_relay(const std::string& blob, SetupWa
     }
     if (!missing.empty()) tick(missing, wait);
   }
-  for (const std::string& each : blobs)
-    tell_all(kBlob + each);  // one that has gone is found in the next round
+  std::vector<std::string> messages = blobs;
+  for (std::string& each : messages) each.insert(each.begin(), kBlob);
+  for (const Socket& socket : sockets_) {
+    if (socket) (void)socket.send_each(messages);  // one that has gone is found in the next round
+  }
   return blobs;
 }
 
@@ -139,12 +143,9 @@ void Star::tell_all(const std::string& message, const std::vector<int>& except) 
 Late Star::describe(const std::vector<int>& ranks) const {
   if (!std::ranges::all_of(ranks, [&](int rank) { return static_cast<bool>(sockets_.at(rank)); }))
     return Late::of(ranks);
-  Late late{ranks, {}};
-  for (const int rank : ranks) {
-    late.description +=
-        text(late.description.empty() ? "" : ", ", "rank ", rank, " (", sockets_[rank].peer_text(), ")");
-  }
-  return late;
+  return {ranks, describe_each(ranks, ", ", [&](int rank) {
+            return text("rank ", rank, " (", sockets_[rank].peer_text(), ")");
+          })};
 }
 
 std::string Star::receive(int peer, const SetupWait& wait) const {

@@ -100,6 +100,10 @@ bool is_loopback(const std::string& host) {
   return host == "localhost" || host == "::1" || host.starts_with("127.");
 }
 
+bool is_on_loopback(const std::string& address) {
+  return TcpAddress::parse(address).value().hosts == TcpAddress::loopback().hosts;
+}
+
 std::optional<TcpAddress> TcpAddress::parse(const std::string& written) {
   constexpr int kLastPort = 65535;
   TcpAddress address;
@@ -146,6 +150,11 @@ std::string network_identity() {
   struct stat space{};
   ::stat("/proc/self/ns/net", &space);
   return text(boot.empty() ? host_name() : boot, " ", space.st_ino);
+}
+
+int longest_backlog() {
+  int limit = 0;
+  return std::ifstream("/proc/sys/net/core/somaxconn") >> limit ? lesser(limit, SOMAXCONN) : SOMAXCONN;
 }
 
 Descriptor listen_tcp(const TcpAddress& address) {

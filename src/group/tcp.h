@@ -27,11 +27,17 @@ struct TcpAddress {
 
 bool is_loopback(const std::string& host);
 
+// Takes a written `TcpAddress`.
+bool is_on_loopback(const std::string& address);
+
 // How long a peer's host may be silent before its connections count as cut.
 double link_timeout_seconds();
 
 // The same text for processes that reach one another over loopback.
 std::string network_identity();
+
+// How many connections the kernel keeps for a listener that has not accepted them yet.
+int longest_backlog();
 
 // Listens at the address if that is on loopback, and otherwise on every interface. Throws `ResourceError`.
 Descriptor listen_tcp(const TcpAddress& address);

@@ -62,7 +62,12 @@ class Replacement {
     const Late members{{}, "the ranks of exchange " + ticket_.name};
     Lobby room = open_waiting_room();
     std::map<std::string, Call> calls;  // by door
-    for (const std::string& door : ticket_.doors) calls[door];
+    i64 addresses = 0;
+    for (const std::string& door : ticket_.doors) {
+      calls[door];
+      addresses += std::ssize(TcpAddress::parse(door).value().hosts);
+    }
+    make_room_for_descriptors(addresses);
     for (; !star_; wait.tick(members)) {
       for (auto& [door, call] : calls) {
         if (const std::string other = pursue(door, call); !other.empty()) calls[other];
@@ -115,6 +120,12 @@ std::string Ticket::written() const {
   std::string result = text("ferry ", doors.empty() ? 1 : kVersion, " ", size, " ", name, " ", token);
   for (const std::string& door : doors) result += " " + door;
   return result;
+}
+
+Ticket Ticket::abridged() const {
+  if (doors.empty()) return *this;
+  const auto outer = std::ranges::find_if_not(doors, is_on_loopback);
+  return {size, name, token, {outer == doors.end() ? doors[0] : *outer}};
 }
 
 Ticket Ticket::parse(const std::string& written) {

@@ -17,6 +17,11 @@ struct Ticket {
   static Ticket parse(const std::string& written);
 
   [[nodiscard]] std::string written() const;
+
+  // With one door at most, which is beyond loopback if any is. That is all that joining needs to know of
+  // them.
+  [[nodiscard]] Ticket abridged() const;
+
   [[nodiscard]] std::string address(const std::string& place) const {
     return text("ferry-", name, "-", place);
   }

@@ -1,14 +1,15 @@
 #include "network/topology.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace ferry {
 
-Topology::Topology(int ranks, const std::vector<int>& members, const Pairs& apart)
+Topology::Topology(int ranks, const std::vector<int>& members, FunctionRef<bool(int, int)> apart)
     : node_of_(ranks, -1), place_of_(ranks, -1) {
   for (const int rank : members) {
     auto node = std::ranges::find_if(ranks_of_, [&](const std::vector<int>& others) {
-      return std::ranges::none_of(others, [&](int other) { return apart.contains({other, rank}); });
+      return std::ranges::none_of(others, [&](int other) { return apart(other, rank); });
     });
     if (node == ranks_of_.end()) node = ranks_of_.emplace(node);
     node_of_[rank] = static_cast<int>(node - ranks_of_.begin());

@@ -1,20 +1,19 @@
 #pragma once
 
-#include <set>
-#include <utility>
 #include <vector>
+
+#include "core/function_ref.h"
 
 namespace ferry {
 
 // Which ranks share memory. A node is a set of ranks that can all map one another's windows.
 class Topology {
  public:
-  using Pairs = std::set<std::pair<int, int>>;  // the lower rank first
-
   Topology() = default;
 
-  // Each of the `members`, which are rising, joins the first node from which nothing keeps it `apart`.
-  Topology(int ranks, const std::vector<int>& members, const Pairs& apart);
+  // Each of the `members`, which are rising, joins the first node from which nothing keeps it `apart`, which
+  // takes the lower rank first.
+  Topology(int ranks, const std::vector<int>& members, FunctionRef<bool(int, int)> apart);
 
   [[nodiscard]] int nodes() const { return static_cast<int>(ranks_of_.size()); }
   [[nodiscard]] int node_of(int rank) const { return node_of_[rank]; }  // -1 if it is masked

@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <fstream>
@@ -48,17 +49,23 @@ Mapping create_host_memory(const char* name, i64 bytes) {
   if (const i64 available = available_bytes(); bytes > available) {
     fail(bytes, bytes_text(available) + " is available");
   }
-  Descriptor handle(::memfd_create(name, MFD_CLOEXEC));
-  if (!handle) throw ResourceError("cannot create shared memory: " + errno_text());
-  ::fchmod(handle.get(), S_IRUSR | S_IWUSR);
+  Mapping mapping = create_sparse_host_memory(name, bytes);
   constexpr i64 kPiece = 32 << 20;  // a signal undoes the piece in hand, so keep each one short
   for (i64 at = 0; at < bytes;) {
-    if (::fallocate(handle.get(), 0, at, lesser(kPiece, bytes - at)) == 0) {
+    if (::fallocate(mapping.handle.get(), 0, at, lesser(kPiece, bytes - at)) == 0) {
       at += kPiece;
     } else if (errno != EINTR) {
       fail(bytes, errno_text());
     }
   }
+  return mapping;
+}
+
+Mapping create_sparse_host_memory(const char* name, i64 bytes) {
+  Descriptor handle(::memfd_create(name, MFD_CLOEXEC));
+  if (!handle) throw ResourceError("cannot create shared memory: " + errno_text());
+  ::fchmod(handle.get(), S_IRUSR | S_IWUSR);
+  if (::ftruncate(handle.get(), bytes) != 0) fail(bytes, errno_text());
   std::shared_ptr<std::byte> memory = map_host_memory(handle, bytes);
   return {std::move(memory), bytes, std::move(handle)};
 }

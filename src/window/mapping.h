@@ -21,6 +21,9 @@ struct Mapping {
 // Zeroed host memory, all taken now, so that a first touch cannot fail. Throws `ResourceError`.
 Mapping create_host_memory(const char* name, i64 bytes);
 
+// The same, but each page is taken at its first touch.
+Mapping create_sparse_host_memory(const char* name, i64 bytes);
+
 std::shared_ptr<std::byte> map_host_memory(const Descriptor& handle, i64 bytes);
 
 // Puts the pages of `fresh`, which is as large, at the address of `window`. Whoever else has mapped the old

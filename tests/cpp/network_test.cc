@@ -16,15 +16,12 @@ namespace ferry {
 namespace {
 
 Topology topology_of(const std::vector<int>& labels) {
-  Topology::Pairs apart;
   std::vector<int> members;
   for (int rank = 0; rank < std::ssize(labels); ++rank) {
-    for (const int lower : members) {
-      if (labels[lower] != labels[rank]) apart.emplace(lower, rank);
-    }
     if (labels[rank] >= 0) members.push_back(rank);
   }
-  return {static_cast<int>(labels.size()), members, apart};
+  return {static_cast<int>(labels.size()), members,
+          [&](int lower, int rank) { return labels[lower] != labels[rank]; }};
 }
 
 using Bytes = std::vector<std::byte>;
@@ -239,7 +236,8 @@ TEST(Topology, UnequalNodesShareTheWorkAndLeaveOutMaskedRanks) {
 }
 
 TEST(Topology, ANodesRanksAllReachOneAnother) {
-  EXPECT_EQ(Topology(3, {0, 1, 2}, {{1, 2}}).nodes_by_rank(), (std::vector{0, 0, 1}));
+  const auto apart = [](int lower, int rank) { return lower == 1 && rank == 2; };
+  EXPECT_EQ(Topology(3, {0, 1, 2}, apart).nodes_by_rank(), (std::vector{0, 0, 1}));
 }
 
 // NOLINTBEGIN(concurrency-mt-unsafe): the test has one thread

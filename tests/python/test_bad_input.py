@@ -424,8 +424,8 @@ def test_the_arena_fills_frees_and_outlives_its_exchange(ranks):
 
 @pytest.mark.cpu
 def test_a_group_past_the_limit_is_refused():
-    with pytest.raises(ValueError, match="the group's size is 73; it must be from 1 to 72"):
-        ferry.Exchange(ferry.Group(0, 73, lambda blob: [blob] * 73), 8, 16, 2)
+    with pytest.raises(ValueError, match=r"rank 3, .* size is 257; it must be from 1 to 256, so pass a group"):
+        ferry.Exchange(ferry.Group(3, 257, lambda blob: [blob] * 257), 8, 16, 2)
 
 
 @pytest.mark.cpu
