@@ -13,7 +13,7 @@ from ferry._arguments import integer, integers
 from ferry._files import AnyPath, check_version, read_bytes, write_layers
 from ferry.errors import InvalidType, InvalidValue
 
-MAX_RANKS = 72
+MAX_RANKS = 256
 MAX_SEATS = 4096
 MOST_SHARES = 4096
 EMPTY = -1

@@ -207,7 +207,11 @@ class TestRun:
 
     @pytest.mark.parametrize(
         ("arguments", "words"),
-        [(["no-such-script.py"], "there is no file 'no-such-script.py'"), (["-n", 73, "true"], "72")],
+        [
+            (["no-such-script.py"], "there is no file 'no-such-script.py'"),
+            (["-n", 73, "true"], "a node holds at most 72"),
+            (["-n", 257, "--nodes", 8, "true"], "256"),
+        ],
     )
     def test_bad_arguments(self, arguments, words):
         assert words in run_ferry("run", *arguments, code=2).stderr

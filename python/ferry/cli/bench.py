@@ -12,7 +12,7 @@ from ferry.bench import report, runner
 from ferry.bench.plot import plot as draw
 from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
-from ferry.cli.options import Join, Nodes, joined_group
+from ferry.cli.options import Join, Nodes, check_nodes, joined_group
 from ferry.cli.replay_options import ReplayOptions, shape_of
 from ferry.launch import MAX_RANKS
 
@@ -81,6 +81,7 @@ def bench(
     replay, file_notes = files.read(experts)
     check_outputs({"--plot": plot}, [loads, recording, placement])
     group = joined_group(ranks, nodes) if join else None
+    check_nodes(ranks, nodes)
     usual_ranks = replay.placement.ranks if replay.placement else 8 if on_gpu else 2
     ranks = group.size if group else ranks or usual_ranks
     usual_shape = DECODE_SHAPE if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]

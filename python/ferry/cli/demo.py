@@ -5,7 +5,7 @@ import typer
 
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, why_no_gpu
-from ferry.cli.options import Join, Nodes, joined_group
+from ferry.cli.options import Join, Nodes, check_nodes, joined_group
 from ferry.demo import main as run_layer
 from ferry.launch import MAX_RANKS, run_ranks
 
@@ -26,5 +26,6 @@ def demo(
     if join:
         joined_group(ranks, nodes)
         raise typer.Exit(run_layer(chosen, tokens))
+    check_nodes(ranks, nodes)
     command = [sys.executable, "-m", "ferry.demo", chosen, str(tokens)]
     raise typer.Exit(run_ranks(ranks or 4, command, mps=chosen == "cuda", nodes=nodes))

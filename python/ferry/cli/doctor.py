@@ -19,7 +19,7 @@ import ferry
 from ferry import _native
 from ferry._hardware import describe, why_no_gpu
 from ferry.cli.rivals import deep_ep_problem
-from ferry.launch import MAX_RANKS, mps
+from ferry.launch import MAX_NODE_RANKS, mps
 
 _COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
 
@@ -51,7 +51,7 @@ def _basics() -> Iterator[Finding]:
     except ferry.Error as error:
         yield Finding("CPU", "broken", str(error))
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if 0 <= limit < 4 * MAX_RANKS:
+    if 0 <= limit < 4 * MAX_NODE_RANKS:
         yield Finding("open files", "absent", f"{limit}, and an exchange holds two a rank; run `ulimit -n 1024`")
     else:
         yield Finding("open files", "ok", f"{limit} a process" if limit >= 0 else "no limit")

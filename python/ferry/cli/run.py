@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ferry.cli.options import Nodes
+from ferry.cli.options import Nodes, check_nodes
 from ferry.launch import MAX_RANKS, run_ranks
 
 
@@ -19,6 +19,7 @@ def run(
     nodes: Nodes = 1,
 ) -> None:
     """Start one process a rank on this host. Each finds its peers with ferry.Group.from_env()."""
+    check_nodes(ranks, nodes)
     command = [*_command(program, module), *(arguments or [])]
     raise typer.Exit(run_ranks(ranks, command, mps=mps, keep_going=keep_going, nodes=nodes))
 
