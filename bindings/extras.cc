@@ -36,6 +36,7 @@ void bind_extras(nb::module_& module) {
                   [](const Tensor& chosen, const Tensor& counts) {
                     return RoutingExtras{.ranks = RankChoice{chosen, counts}, .portable = true};
                   })
+      .def_static("with_arrivals", [] { return RoutingExtras{.provenance = {.source_stride = 0}}; })
       .def_static(
           "listed",
           [](bool by_last_slot, std::int64_t source_stride, const Tensor& source_ends,

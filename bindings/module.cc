@@ -16,6 +16,7 @@
 #include "interpreter_lock.h"
 #include "python_objects.h"
 #include "reports.h"
+#include "segments.h"
 #include "tensor_caster.h"
 
 namespace nb = nanobind;
@@ -262,6 +263,7 @@ void bind_exchange(nb::module_& module) {
            [](Exchange& self, std::int64_t bytes) {
              return window_bytes([&] { return self.empty(DType::kUInt8, {bytes}); });
            })
+      .def("in_arena", &Exchange::in_arena, unlocked_call)
       .def("expert_load",
            [](const Exchange& self) { return window_bytes([&] { return self.counters().expert_load; }); })
       .def(
@@ -321,5 +323,6 @@ NB_MODULE(_native, module) {
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
   ferry::bind_buffer_calls(module);
+  ferry::bind_segments(module);
   ferry::bind_reports(module);
 }

@@ -200,6 +200,9 @@ class Exchange {
     return empty(dtype, std::span(shape.begin(), shape.size()));
   }
 
+  [[nodiscard]] std::int64_t arena_room() const;  // the most bytes that `empty` could give now
+  [[nodiscard]] bool in_arena(const Tensor& tensor) const;
+
   // Waits for this rank's calls and for `stream`, then throws any error that they met.
   void check(void* stream = nullptr);
 

@@ -30,6 +30,13 @@ def pin_with(storage: object, view: object, cuda_index: int) -> None:
     weakref.finalize(storage, _outside_captures, lambda: view, cuda_index).atexit = False
 
 
+def release_with(owner: object, release: Callable[[], object], cuda_index: int) -> Callable[[], object]:
+    """Calls `release` once: when `owner` is collected, or the result is called."""
+    finalizer = weakref.finalize(owner, _outside_captures, release, cuda_index)
+    finalizer.atexit = False
+    return finalizer
+
+
 def _outside_captures(release: Callable[[], object], cuda_index: int) -> None:
     """Freeing a window waits for the GPU, which would spoil a capture."""
     _postponed.append(release)

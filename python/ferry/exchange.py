@@ -11,18 +11,18 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from typing_extensions import Self, Unpack
 
 from ferry import _native
 from ferry._arguments import cuda_index, flag, integer, integers, optional_integer, seconds
-from ferry._arrays import Array, has_gradient, is_compiled_or_autocast, reinterpret, resolve_dtype
+from ferry._arrays import Array, has_gradient, is_compiled_or_autocast, reinterpret, resolve_dtype, view_of
 from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
 from ferry._launch import Launch
-from ferry._lifetime import close_with, pin_with
+from ferry._lifetime import close_with, pin_with, release_with
 from ferry._streams import ArenaStreams, current_stream, is_capturing, keep_for
-from ferry.errors import Error, InvalidType, InvalidValue
+from ferry.errors import Error, InvalidType, InvalidValue, ResourceError
 from ferry.events import CommunicationStream, Event
 from ferry.group import Group
 from ferry.hooks import Hook
@@ -30,6 +30,9 @@ from ferry.network import Network
 from ferry.placement import Placement
 from ferry.recorder import find_exchanges, write_trace
 from ferry.results import Dispatched, Route
+
+if TYPE_CHECKING:
+    from ferry._pool import ArenaPool
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -74,7 +77,7 @@ class Exchange:
         topk: The usual number of experts a token, up to 32. A call may bring any other.
         max_tokens: The most tokens in a padded or hooked call; the same on all ranks. Other calls take any number.
         device: "cpu", "cuda" (PyTorch's current card) or "cuda:N".
-        arena_bytes: Room for `empty`.
+        arena_bytes: Room for `empty` and `use_arena`.
         num_sms: The most SMs that a call uses; 16 by default. FERRY_MAX_SMS caps it.
         timeout: Seconds to wait for a live peer; by default FERRY_TIMEOUT, or 1800.
         expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
@@ -141,6 +144,9 @@ class Exchange:
         if auto_mask:
             _masking_exchanges.add(self)
         self._arena_streams = ArenaStreams(self._cuda_index)
+        self._has_used_arena = False
+        self._pool: ArenaPool | None = None
+        self._close_pool: Callable[[], object] | None = None
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
         self._seats = len(self._native.local_experts)  # the compiler cannot ask the native library
@@ -308,8 +314,58 @@ class Exchange:
         except Error as error:
             raise self._named(error, "empty") from None
         block = self._native.arena_bytes(count)
+        self._has_used_arena = True
         self._arena_streams.follow()
         return self._lend(block, dtype, sizes)
+
+    def use_arena(self) -> contextlib.AbstractContextManager[None]:
+        """In this block, the large tensors that PyTorch makes on this thread lie in the arena while it has room.
+
+        The first use takes the arena's largest free stretch for good, so call `empty` before. It does nothing on CPUs,
+        with no arena, in a CUDA graph capture, in compiled code, or while another thread is in such a block.
+        """
+        import torch
+
+        pool = None if torch.compiler.is_compiling() else self._open_pool()
+        return contextlib.nullcontext() if pool is None else pool.use()
+
+    def mem_pool(self, num_bytes: int | None = None) -> Any:
+        """The `torch.cuda.MemPool` behind `use_arena`.
+
+        If the current stream has no share of it yet, it gets `num_bytes`: by default, all that no stream has.
+        """
+        try:
+            wanted = optional_integer("num_bytes", num_bytes)
+            if wanted is not None and wanted < 1:
+                raise InvalidValue(f"num_bytes is {wanted}; it must be at least 1")
+            if self._cuda_index < 0:
+                raise InvalidValue("device is cpu, for which PyTorch has no memory pools; use empty()")
+            if is_capturing(self._cuda_index):
+                raise InvalidValue("a pool cannot be set up during CUDA graph capture; call this beforehand")
+            from ferry._pool import obstacle
+
+            if self._pool is None and (reason := obstacle()):
+                raise InvalidValue(reason)
+        except Error as error:
+            raise self._named(error, "mem_pool") from None
+        pool = self._open_pool()
+        if pool is None or not pool.share(wanted):
+            problem = (
+                f"this stream cannot get its share: the pool has {pool.unshared if pool else 0:,} bytes left, and a "
+                "share is at least 10 MiB; raise arena_bytes, or lower the num_bytes of this stream or another"
+            )
+            raise self._named(ResourceError(problem), "mem_pool")
+        return pool.mem_pool
+
+    def in_arena(self, array: Array) -> bool:
+        """Whether `array` lies in the arena."""
+        try:
+            view = view_of("array", array.detach() if hasattr(array, "detach") else array)
+            if len(view[3]) > 3:
+                raise InvalidValue(f"array has shape {list(view[3])}; reshape it to at most three dimensions")
+        except Error as error:
+            raise self._named(error, "in_arena") from None
+        return self._native.in_arena(view)
 
     def check(self) -> None:
         """Waits for this rank's calls and for the current stream, then raises any error that they met."""
@@ -364,8 +420,12 @@ class Exchange:
         Idempotent. Ranks may close in any order.
         """
         _masking_exchanges.discard(self)
-        self._native.close()
-        self._communication = None
+        try:
+            self._native.close()
+        finally:
+            if self._close_pool is not None:
+                self._close_pool()
+            self._communication = self._pool = None
 
     def __enter__(self) -> Self:
         return self
@@ -454,6 +514,20 @@ class Exchange:
                 "make one for that many"
             )
         return _native.Seats(placement.seats, placement.shares)
+
+    def _open_pool(self) -> ArenaPool | None:
+        if self._pool is not None or self._cuda_index < 0 or not self.arena_bytes or is_capturing(self._cuda_index):
+            return self._pool
+        from ferry._pool import LEAST_SHARE, ArenaPool, obstacle
+
+        if obstacle() is None and (block := _native.ArenaBlock.largest_in(self._native)).bytes >= LEAST_SHARE:
+            vacated = None
+            if self._has_used_arena:
+                self._arena_streams.follow()
+                vacated = sys.modules["torch"].cuda.current_stream(self._cuda_index).record_event()
+            self._pool = ArenaPool(block, self._cuda_index, self.group.rank, vacated)
+            self._close_pool = release_with(self, self._pool.close, self._cuda_index)
+        return self._pool
 
     def _counters(self, block: Any) -> Array:
         return self._lend(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)

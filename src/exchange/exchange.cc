@@ -226,6 +226,17 @@ Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
   });
 }
 
+i64 Exchange::arena_room() const {
+  return impl_->use("arena_room", [](const Endpoint& endpoint) { return endpoint.arena().room(); });
+}
+
+bool Exchange::in_arena(const Tensor& tensor) const {
+  return impl_->use("in_arena", [&](const Endpoint& endpoint) {
+    const Extent extent = Extent::of(tensor);
+    return endpoint.arena().holds(extent.begin, extent.end);
+  });
+}
+
 void Exchange::check(void* stream) {
   impl_->record({"check"}, [&](Endpoint& endpoint) { endpoint.check(stream); });
 }

@@ -36,6 +36,17 @@ bool Arena::holds(const std::byte* begin, const std::byte* end) const {
   return bytes_ > 0 && std::less_equal<>()(base_, begin) && std::less_equal<>()(end, base_ + bytes_);
 }
 
+i64 Arena::room() const {
+  const std::lock_guard lock(mutex_);
+  i64 most = 0;
+  i64 start = 0;
+  for (const auto& [offset, size] : taken_) {
+    most = greater(most, offset - start);
+    start = round_up(offset + size, kAlignment);
+  }
+  return greater(most, bytes_ - start);
+}
+
 i64 Arena::used_bytes() {
   const std::lock_guard lock(mutex_);
   return taken_.empty() ? 0 : taken_.rbegin()->first + taken_.rbegin()->second;

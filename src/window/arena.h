@@ -20,13 +20,16 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
   [[nodiscard]] bool holds(const std::byte* begin, const std::byte* end) const;
 
+  // The most that `take` could give now.
+  [[nodiscard]] i64 room() const;
+
   // Up to the end of the last block that is in use.
   [[nodiscard]] i64 used_bytes();
 
  private:
   std::byte* base_;
   i64 bytes_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::map<i64, i64> taken_;  // offset to size
 };
 
