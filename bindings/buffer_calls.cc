@@ -32,10 +32,11 @@ int within(i64 value, i64 least, i64 most) { return static_cast<int>(std::clamp(
 class BufferCalls {
  public:
   BufferCalls(nb::handle exchange, nb::handle tools, nb::handle translated, int rank, int ranks,
-              int cuda_index, int max_tokens)
+              int cuda_index, int max_tokens, nb::handle arena)
       : owner_(nb::borrow(exchange)),
         exchange_(nb::cast<Exchange&>(exchange)),
         translated_(nb::borrow(translated)),
+        arena_(arena.is_none() ? nb::object() : nb::borrow(arena)),
         port_(tools, {cuda_index}),
         rank_(rank),
         ranks_(ranks),
@@ -73,6 +74,7 @@ class BufferCalls {
         .num_experts = choice.counts.shape[0],
         .extras = {.ranks = choice, .portable = true, .provenance = {.row_tokens = true}}};
     TorchCall call(port_, flight, num_sms);
+    call.arena = arena_;
     const int experts = within(choice.counts.shape[0], 1, kMostExperts);
     const int topk = within(routing.topk_ids.shape[1], 0, kMostTopk);
     place_first_table(call, route_by_ranks(experts, topk, within(tokens, 0, INT32_MAX / kMostTopk), 0));
@@ -104,6 +106,7 @@ class BufferCalls {
     const Payload payload = payload_of(x, scales);
     const Route route = route_in(handle);
     TorchCall call(port_, flight, num_sms);
+    call.arena = arena_;
     unlocked([&] { exchange_.dispatch(payload, route, call.launch); });
     return nb::make_tuple(call.output(Output::kRows), call.output(Output::kScales));
   }
@@ -357,6 +360,7 @@ class BufferCalls {
   nb::object owner_;
   Exchange& exchange_;
   nb::object translated_;
+  nb::object arena_;
   TorchPort port_;
   int rank_;
   int ranks_;
@@ -369,7 +373,8 @@ void bind_buffer_calls(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<BufferCalls::Receiver>(module, "Receiver").def("__call__", &BufferCalls::Receiver::operator());
   nb::class_<BufferCalls>(module, "BufferCalls")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, int, int>())
+      .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, int, int, nb::handle>(), any, any, any, any,
+           any, any, any, any)
       .def("survey", &BufferCalls::survey, any, any, any, any)
       .def("dispatch", &BufferCalls::dispatch, any, any, any, any, any, any, any, any, any, any)
       .def("dispatch_along", &BufferCalls::dispatch_along, any, any, any, any, any)

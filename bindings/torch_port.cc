@@ -138,6 +138,14 @@ Made TorchPort::empty_like(Tensor tensor, bool as_bool) const {
   }
 }
 
+std::optional<Made> TorchPort::empty_in(nb::handle arena, Tensor tensor) const {
+  nb::object made = arena(static_cast<int>(tensor.dtype), tuple_of(tensor.shape, tensor.dims),
+                          tuple_of(tensor.strides, tensor.dims));
+  if (made.is_none()) return std::nullopt;
+  tensor.data = view("an output", made).data;
+  return Made{std::move(made), std::move(tensor)};
+}
+
 nb::object TorchPort::part_of(const Made& whole, std::initializer_list<std::int64_t> shape,
                               std::int64_t offset) const {
   const Tensor part = Tensor::view(nullptr, whole.tensor.dtype, shape);
@@ -169,20 +177,31 @@ TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std
   launch.allocator = [this](Output output, Tensor& tensor) {
     if (places_.at(static_cast<int>(output)) == nullptr) {
       const Locked locked;
-      place(output, make(tensor, false));
+      place(output, make_output(output, tensor));
     }
     tensor.data = places_.at(static_cast<int>(output));
   };
 }
 
-Made TorchCall::make(const Tensor& like, bool as_bool) {
-  Made made = port_.empty_like(like, as_bool);
+Made TorchCall::make_output(Output output, const Tensor& like) {
+  static const nb::handle kLeastBytes = interned("least_bytes");
+  const bool is_large = output == Output::kRows && arena.is_valid() &&
+                        like.span_bytes() >= nb::cast<std::int64_t>(arena.attr(kLeastBytes));
+  if (is_large || (output == Output::kScales && rows_in_arena_)) {
+    std::optional<Made> made = port_.empty_in(arena, like);
+    rows_in_arena_ = made.has_value();
+    if (made) return keep(std::move(*made));
+  }
+  return keep(port_.empty_like(like));
+}
+
+Made TorchCall::keep(Made made) {
   if (made_.is_valid()) nb::borrow<nb::list>(made_).append(made.object);
   return made;
 }
 
 Made TorchCall::empty(DType dtype, std::initializer_list<std::int64_t> shape, bool as_bool) {
-  return make(Tensor::view(nullptr, dtype, shape, device), as_bool);
+  return keep(port_.empty_like(Tensor::view(nullptr, dtype, shape, device), as_bool));
 }
 
 void TorchCall::place(Output output, Made made) {

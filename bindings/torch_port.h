@@ -32,6 +32,9 @@ class TorchPort {
   // With the dtype, shape, strides and device of `tensor`. Raises `ResourceError` if there is no memory.
   [[nodiscard]] Made empty_like(Tensor tensor, bool as_bool = false) const;
 
+  // The same from `arena`, a `deep_ep._arena.ArenaOutputs`. Empty if that has no room.
+  [[nodiscard]] std::optional<Made> empty_in(nanobind::handle arena, Tensor tensor) const;
+
   // A contiguous view that starts `offset` elements in.
   [[nodiscard]] nanobind::object part_of(const Made& whole, std::initializer_list<std::int64_t> shape,
                                          std::int64_t offset) const;
@@ -75,14 +78,17 @@ class TorchCall {
 
   Launch launch;
   Device device;
+  nanobind::handle arena;  // if set, large rows and their scales come from it while it has room
 
  private:
   static constexpr int kOutputs = static_cast<int>(Output::kArrivals) + 1;
 
-  Made make(const Tensor& like, bool as_bool);
+  Made keep(Made made);
+  Made make_output(Output output, const Tensor& like);
 
   const TorchPort& port_;
   nanobind::object made_;  // the flight's list, if there is one
+  bool rows_in_arena_ = false;
   std::array<void*, kOutputs> places_{};
   std::array<nanobind::object, kOutputs> outputs_;
 };

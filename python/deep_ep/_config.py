@@ -1,9 +1,7 @@
 """The tuning of DeepEP's first API, of which Ferry takes only the number of SMs."""
 
-from deep_ep._sizes import RING_BYTES
+from deep_ep._sizes import NODE_RANKS, RING_BYTES, normal_bytes
 from deep_ep._tensors import count
-
-NODE_RANKS = 8
 
 
 def nodes_of(ranks: int) -> int:
@@ -25,8 +23,8 @@ class Config:
         self.num_sms = count("num_sms", num_sms)
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """The same for every shape, so that a buffer never needs replacing."""
-        return RING_BYTES
+        """Room for a dispatch's rows to come from the arena. A call of any size works in a buffer of any size."""
+        return normal_bytes(hidden_bytes, num_ranks)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         return 0 if num_ranks <= NODE_RANKS else RING_BYTES

@@ -55,6 +55,8 @@ def dispatch(
 ) -> Dispatched:
     if do_zero_padding and not do_expand:
         raise InvalidValue("do_zero_padding clears the gaps between experts; set do_expand too, or drop it")
+    if not do_expand:
+        flight.arena = flight.link.arena
     if handle is None:
         return _plan_and_dispatch(flight, payload, weights, routing, bool(do_expand), do_handle_copy)
     return _dispatch_again(flight, payload, weights, routing, bool(do_expand), handle)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from typing_extensions import Self
 
+from deep_ep._arena import ArenaOutputs
 from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._link import Link
 from deep_ep._streams import Stream, current_stream, order, set_stream, wait
@@ -42,6 +43,7 @@ class Flight:
     """
 
     allocation_stream: int | None = None
+    arena: ArenaOutputs | None = None  # if set, large rows and their scales come from it while it has room
     hook = None
     num_sms: int | None = None
     reshape: Callable[[int, Shape], Shape] | None = None  # may give an output more room than it needs
@@ -145,6 +147,11 @@ class Flight:
         try:
             if self.reshape is not None and (roomier := self.reshape(output, shape)) is not shape:
                 tensor = torch.empty(roomier, dtype=DTYPES[code], device=self.link.device)
+            elif (
+                self.arena is not None
+                and (direct := self._in_arena(self.arena, output, code, shape, strides)) is not None
+            ):
+                tensor = direct
             else:
                 tensor = torch.empty_strided(shape, strides, dtype=DTYPES[code], device=self.link.device)
         except InvalidValue as error:
@@ -154,6 +161,14 @@ class Flight:
         self.outputs[output] = tensor
         self.made.append(tensor)
         return tensor.data_ptr()
+
+    def _in_arena(self, arena: ArenaOutputs, output: int, code: int, shape: Shape, strides: Shape) -> Tensor | None:
+        """The rows come first. Scales gain nothing without them."""
+        is_large = output == ROWS and shape[0] * shape[1] * DTYPES[code].itemsize >= arena.least_bytes
+        tensor = arena(code, shape, strides) if is_large or output == SCALES else None
+        if output == ROWS and tensor is None:
+            self.arena = None
+        return tensor
 
     def dispatch(self, payload: _native.Payload, routing: _native.Routing) -> tuple[_native.Route, list[int] | None]:
         self.has_begun = True

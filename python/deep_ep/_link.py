@@ -10,6 +10,7 @@ import torch
 
 import ferry
 from deep_ep import _tensors
+from deep_ep._arena import ArenaOutputs, arena_bytes, chosen_bytes
 from deep_ep._errors import Error, InvalidType, InvalidValue, Mismatch, PeerRefused, translated
 from deep_ep._streams import Stream, has_gpu
 from ferry import _native
@@ -37,6 +38,7 @@ def agree(group: ferry.Group, name: str, settings: Callable[[], dict[str, Any]])
     """A constructor's settings, which are the same on all ranks. If any rank's are wrong, every rank raises."""
     own: ferry.Error | None = None
     try:
+        chosen_bytes()
         chosen = settings()
     except ferry.Error as error:
         own, chosen = error, {"refusal": str(error)}
@@ -60,27 +62,49 @@ def agree(group: ferry.Group, name: str, settings: Callable[[], dict[str, Any]])
 
 class Link:
     """Opens on the current GPU if there is one, so that its memory is taken at once. The tensors of its first call
-    can still move it to the CPU. `settings` are those of `ferry.Exchange`.
+    can still move it to the CPU. `granted` bytes become an arena for dispatch outputs, and `settings` are those of
+    `ferry.Exchange`.
     """
 
-    def __init__(self, group: ferry.Group, stream_of: Callable[[int], Stream], **settings: Any) -> None:
+    def __init__(
+        self, group: ferry.Group, stream_of: Callable[[int], Stream], granted: int | None = None, **settings: Any
+    ) -> None:
         self.group = group
         self.rank, self.ranks = group.rank, group.size
         self.is_settled = not has_gpu()
         self._stream_of = stream_of
         self._settings: dict[str, Any] = {"num_experts": group.size, "hidden": 1, "topk": 1, "max_tokens": 0} | settings
         try:
-            self.open(group, "cpu" if self.is_settled else "cuda")
+            if self.is_settled or granted is None:
+                self.open(group, "cpu" if self.is_settled else "cuda")
+            else:
+                self._open_with_arena(arena_bytes(granted))
         except ferry.Error as error:
             raise translated(error) from None
 
-    def open(self, group: ferry.Group, device: str) -> None:
-        self.exchange = ferry.Exchange(group, device=device, **self._settings)
+    def _open_with_arena(self, size: int) -> None:
+        try:
+            self.open(self.group, "cuda", size)
+        except ferry.ResourceError as error:
+            cure = f". The buffer's bytes ask for an arena of {size:,}; pass fewer, or set FERRY_ARENA_BYTES"
+            raise ferry.ResourceError(f"{error}{cure if size else ''}", error.ranks) from None
+        # Across nodes all rows are staged, and only an open exchange knows its nodes.
+        if max(self.exchange.network.nodes) > 0 and any(self.group.all_gather(b"arena" if size else b"")):
+            self.exchange.close()
+            self.open(self.group, "cuda")
+
+    def open(self, group: ferry.Group, device: str, pooled_bytes: int = 0) -> None:
+        settings: dict[str, Any] = {"arena_bytes": pooled_bytes} | self._settings
+        self.exchange = ferry.Exchange(group, device=device, **settings)
         self.native = self.exchange._native
         self.cuda_index = self.exchange._cuda_index
         self.device = torch.device(self.exchange.device)
+        pool = self.exchange._open_pool() if pooled_bytes else None
+        own_stream = functools.partial(self._stream_of, self.cuda_index)
+        self.arena = None if pool is None else ArenaOutputs(pool, own_stream)
+        place = self.rank, self.ranks, self.cuda_index
         self.calls = _native.BufferCalls(
-            self.native, _tensors, translated, self.rank, self.ranks, self.cuda_index, self.exchange.max_tokens
+            self.native, _tensors, translated, *place, self.exchange.max_tokens, self.arena
         )
         self._waits: torch.Tensor | None = None
 

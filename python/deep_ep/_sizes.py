@@ -13,6 +13,9 @@ MOST_EXPERTS = 4096
 # The rings carry any batch in the same few megabytes.
 RING_BYTES = 8 * MIB
 
+NODE_RANKS = 8
+_USUAL_TOKENS = 4096
+
 _MOST_SLOT_TOKENS = 1 << 16
 _LEAST_SLOT_ROW_BYTES = 4096  # so that the slots' tables, which grow with the tokens, stay small beside the rows
 _SLOTS_SHARE = 4  # a low-latency buffer gives a quarter of its bytes to the slots, and the rest to the arena
@@ -25,6 +28,12 @@ _ELASTIC_MOST_BANK_BYTES = 256 * MIB
 def _slot_row_bytes(hidden: int) -> int:
     """Of bfloat16, with room for the log format's ranges."""
     return round_up(2 * hidden + round_up(hidden, 128) // 32 + 16, 512)
+
+
+def normal_bytes(row_bytes: Any, ranks: Any) -> int:
+    """The rings, and on one node an arena for the most rows that a usual batch can bring."""
+    row_bytes, ranks = count("hidden_bytes", row_bytes), count("num_ranks", ranks)
+    return RING_BYTES + (round_up(ranks * _USUAL_TOKENS * row_bytes, 2 * MIB) if ranks <= NODE_RANKS else 0)
 
 
 def low_latency_bytes(tokens: Any, hidden: Any, ranks: Any, experts: Any) -> int:
@@ -78,6 +87,11 @@ def elastic_bytes(ranks: int, tokens: Any, hidden: Any, topk: Any) -> int:
     rows = max(ranks, count("num_topk", topk), _ELASTIC_USUAL_TOPK)
     bank = _ELASTIC_SLOT_TOKENS * round_up(rows * _slot_row_bytes(count("hidden", hidden, 1)), ranks * 512)
     return round_up(RING_BYTES + 2 * min(bank, _ELASTIC_MOST_BANK_BYTES), ELASTIC_ALIGNMENT)
+
+
+def elastic_arena_bytes(num_bytes: int) -> int:
+    """What is left when the slots have all that they can use."""
+    return max(0, num_bytes - RING_BYTES - 2 * _ELASTIC_MOST_BANK_BYTES)
 
 
 def elastic_settings(ranks: int, num_bytes: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the buffers of DeepEP's second API share."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from deep_ep._domains import remember
 from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._link import Link, agree, ferry_group, size_of
-from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_bytes, elastic_settings
+from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_arena_bytes, elastic_bytes, elastic_settings
 from deep_ep._streams import current_stream, order, shared_communication_stream
-from deep_ep._tensors import count
+from deep_ep._tensors import Tensor, count
 from deep_ep.utils.event import EventHandle
 
 _ADVISED_SMS = 16
@@ -44,7 +45,8 @@ class BufferBase:
         self.num_max_tokens_per_rank = shape[0]
         self.allow_multiple_reduction = allow_multiple_reduction
         self.num_allocated_qps = num_allocated_qps or _USUAL_QPS
-        self._link = Link(members, shared_communication_stream, **elastic_settings(members.size, self.num_bytes))
+        slots, spare = elastic_settings(members.size, self.num_bytes), elastic_arena_bytes(self.num_bytes)
+        self._link = Link(members, shared_communication_stream, spare, **slots)
         physical = self.num_rdma_ranks, self.num_nvlink_ranks = remember(group, self._link.exchange.network.nodes)
         self.num_scaleout_ranks, self.num_scaleup_ranks = physical if allow_hybrid_mode else (1, members.size)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(members.rank, self.num_scaleup_ranks)
@@ -64,7 +66,8 @@ class BufferBase:
 
     def print_memory_usage(self) -> None:
         exchange = self._link.exchange
-        print(f"{type(self).__name__} of rank {self.rank_idx}: {exchange.window_bytes:,} bytes on {exchange.device}")
+        size = exchange.window_bytes + exchange.arena_bytes
+        print(f"{type(self).__name__} of rank {self.rank_idx}: {size:,} bytes on {exchange.device}")
 
     @staticmethod
     def get_buffer_size_hint(
@@ -82,6 +85,14 @@ class BufferBase:
     @staticmethod
     def capture() -> EventHandle:
         return EventHandle()
+
+    def use_arena(self) -> contextlib.AbstractContextManager[None]:
+        """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
+        return self._link.exchange.use_arena()
+
+    def in_arena(self, tensor: Tensor) -> bool:
+        """Ferry's own. Whether `tensor` lies there."""
+        return self._link.exchange.in_arena(tensor)
 
     def get_comm_stream(self) -> Any:
         return self._link.stream_for_callers()

@@ -1,17 +1,19 @@
 """`Buffer`, DeepEP's first API."""
 
+import contextlib
 import functools
+import numbers
 from typing import Any
 
 import torch
 
-from deep_ep._config import NODE_RANKS, Config, nodes_of
+from deep_ep._config import Config, nodes_of
 from deep_ep._errors import InvalidValue
 from deep_ep._link import Link, agree, ferry_group
 from deep_ep._low_latency import LowLatencyCalls
 from deep_ep._masks import Masks, timeout_seconds
 from deep_ep._normal import NormalCalls
-from deep_ep._sizes import LowLatencyRoom, low_latency_bytes
+from deep_ep._sizes import NODE_RANKS, RING_BYTES, LowLatencyRoom, low_latency_bytes
 from deep_ep._streams import new_communication_stream
 from deep_ep._tensors import Tensor, count
 from deep_ep.utils.event import EventHandle, EventOverlap
@@ -48,7 +50,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
 
     Args:
         group: A `torch.distributed` group of any backend, or None with `comm`.
-        num_nvl_bytes: Changes nothing: normal calls of any size take a few megabytes.
+        num_nvl_bytes: Beyond 8 MiB, an arena for `dispatch`'s rows and for `use_arena`. Any call works with any.
         num_rdma_bytes: The memory for low-latency calls; see `get_low_latency_rdma_size_hint`.
         low_latency_mode: Allows those calls.
         enable_shrink: Lets them go on without a lost or late rank. The host then waits for each.
@@ -92,7 +94,8 @@ class Buffer(NormalCalls, LowLatencyCalls):
         self._room = LowLatencyRoom(members.size, agree(members, "Buffer", settings)["num_rdma_bytes"])
         # The modes have an exchange each, so that a mask or an open hook in one leaves the other alone.
         stream_of = functools.cache(new_communication_stream)
-        self._link = Link(members, stream_of)
+        granted = int(num_nvl_bytes) if isinstance(num_nvl_bytes, numbers.Real) else 0
+        self._link = Link(members, stream_of, granted - RING_BYTES)
         if low_latency_mode:
             timeout = timeout_seconds() if enable_shrink else None
             self._slots = Link(members, stream_of, timeout=timeout, **self._room.settings())
@@ -139,6 +142,14 @@ class Buffer(NormalCalls, LowLatencyCalls):
     ) -> int:
         """Bytes for low-latency calls of this shape and any top-k, with the buffer of a zero-copy combine."""
         return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
+
+    def use_arena(self) -> contextlib.AbstractContextManager[None]:
+        """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
+        return self._link.exchange.use_arena()
+
+    def in_arena(self, tensor: Tensor) -> bool:
+        """Ferry's own. Whether `tensor` lies there."""
+        return self._link.exchange.in_arena(tensor)
 
     def get_comm_stream(self) -> Any:
         return self._link.stream_for_callers()
