@@ -148,7 +148,11 @@ class DispatchCall:
             optional_integer("capacity", options.get("capacity")),
             choice("overflow", options.get("overflow", "error"), OVERFLOWS) == 1,
             optional_integer("num_experts", options.get("num_experts")),
+            self._extras(),
         )
+
+    def _extras(self) -> _native.RoutingExtras | None:
+        return None
 
     def _reused(self, route: Route) -> Route:
         given: dict[str, Any] = {"topk_ids": self._ids, "topk_weights": self._weights, **self._options}

@@ -98,7 +98,7 @@ def operators_checked(me, layout, capacity):
         inputs = given["x"], given["weights"], given["ids"], operators.number_route()
         factors = None if layout == "rank" else weights
         for operator, arguments in {
-            operators.dispatch: (*inputs, key, EXPERTS, layout, 1, capacity, "error", None, None, True, True),
+            operators.dispatch: (*inputs, key, EXPERTS, layout, 1, capacity, "error", None, None, True, True, False),
             operators.dispatch_along: (given["x"], route, key, rows.shape[:-1], None, True),
             operators.combine: (rows, factors, given["bias"], None, None, route, key, tokens, True, True, None, True),
             operators.dispatch_backward: (rows.detach(), weights.detach(), route, key, tokens, TOPK, None),

@@ -1,7 +1,7 @@
 """`Exchange.dispatch` and `combine`, where they have gradients or are being compiled."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,18 @@ def combine(ep: Exchange, rows: Any, route: Any, options: Any) -> Any:
     if _can_trace_combine(rows, route, options):
         return _combine(ep, rows, route, options)
     return _outside_graph(_checked_combine)(ep, rows, route, options)
+
+
+def presummed_trip(
+    ep: Exchange, x: Tensor, ids: Any, weights: Tensor, compute: Callable[[Dispatched], Tensor]
+) -> Tensor:
+    """Dispatch, `compute` and an unweighted combine, with the combines of both passes as in `_presums`."""
+    if not torch.compiler.is_compiling():
+        _check(ep, DispatchCall(x, ids, weights, {}), {}, ())
+    got = _dispatch(ep, x, _tensor(ids), weights, {}, presums=True)
+    assert isinstance(got.route, GraphRoute)
+    out: Tensor = _combine(ep, compute(got), got.route, {"bias": (), "weighted": False})
+    return out
 
 
 def beside(ep: Exchange, call: DispatchCall | CombineCall, after: Any) -> tuple[Any, Event]:
@@ -194,7 +206,9 @@ def _seats(ep: Exchange, num_experts: int | None) -> int:
     return max(0, num_experts // ep.group.size + (ep.group.rank < num_experts % ep.group.size))
 
 
-def _dispatch(ep: Exchange, x: Tensor, ids: Any, weights: Tensor | None, options: Any) -> Dispatched:
+def _dispatch(
+    ep: Exchange, x: Tensor, ids: Any, weights: Tensor | None, options: Any, presums: bool = False
+) -> Dispatched:
     route, num_sms = options.get("route"), options.get("num_sms")
     trains_weights = torch.is_grad_enabled() and weights is not None and weights.requires_grad
     trains = trains_weights or (torch.is_grad_enabled() and x.requires_grad)
@@ -220,6 +234,7 @@ def _dispatch(ep: Exchange, x: Tensor, ids: Any, weights: Tensor | None, options
         num_sms,
         trains and capacity is not None,
         trains_weights,
+        presums,
     )
     # An operator's outputs all require gradients if one input does.
     kept = None if weights is None else row_weights if trains_weights else row_weights.detach()

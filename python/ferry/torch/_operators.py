@@ -17,6 +17,7 @@ from ferry.errors import InvalidValue
 from ferry.exchange import Exchange, exchanges_by_key
 from ferry.results import COUNTS_AT, OVERFLOW_AT, Dispatched, Route
 from ferry.torch._library import collective, shapes_of
+from ferry.torch._presums import ListingDispatch, combine_presummed
 from ferry.torch._routes import Held, held_by, hold, new_number
 
 
@@ -95,6 +96,7 @@ def dispatch(
     num_sms: int | None,
     clears: bool,
     trains_weights: bool,
+    presums: bool,
 ) -> list[Tensor]:
     """Returns the rows, their weights and ids (empty where there are none), the summary and the route's handle.
 
@@ -103,14 +105,16 @@ def dispatch(
     ep = _exchange(exchange)
     routing = {"layout": layout, "align": align, "capacity": capacity, "overflow": overflow}
     options = {**routing, "num_experts": num_experts, "num_sms": num_sms}
+    listing = ListingDispatch(x, topk_ids, topk_weights, cast(DispatchOptions, options)) if presums else None
     with torch.no_grad():
-        got = _run_dispatch(ep, x, topk_ids, topk_weights, options, clears)
+        got = ep._run_as_operator(listing) if listing else _run_dispatch(ep, x, topk_ids, topk_weights, options, clears)
         slots = _slots_of_rows(ep, topk_ids, options) if trains_weights and layout == "padded" else None
     got.route._weights = None
     got.route._summary[OVERFLOW_AT + 1 : COUNTS_AT].zero_()  # a gap that nothing writes
     weights = x.new_empty(0, dtype=torch.float32) if got.topk_weights is None else got.topk_weights
     ids = topk_ids.new_empty(0) if got.topk_ids is None else got.topk_ids
-    return [got.rows, weights, ids, got.route._summary, hold(number, Held(ep, got.route, slots))]
+    held = Held(ep, got.route, slots, listing.places if listing else None)
+    return [got.rows, weights, ids, got.route._summary, hold(number, held)]
 
 
 def _slots_of_rows(ep: Exchange, ids: Tensor, options: dict[str, Any]) -> Tensor:
@@ -155,7 +159,7 @@ def _remember(ctx: Any, exchange: str, handle: Tensor, num_sms: int | None, *sav
 
 
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    _, _, ids, _, exchange, *_, num_sms, _, ctx.trains_weights = inputs
+    _, _, ids, _, exchange, *_, num_sms, _, ctx.trains_weights, _ = inputs
     ctx.tokens, ctx.topk = ids.shape[0], ids.shape[-1]
     _remember(ctx, exchange, output[-1], num_sms)
 
@@ -166,7 +170,7 @@ def _dispatch_gradients(ctx: Any, outputs: list[Tensor]) -> tuple[Tensor | None,
         x, topk_weights = dispatch_backward(rows, weights, route, ctx.exchange, ctx.tokens, ctx.topk, ctx.num_sms)
     else:
         x, topk_weights = _sum_at_home(ctx, rows, route), None
-    return x, topk_weights, *[None] * 12
+    return x, topk_weights, *[None] * 13
 
 
 def _sum_at_home(ctx: Any, rows: Tensor, route: Tensor) -> Tensor:
@@ -184,8 +188,15 @@ def dispatch_backward(
     """Sums the rows' gradients at their tokens, and returns each weight's to its top-k slot."""
     ep = _exchange(exchange)
     held = _route_on(ep, route, "combine")
-    _await_peers(ep)
     with torch.no_grad():
+        if held.places is not None:
+            # Side values would have the rows staged, so they go with one column, in a call of their own.
+            options = {"weighted": False, "num_sms": num_sms}
+            x = combine_presummed(ep, rows, held.route, held.places, options, awaits_peers=True)
+            call = _CombineWithSide(rows[:, :1], weights, held.route, num_sms)
+            ep._run_as_operator(call)
+            return x, call.home
+        _await_peers(ep)
         if held.slots is None:
             call = _CombineWithSide(rows, weights, held.route, num_sms)
             return ep._run_as_operator(call), call.home
@@ -258,12 +269,14 @@ def combine(
     `link` is those too, even if empty. It leads the backward pass there even if `rows` were made from nothing.
     """
     ep = _exchange(exchange)
-    plan = _route_on(ep, route, "combine").route
-    if trains:
-        _await_peers(ep)
+    held = _route_on(ep, route, "combine")
     options: Any = {"bias": (bias, second_bias), "weighted": weighted, "node_sums": node_sums, "num_sms": num_sms}
     with torch.no_grad():
-        return cast(Tensor, ep._run_as_operator(CombineCall(rows, plan, options)))
+        if held.places is not None and not weighted:
+            return combine_presummed(ep, rows, held.route, held.places, options, awaits_peers=trains)
+        if trains:
+            _await_peers(ep)
+        return cast(Tensor, ep._run_as_operator(CombineCall(rows, held.route, options)))
 
 
 @shapes_of(combine)

@@ -21,6 +21,8 @@ class Held:
     route: Route
     slots: Tensor | None = None
     """Padded layout: the top-k slot of each row, if the weights need a gradient."""
+    places: Tensor | None = None
+    """Expert layout: the rows of each token received, if unweighted combines are to sum them beforehand."""
 
 
 _numbers = itertools.count(1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     """[n, 2 * width], the gate first, and float32 [n]."""
-    if not torch.compiler.is_compiling() and gate_up.is_cuda and _has_triton():  # the compiler fuses by itself
+    if not torch.compiler.is_compiling() and gate_up.is_cuda and has_triton():  # the compiler fuses by itself
         from ferry.torch._swiglu_kernels import FusedSwiGLU
 
         fused: Tensor = FusedSwiGLU.apply(gate_up.contiguous(), weights.contiguous())
@@ -21,7 +21,7 @@ def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
 
 
 @functools.cache
-def _has_triton() -> bool:
+def has_triton() -> bool:
     """It builds its launchers with the system's C compiler."""
     compilers = os.environ.get("CC", "gcc"), "clang"
     return importlib.util.find_spec("triton") is not None and any(map(shutil.which, compilers))

@@ -10,6 +10,7 @@ from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.results import Dispatched
+from ferry.torch._calls import presummed_trip
 from ferry.torch.experts import Experts
 from ferry.torch.router import Router, Routing
 
@@ -29,6 +30,8 @@ class MoE(nn.Module):
         overflow: "drop" leaves out the rows beyond `capacity`, in place of an error.
         overlap: Halves the tokens, and on GPUs moves one half while the experts work on the other. The same on all
             ranks.
+        use_arena: Sums each token's rows on a rank into the exchange's arena, where its home reads them in place.
+            The bits do not change. The same on all ranks, and not with `capacity` or `overlap`.
         device: Of the parameters; by default the exchange's.
         dtype: Of the parameters.
     """
@@ -42,6 +45,7 @@ class MoE(nn.Module):
         capacity: int | None = None,
         overflow: Literal["error", "drop"] = "error",
         overlap: bool = False,
+        use_arena: bool = False,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -51,7 +55,7 @@ class MoE(nn.Module):
         try:
             intermediate = integer("intermediate", intermediate)
             self.capacity, self.overlap = optional_integer("capacity", capacity), flag("overlap", overlap)
-            self.overflow = overflow
+            self.overflow, self.use_arena = overflow, flag("use_arena", use_arena)
             self._check_settings(exchange, intermediate, router, dtype)
         except Error as error:
             raise exchange._named(error, "MoE") from None
@@ -71,10 +75,14 @@ class MoE(nn.Module):
         return (out, routing) if return_routing else out
 
     def extra_repr(self) -> str:
-        return f"capacity={self.capacity}, overflow={self.overflow!r}, overlap={self.overlap}"
+        return f"capacity={self.capacity}, overflow={self.overflow!r}, overlap={self.overlap}" + (
+            ", use_arena=True" if self.use_arena else ""
+        )
 
     def _whole(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ep = self.experts.exchange
+        if self.use_arena:
+            return presummed_trip(ep, x, ids, weights, self._compute)
         got = ep.dispatch(x, ids, weights, capacity=self.capacity, overflow=self.overflow)
         out: Tensor = ep.combine(self._compute(got), got.route, weighted=False)
         return out
@@ -123,6 +131,8 @@ class MoE(nn.Module):
             raise InvalidValue('overflow="drop" needs a capacity; pass one')
         if self.capacity is not None and self.capacity < 0:
             raise InvalidValue(f"capacity is {self.capacity}; it may not be negative")
+        if self.use_arena and (self.overlap or self.capacity is not None):
+            raise InvalidValue(f"use_arena does not go with {'overlap' if self.overlap else 'capacity'}; drop one")
         if router is not None and not isinstance(router, nn.Module):
             raise InvalidType(f"router is a {type(router).__name__}; pass a torch.nn.Module that returns a Routing")
         if router is None and exchange.topk > exchange.num_experts:
