@@ -94,7 +94,6 @@ Socket Socket::accept() const {
   if (accepted < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
   Socket socket(accepted);
   socket.is_tcp_ = is_tcp_;
-  if (is_tcp_) tune_connection(accepted);
   return is_tcp_ || socket.peer_is_this_user() ? std::move(socket) : Socket();
 }
 

@@ -168,6 +168,9 @@ Descriptor listen_tcp(const TcpAddress& address) {
     if (!socket) continue;
     set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
     set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+    // Connections inherit this. Tuned only when accepted, they would count their time in the queue as
+    // silence.
+    tune_connection(socket.get());
     if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
         ::listen(socket.get(), SOMAXCONN) == 0)
       return socket;
@@ -215,11 +218,11 @@ bool Dialler::has_failed() const {
 void tune_connection(int fd) {
   constexpr double kMostSeconds = 1e5;
   const double seconds = lesser(link_timeout_seconds(), kMostSeconds);
-  const int between_probes = greater(1, static_cast<int>(seconds / 4));
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, between_probes);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, between_probes);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, greater(1, static_cast<int>(seconds / 4)));
+  // A lost probe is repeated every second, since a large group has thousands of links that could lose a few.
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
   set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(1000 * seconds));
 }
 
