@@ -21,7 +21,7 @@ from ferry.launch import run_ranks
 
 HIDDEN, TOPK, NODE_RANKS, NODES_A_TOKEN = 7168, 8, 8, 4
 LINK_BYTES_A_MICROSECOND = 50e3
-RING_BYTES = 9 << 19
+RING_BYTES, MIRROR_HEAD_BYTES, OUTBOX_BYTES = 9 << 19, 148 << 10, 27.8e6
 MEASURED, MODELLED = (16, 32, 64), (128, 256, 1024, 2048)
 
 
@@ -106,10 +106,10 @@ def measure(ranks: int) -> dict[str, Costs]:
 
 def memory(ranks: int, max_tokens: int) -> str:
     """The window, and what a GPU's rank holds in host memory besides: its porch, mirrors and outbox."""
-    manifest = 16_768 + 408 * max_tokens
-    window = 2.03 * max_tokens * ranks * 4 * HIDDEN + max(RING_BYTES, ranks << 15) + ranks * (49_728 + 2 * manifest)
-    mirrors = (ranks // NODE_RANKS - 1) * max(RING_BYTES, ranks << 15)
-    return f"{window / 1e6:,.0f} | {(window + mirrors + 11e6 + 2 * ranks * manifest) / 1e6:,.0f}"
+    manifest = 17_408 + 408 * max_tokens
+    window = 2.03 * max_tokens * ranks * 4 * HIDDEN + RING_BYTES + ranks * (51_200 + 2 * manifest)
+    mirrors = (ranks // NODE_RANKS - 1) * (RING_BYTES + MIRROR_HEAD_BYTES)
+    return f"{window / 1e6:,.0f} | {(window + mirrors + OUTBOX_BYTES + 2 * ranks * manifest) / 1e6:,.0f}"
 
 
 def main() -> None:
