@@ -39,6 +39,7 @@ target_sources(
   ferry
   PRIVATE src/window/cuda_driver.cc
           src/backends/cuda/backend.cc
+          src/backends/cuda/express.cu
           src/backends/cuda/probe.cc
           src/backends/cuda/surveying.cu
           ${ferry_step_kernels}

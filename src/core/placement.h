@@ -29,14 +29,16 @@ struct Placement {
   const u8* masked = nullptr;  // by rank; null if none can be
 
   [[nodiscard]] FERRY_HD i32 first_seat(i32 rank) const {
-    if (table != nullptr) return table->first_seat[rank];
+    if (table != nullptr) [[likely]]
+      return table->first_seat[rank];
     return rank * (experts / ranks) + lesser(rank, experts % ranks);
   }
 
   [[nodiscard]] FERRY_HD i32 experts_on(i32 rank) const { return first_seat(rank + 1) - first_seat(rank); }
 
   [[nodiscard]] FERRY_HD Seat seat_of(i32 expert) const {
-    if (table != nullptr) return table->seat_of[expert];
+    if (table != nullptr) [[likely]]
+      return table->seat_of[expert];
     const i32 share = experts / ranks;
     const i32 larger = experts % ranks;
     const i32 rank = expert < larger * (share + 1) ? expert / (share + 1) : (expert - larger) / share;

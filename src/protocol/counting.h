@@ -28,8 +28,7 @@ struct CountNotes {
   [[nodiscard]] FERRY_HD i32 row(i32 token, i32 slot, Seat seat) const {
     const i32 tile = token / kTileTokens;
     if (route.by_expert()) return segment_base(tile, seat.number) + route.places[route.slot_at(token, slot)];
-    const TileShare bound = share(tile, seat.rank);
-    return bound.first + count_bits_below(bound.tokens, token % kTileTokens);
+    return share(tile, seat.rank).index_of(token % kTileTokens);
   }
 };
 
@@ -81,32 +80,27 @@ FERRY_HD void keep_choice(const SlotDispatchStep& step, i32 position, Seat seat,
   if (step.rows.route.padded()) step.rows.route.weights[position] = weight;
 }
 
-// Turns the segments' tallies into what precedes each segment, and leaves this rank's totals in `totals`.
+// Turns the segments' tallies into what precedes each segment, and leaves this rank's totals in `totals`. The
+// rank layout has no use for what precedes a seat's rows.
 FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals) {
   constexpr i32 kBatch = 32;  // loads in flight
-  const i64 columns = tally_columns(step.placement);
-  for (i32 column = team.index; column < columns; column += team.size) {
+  const i32 columns = tally_columns(step.placement);
+  team.for_each(columns, [&](i32 column) {
+    const bool keeps = step.route.by_expert() || column >= step.placement.experts;
     i32* cells = step.route.segment_tallies + column;
     i32 total = 0;
-    for (i32 first = 0; first < step.route.segments; first += kBatch) {
+    for_range(0, step.route.segments, kBatch, [&](i32 first) {
+      const i32 left = step.route.segments - first;
       i32 batch[kBatch];
-      for (i32 i = 0; i < kBatch; ++i)
-        batch[i] = first + i < step.route.segments ? cells[(first + i) * columns] : 0;
+      for (i32 i = 0; i < kBatch; ++i) batch[i] = i < left ? cells[(first + i) * columns] : 0;
       for (i32 i = 0; i < kBatch; ++i) {
-        if (first + i < step.route.segments) cells[(first + i) * columns] = total;
+        if (keeps && i < left) cells[(first + i) * columns] = total;
         total += batch[i];
       }
-    }
+    });
     const bool given = step.route.by_ranks && column < step.placement.experts;
     totals[column] = given ? lesser(greater(step.given_counts[column], 0), kMaxRows) : total;
-  }
-}
-
-FERRY_HD void send_tally(const Team& team, const CountStep& step, const Window& to, u64 number,
-                         const i32* totals) {
-  i32* tally = to.tally(number, step.self.rank);
-  for (i32 column = team.index; column < tally_columns(step.placement); column += team.size)
-    tally[column] = totals[column];
+  });
 }
 
 // Fast memory for a count step, shared by the team.

@@ -3,7 +3,7 @@
 #include "protocol/counting.h"
 
 // The arithmetic of an index step. A home rank describes each tile of its tokens in a slot of its ring, and
-// every rank reads its own part of that. One lane handles one token.
+// every rank reads its own part of that. A token's place in its tile is its lane.
 namespace ferry {
 
 // What one rank needs to know about one token.
@@ -17,7 +17,8 @@ class TileRecord {
   FERRY_HD TileRecord(const IndexStep& step, i32 home, i32 tile)
       : shares_(reinterpret_cast<TileShare*>(step.ring.memory(step.self.window_of(home), tile))),
         claims_(reinterpret_cast<Claim*>(shares_ + step.self.ranks)),
-        slots_(reinterpret_cast<Slot*>(claims_ + i64{step.self.ranks} * kTileTokens)) {}
+        slots_(reinterpret_cast<Slot*>(claims_ + i64{step.self.ranks} * kTileTokens)),
+        topk_(step.route.topk) {}
 
   FERRY_HD static i32 bytes(i32 ranks, i32 topk) {
     return static_cast<i32>(ranks * sizeof(TileShare) +
@@ -26,12 +27,13 @@ class TileRecord {
 
   [[nodiscard]] FERRY_HD TileShare& share(i32 rank) const { return shares_[rank]; }
   [[nodiscard]] FERRY_HD Claim& claim(i32 rank, i32 lane) const { return claims_[rank * kTileTokens + lane]; }
-  [[nodiscard]] FERRY_HD Slot& slot(i32 slot, i32 lane) const { return slots_[slot * kTileTokens + lane]; }
+  [[nodiscard]] FERRY_HD Slot& slot(i32 lane, i32 slot) const { return slots_[lane * topk_ + slot]; }
 
  private:
   TileShare* shares_;
   Claim* claims_;
   Slot* slots_;
+  i32 topk_;
 };
 
 namespace detail {
@@ -39,8 +41,7 @@ namespace detail {
 // How many (token, rank) pairs have a lower token than this lane's.
 FERRY_HD i32 pairs_before(const TileShare* shares, i32 ranks, i32 lane, u32 sum_of_origins) {
   u32 pairs = 0;
-  for (i32 rank = 0; rank < ranks; ++rank)
-    pairs += shares[rank].first + count_bits_below(shares[rank].tokens, lane);
+  for_range(0, ranks, 1, [&](i32 rank) { pairs += shares[rank].index_of(lane); });
   return static_cast<i32>(pairs - sum_of_origins);
 }
 
@@ -80,69 +81,56 @@ FERRY_HD TileShare describe_share(const IndexStep& step, i32 tile, i32 rank) {
   return share;
 }
 
-namespace detail {
-
-FERRY_HD void list_terms(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
+// Writes one top-k slot's part of the record.
+FERRY_HD void describe_slot(const IndexStep& step, const TileRecord& record, i32 token, i32 number) {
   const RouteTables& route = step.route;
-  const TileRecord record(step, step.self.rank, tile);
-  const i32 token = tile * kTileTokens + lane;
+  const Seat seat = route.seats[route.slot_at(token, number)];
+  Slot slot{-1, step.weights.data == nullptr ? 1.0F : step.weights.get<float>(token, number)};
+  if (seat.taken()) {
+    slot.place = route.by_expert()
+                     ? CountNotes{route, step.placement, step.self.counted()}.row(token, number, seat)
+                     : seat.number - step.placement.first_seat(seat.rank);
+  }
+  record.slot(token % kTileTokens, number) = slot;
+  copy_id(step, route.slot_at(token, number), seat);
+}
+
+// Writes one token's terms and its claims. `shares` come from `describe_share`.
+FERRY_HD void describe_token(const IndexStep& step, const TileRecord& record, i32 token,
+                             const TileShare* shares) {
+  constexpr i32 kHeld = 8;  // slots whose ranks stay in registers
+  const RouteTables& route = step.route;
+  const i32 lane = token % kTileTokens;
   const Seat* seats = route.seats + route.slot_at(token, 0);
+  i32 held[kHeld];
+  for (i32 slot = 0; slot < kHeld; ++slot) held[slot] = slot < route.topk ? seats[slot].rank : -1;
   const auto slots_on = [&](i32 rank) {
     u32 slots = 0;
-    for (i32 slot = 0; slot < route.topk; ++slot) slots |= (seats[slot].rank == rank ? 1U : 0U) << slot;
+    for (i32 slot = 0; slot < kHeld; ++slot) slots |= (held[slot] == rank ? 1U : 0U) << slot;
+    for_range(kHeld, route.topk, 1, [&](i32 slot) { slots |= (seats[slot].rank == rank ? 1U : 0U) << slot; });
     return slots;
   };
   u32 last_slots = 0;
-  for (i32 rank = 0; rank < step.self.ranks && step.by_last_slot; ++rank) {
+  for_range(0, step.by_last_slot ? step.self.ranks : 0, 1, [&](i32 rank) {
     if (has_bit(shares[rank].tokens, lane)) last_slots |= 1U << last_bit(slots_on(rank));
-  }
-  const i32 first_term = pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_token_bases);
+  });
+  const i32 first_term =
+      detail::pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_token_bases);
   route.term_begin[token] = first_term;
   i32 term = first_term;
-  for (i32 rank = 0; rank < step.self.ranks; ++rank) {
+  for_range(0, step.self.ranks, 1, [&](i32 rank) {
     const bool goes = has_bit(shares[rank].tokens, lane);
-    const i32 index = shares[rank].first + count_bits_below(shares[rank].tokens, lane);
+    const i32 index = shares[rank].index_of(lane);
     if (step.provenance.token_rows != nullptr)
       step.provenance.token_rows[i64{token} * step.self.ranks + rank] = goes ? index : -1;
-    if (!goes) continue;
+    if (!goes) return;
     const u32 slots = slots_on(rank);
     const i32 number = step.by_last_slot ? first_term + count_bits_below(last_slots, last_bit(slots)) : term;
     record.claim(rank, lane) = {number, slots};
     route.terms[number] = {rank, index};
     ++term;
-  }
+  });
   if (token == route.tokens - 1) route.head->terms = route.term_begin[route.tokens] = term;
-}
-
-}  // namespace detail
-
-// Writes one token's terms and its part of the record. `shares` come from `describe_share`.
-FERRY_HD void describe_token(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
-  constexpr i32 kBatch = 8;  // slots whose loads are in flight together
-  const RouteTables& route = step.route;
-  const CountNotes notes{route, step.placement, step.self.counted()};
-  const TileRecord record(step, step.self.rank, tile);
-  const i32 token = tile * kTileTokens + lane;
-  const Seat* seats = route.seats + route.slot_at(token, 0);
-
-  for (i32 first = 0; first < route.topk; first += kBatch) {
-    Slot batch[kBatch];
-    for (i32 i = 0; i < kBatch; ++i) {
-      const i32 slot = lesser(first + i, route.topk - 1);
-      const Seat seat = seats[slot];
-      batch[i] = {-1, step.weights.data == nullptr ? 1.0F : step.weights.get<float>(token, slot)};
-      if (!seat.taken()) continue;
-      batch[i].place = route.by_expert() ? notes.row(token, slot, seat)
-                                         : seat.number - step.placement.first_seat(seat.rank);
-    }
-    for (i32 i = 0; i < kBatch; ++i) {
-      if (first + i < route.topk) record.slot(first + i, lane) = batch[i];
-    }
-  }
-
-  for (i32 slot = 0; slot < route.topk && step.provenance.ids_copy != nullptr; ++slot)
-    copy_id(step, route.slot_at(token, slot), seats[slot]);
-  detail::list_terms(step, tile, lane, shares);
 }
 
 // The share that `source` sends to this rank. `source_tiles` is how many tiles it has.
@@ -151,31 +139,21 @@ FERRY_HD TileShare read_share(const IndexStep& step, i32 tile, i32 source, i32 s
   return TileRecord(step, source, tile).share(step.self.rank);
 }
 
-// Writes the arrivals of one token number from every source. `shares` come from `read_share`.
-FERRY_HD void read_token(const IndexStep& step, i32 tile, i32 lane, const TileShare* shares) {
-  constexpr i32 kBatch = 8;
-  i32 position =
-      detail::pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_source_begins);
-  for (i32 source = 0; source < step.self.ranks; ++source) {
-    if (!has_bit(shares[source].tokens, lane)) continue;
-    const TileRecord record(step, source, tile);
-    const Claim claim = record.claim(step.self.rank, lane);
-    const i32 index = shares[source].first + count_bits_below(shares[source].tokens, lane);
-    const i32 token = tile * kTileTokens + lane;
-    step.route.arrivals[position++] = {index, source, token, claim.term};
-    if (step.tells_provenance) step.provenance.note_arrival(step.route, index, source, token, claim.slots);
-    const u32 read = step.all_weights ? ~0U >> (kMaxTopk - greater(step.route.topk, 1)) : claim.slots;
-    for (i32 first = 0; first < step.route.topk; first += kBatch) {
-      Slot batch[kBatch];
-      for (i32 i = 0; i < kBatch; ++i) {
-        batch[i] = has_bit(read, first + i) ? record.slot(first + i, lane) : Slot{-1, 0.0F};
-      }
-      for (i32 i = 0; i < kBatch; ++i) {
-        if (!has_bit(claim.slots, first + i)) batch[i].place = -1;
-        if (first + i < step.route.topk) write_slot(step.route, step, index, token, first + i, batch[i]);
-      }
-    }
-  }
+// Where the arrivals of one token number start in the route's list. `shares` come from `read_share`.
+FERRY_HD i32 first_position(const IndexStep& step, i32 lane, const TileShare* shares) {
+  return detail::pairs_before(shares, step.self.ranks, lane, step.self.counted().sum_of_source_begins);
+}
+
+FERRY_HD void write_arrival(const IndexStep& step, const RouteTables& route, i32 position,
+                            const Arrival& arrival, u32 slots) {
+  route.arrivals[position] = arrival;
+  if (step.tells_provenance)
+    step.provenance.note_arrival(route, arrival.index, arrival.source, arrival.token, slots);
+}
+
+// What a rank learns of a top-k slot. It is `claimed` if its expert is there.
+FERRY_HD Slot as_seen(const IndexStep& step, Slot slot, bool claimed) {
+  return {claimed ? slot.place : -1, claimed || step.all_weights ? slot.weight : 0.0F};
 }
 
 // Gives ids of -1 and weights of 0 to the rows from `first` on.

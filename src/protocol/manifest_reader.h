@@ -74,10 +74,8 @@ class ManifestReader {
     team.for_each(arrivals(), [&](i32 arrival) {
       const Listed from = listed(arrival);
       const Entry entry = *from.entry;
-      route_.arrivals[position_of(from.source, entry.token)] = {arrival, from.source, entry.token,
-                                                                entry.term};
-      if (step_.index.tells_provenance)
-        step_.index.provenance.note_arrival(route_, arrival, from.source, entry.token, entry.slots);
+      write_arrival(step_.index, route_, position_of(from.source, entry.token),
+                    {arrival, from.source, entry.token, entry.term}, entry.slots);
     });
   }
 
@@ -122,8 +120,7 @@ class ManifestReader {
         const i32 each = lesser(first + i, self_.ranks - 1);
         const TileShare share = bank_.manifest(each).shares[tile.number];
         const bool has_token = token < tallies_.headers[each].panel_items;
-        const i32 earlier =
-            share.first + count_bits(share.tokens & (each < source ? tile.up_to_token : tile.before_token));
+        const i32 earlier = tile.arrivals_before(share, each < source);
         const i32 all = ledger_.source_begin[each + 1] - ledger_.source_begin[each];
         position += first + i >= self_.ranks ? 0 : has_token ? earlier : all;
       }
@@ -155,7 +152,7 @@ class ManifestReader {
       const i32 first = ledger_.earlier(tallies_, source, seat);
       const i32 end =
           source + 1 < self_.ranks ? ledger_.earlier(tallies_, source + 1, seat) : ledger_.totals[seat];
-      wanted.source_runs[at] = i64{first} << 32 | greater(0, lesser(end, route_.group_rows) - first);
+      wanted.source_runs[at] = source_run(first, end, route_.group_rows);
     });
   }
 

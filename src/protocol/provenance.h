@@ -5,6 +5,11 @@
 
 namespace ferry {
 
+// A cell of `source_runs`: where one source's rows start in a group, and how many of them fit.
+FERRY_HD i64 source_run(i32 first, i32 end, i32 group_rows) {
+  return i64{first} << 32 | greater(0, lesser(end, group_rows) - first);
+}
+
 // The outputs that `ferry::Provenance` asks for. Each is null unless it is wanted.
 struct ProvenanceTables {
   i32* row_tokens = nullptr;

@@ -59,6 +59,8 @@ struct Gap {
 struct alignas(8) TileShare {
   u32 tokens;
   i32 first;
+
+  [[nodiscard]] FERRY_HD i32 index_of(i32 lane) const { return first + count_bits_below(tokens, lane); }
 };
 
 // Hands out consecutive pieces of one allocation.

@@ -9,7 +9,7 @@ namespace ferry {
 
 inline constexpr int kBanks = 2;
 inline constexpr int kMaxHooks = 2;
-inline constexpr int kTicketLanes = 18;
+inline constexpr int kTicketLanes = 32;
 
 // A hooked call runs its step in parts.
 enum class Phase : i32 {
@@ -72,7 +72,7 @@ struct Standing {
   bool settled;
 
   FERRY_HD static Standing at_start(const Progress& progress, Part part) {
-    if (!part.sends()) {
+    if (!part.sends()) [[unlikely]] {
       const OpenHook hook = progress.hooks[part.hook];
       const Outcome outcome = hook.step == 0 ? Outcome::kSkipped : Outcome::kFine;
       return {part, outcome, hook.step, progress.epoch, hook.message, 0, true, hook.settled != 0};
@@ -82,9 +82,12 @@ struct Standing {
     bool misordered = false;
     for (i32 i = 0; i < kMaxHooks; ++i) {
       const OpenHook hook = progress.hooks[i];
-      const bool in_the_way = hook.settled == 0 || (part.needs_bank && hook.message + kBanks <= message) ||
-                              (part.phase == Phase::kSend && part.hook == i);
-      misordered |= hook.step != 0 && in_the_way;
+      // No branches, so that a GPU loads all the fields at once.
+      const auto one_if = [](bool condition) { return condition ? 1U : 0U; };
+      const u32 in_the_way = one_if(hook.settled == 0) |
+                             (one_if(part.needs_bank) & one_if(hook.message + kBanks <= message)) |
+                             one_if(part.phase == Phase::kSend && part.hook == i);
+      misordered |= (one_if(hook.step != 0) & in_the_way) != 0;
     }
     const Outcome outcome = progress.halted != Outcome::kFine ? Outcome::kSkipped
                             : misordered                      ? Outcome::kMisordered

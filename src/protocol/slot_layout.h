@@ -46,6 +46,11 @@ struct SlotTile {
     const u32 last = first % 32 + (1U << slot_bits) - 1;
     return {static_cast<i32>(first / 32), (1U << (first % 32)) - 1, (2U << last) - 1};
   }
+
+  // How many of a share's tokens come before this one. That of a lower rank may have the same number.
+  [[nodiscard]] FERRY_HD i32 arrivals_before(TileShare share, bool from_lower_rank) const {
+    return share.first + count_bits(share.tokens & (from_lower_rank ? up_to_token : before_token));
+  }
 };
 
 // The routing that one source sends to one rank beside the rows.

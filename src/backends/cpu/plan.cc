@@ -76,14 +76,34 @@ bool describe_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
   }
   Shares shares;
   for (i32 peer = 0; peer < self.ranks; ++peer) shares[peer] = describe_share(step, tile, peer);
-  for (i32 lane = 0; lane < step.route.tokens_in(tile); ++lane)
-    describe_token(step, tile, lane, shares.data());
+  const TileRecord record(step, self.rank, tile);
+  for (i32 token = tile * kTileTokens; token < tile * kTileTokens + step.route.tokens_in(tile); ++token) {
+    for (i32 number = 0; number < step.route.topk; ++number) describe_slot(step, record, token, number);
+    describe_token(step, record, token, shares.data());
+  }
   for (i32 peer = 0; peer < self.ranks; ++peer) {
     if (self.reaches(peer) && !meeting.is_remote(peer))
       meeting.signal(peer, self.window_of(peer).invite(self.rank, slot), tile);
   }
   if (meeting.span() != nullptr) relay_tile(step, meeting, tile, shares);
   return true;
+}
+
+// Writes the arrivals of one token number from every source.
+void read_token(const IndexStep& step, i32 tile, i32 lane, const Shares& shares) {
+  const i32 token = tile * kTileTokens + lane;
+  i32 position = first_position(step, lane, shares.data());
+  for (i32 source = 0; source < step.self.ranks; ++source) {
+    if (!has_bit(shares[source].tokens, lane)) continue;
+    const TileRecord record(step, source, tile);
+    const Claim claim = record.claim(step.self.rank, lane);
+    const i32 index = shares[source].index_of(lane);
+    write_arrival(step, step.route, position++, {index, source, token, claim.term}, claim.slots);
+    for (i32 number = 0; number < step.route.topk; ++number) {
+      write_slot(step.route, step, index, token, number,
+                 as_seen(step, record.slot(lane, number), has_bit(claim.slots, number)));
+    }
+  }
 }
 
 bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
@@ -94,7 +114,7 @@ bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
     if (tile < tiles && !meeting.is_invited(source, step.ring, tile)) return false;
     shares[source] = read_share(step, tile, source, tiles);
   }
-  for (i32 lane = 0; lane < kTileTokens; ++lane) read_token(step, tile, lane, shares.data());
+  for (i32 lane = 0; lane < kTileTokens; ++lane) read_token(step, tile, lane, shares);
   for (i32 source = 0; source < self.ranks; ++source) {
     if (tile >= meeting.headers()[source].panel_items) continue;
     meeting.give_back(source, step.ring, tile, 1);

@@ -53,6 +53,7 @@ class CudaBackend final : public Backend {
     check_cuda(cudaDeviceGetAttribute(&budget_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                "read the GPU's shared memory size");
     load_all_kernels();
+    budget_.has_express = budget_.tuning.bulk && express_kernels_run();
     cudaStream_t stream = nullptr;
     check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream);
@@ -84,6 +85,7 @@ class CudaBackend final : public Backend {
   void start(Self& self, int ranks_on_card, InterruptCheck while_waiting) override {
     most_sms_ = most_sms(gpu_.sms, ranks_on_card);
     while_waiting_ = std::move(while_waiting);
+    is_large_ = self.ranks > kMaxNodeRanks;
 
     board_ = pin(reinterpret_cast<std::byte*>(self.board), sizeof(Board));
     self.board = reinterpret_cast<Board*>(board_.get());
@@ -223,7 +225,8 @@ class CudaBackend final : public Backend {
 
  private:
   void load_all_kernels() const {
-    for (auto* load : {Kernels<false>::load, Kernels<true>::load, load_surveying_kernels}) {
+    for (auto* load :
+         {Kernels<false>::load, Kernels<true>::load, load_express_kernels, load_surveying_kernels}) {
       const cudaError_t result = load(budget_.shared_bytes);
       if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
           result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
@@ -288,8 +291,12 @@ class CudaBackend final : public Backend {
   void enqueue(const Step& step, const Launch& where) {
     const Budget& budget = budget_for(where);
     cudaStream_t stream = as_stream(where.stream);
-    check_cuda(across_nodes_ ? Kernels<true>::launch(step, budget, stream)
-                             : Kernels<false>::launch(step, budget, stream),
+    if constexpr (requires { suits_express(step); }) {
+      if (budget.has_express && !across_nodes_ && suits_express(step))
+        return check_cuda(launch_express(step, budget, stream), "launch a kernel");
+    }
+    check_cuda(across_nodes_ || is_large_ ? Kernels<true>::launch(step, budget, stream)
+                                          : Kernels<false>::launch(step, budget, stream),
                "launch a kernel");
   }
 
@@ -317,6 +324,7 @@ class CudaBackend final : public Backend {
   bool capturing_ = false;
   bool lent_ = false;
   bool across_nodes_ = false;
+  bool is_large_ = false;  // for one node's kernels, even if all other nodes are masked
 };
 
 }  // namespace

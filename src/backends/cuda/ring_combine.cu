@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   auto& shared = in_shared_memory<Shared>();
   extern __shared__ __align__(128) std::byte buffers[];
   const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
+  await_previous_kernel();
   if (meeting.begin([&] { return header_of(step, *step.route.head, 0); })) {
     combine_through_rings<Format, kExtras>(step, tuning, roles, meeting, shared.rings, buffers);
   }
@@ -67,10 +68,9 @@ cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, cons
           : budget.tuning.for_narrow_rows(step.format.panel(0).value_bytes, budget.sms, step.side.width != 0);
   const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kErrandWarps,
                                         dynamic_shared_bytes<Shared>(budget.shared_bytes));
-  auto* kernel = kernel_for(step.header.signature.dtype, extras_of(step));
-  kernel<<<budget.sms, kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream>>>(step, tuning,
-                                                                                                 roles);
-  return cudaGetLastError();
+  return launch_overlapped(kernel_for(step.header.signature.dtype, extras_of(step)), budget, budget.sms,
+                           kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream, step,
+                           tuning, roles);
 }
 
 }  // namespace ferry::gpu

@@ -9,13 +9,15 @@ namespace ferry::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
-    count_kernel(const __grid_constant__ CountStep step, const i32 warps) {
+    count_kernel(const __grid_constant__ CountStep step, i32 warps) {
   extern __shared__ __align__(128) std::byte scratch[];
+  await_previous_kernel();
   take_count_step(step, warps, Crew::whole_grid(), in_shared_memory<MeetingState>(), scratch);
 }
 
 __global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
     index_kernel(const __grid_constant__ IndexStep step) {
+  await_previous_kernel();
   take_index_step(step, Crew::whole_grid(), in_shared_memory<IndexShared>());
 }
 
@@ -23,6 +25,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
     dispatch_kernel(const __grid_constant__ DispatchStep step, const __grid_constant__ Tuning tuning,
                     const DispatchRoles roles) {
   extern __shared__ __align__(128) std::byte scratch[];
+  await_previous_kernel();
   dispatch_through_rings(step, tuning, roles, Crew::whole_grid(), in_shared_memory<RingDispatchShared>(),
                          scratch);
 }
@@ -40,14 +43,13 @@ cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const Budget& b
   const i32 blocks = lesser(budget.sms, greater(1, ceil_div(step.route.segments, 4)));
   const i32 shared_bytes =
       greater<i32>(4 * warps * SegmentCounter::words(step.placement), sizeof(CountScratch));
-  count_kernel<<<blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream>>>(step, warps);
-  return cudaGetLastError();
+  return launch_overlapped(count_kernel, budget, blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream,
+                           step, warps);
 }
 
 template <>
 cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const Budget& budget, cudaStream_t stream) {
-  index_kernel<<<budget.sms, kPlannerWarps * kWarpLanes, 0, stream>>>(step);
-  return cudaGetLastError();
+  return launch_overlapped(index_kernel, budget, budget.sms, kPlannerWarps * kWarpLanes, 0, stream, step);
 }
 
 template <>
@@ -56,9 +58,8 @@ cudaError_t Kernels<kAcrossNodes>::launch(const DispatchStep& step, const Budget
   const auto roles = DispatchRoles::deal(step, budget.tuning, kMoverWarps,
                                          dynamic_shared_bytes<RingDispatchShared>(budget.shared_bytes));
   const i32 threads = greater(roles.warps * kWarpLanes, Meeting::kLeastThreads);
-  dispatch_kernel<<<budget.sms, threads, roles.warps * step.ring.slot_bytes, stream>>>(step, budget.tuning,
-                                                                                       roles);
-  return cudaGetLastError();
+  return launch_overlapped(dispatch_kernel, budget, budget.sms, threads, roles.warps * step.ring.slot_bytes,
+                           stream, step, budget.tuning, roles);
 }
 
 }  // namespace ferry::gpu

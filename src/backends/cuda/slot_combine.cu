@@ -9,14 +9,14 @@ namespace {
 constexpr i32 kRingSharedBytes = round_up<i32>(sizeof(RingCombineShared), 128);
 
 // For a route whose dispatch had to go through the rings after all, which only the device knows.
-template <class Format, Extras kExtras>
+template <class Format>
 __device__ __noinline__ void combine_after_retry(const CombineStep& step, const Tuning& tuning,
                                                  CombineRoles roles, Meeting meeting, std::byte* memory) {
-  combine_through_rings<Format, kExtras>(
+  combine_through_rings<Format, Extras::kAll>(
       step, tuning, roles, meeting, *reinterpret_cast<RingCombineShared*>(memory), memory + kRingSharedBytes);
 }
 
-template <class Format, Extras kExtras>
+template <class Format>
 __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
     slot_combine_kernel(const __grid_constant__ SlotCombineShape shape, const __grid_constant__ Tuning tuning,
                         const __grid_constant__ CombineStep step, const CombineRoles roles) {
@@ -37,10 +37,10 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
   if (meeting.begin(make_header, step.part)) {
     if (!meeting.own_header().in_slots()) {
       if constexpr (!std::is_same_v<Format, LogBFloat16>)
-        combine_after_retry<Format, kExtras>(step, tuning, roles, meeting, memory);
+        combine_after_retry<Format>(step, tuning, roles, meeting, memory);
     } else if (!step.part.sends() || meeting.await_bank()) {
       if (step.part.sends() && meeting.speaks_for_rank()) meeting.publish();
-      SlotCombine<Format, kExtras> warp(step, shape, tuning, meeting, shared, memory);
+      SlotCombine<Format> warp(step, shape, tuning, meeting, shared, memory);
       if (sends) {
         warp.send_terms(tickets);
       } else if (step.part.receives()) {
@@ -61,9 +61,8 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
   const RowFormat& format = step.format;
   const bool whole = step.part.phase == Phase::kWhole;
   const bool sends = step.part.sends() && !step.header.exposure.exposed();
-  const i64 bytes = i64{step.route.tokens} * step.route.topk * format.whole().value_bytes;
-  const bool by_token = whole && !step.log_format && step.gate.signals.data == nullptr &&
-                        bytes > i64{budget.sms} * tuning.stream_from_bytes;
+  const bool by_token =
+      tuning.streams(step, budget.sms) && !step.log_format && step.gate.signals.data == nullptr;
   const i32 streaming = step.route.sums_on_each_rank() ? tuning.expert_stream_senders : tuning.stream_senders;
   const i32 senders = !sends ? 0 : !whole ? kSlotCombineWarps : by_token ? streaming : tuning.slot_senders;
 
@@ -81,27 +80,18 @@ SlotCombineShape shape_of(const CombineStep& step, const Budget& budget, i32 buf
           range_bits,   round_up(ceil_div(format.hidden, 1 << range_bits), 128 / format.element_bytes)};
 }
 
-// Only bfloat16 on one node has a kernel without the extras, which cost a small call 4%.
-constexpr Extras kFewestExtras = kAcrossNodes ? Extras::kAll : Extras::kNone;
-
 auto* kernel_for(const CombineStep& step) {
-  const DType dtype = step.header.signature.dtype;
-  const bool is_plain =
-      !step.route.portable && step.ids.data == nullptr && step.route.by_slot == step.route.padded();
-  if (step.log_format) return slot_combine_kernel<LogBFloat16, Extras::kAll>;
-  if (is_plain && dtype == DType::kBFloat16) return slot_combine_kernel<BFloat16, kFewestExtras>;
-  return for_dtype(dtype, slot_combine_kernel<BFloat16, Extras::kAll>,
-                   slot_combine_kernel<Float16, Extras::kAll>, slot_combine_kernel<Float32, Extras::kAll>);
+  if (step.log_format) return slot_combine_kernel<LogBFloat16>;
+  return for_dtype(step.header.signature.dtype, slot_combine_kernel<BFloat16>, slot_combine_kernel<Float16>,
+                   slot_combine_kernel<Float32>);
 }
 
 }  // namespace
 
 template <>
 cudaError_t Kernels<kAcrossNodes>::load_slot_combine(i32 shared_bytes) {
-  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16, kFewestExtras>,
-                      slot_combine_kernel<BFloat16, Extras::kAll>, slot_combine_kernel<Float16, Extras::kAll>,
-                      slot_combine_kernel<Float32, Extras::kAll>,
-                      slot_combine_kernel<LogBFloat16, Extras::kAll>);
+  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16>, slot_combine_kernel<Float16>,
+                      slot_combine_kernel<Float32>, slot_combine_kernel<LogBFloat16>);
 }
 
 template <>
@@ -109,8 +99,7 @@ cudaError_t Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, cons
                                                    cudaStream_t stream) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(budget.shared_bytes);
   CombineStep sized = step;
-  // Peers that read in place must also say when they are done, which a few rows do not repay.
-  if (step.route.tokens < budget.tuning.direct_sum_from_tokens) sized.header.exposure = {};
+  sized.header.exposure = budget.tuning.exposure_for(step);
   const auto roles =
       CombineRoles::deal(sized, budget.tuning, kSlotCombineWarps - kErrandWarps, room - kRingSharedBytes);
   return launch_overlapped(

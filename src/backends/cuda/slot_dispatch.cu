@@ -89,9 +89,7 @@ cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const Bu
       DispatchRoles::deal(step.rows, budget.tuning, kSlotDispatchWarps, room - Retry::kSharedBytes)};
   SlotDispatchStep sized = step;
   sized.header.piece_columns = format.halved(shape.piece_bits).panel_columns;
-  // A push into a peer's output waits for the tallies and for the peers to finish, which few rows do not
-  // repay.
-  if (step.rows.route.tokens < budget.tuning.direct_push_from_tokens) sized.header.exposure = {};
+  sized.header.exposure = budget.tuning.exposure_for(step);
   return launch_overlapped(slot_dispatch_kernel, budget, blocks_for(step.part, budget),
                            kSlotDispatchWarps * kWarpLanes, room, stream, shape, budget.tuning, sized, retry);
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/base.h"
+#include "protocol/steps.h"
 
 // Choices that change speed and never a result. docs/performance.md has the measurements behind them.
 namespace ferry::gpu {
@@ -10,6 +10,8 @@ inline constexpr int kMoverWarps = 32;
 inline constexpr int kSlotCombineWarps = 16;
 inline constexpr int kSlotDispatchWarps =
     18;  // so that 15 blocks have a warp for each of 256 pieces while one plans
+inline constexpr int kExpressDispatchWarps = 32;
+inline constexpr int kExpressCombineWarps = 24;
 inline constexpr int kPlannerWarps = 16;
 inline constexpr int kDefaultSms = 16;
 inline constexpr i64 kDefaultRingBytes = 9 << 19;
@@ -22,6 +24,7 @@ struct Tuning {
   Keep inputs = Keep::kBriefly;
   Keep outputs = Keep::kBriefly;
   Keep staged = Keep::kNormal;
+  Keep summed = Keep::kBriefly;
 
   // For the rings.
   i32 stager_percent = 30;  // of a dispatch's warps, when it also reads rings
@@ -35,7 +38,8 @@ struct Tuning {
   // For the slots.
   i32 direct_push_from_tokens = 32;
   i32 direct_sum_from_tokens = 4;
-  i32 slot_senders = 8;               // of a combine's warps
+  i32 slot_senders = 8;  // of a combine's warps
+  i32 express_senders = 10;
   i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sends in the order of the tokens
   i32 stream_senders = 5;
   i32 expert_stream_senders = 8;
@@ -44,6 +48,28 @@ struct Tuning {
   static Tuning for_budget(i32 sms, bool bulk) {
     if (sms >= 12) return {.bulk = bulk, .senders = 8, .ring_team = 6, .direct_team = 8};
     return {.bulk = bulk};
+  }
+
+  // A push into a peer's output waits for the tallies and for the peers to finish, which few rows do not
+  // repay.
+  [[nodiscard]] Exposure exposure_for(const SlotDispatchStep& step) const {
+    return step.rows.route.tokens < direct_push_from_tokens ? Exposure{} : if_aligned(step.header.exposure);
+  }
+
+  // Peers that read in place must also say when they are done.
+  [[nodiscard]] Exposure exposure_for(const CombineStep& step) const {
+    return step.route.tokens < direct_sum_from_tokens ? Exposure{} : if_aligned(step.header.exposure);
+  }
+
+  // A peer's express kernel moves whole vectors.
+  static Exposure if_aligned(const Exposure& exposure) {
+    return (exposure.rows_offset | exposure.row_stride | exposure.group_stride) % 16 == 0 ? exposure
+                                                                                          : Exposure{};
+  }
+
+  [[nodiscard]] bool streams(const CombineStep& step, i32 sms) const {
+    const i64 bytes = i64{step.route.tokens} * step.route.topk * step.format.whole().value_bytes;
+    return step.part.phase == Phase::kWhole && bytes > i64{sms} * stream_from_bytes;
   }
 
   // A term costs its sender microseconds however narrow it is, so where tokens have many, narrow rows need
@@ -82,6 +108,7 @@ struct Tuning {
 struct Budget {
   i32 sms = 1;
   bool has_dependent_launch = false;
+  bool has_express = false;
   i32 shared_bytes = 0;  // for one block
   Tuning tuning;
 };

@@ -128,15 +128,12 @@ __device__ __forceinline__ u32 cast_to_fp4(const float* values, float global, ui
   return scale.stored;
 }
 
-// `first` is the lane's first value, of the panel's `columns`.
-__device__ __forceinline__ Grain cast_grain(const float* values, i32 first, i32 columns, Cast cast,
-                                            float global) {
-  const CastShape shape = CastShape::of(cast);
+// `first` is the lane's first value, of the panel's `columns`. `stored` is its group's scale.
+__device__ __forceinline__ Grain place_grain(uint4 bytes, u32 stored, i32 first, i32 columns,
+                                             CastShape shape) {
   const i32 group_shift = __ffs(shape.group) - 1;
   const i32 byte_shift = shape.values_per_byte - 1;
-  Grain grain;
-  grain.word = cast == Cast::kNvFp4 ? cast_to_fp4(values, global, grain.bytes)
-                                    : cast_to_fp8(values, cast, grain.bytes);
+  Grain grain{bytes, stored};
   if (shape.groups_per_word > 1) {
     const i32 group_lanes = shape.group / kLaneValues;
     const bool in_row = (first >> group_shift << group_shift) < columns;
@@ -151,11 +148,27 @@ __device__ __forceinline__ Grain cast_grain(const float* values, i32 first, i32 
   return grain;
 }
 
+__device__ __forceinline__ Grain cast_grain(const float* values, i32 first, i32 columns, Cast cast,
+                                            float global) {
+  uint4 bytes;
+  const u32 stored =
+      cast == Cast::kNvFp4 ? cast_to_fp4(values, global, bytes) : cast_to_fp8(values, cast, bytes);
+  return place_grain(bytes, stored, first, columns, CastShape::of(cast));
+}
+
+// The same in far fewer instructions, for the casts to FP8 whose groups are the largest.
+__device__ __forceinline__ Grain cast_grain_to_fp8(const float* values, i32 first, i32 columns, Cast cast) {
+  __builtin_assume(cast != Cast::kMxFp8);
+  uint4 bytes;
+  const u32 stored = cast_to_fp8(values, cast, bytes);
+  return cast == Cast::kFp8Ue8m0 ? place_grain(bytes, stored, first, columns, CastShape::of(Cast::kFp8Ue8m0))
+                                 : place_grain(bytes, stored, first, columns, CastShape::of(Cast::kFp8));
+}
+
 }  // namespace detail
 
 // A warp starts the values on their way into L2.
 __device__ __forceinline__ void prefetch(const InputPanel& input) {
-  constexpr i32 kLineBytes = 128;
   if (input.row.stride != input.element_bytes) return;
   for_range(this_lane() * kLineBytes, input.columns * input.element_bytes, kWarpLanes * kLineBytes,
             [&](i32 at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(input.row.data + at)); });

@@ -28,16 +28,16 @@ struct MeetingState {
   bool stalled;  // the board says that this step is waiting
   bool doomed;   // a peer has gone into another kind of step with its bank still full
   bool any_exposes;
-  bool exposes[kMaxRanks];
-  i32 piece_columns[kMaxRanks];
-  std::byte* windows[kMaxRanks];
+  bool exposes[kKernelRanks];
+  i32 piece_columns[kKernelRanks];
+  std::byte* windows[kKernelRanks];
 };
 
 // This rank's part in one step: its header, its signals, its waits and its ending. Methods marked "block" are
 // called by every thread of a block, and those marked "warp" by every lane of a warp.
 class Meeting {
  public:
-  static constexpr i32 kLeastThreads = 128;
+  static constexpr i32 kLeastThreads = round_up(kKernelRanks, 128);  // one for each peer
 
   __device__ Meeting(const Self& self, MeetingState& state, i32 blocks)
       : self_(self), state_(state), blocks_(blocks) {}
@@ -65,16 +65,29 @@ class Meeting {
     return static_cast<Outcome>(*static_cast<volatile u32*>(outcome_word()));
   }
 
-  // Block. Everything is read on the device, so a graph replay sees fresh values. False if the step is
-  // skipped.
+  // Block. False if the step is skipped.
   template <class MakeHeader>
   __device__ bool begin(MakeHeader make_header, Part part = {}) const {
+    open(make_header, part);
+    return has_begun();
+  }
+
+  // The two halves of `begin`, between which the other warps may work. This one is for the first
+  // `kLeastThreads`. Everything is read on the device, so a graph replay sees fresh values.
+  template <class MakeHeader>
+  __device__ void open(MakeHeader make_header, Part part) const {
     Progress& progress = self_.progress();
-    // Each of these waits for memory, so each has its own warp.
-    const i32 from_end = static_cast<i32>(blockDim.x) - 1 - this_thread();
     if (deals_with_peer())
       state_.windows[this_thread()] = self_.window().head().tables.windows[this_thread()];
-    if (from_end == 0) {
+    // Each of these waits for memory, so each has its own warp.
+    if (this_thread() == kWarpLanes) {
+      state_.standing = Standing::at_start(progress, part);
+      state_.outcome = standing().outcome;
+      if (!part.sends()) [[unlikely]]
+        state_.own = headers()[self_.rank];
+    } else if (this_thread() == 2 * kWarpLanes) {
+      if (part.sends()) state_.own = make_header();
+    } else if (this_thread() == 3 * kWarpLanes) {
       state_.began = cuda::ptx::get_sreg_globaltimer();
       state_.most_items = 0;
       state_.last_abort_check = 0;
@@ -85,13 +98,11 @@ class Meeting {
       } else {
         state_.speaks = atomicAdd(&progress.blocks_in, 1) == 0;
       }
-    } else if (from_end == kWarpLanes) {
-      state_.standing = Standing::at_start(progress, part);
-      state_.outcome = standing().outcome;
-      if (!part.sends()) state_.own = headers()[self_.rank];
-    } else if (from_end == 2 * kWarpLanes && part.sends()) {
-      state_.own = make_header();
     }
+  }
+
+  // Block.
+  [[nodiscard]] __device__ bool has_begun() const {
     __syncthreads();
     return standing().outcome == Outcome::kFine;
   }
@@ -103,8 +114,9 @@ class Meeting {
 
   // Block. Also waits until every peer has emptied the bank, or has shown that this step cannot succeed.
   __device__ bool await_bank() const {
-    return (standing().follows_agreement && standing().credit == 0) ||
-           rarely([*this] { return await_earlier_steps(true); });
+    if (standing().follows_agreement && standing().credit == 0) [[likely]]
+      return true;
+    return rarely([*this] { return await_earlier_steps(true); });
   }
 
   [[nodiscard]] __device__ bool may_write_banks() const {
@@ -203,6 +215,23 @@ class Meeting {
   __device__ bool wait(u64& word, i32 item) const { return wait_for(word, stamp(standing().epoch, item)); }
   __device__ bool await_flag(u64& flag) const { return wait_for(flag, number()); }
 
+  // For the pieces that hold a row's bytes from `begin` to `end`.
+  __device__ bool await_pieces(const RowSlot& slot, i32 begin, i32 end, u32 piece_bytes) const {
+    bool arrived = true;
+    for_range(static_cast<i32>(begin / piece_bytes * piece_bytes), end, piece_bytes,
+              [&](i32 at) { arrived = arrived && await_flag(slot.flag(at)); });
+    return arrived;
+  }
+
+  // Warp. For all the pieces into which `source` has cut a row.
+  __device__ bool await_row(const RowSlot& slot, const RowFormat& format, i32 source) const {
+    const i32 piece_bytes = piece_columns(source) * format.element_bytes;
+    bool arrived = true;
+    for_range(this_lane() * piece_bytes, format.whole().value_bytes, kWarpLanes * piece_bytes,
+              [&](i32 at) { arrived = arrived && await_flag(slot.flag(at)); });
+    return in_all_lanes(arrived);
+  }
+
   __device__ bool await_gate(i32& signal, i32 threshold) const {
     return wait_until([&] { return system_word(signal).load(cuda::memory_order_acquire) >= threshold; },
                       true);
@@ -252,8 +281,10 @@ class Meeting {
   // If `mutual`, only ranks that expose a tensor themselves have used any.
   __device__ bool release_exposed(bool mutual) const {
     const bool exposed = state_.own.exposure.exposed();
-    if (outcome() != Outcome::kFine) return false;
-    if (!state_.any_exposes || (mutual && !exposed)) return true;
+    if (outcome() != Outcome::kFine) [[unlikely]]
+      return false;
+    if (!state_.any_exposes || (mutual && !exposed)) [[likely]]
+      return true;
     __syncthreads();
     if (const i32 peer = this_thread(); deals_with_peer() && peer != self_.rank) {
       if (exposes(peer)) {
@@ -282,7 +313,8 @@ class Meeting {
       standing().log(*self_.board, state_.own.signature.kind, outcome(), state_.began,
                      cuda::ptx::get_sreg_globaltimer());
     }
-    if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled) {
+    if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled)
+        [[unlikely]] {
       return rarely([*this, panels] { finish_in_full(panels); });
     }
     if (this_thread() != 0) return;
@@ -422,10 +454,6 @@ class Meeting {
     return in_all_lanes(came);
   }
 
-  __device__ static bool has_reached(u64& word, u64 value) {
-    return system_word(word).load(cuda::memory_order_acquire) >= value;
-  }
-
   __device__ bool wait_for(u64& word, u64 value) const {
     return wait_until([&] { return has_reached(word, value); });
   }
@@ -435,7 +463,7 @@ class Meeting {
     constexpr u32 kEagerPolls = 256;
 #pragma unroll 1
     for (u32 polls = 0; !arrived();) {
-      if (polls < kEagerPolls) {
+      if (polls < kEagerPolls) [[likely]] {
         ++polls;
         __nanosleep(20);
       } else if (!linger(*this, at_gate)) {

@@ -14,24 +14,60 @@ namespace ferry::gpu {
 #define FERRY_HAS_BULK_COPY 0
 #endif
 
+inline constexpr i32 kLineBytes = 128;
+
 template <class T>
 __device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system_word(T& word) {
   return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
+}
+
+// An acquiring load if the word has reached `value`. Acquiring empties the SM's L1 cache, which a poll that
+// finds nothing should leave to the warps that work.
+__device__ __forceinline__ bool has_reached(u64& word, u64 value) {
+#if __CUDA_ARCH__ >= 900 && __cccl_ptx_isa >= 860
+  if (system_word(word).load(cuda::memory_order_relaxed) < value) return false;
+  asm volatile("fence.acquire.sys;" ::: "memory");
+  return true;
+#else
+  return system_word(word).load(cuda::memory_order_acquire) >= value;
+#endif
+}
+
+// Starts to bring a sector into the SM's L1 cache.
+__device__ __forceinline__ void prefetch_nearby(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+// The same for a range, by a warp.
+__device__ __forceinline__ void prefetch_nearby(const void* global, i32 bytes) {
+  constexpr i32 kSectorBytes = 32;
+  for_range(this_lane() * kSectorBytes, bytes, kWarpLanes * kSectorBytes,
+            [&](i32 at) { prefetch_nearby(static_cast<const std::byte*>(global) + at); });
+}
+
+// The same for a short row in each lane. A null matrix has none.
+__device__ __forceinline__ void prefetch_rows(const Matrix& matrix, i32 first, i32 rows, i32 columns) {
+  if (matrix.data == nullptr || this_lane() >= rows || columns == 0) return;
+  prefetch_nearby(matrix.at(first + this_lane(), 0));
+  prefetch_nearby(matrix.at(first + this_lane(), columns - 1));
 }
 
 struct CachePolicy {
   u64 bits;
 
   __device__ static CachePolicy of(Keep keep) {
-    u64 bits = 0;
-    if (keep == Keep::kBriefly) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(bits));
-    } else if (keep == Keep::kLong) {
-      asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(bits));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(bits));
-    }
-    return {bits};
+    u64 normal = 0;
+    u64 briefly = 0;
+    u64 lasting = 0;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(briefly));
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(lasting));
+    return {keep == Keep::kBriefly ? briefly : keep == Keep::kLong ? lasting : normal};
+  }
+
+  // Column-major scales share each sector among eight rows, so they should stay in L2 until all have come.
+  __device__ static CachePolicy for_scales(bool to_outputs, const Matrix& outputs) {
+    return of(to_outputs && outputs.column_stride > sizeof(u32) ? Keep::kLong : Keep::kNormal);
   }
 };
 
@@ -60,12 +96,9 @@ __device__ __forceinline__ void store_word(std::byte* global, u32 value, CachePo
                : "memory");
 }
 
-// A warp tells L2 that whole lines will not be read again, which saves writing them back to memory.
-__device__ __forceinline__ void discard_lines(std::byte* global, i32 bytes) {
-  constexpr i32 kLineBytes = 128;
-  for_range(this_lane() * kLineBytes, bytes, kWarpLanes * kLineBytes, [&](i32 at) {
-    asm volatile("discard.global.L2 [%0], 128;" ::"l"(global + at) : "memory");
-  });
+// Tells L2 that a whole line will not be read again, which saves writing it back to memory.
+__device__ __forceinline__ void discard_line(std::byte* global) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
 }
 
 __device__ __forceinline__ u32 shared_address(const void* shared) {

@@ -11,6 +11,9 @@ constexpr bool kAcrossNodes = true;
 constexpr bool kAcrossNodes = false;
 #endif
 
+// The most ranks that these kernels serve, which sizes their shared memory.
+constexpr i32 kKernelRanks = kAcrossNodes ? kMaxRanks : kMaxNodeRanks;
+
 inline constexpr u32 kAllLanes = 0xFFFFFFFFU;
 
 __device__ __forceinline__ i32 this_thread() { return static_cast<i32>(threadIdx.x); }
@@ -56,6 +59,12 @@ __device__ __forceinline__ void let_next_kernel_launch() {
 #if __CUDA_ARCH__ >= 900
   if (!kAcrossNodes) asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// A barrier for some of a block's warps. Number 0 is that of the whole block.
+__device__ __forceinline__ void sync_warps(i32 barrier, i32 warps) {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(warps * kWarpLanes) : "memory");
 }
 
 // The block's one `T`, with no constructor run.
@@ -135,7 +144,7 @@ class WarpTickets {
   }
 
  private:
-  static_assert(greater(kSlotCombineWarps, kSlotDispatchWarps) <= kTicketLanes);
+  static_assert(kTicketLanes >= 1024 / kWarpLanes, "one for each warp that a block can have");
 
   Tickets tickets_;
   i32 warp_;

@@ -20,44 +20,42 @@ class SegmentCounter {
 
   __device__ void count(i32 segment) const {
     const i32 columns = tally_columns(step_.placement);
-    for (i32 at = this_lane(); at < words(step_.placement); at += kWarpLanes) tally_[at] = 0;
+    if (step_.placement.table != nullptr)
+      prefetch_nearby(step_.placement.table->seat_of, step_.placement.experts * i32{sizeof(Seat)});
+    for_range(this_lane(), words(step_.placement), kWarpLanes, [&](i32 at) { tally_[at] = 0; });
     __syncwarp();
     const i32 end = lesser(route_.tiles, (segment + 1) * route_.segment_tiles);
-    for (i32 tile = segment * route_.segment_tiles; tile < end; ++tile) count_tile(tile);
-    for (i32 column = this_lane(); column < columns; column += kWarpLanes) {
-      route_.segment_tallies[i64{segment} * columns + column] = tally_[column];
-    }
+    for_range(segment * route_.segment_tiles, end, 1, [&](i32 tile) { count_tile(tile); });
+    for_range(this_lane(), columns, kWarpLanes,
+              [&](i32 column) { route_.segment_tallies[i64{segment} * columns + column] = tally_[column]; });
     __syncwarp();
   }
 
  private:
   __device__ void count_tile(i32 tile) const {
-    constexpr i32 kBatch = 8;  // loads in flight
-    const i32 slots = route_.tokens_in(tile) * route_.topk;
-    for (i32 first = 0; first < slots; first += kBatch * kWarpLanes) {
-      Seat seats[kBatch];
-      i32 first_bad = slots;
-#pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) {
-        const i32 at = first + i * kWarpLanes + this_lane();
+    const i32 first_token = tile * kTileTokens;
+    prefetch_rows(step_.ids, first_token, route_.tokens_in(tile), route_.topk);
+    prefetch_rows(step_.chosen_ranks, first_token, route_.tokens_in(tile), step_.self.ranks);
+    for_range(this_lane(), kTileTokens << route_.slot_bits, kWarpLanes, [&](i32 at) {
+      const i32 token = first_token + (at >> route_.slot_bits);
+      const i32 slot = at & ((1 << route_.slot_bits) - 1);
+      const i64 position = route_.slot_at(token, slot);
+      Seat seat;
+      if (token < route_.tokens && slot < route_.topk) {
         bool bad = false;
-        if (at < slots)
-          seats[i] = seat_to_count(step_, tile * kTileTokens + at / route_.topk, at % route_.topk, bad);
-        if (bad) first_bad = lesser(first_bad, at);
+        seat = route_.seats[position] = seat_to_count(step_, token, slot, bad);
+        if (bad) note_bad(position);
       }
-      if (first_bad < slots) note_bad(route_.slot_at(tile * kTileTokens, first_bad));
-#pragma unroll
-      for (i32 i = 0; i < kBatch; ++i)
-        count_slots(tile, first + i * kWarpLanes + this_lane(), slots, seats[i]);
-    }
+      count_slot(token, position, seat);
+    });
     __syncwarp();
     if (route_.by_ranks) bind_to_chosen_ranks(tile);
-    for (i32 rank = this_lane(); rank < step_.self.ranks; rank += kWarpLanes) {
+    for_range(this_lane(), step_.self.ranks, kWarpLanes, [&](i32 rank) {
       i32& tokens = tally_[step_.placement.experts + rank];
       route_.shares[i64{tile} * step_.self.ranks + rank] = {bound_[rank], tokens};
       tokens += __popc(bound_[rank]);
       bound_[rank] = 0;
-    }
+    });
     __syncwarp();
   }
 
@@ -81,10 +79,8 @@ class SegmentCounter {
   }
 
   // Each lane has one slot, in (token, slot) order. Lanes with the same seat take places in lane order.
-  __device__ void count_slots(i32 tile, i32 at, i32 slots, Seat seat) const {
-    const i64 position = route_.slot_at(tile * kTileTokens, at);
-    if (at < slots) route_.seats[position] = seat;
-    if (seat.taken()) atomicOr(&bound_[seat.rank], 1U << (at / route_.topk));
+  __device__ void count_slot(i32 token, i64 position, Seat seat) const {
+    if (seat.taken() && !route_.by_ranks) atomicOr(&bound_[seat.rank], 1U << (token % kTileTokens));
     if (route_.by_expert()) {
       __syncwarp();
       const u32 alike = __match_any_sync(kAllLanes, static_cast<i32>(seat.number));
@@ -108,10 +104,12 @@ inline i32 counting_warps(const CountStep& step, i32 shared_bytes) {
 __device__ inline void swap_and_settle(const CountStep& step, const Meeting& meeting, CountScratch& scratch) {
   const Team block = this_block();
   if (!meeting.await_turn()) return;
-  for (i32 peer = 0; peer < step.self.ranks; ++peer) {
-    if (meeting.is_neighbour(peer))
-      send_tally(block, step, meeting.window_of(peer), meeting.number(), scratch.ledger.totals);
-  }
+  block.for_each_by_lanes(step.self.ranks, [&](i32 peer) {
+    if (!meeting.is_neighbour(peer)) return;
+    i32* tally = meeting.window_of(peer).tally(meeting.number(), step.self.rank);
+    for_range(this_lane(), tally_columns(step.placement), kWarpLanes,
+              [&](i32 column) { tally[column] = scratch.ledger.totals[column]; });
+  });
   __syncthreads();
   if (meeting.nodes().are_several() && this_warp() == 0)
     post_tally(step.self, meeting.number(), scratch.ledger.totals, tally_columns(step.placement));
@@ -144,6 +142,7 @@ __device__ __forceinline__ void take_count_step(const CountStep& step, i32 warps
   if (this_thread() == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), meeting.own_header());
   scratch.seating.load(this_block(), step.placement);
   scan_segments(this_block(), step, scratch.ledger.totals);
+  __syncthreads();
   while (true) {
     swap_and_settle(step, meeting, scratch);
     meeting.finish(0);

@@ -7,8 +7,8 @@ namespace ferry::gpu {
 
 struct IndexShared {
   MeetingState meeting;
-  i32 tiles_of[kMaxRanks];
-  TileShare shares[kPlannerWarps][kMaxRanks];
+  i32 tiles_of[kKernelRanks];
+  TileShare shares[kPlannerWarps][kKernelRanks];
 };
 
 // Each node gets only what its ranks will read.
@@ -38,24 +38,94 @@ __device__ inline void relay_tile(const IndexStep& step, i32 tile, const TileSha
   post.send();
 }
 
+// Neighbouring lanes take neighbouring top-k slots, so that their accesses coalesce.
+__device__ inline void describe_tile(const IndexStep& step, i32 tile, TileShare* shares) {
+  const RouteTables& route = step.route;
+  const i32 first_token = tile * kTileTokens;
+  const i32 tokens = route.tokens_in(tile);
+  prefetch_nearby(route.seats + route.slot_at(first_token, 0), tokens * route.topk * i32{sizeof(Seat)});
+  prefetch_rows(step.weights, first_token, tokens, route.topk);
+  if (route.by_expert()) {
+    const i32 columns = tally_columns(step.placement);
+    prefetch_nearby(route.places + route.slot_at(first_token, 0), tokens * route.topk * i32{sizeof(i32)});
+    prefetch_nearby(route.segment_tallies + tile / route.segment_tiles * columns, columns * i32{sizeof(i32)});
+  }
+  for_range(this_lane(), step.self.ranks, kWarpLanes,
+            [&](i32 peer) { shares[peer] = describe_share(step, tile, peer); });
+  const TileRecord record(step, step.self.rank, tile);
+  for_range(this_lane(), tokens << route.slot_bits, kWarpLanes, [&](i32 at) {
+    if (const i32 number = at & ((1 << route.slot_bits) - 1); number < route.topk)
+      describe_slot(step, record, first_token + (at >> route.slot_bits), number);
+  });
+  __syncwarp();
+  if (this_lane() < tokens) describe_token(step, record, first_token + this_lane(), shares);
+  __syncwarp();
+}
+
+// Writes what one source's tile brings. `position` is that of the next arrival with this lane's token number.
+__device__ inline void read_record(const IndexStep& step, i32 tile, i32 source, TileShare share,
+                                   i32& position) {
+  constexpr i32 kBatch = 4;  // loads in flight
+  const RouteTables& route = step.route;
+  const TileRecord record(step, source, tile);
+  const bool comes = has_bit(share.tokens, this_lane());
+  const Claim claim = comes ? record.claim(step.self.rank, this_lane()) : Claim{};
+  const i32 number = this_lane() & ((1 << route.slot_bits) - 1);
+  const i32 lanes_at_once = kTileTokens >> route.slot_bits;
+  const u32 wanted = number < route.topk ? share.tokens : 0;
+  for_range(this_lane() >> route.slot_bits, kTileTokens, kBatch * lanes_at_once, [&](i32 first) {
+    const auto is_wanted = [&](i32 lane) { return lane < kTileTokens && has_bit(wanted, lane); };
+    Slot batch[kBatch] = {};
+#pragma unroll
+    for (i32 i = 0, lane = first; i < kBatch; ++i, lane += lanes_at_once) {
+      if (is_wanted(lane)) batch[i] = record.slot(lane, number);
+    }
+#pragma unroll
+    for (i32 i = 0, lane = first; i < kBatch; ++i, lane += lanes_at_once) {
+      const bool claimed = has_bit(__shfl_sync(kAllLanes, claim.slots, lane), number);
+      if (is_wanted(lane)) {
+        write_slot(route, step, share.index_of(lane), tile * kTileTokens + lane, number,
+                   as_seen(step, batch[i], claimed));
+      }
+    }
+  });
+  if (!comes) return;
+  write_arrival(step, route, position++,
+                {share.index_of(this_lane()), source, tile * kTileTokens + this_lane(), claim.term},
+                claim.slots);
+}
+
+__device__ inline void read_tile(const IndexStep& step, i32 tile, const TileShare* shares) {
+  constexpr i32 kAhead = 3;  // sources whose records are on their way
+  i32 position = first_position(step, this_lane(), shares);
+  for_range(-kAhead, step.self.ranks, 1, [&](i32 source) {
+    if (const i32 later = source + kAhead;
+        later < step.self.ranks && has_bit(shares[later].tokens, this_lane())) {
+      const TileRecord record(step, later, tile);
+      prefetch_nearby(&record.claim(step.self.rank, this_lane()));
+      prefetch_nearby(&record.slot(this_lane(), 0));
+      prefetch_nearby(&record.slot(this_lane(), greater(step.route.topk, 1) - 1));
+    }
+    if (source >= 0 && shares[source].tokens != 0) read_record(step, tile, source, shares[source], position);
+  });
+}
+
 __device__ inline void describe_tiles(const IndexStep& step, const Meeting& meeting, TileShare* shares) {
   const Self& self = step.self;
   Tickets tickets(self.progress().next_home_item, step.route.tiles);
   for (i32 tile = 0; tickets.take(tile); tickets.draw_next()) {
     const i32 slot = step.ring.slot(tile);
     bool free = true;
+#pragma unroll 1
     for (i32 peer = this_lane(); peer < self.ranks && !step.ring.first_lap(tile); peer += kWarpLanes) {
       free =
           free && meeting.wait(meeting.nodes().window_from(peer).reply(peer, slot), tile - step.ring.slots);
     }
     if (!in_all_lanes(free)) return;
 
-    for (i32 peer = this_lane(); peer < self.ranks; peer += kWarpLanes)
-      shares[peer] = describe_share(step, tile, peer);
-    __syncwarp();
-    if (this_lane() < step.route.tokens_in(tile)) describe_token(step, tile, this_lane(), shares);
-    __syncwarp();
+    describe_tile(step, tile, shares);
     if (meeting.nodes().are_several()) relay_tile(step, tile, shares);
+#pragma unroll 1
     for (i32 peer = this_lane(); peer < self.ranks; peer += kWarpLanes) {
       if (meeting.is_neighbour(peer))
         meeting.signal_written(meeting.window_of(peer).invite(self.rank, slot), tile);
@@ -70,6 +140,7 @@ __device__ inline void read_tiles(const IndexStep& step, const Meeting& meeting,
   for (i32 tile = 0; tickets.take(tile); tickets.draw_next()) {
     const i32 slot = step.ring.slot(tile);
     bool described = true;
+#pragma unroll 1
     for (i32 source = this_lane(); source < self.ranks; source += kWarpLanes) {
       described = described &&
                   (tile >= tiles_of[source] || meeting.wait(meeting.nodes().invitation(source, slot), tile));
@@ -77,8 +148,9 @@ __device__ inline void read_tiles(const IndexStep& step, const Meeting& meeting,
     }
     if (!in_all_lanes(described)) return;
 
-    read_token(step, tile, this_lane(), shares);
+    read_tile(step, tile, shares);
     __syncwarp();
+#pragma unroll 1
     for (i32 source = this_lane(); source < self.ranks; source += kWarpLanes) {
       if (tile + step.ring.slots >= tiles_of[source] || meeting.is_remote(source)) continue;
       meeting.signal_read(meeting.window_of(source).reply(self.rank, slot), tile);

@@ -191,7 +191,7 @@ class ManifestWriter {
 
   uint4 counts_[kMaxTallyColumns + 1];
   u32 tally_[kMaxTallyColumns + 1];
-  u32 leaders_[kMaxRanks * kPlannerWarps];
+  u32 leaders_[kKernelRanks * kPlannerWarps];
   i32 first_bad_;
 };
 

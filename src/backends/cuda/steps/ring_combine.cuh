@@ -10,7 +10,7 @@
 namespace ferry::gpu {
 
 struct RingCombineShared {
-  PeerView peers[kMaxRanks];
+  PeerView peers[kKernelRanks];
   u64 landed[kMoverWarps];
   RowSum sums[kMoverWarps];
 };
@@ -229,8 +229,8 @@ class TeamLead {
 };
 
 __device__ inline void sync_team(i32 number, const Team& team) {
-  __syncwarp();
-  if (team.size > kWarpLanes) asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "r"(team.size) : "memory");
+  if (team.size == kWarpLanes) return __syncwarp();
+  sync_warps(number + 1, team.size / kWarpLanes);
 }
 
 // A team of warps sums one token at a time, so that each token gives its slots back soon.

@@ -23,7 +23,7 @@ struct DispatchRoles {
 
 struct RingDispatchShared {
   MeetingState meeting;
-  PeerView peers[kMaxRanks];
+  PeerView peers[kKernelRanks];
   u64 landed[kMoverWarps];
 };
 

@@ -37,7 +37,7 @@ struct SlotCombineShared {
 };
 
 // One warp's part in a combine through the slots.
-template <class Format, Extras kExtras>
+template <class Format>
 class SlotCombine {
  public:
   __device__ SlotCombine(const CombineStep& step, const SlotCombineShape& shape, const Tuning& tuning,
@@ -63,7 +63,7 @@ class SlotCombine {
       tickets.draw_next();
       const Panel panel = pieces.panel(item & ((1 << bits) - 1));
       const Bank bank = meeting_.bank_of(origin.source);
-      const bool sent = origin.row >= 0 && panel.columns > 0 && reaches(origin.source) &&
+      const bool sent = origin.row >= 0 && panel.columns > 0 && meeting_.reaches(origin.source) &&
                         !(origin.source == step_.self.rank && step_.sums_own_in_place) &&
                         bank.holds_term(origin.term, step_.format.slot_bytes);
       if (step_.gate.signals.data != nullptr && !pass_gate(sent ? origin.row : -1)) break;
@@ -107,16 +107,12 @@ class SlotCombine {
  private:
   static constexpr i32 kElementBytes = sizeof(typename Format::Element);
   static constexpr bool kLog = std::is_same_v<Format, LogBFloat16>;
-  static constexpr bool kPlain = kExtras == Extras::kNone;
 
   struct ListedTerm {
     Term term;
     i32 number;
     float weight;
   };
-
-  // Only a portable route can name a rank that has been masked since.
-  [[nodiscard]] __device__ bool reaches(i32 rank) const { return kPlain || meeting_.reaches(rank); }
 
   // Each row that an origin or an arrival sends, in some lane. Unless terms are by slot, `row` is the
   // arrival's index.
@@ -195,9 +191,9 @@ class SlotCombine {
       exists = listed.number < route.term_begin[token + 1];
     }
     if (!exists) return listed;
-    listed.term = kPlain ? route.terms[listed.number] : route.term(listed.number);
+    listed.term = route.term(listed.number);
     listed.weight = step_.weight(token, this_lane());
-    if (!kPlain && step_.leaves_out(token, this_lane())) listed.term.rank = -1;
+    if (step_.leaves_out(token, this_lane())) listed.term.rank = -1;
     return listed;
   }
 
@@ -218,7 +214,7 @@ class SlotCombine {
     Addend own{};
     std::byte* staged = nullptr;
     bool arrived = true;
-    if (term.rank >= 0 && reaches(term.rank)) {
+    if (term.rank >= 0 && meeting_.reaches(term.rank)) {
       const bool own_rank = term.rank == step_.self.rank;
       if (own_rank ? step_.sums_own_in_place : meeting_.exposes(term.rank)) {
         const Matrix rows = own_rank ? step_.in
@@ -229,7 +225,9 @@ class SlotCombine {
         const RowSlot slot = meeting_.bank_from(term.rank).term(listed.number, step_.format.slot_bytes);
         staged = slot.data + range.first_column * kElementBytes;
         own = {staged, kElementBytes, listed.weight};
-        arrived = await_pieces(slot, range, meeting_.piece_columns(term.rank));
+        arrived = meeting_.await_pieces(slot, range.first_column * kElementBytes,
+                                        (range.first_column + range.columns) * kElementBytes,
+                                        meeting_.piece_columns(term.rank) * kElementBytes);
       }
     }
     if (!in_all_lanes(arrived)) return false;
@@ -251,19 +249,12 @@ class SlotCombine {
                      CachePolicy::of(tuning_.outputs));
     if (shape_.by_token) {
       for_each_lane(staged != nullptr && !meeting_.is_remote(term.rank), [&](i32 lane) {
-        discard_lines(pointer_in_lane(staged, lane), range.columns * kElementBytes);
+        std::byte* lines = pointer_in_lane(staged, lane);
+        for_range(this_lane() * kLineBytes, range.columns * kElementBytes, kWarpLanes * kLineBytes,
+                  [&](i32 at) { discard_line(lines + at); });
       });
     }
     return true;
-  }
-
-  __device__ bool await_pieces(const RowSlot& slot, const Panel& range, u32 piece_columns) const {
-    bool arrived = true;
-    for_range(static_cast<i32>(range.first_column / piece_columns * piece_columns),
-              range.first_column + range.columns, piece_columns, [&](i32 column) {
-                arrived = arrived && meeting_.await_flag(slot.flag(column * kElementBytes));
-              });
-    return arrived;
   }
 
   const CombineStep& step_;

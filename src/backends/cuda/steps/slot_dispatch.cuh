@@ -208,9 +208,7 @@ class SlotDispatch {
     const auto load_word = [&](i32 word) {
       return word < panel.words ? *reinterpret_cast<const u32*>(scales + word * scale_stride) : 0;
     };
-    // Column-major scales share each sector among eight rows, so they should stay in L2 until all have come.
-    const CachePolicy scale_policy = CachePolicy::of(
-        to_outputs && rows_.out_scales.column_stride > sizeof(u32) ? Keep::kLong : Keep::kNormal);
+    const CachePolicy scale_policy = CachePolicy::for_scales(to_outputs, rows_.out_scales);
     const CachePolicy policy = CachePolicy::of(to_outputs ? tuning_.outputs : tuning_.staged);
     u32 held = load_word(this_lane());
     buffer_.store_each(has_row ? to.values + panel.first_column * rows_.format.element_bytes : nullptr,
@@ -271,13 +269,7 @@ class SlotDispatch {
     const RowSlot slot =
         meeting_.bank_from(listed.source).token(listed.source, entry.token, format.slot_bytes);
 
-    // The source cut the row in its own way, so all of its pieces must be in.
-    const i32 piece_columns = meeting_.piece_columns(listed.source);
-    bool arrived = true;
-    for_range(this_lane() * piece_columns, format.hidden, kWarpLanes * piece_columns, [&](i32 column) {
-      arrived = arrived && meeting_.await_flag(slot.flag(column * format.element_bytes));
-    });
-    if (!in_all_lanes(arrived)) return false;
+    if (!meeting_.await_row(slot, format, listed.source)) return false;
     RowBuffer::follow_signal();
     buffer_.reclaim();
     buffer_.load({slot.data + panel.first_column * format.element_bytes, 1}, round_up(panel.value_bytes, 16),
@@ -288,8 +280,7 @@ class SlotDispatch {
       row = has_bit(entry.slots, this_lane()) ? manifests.row_of(listed.source, choice) : -1;
     const RowPlace to = row < 0 ? RowPlace{} : RowPlace::of(rows_.out, rows_.out_scales, row);
     const std::byte* scales = place_of(slot, format).scales + panel.first_word * sizeof(u32);
-    if (this_lane() < panel.words)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(scales + this_lane() * sizeof(u32)));
+    prefetch_nearby(scales, panel.words * i32{sizeof(u32)});
     buffer_.settle();
     spread(panel, scales, sizeof(u32), to, true);
     return true;
