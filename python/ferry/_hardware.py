@@ -1,4 +1,4 @@
-"""The few array operations that `ferry demo` and `ferry bench` need: NumPy on CPUs, PyTorch on GPUs."""
+"""The few array operations that `ferry demo` and the benchmarks need: NumPy on CPUs, PyTorch on GPUs."""
 
 import enum
 import importlib.util
@@ -6,6 +6,7 @@ import itertools
 import os
 import platform
 import time
+import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,18 @@ class Cpu:
             ends.append(time.perf_counter())
         return [1e6 * (later - earlier) for earlier, later in itertools.pairwise(ends)]
 
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        """The most that the call has allocated at once."""
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    def free_cache(self) -> None:
+        """Gives memory back for ranks that share the device."""
+
 
 class Gpu(Cpu):
     def __init__(self, rank: int) -> None:
@@ -139,6 +152,15 @@ class Gpu(Cpu):
             end.record()
         ends[-1].synchronize()
         return [1e3 * earlier.elapsed_time(later) for earlier, later in itertools.pairwise(ends)]
+
+    def peak_bytes(self, call: Callable[[], object]) -> int:
+        self.xp.cuda.reset_peak_memory_stats()
+        before = self.xp.cuda.memory_allocated()
+        call()
+        return int(self.xp.cuda.max_memory_allocated() - before)
+
+    def free_cache(self) -> None:
+        self.xp.cuda.empty_cache()
 
 
 def hardware_for(device: str, rank: int) -> Cpu:

@@ -22,13 +22,6 @@ LAYOUTS = {
 }
 
 
-def in_graph(work: Workload, trial: Trial) -> Trial:
-    for repeats, run in work.hardware.replayable(trial.run).items():
-        name = f"{repeats} in a row"
-        trial.variants[name], trial.repeats[name] = run, repeats
-    return trial
-
-
 def flat(rows: Array) -> Array:
     return rows.reshape(-1, rows.shape[-1])
 
@@ -40,7 +33,7 @@ def scattered(work: Workload, rows: Array, places: Array) -> Array:
     return rows
 
 
-def open_exchange(work: Workload, group: ferry.Group) -> ferry.Exchange:
+def open_exchange(work: Workload, group: ferry.Group, with_arena: bool) -> ferry.Exchange:
     settings = work.settings
     padded_rows = work.local_experts * settings.ranks * settings.max_tokens * work.most_repeats
     return ferry.Exchange(
@@ -50,17 +43,17 @@ def open_exchange(work: Workload, group: ferry.Group) -> ferry.Exchange:
         settings.topk,
         settings.max_tokens,
         work.hardware.device,
-        arena_bytes=0 if work.placement else padded_rows * (6 * settings.hidden + 8) + 4096,
+        arena_bytes=padded_rows * (6 * settings.hidden + 8) + 4096 if with_arena else 0,
         placement=work.placement,
     )
 
 
-def barrier_trial(work: Workload, ep: ferry.Exchange) -> Trial:
+def barrier_trial(ep: ferry.Exchange) -> Trial:
     def is_right(_: None) -> bool:
         ep.check()
         return True
 
-    return in_graph(work, Trial(names.BARRIER, names.FERRY, ep.barrier, is_right, bytes_crossed=0))
+    return Trial(names.BARRIER, names.FERRY, ep.barrier, is_right, bytes_crossed=0)
 
 
 class _Calls:
@@ -147,4 +140,4 @@ def ferry_decode_trials(work: Workload, ep: ferry.Exchange, library: str, sms: i
     for call, (run, is_right) in runs.items():
         calls.clear()
         crossed = work.bytes_crossed(call, slots_out=library == names.FERRY_ARENA, slots_back=padded)
-        yield in_graph(work, Trial(call, library, run, is_right, sms, crossed, ep.window_bytes, ep))
+        yield Trial(call, library, run, is_right, sms, crossed, ep.window_bytes, ep)

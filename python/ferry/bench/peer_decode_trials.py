@@ -8,7 +8,7 @@ import numpy as np
 from ferry._arrays import Array
 from ferry.bench import settings as names
 from ferry.bench.baseline_trials import torch_world
-from ferry.bench.decode_trials import in_graph, scattered
+from ferry.bench.decode_trials import scattered
 from ferry.bench.peer_trials import import_peer
 from ferry.bench.settings import Settings
 from ferry.bench.trial import Trial
@@ -76,4 +76,4 @@ def peer_decode_trials(work: Workload, buffer: Any, size: int) -> Iterator[Trial
     for call, (run, is_right) in runs.items():
         crossed = work.bytes_crossed(call, slots_out=True, slots_back=True)
         # These calls take no SM budget, so they go beside Ferry's largest.
-        yield in_graph(work, Trial(call, names.PEER, run, is_right, settings.budgets[0], crossed, size))
+        yield Trial(call, names.PEER, run, is_right, settings.budgets[0], crossed, size)

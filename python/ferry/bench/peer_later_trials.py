@@ -5,7 +5,6 @@ from typing import Any
 
 from ferry.bench import settings as names
 from ferry.bench.baseline_trials import torch_world
-from ferry.bench.decode_trials import in_graph
 from ferry.bench.peer_trials import import_peer
 from ferry.bench.settings import Api
 from ferry.bench.trial import Trial
@@ -66,8 +65,7 @@ def _hybrid(work: Workload, sms: int | None) -> tuple[Dispatch, Combine]:
 def later_peer_trials(work: Workload) -> Iterator[Trial]:
     for sms in work.settings.budgets:
         dispatch, combine = (_elastic if work.settings.api == Api.ELASTIC else _hybrid)(work, sms)
-        for trial in _trials(work, dispatch, combine, sms):
-            yield in_graph(work, trial) if work.settings.decode else trial
+        yield from _trials(work, dispatch, combine, sms)
 
 
 def _trials(work: Workload, dispatch: Dispatch, combine: Combine, sms: int | None) -> Iterator[Trial]:

@@ -29,28 +29,19 @@ def import_peer(folder: str, buffer_class: str = "Buffer") -> Any:
     return deep_ep
 
 
-def peer_trials(work: Workload, folder: str) -> Iterator[Trial]:
-    world = torch_world()
-    deep_ep = import_peer(folder)
-    for sms in work.settings.budgets:
-        configs = {f"chunks of {chunk}": deep_ep.Config(sms or 20, chunk, _QUEUE_TOKENS) for chunk in _SEND_CHUNKS}
-        room = max(
-            config.get_nvl_buffer_size_hint(2 * work.settings.hidden, world.size()) for config in configs.values()
-        )
-        buffer = deep_ep.Buffer(world, room, 0, explicitly_destroy=True)
-        yield from _trials(work, buffer, configs, sms)
-        buffer.destroy()
+class PeerBuffer:
+    """The peer's buffer, with room for each of its configurations."""
 
+    def __init__(self, folder: str, hidden: int, experts: int, sms: int | None) -> None:
+        world, deep_ep = torch_world(), import_peer(folder)
+        self._experts = experts
+        self.configs = {f"chunks of {chunk}": deep_ep.Config(sms or 20, chunk, _QUEUE_TOKENS) for chunk in _SEND_CHUNKS}
+        self.bytes = max(each.get_nvl_buffer_size_hint(2 * hidden, world.size()) for each in self.configs.values())
+        self.buffer = deep_ep.Buffer(world, self.bytes, 0, explicitly_destroy=True)
 
-def _trials(work: Workload, buffer: Any, configs: dict[str, Any], sms: int | None) -> Iterator[Trial]:
-    to_torch, from_torch = work.hardware.to_torch, work.hardware.from_torch
-    x, x_fp8, scales, ids, weights, expert_rows = map(
-        to_torch, (work.x, work.x_fp8, work.scales, work.ids, work.weights, work.expert_rows)
-    )
-
-    def dispatch(rows: Any, config: Any) -> Any:
-        per_rank, per_node, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, work.settings.experts)
-        return buffer.dispatch(
+    def plan_and_dispatch(self, rows: Any, ids: Any, weights: Any, config: Any) -> Any:
+        per_rank, per_node, per_expert, in_rank, _ = self.buffer.get_dispatch_layout(ids, self._experts)
+        return self.buffer.dispatch(
             rows,
             num_tokens_per_rank=per_rank,
             num_tokens_per_rdma_rank=per_node,
@@ -61,8 +52,29 @@ def _trials(work: Workload, buffer: Any, configs: dict[str, Any], sms: int | Non
             config=config,
         )
 
+    def variants(self, run: Callable[[Any], Any]) -> dict[str, Callable[[], Any]]:
+        return {name: functools.partial(run, each) for name, each in self.configs.items()}
+
+
+def peer_trials(work: Workload, folder: str) -> Iterator[Trial]:
+    for sms in work.settings.budgets:
+        peer = PeerBuffer(folder, work.settings.hidden, work.settings.experts, sms)
+        yield from _trials(work, peer, sms)
+        peer.buffer.destroy()
+
+
+def _trials(work: Workload, peer: PeerBuffer, sms: int | None) -> Iterator[Trial]:
+    buffer, configs = peer.buffer, peer.configs
+    to_torch, from_torch = work.hardware.to_torch, work.hardware.from_torch
+    x, x_fp8, scales, ids, weights, expert_rows = map(
+        to_torch, (work.x, work.x_fp8, work.scales, work.ids, work.weights, work.expert_rows)
+    )
+
+    def dispatch(rows: Any, config: Any) -> Any:
+        return peer.plan_and_dispatch(rows, ids, weights, config)
+
     def trial(call: str, run: Callable[[Any], Any], is_right: Callable[[Any], bool]) -> Trial:
-        variants: dict[str, Callable[[], Any]] = {name: functools.partial(run, each) for name, each in configs.items()}
+        variants = peer.variants(run)
         return Trial(call, names.PEER, next(iter(variants.values())), is_right, sms, variants=variants)
 
     def is_dispatched(got: Any) -> bool:

@@ -17,6 +17,13 @@ from ferry.bench.settings import Measurement, Settings
 FORMAT_VERSION = 1
 
 
+def plain_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 120
+    return console
+
+
 def as_json(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> str:
     report = {
         "version": FORMAT_VERSION,
@@ -101,10 +108,17 @@ def _balance_notes(settings: Settings, measurements: list[Measurement]) -> Itera
         yield f"Only the placed lines use {settings.placement}. No experts run here, so their gain is not in the times."
 
 
+def _gemm_notes(measurements: list[Measurement]) -> Iterator[str]:
+    for each in measurements:
+        if times := each.beside_gemm:
+            yield (
+                f"{each.library}, {each.tokens} tokens, {each.sms} SMs: beside products of {times['product']:,.0f} us, "
+                f"a round trip takes {times['round_trip']:,.0f} us and costs them {times['costs']:,.0f} us."
+            )
+
+
 def print_table(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 120
+    console = plain_console()
     console.print(f"{settings.ranks} ranks on {hardware}")
     for tokens in settings.batches:
         console.print(describe_batches(settings, tokens))
@@ -119,5 +133,5 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
         notes = [*_decode_notes(settings, measurements), *notes]
     if settings.loads or settings.recording or settings.placement:
         notes = [*_balance_notes(settings, measurements), *notes]
-    for note in notes:
+    for note in (*_gemm_notes(measurements), *notes):
         console.print(note)

@@ -79,6 +79,7 @@ class Settings:
     peer: str | None
     api: str = Api.BUFFER.value
     nodes: int = 1  # that this host stands in for
+    beside_gemm: bool = False
     # The files that are replayed, by name.
     loads: str | None = None
     recording: str | None = None
@@ -113,3 +114,5 @@ class Measurement:
     network_bytes: int | None = None  # across nodes: all that the ranks handed to UCX for one call
     network: str = ""  # across nodes: how the ranks are spread
     rank_slots: list[int] | None = None  # the top-k slots that each rank's experts serve
+    # Microseconds: a `product` alone, what a round trip beside it `costs` it, and that `round_trip`.
+    beside_gemm: dict[str, float] | None = None

@@ -35,6 +35,12 @@ def choose_experts(settings: Settings, replay: Replay, tokens: int, rank: int) -
     return np.ascontiguousarray((-scores).argsort(1)[:, :topk])
 
 
+def is_near_sum(settings: Settings, got: Array, exact: Array) -> bool:
+    """Libraries round at different points, so each value may be off by a BF16 rounding for each term."""
+    tolerance = (min(settings.topk, settings.ranks) + 1) * 2.0**-8
+    return bool((abs(got - exact) <= tolerance * abs(exact)).all())
+
+
 class Workload:
     def __init__(
         self,
@@ -138,11 +144,7 @@ class Workload:
         return total
 
     def is_combined(self, out: Array) -> bool:
-        """Libraries round at different points, so each value may be off by a BF16 rounding for each term."""
-        tolerance = (min(self.settings.topk, self.settings.ranks) + 1) * 2.0**-8
-        return bool(
-            (abs(self.hardware.convert(out, "float32") - self._combined) <= tolerance * abs(self._combined)).all()
-        )
+        return is_near_sum(self.settings, self.hardware.convert(out, "float32"), self._combined)
 
     def row_bytes(self, call: str) -> tuple[int, int]:
         """Of a row on its way to the experts, and on its way back."""

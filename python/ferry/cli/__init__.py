@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 import ferry
-from ferry.cli import balance, bench, demo, doctor, run, status, trace
+from ferry.cli import balance, bench, demo, doctor, run, status, sweep, trace
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo.demo)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(bench.bench)
+app.command()(sweep.sweep)
 app.command()(balance.balance)
 app.command()(doctor.doctor)
 app.command()(status.status)

@@ -6,17 +6,15 @@ from typing import Annotated
 import typer
 
 import ferry
-from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, describe
 from ferry.bench import report, runner
 from ferry.bench.plot import plot as draw
 from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
+from ferry.cli.bench_options import Peer, check_topk, numbers, peer_folder, sharing_notes, sm_budgets
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Join, Nodes, check_nodes, joined_group
 from ferry.cli.replay_options import ReplayOptions, shape_of
 from ferry.launch import MAX_RANKS
-
-_SHARED_GPU_NOTE = "The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."
 
 
 def bench(
@@ -63,18 +61,21 @@ def bench(
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
     seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
     baselines: Annotated[bool, typer.Option(help="On CPUs, time all_to_all_single and MPI_Alltoallv too.")] = True,
-    peer: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
-    ] = None,
+    peer: Peer = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     plot: Plot = None,
     nodes: Nodes = 1,
     join: Join = False,
+    beside_gemm: Annotated[
+        bool, typer.Option("--beside-gemm", help="Also time what a round trip costs matrix products on another stream.")
+    ] = False,
 ) -> None:
     """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
     chosen = choose_device(device)
     on_gpu = chosen == "cuda"
+    if beside_gemm and (decode or not on_gpu):
+        raise typer.BadParameter("it times large batches on GPUs; drop it", param_hint="--beside-gemm")
     if routing and (loads or recording):
         raise typer.BadParameter("the file sets the routing; drop one of the two", param_hint="--routing")
     files = ReplayOptions(loads, recording, placement, layer, column, decimal, transpose)
@@ -93,14 +94,12 @@ def bench(
     layout = layout or (Layout.EXPERT if api == Api.HYBRID else Layout.RANK)
     _check_api(api, peer, layout, decode)
     usual_tokens = "128,16,1" if decode else "4096" if on_gpu else "1024"
-    batches = _numbers(usual_tokens if tokens is None else tokens, "--tokens")
-    if shape[2] > shape[1]:
-        raise typer.BadParameter(f"a token cannot choose {shape[2]} of {shape[1]} experts", param_hint="--topk")
+    batches = numbers(usual_tokens if tokens is None else tokens, "--tokens")
+    check_topk(shape[2], shape[1])
     ranks_here = _ranks_on_this_host(group) if group else ranks
-    budgets = _budgets(sms, ranks_here, on_gpu)
+    budgets = sm_budgets(sms, ranks_here, on_gpu)
     libraries, notes = runner.available_baselines(join, nodes) if baselines and not (on_gpu or decode) else ([], [])
-    if on_gpu and ranks_here > len(_native.cuda_info().gpus):
-        notes.append(_SHARED_GPU_NOTE)
+    notes += sharing_notes(ranks_here, on_gpu)
     settings = Settings(
         device=chosen,
         ranks=ranks,
@@ -115,9 +114,10 @@ def bench(
         iterations=iterations,
         seed=seed,
         baselines=libraries,
-        peer=_peer_folder(peer) if peer else None,
+        peer=peer_folder(peer) if peer else None,
         api=api.value,
         nodes=nodes,
+        beside_gemm=beside_gemm,
         loads=str(loads) if loads else None,
         recording=str(recording) if recording else None,
         placement=str(placement) if placement else None,
@@ -148,23 +148,6 @@ def _ranks_on_this_host(group: ferry.Group) -> int:
     return group.all_gather(host).count(host)
 
 
-def _numbers(given: str, option: str) -> list[int]:
-    words = given.replace(",", " ").split()
-    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise typer.BadParameter(f"{given!r} is not a list of positive numbers, such as 16,8,4", param_hint=option)
-    return list(dict.fromkeys(map(int, words)))
-
-
-def _budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
-    wanted = _numbers(sms, "--sms")
-    if not on_gpu:
-        return []
-    # Ferry would clamp a larger budget, and the table would then name the wrong one.
-    gpus = _native.cuda_info().gpus
-    most = _native.most_sms(gpus[0].sms, -(-ranks // len(gpus)))
-    return sorted({min(each, most) for each in wanted}, reverse=True)
-
-
 def _check_api(api: Api, peer: Path | None, layout: Layout, decode: bool) -> None:
     if api != Api.BUFFER and not peer:
         raise typer.BadParameter("it chooses among a peer's APIs; name the peer with --peer", param_hint="--api")
@@ -172,12 +155,3 @@ def _check_api(api: Api, peer: Path | None, layout: Layout, decode: bool) -> Non
         raise typer.BadParameter("deep_ep's Buffer has only the rank layout; use --layout rank", param_hint="--peer")
     if api == Api.HYBRID and (decode or layout != Layout.EXPERT):
         raise typer.BadParameter("HybridEPBuffer is timed in the expert layout, without --decode", param_hint="--api")
-
-
-def _peer_folder(peer: Path) -> str:
-    for folder in (peer.resolve(), peer.resolve().parent):
-        if (folder / "deep_ep" / "__init__.py").is_file() and peer.resolve() in (folder, folder / "deep_ep"):
-            return str(folder)
-    raise typer.BadParameter(
-        f"{peer} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer"
-    )

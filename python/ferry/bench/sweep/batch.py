@@ -1,0 +1,93 @@
+"""Inputs that are quick to make at any size, and calls that are checked by a whole round trip."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import ferry
+from ferry._arrays import Array
+from ferry._hardware import Cpu
+from ferry.bench import settings as names
+from ferry.bench.seating import owners_of_seats
+from ferry.bench.settings import Settings
+from ferry.bench.trial import Trial
+from ferry.bench.workload import is_near_sum
+from ferry.placement import Placement
+
+if TYPE_CHECKING:
+    from ferry.bench.peer_trials import PeerBuffer
+
+_CHECKED_AT_ONCE = 2048  # tokens, which keeps the check's own memory small
+
+
+class Batch:
+    def __init__(self, settings: Settings, hardware: Cpu, rank: int, ids: Array) -> None:
+        self.settings, self.hardware, self._rank = settings, hardware, rank
+        rng = np.random.default_rng([settings.seed, 2, rank])
+        of_token, of_column = (
+            hardware.convert(hardware.put(rng.standard_normal(shape, np.float32)), "bfloat16")
+            for shape in ((len(ids), 1), (1, settings.hidden))
+        )
+        self.x = of_token + of_column
+        self.ids = hardware.put(ids)
+        self.weights = hardware.put(rng.random(ids.shape, np.float32))
+
+        owners = owners_of_seats(Placement.blocks(settings.experts, settings.ranks))[ids]
+        goes_to = (owners[:, :, None] == np.arange(settings.ranks)).any(1)
+        self.rows_sent = goes_to.sum(0)  # to each rank
+        self._factors = hardware.put((goes_to @ np.arange(1, settings.ranks + 1)).astype(np.float32)[:, None])
+
+    def run_experts(self, rows: Array) -> Array:
+        """Each rank's multiply by their rank's number plus one, in place."""
+        rows *= self._rank + 1
+        return rows
+
+    def is_combined(self, out: Array) -> bool:
+        parts = (slice(first, first + _CHECKED_AT_ONCE) for first in range(0, len(self.x), _CHECKED_AT_ONCE))
+        widen = self.hardware.convert
+        return out.shape == self.x.shape and all(
+            is_near_sum(
+                self.settings, widen(out[part], "float32"), widen(self.x[part], "float32") * self._factors[part]
+            )
+            for part in parts
+        )
+
+
+def ferry_trials(batch: Batch, ep: ferry.Exchange) -> Iterator[Trial]:
+    sms = batch.settings.budgets[0]
+
+    def dispatch() -> ferry.Dispatched:
+        return ep.dispatch(batch.x, batch.ids, batch.weights, layout="rank", num_sms=sms)
+
+    def combine_of(got: ferry.Dispatched) -> Callable[[], Array]:
+        rows = batch.run_experts(got.rows)
+        return lambda: ep.combine(rows, got.route, num_sms=sms)
+
+    def trial(call: str, run: Callable[[], Any], is_right: Callable[[Any], bool]) -> Trial:
+        return Trial(call, names.FERRY, run, is_right, window_bytes=ep.window_bytes)
+
+    yield trial(names.DISPATCH, dispatch, lambda got: batch.is_combined(combine_of(got)()))
+    yield trial(names.COMBINE, combine_of(dispatch()), batch.is_combined)
+
+
+def peer_trials(batch: Batch, peer: "PeerBuffer") -> Iterator[Trial]:
+    x, ids, weights = map(batch.hardware.to_torch, (batch.x, batch.ids, batch.weights))
+    any_config = next(iter(peer.configs.values()))
+
+    def dispatch(config: Any) -> Any:
+        return peer.plan_and_dispatch(x, ids, weights, config)
+
+    def combine_of(got: Any) -> Callable[[Any], Any]:
+        rows = batch.run_experts(got[0])
+        return lambda config: peer.buffer.combine(rows, got[4], config=config)
+
+    def is_combined(got: Any) -> bool:
+        return batch.is_combined(batch.hardware.from_torch(got[0]))
+
+    def trial(call: str, run: Callable[[Any], Any], is_right: Callable[[Any], bool]) -> Trial:
+        variants = peer.variants(run)
+        return Trial(call, names.PEER, lambda: run(any_config), is_right, window_bytes=peer.bytes, variants=variants)
+
+    yield trial(names.DISPATCH, dispatch, lambda got: is_combined(combine_of(got)(any_config)))
+    yield trial(names.COMBINE, combine_of(dispatch(any_config)), is_combined)

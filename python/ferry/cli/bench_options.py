@@ -1,0 +1,49 @@
+"""What `ferry bench` and `ferry sweep` read alike."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ferry import _native
+
+Peer = Annotated[
+    Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
+]
+
+
+def numbers(given: str, option: str) -> list[int]:
+    words = given.replace(",", " ").split()
+    if not words or not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise typer.BadParameter(f"{given!r} is not a list of positive numbers, such as 16,8,4", param_hint=option)
+    return list(dict.fromkeys(map(int, words)))
+
+
+def check_topk(topk: int, experts: int) -> None:
+    if topk > experts:
+        raise typer.BadParameter(f"a token cannot choose {topk} of {experts} experts", param_hint="--topk")
+
+
+def sm_budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
+    wanted = numbers(sms, "--sms")
+    if not on_gpu:
+        return []
+    # Ferry would clamp a larger budget, and the table would then name the wrong one.
+    gpus = _native.cuda_info().gpus
+    most = _native.most_sms(gpus[0].sms, -(-ranks // len(gpus)))
+    return sorted({min(each, most) for each in wanted}, reverse=True)
+
+
+def peer_folder(peer: Path) -> str:
+    for folder in (peer.resolve(), peer.resolve().parent):
+        if (folder / "deep_ep" / "__init__.py").is_file() and peer.resolve() in (folder, folder / "deep_ep"):
+            return str(folder)
+    raise typer.BadParameter(
+        f"{peer} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer"
+    )
+
+
+def sharing_notes(ranks: int, on_gpu: bool) -> list[str]:
+    if on_gpu and ranks > len(_native.cuda_info().gpus):
+        return ["The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."]
+    return []

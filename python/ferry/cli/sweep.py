@@ -1,0 +1,72 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from ferry._hardware import DeviceChoice, choose_device, describe
+from ferry.bench.settings import Routing
+from ferry.bench.sweep import report, runner
+from ferry.bench.sweep.grid import Grid
+from ferry.cli.bench_options import Peer, check_topk, numbers, peer_folder, sharing_notes, sm_budgets
+from ferry.cli.files import Plot, check_outputs
+from ferry.launch import MAX_NODE_RANKS
+
+
+def sweep(
+    ranks: Annotated[str | None, typer.Option("--ranks", "-n", help="By default 2,4,8 on GPUs, 2 on CPUs.")] = None,
+    tokens: Annotated[
+        str | None, typer.Option(help="On each rank. By default 1,4,16 and so on, to 16384 on GPUs and 1024 on CPUs.")
+    ] = None,
+    hidden: Annotated[str, typer.Option(help="The rows' widths.")] = "2048,2880,4096,7168,8192",
+    routing: Annotated[
+        list[Routing] | None,
+        typer.Option(case_sensitive=False, help="Repeat it for several. By default uniform and skewed."),
+    ] = None,
+    experts: Annotated[int, typer.Option(min=1, max=4096, help="Decoding uses at most 128 of them.")] = 256,
+    topk: Annotated[int, typer.Option(min=1, max=32, help="Experts for each token.")] = 8,
+    device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
+    sms: Annotated[int, typer.Option(min=1, help="SMs for each rank on a GPU.")] = 16,
+    iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls; small batches get more.")] = 7,
+    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
+    peer: Peer = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with memory too, in place of the tables.")
+    ] = False,
+    plot: Plot = None,
+) -> None:
+    """Time dispatch, combine and a decoding round trip over many shapes, and check their results."""
+    chosen = choose_device(device)
+    on_gpu = chosen == "cuda"
+    check_outputs({"--plot": plot}, [])
+    check_topk(topk, experts)
+    sizes = numbers(ranks, "--ranks") if ranks is not None else [2, 4, 8] if on_gpu else [2]
+    if max(sizes) > MAX_NODE_RANKS:
+        raise typer.BadParameter(
+            f"a sweep runs on one node, which holds at most {MAX_NODE_RANKS}", param_hint="--ranks"
+        )
+    usual_tokens = [4**power for power in range(8 if on_gpu else 6)]
+    grid = Grid(
+        device=chosen,
+        ranks=sizes,
+        hidden=numbers(hidden, "--hidden"),
+        routings=[each.value for each in dict.fromkeys(routing or (Routing.UNIFORM, Routing.SKEWED))],
+        tokens=usual_tokens if tokens is None else sorted(numbers(tokens, "--tokens")),
+        experts=experts,
+        topk=topk,
+        sms=sm_budgets(str(sms), max(sizes), on_gpu),
+        iterations=iterations,
+        seed=seed,
+        peer=peer_folder(peer) if peer else None,
+    )
+    points, complete = runner.measure(grid)
+    hardware, notes = describe(chosen, max(sizes)), sharing_notes(max(sizes), on_gpu)
+    if not complete:
+        notes.append("The run ended early; the messages above say why.")
+    if as_json:
+        print(report.as_json(grid, hardware, points, notes))
+    elif points:
+        report.print_tables(grid, hardware, points, notes)
+    if plot and points:
+        report.plot(grid, hardware, points, plot)
+        print(f"Wrote {plot}", file=sys.stderr)
+    raise typer.Exit(0 if complete and all(each.correct for each in points) else 1)
