@@ -31,12 +31,14 @@ class Judge:
         if self._work.settings.decode:
             self._timer.put_in_graphs(trial)
         times = self._timer.time(trial, _TUNING_CALLS, self._work.settings.iterations)
+        p10, median, p90 = np.percentile(times, [10, 50, 90]).tolist()
         beside_gemm = None
         if self._work.settings.beside_gemm and trial.call == names.ROUND_TRIP:
             from ferry.bench.gemm import time_beside_gemm
 
-            beside_gemm = time_beside_gemm(trial.run, self._timer, self._group.rank, self._work.settings.iterations)
-        p10, median, p90 = np.percentile(times, [10, 50, 90]).tolist()
+            beside_gemm = time_beside_gemm(
+                trial.run, median, self._timer, self._group.rank, self._work.settings.iterations
+            )
         return Measurement(
             call=trial.call,
             library=trial.library,

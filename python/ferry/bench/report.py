@@ -112,8 +112,8 @@ def _gemm_notes(measurements: list[Measurement]) -> Iterator[str]:
     for each in measurements:
         if times := each.beside_gemm:
             yield (
-                f"{each.library}, {each.tokens} tokens, {each.sms} SMs: beside products of {times['product']:,.0f} us, "
-                f"a round trip takes {times['round_trip']:,.0f} us and costs them {times['costs']:,.0f} us."
+                f"{each.library}, {each.tokens} tokens, {each.sms} SMs: a round trip slows {times['alone']:,.0f} us of "
+                f"products by {times['slowed_by']:,.0f}; both end {times['both_later_by']:,.0f} later."
             )
 
 

@@ -114,5 +114,5 @@ class Measurement:
     network_bytes: int | None = None  # across nodes: all that the ranks handed to UCX for one call
     network: str = ""  # across nodes: how the ranks are spread
     rank_slots: list[int] | None = None  # the top-k slots that each rank's experts serve
-    # Microseconds: a `product` alone, what a round trip beside it `costs` it, and that `round_trip`.
+    # Microseconds: a chain of products `alone`; beside a round trip it is `slowed_by`, and they end `both_later_by`.
     beside_gemm: dict[str, float] | None = None
