@@ -14,6 +14,7 @@
 #include "extras.h"
 #include "ferry/ferry.h"
 #include "interpreter_lock.h"
+#include "launch.h"
 #include "python_objects.h"
 #include "reports.h"
 #include "segments.h"
@@ -45,35 +46,6 @@ InterruptCheck signal_check() {
     const Locked locked;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
   };
-}
-
-// `place` is a `ferry._launch.Launch`, or has its attributes, and outlives the call.
-Launch launch_of(nb::handle place) {
-  static const nb::handle kStream = interned("stream");
-  static const nb::handle kNumSms = interned("num_sms");
-  static const nb::handle kAllocationStream = interned("allocation_stream");
-  static const nb::handle kHook = interned("hook");
-  static const nb::handle kAllocate = interned("allocate");
-  Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr(kStream))),
-                .num_sms = nb::cast<MaybeInt>(place.attr(kNumSms))};
-  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr(kAllocationStream))) {
-    launch.allocation_stream = std::bit_cast<void*>(*other);
-  }
-  if (const nb::object hook = place.attr(kHook); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
-  launch.allocator = [place](Output output, Tensor& tensor) {
-    const Locked locked;
-    const auto as_tuple = [&](const Tensor::Extents& extents) {
-      if (tensor.dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
-      return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
-    };
-    const nb::object address = place.attr(kAllocate)(static_cast<int>(output), static_cast<int>(tensor.dtype),
-                                                     as_tuple(tensor.shape), as_tuple(tensor.strides));
-    // In place of an address, text is the reason why there is no memory, and an error why the call is wrong.
-    if (PyExceptionInstance_Check(address.ptr())) throw InvalidValue(nb::str(address).c_str());
-    if (nb::isinstance<nb::str>(address)) throw ResourceError(nb::cast<std::string>(address));
-    tensor.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(address));
-  };
-  return launch;
 }
 
 // `group` is a `ferry.Group`, which outlives the result.

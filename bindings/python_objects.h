@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ferry/error.h"
+#include "ferry/tensor.h"
 
 namespace ferry {
 
@@ -20,5 +21,16 @@ inline void set_python_error(const nanobind::object& error) {
 
 // Looking an attribute up by a C string would first make a Python string of it. Never freed.
 inline nanobind::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+inline nanobind::object tuple_of(const Tensor::Extents& extents, int dims) {
+  if (dims == 3) return nanobind::make_tuple(extents[0], extents[1], extents[2]);
+  return dims == 1 ? nanobind::make_tuple(extents[0]) : nanobind::make_tuple(extents[0], extents[1]);
+}
+
+// In place, so that the PyTorch tensor does not become a view. It keeps its memory.
+inline void shorten(nanobind::handle tensor, const Tensor& to) {
+  static const nanobind::handle kResize = interned("resize_");
+  tensor.attr(kResize)(tuple_of(to.shape, to.dims));
+}
 
 }  // namespace ferry

@@ -55,11 +55,6 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-nb::object tuple_of(const Tensor::Extents& extents, int dims) {
-  if (dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
-  return dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
-}
-
 }  // namespace
 
 TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
@@ -175,11 +170,16 @@ TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std
     made_ = flight.attr(kMade);
   }
   launch.allocator = [this](Output output, Tensor& tensor) {
-    if (places_.at(static_cast<int>(output)) == nullptr) {
-      const Locked locked;
-      place(output, make_output(output, tensor));
-    }
     tensor.data = places_.at(static_cast<int>(output));
+    if (tensor.data != nullptr) return;
+    const Locked locked;
+    Made made = make_output(output, tensor);
+    tensor.data = made.tensor.data;
+    outputs_.at(static_cast<int>(output)) = std::move(made.object);
+  };
+  launch.shorten = [this](Output output, const Tensor& to) {
+    const Locked locked;
+    shorten(outputs_.at(static_cast<int>(output)), to);
   };
 }
 

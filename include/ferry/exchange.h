@@ -157,6 +157,11 @@ struct Launch {
   std::optional<void*> allocation_stream;  // if `allocator` uses another stream: the work waits for it
   std::optional<std::int64_t> num_sms;
   Hook* hook = nullptr;  // if set, a dispatch or combine only sends, and this is what `receive` takes
+
+  // If set, a small dispatch on a GPU does not stand idle until the host has the counts. It asks `allocator`
+  // for outputs with rows to spare, and asks again if they prove too few. Then this is shown each of those
+  // outputs with the rows that it has.
+  std::function<void(Output, const Tensor&)> shorten;
 };
 
 // One rank's end of an expert-parallel exchange. Construction, `dispatch` and `combine` are collective, and

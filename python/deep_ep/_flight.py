@@ -45,6 +45,7 @@ class Flight:
     allocation_stream: int | None = None
     arena: ArenaOutputs | None = None  # if set, large rows and their scales come from it while it has room
     hook = None
+    torch_outputs = None
     num_sms: int | None = None
     reshape: Callable[[int, Shape], Shape] | None = None  # may give an output more room than it needs
     has_begun = False  # the peers have seen the call, so an error is no longer a refusal

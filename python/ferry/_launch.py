@@ -23,32 +23,41 @@ class Output(enum.IntEnum):
     ARRIVALS = 8
 
 
+_OUTPUTS = len(Output)
+
+
 class Launch:
     """The native library reads the attributes, and calls `allocate` for each output.
 
-    Outputs come from the caller's own allocator, so they are ordinary arrays of the same kind as `like`.
+    Outputs come from the caller's own allocator, so they are ordinary arrays of the same kind as `like`. If
+    `torch_outputs` is set, the native library may make them itself, which is quicker, and shorten them.
     """
 
     __slots__ = (
+        "_clears_rows",
         "allocation_stream",
         "caller_stream",
-        "clears_rows",
         "hook",
         "like",
         "num_sms",
         "output_stream",
         "outputs",
         "stream",
+        "torch_outputs",
     )
 
     def __init__(self, like: Array, stream: int) -> None:
         self.like = like
         self.stream = self.caller_stream = self.output_stream = stream
         self.allocation_stream: int | None = None
-        self.clears_rows = False
+        self._clears_rows = False
         self.hook: Any = None
         self.num_sms: int | None = None
-        self.outputs: list[Any] = [None] * len(Output)
+        self.outputs: list[Any] = [None] * _OUTPUTS
+        self.torch_outputs = None if isinstance(like, np.ndarray) else self.outputs
+
+    def clear_rows(self) -> None:
+        self._clears_rows, self.torch_outputs = True, None
 
     def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int | str:
         """The new output's address, or the reason why there is no memory for it."""
@@ -59,7 +68,7 @@ class Launch:
             tensor = self.outputs[output] = sys.modules["torch"].empty_strided(
                 shape, strides, dtype=torch_dtypes()[code], device=self.like.device
             )
-            if self.clears_rows and output == Output.ROWS:
+            if self._clears_rows and output == Output.ROWS:
                 tensor.zero_()
             return int(tensor.data_ptr())
         except (MemoryError, RuntimeError) as error:

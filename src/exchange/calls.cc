@@ -61,12 +61,31 @@ class Call {
       count.second_count = true;
       run(count);
     }
+    const auto make_room = [&](i32 rows, i32 arrivals) {
+      prepare([&] { outputs_.add_results(payload, routing, cargo, rows, arrivals, got); });
+    };
+    const auto move_rows = [&](bool guessed) {
+      IndexStep index = steps_.index(routing, count, got);
+      index.guessed = guessed;
+      run(index);
+      DispatchStep rows = steps_.dispatch(payload, cargo, got);
+      rows.guessed = guessed;
+      run(rows);
+    };
+    if (const i32 guess = room_known ? 0 : guess_rows(payload, routing, route, cargo); guess > 0) {
+      make_room(guess, guess);
+      move_rows(true);
+      if (const Board& board = endpoint_.await_count(count.serial, launch_); board.rows <= guess) {
+        cut_to_counts(board, got);
+        outputs_.shorten(got);
+        return got;
+      }
+    }
     if (!room_known) {
       const Board& board = endpoint_.await_count(count.serial, launch_);
-      prepare([&] { outputs_.add_results(payload, routing, cargo, board.rows, board.arrivals, got); });
+      make_room(board.rows, board.arrivals);
     }
-    run(steps_.index(routing, count, got));
-    run(steps_.dispatch(payload, cargo, got));
+    move_rows(false);
     if (syncs) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
     return got;
   }
@@ -159,6 +178,25 @@ class Call {
   [[nodiscard]] i32 room_for(const Payload& payload, const Routing& routing) const {
     const bool by_default = routing.layout == Layout::kPadded && !payload.out && !payload.out_scales;
     return static_cast<i32>(routing.capacity.value_or(by_default ? most_arrivals() : room_in(payload)));
+  }
+
+  // Room that is likely to be enough if the peers' batches are like this one, or 0 if the call should wait
+  // for the counts. That wait is a large part of only a small call, which also has little to spare.
+  [[nodiscard]] i32 guess_rows(const Payload& payload, const Routing& routing, const Route& route,
+                               const Cargo& cargo) const {
+    constexpr i64 kLeastTokens = 16;
+    constexpr i64 kMostBytes = 16 << 20;
+    constexpr i64 kMostRows = 1 << 13;
+    if (!launch_.shorten || endpoint_.backend().runs_on_host() || payload.out || payload.out_scales ||
+        payload.column_major_scales || routing.extras.provenance.source_stride)
+      return 0;
+    const i64 twice_the_mean = 2 * (route.topk == 0 ? self_.ranks : route.topk);
+    const i64 rows_each =
+        route.layout == Layout::kRank ? lesser<i64>(twice_the_mean, self_.ranks) : twice_the_mean;
+    const i64 rows =
+        greater<i64>(route.tokens, kLeastTokens) * rows_each + i64{route.local_experts} * (route.align - 1);
+    return rows <= kMostRows && rows * cargo.format().whole().bytes() <= kMostBytes ? static_cast<i32>(rows)
+                                                                                    : 0;
   }
 
   void check_may_sync() const {

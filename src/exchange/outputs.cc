@@ -76,6 +76,16 @@ void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& g
       payload.out_scales ? first_rows(*payload.out_scales, route) : allocate(Output::kScales, scales);
 }
 
+void Outputs::shorten(const Dispatched& got) const {
+  launch_.shorten(Output::kRows, got.rows);
+  for (const auto& [output, tensor] : {std::pair{Output::kScales, &got.scales},
+                                       {Output::kTopkIds, &got.topk_ids},
+                                       {Output::kTopkWeights, &got.topk_weights},
+                                       {Output::kRowTokens, &got.row_tokens}}) {
+    if (*tensor) launch_.shorten(output, **tensor);
+  }
+}
+
 Tensor Outputs::allocate(Output output, DType dtype, std::initializer_list<i64> shape) const {
   return allocate(output, Tensor::view(nullptr, dtype, shape, endpoint_.device()));
 }

@@ -20,6 +20,9 @@ class Outputs {
   // The rows and scales for `got.route`.
   void add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const;
 
+  // Tells the caller which outputs have rows to spare.
+  void shorten(const Dispatched& got) const;
+
   [[nodiscard]] Tensor allocate(Output output, DType dtype, std::initializer_list<i64> shape) const;
 
  private:

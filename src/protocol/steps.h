@@ -72,6 +72,7 @@ struct IndexStep {
   bool all_weights = false;
   bool tells_provenance = false;
   ProvenanceTables provenance;
+  bool guessed = false;
 };
 
 struct DispatchStep {
@@ -87,7 +88,15 @@ struct DispatchStep {
   Matrix out;
   Matrix out_scales;
   i32* summary = nullptr;  // emptied if the step fails; null when a route is reused
+  bool guessed = false;
 };
+
+// A step whose room was `guessed` before the count is not taken if that is too little. The host queues it
+// again, and its peers only see it come later.
+template <class Step>
+FERRY_HD bool was_guessed_short(const Step& step) {
+  return step.guessed && step.self.counted().rows > step.route.rows;
+}
 
 // Plans and moves in one step. If a peer chose the rings, it goes on to take the three steps that it holds.
 struct SlotDispatchStep {

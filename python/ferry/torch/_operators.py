@@ -26,7 +26,7 @@ class _ClearingDispatch(DispatchCall):
 
     def convert(self, launch: Launch) -> None:
         super().convert(launch)
-        launch.clears_rows = True
+        launch.clear_rows()
 
 
 class _CombineWithSide(CombineCall):

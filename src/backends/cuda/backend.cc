@@ -161,7 +161,11 @@ class CudaBackend final : public Backend {
   void run(const CountStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const IndexStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const CombineStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const CombineStep& step, const Launch& launch) override {
+    CombineStep sized = step;
+    if (!across_nodes_) sized.ring = budget_for(launch).tuning.ring_for(step);
+    enqueue(sized, launch);
+  }
 
   void run_alone(const SurveyJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
   void run_alone(const ListingJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
@@ -291,8 +295,8 @@ class CudaBackend final : public Backend {
   void enqueue(const Step& step, const Launch& where) {
     const Budget& budget = budget_for(where);
     cudaStream_t stream = as_stream(where.stream);
-    if constexpr (requires { suits_express(step); }) {
-      if (budget.has_express && !across_nodes_ && suits_express(step))
+    if constexpr (requires { suits_express(step, budget); }) {
+      if (budget.has_express && !across_nodes_ && suits_express(step, budget))
         return check_cuda(launch_express(step, budget, stream), "launch a kernel");
     }
     check_cuda(across_nodes_ || is_large_ ? Kernels<true>::launch(step, budget, stream)

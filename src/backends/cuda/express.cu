@@ -12,8 +12,6 @@ constexpr i32 kDispatchThreads = kExpressDispatchWarps * kWarpLanes;
 constexpr i32 kCombineThreads = kExpressCombineWarps * kWarpLanes;
 constexpr i32 kMostRanks = kWarpLanes;
 constexpr i32 kMostHidden = 1 << 15;  // keeps each `Divisor` exact
-constexpr i32 kMostBookBytes = 48 << 10;
-constexpr i32 kMostPlannerBytes = 96 << 10;
 
 bool is_usual(const Self& self, const RouteTables& route, const Part& part) {
   return route.padded() && self.ranks <= kMostRanks && (part.sends() || part.receives());
@@ -76,7 +74,8 @@ bool express_kernels_run() {
          attributes.ptxVersion >= 90;
 }
 
-bool suits_express(const SlotDispatchStep& step) {
+bool suits_express(const SlotDispatchStep& step, const Budget& budget) {
+  const i32 room = dynamic_shared_bytes<ExpressDispatchShared>(budget.shared_bytes);
   const DispatchStep& rows = step.rows;
   const RowFormat& format = rows.format;
   const ProvenanceTables& provenance = step.index.provenance;
@@ -86,11 +85,11 @@ bool suits_express(const SlotDispatchStep& step) {
                 : format.scale_words == 0) &&
          has_vector_rows(rows.in, format.hidden, casts ? 2 : format.element_bytes) &&
          has_vector_rows(rows.out, format.hidden, format.element_bytes) && provenance.arrivals == nullptr &&
-         provenance.source_ends == nullptr && ExpressBooks::shared_bytes(step) <= kMostBookBytes &&
-         ExpressPlanner::shared_bytes(step) <= kMostPlannerBytes;
+         provenance.source_ends == nullptr && ExpressBooks::shared_bytes(step) <= room / 4 &&
+         ExpressPlanner::shared_bytes(step) <= room * 3 / 4;
 }
 
-bool suits_express(const CombineStep& step) {
+bool suits_express(const CombineStep& step, const Budget& /*budget*/) {
   return step.slot_use == SlotUse::kAlways && is_usual(step.self, step.route, step.part) &&
          step.header.signature.dtype == DType::kBFloat16 && !step.log_format && step.num_biases == 0 &&
          step.gate.signals.data == nullptr && step.in.group_rows == 0 &&
@@ -100,12 +99,13 @@ bool suits_express(const CombineStep& step) {
 cudaError_t launch_express(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream) {
   constexpr i32 kRowWarps = ExpressDispatchShape::kRowWarps;
   const DispatchStep& rows = step.rows;
+  const i32 blocks = budget.tuning.express_blocks(rows.route.tokens, budget.sms);
   const i32 book_bytes = ExpressBooks::shared_bytes(step);
   const i32 room = dynamic_shared_bytes<ExpressDispatchShared>(budget.shared_bytes);
 
   // As many pieces as leave each warp one. Block 0 is busy planning.
   const i32 grains = ceil_div(rows.format.hidden, kColumnStep);
-  const i32 wanted = greater(1, greater(1, budget.sms - 1) * kRowWarps / greater(1, rows.route.tokens));
+  const i32 wanted = greater(1, greater(1, blocks - 1) * kRowWarps / greater(1, rows.route.tokens));
   SlotDispatchStep sized = step;
   sized.header.piece_columns = ceil_div(grains, wanted) * kColumnStep;
   sized.header.exposure = budget.tuning.exposure_for(step);
@@ -121,31 +121,33 @@ cudaError_t launch_express(const SlotDispatchStep& step, const Budget& budget, c
                                    group_stride_of(rows.out_scales, rows.route)};
   return launch_overlapped(
       rows.cast.cast == Cast::kNone ? express_dispatch_kernel<false> : express_dispatch_kernel<true>, budget,
-      budget.sms, kDispatchThreads, room, stream, shape, budget.tuning, sized);
+      blocks, kDispatchThreads, room, stream, shape, budget.tuning, sized);
 }
 
 cudaError_t launch_express(const CombineStep& step, const Budget& budget, cudaStream_t stream) {
   const Tuning& tuning = budget.tuning;
+  const i32 blocks = tuning.express_blocks(step.route.tokens, budget.sms);
   const i32 room = dynamic_shared_bytes<ExpressCombineShared>(budget.shared_bytes);
   CombineStep sized = step;
   sized.header.exposure = tuning.exposure_for(step);
-  const bool streams = tuning.streams(step, budget.sms);
-  const i32 senders = !step.part.sends() || sized.header.exposure.exposed() ? 0
-                      : streams                                             ? tuning.stream_senders
-                                                                            : tuning.express_senders;
+  const bool streams = tuning.express_streams(step, blocks);
+  const i32 senders =
+      !step.part.sends() || sized.header.exposure.exposed() ? 0 : tuning.senders_in_express(streams, blocks);
+  const i32 summers = kExpressCombineWarps - senders;
   const i32 buffer_bytes = room / greater(1, senders) & ~127;
 
-  // Longer ranges cost less, as long as every warp still has several.
+  // A small sum takes one round. In a large one longer ranges cost less, while every warp still has many.
   const i32 steps = ceil_div(step.format.whole().value_bytes, ExpressCombineShape::kStepBytes);
-  const i32 steps_each = step.route.tokens * steps / (budget.sms * (kExpressCombineWarps - senders));
-  i32 range_steps = greater(1, lesser(steps_each / 4, 4));
-  const ExpressCombineShape shape{senders,
+  const i32 steps_each = ceil_div(step.route.tokens * steps, blocks * summers);
+  const i32 range_steps = greater(1, steps_each <= 2 ? steps_each : lesser(steps_each / 8, 4));
+  const ExpressCombineShape shape{summers,
+                                  senders,
                                   buffer_bytes,
                                   Halvings::to_fit(step.format, buffer_bytes, false),
                                   Divisor::of(ceil_div(steps, range_steps)),
                                   range_steps * ExpressCombineShape::kStepBytes,
                                   streams};
-  return launch_overlapped(express_combine_kernel, budget, budget.sms, kCombineThreads, room, stream, shape,
+  return launch_overlapped(express_combine_kernel, budget, blocks, kCombineThreads, room, stream, shape,
                            tuning, sized);
 }
 

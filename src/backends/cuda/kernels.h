@@ -50,8 +50,8 @@ inline i32 blocks_for(const Part& part, const Budget& budget) {
 // For one node, and sm_90 or later.
 cudaError_t load_express_kernels(i32 shared_bytes);
 bool express_kernels_run();  // not if they were compiled for an older card
-bool suits_express(const SlotDispatchStep& step);
-bool suits_express(const CombineStep& step);
+bool suits_express(const SlotDispatchStep& step, const Budget& budget);
+bool suits_express(const CombineStep& step, const Budget& budget);
 cudaError_t launch_express(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream);
 cudaError_t launch_express(const CombineStep& step, const Budget& budget, cudaStream_t stream);
 

@@ -9,15 +9,16 @@ namespace ferry::gpu {
 namespace {
 
 __global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
-    count_kernel(const __grid_constant__ CountStep step, i32 warps) {
+    count_kernel(const __grid_constant__ CountStep step, const i32 warps) {
   extern __shared__ __align__(128) std::byte scratch[];
   await_previous_kernel();
   take_count_step(step, warps, Crew::whole_grid(), in_shared_memory<MeetingState>(), scratch);
 }
 
-__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
+__global__ void __launch_bounds__(kIndexWarps* kWarpLanes)
     index_kernel(const __grid_constant__ IndexStep step) {
   await_previous_kernel();
+  if (was_guessed_short(step)) return;
   take_index_step(step, Crew::whole_grid(), in_shared_memory<IndexShared>());
 }
 
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
                     const DispatchRoles roles) {
   extern __shared__ __align__(128) std::byte scratch[];
   await_previous_kernel();
+  if (was_guessed_short(step)) return;
   dispatch_through_rings(step, tuning, roles, Crew::whole_grid(), in_shared_memory<RingDispatchShared>(),
                          scratch);
 }
@@ -49,7 +51,7 @@ cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const Budget& b
 
 template <>
 cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const Budget& budget, cudaStream_t stream) {
-  return launch_overlapped(index_kernel, budget, budget.sms, kPlannerWarps * kWarpLanes, 0, stream, step);
+  return launch_overlapped(index_kernel, budget, budget.sms, kIndexWarps * kWarpLanes, 0, stream, step);
 }
 
 template <>

@@ -34,20 +34,36 @@ struct Tuning {
   i32 direct_team = 1;      // and when none do
   i32 expert_senders = 14;  // the same in the expert layout, whose senders also sum
   i32 expert_team = 9;
+  i32 plain_ring_percent = 42;  // of the ring, for a combine whose senders do not sum; narrow rows get more
 
   // For the slots.
   i32 direct_push_from_tokens = 32;
   i32 direct_sum_from_tokens = 4;
   i32 slot_senders = 8;  // of a combine's warps
-  i32 express_senders = 10;
+  i32 express_senders = 8;
   i32 stream_from_bytes = 256 << 10;  // for each SM: a larger combine sends in the order of the tokens
   i32 stream_senders = 5;
   i32 expert_stream_senders = 8;
+  i32 express_stream_from_bytes = 128 << 10;
+  i32 express_stream_senders = 64;  // on all SMs together
+  i32 tiny_tokens = 8;
 
   // With many SMs the ring is the limit, so larger teams give slots back sooner. With few, the SMs are.
   static Tuning for_budget(i32 sms, bool bulk) {
-    if (sms >= 12) return {.bulk = bulk, .senders = 8, .ring_team = 6, .direct_team = 8};
+    if (sms >= 12) return {.bulk = bulk, .senders = 6, .ring_team = 12, .direct_team = 8};
+    if (sms >= 6) return {.bulk = bulk, .senders = 11, .ring_team = 7};
     return {.bulk = bulk};
+  }
+
+  // Such senders fill a slot at once, so less of the ring keeps them busy, and that much stays in L2. The
+  // same on every rank.
+  [[nodiscard]] Ring ring_for(const CombineStep& step) const {
+    if (step.route.sums_on_each_rank()) return step.ring;
+    constexpr i32 kNarrowBytes = 232 << 10;
+    const i32 percent = plain_ring_percent + kNarrowBytes / step.ring.slot_bytes;
+    const i64 slots = step.self.layout.ring_bytes * percent / 100 / step.ring.slot_bytes;
+    return {static_cast<i32>(lesser<i64>(step.ring.slots, greater<i64>(slots, kMaxTopk))),
+            step.ring.slot_bytes};
   }
 
   // A push into a peer's output waits for the tallies and for the peers to finish, which few rows do not
@@ -68,8 +84,26 @@ struct Tuning {
   }
 
   [[nodiscard]] bool streams(const CombineStep& step, i32 sms) const {
-    const i64 bytes = i64{step.route.tokens} * step.route.topk * step.format.whole().value_bytes;
-    return step.part.phase == Phase::kWhole && bytes > i64{sms} * stream_from_bytes;
+    return moves_more_than(step, i64{sms} * stream_from_bytes);
+  }
+
+  [[nodiscard]] bool express_streams(const CombineStep& step, i32 blocks) const {
+    return moves_more_than(step, i64{blocks} * express_stream_from_bytes);
+  }
+
+  static bool moves_more_than(const CombineStep& step, i64 bytes) {
+    return step.part.phase == Phase::kWhole &&
+           i64{step.route.tokens} * step.route.topk * step.format.whole().value_bytes > bytes;
+  }
+
+  // Senders that run far ahead of the sums push their rows out of L2.
+  [[nodiscard]] i32 senders_in_express(bool streaming, i32 blocks) const {
+    return streaming ? greater(4, lesser(express_stream_senders / blocks, 10)) : express_senders;
+  }
+
+  // Fewer blocks start and end sooner. Half are kept, because the peers' batches may be large.
+  [[nodiscard]] i32 express_blocks(i32 tokens, i32 sms) const {
+    return tokens > tiny_tokens ? sms : lesser(sms, greater(8, sms / 2));
   }
 
   // A term costs its sender microseconds however narrow it is, so where tokens have many, narrow rows need

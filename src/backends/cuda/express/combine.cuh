@@ -11,7 +11,8 @@ namespace ferry::gpu {
 struct ExpressCombineShape {
   static constexpr i32 kStepBytes = sizeof(uint4) * kWarpLanes;  // that a warp sums at once
 
-  i32 senders;       // the block's last warps; the others sum
+  i32 summers;       // the block's first warps
+  i32 senders;       // the rest
   i32 buffer_bytes;  // for each of those
   Halvings pieces;
   Divisor ranges;  // of each token's sum
@@ -41,13 +42,13 @@ class ExpressCombine {
 
   __device__ void run(std::byte* buffers) const {
     const i32 warp = this_warp();
-    const i32 sender = kExpressCombineWarps - 1 - warp;
+    const i32 sender = warp - shape_.summers;
     await_previous_kernel();
-    WarpTickets tickets(step_.self.progress(), sender, shape_.senders, sender < shape_.senders);
+    WarpTickets tickets(step_.self.progress(), sender, shape_.senders, sender >= 0);
     meeting_.open([&] { return make_header(); }, step_.part);
     if (!meeting_.has_begun() || (step_.part.sends() && !meeting_.await_bank())) [[unlikely]]
       return;
-    if (sender < shape_.senders) {
+    if (sender >= 0) {
       send_terms(tickets, BulkBuffer(buffers + sender * shape_.buffer_bytes, &shared_.landed[sender]));
       return;
     }
@@ -123,7 +124,7 @@ class ExpressCombine {
 
   // No peer waits for a sum, so they can be dealt out beforehand, whichever blocks are resident.
   __device__ void sum_tokens(i32 warp) const {
-    const i32 summers = kExpressCombineWarps - shape_.senders;
+    const i32 summers = shape_.summers;
     const i32 blocks = static_cast<i32>(gridDim.x);
     // The first warp meets the peers, so it is the last to be given a sum.
     i32 item = (summers - 1 - warp) * blocks + static_cast<i32>(blockIdx.x);

@@ -60,7 +60,7 @@ class ExpressDispatch {
       return;
     if (plans) {
       if (meeting_.may_write_banks()) [[likely]]
-        planner.write(meeting_, warp_);
+        planner.write(meeting_);
       meeting_.publish();
       if (has_items) tickets.draw_next();
     }

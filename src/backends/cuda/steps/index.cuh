@@ -5,10 +5,13 @@
 
 namespace ferry::gpu {
 
+// As many as shared memory has room for.
+constexpr i32 kIndexWarps = kAcrossNodes ? 16 : 32;
+
 struct IndexShared {
   MeetingState meeting;
   i32 tiles_of[kKernelRanks];
-  TileShare shares[kPlannerWarps][kKernelRanks];
+  TileShare shares[kIndexWarps][kKernelRanks];
 };
 
 // Each node gets only what its ranks will read.
@@ -95,18 +98,22 @@ __device__ inline void read_record(const IndexStep& step, i32 tile, i32 source, 
                 claim.slots);
 }
 
-__device__ inline void read_tile(const IndexStep& step, i32 tile, const TileShare* shares) {
+// For the sources from `first` to `end`.
+__device__ inline void read_tile(const IndexStep& step, i32 tile, const TileShare* shares, i32 first,
+                                 i32 end) {
   constexpr i32 kAhead = 3;  // sources whose records are on their way
   i32 position = first_position(step, this_lane(), shares);
-  for_range(-kAhead, step.self.ranks, 1, [&](i32 source) {
-    if (const i32 later = source + kAhead;
-        later < step.self.ranks && has_bit(shares[later].tokens, this_lane())) {
+  for_range(0, first, 1,
+            [&](i32 source) { position += has_bit(shares[source].tokens, this_lane()) ? 1 : 0; });
+  for_range(first - kAhead, end, 1, [&](i32 source) {
+    if (const i32 later = source + kAhead; later < end && has_bit(shares[later].tokens, this_lane())) {
       const TileRecord record(step, later, tile);
       prefetch_nearby(&record.claim(step.self.rank, this_lane()));
       prefetch_nearby(&record.slot(this_lane(), 0));
       prefetch_nearby(&record.slot(this_lane(), greater(step.route.topk, 1) - 1));
     }
-    if (source >= 0 && shares[source].tokens != 0) read_record(step, tile, source, shares[source], position);
+    if (source >= first && shares[source].tokens != 0)
+      read_record(step, tile, source, shares[source], position);
   });
 }
 
@@ -133,11 +140,16 @@ __device__ inline void describe_tiles(const IndexStep& step, const Meeting& meet
   }
 }
 
+// `warps` is how many the crew has. If no slot is used twice, several may share a tile's sources.
 __device__ inline void read_tiles(const IndexStep& step, const Meeting& meeting, const i32* tiles_of,
-                                  TileShare* shares) {
+                                  TileShare* shares, i32 warps) {
   const Self& self = step.self;
-  Tickets tickets(self.progress().next_expert_item, meeting.most_items());
-  for (i32 tile = 0; tickets.take(tile); tickets.draw_next()) {
+  const i32 tiles = meeting.most_items();
+  const i32 parts = tiles > step.ring.slots ? 1 : greater(1, lesser(warps / greater(1, tiles), self.ranks));
+  Tickets tickets(self.progress().next_expert_item, tiles * parts);
+  for (i32 item = 0; tickets.take(item); tickets.draw_next()) {
+    const i32 tile = item / parts;
+    const i32 part = item % parts;
     const i32 slot = step.ring.slot(tile);
     bool described = true;
 #pragma unroll 1
@@ -148,7 +160,7 @@ __device__ inline void read_tiles(const IndexStep& step, const Meeting& meeting,
     }
     if (!in_all_lanes(described)) return;
 
-    read_tile(step, tile, shares);
+    read_tile(step, tile, shares, part * self.ranks / parts, (part + 1) * self.ranks / parts);
     __syncwarp();
 #pragma unroll 1
     for (i32 source = this_lane(); source < self.ranks; source += kWarpLanes) {
@@ -163,16 +175,16 @@ __device__ inline void read_tiles(const IndexStep& step, const Meeting& meeting,
   }
 }
 
-// Half of each block's planning warps describe this rank's tiles, and half read the peers'.
+// Half of each block's warps read the peers' tiles. The others join them once this rank's are described.
 __device__ __forceinline__ void take_index_step(const IndexStep& step, Crew crew, IndexShared& shared) {
   const Meeting meeting(step.self, shared.meeting, crew.blocks);
   if (meeting.begin([&] { return step.header; }) && meeting.announce() &&
       meeting.collect([&](i32 peer, const Header& header) { shared.tiles_of[peer] = header.panel_items; })) {
     meeting.become_gateway(step.ring, {});
-    if (const i32 warp = this_warp(); warp < kPlannerWarps && warp % 2 == 0) {
-      describe_tiles(step, meeting, shared.shares[warp]);
-    } else if (warp < kPlannerWarps) {
-      read_tiles(step, meeting, shared.tiles_of, shared.shares[warp]);
+    const i32 warps = lesser(this_block().size / kWarpLanes, kIndexWarps);
+    if (const i32 warp = this_warp(); warp < warps) {
+      if (warp % 2 == 0) describe_tiles(step, meeting, shared.shares[warp]);
+      read_tiles(step, meeting, shared.tiles_of, shared.shares[warp], warps * crew.blocks);
     }
     write_head_and_totals(crew.threads(), step, meeting.number());
   }
