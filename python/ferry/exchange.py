@@ -71,7 +71,7 @@ class Exchange:
     that the exchange needs is taken here.
 
     Args:
-        group: The ranks that take part, 1 to 72, on one host or several.
+        group: The ranks that take part: up to 256, with at most 72 on one node.
         num_experts: Experts on all ranks together, up to 4096.
         hidden: The usual width of a row. A call may bring any other.
         topk: The usual number of experts a token, up to 32. A call may bring any other.
