@@ -60,7 +60,8 @@ const char* one_of(std::initializer_list<const char*> names, std::size_t index) 
 }
 
 const char* step_name(std::size_t kind) {
-  return one_of({"refusal", "dispatch", "dispatch index", "dispatch rows", "combine", "barrier", "admission"},
+  return one_of({"refusal", "dispatch", "dispatch index", "dispatch rows", "combine", "barrier", "admission",
+                 "placement"},
                 kind);
 }
 

@@ -114,6 +114,16 @@ def test_a_survivor_can_save_the_last_calls_of_a_dead_rank(lone_ranks, tmp_path)
     assert tracks[0, "steps"][-1]["args"]["outcome"] == "aborted"
 
 
+@pytest.mark.cpu
+def test_steps_that_move_no_rows_have_their_names():
+    with ferry.Exchange(ferry.Group(0, 1, lambda blob: [blob]), 2, 4, 1) as ep:
+        ep.barrier()
+        ep.admit()
+        ep.place(ferry.Placement(2, [[1, 0]]))
+        (rank,) = find_exchanges(os.getpid(), ep.name)[0]["ranks"]
+    assert [step["name"] for step in rank["steps"]] == ["barrier", "admission", "placement"]
+
+
 def stopped_and_masked(me):
     pids = me.share(os.getpid())
     with serving_exchange(me) as ep:
