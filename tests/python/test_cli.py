@@ -230,7 +230,9 @@ class TestDoctor:
         return {finding["name"]: (finding["state"], finding["detail"]) for finding in report["findings"]}
 
     def test_the_table(self):
-        output = run_ferry("doctor").stdout
+        output = run_ferry("doctor", FERRY_JOB="hush-hush").stdout
+        assert "FERRY_JOB=(secret) FERRY_TIMEOUT=120" in output
+        assert "hush-hush" not in output
         assert re.search(rf"ok +Ferry +{ferry.__version__}", output)
         assert re.search(r"ok +two ranks on cpu", output)
 

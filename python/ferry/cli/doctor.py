@@ -55,8 +55,10 @@ def _basics() -> Iterator[Finding]:
         yield Finding("open files", "absent", f"{limit}, and an exchange holds two a rank; run `ulimit -n 1024`")
     else:
         yield Finding("open files", "ok", f"{limit} a process" if limit >= 0 else "no limit")
-    if settings := [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FERRY_")]:
-        yield Finding("settings", "ok", " ".join(settings))
+    if settings := {name: value for name, value in sorted(os.environ.items()) if name.startswith("FERRY_")}:
+        if "FERRY_JOB" in settings:
+            settings["FERRY_JOB"] = "(secret)"  # people paste this report
+        yield Finding("settings", "ok", " ".join(f"{name}={value}" for name, value in settings.items()))
 
 
 def _gpus() -> Iterator[Finding]:
