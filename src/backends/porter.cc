@@ -62,8 +62,9 @@ void Porter::send(const Order& order) const {
   if (order.kind == Record::kPut || order.kind == Record::kRelay) {
     std::memcpy(parcel.add_bytes(order.kind, order.value, order.bytes), outbox_.start() + order.word,
                 order.bytes);
-  } else if (order.kind == Record::kSignal ||
-             (order.kind == Record::kErrand && unpacked(order.value).copies_side)) {
+  } else if (order.kind == Record::kErrand) {
+    parcel.add(unpacked(order.value, static_cast<u32>(order.word)));
+  } else if (order.kind == Record::kSignal) {
     parcel.add(order.kind, order.value, order.word);
   } else {
     parcel.add(order.kind, order.value);

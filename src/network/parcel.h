@@ -38,9 +38,9 @@ FERRY_HD u64 packed(const Errand& errand) {
          (errand.ends_run ? u64{1} << 48 : 0) | (errand.copies_side ? u64{1} << 49 : 0);
 }
 
-inline Errand unpacked(u64 value) {
+inline Errand unpacked(u64 value, u32 side_columns = 0) {
   return {static_cast<i32>(value), static_cast<std::int16_t>(value >> 32), (value >> 48 & 1) != 0,
-          (value >> 49 & 1) != 0};
+          (value >> 49 & 1) != 0, side_columns};
 }
 
 class Parcel {
