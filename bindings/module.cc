@@ -49,25 +49,17 @@ InterruptCheck signal_check() {
 
 // `place` is a `ferry._launch.Launch`, or has its attributes, and outlives the call.
 Launch launch_of(nb::handle place) {
-  static const nb::handle kStream = interned("stream");
   static const nb::handle kNumSms = interned("num_sms");
-  static const nb::handle kAllocationStream = interned("allocation_stream");
   static const nb::handle kHook = interned("hook");
   static const nb::handle kAllocate = interned("allocate");
-  Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr(kStream))),
-                .num_sms = nb::cast<MaybeInt>(place.attr(kNumSms))};
-  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr(kAllocationStream))) {
-    launch.allocation_stream = std::bit_cast<void*>(*other);
-  }
+  Launch launch{.num_sms = nb::cast<MaybeInt>(place.attr(kNumSms))};
+  read_streams(place, launch);
   if (const nb::object hook = place.attr(kHook); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
   launch.allocator = [place](Output output, Tensor& tensor) {
     const Locked locked;
-    const auto as_tuple = [&](const Tensor::Extents& extents) {
-      if (tensor.dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
-      return tensor.dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
-    };
-    const nb::object address = place.attr(kAllocate)(static_cast<int>(output), static_cast<int>(tensor.dtype),
-                                                     as_tuple(tensor.shape), as_tuple(tensor.strides));
+    const nb::object address =
+        place.attr(kAllocate)(static_cast<int>(output), static_cast<int>(tensor.dtype),
+                              tuple_of(tensor.shape, tensor.dims), tuple_of(tensor.strides, tensor.dims));
     // In place of an address, text is the reason why there is no memory, and an error why the call is wrong.
     if (PyExceptionInstance_Check(address.ptr())) throw InvalidValue(nb::str(address).c_str());
     if (nb::isinstance<nb::str>(address)) throw ResourceError(nb::cast<std::string>(address));
@@ -299,7 +291,7 @@ void bind_exchange(nb::module_& module) {
            [](const Exchange& self) {
              const Unlocked unlocked;
              const NetworkReport report = self.network();
-             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent);
+             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent, report.is_rdma);
            })
       .def("close", &Exchange::close, unlocked_call)
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)

@@ -1,9 +1,13 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "ferry/error.h"
+#include "ferry/exchange.h"
 
 namespace ferry {
 
@@ -20,5 +24,20 @@ inline void set_python_error(const nanobind::object& error) {
 
 // Looking an attribute up by a C string would first make a Python string of it. Never freed.
 inline nanobind::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+// The first `dims` of a shape, or of strides.
+inline nanobind::object tuple_of(const Tensor::Extents& extents, int dims) {
+  if (dims == 3) return nanobind::make_tuple(extents[0], extents[1], extents[2]);
+  return dims == 1 ? nanobind::make_tuple(extents[0]) : nanobind::make_tuple(extents[0], extents[1]);
+}
+
+// From the attributes that `ferry._launch.Launch` and `deep_ep._flight.Flight` share.
+inline void read_streams(nanobind::handle place, Launch& launch) {
+  static const nanobind::handle kStream = interned("stream");
+  static const nanobind::handle kAllocationStream = interned("allocation_stream");
+  launch.stream = std::bit_cast<void*>(nanobind::cast<std::uintptr_t>(place.attr(kStream)));
+  if (const auto other = nanobind::cast<std::optional<std::uintptr_t>>(place.attr(kAllocationStream)))
+    launch.allocation_stream = std::bit_cast<void*>(*other);
+}
 
 }  // namespace ferry

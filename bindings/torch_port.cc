@@ -55,11 +55,6 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-nb::object tuple_of(const Tensor::Extents& extents, int dims) {
-  if (dims == 3) return nb::make_tuple(extents[0], extents[1], extents[2]);
-  return dims == 1 ? nb::make_tuple(extents[0]) : nb::make_tuple(extents[0], extents[1]);
-}
-
 }  // namespace
 
 TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
@@ -163,15 +158,11 @@ void* TorchPort::current_stream() const {
 
 TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std::int64_t> num_sms)
     : launch{.num_sms = num_sms}, device(port.device()), port_(port) {
-  static const nb::handle kStream = interned("stream");
-  static const nb::handle kAllocationStream = interned("allocation_stream");
   static const nb::handle kMade = interned("made");
   if (flight.is_none()) {
     launch.stream = port.current_stream();
   } else {
-    launch.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(flight.attr(kStream)));
-    if (const auto other = nb::cast<std::optional<std::uintptr_t>>(flight.attr(kAllocationStream)))
-      launch.allocation_stream = std::bit_cast<void*>(*other);
+    read_streams(flight, launch);
     made_ = flight.attr(kMade);
   }
   launch.allocator = [this](Output output, Tensor& tensor) {

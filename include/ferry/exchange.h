@@ -132,6 +132,7 @@ struct NetworkReport {
   std::string why_apart;
   std::string nic;
   std::int64_t bytes_sent = 0;  // by this rank to other nodes
+  bool is_rdma = false;         // or else `nic` is an interface for TCP
 };
 
 enum class Output : std::int32_t {
@@ -232,8 +233,8 @@ class Exchange {
   [[nodiscard]] std::vector<int> masked() const;
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const std::string& name() const;  // as `ferry status` shows it
-  [[nodiscard]] const std::string& ticket()
-      const;  // a secret, for `Group::from_ticket`; `admit` may renew it
+  // A secret, for `Group::from_ticket`. `admit` may renew it.
+  [[nodiscard]] const std::string& ticket() const;
   [[nodiscard]] const Seats& placement() const;
   [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;  // this rank's seats
   [[nodiscard]] int num_sms() const;                                     // 0 on CPUs

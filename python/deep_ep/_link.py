@@ -1,5 +1,6 @@
 """The `ferry.Exchange` under a buffer."""
 
+import contextlib
 import functools
 import json
 import re
@@ -137,9 +138,6 @@ class Link:
     def communication_stream(self) -> Stream:
         return self._stream_of(self.cuda_index)
 
-    def stream_for_callers(self) -> Any:
-        return torch.cpu.current_stream() if self.cuda_index < 0 else self.communication_stream
-
     def failure(self, error: Exception, call: str, is_collective: bool = True) -> Exception:
         """What a call raises. If Ferry has not seen the call, the peers are told that this rank will not make it."""
         if isinstance(error, ferry.Error) and not isinstance(error, Error):
@@ -157,6 +155,23 @@ class Link:
             self.exchange.close()
         except ferry.Error as error:
             raise translated(error) from None
+
+
+class LinkedBuffer:
+    """What the buffers of the first and second APIs both offer of their link."""
+
+    _link: Link
+
+    def get_comm_stream(self) -> Any:
+        return torch.cpu.current_stream() if self._link.cuda_index < 0 else self._link.communication_stream
+
+    def use_arena(self) -> contextlib.AbstractContextManager[None]:
+        """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
+        return self._link.exchange.use_arena()
+
+    def in_arena(self, tensor: torch.Tensor) -> bool:
+        """Ferry's own. Whether `tensor` lies there."""
+        return self._link.exchange.in_arena(tensor)
 
 
 def collective(link_name: str, renames: dict[str, str] | None = None) -> Callable[[Method], Method]:

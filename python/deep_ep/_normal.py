@@ -6,7 +6,7 @@ import ferry
 from deep_ep._config import Config
 from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._flight import Flight
-from deep_ep._link import Link, collective
+from deep_ep._link import LinkedBuffer, collective
 from deep_ep._sizes import MOST_EXPERTS
 from deep_ep._tensors import (
     Rows,
@@ -22,12 +22,11 @@ Handle = tuple[Tensor, ...]
 Bias = Tensor | tuple[Tensor | None, Tensor | None] | None
 
 
-class NormalCalls:
+class NormalCalls(LinkedBuffer):
     """A handle is only tensors. Fields 1 and 2 are the route's tables."""
 
     num_sms: int = 20
 
-    _link: Link
     _nodes: int
 
     def get_dispatch_layout(

@@ -19,6 +19,8 @@ class Network:
     """What this rank sends through, as UCX names it; empty on one node."""
     bytes_sent: int
     """By this rank to other nodes: rows, routing and signals."""
+    is_rdma: bool = False
+    """Whether `nic` is an RDMA port, and not an interface for TCP."""
 
 
 def describe_network(network: Network) -> list[str]:
@@ -26,7 +28,7 @@ def describe_network(network: Network) -> list[str]:
     sizes = [str(network.nodes.count(node)) for node in range(max(network.nodes) + 1)]
     if len(sizes) == 1:
         return []
-    how = "RDMA" if ":" in network.nic or network.nic == "all" else "TCP"
+    how = "RDMA" if network.is_rdma else "TCP"
     return [f"The ranks are on {len(sizes)} nodes ({' + '.join(sizes)}). Rank 0 uses {how} on {network.nic}."]
 
 

@@ -75,11 +75,16 @@ std::shared_ptr<void> Endpoint::take_from_arena(i64 bytes) {
   return member_.arena->take(bytes, lent_window());
 }
 
+bool Endpoint::in_arena(const Tensor& tensor) const {
+  const Extent extent = Extent::of(tensor);
+  return arena().holds(extent.begin, extent.end);
+}
+
 NetworkReport Endpoint::network() const {
   const Span* span = member_.span.get();
   std::vector<int> nodes = member_.topology.nodes_by_rank();
   if (span != nullptr && !member_.on_fabric)
-    return {nodes, member_.why_apart, span->nic.name, span->port->bytes_sent()};
+    return {nodes, member_.why_apart, span->nic.name, span->port->bytes_sent(), span->nic.is_rdma()};
   for (int& node : nodes) node = lesser(node, 0);
   return {nodes};
 }

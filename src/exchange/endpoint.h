@@ -69,6 +69,7 @@ class Endpoint {
   }
   [[nodiscard]] Counters counters();
   [[nodiscard]] std::shared_ptr<void> take_from_arena(i64 bytes);
+  [[nodiscard]] bool in_arena(const Tensor& tensor) const;
 
   // What a route counts as its experts. Throws `InvalidValue`.
   [[nodiscard]] i32 seats_for(std::optional<i64> experts) const;

@@ -231,10 +231,7 @@ i64 Exchange::arena_room() const {
 }
 
 bool Exchange::in_arena(const Tensor& tensor) const {
-  return impl_->use("in_arena", [&](const Endpoint& endpoint) {
-    const Extent extent = Extent::of(tensor);
-    return endpoint.arena().holds(extent.begin, extent.end);
-  });
+  return impl_->use("in_arena", [&](const Endpoint& endpoint) { return endpoint.in_arena(tensor); });
 }
 
 void Exchange::check(void* stream) {

@@ -219,15 +219,11 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
 // link (the expert layout) or hold up the send step of a hooked call, or some peers are on another node.
 Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
                                 const std::optional<Tensor>& scales) const {
-  const auto in_arena = [&](const Tensor& tensor) {
-    const Extent extent = Extent::of(tensor);
-    return endpoint_.arena().holds(extent.begin, extent.end);
-  };
   const Matrix values = matrix_of(rows);
-  if (route.layout == Layout::kExpert || hooked_ || endpoint_.runs_across_nodes() || !in_arena(rows) ||
-      values.column_stride != size_of(rows.dtype))
+  if (route.layout == Layout::kExpert || hooked_ || endpoint_.runs_across_nodes() ||
+      !endpoint_.in_arena(rows) || values.column_stride != size_of(rows.dtype))
     return {};
-  if (scales && !in_arena(*scales)) return {};
+  if (scales && !endpoint_.in_arena(*scales)) return {};
   const Matrix words = scales ? matrix_of(*scales) : Matrix{self_.base};
   return {values.data - self_.base,
           values.row_stride,

@@ -96,6 +96,13 @@ def cuda_ranks(request, pools):
     return pools[request.param]
 
 
+@pytest.fixture(scope="module")
+def gpu_ranks(mps_variables):
+    """For races between streams. Streams that share a hardware queue run in order, which would hide one."""
+    with contextlib.closing(Pool("cuda", mps_variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})) as pool:
+        yield pool
+
+
 @pytest.fixture(scope="session")
 def lone_pools():
     with pools_with({}) as made:

@@ -25,7 +25,6 @@ from deep_ep import Buffer, Config, EventHandle, EventOverlap
 from support.commands import run
 from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_buffer, opened, same
 from support.faults import blames
-from support.ranks import Pool
 from test_stream_races import overwrite_freed_memory, side_stream
 
 EVENTS = "EventHandle EventOverlap"
@@ -281,13 +280,6 @@ def on_another_thread(me):
 
 def test_another_thread_may_make_the_calls_and_does_not_hold_the_interpreter_while_it_waits(torch_ranks):
     torch_ranks.run(2, on_another_thread)
-
-
-@pytest.fixture(scope="module")
-def gpu_ranks(mps_variables):
-    """Streams that share a hardware queue run in order, which would hide a race."""
-    with contextlib.closing(Pool("cuda", mps_variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})) as pool:
-        yield pool
 
 
 @contextlib.contextmanager

@@ -132,7 +132,7 @@ def falls_back(me, folder, has_port):
     with in_nodes(me, UCX_LOG_LEVEL="fatal"), stderr_into(folder / str(me.rank)):
         for _ in range(2):
             with me.exchange() as ep:
-                assert ep.network.nic == "lo"
+                assert (ep.network.nic, ep.network.is_rdma) == ("lo", False)
     return (folder / str(me.rank)).read_text()
 
 

@@ -5,15 +5,7 @@ from unittest import mock
 
 import pytest
 
-from support.ranks import Pool
 from support.serving import HIDDEN, STYLES, Batch, serving_exchange
-
-
-@pytest.fixture(scope="module")
-def gpu_ranks(mps_variables):
-    """Streams that share a hardware queue run in order, which would hide a race."""
-    with contextlib.closing(Pool("cuda", mps_variables | {"CUDA_DEVICE_MAX_CONNECTIONS": "32"})) as pool:
-        yield pool
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """What the buffers of DeepEP's second API share."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -8,17 +7,19 @@ import torch
 from deep_ep._domains import remember
 from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
-from deep_ep._link import Link, agree, ferry_group, size_of
+from deep_ep._link import Link, LinkedBuffer, agree, ferry_group, size_of
 from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_arena_bytes, elastic_bytes, elastic_settings
 from deep_ep._streams import current_stream, order, shared_communication_stream
-from deep_ep._tensors import Tensor, count
+from deep_ep._tensors import count
 from deep_ep.utils.event import EventHandle
 
 _ADVISED_SMS = 16
 _USUAL_QPS = 17
 
 
-class BufferBase:
+class BufferBase(LinkedBuffer):
+    explicitly_destroy = False
+
     def _open(
         self,
         group: Any,
@@ -53,8 +54,6 @@ class BufferBase:
         self.runtime: object | None = self._link
         self.nccl_comm_handle: object | None = members
 
-    explicitly_destroy = False
-
     def destroy(self) -> None:
         """Lets this rank's calls finish, and frees the memory. Idempotent; ranks may destroy in any order."""
         if not self.explicitly_destroy:
@@ -85,17 +84,6 @@ class BufferBase:
     @staticmethod
     def capture() -> EventHandle:
         return EventHandle()
-
-    def use_arena(self) -> contextlib.AbstractContextManager[None]:
-        """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
-        return self._link.exchange.use_arena()
-
-    def in_arena(self, tensor: Tensor) -> bool:
-        """Ferry's own. Whether `tensor` lies there."""
-        return self._link.exchange.in_arena(tensor)
-
-    def get_comm_stream(self) -> Any:
-        return self._link.stream_for_callers()
 
     def get_physical_domain_size(self) -> tuple[int, int]:
         return self.num_rdma_ranks, self.num_nvlink_ranks

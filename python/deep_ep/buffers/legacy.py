@@ -1,6 +1,5 @@
 """`Buffer`, DeepEP's first API."""
 
-import contextlib
 import functools
 import numbers
 from typing import Any
@@ -142,17 +141,6 @@ class Buffer(NormalCalls, LowLatencyCalls):
     ) -> int:
         """Bytes for low-latency calls of this shape and any top-k, with the buffer of a zero-copy combine."""
         return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
-
-    def use_arena(self) -> contextlib.AbstractContextManager[None]:
-        """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
-        return self._link.exchange.use_arena()
-
-    def in_arena(self, tensor: Tensor) -> bool:
-        """Ferry's own. Whether `tensor` lies there."""
-        return self._link.exchange.in_arena(tensor)
-
-    def get_comm_stream(self) -> Any:
-        return self._link.stream_for_callers()
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0, use_rdma_buffer: bool = False
