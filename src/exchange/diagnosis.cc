@@ -45,8 +45,7 @@ std::string fault_text(const Membership& member, const Header& header, const Boa
   }
   if (header.fault == Fault::kFailedRoute) {
     return "route comes from a dispatch that failed, whose hook has not run, or that came before a rank was "
-           "masked "
-           "or admitted; call the hook, or dispatch again";
+           "masked or admitted; call the hook, or dispatch again";
   }
   return text_in(board.reasons[header.fault_place % Board::kReasons]);
 }

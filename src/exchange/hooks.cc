@@ -13,8 +13,7 @@ void OpenHooks::check_capture() {
     if (!call.captured) {
       throw InvalidValue(
           "a hooked call from before this CUDA graph capture is still open; before capturing, call its hook, "
-          "or "
-          "drop the hook and call check()");
+          "or drop the hook and call check()");
     }
     if (!call.dropped())
       throw InvalidValue("a hooked call in a CUDA graph capture is still open; capture its hook too");

@@ -33,10 +33,10 @@ class Watchdog {
  private:
   void watch();
   bool read_link(int peer);
+  void await_trouble();
 
   // These need the lock.
   bool look();
-  void await_trouble();
   void await_news_of_the_lost(std::unique_lock<std::mutex>& lock);
   void check_clock(double seconds_passed);
   void halt_for(Cause cause);

@@ -108,8 +108,8 @@ std::vector<std::string> Star::gather_and_relay(const std::string& blob, SetupWa
 }
 
 std::vector<std::string> Star::send_and_collect(const std::string& blob, SetupWait& wait) {
-  (void)sockets_[centre_].send(kBlob +
-                               blob);  // if the centre has gone, its last word may still name the cause
+  // If the centre has gone, its last word may still name the cause.
+  (void)sockets_[centre_].send(kBlob + blob);
   late_ = describe({centre_});
   std::vector<std::string> blobs;
   while (blobs.size() < sockets_.size()) {
