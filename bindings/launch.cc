@@ -37,16 +37,11 @@ bool allocate_in_torch(nb::handle outputs, Output output, Tensor& tensor) {
 }  // namespace
 
 Launch launch_of(nb::handle place) {
-  static const nb::handle kStream = interned("stream");
   static const nb::handle kNumSms = interned("num_sms");
-  static const nb::handle kAllocationStream = interned("allocation_stream");
   static const nb::handle kHook = interned("hook");
   static const nb::handle kTorchOutputs = interned("torch_outputs");
-  Launch launch{.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr(kStream))),
-                .num_sms = nb::cast<std::optional<std::int64_t>>(place.attr(kNumSms))};
-  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr(kAllocationStream))) {
-    launch.allocation_stream = std::bit_cast<void*>(*other);
-  }
+  Launch launch{.num_sms = nb::cast<std::optional<std::int64_t>>(place.attr(kNumSms))};
+  read_streams(place, launch);
   if (const nb::object hook = place.attr(kHook); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
   const nb::handle outputs = place.attr(kTorchOutputs);  // which `place` keeps alive
   launch.allocator = [place, outputs](Output output, Tensor& tensor) {

@@ -271,7 +271,7 @@ void bind_exchange(nb::module_& module) {
            [](const Exchange& self) {
              const Unlocked unlocked;
              const NetworkReport report = self.network();
-             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent);
+             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent, report.is_rdma);
            })
       .def("close", &Exchange::close, unlocked_call)
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)

@@ -158,15 +158,11 @@ void* TorchPort::current_stream() const {
 
 TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std::int64_t> num_sms)
     : launch{.num_sms = num_sms}, device(port.device()), port_(port) {
-  static const nb::handle kStream = interned("stream");
-  static const nb::handle kAllocationStream = interned("allocation_stream");
   static const nb::handle kMade = interned("made");
   if (flight.is_none()) {
     launch.stream = port.current_stream();
   } else {
-    launch.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(flight.attr(kStream)));
-    if (const auto other = nb::cast<std::optional<std::uintptr_t>>(flight.attr(kAllocationStream)))
-      launch.allocation_stream = std::bit_cast<void*>(*other);
+    read_streams(flight, launch);
     made_ = flight.attr(kMade);
   }
   launch.allocator = [this](Output output, Tensor& tensor) {
