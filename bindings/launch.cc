@@ -50,9 +50,9 @@ Launch launch_of(nb::handle place) {
       allocate_in_python(place, output, tensor);
   };
   if (outputs.is_none()) return launch;
-  launch.shorten = [outputs](Output output, const Tensor& to) {
+  launch.shorten = [outputs](Output output, std::int64_t rows) {
     const Locked locked;
-    shorten(outputs[static_cast<int>(output)], to);
+    outputs[static_cast<int>(output)] = first_rows(outputs[static_cast<int>(output)], rows);
   };
   return launch;
 }

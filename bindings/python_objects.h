@@ -31,10 +31,12 @@ inline nanobind::object tuple_of(const Tensor::Extents& extents, int dims) {
   return dims == 1 ? nanobind::make_tuple(extents[0]) : nanobind::make_tuple(extents[0], extents[1]);
 }
 
-// In place, so that the PyTorch tensor does not become a view. It keeps its memory.
-inline void shorten(nanobind::handle tensor, const Tensor& to) {
-  static const nanobind::handle kResize = interned("resize_");
-  tensor.attr(kResize)(tuple_of(to.shape, to.dims));
+// The first rows of a PyTorch tensor, in its memory. To autograd they are neither a view nor changed in
+// place.
+inline nanobind::object first_rows(nanobind::handle tensor, std::int64_t rows) {
+  static const nanobind::handle kNarrow = interned("narrow");
+  static const nanobind::handle kDetach = interned("detach");
+  return tensor.attr(kNarrow)(0, 0, rows).attr(kDetach)();
 }
 
 // From the attributes that `ferry._launch.Launch` and `deep_ep._flight.Flight` share.

@@ -1,12 +1,14 @@
 import contextlib
 import functools
 import importlib.util
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from ferry import _native
 from ferry.launch.mps import share_gpus
+from support.commands import at_startup, run
 from support.ranks import SPREADS, Pool, preload
 
 settings.register_profile(
@@ -118,6 +120,13 @@ def lone_ranks(request, lone_pools):
 @pytest.fixture(params=BACKENDS)
 def lone_torch_ranks(request, lone_pools):
     return lone_pools[with_torch(request.param)]
+
+
+@pytest.fixture
+def without_torch(tmp_path):
+    variables = at_startup(tmp_path, "import sys; sys.modules['torch'] = None")
+    assert "ModuleNotFoundError" in run(sys.executable, "-c", "import torch", code=1, **variables).stderr
+    return variables
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 FERRY = (sys.executable, "-m", "ferry")
@@ -43,3 +44,13 @@ def finish(process, code=0, stdin=""):
 
 def run(*command, code=0, stdin="", **variables):
     return finish(start(*command, **variables), code, stdin)
+
+
+def run_ferry(*arguments, **options):
+    return run(*FERRY, *arguments, **options)
+
+
+def at_startup(folder, code):
+    """Variables with which every Python process runs `code` first."""
+    (folder / "sitecustomize.py").write_text(textwrap.dedent(code))
+    return {"PYTHONPATH": folder}

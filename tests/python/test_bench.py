@@ -1,0 +1,156 @@
+"""`ferry bench` and `ferry sweep`, run as a user would run them."""
+
+import json
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from support.commands import run_ferry
+
+pytestmark = pytest.mark.command
+
+TINY = ("--device=cpu", "--tokens=16", "--iterations=2")
+CALLS = {"dispatch", "dispatch, route reused", "dispatch FP8", "combine", "round trip"}
+
+
+def bench(*arguments, **options):
+    return json.loads(run_ferry("bench", "--json", *TINY, *arguments, **options).stdout)
+
+
+def verdicts(report, library):
+    return {each["call"]: each["correct"] for each in report["measurements"] if each["library"] == library}
+
+
+def write_peer(folder, spoilt=None):
+    source = (Path(__file__).parent / "support" / "fake_deep_ep.py").read_text()
+    (folder / "deep_ep").mkdir()
+    (folder / "deep_ep" / "__init__.py").write_text(f"{source}\nSPOILT = {spoilt!r}\n")
+    return f"--peer={folder}"
+
+
+class TestBench:
+    @pytest.mark.parametrize(
+        ("preset", "routing", "shape"),
+        [
+            ("deepseek-v3", "group-limited", [7168, 256, 8]),
+            ("qwen3-235b", "skewed", [4096, 128, 8]),
+            ("mixtral", "uniform", [4096, 8, 2]),
+            ("gpt-oss", "uniform", [2880, 128, 4]),
+        ],
+    )
+    def test_presets_and_routings(self, preset, routing, shape):
+        report = bench(f"--preset={preset}", f"--routing={routing}", "--no-baselines")
+        assert [report["settings"][name] for name in ("hidden", "experts", "topk", "routing")] == [*shape, routing]
+        assert verdicts(report, "Ferry") == verdicts(report, "Ferry, arena") == dict.fromkeys(CALLS, True)
+
+    def test_the_bytes_that_crossed(self):
+        report = bench("--ranks=3", "--hidden=256", "--experts=3", "--topk=3", "--no-baselines")
+        crossed = {each["call"]: each["bytes_crossed"] for each in report["measurements"]}
+        rows = 3 * 16 * 2  # every token goes to both other ranks
+        assert crossed["dispatch"] == crossed["combine"] == rows * 512
+        assert crossed["dispatch FP8"] == rows * (256 + 8)
+        assert crossed["round trip"] == rows * 1024
+
+    @pytest.mark.parametrize("layout", ["rank", "expert"])
+    def test_both_baselines(self, layout):
+        report = bench("--hidden=128", f"--layout={layout}")
+        assert verdicts(report, "Ferry") == dict.fromkeys(CALLS, True)
+        for library in ("all_to_all_single", "MPI_Alltoallv"):
+            assert verdicts(report, library) == dict.fromkeys(("dispatch", "combine", "round trip"), True)
+
+    def test_the_table_without_torch(self, without_torch):
+        result = run_ferry("bench", *TINY, "--hidden=128", **without_torch)
+        assert re.search(r"round trip +Ferry +[\d,]+ +[\d,]+ +[\d.]+ +ok", result.stdout)
+        assert "No baselines: they permute with PyTorch" in result.stdout
+        assert "Ferry: round trip" in result.stderr
+
+    @pytest.mark.parametrize(("api", "calls"), [("buffer", 5), ("elastic", 4), ("hybrid", 4)])
+    def test_ferry_as_its_own_peer(self, api, calls):
+        own = Path(find_spec("deep_ep").origin).parent
+        report = bench("--hidden=128", "--no-baselines", f"--peer={own}", f"--api={api}")
+        assert list(verdicts(report, "deep_ep").values()) == [True] * calls
+
+    @pytest.mark.parametrize(
+        ("spoilt", "lines"),
+        [("dispatch", ["dispatch", "dispatch, route reused"]), ("combine", ["combine", "round trip"])],
+    )
+    def test_a_peer_with_one_wrong_value(self, tmp_path, spoilt, lines):
+        peer = write_peer(tmp_path, spoilt)
+        table = run_ferry("bench", *TINY, "--hidden=128", "--no-baselines", peer, code=1).stdout
+        # A call is named on the first of its three lines, and the peer has the last.
+        assert re.findall(r"^ *(\S.*?)  +Ferry .* ok *\n.* ok *\n +deep_ep .* WRONG", table, re.MULTILINE) == lines
+        assert table.count("WRONG") == len(lines)
+
+    def test_decoding(self, tmp_path):
+        report = bench("--decode", "--hidden=128", "--experts=2", "--topk=2", "--tokens=5,1", write_peer(tmp_path))
+        lines = {(each["tokens"], each["call"], each["library"]): each for each in report["measurements"]}
+        assert len(lines) == 1 + 2 * 4 * 6  # the floor; then sizes, calls, libraries
+        assert all(line["correct"] for line in lines.values())
+        assert lines[5, "round trip, cast to FP8", "Ferry"]["bytes_crossed"] == 2 * 5 * (128 + 4 + 256)
+        assert lines[5, "combine", "deep_ep"]["window_bytes"] == 7_000_000
+
+    @pytest.mark.parametrize(
+        ("spoilt", "lines"), [("cast", ["dispatch, cast to FP8"]), ("combine", ["combine", "round trip, cast to FP8"])]
+    )
+    def test_decoding_beside_a_peer_with_one_wrong_value(self, tmp_path, spoilt, lines):
+        arguments = ["--decode", "--hidden=128", "--experts=2", "--topk=2", write_peer(tmp_path, spoilt)]
+        table = run_ferry("bench", *TINY, *arguments, code=1).stdout
+        assert re.findall(r"^ *(\S.*?)  +Ferry  (?:.* ok *\n)+ +deep_ep .* WRONG", table, re.MULTILINE) == lines
+        assert re.search(r"The latency floor, .* is [\d.]+ us.*\nFerry holds \d+ MB.*\ndeep_ep holds 7 MB", table)
+
+    @pytest.mark.parametrize(
+        ("arguments", "words"),
+        [
+            (["--decode", "--layout=rank"], "times every layout"),
+            (["--tokens=0"], "not a list of positive numbers"),
+            (["--preset=gpt-7"], "deepseek-v3"),
+            (["--experts=4", "--topk=5"], "cannot choose 5 of 4 experts"),
+            (["--sms=16,many"], "not a list of positive numbers"),
+            (["--peer={folder}"], "holds no deep_ep/__init__.py"),
+            (["--peer={folder}", "--layout=expert"], "only the rank layout"),
+            (["--beside-gemm"], "it times large batches on GPUs"),
+            (["--api=elastic"], "name the peer with --peer"),
+        ],
+    )
+    def test_bad_arguments(self, tmp_path, arguments, words):
+        arguments = [argument.format(folder=tmp_path) for argument in arguments]
+        assert words in run_ferry("bench", *TINY, *arguments, code=2).stderr
+
+    @pytest.mark.gpu
+    def test_beside_products(self):
+        report = bench("--device=cuda", "--ranks=2", "--hidden=128", "--beside-gemm")
+        timed = {(each["library"], each["call"]): each["beside_gemm"] for each in report["measurements"]}
+        assert {line for line, times in timed.items() if times} == {
+            ("Ferry", "round trip"),
+            ("Ferry, arena", "round trip"),
+        }
+        assert timed["Ferry", "round trip"].keys() == {"alone", "slowed_by", "both_later_by"}
+
+
+class TestSweep:
+    SHAPE = ("sweep", "--device=cpu", "--hidden=128", "--experts=2", "--topk=2", "--iterations=1")
+
+    def test_every_shape_is_timed_and_checked(self):
+        report = json.loads(run_ferry(*self.SHAPE, "--ranks=1,2", "--tokens=200,3", "--json").stdout)
+        points = {(each["ranks"], each["routing"], each["tokens"], each["call"]): each for each in report["points"]}
+        assert len(points) == 2 * 2 * (3 + 2)  # only the small batch is decoded
+        assert all(each["correct"] for each in points.values())
+        large = points[2, "skewed", 200, "dispatch"]
+        assert large["rows"] == 400  # every token goes to both ranks
+        assert 400 * 256 < large["peak_bytes"] < 2 * 400 * 256
+
+    def test_a_peer_with_one_wrong_value(self, tmp_path):
+        picture = tmp_path / "ratios.svg"
+        arguments = ["--tokens=3", "--routing=uniform", write_peer(tmp_path, "combine"), f"--plot={picture}"]
+        tables = run_ferry(*self.SHAPE, *arguments, code=1).stdout
+        assert len(re.findall(r"2 +128 +uniform +[\d,]+ [\d.]+x deep_ep WRONG", tables)) == 3
+        assert "Decoding round trip, 2 ranks" in picture.read_text()
+
+    @pytest.mark.parametrize(
+        ("argument", "words"),
+        [("--ranks=2,99", "holds at most 72"), ("--hidden=wide", "not a list"), ("--topk=3", "cannot choose 3 of 2")],
+    )
+    def test_bad_arguments(self, argument, words):
+        assert words in run_ferry(*self.SHAPE, argument, code=2).stderr

@@ -1,0 +1,44 @@
+"""The short cuts that small calls take on GPUs change no result."""
+
+import dataclasses
+
+import pytest
+
+from support.cases import Case, RoundTrip, World, run_case
+
+DECODING = Case(tokens=(40, 3, 0, 17), hidden=1024, topk=8, num_experts=32, layout="padded", routing="holes")
+
+
+def some_ranks_unaligned(me, case, unaligned):
+    run_case(me, dataclasses.replace(case, strides="shifted" if me.rank in unaligned else "dense"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("unaligned", [{0}, {1, 2, 3}])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"cast": "fp8", "scale_order": "column"}, {"hooked": True}, {"arena": frozenset({0, 3})}, {"hidden": 7168}],
+    ids=["plain", "cast", "hooked", "arena", "wide"],
+)
+def test_express_kernels_meet_the_general_ones(pools, changes, unaligned):
+    pools["cuda"].run(4, some_ranks_unaligned, dataclasses.replace(DECODING, **changes), unaligned)
+
+
+def all_rows_to_rank_0(me, layout):
+    """Rank 0 has one token, so it guesses room for the rows of 32."""
+    with me.exchange(8, 64, 2) as ep:
+        for tokens in (30, 31, 32, 900, 31):
+            trip = RoundTrip(me, ep, World(Case(tokens=(1, tokens), layout=layout, routing="one", cast="fp8")))
+            got = trip.plan_and_dispatch()
+            for output in (got.rows, got.scales, got.topk_weights):
+                assert output.is_contiguous()
+                assert (output._is_view(), output._version) == (False, 0)
+            trip.combine(got.route)
+            trip.dispatch(trip.world.x, route=got.route)
+        ep.check()
+
+
+@pytest.mark.one_spread
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_more_rows_arrive_than_a_rank_guessed(torch_ranks, layout):
+    torch_ranks.run(2, all_rows_to_rank_0, layout)
