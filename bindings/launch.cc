@@ -50,9 +50,9 @@ Launch launch_of(nb::handle place) {
       allocate_in_python(place, output, tensor);
   };
   if (outputs.is_none()) return launch;
-  launch.shorten = [outputs](Output output, std::int64_t rows) {
+  launch.shorten = [outputs](Output output, const Tensor& like) {
     const Locked locked;
-    outputs[static_cast<int>(output)] = first_rows(outputs[static_cast<int>(output)], rows);
+    outputs[static_cast<int>(output)] = first_rows(outputs[static_cast<int>(output)], like);
   };
   return launch;
 }

@@ -31,12 +31,12 @@ inline nanobind::object tuple_of(const Tensor::Extents& extents, int dims) {
   return dims == 1 ? nanobind::make_tuple(extents[0]) : nanobind::make_tuple(extents[0], extents[1]);
 }
 
-// The first rows of a PyTorch tensor, in its memory. To autograd they are neither a view nor changed in
-// place.
-inline nanobind::object first_rows(nanobind::handle tensor, std::int64_t rows) {
-  static const nanobind::handle kNarrow = interned("narrow");
-  static const nanobind::handle kDetach = interned("detach");
-  return tensor.attr(kNarrow)(0, 0, rows).attr(kDetach)();
+// Cuts a PyTorch tensor short in its memory. To autograd the result is neither a view nor changed in place.
+inline nanobind::object first_rows(nanobind::handle tensor, const Tensor& like) {
+  static const nanobind::handle kResize = interned("resize_");
+  static const nanobind::handle kData = interned("data");
+  const auto resize = tensor.attr(kResize);
+  return (like.dims == 1 ? resize(like.shape[0]) : resize(like.shape[0], like.shape[1])).attr(kData);
 }
 
 // From the attributes that `ferry._launch.Launch` and `deep_ep._flight.Flight` share.

@@ -173,10 +173,10 @@ TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std
     tensor.data = made.tensor.data;
     outputs_.at(static_cast<int>(output)) = std::move(made.object);
   };
-  launch.shorten = [this](Output output, std::int64_t rows) {
+  launch.shorten = [this](Output output, const Tensor& like) {
     const Locked locked;
     nb::object& made = outputs_.at(static_cast<int>(output));
-    made = first_rows(made, rows);
+    made = first_rows(made, like);
   };
 }
 

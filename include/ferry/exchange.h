@@ -160,9 +160,9 @@ struct Launch {
   Hook* hook = nullptr;  // if set, a dispatch or combine only sends, and this is what `receive` takes
 
   // If set, a small dispatch on a GPU does not stand idle until the host has the counts. It asks `allocator`
-  // for outputs with rows to spare, and asks again if they prove too few. If they suffice, this is told how
-  // many rows each of them has.
-  std::function<void(Output, std::int64_t rows)> shorten;
+  // for outputs with rows to spare, and asks again if they prove too few. If they suffice, this is shown
+  // each of them, cut to its rows.
+  std::function<void(Output, const Tensor&)> shorten;
 };
 
 // One rank's end of an expert-parallel exchange. Construction, `dispatch` and `combine` are collective, and

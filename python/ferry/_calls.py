@@ -69,6 +69,11 @@ class CombineOptions(TypedDict, total=False):
     """For this call, in place of the exchange's."""
 
 
+_PAYLOAD_OPTIONS = frozenset({"scales", "cast", "global_scale", "scale_order", "out", "out_scales"})
+_NO_CAST = CASTS.index(None)
+_COMBINE_DEFAULTS = _native.CombineOptions([], True, None, None)
+
+
 class Call(Protocol[Result]):
     name: str
     first: Array  # outputs are of its kind
@@ -121,10 +126,18 @@ class DispatchCall:
         options = self._options
         _check_names(options, DispatchOptions.__optional_keys__)
         launch.num_sms = optional_integer("num_sms", options.get("num_sms"))
+        self._payload = self._cargo()
+        route = options.get("route")
+        self._plan = self._routing() if route is None else self._reused(_check_route(route))
+
+    def _cargo(self) -> _native.Payload:
+        options, x = self._options, view_of("x", self.first)
+        if _PAYLOAD_OPTIONS.isdisjoint(options):  # the host's time is most of a small call
+            return _native.Payload(x, None, _NO_CAST, False, None, None, None, None)
         global_scale = options.get("global_scale")
-        is_number = isinstance(global_scale, numbers.Real)
-        self._payload = _native.Payload(
-            view_of("x", self.first),
+        is_number = global_scale is not None and isinstance(global_scale, numbers.Real)
+        return _native.Payload(
+            x,
             optional_view("scales", options.get("scales")),
             choice("cast", options.get("cast"), CASTS),
             choice("scale_order", options.get("scale_order", "row"), SCALE_ORDERS) == 1,
@@ -133,8 +146,6 @@ class DispatchCall:
             real("global_scale", global_scale) if is_number else None,
             None if is_number else optional_view("global_scale", global_scale),
         )
-        route = options.get("route")
-        self._plan = self._routing() if route is None else self._reused(_check_route(route))
 
     def _routing(self) -> _native.Routing:
         if self._ids is None:
@@ -208,7 +219,10 @@ class CombineCall:
             optional_view("the dispatch's topk_weights", route._weights)  # their gradient would be lost
         launch.num_sms = optional_integer("num_sms", self._options.get("num_sms"))
         self._rows = view_of("rows", self.first)
-        self._native = _native.CombineOptions(
+        self._native = _COMBINE_DEFAULTS if self._options.keys() <= {"num_sms"} else self._chosen_options()
+
+    def _chosen_options(self) -> _native.CombineOptions:
+        return _native.CombineOptions(
             [view_of("bias", bias) for bias in self._biases],
             flag("weighted", self._options.get("weighted", True)),
             output_view("out", self._options.get("out")),

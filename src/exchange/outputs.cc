@@ -77,12 +77,12 @@ void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& g
 }
 
 void Outputs::shorten(const Dispatched& got) const {
-  launch_.shorten(Output::kRows, got.route.rows);
+  launch_.shorten(Output::kRows, got.rows);
   for (const auto& [output, tensor] : {std::pair{Output::kScales, &got.scales},
                                        {Output::kTopkIds, &got.topk_ids},
                                        {Output::kTopkWeights, &got.topk_weights},
                                        {Output::kRowTokens, &got.row_tokens}}) {
-    if (*tensor) launch_.shorten(output, got.route.rows);
+    if (*tensor) launch_.shorten(output, **tensor);
   }
 }
 

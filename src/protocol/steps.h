@@ -161,6 +161,15 @@ struct CombineStep {
     return weights.data == nullptr ? 1.0F : weights.get<float>(token, slot);
   }
 
+  // The side's columns whose top-k slots went to `rank`.
+  [[nodiscard]] FERRY_HD u32 columns_owned_by(i32 rank, i32 token) const {
+    u32 columns = 0;
+    for_range(0, side.width, 1, [&](i32 column) {
+      columns |= (route.seats[route.slot_at(token, column)].rank == rank ? 1U : 0U) << column;
+    });
+    return columns;
+  }
+
   [[nodiscard]] FERRY_HD bool in_slots(const RouteHead& head) const {
     return slot_use == SlotUse::kAlways || (slot_use == SlotUse::kIfRouteIsSmall && head.small != 0);
   }

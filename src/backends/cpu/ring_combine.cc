@@ -63,13 +63,6 @@ class Combine {
     return true;
   }
 
-  [[nodiscard]] u32 columns_owned_by(i32 rank, i32 token) const {
-    u32 columns = 0;
-    for (i32 column = 0; column < step_.side.width; ++column)
-      columns |= (route_.seats[route_.slot_at(token, column)].rank == rank ? 1U : 0U) << column;
-    return columns;
-  }
-
   // These take the place of invitations to remote ranks, and leave once all of a token's slots are free. True
   // when all have left.
   bool send_errands() {
@@ -86,7 +79,7 @@ class Combine {
           const i32 rank = terms.ranks[term];
           if (!meeting_.is_remote(rank)) continue;
           meeting_.send_errand({terms.items[term], rank, !is_run || term == last_bit(group), copies_side,
-                                copies_side ? columns_owned_by(rank, at.index) : 0});
+                                copies_side ? step_.columns_owned_by(rank, at.index) : 0});
         }
       }
     }
@@ -156,7 +149,7 @@ class Combine {
     for (u32 rest = group; rest != 0; rest &= rest - 1) {
       const i32 term = std::countr_zero(rest);
       const float* values = side_of(terms, group, term);
-      const u32 owned = values == nullptr ? 0 : columns_owned_by(terms.ranks[term], token);
+      const u32 owned = values == nullptr ? 0 : step_.columns_owned_by(terms.ranks[term], token);
       for (i32 column = 0; column < step_.side.width; ++column) {
         if (has_bit(owned, column)) out[column] = values[column];
       }

@@ -139,7 +139,8 @@ cudaError_t launch_express(const CombineStep& step, const Budget& budget, cudaSt
   // A small sum takes one round. In a large one longer ranges cost less, while every warp still has many.
   const i32 steps = ceil_div(step.format.whole().value_bytes, ExpressCombineShape::kStepBytes);
   const i32 steps_each = ceil_div(step.route.tokens * steps, blocks * summers);
-  const i32 range_steps = greater(1, steps_each <= 2 ? steps_each : lesser(steps_each / 8, 4));
+  const i32 range_steps =
+      greater(1, steps_each <= 2 ? steps_each : lesser(steps_each / (streams && senders > 0 ? 8 : 4), 4));
   const ExpressCombineShape shape{summers,
                                   senders,
                                   buffer_bytes,

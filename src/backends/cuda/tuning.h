@@ -45,7 +45,7 @@ struct Tuning {
   i32 stream_senders = 5;
   i32 expert_stream_senders = 8;
   i32 express_stream_from_bytes = 128 << 10;
-  i32 express_stream_senders = 64;  // on all SMs together
+  i32 express_stream_senders = 56;  // on all SMs together
   i32 tiny_tokens = 8;
 
   // With many SMs the ring is the limit, so larger teams give slots back sooner. With few, the SMs are.

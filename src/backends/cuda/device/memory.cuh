@@ -85,6 +85,16 @@ __device__ __forceinline__ void load_vector_if(bool wanted, uint4& value, const 
       : "l"(global), "l"(policy.bits), "r"(static_cast<u32>(wanted)));
 }
 
+// `value`, but only once all of `loaded` have come. To save registers the assembler may otherwise start some
+// loads after a sum that waits for the first, which doubles the wait. It must not know that `offset` is >= 0.
+template <i32 kCount>
+__device__ __forceinline__ float after_loads(float value, const uint4 (&loaded)[kCount], i32 offset) {
+  u32 bits = 0;
+#pragma unroll
+  for (const uint4& vector : loaded) bits |= vector.x;
+  return __uint_as_float(__float_as_uint(value) | (bits & static_cast<u32>(offset >> 31)));
+}
+
 __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, CachePolicy policy) {
   asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(global), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy.bits)

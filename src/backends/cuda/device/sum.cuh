@@ -42,8 +42,8 @@ __device__ __forceinline__ void sum_vectors(const Team& team, const RowSum& sum,
       load_at += wraps ? step : 0;
     }
 #pragma unroll
-    for (const uint4& vector : loaded) {
-      total.add_scaled(vector, adding->weight);
+    for (i32 i = 0; i < kBatch; ++i) {
+      total.add_scaled(loaded[i], i == 0 ? after_loads(adding->weight, loaded, at) : adding->weight);
       if (++adding != end) continue;
       store(sum.out + at, total.packed());
       at += step;

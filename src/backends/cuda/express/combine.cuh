@@ -192,8 +192,9 @@ class ExpressCombine {
         const std::byte* from = pointer_in_lane(row, first + i);
         load_vector_if(from != nullptr, batch[i], from + at, policy);
       }
+      const float late = after_loads(weight, batch, at);
 #pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) total.add_scaled(batch[i], __shfl_sync(kAllLanes, weight, first + i));
+      for (i32 i = 0; i < kBatch; ++i) total.add_scaled(batch[i], __shfl_sync(kAllLanes, late, first + i));
     });
     return total.packed();
   }

@@ -20,13 +20,10 @@ __device__ inline __noinline__ void send_errands(const CombineStep& step, Meetin
     const bool is_remote = meeting.is_remote(term.rank);
     if (__ballot_sync(kAllLanes, is_remote) == 0) continue;
 
-    Errand errand{at.panel * meeting.own_header().panel_items + begin + term.lane, term.rank,
-                  !term.summed_away || term.ends_group(),
-                  term.is_merged() && at.panel == 0 && step.side.from_owners};
-    for_range(0, errand.copies_side ? step.side.width : 0, 1, [&](i32 column) {
-      errand.side_columns |= (route.seats[route.slot_at(at.index, column)].rank == term.rank ? 1U : 0U)
-                             << column;
-    });
+    const bool copies_side = term.is_merged() && at.panel == 0 && step.side.from_owners;
+    const Errand errand{at.panel * meeting.own_header().panel_items + begin + term.lane, term.rank,
+                        !term.summed_away || term.ends_group(), copies_side,
+                        copies_side ? step.columns_owned_by(term.rank, at.index) : 0};
     if (!in_all_lanes(!is_remote || step.ring.first_lap(errand.item) ||
                       meeting.wait(step.self.window().turn(step.ring.slot(errand.item)), errand.item)))
       return;
