@@ -107,7 +107,7 @@ __device__ __forceinline__ void store_word(std::byte* global, u32 value, CachePo
 }
 
 // Tells L2 that a whole line will not be read again, which saves writing it back to memory.
-__device__ __forceinline__ void discard_line(std::byte* global) {
+__device__ __forceinline__ void discard_line(const std::byte* global) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(global) : "memory");
 }
 

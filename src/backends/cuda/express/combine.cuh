@@ -149,7 +149,7 @@ class ExpressCombine {
   __device__ bool sum_range(i32 token, i32 begin, i32 end, const LaneTerm& listed) const {
     const Term term = listed.term;
     const std::byte* row = nullptr;
-    std::byte* staged = nullptr;
+    bool is_staged = false;
     bool arrived = true;
     if (term.rank >= 0 && meeting_.reaches(term.rank)) {
       if (term.rank == step_.self.rank && step_.sums_own_in_place) {
@@ -161,7 +161,8 @@ class ExpressCombine {
       } else {
         const RowSlot slot =
             meeting_.own_bank().term(token * route_.topk + this_lane(), step_.format.slot_bytes);
-        row = staged = slot.data;
+        row = slot.data;
+        is_staged = true;
         arrived = meeting_.await_pieces(slot, begin, end, meeting_.piece_columns(term.rank) * kElementBytes);
       }
     }
@@ -175,7 +176,7 @@ class ExpressCombine {
     });
     if (shape_.discards) {
       __syncwarp();
-      for_range(begin, staged == nullptr ? 0 : end, kLineBytes, [&](i32 at) { discard_line(staged + at); });
+      for_range(begin, is_staged ? end : 0, kLineBytes, [&](i32 at) { discard_line(row + at); });
     }
     return true;
   }
@@ -185,17 +186,23 @@ class ExpressCombine {
     constexpr i32 kBatch = 8;  // loads in flight
     const CachePolicy policy = CachePolicy::of(tuning_.summed);
     Values<BFloat16> total;
-    for_range(0, route_.topk, kBatch, [&](i32 first) {
+#pragma unroll 1
+    for (i32 left = route_.topk;; left -= kBatch) {
       uint4 batch[kBatch] = {};
 #pragma unroll
       for (i32 i = 0; i < kBatch; ++i) {
-        const std::byte* from = pointer_in_lane(row, first + i);
+        const std::byte* from = pointer_in_lane(row, i);
         load_vector_if(from != nullptr, batch[i], from + at, policy);
       }
       const float late = after_loads(weight, batch, at);
 #pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) total.add_scaled(batch[i], __shfl_sync(kAllLanes, late, first + i));
-    });
+      for (i32 i = 0; i < kBatch; ++i) total.add_scaled(batch[i], __shfl_sync(kAllLanes, late, i));
+      if (left <= kBatch) break;
+      // Lane numbers that are not constants would take eight registers, and a spill here slows a call by a
+      // third.
+      row = pointer_in_lane(row, this_lane() + kBatch);
+      weight = __shfl_sync(kAllLanes, weight, this_lane() + kBatch);
+    }
     return total.packed();
   }
 
