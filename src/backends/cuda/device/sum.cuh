@@ -18,12 +18,11 @@ struct RowSum {
 
 namespace detail {
 
-// Takes each thread's (vector, addend) pairs as one stream, so that the same few instructions keep eight
+// Takes each thread's (vector, addend) pairs as one stream, so that the same few instructions keep `kBatch`
 // loads in flight however many addends there are.
-template <class Format, class Store>
+template <class Format, i32 kBatch, class Store>
 __device__ __forceinline__ void sum_vectors(const Team& team, const RowSum& sum, i32 bytes,
                                             CachePolicy policy, Store store) {
-  constexpr i32 kBatch = 8;
   const Addend* const end = sum.addends + sum.count;
   const i32 step = 16 * team.size;
   const Addend* loading = sum.addends;
@@ -114,13 +113,13 @@ __device__ __noinline__ void sum_by_nodes(Team team, const RowSum& sum, i32 bias
 
 // `team` is one or more whole warps, and `sum` is in shared memory. `store(address, vector)` writes the
 // result.
-template <class Format, class Store>
+template <class Format, i32 kBatch = 8, class Store>
 __device__ __forceinline__ void sum_rows(const Team& team, const RowSum& sum, CachePolicy loads,
                                          Store store) {
   constexpr i32 kElementBytes = sizeof(typename Format::Element);
   const i32 bytes = vector_bytes<Format>(sum);
   if (sum.count > 0) {
-    detail::sum_vectors<Format>(team, sum, bytes, loads, store);
+    detail::sum_vectors<Format, kBatch>(team, sum, bytes, loads, store);
   } else {
     for_range(16 * team.index, bytes, 16 * team.size, [&](i32 at) { store(sum.out + at, uint4{}); });
   }

@@ -38,6 +38,9 @@ struct CombineRoles {
   }
 };
 
+// In flight for each thread. With eight, the kernel spills registers.
+constexpr i32 kRingLoads = 7;
+
 // Lane k gets top-k slot k of an arrival.
 __device__ __forceinline__ Slot lane_slot(const RouteTables& route, i32 index) {
   return this_lane() < route.topk ? route.slots[route.slot_at(index, this_lane())] : Slot{-1, 0.0F};
@@ -59,7 +62,7 @@ __device__ void sum_own_rows(const CombineStep& step, i32 index, const Panel& pa
     sum.columns = panel.columns;
   }
   __syncwarp();
-  sum_rows<Format>({this_lane(), kWarpLanes}, sum, policy, [](std::byte* to, uint4 vector) {
+  sum_rows<Format, kRingLoads>({this_lane(), kWarpLanes}, sum, policy, [](std::byte* to, uint4 vector) {
     __builtin_assume(__isShared(to));
     *reinterpret_cast<uint4*>(to) = vector;
   });
@@ -251,8 +254,8 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
     if (kAcrossNodes ? sum.node_ends != 0 : kExtras == Extras::kAll && step.node_ranks != 0) {
       sum_by_nodes<Format>(team, sum, step.num_biases);
     } else {
-      sum_rows<Format>(team, sum, loads,
-                       [&](std::byte* to, uint4 vector) { store_vector(to, vector, stores); });
+      sum_rows<Format, kRingLoads>(team, sum, loads,
+                                   [&](std::byte* to, uint4 vector) { store_vector(to, vector, stores); });
     }
     if (leads) tickets.draw_next();
     sync_team(number, team);
