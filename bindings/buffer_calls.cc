@@ -335,8 +335,8 @@ class BufferCalls {
         route.received = port_.view("handle", handle[2]);
         return route;
       }
-    } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch): the same error as for wrong shapes
-                                         // follows
+    } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch)
+      // The same error as for wrong shapes follows.
     }
     refuse_handle("a normal dispatch");
   }

@@ -36,6 +36,14 @@ bool allocate_in_torch(nb::handle outputs, Output output, Tensor& tensor) {
 
 }  // namespace
 
+void read_streams(nb::handle place, Launch& launch) {
+  static const nb::handle kStream = interned("stream");
+  static const nb::handle kAllocationStream = interned("allocation_stream");
+  launch.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(place.attr(kStream)));
+  if (const auto other = nb::cast<std::optional<std::uintptr_t>>(place.attr(kAllocationStream)))
+    launch.allocation_stream = std::bit_cast<void*>(*other);
+}
+
 Launch launch_of(nb::handle place) {
   static const nb::handle kNumSms = interned("num_sms");
   static const nb::handle kHook = interned("hook");
@@ -52,7 +60,7 @@ Launch launch_of(nb::handle place) {
   if (outputs.is_none()) return launch;
   launch.shorten = [outputs](Output output, const Tensor& like) {
     const Locked locked;
-    outputs[static_cast<int>(output)] = first_rows(outputs[static_cast<int>(output)], like);
+    outputs[static_cast<int>(output)] = cut_short(outputs[static_cast<int>(output)], like);
   };
   return launch;
 }

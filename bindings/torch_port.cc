@@ -8,6 +8,7 @@
 #include <span>
 
 #include "interpreter_lock.h"
+#include "launch.h"
 #include "python_objects.h"
 #include "tensor_caster.h"
 
@@ -176,7 +177,7 @@ TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std
   launch.shorten = [this](Output output, const Tensor& like) {
     const Locked locked;
     nb::object& made = outputs_.at(static_cast<int>(output));
-    made = first_rows(made, like);
+    made = cut_short(made, like);
   };
 }
 

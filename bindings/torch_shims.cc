@@ -4,6 +4,8 @@
 
 #include <string>
 
+#include "python_objects.h"
+
 namespace nb = nanobind;
 
 namespace ferry {
@@ -56,6 +58,13 @@ nb::object TorchShims::part_of(const std::shared_ptr<void>& kept, const Tensor& 
     return {};
   const std::unique_ptr<void, int (*)(Handle)> released(made, release_);
   return nb::steal(wrap_(made));
+}
+
+nb::object cut_short(nb::handle tensor, const Tensor& like) {
+  static const nb::handle kResize = interned("resize_");
+  static const nb::handle kData = interned("data");
+  const auto resize = tensor.attr(kResize);
+  return (like.dims == 1 ? resize(like.shape[0]) : resize(like.shape[0], like.shape[1])).attr(kData);
 }
 
 }  // namespace ferry

@@ -126,11 +126,11 @@ class DispatchCall:
         options = self._options
         _check_names(options, DispatchOptions.__optional_keys__)
         launch.num_sms = optional_integer("num_sms", options.get("num_sms"))
-        self._payload = self._cargo()
+        self._payload = self._convert_payload()
         route = options.get("route")
         self._plan = self._routing() if route is None else self._reused(_check_route(route))
 
-    def _cargo(self) -> _native.Payload:
+    def _convert_payload(self) -> _native.Payload:
         options, x = self._options, view_of("x", self.first)
         if _PAYLOAD_OPTIONS.isdisjoint(options):  # the host's time is most of a small call
             return _native.Payload(x, None, _NO_CAST, False, None, None, None, None)

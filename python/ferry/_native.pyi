@@ -100,7 +100,13 @@ class Place(Protocol):
     """Where a call runs, as in `ferry._launch.Launch`."""
 
     stream: int
+    allocation_stream: int | None
+    num_sms: int | None
 
+    @property
+    def hook(self) -> Hook | None: ...
+    @property
+    def torch_outputs(self) -> list[Any] | None: ...
     def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object: ...
 
 class Route:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 import numbers
 import os
 import sys
@@ -16,13 +15,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 from typing_extensions import Self, Unpack
 
 from ferry import _native
+from ferry._arena import Arena
 from ferry._arguments import cuda_index, flag, integer, integers, optional_integer, seconds
-from ferry._arrays import Array, has_gradient, is_compiled_or_autocast, reinterpret, resolve_dtype, view_of
+from ferry._arrays import Array, has_gradient, is_compiled_or_autocast, view_of
 from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
 from ferry._launch import Launch
-from ferry._lifetime import close_with, pin_with, release_with
-from ferry._streams import ArenaStreams, current_stream, is_capturing, keep_for
-from ferry.errors import Error, InvalidType, InvalidValue, ResourceError
+from ferry._lifetime import close_with
+from ferry._streams import current_stream, is_capturing, keep_for
+from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
 from ferry.group import Group
 from ferry.hooks import Hook
@@ -143,10 +143,7 @@ class Exchange:
         close_with(self, self._native, self._cuda_index)
         if auto_mask:
             _masking_exchanges.add(self)
-        self._arena_streams = ArenaStreams(self._cuda_index)
-        self._has_used_arena = False
-        self._pool: ArenaPool | None = None
-        self._close_pool: Callable[[], object] | None = None
+        self._arena = Arena(self._native, self._cuda_index, group.rank, arena_bytes=self.arena_bytes)
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
         self._seats = len(self._native.local_experts)  # the compiler cannot ask the native library
@@ -201,12 +198,12 @@ class Exchange:
     @property
     def expert_load(self) -> Array:
         """int64 [local experts] on the device: the rows each has received. A live view; zero it to start afresh."""
-        return self._counters(self._native.expert_load())
+        return self._arena.lend_counters(self._native.expert_load())
 
     @property
     def wait_nanoseconds(self) -> Array:
         """int64 [ranks] on the device: how long this rank has waited for each to join a call. A live view too."""
-        return self._counters(self._native.wait_nanoseconds())
+        return self._arena.lend_counters(self._native.wait_nanoseconds())
 
     @_collective
     def dispatch(
@@ -306,17 +303,10 @@ class Exchange:
         The result is a PyTorch tensor on a GPU or for a PyTorch dtype, and otherwise a NumPy array.
         """
         try:
-            sizes = integers("shape", shape) if hasattr(shape, "__len__") else [integer("shape", shape)]
-            if any(size < 0 for size in sizes):
-                raise InvalidValue(f"shape is {sizes}; no size may be negative")
-            dtype = resolve_dtype(dtype, on_gpu=self._cuda_index >= 0)
-            count = integer("the size in bytes", math.prod(sizes) * dtype.itemsize)
+            request = self._arena.check_empty(shape, dtype)
         except Error as error:
             raise self._named(error, "empty") from None
-        block = self._native.arena_bytes(count)
-        self._has_used_arena = True
-        self._arena_streams.follow()
-        return self._lend(block, dtype, sizes)
+        return self._arena.empty(*request)
 
     def use_arena(self) -> contextlib.AbstractContextManager[None]:
         """In this block, the large tensors that PyTorch makes on this thread lie in the arena while it has room.
@@ -335,27 +325,9 @@ class Exchange:
         If the current stream has no share of it yet, it gets `num_bytes`: by default, all that no stream has.
         """
         try:
-            wanted = optional_integer("num_bytes", num_bytes)
-            if wanted is not None and wanted < 1:
-                raise InvalidValue(f"num_bytes is {wanted}; it must be at least 1")
-            if self._cuda_index < 0:
-                raise InvalidValue("device is cpu, for which PyTorch has no memory pools; use empty()")
-            if is_capturing(self._cuda_index):
-                raise InvalidValue("a pool cannot be set up during CUDA graph capture; call this beforehand")
-            from ferry._pool import obstacle
-
-            if self._pool is None and (reason := obstacle()):
-                raise InvalidValue(reason)
+            return self._arena.mem_pool(self, optional_integer("num_bytes", num_bytes))
         except Error as error:
             raise self._named(error, "mem_pool") from None
-        pool = self._open_pool()
-        if pool is None or not pool.share(wanted):
-            problem = (
-                f"this stream cannot get its share: the pool has {pool.unshared if pool else 0:,} bytes left, and a "
-                "share is at least 10 MiB; raise arena_bytes, or lower the num_bytes of this stream or another"
-            )
-            raise self._named(ResourceError(problem), "mem_pool")
-        return pool.mem_pool
 
     def in_arena(self, array: Array) -> bool:
         """Whether `array` lies in the arena."""
@@ -423,9 +395,8 @@ class Exchange:
         try:
             self._native.close()
         finally:
-            if self._close_pool is not None:
-                self._close_pool()
-            self._communication = self._pool = None
+            self._arena.close_pool()
+            self._communication = None
 
     def __enter__(self) -> Self:
         return self
@@ -460,7 +431,7 @@ class Exchange:
         if self._cuda_index >= 0:
             # An asynchronous call holds its inputs until the caller's stream has waited for it.
             keep_for(launch.caller_stream, self._cuda_index, call.inputs() if kept is None else kept)
-            self._arena_streams.note(launch.caller_stream)
+            self._arena.streams.note(launch.caller_stream)
         return result
 
     def _run_with_hook(self, call: Call[Result]) -> tuple[Result, Hook]:
@@ -516,27 +487,7 @@ class Exchange:
         return _native.Seats(placement.seats, placement.shares)
 
     def _open_pool(self) -> ArenaPool | None:
-        if self._pool is not None or self._cuda_index < 0 or not self.arena_bytes or is_capturing(self._cuda_index):
-            return self._pool
-        from ferry._pool import LEAST_SHARE, ArenaPool, obstacle
-
-        if obstacle() is None and (block := _native.ArenaBlock.largest_in(self._native)).bytes >= LEAST_SHARE:
-            vacated = None
-            if self._has_used_arena:
-                self._arena_streams.follow()
-                vacated = sys.modules["torch"].cuda.current_stream(self._cuda_index).record_event()
-            self._pool = ArenaPool(block, self._cuda_index, self.group.rank, vacated)
-            self._close_pool = release_with(self, self._pool.close, self._cuda_index)
-        return self._pool
-
-    def _counters(self, block: Any) -> Array:
-        return self._lend(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
-
-    def _lend(self, block: Any, dtype: Any, shape: list[int] | None) -> Array:
-        array = reinterpret(block, dtype, shape)
-        if self._cuda_index >= 0:
-            pin_with(array.untyped_storage(), self._native.wait_nanoseconds(), self._cuda_index)
-        return array
+        return self._arena.open_pool(self)
 
     def _named(self, error: Error, call: str) -> Error:
         return type(error)(f"rank {self.group.rank}, {call}: {error}", [self.group.rank])

@@ -61,31 +61,13 @@ class Call {
       count.second_count = true;
       run(count);
     }
-    const auto make_room = [&](i32 rows, i32 arrivals) {
-      prepare([&] { outputs_.add_results(payload, routing, cargo, rows, arrivals, got); });
-    };
-    const auto move_rows = [&](bool guessed) {
-      IndexStep index = steps_.index(routing, count, got);
-      index.guessed = guessed;
-      run(index);
-      DispatchStep rows = steps_.dispatch(payload, cargo, got);
-      rows.guessed = guessed;
-      run(rows);
-    };
-    if (const i32 guess = room_known ? 0 : guess_rows(payload, routing, route, cargo); guess > 0) {
-      make_room(guess, guess);
-      move_rows(true);
-      if (const Board& board = endpoint_.await_count(count.serial, launch_); board.rows <= guess) {
-        cut_to_counts(board, got);
-        outputs_.shorten(got);
-        return got;
-      }
-    }
     if (!room_known) {
+      if (try_with_guessed_room(payload, routing, cargo, count, got)) return got;
       const Board& board = endpoint_.await_count(count.serial, launch_);
-      make_room(board.rows, board.arrivals);
+      prepare([&] { outputs_.add_results(payload, routing, cargo, board.rows, board.arrivals, got); });
     }
-    move_rows(false);
+    run(steps_.index(routing, count, got));
+    run(steps_.dispatch(payload, cargo, got));
     if (syncs) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
     return got;
   }
@@ -154,6 +136,24 @@ class Call {
     endpoint_.hooks().run(step, launch_);
   }
 
+  // Queues the steps after `count` without waiting for it. False if they were not taken.
+  bool try_with_guessed_room(const Payload& payload, const Routing& routing, const Cargo& cargo,
+                             const CountStep& count, Dispatched& got) {
+    const i32 guess = guess_rows(payload, routing, got.route, cargo);
+    if (guess == 0) return false;
+    prepare([&] { outputs_.add_results(payload, routing, cargo, guess, guess, got); });
+    IndexStep index = steps_.index(routing, count, got);
+    DispatchStep rows = steps_.dispatch(payload, cargo, got);
+    index.guessed = rows.guessed = true;
+    run(index);
+    run(rows);
+    const Board& board = endpoint_.await_count(count.serial, launch_);
+    if (board.rows > guess) return false;
+    cut_to_counts(board, got);
+    for_each_output_by_rows(got, launch_.shorten);
+    return true;
+  }
+
   [[nodiscard]] bool hooked() const { return launch_.hook != nullptr; }
   [[nodiscard]] bool needs_slots(Layout layout) const { return layout == Layout::kPadded || hooked(); }
   [[nodiscard]] i32 most_arrivals() const { return self_.ranks * self_.layout.slots.max_tokens; }
@@ -185,17 +185,17 @@ class Call {
   [[nodiscard]] i32 guess_rows(const Payload& payload, const Routing& routing, const Route& route,
                                const Cargo& cargo) const {
     constexpr i64 kLeastTokens = 16;
-    constexpr i64 kMostBytes = 16 << 20;
+    constexpr i64 kLargeBytes = 16 << 20;
     constexpr i64 kMostRows = 1 << 13;
     if (!launch_.shorten || endpoint_.backend().runs_on_host() || payload.out || payload.out_scales ||
         payload.column_major_scales || routing.extras.provenance.source_stride)
       return 0;
-    const i64 twice_the_mean = 2 * (route.topk == 0 ? self_.ranks : route.topk);
+    const i64 twice_the_mean = i64{2} * (route.topk == 0 ? self_.ranks : route.topk);
     const i64 rows_each =
         route.layout == Layout::kRank ? lesser<i64>(twice_the_mean, self_.ranks) : twice_the_mean;
     const i64 rows =
         greater<i64>(route.tokens, kLeastTokens) * rows_each + i64{route.local_experts} * (route.align - 1);
-    return rows <= kMostRows && rows * cargo.format().whole().bytes() <= kMostBytes ? static_cast<i32>(rows)
+    return rows <= kMostRows && rows * cargo.format().whole().bytes() < kLargeBytes ? static_cast<i32>(rows)
                                                                                     : 0;
   }
 

@@ -76,16 +76,6 @@ void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& g
       payload.out_scales ? first_rows(*payload.out_scales, route) : allocate(Output::kScales, scales);
 }
 
-void Outputs::shorten(const Dispatched& got) const {
-  launch_.shorten(Output::kRows, got.rows);
-  for (const auto& [output, tensor] : {std::pair{Output::kScales, &got.scales},
-                                       {Output::kTopkIds, &got.topk_ids},
-                                       {Output::kTopkWeights, &got.topk_weights},
-                                       {Output::kRowTokens, &got.row_tokens}}) {
-    if (*tensor) launch_.shorten(output, **tensor);
-  }
-}
-
 Tensor Outputs::allocate(Output output, DType dtype, std::initializer_list<i64> shape) const {
   return allocate(output, Tensor::view(nullptr, dtype, shape, endpoint_.device()));
 }
@@ -106,12 +96,20 @@ Tensor Outputs::for_each_row(const Route& route, DType dtype, i64 width) const {
   return Tensor::view(nullptr, dtype, shape, endpoint_.device());
 }
 
+void for_each_output_by_rows(Dispatched& got, FunctionRef<void(Output, Tensor&)> visit) {
+  visit(Output::kRows, got.rows);
+  for (const auto& [output, tensor] : {std::pair{Output::kScales, &got.scales},
+                                       {Output::kTopkIds, &got.topk_ids},
+                                       {Output::kTopkWeights, &got.topk_weights},
+                                       {Output::kRowTokens, &got.row_tokens}}) {
+    if (*tensor) visit(output, **tensor);
+  }
+}
+
 void cut_to_counts(const Board& board, Dispatched& got) {
   got.host_counts.emplace(&board.counts[0], &board.counts[got.route.local_experts]);
-  got.rows.shape[0] = got.route.rows = board.rows;
-  for (std::optional<Tensor>* each : {&got.scales, &got.topk_ids, &got.topk_weights, &got.row_tokens}) {
-    if (*each) (*each)->shape[0] = board.rows;
-  }
+  got.route.rows = board.rows;
+  for_each_output_by_rows(got, [&](Output /*output*/, Tensor& tensor) { tensor.shape[0] = board.rows; });
 }
 
 }  // namespace ferry

@@ -20,9 +20,6 @@ class Outputs {
   // The rows and scales for `got.route`.
   void add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const;
 
-  // Tells the caller which outputs have rows to spare.
-  void shorten(const Dispatched& got) const;
-
   [[nodiscard]] Tensor allocate(Output output, DType dtype, std::initializer_list<i64> shape) const;
 
  private:
@@ -34,6 +31,9 @@ class Outputs {
   const Endpoint& endpoint_;
   const Launch& launch_;
 };
+
+// Those that have an entry for each row.
+void for_each_output_by_rows(Dispatched& got, FunctionRef<void(Output, Tensor&)> visit);
 
 // Shortens the outputs of a dispatch that had more room than the board says it needed.
 void cut_to_counts(const Board& board, Dispatched& got);

@@ -87,14 +87,16 @@ FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals
   const i32 columns = tally_columns(step.placement);
   team.for_each(columns, [&](i32 column) {
     const bool keeps = step.route.by_expert() || column >= step.placement.experts;
-    i32* cells = step.route.segment_tallies + column;
+    const auto cell = [&](i32 segment) -> i32& {
+      return step.route.segment_tallies[segment * columns + column];
+    };
     i32 total = 0;
     for_range(0, step.route.segments, kBatch, [&](i32 first) {
       const i32 left = step.route.segments - first;
       i32 batch[kBatch];
-      for (i32 i = 0; i < kBatch; ++i) batch[i] = i < left ? cells[(first + i) * columns] : 0;
+      for (i32 i = 0; i < kBatch; ++i) batch[i] = i < left ? cell(first + i) : 0;
       for (i32 i = 0; i < kBatch; ++i) {
-        if (keeps && i < left) cells[(first + i) * columns] = total;
+        if (keeps && i < left) cell(first + i) = total;
         total += batch[i];
       }
     });

@@ -24,6 +24,14 @@ struct Ring {
     return {static_cast<i32>(lesser<i64>(ring_bytes / slot_bytes, kMaxSlots)), slot_bytes};
   }
 
+  // For a combine on the GPUs of one node. Senders that do not sum fill a slot at once, so a part of the ring
+  // keeps them busy, and that much stays in L2. Narrow rows need a larger part. All ranks must cut alike.
+  [[nodiscard]] Ring part_for_l2(i64 ring_bytes) const {
+    const i32 percent = 42 + (232 << 10) / slot_bytes;
+    const i64 enough = greater<i64>(ring_bytes * percent / 100 / slot_bytes, kMaxTopk);
+    return {static_cast<i32>(lesser<i64>(slots, enough)), slot_bytes};
+  }
+
   [[nodiscard]] FERRY_HD i32 slot(i32 item) const {
     return static_cast<i32>(static_cast<u32>(item) % static_cast<u32>(slots));
   }

@@ -142,7 +142,7 @@ def on_fake_cuda():
 
     def exchange(mebibytes):
         ep = alone(arena_bytes=mebibytes * MIB)
-        ep._cuda_index = 0
+        ep._cuda_index = ep._arena._cuda_index = 0
         return ep
 
     for rule in POOL_RULES:
@@ -153,9 +153,9 @@ def on_fake_cuda():
     assert ep.in_arena(tensor)
     tensor.record_stream(torch.cuda.Stream())
     busy.value, tensor = 1, None
-    assert ep._pool.empty((2, MIB), (MIB, 1), torch.uint8) is None
+    assert ep._open_pool().empty((2, MIB), (MIB, 1), torch.uint8) is None
     busy.value = 0
-    assert ep._pool.empty((32, MIB), (MIB, 1), torch.uint8) is not None
+    assert ep._open_pool().empty((32, MIB), (MIB, 1), torch.uint8) is not None
     capturing.value = 1
     assert not ep.in_arena(made_in(ep, 2))
     capturing.value = 0
@@ -163,7 +163,7 @@ def on_fake_cuda():
     open_pool = ferry.Exchange._open_pool
 
     def as_on_a_gpu(self):
-        with mock.patch.object(self, "_cuda_index", 0):
+        with mock.patch.object(self._arena, "_cuda_index", 0):
             return open_pool(self)
 
     me = Rank(ep.group, "torch")

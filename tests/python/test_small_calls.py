@@ -3,8 +3,12 @@
 import dataclasses
 
 import pytest
+import torch
 
-from support.cases import Case, RoundTrip, World, run_case
+import ferry
+from deep_ep import Buffer
+from support.cases import Case, RoundTrip, World, prove_usable, run_case
+from support.deep_ep_v1 import NormalBatch, opened
 
 DECODING = Case(tokens=(40, 3, 0, 17), hidden=1024, topk=8, num_experts=32, layout="padded", routing="holes")
 
@@ -42,3 +46,31 @@ def all_rows_to_rank_0(me, layout):
 @pytest.mark.parametrize("layout", ["rank", "expert"])
 def test_more_rows_arrive_than_a_rank_guessed(torch_ranks, layout):
     torch_ranks.run(2, all_rows_to_rank_0, layout)
+
+
+def short_guesses_in_other_calls(me):
+    world = World(Case(tokens=(1, 900), layout="rank"))
+    inputs = [me.put(each[me.rank]) for each in (world.x, world.ids, world.weights)]
+    with me.exchange(8, 64, 2) as ep:
+        expected = ep.dispatch(*inputs, layout="rank", capacity=901)
+        with torch.inference_mode():
+            got, arrival = ep.dispatch_async(*inputs, layout="rank")
+            arrival.wait()
+            assert torch.equal(got.rows, expected.rows[: int(expected.used)])
+            RoundTrip(me, ep, World(Case(tokens=(3, 3)))).run()
+        with pytest.raises(ferry.InvalidValue if me.rank else ferry.PeerRefused, match=r"rank 1.*align"):
+            ep.dispatch(*inputs, align=1 - me.rank)
+        prove_usable(me, ep)
+    with opened(Buffer(me.group)) as buffer:
+        for asynchronous in (False, True):
+            batch = NormalBatch(me, tokens=(1, 300))
+            event = batch.dispatch(buffer, async_finish=asynchronous)
+            if asynchronous:
+                event.current_stream_wait()
+            batch.combine(buffer)
+            batch.verify()
+
+
+@pytest.mark.one_spread
+def test_a_short_guess_in_deep_ep_on_another_stream_and_beside_a_refusal(torch_ranks):
+    torch_ranks.run(2, short_guesses_in_other_calls)

@@ -33,7 +33,7 @@ def scattered(work: Workload, rows: Array, places: Array) -> Array:
     return rows
 
 
-def open_exchange(work: Workload, group: ferry.Group, with_arena: bool) -> ferry.Exchange:
+def open_exchange(work: Workload, group: ferry.Group, with_arena: bool = True) -> ferry.Exchange:
     settings = work.settings
     padded_rows = work.local_experts * settings.ranks * settings.max_tokens * work.most_repeats
     return ferry.Exchange(

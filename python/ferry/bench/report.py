@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -24,16 +25,14 @@ def plain_console() -> Console:
     return console
 
 
+def versioned_json(hardware: str, notes: list[str], **parts: Any) -> str:
+    """Dataclasses among the `parts` become objects."""
+    report = {"version": FORMAT_VERSION, "ferry": ferry.__version__, "hardware": hardware, **parts, "notes": notes}
+    return json.dumps(report, indent=2, default=dataclasses.asdict)
+
+
 def as_json(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> str:
-    report = {
-        "version": FORMAT_VERSION,
-        "ferry": ferry.__version__,
-        "hardware": hardware,
-        "settings": dataclasses.asdict(settings),
-        "measurements": [dataclasses.asdict(each) for each in measurements],
-        "notes": notes,
-    }
-    return json.dumps(report, indent=2)
+    return versioned_json(hardware, notes, settings=settings, measurements=measurements)
 
 
 def _table(settings: Settings, measurements: list[Measurement]) -> Table:

@@ -79,12 +79,13 @@ class Settings:
     peer: str | None
     api: str = Api.BUFFER.value
     nodes: int = 1  # that this host stands in for
-    beside_gemm: bool = False
     # The files that are replayed, by name.
     loads: str | None = None
     recording: str | None = None
     placement: str | None = None
     layer: int | None = None
+
+    beside_gemm: bool = False
 
     @property
     def budgets(self) -> list[int | None]:

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from ferry._hardware import DeviceChoice, choose_device, describe
+from ferry.bench.report import versioned_json
 from ferry.bench.settings import Routing
 from ferry.bench.sweep import report, runner
 from ferry.bench.sweep.grid import Grid
@@ -63,7 +64,7 @@ def sweep(
     if not complete:
         notes.append("The run ended early; the messages above say why.")
     if as_json:
-        print(report.as_json(grid, hardware, points, notes))
+        print(versioned_json(hardware, notes, grid=grid, points=points))
     elif points:
         report.print_tables(grid, hardware, points, notes)
     if plot and points:

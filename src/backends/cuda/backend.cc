@@ -163,7 +163,8 @@ class CudaBackend final : public Backend {
   void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
   void run(const CombineStep& step, const Launch& launch) override {
     CombineStep sized = step;
-    if (!across_nodes_) sized.ring = budget_for(launch).tuning.ring_for(step);
+    if (!across_nodes_ && !step.route.sums_on_each_rank())
+      sized.ring = step.ring.part_for_l2(step.self.layout.ring_bytes);
     enqueue(sized, launch);
   }
 

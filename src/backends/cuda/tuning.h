@@ -8,8 +8,8 @@ namespace ferry::gpu {
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kMoverWarps = 32;
 inline constexpr int kSlotCombineWarps = 16;
-inline constexpr int kSlotDispatchWarps =
-    18;  // so that 15 blocks have a warp for each of 256 pieces while one plans
+// So that 15 blocks have a warp for each of 256 pieces while one plans.
+inline constexpr int kSlotDispatchWarps = 18;
 inline constexpr int kExpressDispatchWarps = 32;
 inline constexpr int kExpressCombineWarps = 24;
 inline constexpr int kPlannerWarps = 16;
@@ -34,7 +34,6 @@ struct Tuning {
   i32 direct_team = 1;      // and when none do
   i32 expert_senders = 14;  // the same in the expert layout, whose senders also sum
   i32 expert_team = 9;
-  i32 plain_ring_percent = 42;  // of the ring, for a combine whose senders do not sum; narrow rows get more
 
   // For the slots.
   i32 direct_push_from_tokens = 32;
@@ -53,17 +52,6 @@ struct Tuning {
     if (sms >= 12) return {.bulk = bulk, .senders = 6, .ring_team = 12, .direct_team = 8};
     if (sms >= 6) return {.bulk = bulk, .senders = 11, .ring_team = 7};
     return {.bulk = bulk};
-  }
-
-  // Such senders fill a slot at once, so less of the ring keeps them busy, and that much stays in L2. The
-  // same on every rank.
-  [[nodiscard]] Ring ring_for(const CombineStep& step) const {
-    if (step.route.sums_on_each_rank()) return step.ring;
-    constexpr i32 kNarrowBytes = 232 << 10;
-    const i32 percent = plain_ring_percent + kNarrowBytes / step.ring.slot_bytes;
-    const i64 slots = step.self.layout.ring_bytes * percent / 100 / step.ring.slot_bytes;
-    return {static_cast<i32>(lesser<i64>(step.ring.slots, greater<i64>(slots, kMaxTopk))),
-            step.ring.slot_bytes};
   }
 
   // A push into a peer's output waits for the tallies and for the peers to finish, which few rows do not

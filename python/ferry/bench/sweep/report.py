@@ -1,35 +1,19 @@
-"""A sweep's tables, its JSON and its picture."""
+"""A sweep's tables and its picture."""
 
 import dataclasses
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from rich import box
 from rich.table import Table
 
-import ferry
 from ferry._plots import new_figure, save_figure
 from ferry.bench import settings as names
 from ferry.bench.report import plain_console
 from ferry.bench.sweep.grid import Grid, Point
 
-FORMAT_VERSION = 1
-
 _TITLES = {names.DISPATCH: "Dispatch", names.COMBINE: "Combine", names.ROUND_TRIP_CAST: "Decoding round trip"}
-
-
-def as_json(grid: Grid, hardware: str, points: list[Point], notes: list[str]) -> str:
-    report = {
-        "version": FORMAT_VERSION,
-        "ferry": ferry.__version__,
-        "hardware": hardware,
-        "grid": dataclasses.asdict(grid),
-        "points": [dataclasses.asdict(each) for each in points],
-        "notes": notes,
-    }
-    return json.dumps(report, indent=2)
 
 
 @dataclasses.dataclass(frozen=True)

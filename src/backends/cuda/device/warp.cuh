@@ -131,9 +131,11 @@ class Tickets {
 // that a whole grid's first draws do not queue.
 class WarpTickets {
  public:
-  // This is number `warp` of the `warps` in each block that have items.
+  // This is number `warp` of the `warps` in each block that have items; any number if it takes no part.
   __device__ WarpTickets(Progress& progress, i32 warp, i32 warps, bool takes_part)
-      : tickets_(progress.ticket_lanes[warp].next, INT32_MAX, takes_part), warp_(warp), warps_(warps) {}
+      : tickets_(progress.ticket_lanes[static_cast<u32>(warp) % kTicketLanes].next, INT32_MAX, takes_part),
+        warp_(warp),
+        warps_(warps) {}
 
   __device__ void draw_next() { tickets_.draw_next(); }
 

@@ -155,7 +155,8 @@ class ExpressDispatch {
       sender.send_piece(item, shape_.sent_pieces);
     }
     if (!step_.part.receives() && !meets_first()) return;
-    BulkBuffer buffer(buffers_ + (warp_ - kClerks) * shape_.buffer_bytes, &shared_.landed[warp_]);
+    BulkBuffer buffer(buffers_ + (warp_ - kClerks) * shape_.buffer_bytes,
+                      &shared_.landed[static_cast<u32>(warp_) % kExpressDispatchWarps]);
     if (!(met || await_books()) || !step_.part.receives()) return;
 
     // No peer waits for this, so it can be dealt out beforehand, whichever blocks are resident.
