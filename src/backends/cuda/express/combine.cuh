@@ -176,6 +176,7 @@ class ExpressCombine {
     });
     if (shape_.discards) {
       __syncwarp();
+      // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): `begin` is not negative
       for_range(begin, is_staged ? end : 0, kLineBytes, [&](i32 at) { discard_line(row + at); });
     }
     return true;
