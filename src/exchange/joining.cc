@@ -47,6 +47,8 @@ class Joining {
       turn_away_newcomers();
       throw;
     }
+    // UCX 1.13 can abort a process whose peer dies while they connect. A receipt shows that to be over.
+    if (spanning_) next_.span->port->get_receipts_briefly();
     return std::move(next_);
   }
 

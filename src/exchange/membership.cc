@@ -192,13 +192,8 @@ void Membership::send_reason(i32 number) const {
                 reason.data(), reason.size() + 1);
     span->port->send_at_once(peer, parcel);
   }
-  if (!on_fabric) return;
-  // The step would overtake it. A peer that is stopped reads it on waking, so that one is not waited for.
-  constexpr double kMostSeconds = 2;
-  span->port->ask_for_receipts();
-  for (const auto start = Clock::now();
-       !span->port->await_receipts().empty() && seconds_since(start) < kMostSeconds;) {
-  }
+  // The step would overtake it. A peer that is stopped reads it on waking.
+  if (on_fabric) span->port->get_receipts_briefly();
 }
 
 void Membership::await_delivery(const InterruptCheck& interrupt_check) const {

@@ -166,6 +166,13 @@ std::vector<int> Port::await_receipts() {
   return owing;
 }
 
+void Port::get_receipts_briefly() {
+  constexpr double kMostSeconds = 2;
+  ask_for_receipts();
+  for (const auto start = Clock::now(); !await_receipts().empty() && seconds_since(start) < kMostSeconds;) {
+  }
+}
+
 std::vector<Port::Line> Port::lines() {
   std::vector<Line> lines(peers_.size());
   const std::lock_guard lock(mutex_);

@@ -46,6 +46,9 @@ class Port {
   void ask_for_receipts();
   std::vector<int> await_receipts();
 
+  // Both of those, but a peer that is stopped holds this up for only 2 s.
+  void get_receipts_briefly();
+
   [[nodiscard]] std::vector<Line> lines();  // by peer
 
   [[nodiscard]] i64 bytes_sent() const { return bytes_sent_; }

@@ -349,3 +349,13 @@ def test_the_commands_stand_in_for_nodes():
     assert demo.stderr == ""
     assert "--nodes is 3, and there are only 2 ranks" in run(*FERRY, "run", "--nodes=3", "true", code=1).stderr
     assert "drop --ranks and --nodes" in run(*FERRY, "demo", "--join", "-n2", code=2).stderr
+
+
+def bytes_sent_by_a_new_exchange(me):
+    with me.exchange() as ep:
+        return ep.network.bytes_sent
+
+
+def test_joining_has_used_every_connection(pools):
+    """Or a rank that dies at once could catch UCX still connecting, which can abort its peers."""
+    assert all(pools["4x1"].run(4, bytes_sent_by_a_new_exchange))
