@@ -5,6 +5,7 @@ set(FERRY_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if n
 set(FERRY_UCX AUTO CACHE STRING "Reach other nodes: ON, OFF, or AUTO (if the headers of UCX are found)")
 option(FERRY_PYTHON "Build the Python module" OFF)
 option(FERRY_TESTS "Build the C++ tests and the example" OFF)
+option(FERRY_CUDA_UNITY "Compile the kernels as two sources, which is quicker; needs CMake 3.31" OFF)
 option(FERRY_SANITIZE "Build host code with ASan and UBSan" OFF)
 option(FERRY_WERROR "Treat warnings as errors" OFF)
 

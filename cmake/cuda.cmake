@@ -30,6 +30,7 @@ enable_language(CUDA)
 
 set(ferry_step_kernels empty.cu ring_combine.cu ring_dispatch.cu slot_combine.cu slot_dispatch.cu)
 list(TRANSFORM ferry_step_kernels PREPEND src/backends/cuda/)
+set(ferry_other_kernels src/backends/cuda/express.cu src/backends/cuda/surveying.cu)
 add_library(ferry_across_nodes OBJECT ${ferry_step_kernels})
 target_compile_definitions(ferry_across_nodes PRIVATE FERRY_ACROSS_NODES)
 target_include_directories(ferry_across_nodes PRIVATE include src)
@@ -39,13 +40,16 @@ target_sources(
   ferry
   PRIVATE src/window/cuda_driver.cc
           src/backends/cuda/backend.cc
-          src/backends/cuda/express.cu
           src/backends/cuda/probe.cc
-          src/backends/cuda/surveying.cu
+          ${ferry_other_kernels}
           ${ferry_step_kernels}
           $<TARGET_OBJECTS:ferry_across_nodes>)
 set_target_properties(ferry ferry_across_nodes PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
                                                           POSITION_INDEPENDENT_CODE ON)
+if(FERRY_CUDA_UNITY)
+  set_target_properties(ferry ferry_across_nodes PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${ferry_step_kernels} ${ferry_other_kernels} PROPERTIES UNITY_GROUP kernels)
+endif()
 
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)
 list(JOIN ferry_architectures " " ferry_architectures)

@@ -34,6 +34,12 @@ def clang_flags(command: str, source: Path) -> list[str]:
     return [*flags, f"--cuda-path={toolkit}", f"-isystem{toolkit}/include/cccl"]
 
 
+def sources_in(compiled: Path) -> list[Path]:
+    """CMake's unity sources stand for those that they include."""
+    names = re.findall(r'#include "(.+)"', compiled.read_text()) if compiled.parent.name == "Unity" else [compiled]
+    return [Path(name).resolve() for name in names]
+
+
 def in_units(sources: list[Path], commands: dict[Path, str]) -> list[list[Path]]:
     """Headers take most of the time, so the sources of a folder that have the same flags are read as one."""
     units: dict[tuple[Path | str, ...], list[Path]] = defaultdict(list)
@@ -61,7 +67,7 @@ def main(build: Path, chosen: list[Path]) -> int:
     entries = json.loads((build / "compile_commands.json").read_text())
     # Of a source that is compiled twice, the kernels for several nodes have all the code.
     entries.sort(key=lambda entry: "FERRY_ACROSS_NODES" in entry["command"])
-    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
+    commands = {source: entry["command"] for entry in entries for source in sources_in(Path(entry["file"]))}
     commands = dict.fromkeys(STAND_INS, commands[ROOT / "src/core/system.cc"]) | commands
     sources = chosen or [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.c[cu]")]
     if unbuilt := [str(source) for source in sources if source not in commands]:

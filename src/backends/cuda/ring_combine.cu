@@ -5,7 +5,7 @@
 namespace ferry::gpu {
 namespace {
 
-struct Shared {
+struct RingCombineState {
   MeetingState meeting;
   RingCombineShared rings;
 };
@@ -14,7 +14,7 @@ template <class Format, Extras kExtras>
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
     ring_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
                         const CombineRoles roles) {
-  auto& shared = in_shared_memory<Shared>();
+  auto& shared = in_shared_memory<RingCombineState>();
   extern __shared__ __align__(128) std::byte buffers[];
   const Meeting meeting(step.self, shared.meeting, static_cast<i32>(gridDim.x));
   await_previous_kernel();
@@ -67,7 +67,7 @@ cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, cons
           ? budget.tuning
           : budget.tuning.for_narrow_rows(step.format.panel(0).value_bytes, budget.sms, step.side.width != 0);
   const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kErrandWarps,
-                                        dynamic_shared_bytes<Shared>(budget.shared_bytes));
+                                        dynamic_shared_bytes<RingCombineState>(budget.shared_bytes));
   return launch_overlapped(kernel_for(step.header.signature.dtype, extras_of(step)), budget, budget.sms,
                            kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream, step,
                            tuning, roles);
