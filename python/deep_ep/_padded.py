@@ -10,7 +10,6 @@ from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._sizes import MOST_EXPERTS, MOST_TOPK, LowLatencyRoom, low_latency_bytes
 from deep_ep._tensors import (
-    NO_CAST,
     Tensor,
     count,
     experts_on,
@@ -19,7 +18,7 @@ from deep_ep._tensors import (
     view,
 )
 from ferry import _native
-from ferry._arguments import CASTS
+from ferry._arguments import CASTS, NO_CAST
 
 FP8, FP8_POW2, FP8_UE8M0, NVFP4 = map(CASTS.index, ("fp8", "fp8_pow2", "fp8_ue8m0", "nvfp4"))
 

@@ -6,7 +6,7 @@ import torch
 
 from deep_ep._errors import InvalidType, InvalidValue
 from ferry import _native
-from ferry._arguments import CASTS, LAYOUTS
+from ferry._arguments import LAYOUTS, NO_CAST
 from ferry._arrays import View, torch_dtypes
 
 Tensor = torch.Tensor
@@ -15,7 +15,6 @@ Tensor = torch.Tensor
 Rows = Tensor | tuple[Tensor, Tensor]
 
 EXPERT_LAYOUT, RANK_LAYOUT = map(LAYOUTS.index, ("expert", "rank"))
-NO_CAST = CASTS.index(None)
 
 # Whether the native calls may reach PyTorch through its C functions, where it has them. Read by each new buffer.
 USES_C_FUNCTIONS = True

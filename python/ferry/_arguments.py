@@ -10,6 +10,7 @@ from ferry.errors import InvalidType, InvalidValue
 # Each in the order of its C++ enum.
 LAYOUTS = ("expert", "rank", "padded")
 CASTS = (None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4")
+NO_CAST = CASTS.index(None)
 SCALE_ORDERS = ("row", "column")
 OVERFLOWS = ("error", "drop")
 

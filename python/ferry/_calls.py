@@ -5,7 +5,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 from ferry import _native
-from ferry._arguments import CASTS, LAYOUTS, OVERFLOWS, SCALE_ORDERS, choice, flag, integer, optional_integer, real
+from ferry._arguments import (
+    CASTS,
+    LAYOUTS,
+    NO_CAST,
+    OVERFLOWS,
+    SCALE_ORDERS,
+    choice,
+    flag,
+    integer,
+    optional_integer,
+    real,
+)
 from ferry._arrays import Array, has_gradient, optional_view, output_view, view_of
 from ferry._launch import Launch, Output
 from ferry.errors import InvalidType, InvalidValue
@@ -70,7 +81,6 @@ class CombineOptions(TypedDict, total=False):
 
 
 _PAYLOAD_OPTIONS = frozenset({"scales", "cast", "global_scale", "scale_order", "out", "out_scales"})
-_NO_CAST = CASTS.index(None)
 _COMBINE_DEFAULTS = _native.CombineOptions([], True, None, None)
 
 
@@ -133,7 +143,7 @@ class DispatchCall:
     def _convert_payload(self) -> _native.Payload:
         options, x = self._options, view_of("x", self.first)
         if _PAYLOAD_OPTIONS.isdisjoint(options):  # the host's time is most of a small call
-            return _native.Payload(x, None, _NO_CAST, False, None, None, None, None)
+            return _native.Payload(x, None, NO_CAST, False, None, None, None, None)
         global_scale = options.get("global_scale")
         is_number = global_scale is not None and isinstance(global_scale, numbers.Real)
         return _native.Payload(
