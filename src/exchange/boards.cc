@@ -22,8 +22,8 @@ std::string last_call_of(const Board& board) {
               static_cast<i64>(seconds_ago(end == 0 ? call.begin : end)), " s ago");
 }
 
-const char* fate_of(const Board& board) {
-  switch (load_acquire(board.presence)) {
+const char* fate_text(Presence fate) {
+  switch (fate) {
     case Presence::kClosed:
       return "closed its Exchange";
     case Presence::kMasked:
@@ -32,8 +32,6 @@ const char* fate_of(const Board& board) {
       return "exited or was killed";
     case Presence::kCutOff:
       return "cannot be reached over the network";
-    case Presence::kPresent:
-      return "another rank has lost";
     default:
       return "gave up";
   }
@@ -41,7 +39,7 @@ const char* fate_of(const Board& board) {
 
 std::string losses_text(const Boards& boards, const std::vector<int>& lost) {
   return describe_each(lost, ", and ", [&](int rank) {
-    return text(describe(boards, {rank}), ", which ", fate_of(*boards[rank]));
+    return text(describe(boards, {rank}), ", which ", fate_text(fate_of(boards, rank)));
   });
 }
 
@@ -95,6 +93,17 @@ std::vector<int> blamed_by(const Board& board) {
   return blamed;
 }
 
+Presence fate_of(const Boards& boards, int rank) {
+  const Board& board = *boards[rank];
+  if (const Presence seen = load_acquire(board.presence); seen != Presence::kPresent) return seen;
+  for (const Board* peer : boards) {
+    if (peer == nullptr || !has_halted(*peer, load_acquire(board.generation))) continue;
+    if (peer->halt.timed_out == 0 && peer->rank != rank && peer->halt.blamed[rank] != 0)
+      return static_cast<Presence>(peer->halt.blamed[rank]);
+  }
+  return Presence::kPresent;
+}
+
 std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence) {
   std::vector<int> late;
   for (const Board* board : boards) {
@@ -142,7 +151,7 @@ std::string describe(const Boards& boards, const std::vector<int>& ranks) {
   return describe_each(ranks, ", ", [&](int rank) {
     const Board& board = *boards[rank];
     const double silence = silent_seconds(board);
-    const bool stopped = is_present(board) && silence > kSilentSeconds;
+    const bool stopped = fate_of(boards, rank) == Presence::kPresent && silence > kSilentSeconds;
     return text("rank ", rank, " (pid ", board.pid, " on ", text_in(board.host), "; ", last_call_of(board),
                 "; finished step ", load_acquire(board.finished),
                 stopped ? text("; its process has not run for ", static_cast<i64>(silence), " s") : "", ")");

@@ -39,6 +39,9 @@ void mark_gone(Board& board, Presence how);
 [[nodiscard]] double silent_seconds(const Board& board);
 [[nodiscard]] std::vector<int> blamed_by(const Board& board);
 
+// What became of a rank, by its board or else by the verdict of a peer that knew of it first.
+[[nodiscard]] Presence fate_of(const Boards& boards, int rank);
+
 // The ranks that keep `step` from ending. One that is itself waiting for another is not among them, unless it
 // has been silent for longer than `silence`.
 [[nodiscard]] std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence);

@@ -159,8 +159,11 @@ void Watchdog::check_clock(double seconds_passed) {
 void Watchdog::halt_for(Cause cause) {
   cause_ = std::move(cause);
   own_.halt.timed_out = cause_.timed_out ? 1 : 0;
-  for (int rank = 0; rank < own_.ranks; ++rank)
-    own_.halt.blamed[rank] = std::ranges::count(cause_.ranks, rank);
+  std::ranges::fill(own_.halt.blamed, static_cast<u8>(Presence::kPresent));
+  for (const int rank : cause_.ranks) {
+    const Presence fate = fate_of(boards_, rank);
+    own_.halt.blamed[rank] = static_cast<u8>(fate == Presence::kPresent ? Presence::kGaveUp : fate);
+  }
   store_release(own_.halt.generation, own_.generation);
   halted_ = true;
   store_release(own_.abort_from, 0);

@@ -42,7 +42,7 @@ enum class Presence : u32 { kPresent, kClosed, kDied, kGaveUp, kMasked, kCutOff 
 struct Halt {
   u64 generation;  // the one that it has halted in; written last
   u8 timed_out;
-  u8 blamed[kMaxRanks];
+  u8 blamed[kMaxRanks];  // a `Presence`: what became of each rank that it blames, and `kPresent` for the rest
 };
 
 // A rank's piece of host memory. Its steps write to it (from the GPU too), and its own host threads, its

@@ -86,8 +86,9 @@ def test_bytes_on_the_wire_are_within_three_percent_of_the_least(newborn, hosts)
     assert all(0 < each < 0.03 for each in excess.values()), excess
 
 
-def cut_in_mid_call(me, hosts):
-    os.environ["FERRY_LINK_TIMEOUT"] = str(LINK_SECONDS)
+def cut_in_mid_call(me, hosts, patient):
+    """The `patient` ranks hear of the cut from a neighbour, before their own links time out."""
+    os.environ["FERRY_LINK_TIMEOUT"] = str(600 if me.rank in patient else LINK_SECONDS)
     hosts.move_to(me.rank // 2)
     far = [rank for rank in range(4) if rank // 2 != me.rank // 2]
     x, ids = np.ones((4000, 1024), np.float32), np.tile([0, 11], (4000, 1))  # seconds at this rate
@@ -104,8 +105,9 @@ def cut_in_mid_call(me, hosts):
         run_every_style(me, ep, far)
 
 
-def test_a_link_cut_in_mid_call_names_the_other_side_and_each_side_can_go_on(newborn, hosts):
-    newborn.run(4, cut_in_mid_call, hosts, seconds=60)
+@pytest.mark.parametrize("patient", [(), (0, 3)], ids=["first hand", "second hand"])
+def test_a_link_cut_in_mid_call_names_the_other_side_and_each_side_can_go_on(newborn, hosts, patient):
+    newborn.run(4, cut_in_mid_call, hosts, patient, seconds=60)
 
 
 def one_link_of_three(me, hosts):
