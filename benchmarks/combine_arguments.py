@@ -14,7 +14,7 @@ from ferry.bench.baseline_trials import torch_world
 from ferry.bench.peer_decode_trials import open_buffer
 from ferry.bench.peer_trials import PeerBuffer, import_peer
 from ferry.bench.workload import Workload
-from harness import SMS, TOPK, Device, Harness, Hidden, Iterations, Peer, Tokens
+from harness import SMS, TOPK, Device, Harness, Hidden, Iterations, Peer, Tokens, torch_inputs
 
 _DECODING_TOKENS = 128
 
@@ -26,7 +26,7 @@ def _normal(work: Workload) -> Lines:
     settings = work.settings
     peer = PeerBuffer(str(settings.peer), settings.hidden, settings.experts, SMS)
     config = next(iter(peer.configs.values()))
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
+    x, ids, weights = torch_inputs(work)
     rows, _, row_weights, _, handle, _ = peer.plan_and_dispatch(x, ids, weights, config)
     rows = rows.clone()  # out of the arena
     combine = functools.partial(peer.buffer.combine, rows, handle, config=config)
@@ -36,7 +36,7 @@ def _normal(work: Workload) -> Lines:
 
 def _expanded(work: Workload) -> Lines:
     settings = work.settings
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
+    x, ids, weights = torch_inputs(work)
     buffer = import_peer(str(settings.peer), "ElasticBuffer").ElasticBuffer(
         torch_world(), num_max_tokens_per_rank=work.tokens, hidden=settings.hidden, num_topk=TOPK, deterministic=True
     )
@@ -49,7 +49,7 @@ def _expanded(work: Workload) -> Lines:
 
 def _low_latency(work: Workload) -> Lines:
     settings = work.settings
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
+    x, ids, weights = torch_inputs(work)
     buffer, _ = open_buffer(settings)
     rows, _, handle, *_ = buffer.low_latency_dispatch(x, ids, settings.max_tokens, settings.experts, use_fp8=False)
     in_place = buffer.get_next_low_latency_combine_buffer(handle).copy_(rows)

@@ -32,6 +32,11 @@ _TUNING_CALLS = 7
 _TOLERANCE = 0.02  # of the norm: several BF16 roundings, or LogFMT's
 
 
+def torch_inputs(work: Workload) -> list[Any]:
+    """The rows, ids and weights."""
+    return [work.hardware.to_torch(each) for each in (work.x, work.ids, work.weights)]
+
+
 class Harness:
     def __init__(self, device: DeviceChoice, peer: Path) -> None:
         self.peer, self._device = peer_folder(peer), choose_device(device)
@@ -76,7 +81,7 @@ class Harness:
         return float(np.median(self.timer.time(trial, _TUNING_CALLS, iterations)))
 
     def quickest(self, variants: dict[str, Callable[[], Any]]) -> str:
-        return min(variants, key=lambda name: np.median(self.timer.slowest(variants[name], _TUNING_CALLS)))
+        return self.timer.quickest(Trial("", "", bool, bool, variants=variants), _TUNING_CALLS)
 
     def compare(self, what: str, got: Any, expected: Any) -> None:
         """A difference on any rank makes `report` fail."""

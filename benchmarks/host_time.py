@@ -14,7 +14,7 @@ from ferry._hardware import Cpu, DeviceChoice
 from ferry.bench.peer_decode_trials import open_buffer
 from ferry.bench.peer_trials import PeerBuffer
 from ferry.bench.workload import Workload
-from harness import SMS, Device, Harness, Hidden, Iterations, Peer, Tokens
+from harness import SMS, Device, Harness, Hidden, Iterations, Peer, Tokens, torch_inputs
 
 _CALLS_IN_A_ROW = 25  # too few to fill a GPU's queue
 
@@ -24,7 +24,7 @@ Calls = Iterator[tuple[str, Callable[..., Any], int]]
 
 def _normal_calls(work: Workload) -> Calls:
     settings = work.settings
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
+    x, ids, weights = torch_inputs(work)
     peer = PeerBuffer(str(settings.peer), settings.hidden, settings.experts, SMS)
     buffer, config = peer.buffer, next(iter(peer.configs.values()))
     layout = functools.partial(buffer.get_dispatch_layout, ids, settings.experts)
@@ -41,7 +41,7 @@ def _normal_calls(work: Workload) -> Calls:
 
 def _low_latency_calls(work: Workload) -> Calls:
     settings = work.settings
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
+    x, ids, weights = torch_inputs(work)
     buffer, _ = open_buffer(settings)
     dispatch = functools.partial(buffer.low_latency_dispatch, x, ids, settings.max_tokens, settings.experts)
     yield "low_latency_dispatch", dispatch, 3

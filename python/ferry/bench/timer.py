@@ -28,14 +28,18 @@ class Timer:
             name = f"{repeats} in a row"
             trial.variants[name], trial.repeats[name] = run, repeats
 
+    def quickest(self, trial: Trial, tuning_calls: int) -> str:
+        """The name of the variant whose calls take the least time."""
+
+        def median(name: str) -> float:
+            return float(np.median(self.slowest(trial.variants[name], tuning_calls)) / trial.repeats.get(name, 1))
+
+        return min(trial.variants, key=median)
+
     def time(self, trial: Trial, tuning_calls: int, count: int) -> Any:
         """Chooses the trial's quickest variant, and times that afresh."""
         if trial.variants:
-            medians = {
-                name: np.median(self.slowest(run, tuning_calls)) / trial.repeats.get(name, 1)
-                for name, run in trial.variants.items()
-            }
-            trial.chosen = min(medians, key=lambda name: medians[name])
+            trial.chosen = self.quickest(trial, tuning_calls)
             trial.run = trial.variants[trial.chosen]
         return self.slowest(trial.run, count) / trial.repeats.get(trial.chosen, 1)
 
