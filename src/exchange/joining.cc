@@ -48,7 +48,8 @@ class Joining {
       throw;
     }
     // UCX 1.13 can abort a process whose peer dies while they connect. A receipt shows that to be over.
-    if (spanning_) next_.span->port->get_receipts_briefly();
+    if (spanning_)
+      next_.span->port->get_receipts_briefly([&](int peer) { return lasting_link(peer).is_hung_up(); });
     return std::move(next_);
   }
 
@@ -121,6 +122,11 @@ class Joining {
     cards_ = std::move(cards);
     next_.peers.resize(group_.size());
     for (const auto& [peer, card] : cards_) next_.members.push_back(peer);
+  }
+
+  // A member that stays drops the link through which it joined again.
+  [[nodiscard]] const Socket& lasting_link(int peer) const {
+    return (member_.is_member(peer) ? member_.peers : next_.peers)[peer].link;
   }
 
   [[nodiscard]] bool same(const char* field, int peer) const {

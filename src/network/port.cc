@@ -8,6 +8,7 @@
 #include <map>
 #include <random>
 
+#include "core/atomic.h"
 #include "core/doorbell.h"
 #include "core/patience.h"
 #include "core/threads.h"
@@ -53,6 +54,7 @@ Port::Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_
     : rank_(places.rank),
       remote_(places.topology.remote_from(rank_)),
       memory_(std::move(memory)),
+      boards_(places.boards),
       key_(random_key()),
       inbox_(places, key_),
       peers_(places.boards.size()),
@@ -159,17 +161,19 @@ std::vector<int> Port::await_receipts() {
   std::unique_lock lock(mutex_);
   turned_.wait_for(lock, kWaitSlice / 5, [&] {
     std::erase_if(owing, [&](int peer) {
-      return !carrier_ || carrier_->has_failed(peer) || inbox_.sender(peer).answered == peers_[peer].asked;
+      return !carrier_ || carrier_->has_failed(peer) || inbox_.sender(peer).answered == peers_[peer].asked ||
+             load_acquire(boards_[peer]->presence) != Presence::kPresent;
     });
     return owing.empty();
   });
   return owing;
 }
 
-void Port::get_receipts_briefly() {
+void Port::get_receipts_briefly(FunctionRef<bool(int)> has_hung_up) {
   constexpr double kMostSeconds = 2;
   ask_for_receipts();
-  for (const auto start = Clock::now(); !await_receipts().empty() && seconds_since(start) < kMostSeconds;) {
+  for (const auto start = Clock::now();
+       !std::ranges::all_of(await_receipts(), has_hung_up) && seconds_since(start) < kMostSeconds;) {
   }
 }
 

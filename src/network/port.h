@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "core/descriptor.h"
+#include "core/function_ref.h"
 #include "core/patience.h"
 #include "network/carrier.h"
 #include "network/inbox.h"
@@ -42,12 +43,14 @@ class Port {
   void send_at_once(int peer, Parcel& parcel);
 
   // Asks the peers to confirm all that has been flushed. The second waits a moment for that, and returns the
-  // peers that still owe it and whose lines are whole.
+  // peers that still owe it, whose lines are whole and whose boards do not show them gone. UCX alone would
+  // miss a death while a forked child holds the dead rank's sockets.
   void ask_for_receipts();
   std::vector<int> await_receipts();
 
-  // Both of those, but a peer that is stopped holds this up for only 2 s.
-  void get_receipts_briefly();
+  // Both of those, but a peer that is stopped holds this up for only 2 s. `has_hung_up` serves while no
+  // watchdog keeps the boards.
+  void get_receipts_briefly(FunctionRef<bool(int)> has_hung_up = [](int /*peer*/) { return false; });
 
   [[nodiscard]] std::vector<Line> lines();  // by peer
 
@@ -76,6 +79,7 @@ class Port {
   int rank_;
   std::vector<int> remote_;
   std::vector<std::shared_ptr<void>> memory_;
+  std::vector<Board*> boards_;
   Key key_;
   Inbox inbox_;
   std::vector<Peer> peers_;

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ferry
-from support.faults import blames, ctrl_c_after, die, soon_lost, with_fault_after
+from support.faults import blames, ctrl_c_after, die, die_leaving_a_child, soon_lost, with_fault_after
 from support.ranks import Rank
 from support.serving import HIDDEN, STYLES, Batch, run_every_style, serving_exchange, warm_up
 
@@ -50,21 +50,24 @@ def test_survivors_name_a_killed_rank_and_can_start_anew(lone_ranks, tmp_path, b
     assert lived == [True, None, True]
 
 
-def child_outlives_its_rank(me, note):
-    with serving_exchange(me) as ep:
+def child_outlives_its_rank(me, lag, note):
+    def all_gather(blob):
+        blobs = me.group.all_gather(blob)
+        time.sleep(lag if me.rank == 0 else 0)
+        return blobs
+
+    with serving_exchange(Rank(ferry.Group(me.rank, me.size, all_gather), me.backend)) as ep:
         if me.rank == 1:
-            if os.fork() == 0:  # as a data loader's worker, with copies of all descriptors
-                time.sleep(3)
-                os._exit(0)
-            die(note)
+            die_leaving_a_child(note)
         with soon_lost(1, note):
             ep.barrier()
             ep.check()
     return True
 
 
-def test_a_forked_child_does_not_hide_its_parents_death(lone_ranks, tmp_path):
-    assert lone_ranks.run(2, child_outlives_its_rank, tmp_path / "death", may_die={1}) == [True, None]
+@pytest.mark.parametrize("lag", [0, 0.15], ids=["in step", "the survivor is still joining"])
+def test_a_forked_child_does_not_hide_its_parents_death(lone_ranks, tmp_path, lag):
+    assert lone_ranks.run(2, child_outlives_its_rank, lag, tmp_path / "death", may_die={1}) == [True, None]
 
 
 def dies_during_creation(me, victim, rounds, note):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from unittest import mock
 
 import numpy as np
@@ -9,9 +10,9 @@ import pytest
 
 import ferry
 from support.cases import Case, run_case
-from support.faults import blames
+from support.faults import assert_soon_after, blames, die_leaving_a_child
 from support.ranks import Pool
-from support.serving import run_every_style, serving_exchange
+from support.serving import run_every_style, serving_exchange, warm_up
 from test_deaths import takes_its_rows_back
 from test_replacing import graphs_across_changes, killed_and_replaced, ranks_take_turns_to_leave
 from test_teardown import leaves_after_its_send
@@ -58,6 +59,28 @@ def test_ranks_of_a_domain_may_leave_die_and_return(domain, tmp_path):
     if domain.backend == "cuda":
         domain.run(3, graphs_across_changes)
     assert domain.run(4, killed_and_replaced, 2, True, tmp_path / "death", may_die={2})[2] is None
+
+
+def refuses_a_call_beside_a_dead_rank(me, note):
+    warm_up(me)
+    x, ids = me.put(np.ones((1, 4), np.float32)), me.put(np.zeros((1, 1), np.int64))
+    with serving_exchange(me) as ep:
+        me.barrier()
+        if me.rank == 1:
+            die_leaving_a_child(note)
+        while not note.exists():
+            time.sleep(0.01)
+        time.sleep(0.05)
+        with pytest.raises((ferry.InvalidValue, ferry.PeerLost)):
+            ep.dispatch(x, ids, layout="none")
+        assert_soon_after(float(note.read_text()))
+        with blames(ferry.PeerLost, [1]):
+            ep.barrier()
+            ep.check()
+
+
+def test_a_refusal_waits_for_no_receipt_from_a_dead_ranks_child(domain, tmp_path):
+    domain.run(2, refuses_a_call_beside_a_dead_rank, tmp_path / "death", may_die={1})
 
 
 def test_a_wrong_setting_is_named(monkeypatch):

@@ -22,6 +22,13 @@ def die(note):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def die_leaving_a_child(note):
+    if os.fork() == 0:  # as a data loader's worker, with copies of all descriptors
+        time.sleep(3)
+        os._exit(0)
+    die(note)
+
+
 def with_fault_after(rounds, fault, group):
     """`group`, but `fault` is called once it has made so many all-gathers."""
     made = itertools.count()
