@@ -1,11 +1,13 @@
 """Runs a test's function in one process a rank. The processes are kept, because starting them takes longest."""
 
 import contextlib
+import faulthandler
 import gc
 import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -14,6 +16,8 @@ import ml_dtypes
 import numpy as np
 
 import ferry
+
+_SHOW_STACKS = signal.SIGUSR2
 
 
 def preload(*modules):
@@ -113,6 +117,7 @@ class Rank:
 
 def _serve(pipe, variables):
     os.environ.update(variables)
+    faulthandler.register(_SHOW_STACKS, file=2)
 
     def group_of(members):
         def all_gather(blob):
@@ -177,7 +182,9 @@ class Pool:
         while running := [pipe for rank, pipe in enumerate(pipes) if rank not in results]:
             ready = wait(running, max(0, deadline - time.monotonic()))
             if not ready:
-                failures.append(f"still running: ranks {[pipes.index(pipe) for pipe in running]}")
+                late = [pipes.index(pipe) for pipe in running]
+                failures.append(f"still running: ranks {late}; their stacks are on standard error")
+                self._show_stacks(late)
                 break
             for pipe in ready:
                 rank = pipes.index(pipe)
@@ -198,6 +205,13 @@ class Pool:
                             pipes[rank].send(gathered)
         assert not failures, "\n".join(failures[:3])
         return [results[rank] for rank in range(len(pipes))]
+
+    def _show_stacks(self, ranks):
+        for rank in ranks:
+            os.write(2, f"rank {rank}:\n".encode())
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._workers[rank][0].pid, _SHOW_STACKS)
+            time.sleep(0.1)  # so that they do not mix
 
     def close(self, wait_seconds=30):
         self._end(self._workers, wait_seconds)
