@@ -6,42 +6,18 @@ import random
 import secrets
 import socket
 import stat
-import time
 from pathlib import Path
 
 import pytest
 
 import ferry
+from support.descriptors import await_address, descriptors_of, sockets_of
 from support.ranks import Rank
 from support.serving import run_every_style, serving_exchange
 
 pytestmark = pytest.mark.cpu
 
 NOBODY = 65534
-
-
-def descriptors_of(pid):
-    found = {}
-    for entry in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found[entry] = os.readlink(entry)
-    return found
-
-
-def sockets_of(pid):
-    """Each Unix socket's address if it listens, or else None. Fails if the process holds any other kind."""
-    held = [target[8:-1] for target in descriptors_of(pid).values() if target.startswith("socket:")]
-    unix = {row[6]: row for row in map(str.split, Path("/proc/net/unix").read_text().splitlines()[1:])}
-    return {inode: unix[inode][7] if unix[inode][3] == "00010000" else None for inode in held if inode in unix}, held
-
-
-def await_address(pid, prefix):
-    for _ in range(3000):
-        for address in sockets_of(pid)[0].values():
-            if address and address.startswith(f"@{prefix}"):
-                return "\0" + address[1:]
-        time.sleep(0.01)
-    raise AssertionError(f"process {pid} does not listen at {prefix}")
 
 
 def connected(address):

@@ -5,12 +5,12 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import ferry
+from support.descriptors import await_address
 from support.faults import blames, die, process_state, soon_lost, stderr_into, with_fault_after
 from support.ranks import Rank
 from support.serving import STYLES, Batch, run_every_style, serving_exchange
@@ -178,22 +178,13 @@ def test_a_replacement_that_dies_or_stalls_on_its_way_in_costs_a_warning(pools, 
     assert re.match(r"ferry: rank 0 admitted no replacement.* for rank 2 ", warning)
 
 
-def is_waiting_to_replace(rank, ticket):
-    listening, name = "00010000", f"@ferry-{ticket.split()[3]}-door-{rank}"
-    return any(
-        row[3] == listening and row[-1] == name
-        for row in map(str.split, Path("/proc/net/unix").read_text().splitlines())
-    )
-
-
 def stopped_at_the_door(me, log):
     pids = me.share(os.getpid())
     with serving_exchange(me) as ep:
         ep.mask([1])
         if me.rank == 1:
             serving_exchange(me.replacing(1, ep.ticket))
-        while not is_waiting_to_replace(1, ep.ticket):
-            time.sleep(0.01)
+        await_address(pids[1], f"ferry-{ep.name}-door-1")
         os.kill(pids[1], signal.SIGSTOP)
         while process_state(pids[1]) != "T":
             time.sleep(0.01)
