@@ -86,6 +86,21 @@ class TestRun:
             f"{rank} 3 {rank} ['-n', '7', '--help', 'two words']" for rank in range(3)
         ]
 
+    def test_the_port_for_torch_is_kept_from_others_and_can_be_served(self, script):
+        program = script("""
+            import errno, socket
+            port = int(os.environ["MASTER_PORT"])
+            for host in ("127.0.0.1", "127.0.1.1"):
+                with socket.socket() as stranger:
+                    try:
+                        stranger.bind((host, port))
+                    except OSError as error:
+                        say(errno.errorcode[error.errno])
+            with socket.create_server(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)):
+                say("served")
+        """)
+        assert run_ferry("run", "-n", 1, program).stdout.split() == ["EADDRINUSE", "EADDRINUSE", "served"]
+
     def test_a_module(self, script):
         program = script("say(__name__)")
         assert run_ferry("run", "-m", program.stem, PYTHONPATH=program.parent).stdout == "__main__\n" * 2

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import ferry
+from ferry.launch.processes import reserved_port
 from ferry.recorder import find_exchanges
 from support import containers, reference
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
@@ -337,9 +338,8 @@ def meets_at(me, rendezvous):
 
 
 def test_a_rendezvous_on_loopback_listens_at_the_address_given(newborn):
-    with socket.create_server(("127.0.1.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    assert newborn.run(2, meets_at, f"127.0.1.1:{port}") == [[b"\0", b"\1"]] * 2
+    with reserved_port() as port:
+        assert newborn.run(2, meets_at, f"127.0.1.1:{port}") == [[b"\0", b"\1"]] * 2
 
 
 @pytest.mark.command

@@ -42,7 +42,8 @@ def run_ranks(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_exit_on(signal.SIGTERM))
         stack.enter_context(_exit_on(signal.SIGHUP))
-        shared = job_variables(ranks) | (stack.enter_context(share_gpus(ranks)) if mps else {})
+        shared = job_variables(ranks, stack.enter_context(reserved_port()))
+        shared |= stack.enter_context(share_gpus(ranks)) if mps else {}
         stack.enter_context(end_orphans(_GRACE_SECONDS))
         processes: list[Process] = []
         stack.callback(_end, processes)
@@ -71,11 +72,23 @@ def _start(rank: int, command: Sequence[str], shared: dict[str, str], stdout: Te
         raise ResourceError(f"cannot start {command[0]} as rank {rank}: {error.strerror}{cure}") from error
 
 
-def job_variables(ranks: int) -> dict[str, str]:
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that the kernel gives to no other socket, but on which a server that sets SO_REUSEADDR can listen.
+
+    It is held on every address, since PyTorch's store listens on all.
+    """
+    has_both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if has_both else socket.AF_INET) as holder:
+        if has_both:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.bind(("", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield holder.getsockname()[1]
+
+
+def job_variables(ranks: int, port: int) -> dict[str, str]:
     """Ferry's own variables, and those with which `torch.distributed` starts too."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     defaults = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // ranks)), "GLOO_SOCKET_IFNAME": "lo"}
     return {
         **{name: os.environ.get(name, value) for name, value in defaults.items()},
