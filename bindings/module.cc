@@ -15,6 +15,7 @@
 #include "ferry/ferry.h"
 #include "interpreter_lock.h"
 #include "launch.h"
+#include "plain_calls.h"
 #include "python_objects.h"
 #include "reports.h"
 #include "segments.h"
@@ -294,6 +295,7 @@ NB_MODULE(_native, module) {
   ferry::bind_extras(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
+  ferry::bind_plain_calls(module);
   ferry::bind_buffer_calls(module);
   ferry::bind_segments(module);
   ferry::bind_reports(module);

@@ -27,9 +27,9 @@ struct DlpackApi {
 
 namespace {
 
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype) {
+std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool takes_bool) {
   enum Code : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10 };
-  if (dtype.lanes != 1) return std::nullopt;
+  if (dtype.lanes != 1 || (dtype.code == kBool && !takes_bool)) return std::nullopt;
   switch (dtype.code << 8 | dtype.bits) {
     case kBFloat << 8 | 16:
       return DType::kBFloat16;
@@ -79,14 +79,14 @@ TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
   if (api->major == 1 && api->view_of != nullptr) dlpack_ = api;
 }
 
-bool TorchPort::read_quickly(nb::handle tensor, Tensor& view) const {
+bool TorchPort::read_quickly(nb::handle tensor, Tensor& view, bool takes_bool) const {
   nb::dlpack::dltensor found;
   if (dlpack_ == nullptr || !tensor.type().is(tensor_type_)) return false;
   if (dlpack_->view_of(tensor.ptr(), &found) != 0) {
     PyErr_Clear();
     return false;
   }
-  const std::optional<DType> dtype = dtype_of(found.dtype);
+  const std::optional<DType> dtype = dtype_of(found.dtype, takes_bool);
   const bool on_gpu = found.device.device_type == nb::device::cuda::value;
   if (!dtype || found.ndim > Tensor::kMaxDims ||
       !(on_gpu || found.device.device_type == nb::device::cpu::value))
@@ -102,7 +102,7 @@ bool TorchPort::read_quickly(nb::handle tensor, Tensor& view) const {
 
 Tensor TorchPort::view(const char* name, nb::handle tensor) const {
   Tensor view;
-  return read_quickly(tensor, view) ? view : nb::cast<Tensor>(slow_view_(name, tensor));
+  return read_quickly(tensor, view, true) ? view : nb::cast<Tensor>(slow_view_(name, tensor));
 }
 
 std::optional<Tensor> TorchPort::maybe_view(const char* name, nb::handle tensor) const {
@@ -152,6 +152,13 @@ nb::object TorchPort::part_of(const Made& whole, std::initializer_list<std::int6
                                          offset);
 }
 
+nb::object TorchPort::shortened(const Made& whole, const Tensor& like) const {
+  if (shims_ && whole.tensor.owner) {
+    if (nb::object made = shims_->part_of(whole.tensor.owner, like, 0); made.is_valid()) return made;
+  }
+  return cut_short(whole.object, like);
+}
+
 void* TorchPort::current_stream() const {
   if (!device_.is_cuda()) return nullptr;
   return std::bit_cast<void*>(nb::cast<std::uintptr_t>(raw_stream_(device_.cuda_index)));
@@ -172,12 +179,12 @@ TorchCall::TorchCall(const TorchPort& port, nb::handle flight, std::optional<std
     const Locked locked;
     Made made = make_output(output, tensor);
     tensor.data = made.tensor.data;
-    outputs_.at(static_cast<int>(output)) = std::move(made.object);
+    outputs_.at(static_cast<int>(output)) = std::move(made);
   };
   launch.shorten = [this](Output output, const Tensor& like) {
     const Locked locked;
-    nb::object& made = outputs_.at(static_cast<int>(output));
-    made = cut_short(made, like);
+    Made& made = outputs_.at(static_cast<int>(output));
+    made = {port_.shortened(made, like), {}};
   };
 }
 
@@ -204,11 +211,11 @@ Made TorchCall::empty(DType dtype, std::initializer_list<std::int64_t> shape, bo
 
 void TorchCall::place(Output output, Made made) {
   place(output, made.tensor.data);
-  outputs_.at(static_cast<int>(output)) = std::move(made.object);
+  outputs_.at(static_cast<int>(output)) = std::move(made);
 }
 
 nb::object TorchCall::output(Output output) const {
-  const nb::object& made = outputs_.at(static_cast<int>(output));
+  const nb::object& made = outputs_.at(static_cast<int>(output)).object;
   return made.is_valid() ? made : nb::none();
 }
 

@@ -22,12 +22,17 @@ struct Made {
 
 class TorchPort {
  public:
-  // `tools` is the module `deep_ep._tensors`.
+  // `tools` is the module `deep_ep._tensors`, or has its attributes.
   TorchPort(nanobind::handle tools, Device device);
 
   // These raise an error that names the argument.
   [[nodiscard]] Tensor view(const char* name, nanobind::handle tensor) const;
   [[nodiscard]] std::optional<Tensor> maybe_view(const char* name, nanobind::handle tensor) const;
+
+  // False for all but a dense `torch.Tensor` whose dtype is one of Ferry's own.
+  [[nodiscard]] bool read_plain(nanobind::handle tensor, Tensor& view) const {
+    return read_quickly(tensor, view, false);
+  }
 
   // With the dtype, shape, strides and device of `tensor`. Raises `ResourceError` if there is no memory.
   [[nodiscard]] Made empty_like(Tensor tensor, bool as_bool = false) const;
@@ -39,11 +44,14 @@ class TorchPort {
   [[nodiscard]] nanobind::object part_of(const Made& whole, std::initializer_list<std::int64_t> shape,
                                          std::int64_t offset) const;
 
+  // The first rows of `whole`, as many as `like` has.
+  [[nodiscard]] nanobind::object shortened(const Made& whole, const Tensor& like) const;
+
   [[nodiscard]] void* current_stream() const;
   [[nodiscard]] Device device() const { return device_; }
 
  private:
-  [[nodiscard]] bool read_quickly(nanobind::handle tensor, Tensor& view) const;
+  [[nodiscard]] bool read_quickly(nanobind::handle tensor, Tensor& view, bool takes_bool) const;
 
   Device device_;
   const DlpackApi* dlpack_ = nullptr;  // null before PyTorch 2.10
@@ -90,7 +98,7 @@ class TorchCall {
   nanobind::object made_;  // the flight's list, if there is one
   bool rows_in_arena_ = false;
   std::array<void*, kOutputs> places_{};
-  std::array<nanobind::object, kOutputs> outputs_;
+  std::array<Made, kOutputs> outputs_;
 };
 
 }  // namespace ferry

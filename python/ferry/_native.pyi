@@ -168,6 +168,13 @@ def limit_segments(source: ArenaBlock | None, /) -> None:
 def take_spills() -> list[tuple[int, int]]:
     """The address and size of each ordinary segment that this thread has got since the last call."""
 
+class PlainCalls:
+    """See bindings/plain_calls.cc."""
+
+    def __init__(self, exchange: Exchange, tools: object, cuda_index: int, /) -> None: ...
+    def dispatch(self, x: Any, ids: Any, weights: Any, options: object, /) -> tuple[Any, ...] | None: ...
+    def combine(self, rows: Any, route: Route, options: object, /) -> tuple[Any, int] | None: ...
+
 class BufferCalls:
     """See bindings/buffer_calls.cc. Tensors are PyTorch's, and `flight` is None for the current stream."""
 

@@ -21,6 +21,7 @@ from ferry._arrays import Array, has_gradient, is_compiled_or_autocast, view_of
 from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, DispatchOptions, Result
 from ferry._launch import Launch
 from ferry._lifetime import close_with
+from ferry._plain_calls import PlainCalls
 from ferry._streams import current_stream, is_capturing, keep_for
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
@@ -144,6 +145,7 @@ class Exchange:
         if auto_mask:
             _masking_exchanges.add(self)
         self._arena = Arena(self._native, self._cuda_index, group.rank, arena_bytes=self.arena_bytes)
+        self._plain = PlainCalls(self._native, self._cuda_index, self._arena.streams)
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
         self._seats = len(self._native.local_experts)  # the compiler cannot ask the native library
@@ -226,7 +228,8 @@ class Exchange:
         """
         if is_compiled_or_autocast() or has_gradient(x, topk_weights):
             return cast(Dispatched, _with_operators().dispatch(self, x, topk_ids, topk_weights, options))
-        return self._run(DispatchCall(x, topk_ids, topk_weights, options))
+        got = None if self._hooks else self._plain.dispatch(x, topk_ids, topk_weights, options)
+        return got or self._run(DispatchCall(x, topk_ids, topk_weights, options))
 
     @_collective
     def combine(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> Array:
@@ -238,6 +241,9 @@ class Exchange:
             **options: See `CombineOptions`.
         """
         if not is_compiled_or_autocast():
+            sums = None if self._hooks or has_gradient(rows) else self._plain.combine(rows, route, options)
+            if sums is not None:
+                return sums
             call = CombineCall(rows, route, options)
             if not call.has_gradient():
                 return self._run(call)

@@ -1,6 +1,7 @@
 """The short cuts that small calls take on GPUs change no result."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -74,3 +75,58 @@ def short_guesses_in_other_calls(me):
 @pytest.mark.one_spread
 def test_a_short_guess_in_deep_ep_on_another_stream_and_beside_a_refusal(torch_ranks):
     torch_ranks.run(2, short_guesses_in_other_calls)
+
+
+def by_both_ways(me, options):
+    """Python converts a parameter, since it is no plain tensor."""
+    world = World(Case(tokens=(5, 9), hidden=256))
+    x, ids, weights = (me.put(each[me.rank]) for each in (world.x, world.ids, world.weights))
+    if "scales" in options:
+        x, options = x.to(torch.float8_e4m3fn), options | {"scales": weights + 1}
+
+    def outputs(wrap):
+        got = ep.dispatch(wrap(x), ids, weights, **options)
+        sums = ep.combine(wrap(got.rows.to(torch.bfloat16)), got.route, num_sms=4)
+        by_row = got.rows, got.scales, got.topk_ids, got.topk_weights
+        rows = [None if each is None else each[: int(got.used)] for each in by_row]
+        return [got.host_counts, got.route.num_rows, *map(as_bytes, (*rows, got.counts, sums))]
+
+    with me.exchange(8, 256, 2) as ep:
+        converted = outputs(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
+        with mock.patch.object(ep, "_run", side_effect=AssertionError("Python converted the call")):
+            assert outputs(lambda tensor: tensor) == converted
+
+
+def as_bytes(tensor):
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.flatten().view(torch.uint8).tolist())
+
+
+@pytest.mark.one_node
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"layout": "rank", "cast": "fp8", "num_sms": 2}, {"align": 4, "capacity": 80, "cast": None}, {"scales": True}],
+    ids=str,
+)
+def test_plain_tensors_need_no_conversion_in_python(torch_ranks, options):
+    torch_ranks.run(2, by_both_ways, options)
+
+
+def refuses_odd_arguments(me):
+    x, ids = torch.ones(2, 16, device=me.device), torch.zeros(2, 2, dtype=torch.int64, device=me.device)
+    with me.exchange() as ep:
+        for rows, options, words in [
+            (x.bool(), {}, "x has dtype torch.bool"),
+            (x.to_sparse(), {}, "x is not a plain dense tensor"),
+            (x, {"layout": None}, "layout is None"),
+            (x, {"cast": "fp4"}, "cast is 'fp4'"),
+            (x, {"align": 1 << 70}, "align is .* far out of range"),
+            (x, {"capacity": 8.0}, "capacity is 8.0"),
+            (x, {"scale": x}, "there is no argument 'scale'"),
+        ]:
+            with pytest.raises(ferry.Error, match=words):
+                ep.dispatch(rows, ids, **options)
+
+
+@pytest.mark.one_node
+def test_odd_arguments_beside_plain_tensors_are_still_refused(torch_ranks):
+    torch_ranks.run(1, refuses_odd_arguments)

@@ -1,0 +1,58 @@
+"""A short way for the usual calls on plain PyTorch tensors. Each returns None if the general one must be taken."""
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from ferry import _native
+from ferry._arguments import CASTS, LAYOUTS
+from ferry._arrays import Array, has_operators, torch_dtypes, view_of
+from ferry._calls import CombineOptions, DispatchOptions
+from ferry._streams import ArenaStreams, keep_for
+from ferry.results import Dispatched, Route
+
+
+class PlainCalls:
+    """The caller has seen to it that no argument needs a gradient, and that no hook is open."""
+
+    def __init__(self, exchange: _native.Exchange, cuda_index: int, arena_streams: ArenaStreams) -> None:
+        self._exchange, self._cuda_index, self._arena_streams = exchange, cuda_index, arena_streams
+        self._native: _native.PlainCalls | None = None
+
+    def dispatch(
+        self, x: Array, topk_ids: Array | None, topk_weights: Array | None, options: DispatchOptions
+    ) -> Dispatched | None:
+        native = self._native or self._open(x)
+        made = native and native.dispatch(x, topk_ids, topk_weights, options)
+        if not made:
+            return None
+        rows, scales, ids, weights, plan, tables, summary, host_counts, stream = made
+        route = Route(plan, tables, summary, host_counts, stream)
+        route._weights = weights
+        self._keep_for(stream, x, topk_ids, topk_weights, options.get("scales"))
+        return Dispatched(rows, scales, ids, weights, route)
+
+    def combine(self, rows: Array, route: Route, options: CombineOptions) -> Array | None:
+        native = self._native or self._open(rows)
+        if native is None or type(route) is not Route or route._link is not None:
+            return None
+        made = native.combine(rows, route._native, options)
+        if made is None:
+            return None
+        sums, stream = made
+        self._keep_for(stream, rows, route)
+        return sums
+
+    def _keep_for(self, stream: int, *inputs: Any) -> None:
+        if self._cuda_index >= 0:
+            keep_for(stream, self._cuda_index, inputs)
+            self._arena_streams.note(stream)
+
+    def _open(self, first: Array) -> _native.PlainCalls | None:
+        torch = sys.modules.get("torch")
+        if torch is not None and type(first) is torch.Tensor and has_operators(torch):
+            tools = SimpleNamespace(
+                torch=torch, view=view_of, DTYPES=torch_dtypes(), USES_C_FUNCTIONS=True, LAYOUTS=LAYOUTS, CASTS=CASTS
+            )
+            self._native = _native.PlainCalls(self._exchange, tools, self._cuda_index)
+        return self._native
