@@ -42,6 +42,7 @@ add_library(
   src/network/topology.cc
   src/window/arena.cc
   src/window/host_memory.cc
+  src/backends/direct_rows.cc
   src/backends/gateway.cc
   src/backends/porter.cc
   src/backends/cpu/backend.cc
@@ -60,6 +61,7 @@ add_library(
   src/exchange/carrying_on.cc
   src/exchange/correspondent.cc
   src/exchange/diagnosis.cc
+  src/exchange/docking.cc
   src/exchange/endpoint.cc
   src/exchange/exchange.cc
   src/exchange/extra_arguments.cc

@@ -272,7 +272,8 @@ void bind_exchange(nb::module_& module) {
            [](const Exchange& self) {
              const Unlocked unlocked;
              const NetworkReport report = self.network();
-             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent, report.is_rdma);
+             return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent, report.is_rdma,
+                               report.uses_gpudirect, report.why_staged);
            })
       .def("close", &Exchange::close, unlocked_call)
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)

@@ -30,7 +30,8 @@ void bind_system(nb::module_& module) {
   nb::class_<UcxInfo>(module, "UcxInfo")
       .def_ro("version", &UcxInfo::version)
       .def_ro("path", &UcxInfo::path)
-      .def_ro("problem", &UcxInfo::problem);
+      .def_ro("problem", &UcxInfo::problem)
+      .def_ro("gpudirect_problem", &UcxInfo::gpudirect_problem);
   nb::class_<NicInfo>(module, "NicInfo")
       .def_ro("name", &NicInfo::name)
       .def_ro("reason", &NicInfo::reason)

@@ -4,7 +4,7 @@ if(FERRY_UCX)
 endif()
 
 if(FERRY_UCX AND FERRY_UCX_HEADERS)
-  target_sources(ferry PRIVATE src/network/ucx_carrier.cc src/network/ucx_library.cc)
+  target_sources(ferry PRIVATE src/network/ucx_carrier.cc src/network/ucx_library.cc src/network/ucx_puts.cc)
   target_include_directories(ferry SYSTEM PRIVATE ${FERRY_UCX_HEADERS})
   target_link_libraries(ferry PRIVATE ${CMAKE_DL_LIBS})
 elseif(FERRY_UCX AND NOT FERRY_UCX STREQUAL "AUTO")

@@ -133,6 +133,8 @@ struct NetworkReport {
   std::string nic;
   std::int64_t bytes_sent = 0;  // by this rank to other nodes
   bool is_rdma = false;         // or else `nic` is an interface for TCP
+  bool uses_gpudirect = false;
+  std::string why_staged;  // why a GPU's rows pass through host memory instead
 };
 
 enum class Output : std::int32_t {

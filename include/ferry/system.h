@@ -29,7 +29,8 @@ struct CudaInfo {
 struct UcxInfo {
   std::string version;
   std::string path;
-  std::string problem;  // why UCX cannot be used; empty if it can
+  std::string problem;            // why UCX cannot be used; empty if it can
+  std::string gpudirect_problem;  // why this version is not asked for GPUDirect; empty if it is
 };
 
 // What a rank of this host would send its rows to other nodes through.

@@ -21,15 +21,22 @@ class Network:
     """By this rank to other nodes: rows, routing and signals."""
     is_rdma: bool = False
     """Whether `nic` is an RDMA port, and not an interface for TCP."""
+    uses_gpudirect: bool = False
+    """Whether UCX moves rows between the GPUs' own memory."""
+    why_staged: str = ""
+    """Why a GPU's rows to other nodes pass through host memory instead."""
 
 
 def describe_network(network: Network) -> list[str]:
-    """A sentence, unless there is only one node."""
+    """A line, unless there is only one node."""
     sizes = [str(network.nodes.count(node)) for node in range(max(network.nodes) + 1)]
     if len(sizes) == 1:
         return []
     how = "RDMA" if network.is_rdma else "TCP"
-    return [f"The ranks are on {len(sizes)} nodes ({' + '.join(sizes)}). Rank 0 uses {how} on {network.nic}."]
+    line = f"The ranks are on {len(sizes)} nodes ({' + '.join(sizes)}). Rank 0 uses {how} on {network.nic}."
+    if network.why_staged:
+        return [f"{line} Rows pass through host memory, because {network.why_staged}."]
+    return [f"{line} Rows go by GPUDirect." if network.uses_gpudirect else line]
 
 
 def offer_ucx_wheel() -> None:

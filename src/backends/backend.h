@@ -42,6 +42,8 @@ class Backend {
   [[nodiscard]] virtual std::string pci_address() const { return {}; }
   [[nodiscard]] virtual bool runs_on_host() const { return true; }
   virtual std::shared_ptr<std::byte> pin(std::byte* /*memory*/, i64 /*bytes*/) { return nullptr; }
+  // While this is held, the thread's CUDA calls go to the backend's GPU. UCX makes some as it is set up.
+  [[nodiscard]] virtual std::shared_ptr<void> make_current() const { return nullptr; }
   virtual void use_network(const Span* span, bool runs_across_nodes) = 0;  // no step may be queued
 
   // These work on windows, from the host, and have ended when they return. No step may be queued.

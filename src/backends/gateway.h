@@ -3,8 +3,7 @@
 #include <bitset>
 
 #include "backends/cpu/row_math.h"
-#include "network/outbox.h"
-#include "network/span.h"
+#include "backends/direct_rows.h"
 
 namespace ferry {
 
@@ -17,7 +16,8 @@ inline constexpr int kBatchItems = 16;
 // Runs the errands of the remote homes whose gateway this rank is, in one step through the rings.
 class Gateway {
  public:
-  Gateway(const Span& span, const WindowLayout& layout, const Duty& duty, const cpu::RowMath& math);
+  Gateway(const Span& span, const WindowLayout& layout, const Duty& duty, const cpu::RowMath& math,
+          DirectRows* direct = nullptr);
 
   // Marks the ranks that it has `invited`.
   Turn take_turn(std::bitset<kMaxRanks>& invited);
@@ -32,12 +32,14 @@ class Gateway {
 
   bool invite(int home, const Mirror& mirror, std::bitset<kMaxRanks>& invited);
   bool send_run(int home, const Mirror& mirror);
+  void put_sum(int home, const Mirror& mirror, std::span<const Errand> run, const Panel& panel, i32 bytes);
   void merge_side(const Errand& errand, const std::byte* image, std::byte* out) const;
 
   const Span& span_;
   Window porch_;
   Duty duty_;
   const cpu::RowMath& math_;
+  DirectRows* direct_;
   std::array<Home, kMaxRanks> homes_{};
 };
 

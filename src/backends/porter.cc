@@ -5,11 +5,12 @@
 
 namespace ferry {
 
-Porter::Porter(const Span& span, const WindowLayout& layout, Outbox& outbox)
+Porter::Porter(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own)
     : span_(span),
       layout_(layout),
       outbox_(outbox),
       math_(cpu::RowMath::choose()),
+      direct_(span.dock == nullptr ? nullptr : std::make_unique<DirectRows>(span, layout, outbox, own)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void Porter::catch_up() {
@@ -37,27 +38,34 @@ void Porter::run(const std::stop_token& stop) {
 
 bool Porter::take_turn() {
   const std::lock_guard lock(mutex_);
-  const u64 first = outbox_.taken;
-  while (outbox_.taken - first < Outbox::kLetters) {
-    const Letter& letter = outbox_.letters[outbox_.taken % Outbox::kLetters];
-    if (load_acquire(letter.posted) != outbox_.taken + 1) break;
+  const u64 first = letters_read_;
+  while (letters_read_ - first < Outbox::kLetters) {
+    const Letter& letter = outbox_.letters[letters_read_ % Outbox::kLetters];
+    if (load_acquire(letter.posted) != letters_read_ + 1) break;
     if (letter.num_orders == Letter::kHoldsDuty)
-      gateway_.emplace(span_, layout_, *reinterpret_cast<const Duty*>(&letter.content), math_);
+      gateway_.emplace(span_, layout_, *reinterpret_cast<const Duty*>(&letter.content), math_, direct_.get());
     for (i32 number = 0; number < letter.num_orders; ++number) send(letter.orders[number]);
-    store_release(outbox_.taken, outbox_.taken + 1);
+    ++letters_read_;
+    if (!direct_) store_release(outbox_.taken, letters_read_);
   }
   std::bitset<kMaxRanks> invited;  // kernels need no waking
   const Turn turn = gateway_ ? gateway_->take_turn(invited) : Turn::kBlocked;
   span_.port->flush();
-  if (outbox_.taken != first) store_release(outbox_.handed_over, outbox_.taken);
+  const u64 gone = direct_ ? direct_->letters_gone(letters_read_) : letters_read_;
+  const bool any_gone = gone != outbox_.handed_over;
+  if (any_gone) {
+    store_release(outbox_.taken, gone);
+    store_release(outbox_.handed_over, gone);
+  }
   if (gateway_ && turn == Turn::kDone) {
     store_release(outbox_.duty_done, gateway_->step());
     gateway_.reset();
   }
-  return outbox_.taken != first || turn != Turn::kBlocked;
+  return letters_read_ != first || any_gone || turn != Turn::kBlocked;
 }
 
-void Porter::send(const Order& order) const {
+void Porter::send(const Order& order) {
+  if (order.in_dock) return direct_->send(order);
   Parcel& parcel = span_.port->parcel_for(order.peer, order.bytes);
   if (order.kind == Record::kPut || order.kind == Record::kRelay) {
     std::memcpy(parcel.add_bytes(order.kind, order.value, order.bytes), outbox_.start() + order.word,

@@ -12,7 +12,7 @@ namespace ferry {
 // gateway. It makes no CUDA call, so no wait of the caller's can hold it up.
 class Porter {
  public:
-  Porter(const Span& span, const WindowLayout& layout, Outbox& outbox);
+  Porter(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own);
 
   // Hands the port every letter that has been posted.
   void catch_up();
@@ -20,12 +20,14 @@ class Porter {
  private:
   void run(const std::stop_token& stop);
   bool take_turn();
-  void send(const Order& order) const;
+  void send(const Order& order);
 
   const Span& span_;
   WindowLayout layout_;
   Outbox& outbox_;
   const cpu::RowMath& math_;
+  std::unique_ptr<DirectRows> direct_;  // null without GPUDirect
+  u64 letters_read_ = 0;
   std::optional<Gateway> gateway_;
   std::mutex mutex_;
   std::jthread thread_;

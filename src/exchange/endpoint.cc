@@ -84,7 +84,13 @@ NetworkReport Endpoint::network() const {
   const Span* span = member_.span.get();
   std::vector<int> nodes = member_.topology.nodes_by_rank();
   if (span != nullptr && !member_.on_fabric)
-    return {nodes, member_.why_apart, span->nic.name, span->port->bytes_sent(), span->nic.is_rdma()};
+    return {nodes,
+            member_.why_apart,
+            span->nic.name,
+            span->port->bytes_sent(),
+            span->nic.is_rdma(),
+            span->dock != nullptr,
+            span->why_staged};
   for (int& node : nodes) node = lesser(node, 0);
   return {nodes};
 }

@@ -36,7 +36,8 @@ class Joining {
     for (auto& [peer, window] : fabric_windows) next_.peers[peer].window = std::move(window);
     try {
       require_reach(on_every_rank([&] {
-        const Card unreachable = map_peers();
+        const auto on_device = member_.backend->make_current();
+        const Card unreachable = map_peers(ports);
         if (spanning_ && !next_.on_fabric) spanning_->prepare_steps();
         member_.furnish(next_);
         if (spanning_) spanning_->connect(ports);
@@ -258,10 +259,13 @@ class Joining {
       return {};
     }
     on_every_rank([&] { return spanning.call_lower_ranks(doors), std::string(); });
-    return on_every_rank([&] {
+    Cards ports = on_every_rank([&] {
       SetupWait wait = waiting("call this rank");
+      const auto on_device = member_.backend->make_current();
       return spanning.open_port(wait).lines();
     });
+    spanning.choose_way_for_rows(ports);
+    return ports;
   }
 
   [[nodiscard]] SetupWait waiting(const char* purpose) const {
@@ -306,7 +310,7 @@ class Joining {
     return report;
   }
 
-  Card map_peers() {
+  Card map_peers(const Cards& ports) {
     SetupWait wait = waiting("share its window");
     const std::vector<int>& members = next_.topology.ranks_of(next_.topology.node_of(rank_));
     const auto own = std::ranges::find(members, rank_);
@@ -314,7 +318,7 @@ class Joining {
                         [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
     Card unreachable;
     std::vector handles{next_.window.handle.get(), member_.peers[rank_].board_handle.get()};
-    if (spanning_) handles.push_back(spanning_->mirrors_handle().get());
+    if (spanning_) std::ranges::copy(spanning_->mirror_handles(), std::back_inserter(handles));
     // One peer at a time, because the kernel limits how many descriptors a user has in flight.
     const std::size_t place = own - members.begin();
     for (std::size_t distance = 1; distance < members.size(); ++distance) {
@@ -325,8 +329,9 @@ class Joining {
       Peer& peer = next_.peers[from];
       peer.board_handle = std::move(message.descriptors.at(1));
       peer.board = as_board(map_host_memory(peer.board_handle, kBoardBytes));
-      if (spanning_) spanning_->map_mirrors(from, message.descriptors.at(2));
       try {
+        if (spanning_)
+          spanning_->map_mirrors(from, std::span(message.descriptors).subspan(2), ports.at(from));
         peer.window = member_.backend->map_window(message.descriptors[0],
                                                   static_cast<i64>(cards_[from].number("window")));
       } catch (const ResourceError& error) {

@@ -93,8 +93,7 @@ void Membership::furnish(const Generation& next) const {
     // Of a remote rank's window only the ring is here, as its mirror. Other places in it serve as offsets.
     if (!next.on_fabric && next.topology.are_apart(self.rank, rank)) {
       tables->windows[rank] =
-          std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->crossing.mirrors[rank]) +
-                                    next.span->mirrors[rank].layout.ring() - self.layout.ring);
+          std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->mirror_rings[rank]) - self.layout.ring);
     }
     if (!std::ranges::binary_search(next.members, rank))
       stand_in_for(rank, fresh, self.layout.slots, *backend);

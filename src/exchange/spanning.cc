@@ -13,7 +13,8 @@ Spanning::Spanning(const Membership& member, const Cards& cards, Generation& nex
       rank_(member.self.rank),
       layout_(MirrorLayout::of(std::ssize(next.topology.ranks_of(next.topology.node_of(rank_))),
                                member.self.layout.ring_bytes)),
-      links_(member.self.ranks) {}
+      links_(member.self.ranks),
+      docking_(member, next) {}
 
 // Nothing listens beyond loopback unless the job needs it.
 TcpAddress Spanning::own_address() const {
@@ -116,8 +117,10 @@ Card Spanning::open_port(SetupWait& wait) {
     next_.peers[peer].link = std::move(links_[peer]);
   }
   const Inbox::Places places{rank_, topology, span.porch.get(), member_.self.layout, span.mirrors, boards};
+  span.mirror_rings.resize(links_.size());
+  docking_.try_to_open(places, memory);
   try {
-    span.port = std::make_unique<Port>(span.nic, places, memory);
+    if (!span.port) span.port = std::make_unique<Port>(span.nic, places, memory);
   } catch (const ResourceError&) {
     if (span.nic.origin != Nic::Origin::kNearest) throw;
     span.nic = {interface, text("UCX cannot use ", span.nic.name, " (`ucx_info -d` lists what it can)"),
@@ -126,8 +129,12 @@ Card Spanning::open_port(SetupWait& wait) {
   }
   Card card;
   card.set("port", span.port->address());
+  card.set("staged", span.why_staged);
+  card.set("dock", docking_.bytes());
   return card;
 }
+
+void Spanning::choose_way_for_rows(const Cards& ports) { docking_.agree(ports); }
 
 void Spanning::prepare_steps() const {
   Span& span = *next_.span;
@@ -137,18 +144,21 @@ void Spanning::prepare_steps() const {
     return backend.runs_on_host() ? memory : span.pinned.emplace_back(backend.pin(memory, bytes)).get();
   };
   Crossing& crossing = span.crossing;
-  crossing.porch = for_steps(span.porch.get(), layout.arena);
+  crossing.landing = crossing.porch = for_steps(span.porch.get(), layout.arena);
   for (const int rank : next_.members) crossing.nodes[rank] = static_cast<u8>(span.topology.node_of(rank));
   for (const int peer : span.remote) {
-    crossing.mirrors[peer] =
-        reinterpret_cast<MirrorHead*>(for_steps(span.mirrors[peer].base, layout_.bytes()));
+    const Mirror mirror{for_steps(span.mirrors[peer].base, layout_.bytes()), layout_};
+    crossing.mirrors[peer] = &mirror.head();
+    if (span.dock == nullptr) span.mirror_rings[peer] = mirror.ring();
     crossing.gateways[peer] = static_cast<u8>(span.gateway_to(peer));
   }
   if (backend.runs_on_host()) return;
   const i64 outbox_bytes = Outbox::bytes(member_.self.ranks, layout.slots);
   span.outbox = create_host_memory("ferry-outbox", outbox_bytes).memory;
   crossing.outbox = reinterpret_cast<Outbox*>(for_steps(span.outbox.get(), outbox_bytes));
-  span.porter = std::make_shared<Porter>(span, layout, *reinterpret_cast<Outbox*>(span.outbox.get()));
+  if (span.dock != nullptr) docking_.prepare_steps();
+  span.porter = std::make_shared<Porter>(span, layout, *reinterpret_cast<Outbox*>(span.outbox.get()),
+                                         member_.own_board());
 }
 
 void Spanning::connect(const Cards& ports) {
@@ -160,10 +170,19 @@ void Spanning::connect(const Cards& ports) {
       throw ResourceError(error.what(), {rank_, peer});  // the fault may be either's
     }
   }
+  if (!next_.on_fabric && span.topology.place_of(rank_) == 0) warn_of_slow_ways();
+}
+
+void Spanning::warn_of_slow_ways() const {
+  const Span& span = *next_.span;
+  const bool uses_tcp = span.nic.origin == Nic::Origin::kFallback;
   static std::atomic_flag has_warned;
-  if (next_.on_fabric || span.nic.origin != Nic::Origin::kFallback || span.topology.place_of(rank_) != 0 ||
-      has_warned.test_and_set())
-    return;
+  if (!(uses_tcp || span.is_staged_unasked) || has_warned.test_and_set()) return;
+  if (!uses_tcp) {
+    return warn(text("rank ", rank_,
+                     ": rows to other nodes pass through host memory, which is slow, because ",
+                     span.why_staged, ". To accept that without this warning, set FERRY_GPUDIRECT=0"));
+  }
   warn(text("rank ", rank_, ": rows to other nodes go over TCP, which is slow, because ", span.nic.reason,
             ". The ranks are on ", span.topology.nodes(), " nodes: ", next_.why_apart,
             ". To accept TCP without this warning, set FERRY_NIC=", span.nic.name));
@@ -173,8 +192,16 @@ i64 Spanning::mirrors_bytes(int gateway) const {
   return greater<i64>(1, std::ssize(next_.topology.homes_served_by(gateway)) * layout_.bytes());
 }
 
-void Spanning::map_mirrors(int gateway, const Descriptor& handle) {
-  place_mirrors(gateway, map_host_memory(handle, mirrors_bytes(gateway)));
+std::vector<int> Spanning::mirror_handles() const {
+  std::vector handles{mirrors_.handle.get()};
+  if (next_.span->dock != nullptr) handles.push_back(docking_.handle().get());
+  return handles;
+}
+
+void Spanning::map_mirrors(int gateway, std::span<const Descriptor> handles, const Card& port) {
+  place_mirrors(gateway, map_host_memory(handles.front(), mirrors_bytes(gateway)));
+  if (next_.span->dock != nullptr)
+    docking_.map_neighbours(gateway, handles.back(), static_cast<i64>(port.number("dock")));
 }
 
 void Spanning::place_mirrors(int gateway, std::shared_ptr<std::byte> memory) {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "exchange/membership.h"
+#include "exchange/docking.h"
 #include "group/tcp.h"
 
 namespace ferry {
@@ -22,12 +22,13 @@ class Spanning {
 
   void call_lower_ranks(const Cards& doors);
   Card open_port(SetupWait& wait);
+  void choose_way_for_rows(const Cards& ports);
   void prepare_steps() const;
   void connect(const Cards& ports);
 
-  // This rank's mirrors, and a neighbour's.
-  [[nodiscard]] const Descriptor& mirrors_handle() const { return mirrors_.handle; }
-  void map_mirrors(int gateway, const Descriptor& handle);
+  // What holds this rank's mirrors, and a neighbour's.
+  [[nodiscard]] std::vector<int> mirror_handles() const;
+  void map_mirrors(int gateway, std::span<const Descriptor> handles, const Card& port);
 
  private:
   void make_room_for_links() const;
@@ -35,6 +36,7 @@ class Spanning {
   [[nodiscard]] i64 mirrors_bytes(int gateway) const;
   void place_mirrors(int gateway, std::shared_ptr<std::byte> memory);
   void copy_board(int rank);
+  void warn_of_slow_ways() const;
 
   const Membership& member_;
   const Cards& cards_;
@@ -44,6 +46,7 @@ class Spanning {
   std::optional<Lobby> lobby_;
   std::vector<Socket> links_;
   Mapping mirrors_;
+  Docking docking_;
 };
 
 }  // namespace ferry

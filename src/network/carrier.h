@@ -4,6 +4,8 @@
 #include <memory>
 #include <string>
 
+#include "core/function_ref.h"
+#include "network/dock.h"
 #include "network/nic.h"
 #include "network/parcel.h"
 
@@ -27,6 +29,14 @@ class Carrier {
   // Never waits. Leaves `parcel` empty.
   virtual void send(int peer, Parcel& parcel) = 0;
 
+  // These are for a carrier with `DirectMemory`, whose peers have some too. A put is from the dock, lands
+  // before any later parcel to that peer arrives, and returns how many have been begun.
+  virtual u64 put(int peer, Region region, u64 offset, const std::byte* from, std::size_t bytes) = 0;
+
+  // Of those begun, how many from the first are done with their bytes. A peer with puts under way is cut off
+  // if `gives_up_on` it.
+  virtual u64 puts_landed(FunctionRef<bool(int)> gives_up_on) = 0;
+
   // Sends and delivers what it can, and is true if there was anything.
   virtual bool progress() = 0;
 
@@ -37,7 +47,9 @@ class Carrier {
   [[nodiscard]] virtual bool has_failed(int peer) const = 0;
 };
 
-// Loads UCX. Throws `ResourceError`.
-std::unique_ptr<Carrier> make_ucx_carrier(const Nic& nic, int ranks, Carrier::Deliver deliver);
+// Loads UCX. Throws `ResourceError`, also if there is `direct` memory and a trial put between its regions
+// fails.
+std::unique_ptr<Carrier> make_ucx_carrier(const Nic& nic, int ranks, Carrier::Deliver deliver,
+                                          const DirectMemory* direct);
 
 }  // namespace ferry

@@ -16,6 +16,15 @@ struct Errand {
   bool ends_run = true;
   bool copies_side = false;  // side values are not summed, and this term gives `side_columns`
   u32 side_columns = 0;
+
+  // Takes this term's `value` into a run's side values, which start at 0.
+  FERRY_HD void merge_side(i32 column, float value, float& merged) const {
+    if (!copies_side) {
+      merged += value;
+    } else if (has_bit(side_columns, column)) {
+      merged = value;
+    }
+  }
 };
 
 struct MirrorHead {

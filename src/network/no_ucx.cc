@@ -14,7 +14,8 @@ UcxInfo ucx_info() {
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it
-std::unique_ptr<Carrier> make_ucx_carrier(const Nic& /*nic*/, int /*ranks*/, Carrier::Deliver /*deliver*/) {
+std::unique_ptr<Carrier> make_ucx_carrier(const Nic& /*nic*/, int /*ranks*/, Carrier::Deliver /*deliver*/,
+                                          const DirectMemory* /*direct*/) {
   throw ResourceError(ucx_info().problem);
 }
 

@@ -16,6 +16,7 @@ struct Duty {
   DType dtype = DType::kFloat32;
   RowFormat format;
   i32 side_width = 0;
+  i32 summing_warps = 0;  // that wait for a `SumOrder`
   i32 panel_items[kMaxRanks];
   bool sends_side[kMaxRanks];
 
@@ -43,6 +44,7 @@ struct alignas(16) Order {
   u64 value;
   u64 word;  // a signal's value, an errand's columns, or where in the outbox the bytes are
   i32 bytes;
+  bool in_dock;  // in place of the outbox
 };
 
 struct Letter {
@@ -61,13 +63,24 @@ struct Letter {
 };
 static_assert(sizeof(Duty) <= Letter::kBytes && kMaxTallyColumns * sizeof(i32) <= Letter::kBytes);
 
+// With GPUDirect, the porter asks the kernel to sum a run of errands and send that home.
+struct alignas(128) SumOrder {
+  u64 posted;  // its number plus 1: written last, with release
+  u64 taken;   // the same, once the kernel has read it
+  i32 home;
+  i32 count;  // 0 if the warp that takes this has no more to do in the step
+  Errand terms[kMaxTopk];
+};
+
 // Drafts of manifests follow it, one for each bank and rank.
 struct Outbox {
   static constexpr u64 kLetters = 256;
+  static constexpr u64 kSums = 256;
 
   alignas(128) u64 taken;        // letters that the porter is done with
   alignas(128) u64 handed_over;  // and whose parcels the port has sent
   alignas(128) u64 duty_done;    // the last step whose errands it has run
+  SumOrder sums[kSums];
   Letter letters[kLetters];
 
   static i64 bytes(i64 ranks, const SlotLayout& slots) {

@@ -50,7 +50,8 @@ std::string from_hexadecimal(const std::string& digits) {
 
 }  // namespace
 
-Port::Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_ptr<void>> memory)
+Port::Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_ptr<void>> memory,
+           const std::optional<DirectMemory>& direct)
     : rank_(places.rank),
       remote_(places.topology.remote_from(rank_)),
       memory_(std::move(memory)),
@@ -58,11 +59,13 @@ Port::Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_
       key_(random_key()),
       inbox_(places, key_),
       peers_(places.boards.size()),
-      carrier_(make_ucx_carrier(nic, static_cast<int>(peers_.size()),
-                                [this](std::span<const std::byte> parcel) {
-                                  inbox_.take(parcel);
-                                  any_came_ = true;
-                                })),
+      carrier_(make_ucx_carrier(
+          nic, static_cast<int>(peers_.size()),
+          [this](std::span<const std::byte> parcel) {
+            inbox_.take(parcel);
+            any_came_ = true;
+          },
+          direct ? &*direct : nullptr)),
       stop_(::eventfd(0, EFD_CLOEXEC)) {
   if (!stop_) throw ResourceError("cannot start the network's proxy: " + errno_text());
   // Registered after UCX has loaded, so it runs before UCX takes itself apart.
@@ -133,6 +136,21 @@ void Port::flush() {
   }
 }
 
+u64 Port::put(int peer, Region region, u64 offset, const std::byte* from, std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  bytes_sent_ += static_cast<i64>(bytes);
+  return carrier_ ? carrier_->put(peer, region, offset, from, bytes) : 0;
+}
+
+u64 Port::puts_landed(bool gives_up) {
+  const std::lock_guard lock(mutex_);
+  if (!carrier_) return kNever;
+  take_in();  // the proxy may be asleep
+  return carrier_->puts_landed([&](int peer) { return gives_up || has_gone(peer); });
+}
+
+bool Port::has_gone(int peer) const { return load_acquire(boards_[peer]->presence) != Presence::kPresent; }
+
 void Port::send_at_once(int peer, Parcel& parcel) {
   const std::lock_guard lock(mutex_);
   peers_[peer].has_news = true;
@@ -162,7 +180,7 @@ std::vector<int> Port::await_receipts() {
   turned_.wait_for(lock, kWaitSlice / 5, [&] {
     std::erase_if(owing, [&](int peer) {
       return !carrier_ || carrier_->has_failed(peer) || inbox_.sender(peer).answered == peers_[peer].asked ||
-             load_acquire(boards_[peer]->presence) != Presence::kPresent;
+             has_gone(peer);
     });
     return owing.empty();
   });

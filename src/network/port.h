@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "core/descriptor.h"
@@ -25,7 +26,8 @@ class Port {
   };
 
   // `memory` holds the places.
-  Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_ptr<void>> memory);
+  Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_ptr<void>> memory,
+       const std::optional<DirectMemory>& direct = {});
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
   ~Port();
@@ -38,6 +40,10 @@ class Port {
   // by the next `flush`.
   Parcel& parcel_for(int peer, std::size_t bytes = 0);
   void flush();
+
+  // For the same thread, with GPUDirect; see `Carrier`. Peers that have gone are always given up on.
+  u64 put(int peer, Region region, u64 offset, const std::byte* from, std::size_t bytes);
+  u64 puts_landed(bool gives_up);
 
   // For any thread. It goes ahead of the open parcel.
   void send_at_once(int peer, Parcel& parcel);
@@ -75,6 +81,7 @@ class Port {
   // These need the lock.
   void send(int peer, Parcel& parcel);
   bool take_in();
+  [[nodiscard]] bool has_gone(int peer) const;
 
   int rank_;
   std::vector<int> remote_;

@@ -19,8 +19,13 @@ struct Span {
   Nic nic;
   std::unique_ptr<Port> port;
   Crossing crossing;
+  std::vector<std::byte*> mirror_rings;  // by remote rank, as steps address them
 
   // On a GPU.
+  std::string why_staged;  // why rows pass through host memory
+  bool is_staged_unasked = false;
+  std::byte* dock = nullptr;         // if they do not
+  std::vector<i64> ring_in_dock_of;  // by gateway: where this rank's mirror has its ring
   std::shared_ptr<std::byte> outbox;
   std::vector<std::shared_ptr<std::byte>> pinned;
   std::shared_ptr<Porter> porter;

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "ferry/error.h"
 #include "ferry/system.h"
+#include "network/dock.h"
 
 namespace ferry {
 namespace {
@@ -53,6 +54,7 @@ Ucx look_up() {
     if (function == nullptr) throw ResourceError(text("this UCX has no ", name, "; ", kCure));
   };
   find(ucx.version, "ucp_get_version_string");
+  find(ucx.version_numbers, "ucp_get_version");
   find(ucx.status_string, "ucs_status_string");
   find(ucx.config_read, "ucp_config_read");
   find(ucx.config_modify, "ucp_config_modify");
@@ -73,21 +75,55 @@ Ucx look_up() {
   find(ucx.am_send_nbx, "ucp_am_send_nbx");
   find(ucx.request_check_status, "ucp_request_check_status");
   find(ucx.request_free, "ucp_request_free");
+  find(ucx.context_query, "ucp_context_query");
+  find(ucx.mem_map, "ucp_mem_map");
+  find(ucx.mem_unmap, "ucp_mem_unmap");
+  find(ucx.rkey_pack, "ucp_rkey_pack");
+  find(ucx.rkey_buffer_release, "ucp_rkey_buffer_release");
+  find(ucx.ep_rkey_unpack, "ucp_ep_rkey_unpack");
+  find(ucx.rkey_destroy, "ucp_rkey_destroy");
+  find(ucx.put_nbx, "ucp_put_nbx");
+  find(ucx.get_nbx, "ucp_get_nbx");
+  find(ucx.ep_flush_nbx, "ucp_ep_flush_nbx");
   if (Dl_info where{}; ::dladdr(reinterpret_cast<void*>(ucx.version), &where) != 0)
     ucx.path = where.dli_fname;
   return ucx;
 }
 
-ucp_context* create_context(const Ucx& ucx, const Nic& nic) {
+// Before 1.16 a short put reads GPU memory with the CPU. Before 1.21 UCX cannot be kept from emulating a put
+// with CUDA calls, which a kernel that waits for that put may hold up.
+std::string obstacle_to_gpudirect(const Ucx& ucx, bool may_emulate) {
+  std::array<unsigned, 3> version{};
+  ucx.version_numbers(version.data(), &version[1], &version[2]);
+  const unsigned least_minor = may_emulate ? 16 : 21;
+  if (version >= std::array{1U, least_minor, 0U}) return {};
+  return text("GPUDirect needs UCX 1.", least_minor, " or later, and this is ", ucx.version());
+}
+
+// Shared memory would join ranks that FERRY_NODE has set apart, and cannot report a peer's failure.
+const char* transports_for(const Nic& nic, bool reaches_gpu) {
+  if (nic.is_rdma()) return "^sm,self,cuda_ipc";
+  return reaches_gpu ? "tcp,cuda_copy" : "tcp";
+}
+
+ucp_context* create_context(const Ucx& ucx, const Nic& nic, const DirectMemory* direct) {
+  const bool reaches_gpu = direct != nullptr && direct->on_gpu;
+  if (direct != nullptr && (reaches_gpu || !direct->may_emulate)) {
+    if (const std::string why = obstacle_to_gpudirect(ucx, direct->may_emulate); !why.empty())
+      throw ResourceError(why);
+  }
   ucp_config_t* read = nullptr;
   ucx.check(ucx.config_read(nullptr, nullptr, &read), "read the UCX_ variables");
   const std::unique_ptr<ucp_config_t, decltype(ucx.config_release)> config(read, ucx.config_release);
   ucx.check(ucx.config_modify(read, "NET_DEVICES", nic.name.c_str()), "choose " + nic.name);
-  // Shared memory would join ranks that FERRY_NODE has set apart, and cannot report a peer's failure.
   if (!env_text("UCX_TLS"))
-    ucx.check(ucx.config_modify(read, "TLS", nic.is_rdma() ? "^sm,self" : "tcp"), "choose its transports");
-  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
-                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+    ucx.check(ucx.config_modify(read, "TLS", transports_for(nic, reaches_gpu)), "choose its transports");
+  if (reaches_gpu) ucx.check(ucx.config_modify(read, "PROTO_ENABLE", "y"), "use its protocols for GPUs");
+  if (direct != nullptr && !direct->may_emulate)
+    ucx.check(ucx.config_modify(read, "PROTO_EMULATION_ENABLE", "n"), "do without emulated puts");
+  const ucp_params_t wanted{
+      .field_mask = UCP_PARAM_FIELD_FEATURES,
+      .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (direct == nullptr ? 0 : u64{UCP_FEATURE_RMA})};
   ucp_context* context = nullptr;
   ucx.check(ucx.init_version(UCP_API_MAJOR, lesser(UCP_API_MINOR, 11), &wanted, read, &context),
             text("open ", nic.name, " (chosen because ", nic.reason,
@@ -107,12 +143,15 @@ void Ucx::check(ucs_status_t status, const std::string& action) const {
   if (status != UCS_OK) throw ResourceError(text("UCX cannot ", action, ": ", status_string(status)));
 }
 
-std::shared_ptr<ucp_context> Ucx::open(const Nic& nic) const { return {create_context(*this, nic), cleanup}; }
+std::shared_ptr<ucp_context> Ucx::open(const Nic& nic, const DirectMemory* direct) const {
+  return {create_context(*this, nic, direct), cleanup};
+}
 
 UcxInfo ucx_info() {
   try {
     const Ucx& ucx = Ucx::load();
-    return {.version = ucx.version(), .path = ucx.path};
+    return {
+        .version = ucx.version(), .path = ucx.path, .gpudirect_problem = obstacle_to_gpudirect(ucx, false)};
   } catch (const ResourceError& error) {
     return {.problem = error.what()};
   }

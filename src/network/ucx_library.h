@@ -9,11 +9,14 @@
 
 namespace ferry {
 
+struct DirectMemory;
+
 // UCX's functions, looked up when a group first spans nodes. The library stays loaded.
 struct Ucx {
   std::string path;
 
   decltype(&ucp_get_version_string) version;
+  decltype(&ucp_get_version) version_numbers;
   decltype(&ucs_status_string) status_string;
   decltype(&ucp_config_read) config_read;
   decltype(&ucp_config_modify) config_modify;
@@ -34,6 +37,16 @@ struct Ucx {
   decltype(&ucp_am_send_nbx) am_send_nbx;
   decltype(&ucp_request_check_status) request_check_status;
   decltype(&ucp_request_free) request_free;
+  decltype(&ucp_context_query) context_query;
+  decltype(&ucp_mem_map) mem_map;
+  decltype(&ucp_mem_unmap) mem_unmap;
+  decltype(&ucp_rkey_pack) rkey_pack;
+  decltype(&ucp_rkey_buffer_release) rkey_buffer_release;
+  decltype(&ucp_ep_rkey_unpack) ep_rkey_unpack;
+  decltype(&ucp_rkey_destroy) rkey_destroy;
+  decltype(&ucp_put_nbx) put_nbx;
+  decltype(&ucp_get_nbx) get_nbx;
+  decltype(&ucp_ep_flush_nbx) ep_flush_nbx;
 
   // These throw `ResourceError`.
   static const Ucx& load();
@@ -41,7 +54,7 @@ struct Ucx {
 
   // Each port has its own, so that none is freed twice, and because UCX 1.13 keeps 2.6 MB of every worker
   // until its context ends.
-  [[nodiscard]] std::shared_ptr<ucp_context> open(const Nic& nic) const;
+  [[nodiscard]] std::shared_ptr<ucp_context> open(const Nic& nic, const DirectMemory* direct) const;
 };
 
 }  // namespace ferry

@@ -62,6 +62,11 @@ struct RowFormat {
             lesser(panel_columns >> word_bits, scale_words - first_word)};
   }
 
+  // Of an item in a ring that has `panel_items` for each panel. A peer may have named any item.
+  [[nodiscard]] FERRY_HD Panel panel_of_item(i32 item, i32 panel_items) const {
+    return panel(lesser(item / greater(1, panel_items), panels - 1));
+  }
+
   // A bank's slot holds a row this way, however its sender cut it.
   [[nodiscard]] FERRY_HD Panel whole() const { return {0, hidden, hidden * element_bytes, 0, scale_words}; }
 };

@@ -38,12 +38,15 @@ struct Outbox;
 // The addresses at which steps find the other nodes. All is 0 if there are none.
 struct Crossing {
   std::byte* porch;                // where remote ranks write: on a GPU, a second window in host memory
+  std::byte* landing;              // where their rows go: the porch, or with GPUDirect the window itself
   Outbox* outbox;                  // on a GPU
+  std::byte* dock;                 // with GPUDirect
   MirrorHead* mirrors[kMaxRanks];  // null unless the rank is remote
   u8 nodes[kMaxRanks];
   u8 gateways[kMaxRanks];    // on each remote rank's node, for this rank's rows
   alignas(128) u64 letters;  // that kernels have begun
   u64 letters_taken;         // as far as they know
+  alignas(128) u64 sums_drawn;
 };
 static_assert(kMaxRanks <= 256, "`Crossing` holds ranks and nodes in bytes");
 
@@ -103,9 +106,12 @@ class Window {
     return standing.settled ? head().kept_headers[standing.part.hook] : head().headers[standing.number % 2];
   }
 
-  [[nodiscard]] FERRY_HD Bank bank(i32 number) const {
+  [[nodiscard]] FERRY_HD Bank bank(i32 number) const { return bank(number, *this); }
+
+  // With this window's flags, and all else in another.
+  [[nodiscard]] FERRY_HD Bank bank(i32 number, const Window& of_rows) const {
     const SlotLayout& slots = layout_.slots;
-    return {base_ + layout_.banks + number * slots.bank_bytes,
+    return {of_rows.base_ + layout_.banks + number * slots.bank_bytes,
             reinterpret_cast<u64*>(base_ + layout_.flags) + number * slots.flags_in_bank(), slots};
   }
 

@@ -161,6 +161,10 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = kHandleType;
   properties.location = {.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = context->device()};
+  int nics_can_reach = 0;
+  driver().attribute(&nics_can_reach, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+                     context->device());
+  properties.allocFlags.gpuDirectRDMACapable = nics_can_reach != 0 ? 1 : 0;
   std::size_t granularity = 0;
   check(driver().granularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
         "size a window");

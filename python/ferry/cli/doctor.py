@@ -94,6 +94,10 @@ def _network() -> Iterator[Finding]:
     if nics[0].name:
         names = " ".join(nic.name for nic in nics)
         yield Finding("NIC", "ok", f"{names}, by a rank's place on its node, because {nics[0].reason}")
+        if ucx.gpudirect_problem:
+            yield Finding("GPUDirect", "absent", ucx.gpudirect_problem)
+        else:
+            yield Finding("GPUDirect", "ok", "each exchange tries it; `ferry bench --join` says whether it works")
     else:
         yield Finding("NIC", "absent", f"rows to other nodes go over TCP, because {nics[0].reason}; see `ibstat`")
     if node := os.environ.get("FERRY_NODE"):

@@ -108,6 +108,10 @@ class CudaBackend final : public Backend {
     return {pinned, static_cast<std::byte*>(mapped)};
   }
 
+  [[nodiscard]] std::shared_ptr<void> make_current() const override {
+    return std::make_shared<CudaContext::Scope>(*context_);
+  }
+
   void use_network(const Span* /*span*/, bool runs_across_nodes) override {
     across_nodes_ = runs_across_nodes;
   }

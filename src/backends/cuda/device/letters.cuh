@@ -97,11 +97,14 @@ __device__ inline __noinline__ void fetch_headers(const Self& self, const Standi
 
 // Tells the porter what it needs to be the gateway in a step through the rings.
 __device__ inline __noinline__ void post_duty(const Self& self, const Standing& standing, const Ring& ring,
-                                              const RowFormat& format) {
+                                              const RowFormat& format, i32 summing_warps) {
   const Header* headers = self.window().headers(standing);
   Post post(self);
   Duty& duty = post.duty();
-  if (this_lane() == 0) duty.begin(standing, headers[self.rank], ring, format);
+  if (this_lane() == 0) {
+    duty.begin(standing, headers[self.rank], ring, format);
+    duty.summing_warps = summing_warps;
+  }
   for_range(this_lane(), self.ranks, kWarpLanes, [&](i32 rank) { duty.note(rank, headers[rank]); });
   post.send();
 }

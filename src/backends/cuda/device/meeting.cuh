@@ -55,7 +55,7 @@ class Meeting {
   [[nodiscard]] __device__ bool is_remote(i32 peer) const { return nodes().is_remote(peer); }
   [[nodiscard]] __device__ bool is_neighbour(i32 peer) const { return reaches(peer) && !is_remote(peer); }
   [[nodiscard]] __device__ Bank bank_from(i32 peer) const {
-    return nodes().window_from(peer).bank(standing().bank());
+    return nodes().window_from(peer).bank(standing().bank(), nodes().landing_for(peer));
   }
   [[nodiscard]] __device__ bool exposes(i32 peer) const { return state_.exposes[peer]; }
   [[nodiscard]] __device__ i32 piece_columns(i32 peer) const { return state_.piece_columns[peer]; }
@@ -190,9 +190,9 @@ class Meeting {
   }
 
   // By the first warp, at least, of a step through the rings, once the headers agree.
-  __device__ void become_gateway(const Ring& ring, const RowFormat& format) const {
+  __device__ void become_gateway(const Ring& ring, const RowFormat& format, i32 summing_warps = 0) const {
     if (nodes().are_several() && speaks_for_rank() && this_warp() == 0)
-      post_duty(self_, standing(), ring, format);
+      post_duty(self_, standing(), ring, format, summing_warps);
   }
 
   // Says that a ring's slot has been written. Releases; pairs with `wait`.
@@ -212,6 +212,9 @@ class Meeting {
   }
 
   // These acquire, and are false if the step was aborted.
+  __device__ bool wait_for(u64& word, u64 value) const {
+    return wait_until([&] { return has_reached(word, value); });
+  }
   __device__ bool wait(u64& word, i32 item) const { return wait_for(word, stamp(standing().epoch, item)); }
   __device__ bool await_flag(u64& flag) const { return wait_for(flag, number()); }
 
@@ -347,7 +350,7 @@ class Meeting {
       const Standing& now = standing();
       bool fine = true;
       if (used_rings && result == Outcome::kFine) {
-        post_last_errands(self_);
+        if (state_.own.signature.kind != StepKind::kCombine) post_last_errands(self_);
         fine = in_all_lanes(this_lane() != 0 || wait_for(nodes().outbox().duty_done, number()));
       }
       if (fine && now.serves_peers(result)) post_served(self_, number());
@@ -452,10 +455,6 @@ class Meeting {
       }
     });
     return in_all_lanes(came);
-  }
-
-  __device__ bool wait_for(u64& word, u64 value) const {
-    return wait_until([&] { return has_reached(word, value); });
   }
 
   template <class Arrived>

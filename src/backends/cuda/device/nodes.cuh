@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cuda/device/memory.cuh"
-#include "network/outbox.h"
+#include "network/dock.h"
 
 namespace ferry::gpu {
 
@@ -13,6 +13,8 @@ class Nodes {
   [[nodiscard]] __device__ bool are_several() const { return kAcrossNodes && crossing().outbox != nullptr; }
   [[nodiscard]] __device__ i32 node_of(i32 rank) const { return crossing().nodes[rank]; }
   [[nodiscard]] __device__ Outbox& outbox() const { return *crossing().outbox; }
+  [[nodiscard]] __device__ std::byte* dock() const { return crossing().dock; }
+  [[nodiscard]] __device__ bool use_gpudirect() const { return kAcrossNodes && dock() != nullptr; }
   [[nodiscard]] __device__ Window porch() const { return {crossing().porch, self_.layout}; }
 
   // False for a number that is no rank.
@@ -25,9 +27,16 @@ class Nodes {
   [[nodiscard]] __device__ i32 gateway_to(i32 rank) const { return crossing().gateways[rank]; }
   [[nodiscard]] __device__ MirrorHead& mirror_of(i32 rank) const { return *crossing().mirrors[rank]; }
 
-  // The window in which `peer` writes for this rank.
+  // The windows in which `peer` signals to this rank, and in which its rows land.
   [[nodiscard]] __device__ Window window_from(i32 peer) const {
     return is_remote(peer) ? porch() : self_.window();
+  }
+  [[nodiscard]] __device__ Window landing_for(i32 peer) const {
+    return {is_remote(peer) ? crossing().landing : self_.base, self_.layout};
+  }
+
+  [[nodiscard]] __device__ u64 draw_sum() const {
+    return system_word(crossing().sums_drawn).fetch_add(1, cuda::memory_order_relaxed);
   }
 
   [[nodiscard]] __device__ u64& invitation(i32 home, i32 slot) const {
@@ -59,7 +68,8 @@ class Nodes {
 // window is named by the same place in this rank's.
 class Post {
  public:
-  __device__ explicit Post(const Self& self) : self_(self), outbox_(Nodes(self).outbox()) {
+  __device__ explicit Post(const Self& self)
+      : self_(self), outbox_(Nodes(self).outbox()), dock_(Nodes(self).dock()) {
     u64 number = 0;
     if (this_lane() == 0) number = take_number();
     __syncwarp();
@@ -68,14 +78,24 @@ class Post {
 
   [[nodiscard]] __device__ std::byte* content() const { return letter().content; }
 
+  // Where the letter's rows go.
+  [[nodiscard]] __device__ std::byte* cargo() const {
+    return dock_ == nullptr ? content() : dock_ + DockLayout::cargo(number_);
+  }
+
   // `from` is in the outbox.
   __device__ void put(bool wanted, i32 peer, const void* place, const void* from, i64 bytes) {
-    add_bytes(wanted, Record::kPut, peer, self_.window().offset_of(place), from, bytes);
+    add_bytes(wanted, {Record::kPut, peer, self_.window().offset_of(place)}, from, bytes, nullptr);
+  }
+
+  // In these two it is in the cargo.
+  __device__ void put_cargo(bool wanted, i32 peer, const void* place, const void* from, i64 bytes) {
+    add_bytes(wanted, {Record::kPut, peer, self_.window().offset_of(place)}, from, bytes, dock_);
   }
 
   __device__ void relay(bool wanted, i32 gateway, const void* place, const void* from, i64 bytes) {
-    add_bytes(wanted, Record::kRelay, gateway, self_.window().offset_of(place) - self_.layout.ring, from,
-              bytes);
+    add_bytes(wanted, {Record::kRelay, gateway, self_.window().offset_of(place) - self_.layout.ring}, from,
+              bytes, dock_);
   }
 
   __device__ void signal(bool wanted, i32 peer, const u64& word, u64 value) {
@@ -111,8 +131,8 @@ class Post {
  private:
   [[nodiscard]] __device__ Letter& letter() const { return outbox_.letters[number_ % Outbox::kLetters]; }
 
-  // The porter waits for nothing but earlier letters, so room always comes. Only the first in line asks the
-  // host, because reads of one word there are served one after another.
+  // The porter waits for nothing but earlier letters and their puts, so room always comes. Only the first in
+  // line asks the host, because reads of one word there are served one after another.
   [[nodiscard]] __device__ u64 take_number() const {
     Crossing& crossing = self_.window().head().crossing;
     const u64 number = system_word(crossing.letters).fetch_add(1, cuda::memory_order_relaxed);
@@ -126,13 +146,16 @@ class Post {
     return number;
   }
 
-  __device__ void add_bytes(bool wanted, Record kind, i32 peer, u64 offset, const void* from, i64 bytes) {
-    add(wanted && bytes > 0,
-        {kind, peer, offset, bits_as<u64>(from) - bits_as<u64>(&outbox_), static_cast<i32>(bytes)});
+  __device__ void add_bytes(bool wanted, Order order, const void* from, i64 bytes, const std::byte* dock) {
+    order.in_dock = dock != nullptr;
+    order.word = bits_as<u64>(from) - bits_as<u64>(order.in_dock ? dock : outbox_.start());
+    order.bytes = static_cast<i32>(bytes);
+    add(wanted && bytes > 0, order);
   }
 
   const Self& self_;
   Outbox& outbox_;
+  std::byte* dock_;
   u64 number_ = 0;
   i32 num_orders_ = 0;
 };

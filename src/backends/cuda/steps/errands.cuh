@@ -6,8 +6,10 @@
 // A home's errands in a combine through the rings.
 namespace ferry::gpu {
 
-// Across nodes each block keeps back its last warp, which in the block that speaks sends the errands.
-constexpr i32 kErrandWarps = kAcrossNodes ? 1 : 0;
+// Across nodes each block keeps back its last warps. In the block that speaks the very last sends the
+// errands, and with GPUDirect the others make the gateway's sums. A graph may be replayed with it or without.
+constexpr i32 kNodeSumWarps = 4;
+constexpr i32 kErrandWarps = kAcrossNodes ? 1 + kNodeSumWarps : 0;
 
 // By one warp, in the order of the tokens. Errands take the place of invitations to remote ranks.
 __device__ inline __noinline__ void send_errands(const CombineStep& step, Meeting meeting) {
@@ -31,6 +33,7 @@ __device__ inline __noinline__ void send_errands(const CombineStep& step, Meetin
     post.errand(is_remote, meeting.nodes().gateway_to(greater(term.rank, 0)), errand);
     post.send();
   }
+  post_last_errands(step.self);  // not at the kernel's end, since the gateways' own kernels wait for this
 }
 
 }  // namespace ferry::gpu

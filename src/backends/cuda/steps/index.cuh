@@ -21,13 +21,12 @@ __device__ inline void relay_tile(const IndexStep& step, i32 tile, const TileSha
   const TileRecord record(step, self.rank, tile);
   const std::byte* start = step.ring.memory(self.window(), tile);
   Post post(self);
-  copy_bytes(post.content(), start, TileRecord::bytes(self.ranks, step.route.topk));
+  copy_bytes(post.cargo(), start, TileRecord::bytes(self.ranks, step.route.topk));
   nodes.for_each_rank([&](i32 peer, bool is_remote) {
     const i32 gateway = nodes.gateway_to(peer);
     const auto relay = [&]<class T>(bool wanted, const T& first, i32 count) {
       post.relay(is_remote && wanted, gateway, &first,
-                 post.content() + (reinterpret_cast<const std::byte*>(&first) - start),
-                 count * i64{sizeof(T)});
+                 post.cargo() + (reinterpret_cast<const std::byte*>(&first) - start), count * i64{sizeof(T)});
     };
     const u32 tokens = shares[peer].tokens;
     const i32 first = greater(0, __ffs(static_cast<i32>(tokens)) - 1);

@@ -5,6 +5,7 @@
 #include "backends/cuda/device/sum.cuh"
 #include "backends/cuda/steps/combine_extras.cuh"
 #include "backends/cuda/steps/errands.cuh"
+#include "backends/cuda/steps/node_sums.cuh"
 #include "protocol/spoiling.h"
 
 namespace ferry::gpu {
@@ -167,7 +168,7 @@ class TeamLead {
     }
     next_writer_ = kNoNextTerm;
     held_ = at.panel * meeting_.own_header().panel_items + begin + grouped.lane;
-    const std::byte* image = step_.ring.memory(meeting_.nodes().window_from(term.rank), held_);
+    const std::byte* image = step_.ring.memory(meeting_.nodes().landing_for(term.rank), held_);
     if (is_addend) {
       const PeerView& peer = peers_[term.rank];
       sum.addends[step_.num_biases + count_bits_below(present, this_lane())] =
@@ -267,9 +268,15 @@ template <class Format, Extras kExtras>
 __device__ void combine_through_rings(const CombineStep& step, const Tuning& tuning, CombineRoles roles,
                                       const Meeting& meeting, RingCombineShared& shared, std::byte* buffers) {
   if (!meeting.announce() || !meeting.collect_peers(step, shared.peers)) return;
-  meeting.become_gateway(step.ring, step.format);
-  if (const i32 warp = this_warp(); kAcrossNodes && (warp + 1) * kWarpLanes == this_block().size) {
-    if (meeting.nodes().are_several() && meeting.speaks_for_rank()) send_errands(step, meeting);
+  const bool sums_for_nodes = meeting.nodes().use_gpudirect();
+  meeting.become_gateway(step.ring, step.format,
+                         sums_for_nodes ? static_cast<i32>(gridDim.x) * kNodeSumWarps : 0);
+  const i32 warp = this_warp();
+  if (const i32 from_last = this_block().size / kWarpLanes - 1 - warp;
+      kAcrossNodes && from_last < kErrandWarps) {
+    if (from_last == 0 && meeting.nodes().are_several() && meeting.speaks_for_rank())
+      send_errands(step, meeting);
+    if (from_last != 0 && sums_for_nodes) send_node_sums<Format>(step, meeting, shared.sums[warp]);
   } else if (warp < roles.senders) {
     const RowBuffer buffer(buffers + warp * step.ring.slot_bytes, &shared.landed[warp], tuning.bulk);
     send_terms<Format, kExtras>(step, tuning, meeting, shared.peers, buffer, shared.sums[warp]);

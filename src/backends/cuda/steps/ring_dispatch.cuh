@@ -176,8 +176,8 @@ class DispatchWarp {
     const bool leads = last_bit(__match_any_sync(kAllLanes, gateway)) == this_lane() && gateway >= 0;
     Post post(step_.self);
     RowBuffer::follow_signal();
-    buffer_.store(post.content(), panel.bytes(), CachePolicy::of(tuning_.staged));
-    post.relay(leads, gateway, step_.ring.memory(step_.self.window(), item), post.content(), panel.bytes());
+    buffer_.store(post.cargo(), panel.bytes(), CachePolicy::of(tuning_.staged));
+    post.relay(leads, gateway, step_.ring.memory(step_.self.window(), item), post.cargo(), panel.bytes());
     post.errand(leads, gateway, {item, reader});
     buffer_.flush();
     post.send();

@@ -165,9 +165,9 @@ class SlotCombine {
     const i32 offset = panel.first_column * kElementBytes;
     Post post(step_.self);
     RowBuffer::follow_signal();
-    send_piece(origin.row, panel, post.content(), nullptr);
-    post.put(this_lane() == 0, origin.source, slot.data + offset, post.content(),
-             kLog ? step_.format.whole().bytes() : panel.value_bytes);
+    send_piece(origin.row, panel, post.cargo(), nullptr);
+    post.put_cargo(this_lane() == 0, origin.source, slot.data + offset, post.cargo(),
+                   kLog ? step_.format.whole().bytes() : panel.value_bytes);
     post.signal(this_lane() == 0, origin.source, slot.flag(offset), meeting_.number());
     buffer_.flush();
     post.send();

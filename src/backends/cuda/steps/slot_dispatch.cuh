@@ -175,18 +175,18 @@ class SlotDispatch {
     const bool sends = last_bit(__match_any_sync(kAllLanes, peer)) == this_lane() && peer >= 0;
     const bool casts = rows_.cast.cast != Cast::kNone;
     Post post(rows_.self);
-    std::byte* scales = post.content() + panel.scale_offset();
+    std::byte* scales = post.cargo() + panel.scale_offset();
     RowBuffer::follow_signal();
-    buffer_.store(post.content(), panel.value_bytes, CachePolicy::of(tuning_.staged));
+    buffer_.store(post.cargo(), panel.value_bytes, CachePolicy::of(tuning_.staged));
     copy_words<u32, 2>(
         scales, casts ? buffer_.data() + panel.scale_offset() : rows_.in_scales.at(token, panel.first_word),
         panel.words, casts ? sizeof(u32) : rows_.in_scales.column_stride);
 
     const RowSlot slot = meeting_.own_bank().token(rows_.self.rank, token, rows_.format.slot_bytes);
     const i32 offset = panel.first_column * rows_.format.element_bytes;
-    post.put(sends, peer, slot.data + offset, post.content(), panel.value_bytes);
-    post.put(sends, peer, place_of(slot, rows_.format).scales + panel.first_word * sizeof(u32), scales,
-             panel.words * i64{sizeof(u32)});
+    post.put_cargo(sends, peer, slot.data + offset, post.cargo(), panel.value_bytes);
+    post.put_cargo(sends, peer, place_of(slot, rows_.format).scales + panel.first_word * sizeof(u32), scales,
+                   panel.words * i64{sizeof(u32)});
     post.signal(sends, peer, slot.flag(offset), meeting_.number());
     buffer_.flush();
     post.send();

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "network/outbox.h"
+
+// With GPUDirect the NIC reads and writes rows in two regions of a rank's GPU. Signals, headers and plans
+// still travel in parcels.
+namespace ferry {
+
+enum class Region : u8 {
+  kDock,     // the rows of the rank's letters, and the rings of its mirrors
+  kLanding,  // its window, from the ring to the end of the banks
+};
+
+inline constexpr int kRegions = 2;
+
+struct DockLayout {
+  static constexpr i64 kSpareBytes = 4096;  // at its start, which the carrier reads and writes as it likes
+
+  FERRY_HD static i64 cargo(u64 letter) {
+    return kSpareBytes + static_cast<i64>(letter % Outbox::kLetters) * Letter::kBytes;
+  }
+
+  // Of the mirror in this place among the rank's. One place past the last, the dock ends.
+  static i64 ring(i64 place, i64 ring_bytes) {
+    return kSpareBytes + i64{Outbox::kLetters} * Letter::kBytes + place * round_up<i64>(ring_bytes, 4096);
+  }
+};
+
+// What a rank asks UCX to register.
+struct DirectMemory {
+  struct Part {
+    std::shared_ptr<std::byte> memory;
+    i64 bytes = 0;
+  };
+
+  std::array<Part, kRegions> regions;
+  bool on_gpu = true;
+  bool may_emulate = false;  // accepts that UCX copies through the host where the NIC cannot reach
+};
+
+}  // namespace ferry
