@@ -113,9 +113,10 @@ $(VENV)/.build: pyproject.toml | $(VENV)/bin/uv
 	@$(INSTALL) -r pyproject.toml --group build
 	@touch $@
 
+# Debian's UCX has no CUDA support, which some tests on a GPU need.
 $(VENV)/.test: $(VENV)/.build
 	@echo "Installing PyTorch, and the tools for tests and lint"
-	@$(INSTALL) -r pyproject.toml --group test --group lint
+	@$(INSTALL) -r pyproject.toml --group test --group lint $(if $(HAS_GPU),--extra ucx)
 	@touch $@
 
 # Sees every package in .venv except its Ferry, whose hook there only .venv's own Python runs.

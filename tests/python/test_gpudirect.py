@@ -35,7 +35,7 @@ def pool_with(variables, setting, spread="2x2"):
     variables = variables | {"FERRY_GPUDIRECT": setting}
     if setting != "pinned":
         # An emulated put is a CUDA copy, which must not queue behind the kernel that waits for it.
-        variables |= {"FERRY_UCX_LIBRARY": ucx_with_cuda(), "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+        variables |= {"FERRY_UCX_LIBRARY": ucx_with_cuda(), "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     return contextlib.closing(Pool("cuda", variables, spread=spread))
 
 
@@ -58,7 +58,8 @@ def then_idle(call):
 
 @contextlib.contextmanager
 def idle_during_calls():
-    calls = {name: then_idle(getattr(ferry.Exchange, name)) for name in ("dispatch", "combine")}
+    names = "dispatch", "combine", "dispatch_with_hook", "combine_with_hook"
+    calls = {name: then_idle(getattr(ferry.Exchange, name)) for name in names}
     with (
         mock.patch.multiple(ferry.Exchange, **calls),
         mock.patch.object(ferry.Hook, "__call__", then_idle(ferry.Hook.__call__)),

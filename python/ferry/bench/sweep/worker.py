@@ -24,6 +24,7 @@ from ferry.bench.workload import Workload, choose_experts
 _FULL_BATCH = 4096
 _MOST_EXTRA_CALLS = 8  # times as many
 _TUNING_CALLS = 2
+_TURNS = 5  # of a small batch's calls, so that a slow spell of the host does not fall on one library
 
 # What DeepEP's kernels are built for. Other shapes end its process.
 _PEER_RANKS = (2, 4, 8)
@@ -63,9 +64,12 @@ class Sweep:
                 batch = Batch(settings, self._hardware, group.rank, self._ids[settings.routing][:tokens])
                 rows = self._timer.gather(batch.rows_sent).sum(0).max()
                 trials = itertools.chain(ferry_trials(batch, ep), peer_trials(batch, peer) if peer else ())
-                yield from (self._measure(trial, settings, tokens, rows) for trial in trials)
-                if tokens >= _FULL_BATCH:
-                    self._hardware.free_cache()
+                if tokens < _FULL_BATCH:
+                    yield from self._measure(list(trials), settings, tokens, rows, _TURNS)
+                    continue
+                for trial in trials:  # one at a time, for the memory's sake
+                    yield from self._measure([trial], settings, tokens, rows)
+                self._hardware.free_cache()
         if peer:
             peer.buffer.destroy()
 
@@ -92,11 +96,18 @@ class Sweep:
     def _round_trip(self, work: Workload, trials: Iterator[Trial]) -> Point:
         trial = next(each for each in trials if each.call == names.ROUND_TRIP_CAST)
         self._timer.put_in_graphs(trial)
-        return self._measure(trial, work.settings, work.tokens, work.rank_slots.max())
+        return self._measure([trial], work.settings, work.tokens, work.rank_slots.max())[0]
 
-    def _measure(self, trial: Trial, settings: Settings, tokens: int, rows: int) -> Point:
+    def _measure(self, trials: list[Trial], settings: Settings, tokens: int, rows: int, turns: int = 1) -> list[Point]:
         extra = 1 if settings.decode else min(max(1, _FULL_BATCH // tokens), _MOST_EXTRA_CALLS)
-        times = self._timer.time(trial, extra * _TUNING_CALLS, extra * settings.iterations)
+        count = extra * settings.iterations
+        times = [self._timer.time(trial, extra * _TUNING_CALLS, count).tolist() for trial in trials]
+        for _ in range(turns - 1):
+            for trial, own in zip(trials, times, strict=True):
+                own.extend(self._timer.slowest(trial.run, count).tolist())
+        return [self._point(trial, own, settings, tokens, rows) for trial, own in zip(trials, times, strict=True)]
+
+    def _point(self, trial: Trial, times: list[float], settings: Settings, tokens: int, rows: int) -> Point:
         peak = None if settings.decode else int(self._timer.gather([self._hardware.peak_bytes(trial.run)]).max())
         return Point(
             call=trial.call,
@@ -105,7 +116,7 @@ class Sweep:
             hidden=settings.hidden,
             routing=settings.routing,
             tokens=tokens,
-            microseconds=statistics.median(times.tolist()),
+            microseconds=statistics.median(times),
             correct=self._timer.is_right(trial),
             rows=int(rows),
             held_bytes=trial.window_bytes or 0,
