@@ -6,14 +6,14 @@ from typing import Any
 
 from ferry import _native
 from ferry._arguments import CASTS, LAYOUTS
-from ferry._arrays import Array, has_operators, torch_dtypes, view_of
+from ferry._arrays import Array, has_gradient, has_operators, torch_dtypes, view_of
 from ferry._calls import CombineOptions, DispatchOptions
 from ferry._streams import ArenaStreams, keep_for
 from ferry.results import Dispatched, Route
 
 
 class PlainCalls:
-    """The caller has seen to it that no argument needs a gradient, and that no hook is open."""
+    """The caller has seen to it that neither the rows nor the weights need gradients, and that no hook is open."""
 
     def __init__(self, exchange: _native.Exchange, cuda_index: int, arena_streams: ArenaStreams) -> None:
         self._exchange, self._cuda_index, self._arena_streams = exchange, cuda_index, arena_streams
@@ -23,13 +23,16 @@ class PlainCalls:
         self, x: Array, topk_ids: Array | None, topk_weights: Array | None, options: DispatchOptions
     ) -> Dispatched | None:
         native = self._native or self._open(x)
-        made = native and native.dispatch(x, topk_ids, topk_weights, options)
-        if not made:
+        given_scales = options.get("scales")
+        if native is None or (given_scales is not None and has_gradient(given_scales)):
+            return None
+        made = native.dispatch(x, topk_ids, topk_weights, options)
+        if made is None:
             return None
         rows, scales, ids, weights, plan, tables, summary, host_counts, stream = made
         route = Route(plan, tables, summary, host_counts, stream)
         route._weights = weights
-        self._keep_for(stream, x, topk_ids, topk_weights, options.get("scales"))
+        self._keep_for(stream, x, topk_ids, topk_weights, given_scales)
         return Dispatched(rows, scales, ids, weights, route)
 
     def combine(self, rows: Array, route: Route, options: CombineOptions) -> Array | None:

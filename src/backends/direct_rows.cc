@@ -26,18 +26,28 @@ bool DirectRows::order_sum(int home, std::span<const Errand> run) {
   return true;
 }
 
-// Kernels wait for this with no way to abort, so a rank that has halted gives up on puts that are stuck.
-u64 DirectRows::letters_gone(u64 letters) {
+// A stopped peer can hold puts up, and kernels wait for them with no way to abort. Any other wait for that
+// peer times out first.
+Port::Stuck DirectRows::fate_after(double seconds) const {
   constexpr double kStuckSeconds = 1;
+  if (seconds < kStuckSeconds) return Port::Stuck::kAwaited;
+  if (load_acquire(own_.abort_from) <= load_acquire(own_.finished) + 1) return Port::Stuck::kGivenUp;
+  return seconds > timeout_seconds_ + kStuckSeconds ? Port::Stuck::kCutOff : Port::Stuck::kAwaited;
+}
+
+u64 DirectRows::letters_gone(u64 letters) {
   if (const Mark& last = marks_.empty() ? gone_ : marks_.back();
       letters != last.letters || puts_ != last.puts)
-    marks_.push_back({letters, puts_, Clock::now()});
+    marks_.push_back({letters, puts_});
   if (marks_.empty()) return gone_.letters;
-  const bool gives_up =
-      load_acquire(own_.abort_from) == 0 && seconds_since(marks_.front().made_at) > kStuckSeconds;
-  for (const u64 landed = span_.port->puts_landed(gives_up); !marks_.empty() && marks_.front().puts <= landed;
-       marks_.pop_front())
+  constexpr double kLongestTurn =
+      0.1;  // in a longer one this process was stopped, and its peers are not to blame
+  stuck_seconds_ += lesser(seconds_since(std::exchange(looked_at_, Clock::now())), kLongestTurn);
+  const u64 landed = span_.port->puts_landed(fate_after(stuck_seconds_));
+  for (; !marks_.empty() && marks_.front().puts <= landed; marks_.pop_front()) {
     gone_ = marks_.front();
+    stuck_seconds_ = 0;
+  }
   return gone_.letters;
 }
 

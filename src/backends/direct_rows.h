@@ -12,8 +12,9 @@ namespace ferry {
 // the gateway's sums.
 class DirectRows {
  public:
-  DirectRows(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own)
-      : span_(span), layout_(layout), outbox_(outbox), own_(own) {}
+  DirectRows(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own,
+             double timeout_seconds)
+      : span_(span), layout_(layout), outbox_(outbox), own_(own), timeout_seconds_(timeout_seconds) {}
 
   // A put or a relay from the dock.
   void send(const Order& order);
@@ -31,17 +32,21 @@ class DirectRows {
   struct Mark {
     u64 letters;
     u64 puts;
-    Clock::time_point made_at;
   };
+
+  [[nodiscard]] Port::Stuck fate_after(double seconds) const;
 
   const Span& span_;
   WindowLayout layout_;
   Outbox& outbox_;
   const Board& own_;
+  double timeout_seconds_;
   u64 puts_ = 0;
   u64 sums_ = 0;
   Mark gone_{};
   std::deque<Mark> marks_;
+  double stuck_seconds_ = 0;  // since a mark last went
+  Clock::time_point looked_at_;
 };
 
 }  // namespace ferry

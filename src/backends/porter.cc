@@ -5,12 +5,15 @@
 
 namespace ferry {
 
-Porter::Porter(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own)
+Porter::Porter(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own,
+               double timeout_seconds)
     : span_(span),
       layout_(layout),
       outbox_(outbox),
       math_(cpu::RowMath::choose()),
-      direct_(span.dock == nullptr ? nullptr : std::make_unique<DirectRows>(span, layout, outbox, own)),
+      direct_(span.dock == nullptr
+                  ? nullptr
+                  : std::make_unique<DirectRows>(span, layout, outbox, own, timeout_seconds)),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
 void Porter::catch_up() {

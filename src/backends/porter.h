@@ -12,7 +12,8 @@ namespace ferry {
 // gateway. It makes no CUDA call, so no wait of the caller's can hold it up.
 class Porter {
  public:
-  Porter(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own);
+  Porter(const Span& span, const WindowLayout& layout, Outbox& outbox, const Board& own,
+         double timeout_seconds);
 
   // Hands the port every letter that has been posted.
   void catch_up();

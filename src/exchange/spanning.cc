@@ -158,7 +158,7 @@ void Spanning::prepare_steps() const {
   crossing.outbox = reinterpret_cast<Outbox*>(for_steps(span.outbox.get(), outbox_bytes));
   if (span.dock != nullptr) docking_.prepare_steps();
   span.porter = std::make_shared<Porter>(span, layout, *reinterpret_cast<Outbox*>(span.outbox.get()),
-                                         member_.own_board());
+                                         member_.own_board(), member_.patience.limit_seconds);
 }
 
 void Spanning::connect(const Cards& ports) {

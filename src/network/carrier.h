@@ -33,8 +33,8 @@ class Carrier {
   // before any later parcel to that peer arrives, and returns how many have been begun.
   virtual u64 put(int peer, Region region, u64 offset, const std::byte* from, std::size_t bytes) = 0;
 
-  // Of those begun, how many from the first are done with their bytes. A peer with puts under way is cut off
-  // if `gives_up_on` it.
+  // Of those begun, how many from the first are done with their bytes. A peer with puts under way is
+  // abandoned if `gives_up_on` it.
   virtual u64 puts_landed(FunctionRef<bool(int)> gives_up_on) = 0;
 
   // Sends and delivers what it can, and is true if there was anything.

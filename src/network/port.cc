@@ -142,11 +142,14 @@ u64 Port::put(int peer, Region region, u64 offset, const std::byte* from, std::s
   return carrier_ ? carrier_->put(peer, region, offset, from, bytes) : 0;
 }
 
-u64 Port::puts_landed(bool gives_up) {
+u64 Port::puts_landed(Stuck stuck) {
   const std::lock_guard lock(mutex_);
   if (!carrier_) return kNever;
   take_in();  // the proxy may be asleep
-  return carrier_->puts_landed([&](int peer) { return gives_up || has_gone(peer); });
+  return carrier_->puts_landed([&](int peer) {
+    peers_[peer].is_cut_off |= stuck == Stuck::kCutOff;
+    return stuck != Stuck::kAwaited || has_gone(peer);
+  });
 }
 
 bool Port::has_gone(int peer) const { return load_acquire(boards_[peer]->presence) != Presence::kPresent; }
@@ -199,8 +202,9 @@ std::vector<Port::Line> Port::lines() {
   std::vector<Line> lines(peers_.size());
   const std::lock_guard lock(mutex_);
   for (const int peer : remote_) {
-    lines[peer] = {peers_[peer].heard_at, idle_at_,
-                   inbox_.sender(peer).garbled || (carrier_ && carrier_->has_failed(peer))};
+    lines[peer] = {
+        peers_[peer].heard_at, idle_at_,
+        inbox_.sender(peer).garbled || peers_[peer].is_cut_off || (carrier_ && carrier_->has_failed(peer))};
   }
   return lines;
 }

@@ -25,6 +25,9 @@ class Port {
     bool has_failed = false;
   };
 
+  // What becomes of peers with puts under way. One that is cut off counts as lost.
+  enum class Stuck : u8 { kAwaited, kGivenUp, kCutOff };
+
   // `memory` holds the places.
   Port(const Nic& nic, const Inbox::Places& places, std::vector<std::shared_ptr<void>> memory,
        const std::optional<DirectMemory>& direct = {});
@@ -43,7 +46,7 @@ class Port {
 
   // For the same thread, with GPUDirect; see `Carrier`. Peers that have gone are always given up on.
   u64 put(int peer, Region region, u64 offset, const std::byte* from, std::size_t bytes);
-  u64 puts_landed(bool gives_up);
+  u64 puts_landed(Stuck stuck);
 
   // For any thread. It goes ahead of the open parcel.
   void send_at_once(int peer, Parcel& parcel);
@@ -67,6 +70,7 @@ class Port {
     Key key{};
     Parcel open;
     bool has_news = false;  // since the last question
+    bool is_cut_off = false;
     u32 parcels = 0;
     u64 asked = 0;
     u64 answered = 0;

@@ -90,20 +90,25 @@ Ucx look_up() {
   return ucx;
 }
 
+bool is_at_least(const Ucx& ucx, unsigned minor) {
+  std::array<unsigned, 3> version{};
+  ucx.version_numbers(version.data(), &version[1], &version[2]);
+  return version >= std::array{1U, minor, 0U};
+}
+
 // Before 1.16 a short put reads GPU memory with the CPU. Before 1.21 UCX cannot be kept from emulating a put
 // with CUDA calls, which a kernel that waits for that put may hold up.
 std::string obstacle_to_gpudirect(const Ucx& ucx, bool may_emulate) {
-  std::array<unsigned, 3> version{};
-  ucx.version_numbers(version.data(), &version[1], &version[2]);
   const unsigned least_minor = may_emulate ? 16 : 21;
-  if (version >= std::array{1U, least_minor, 0U}) return {};
+  if (is_at_least(ucx, least_minor)) return {};
   return text("GPUDirect needs UCX 1.", least_minor, " or later, and this is ", ucx.version());
 }
 
-// Shared memory would join ranks that FERRY_NODE has set apart, and cannot report a peer's failure.
-const char* transports_for(const Nic& nic, bool reaches_gpu) {
-  if (nic.is_rdma()) return "^sm,self,cuda_ipc";
-  return reaches_gpu ? "tcp,cuda_copy" : "tcp";
+// Shared memory would join ranks that FERRY_NODE has set apart, and cannot report a peer's failure. Opening
+// CUDA's transports changes the caller's context, but before 1.18 UCX warns if it lacks one that is left out.
+const char* transports_for(const Ucx& ucx, const Nic& nic, bool reaches_gpu) {
+  if (!nic.is_rdma()) return reaches_gpu ? "tcp,cuda_copy" : "tcp";
+  return reaches_gpu ? "^sm,self,cuda_ipc" : is_at_least(ucx, 18) ? "^sm,self,cuda" : "^sm,self";
 }
 
 ucp_context* create_context(const Ucx& ucx, const Nic& nic, const DirectMemory* direct) {
@@ -117,10 +122,13 @@ ucp_context* create_context(const Ucx& ucx, const Nic& nic, const DirectMemory* 
   const std::unique_ptr<ucp_config_t, decltype(ucx.config_release)> config(read, ucx.config_release);
   ucx.check(ucx.config_modify(read, "NET_DEVICES", nic.name.c_str()), "choose " + nic.name);
   if (!env_text("UCX_TLS"))
-    ucx.check(ucx.config_modify(read, "TLS", transports_for(nic, reaches_gpu)), "choose its transports");
+    ucx.check(ucx.config_modify(read, "TLS", transports_for(ucx, nic, reaches_gpu)), "choose its transports");
   if (reaches_gpu) ucx.check(ucx.config_modify(read, "PROTO_ENABLE", "y"), "use its protocols for GPUs");
-  if (direct != nullptr && !direct->may_emulate)
+  if (direct != nullptr && !direct->may_emulate) {
     ucx.check(ucx.config_modify(read, "PROTO_EMULATION_ENABLE", "n"), "do without emulated puts");
+    if (is_at_least(ucx, 22))
+      ucx.check(ucx.config_modify(read, "RMA_PPLN_ENABLE", "n"), "do without staged puts");
+  }
   const ucp_params_t wanted{
       .field_mask = UCP_PARAM_FIELD_FEATURES,
       .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (direct == nullptr ? 0 : u64{UCP_FEATURE_RMA})};

@@ -82,8 +82,11 @@ void UcxPuts::drop_idle_keys(int peer) {
   if (!is_busy(peer)) peers_[peer].targets = {};
 }
 
+// Without a datatype, UCX may copy a short put with the CPU whatever its memory is.
 ucp_request_param_t UcxPuts::about_dock() const {
-  ucp_request_param_t facts{.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = type_of(memory_)};
+  ucp_request_param_t facts{.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                            .datatype = ucp_dt_make_contig(1),
+                            .memory_type = type_of(memory_)};
 #if UCP_API_MINOR >= 13
   facts.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
   facts.memh = registrations_[0].get();

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <iomanip>
 #include <thread>
 
 #include "backends/porter.h"
@@ -29,7 +30,7 @@ bool is_filled_with(const std::byte* row, int value) {
 
 // One of two ranks, each a node of its own.
 struct Side {
-  Side(int rank, bool may_emulate) : peer(1 - rank) {
+  Side(int rank, bool may_emulate, double timeout_seconds = 60) : peer(1 - rank) {
     const Topology topology(2, {0, 1}, [](int /*lower*/, int /*rank*/) { return true; });
     span = {.rank = rank,
             .topology = topology,
@@ -43,17 +44,19 @@ struct Side {
     span.crossing.dock = dock.get();
     span.mirrors[peer] = {mirror_memory.get(), mirror_layout};
     span.mirror_rings[peer] = dock.get() + DockLayout::ring(0, kRingBytes);
-    const DirectMemory direct{
-        {{{dock, DockLayout::ring(1, kRingBytes)}, {landing, kRingBytes}}}, false, may_emulate};
     span.port = std::make_unique<Port>(
         Nic{"lo"},
         Inbox::Places{rank, topology, span.porch.get(), layout, span.mirrors, {boards.data(), &boards[1]}},
-        std::vector<std::shared_ptr<void>>(), direct);
-    porter.emplace(span, layout, outbox(), boards[rank]);
+        std::vector<std::shared_ptr<void>>(), direct(may_emulate));
+    boards[rank].abort_from = kNever;
+    porter.emplace(span, layout, outbox(), boards[rank], timeout_seconds);
   }
 
   static std::shared_ptr<std::byte> zeroed(i64 bytes) {
     return create_sparse_host_memory("test", bytes).memory;
+  }
+  [[nodiscard]] DirectMemory direct(bool may_emulate) const {
+    return {{{{dock, DockLayout::ring(1, kRingBytes)}, {landing, kRingBytes}}}, false, may_emulate};
   }
   [[nodiscard]] Outbox& outbox() const { return *reinterpret_cast<Outbox*>(outbox_memory.get()); }
   [[nodiscard]] Window porch() const { return {span.porch.get(), layout}; }
@@ -185,6 +188,26 @@ TEST_F(DirectRowsTest, LettersForAPeerThatHasClosedStillLeave) {
   gateway.reset();
   for (u64 letter = 0; letter < 2 * Outbox::kLetters; ++letter) home->post_row(0, 1, 1);
   EXPECT_TRUE(comes_true([&] { return load_acquire(home->outbox().handed_over) == home->letters; }));
+}
+
+// A carrier that makes no progress is a peer that has been stopped.
+TEST_F(DirectRowsTest, PutsToAStoppedPeerEndWithAnAbortOrTheTimeout) {
+  for (const bool aborts : {true, false}) {
+    const DirectMemory memory = gateway->direct(true);
+    const auto stopped =
+        make_ucx_carrier(Nic{"lo"}, 2, [](std::span<const std::byte> /*parcel*/) {}, &memory);
+    std::ostringstream address;
+    for (const char byte : std::string(sizeof(Key), 0) + stopped->address())
+      address << std::hex << std::setw(2) << std::setfill('0') << +static_cast<u8>(byte);
+    Side sender(0, true, aborts ? 60 : 0.01);
+    sender.span.port->connect(1, address.str());
+    sender.post_row(0, 1, 1);
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_EQ(load_acquire(sender.outbox().taken), 0);
+    if (aborts) store_release(sender.boards[0].abort_from, 1);  // as when a third rank has died
+    EXPECT_TRUE(comes_true([&] { return load_acquire(sender.outbox().handed_over) == 1; }));
+    EXPECT_EQ(sender.span.port->lines()[1].has_failed, !aborts);
+  }
 }
 
 TEST_F(DirectRowsTest, AUcxThatCouldOnlyEmulatePutsIsRefused) {

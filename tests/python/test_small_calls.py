@@ -121,6 +121,7 @@ def refuses_odd_arguments(me):
             (x, {"cast": "fp4"}, "cast is 'fp4'"),
             (x, {"align": 1 << 70}, "align is .* far out of range"),
             (x, {"capacity": 8.0}, "capacity is 8.0"),
+            (x.to(torch.float8_e4m3fn), {"scales": x[:, :1].clone().requires_grad_()}, "scales requires gradients"),
             (x, {"scale": x}, "there is no argument 'scale'"),
         ]:
             with pytest.raises(ferry.Error, match=words):
