@@ -54,16 +54,27 @@ void Correspondent::hear(int peer, const Bulletin& bulletin) {
     if (said == Presence::kMasked || !span_.is_remote(rank)) {
       mark_gone(member_.board(rank), rank == own_.rank ? Presence::kMasked : said);
     } else {
-      note_fate(rank, said);
+      note_fate(rank, said, peer);
     }
   }
 }
 
-void Correspondent::note_fate(int peer, Presence fate) {
+void Correspondent::note_fate(int peer, Presence fate, std::optional<int> teller) {
   Remote& remote = remotes_[peer];
+  if (remote.teller != teller) remote.teller.reset();
   if (remote.fate != Presence::kPresent) return;
   remote.fate = fate;
+  remote.teller = teller;
   if (!remote.since) remote.since = Clock::now();
+}
+
+// The two ends of a cut link report each other, and once one is out the other can stay.
+void Correspondent::drop_word_of_the_lost(Remote& remote) const {
+  if (!remote.teller) return;
+  const Presence teller = load_acquire(member_.board(*remote.teller).presence);
+  if (teller != Presence::kCutOff && teller != Presence::kMasked) return;
+  remote.fate = Presence::kPresent;
+  remote.teller.reset();
 }
 
 void Correspondent::take_turn() {
@@ -75,6 +86,7 @@ void Correspondent::take_turn() {
 void Correspondent::conclude(int peer, const Port::Line& line) {
   Remote& remote = remotes_[peer];
   Board& copy = member_.board(peer);
+  drop_word_of_the_lost(remote);
   if (line.has_failed && !remote.line_failed) remote.line_failed = Clock::now();
   if (remote.line_failed && seconds_since(*remote.line_failed) > kSecondsToExplain &&
       load_acquire(copy.generation) == own_.generation)

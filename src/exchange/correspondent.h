@@ -26,12 +26,14 @@ class Correspondent {
     u64 finished = 0;                        // by its own account
     std::optional<Bulletin> last_word;       // if it has halted or left
     Presence fate = Presence::kPresent;      // if it is known to have gone without a word
-    std::optional<Clock::time_point> since;  // when either was learnt
+    std::optional<int> teller;               // if only this rank says so
+    std::optional<Clock::time_point> since;  // when the last word or the fate was learnt
     std::optional<Clock::time_point> line_failed;
   };
 
   void hear(int peer, const Bulletin& bulletin);
-  void note_fate(int peer, Presence fate);
+  void note_fate(int peer, Presence fate, std::optional<int> teller = {});
+  void drop_word_of_the_lost(Remote& remote) const;
   void conclude(int peer, const Port::Line& line);
   void send_bulletins();
 
