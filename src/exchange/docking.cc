@@ -60,8 +60,8 @@ void Docking::agree(const std::map<int, Card>& ports) {
 }
 
 void Docking::map_neighbours(int gateway, const Descriptor& handle, i64 bytes) const {
-  place_rings(gateway, on_gpu_ ? member_.backend->map_window(handle, bytes) : map_host_memory(handle, bytes),
-              bytes);
+  (void)place_rings(
+      gateway, on_gpu_ ? member_.backend->map_window(handle, bytes) : map_host_memory(handle, bytes), bytes);
 }
 
 void Docking::prepare_steps() const {

@@ -26,7 +26,7 @@ class Docking {
   [[nodiscard]] DirectMemory take_memory(bool may_emulate);
 
   // Returns the dock's address for kernels.
-  std::byte* place_rings(int gateway, std::shared_ptr<std::byte> dock, i64 bytes) const;
+  [[nodiscard]] std::byte* place_rings(int gateway, std::shared_ptr<std::byte> dock, i64 bytes) const;
 
   const Membership& member_;
   Generation& next_;

@@ -29,10 +29,10 @@ class UcxPuts {
   [[nodiscard]] const std::byte* spare() const { return memory_.regions[0].memory.get(); }
 
   // `from` is in the dock.
-  void put(int peer, Region region, u64 offset, const std::byte* from, std::size_t bytes);
+  void put(int rank, Region region, u64 offset, const std::byte* from, std::size_t bytes);
 
   // Takes the parcel, unless all of the peer's puts have landed.
-  bool hold(int peer, Parcel& parcel);
+  bool hold(int rank, Parcel& parcel);
 
   // Hands each parcel whose turn has come to `release`. True if anything happened.
   bool progress(FunctionRef<void(int, Parcel&)> release);
