@@ -40,8 +40,8 @@ u64 DirectRows::letters_gone(u64 letters) {
       letters != last.letters || puts_ != last.puts)
     marks_.push_back({letters, puts_});
   if (marks_.empty()) return gone_.letters;
-  constexpr double kLongestTurn =
-      0.1;  // in a longer one this process was stopped, and its peers are not to blame
+  // In a longer one this process was stopped, and its peers are not to blame.
+  constexpr double kLongestTurn = 0.1;
   stuck_seconds_ += lesser(seconds_since(std::exchange(looked_at_, Clock::now())), kLongestTurn);
   const u64 landed = span_.port->puts_landed(fate_after(stuck_seconds_));
   for (; !marks_.empty() && marks_.front().puts <= landed; marks_.pop_front()) {
