@@ -2,13 +2,12 @@
 
 import sys
 from types import SimpleNamespace
-from typing import Any
 
 from ferry import _native
 from ferry._arguments import CASTS, LAYOUTS
 from ferry._arrays import Array, has_gradient, has_operators, torch_dtypes, view_of
 from ferry._calls import CombineOptions, DispatchOptions
-from ferry._streams import ArenaStreams, keep_for
+from ferry._streams import ArenaStreams
 from ferry.results import Dispatched, Route
 
 
@@ -32,7 +31,7 @@ class PlainCalls:
         rows, scales, ids, weights, plan, tables, summary, host_counts, stream = made
         route = Route(plan, tables, summary, host_counts, stream)
         route._weights = weights
-        self._keep_for(stream, x, topk_ids, topk_weights, given_scales)
+        self._arena_streams.keep_for(stream, (x, topk_ids, topk_weights, given_scales))
         return Dispatched(rows, scales, ids, weights, route)
 
     def combine(self, rows: Array, route: Route, options: CombineOptions) -> Array | None:
@@ -43,13 +42,8 @@ class PlainCalls:
         if made is None:
             return None
         sums, stream = made
-        self._keep_for(stream, rows, route)
+        self._arena_streams.keep_for(stream, (rows, route))
         return sums
-
-    def _keep_for(self, stream: int, *inputs: Any) -> None:
-        if self._cuda_index >= 0:
-            keep_for(stream, self._cuda_index, inputs)
-            self._arena_streams.note(stream)
 
     def _open(self, first: Array) -> _native.PlainCalls | None:
         torch = sys.modules.get("torch")

@@ -51,7 +51,11 @@ class ArenaStreams:
         self._cuda_index = cuda_index
         self._streams: set[int] = set()
 
-    def note(self, stream: int) -> None:
+    def keep_for(self, stream: int, used: Iterable[Any]) -> None:
+        """After a call on `stream`: keeps both PyTorch's allocator and the arena from reusing its inputs early."""
+        if self._cuda_index < 0:
+            return
+        keep_for(stream, self._cuda_index, used)
         if stream not in self._streams and not is_capturing(self._cuda_index):
             self._streams.add(stream)
 

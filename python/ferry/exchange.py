@@ -22,7 +22,7 @@ from ferry._calls import Call, CombineCall, CombineOptions, DispatchCall, Dispat
 from ferry._launch import Launch
 from ferry._lifetime import close_with
 from ferry._plain_calls import PlainCalls
-from ferry._streams import current_stream, is_capturing, keep_for
+from ferry._streams import current_stream, is_capturing
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import CommunicationStream, Event
 from ferry.group import Group
@@ -434,10 +434,8 @@ class Exchange:
         for hook in open_hooks:
             hook._keep_for(launch.stream)
         result = call.run(self._native, launch)
-        if self._cuda_index >= 0:
-            # An asynchronous call holds its inputs until the caller's stream has waited for it.
-            keep_for(launch.caller_stream, self._cuda_index, call.inputs() if kept is None else kept)
-            self._arena.streams.note(launch.caller_stream)
+        # An asynchronous call holds its inputs until the caller's stream has waited for it.
+        self._arena.streams.keep_for(launch.caller_stream, call.inputs() if kept is None else kept)
         return result
 
     def _run_with_hook(self, call: Call[Result]) -> tuple[Result, Hook]:

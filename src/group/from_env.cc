@@ -161,7 +161,8 @@ class JobStar {
 
   std::vector<std::string> all_gather(const std::string& blob) {
     const std::lock_guard lock(mutex_);
-    SetupWait wait(rank_, "create an Exchange", Patience::from_env(), interrupt_check_);
+    SetupWait wait(rank_, "call its group's all_gather, as creating an Exchange does", Patience::from_env(),
+                   interrupt_check_);
     return star_.all_gather(blob, wait);
   }
 

@@ -119,7 +119,7 @@ def late_to_create(me, folder):
     group, pids = me.launched(folder), me.share(os.getpid())
     os.environ.update(FERRY_WARN_AFTER="0.5", FERRY_TIMEOUT="1.5")
     if me.rank != 2:
-        late = rf"for rank 2 \(pid {pids[2]} on .*\) to create an Exchange"
+        late = rf"for rank 2 \(pid {pids[2]} on .*\) to call its group's all_gather, as creating an Exchange does"
         with stderr_into(folder / str(me.rank)), blames(ferry.PeerTimeout, [2], f"{late}.*raise FERRY_TIMEOUT"):
             serving_exchange(Rank(group, "cpu"))
         assert len(re.findall(late, (folder / str(me.rank)).read_text())) == 1
