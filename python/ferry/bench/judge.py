@@ -16,6 +16,7 @@ from ferry.network import describe_network
 _WARM_UP_CALLS = 3
 _TUNING_CALLS = 7
 _HOST_CALLS = 40
+_FLOOR_ROUNDS_ON_CPUS = 3
 
 
 class Judge:
@@ -88,8 +89,13 @@ class Judge:
 
         runs = work.hardware.replayable(copy) if work.settings.decode else {1: copy}
         repeats, run = max(runs), runs[max(runs)]
-        # Nothing keeps copying ranks in step, so the measure is the mean of the one that ends last.
         work.hardware.time_each(run, _WARM_UP_CALLS)
         self._timer.gather([0])
-        times = self._timer.gather(work.hardware.time_each(run, max(work.settings.iterations, 20)))
-        return float(times.mean(1).max()) / repeats
+        # One stall of the host would raise a mean, and flatter every line.
+        rounds = _FLOOR_ROUNDS_ON_CPUS if work.settings.device == "cpu" else 1
+        return min(self._mean_time(run) for _ in range(rounds)) / repeats
+
+    def _mean_time(self, run: Callable[[], object]) -> float:
+        """Nothing keeps copying ranks in step, so this is the mean of the one that ends last."""
+        times = self._work.hardware.time_each(run, max(self._work.settings.iterations, 20))
+        return float(self._timer.gather(times).mean(1).max())
