@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import importlib.util
 import sys
 
@@ -52,6 +53,10 @@ def is_left_out(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the collector need not walk PyTorch and thousands of tests again and again
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import ferry
-from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
+from support.cases import Case, RoundTrip, World, assert_same_bits, run_case, run_world
 from support.ranks import SPREADS, Pool
 from support.reference import BF16, BYTES, FP8
 
@@ -254,24 +254,29 @@ def test_any_case_without_bulk_copies(cuda_ranks, case):
     cuda_ranks.run(case.ranks, run_case_with, {"FERRY_CUDA_BULK": "0"}, case)
 
 
-def many_ranks(me):
+def many_ranks(me, worlds):
     if not me.on_gpu:
         os.nice(19)  # or so many busy processes would starve the tests beside this one, some of which have time limits
-    tokens = tuple(rank % 3 if rank % 33 else 40 for rank in range(me.size))
-    case = Case(tokens=tokens, hidden=24, topk=32, num_experts=200, routing="holes", small_ring=True, biases=2)
-    run_case(me, case)
-    run_case(me, dataclasses.replace(case, layout="rank", arena=frozenset(range(0, me.size, 2))))
-    run_case(me, in_slots(case, layout="padded", arena=frozenset(range(0, me.size, 2))))
-    run_case(me, in_slots(case, layout="expert", hooked=True))
+    for world in worlds:
+        run_world(me, world)
 
 
 @pytest.mark.large
 @pytest.mark.one_spread
 def test_many_ranks(ranks, mps_variables):
     # MPS serves 48 processes at most. More than 32 is what makes a warp loop over its peers.
+    size = 12 if ranks.spread else 34 if ranks.backend == "cuda" else 72
+    tokens, in_arena = tuple(rank % 3 if rank % 33 else 40 for rank in range(size)), frozenset(range(0, size, 2))
+    case = Case(tokens=tokens, hidden=24, topk=32, num_experts=200, routing="holes", small_ring=True, biases=2)
+    variants = [
+        case,
+        dataclasses.replace(case, layout="rank", arena=in_arena),
+        in_slots(case, layout="padded", arena=in_arena),
+        in_slots(case, layout="expert", hooked=True),
+    ]
     pool = Pool(ranks.backend, mps_variables, spread=ranks.spread)
     try:
-        pool.run(12 if ranks.spread else 34 if ranks.backend == "cuda" else 72, many_ranks)
+        pool.run(size, many_ranks, [World(each) for each in variants])
     finally:
         pool.close()
 

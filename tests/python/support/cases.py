@@ -376,7 +376,11 @@ class RoundTrip:
 
 
 def run_case(me, case):
-    world = World(case)
+    run_world(me, World(case))
+
+
+def run_world(me, world):
+    case = world.case
     spare_rows = 2 * max(1, len(world.experts[me.rank])) if case.padded else 2
     with me.exchange(
         case.num_experts,

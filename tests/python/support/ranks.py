@@ -22,7 +22,8 @@ _SHOW_STACKS = signal.SIGUSR2
 
 def preload(*modules):
     """Ranks are forked from a server that has made these imports once."""
-    multiprocessing.set_forkserver_preload(["ferry", "hypothesis.strategies", "pytest", *modules])
+    always = ["ferry", "hypothesis.strategies", "numpy.ma", "numpy.random", "pytest", "unittest.mock"]
+    multiprocessing.set_forkserver_preload([*always, *modules])
 
 
 # Ways to spread a group over nodes, named for what they make of four ranks. Each parts any two.
@@ -116,6 +117,7 @@ class Rank:
 
 
 def _serve(pipe, variables):
+    gc.freeze()  # or each collection would walk, and so copy, all that the fork brought along
     os.environ.update(variables)
     faulthandler.register(_SHOW_STACKS, file=2)
 
