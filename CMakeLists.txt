@@ -94,7 +94,8 @@ endif()
 # A multiply and an add that the compiler fused by itself would give other bits than the GPU's.
 set(ferry_flags -ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${FERRY_WERROR}>:-Werror>)
 target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${ferry_flags}>")
-set_source_files_properties(src/backends/cpu/row_math.cc PROPERTIES COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(src/backends/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                            COMPILE_OPTIONS $<IF:$<BOOL:${FERRY_SANITIZE}>,-O1,-O3>)
 foreach(header algorithm atomic chrono functional map memory mutex optional set span sstream string thread vector)
   target_precompile_headers(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
 endforeach()
