@@ -73,7 +73,9 @@ add_library(
   src/exchange/outputs.cc
   src/exchange/recorder.cc
   src/exchange/regrouping.cc
+  src/exchange/route_checks.cc
   src/exchange/seats.cc
+  src/exchange/shrinking.cc
   src/exchange/spanning.cc
   src/exchange/step_maker.cc
   src/exchange/tensor_checks.cc

@@ -37,6 +37,8 @@ class BufferCalls {
         exchange_(nb::cast<Exchange&>(exchange)),
         translated_(nb::borrow(translated)),
         arena_(arena.is_none() ? nb::object() : nb::borrow(arena)),
+        is_inference_mode_(tools.attr("torch").attr("is_inference_mode_enabled")),
+        inference_mode_(tools.attr("torch").attr("_C").attr("_InferenceMode")),
         port_(tools, {cuda_index}),
         rank_(rank),
         ranks_(ranks),
@@ -77,14 +79,13 @@ class BufferCalls {
     call.arena = arena_;
     const int experts = within(choice.counts.shape[0], 1, kMostExperts);
     const int topk = within(routing.topk_ids.shape[1], 0, kMostTopk);
-    place_first_table(call, route_by_ranks(experts, topk, within(tokens, 0, INT32_MAX / kMostTopk), 0));
+    routing.extras.checksums =
+        place_first_table(call, route_by_ranks(experts, topk, within(tokens, 0, INT32_MAX / kMostTopk), 0));
 
     Provenance& provenance = routing.extras.provenance;
     const Made sums =
         by_nodes ? call.empty(DType::kInt32, {ranks_}) : call.empty(DType::kInt32, {ranks_, ranks_});
-    provenance.source_ends =
-        Tensor::view(sums.tensor.as<int>() + (by_nodes ? 0 : rank_), DType::kInt32, {ranks_}, call.device);
-    provenance.source_ends->strides[0] = by_nodes ? 1 : ranks_;
+    provenance.source_ends = own_column(sums.tensor);
     const Made token_rows = call.empty(DType::kInt32, {by_nodes ? 0 : tokens, ranks_});
     if (!by_nodes) provenance.token_rows = token_rows.tensor;
 
@@ -104,7 +105,7 @@ class BufferCalls {
   nb::tuple dispatch_along(nb::handle x, nb::handle scales, nb::handle handle, MaybeInt num_sms,
                            nb::handle flight) {
     const Payload payload = payload_of(x, scales);
-    const Route route = route_in(handle);
+    const Route route = route_in(handle, true);
     TorchCall call(port_, flight, num_sms);
     call.arena = arena_;
     unlocked([&] { exchange_.dispatch(payload, route, call.launch); });
@@ -115,7 +116,7 @@ class BufferCalls {
   nb::tuple combine(nb::handle x, nb::handle handle, nb::handle topk_weights, nb::handle biases,
                     MaybeInt num_sms, nb::handle flight) {
     const Tensor rows = port_.view("x", x);
-    const Route route = route_in(handle);
+    const Route route = route_in(handle, is_by_nodes(handle));
     CombineOptions options{
         .weighted = false,
         .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0, .node_sums = false}};
@@ -149,10 +150,16 @@ class BufferCalls {
         .extras = {.any_negative_id = true, .portable = true, .provenance = {.row_tokens = true}}};
     routing.extras.provenance.load = port_.maybe_view("cumulative_local_expert_recv_stats", load);
     TorchCall call(port_, flight, std::nullopt);
-    const Made runs = call.empty(DType::kInt64, {local, ranks_});
+    const auto [sources, runs] = with_versions([&] {
+      return std::pair(call.empty(DType::kInt32, {local, capacity}),
+                       call.empty(DType::kInt64, {local, ranks_}));
+    });
     routing.extras.provenance.source_runs = runs.tensor;
+    call.place(Output::kRowTokens, sources.tensor.data);
+    const Made totals = call.empty(DType::kInt32, {summary_words(local)});
+    call.place(Output::kSummary, totals.tensor.data);
 
-    // The source tokens, the summary and the route share one block, which the handle keeps alive.
+    // The route's tables share one block, which no caller sees.
     const RouteWords words = words_of({.layout = Layout::kPadded,
                                        .num_experts = experts,
                                        .local_experts = local,
@@ -161,27 +168,24 @@ class BufferCalls {
                                        .rows = local * capacity,
                                        .max_arrivals = ranks_ * max_tokens_,
                                        .ranks = ranks_});
-    const i64 summary_at = round_up(i64{local} * capacity, kLineWords);
-    const i64 sent_at = summary_at + summary_words(local);
-    const i64 received_at = sent_at + round_up(words.sent, kLineWords);
-    const Made block = call.empty(DType::kInt32, {received_at + words.received});
-    int* const first = block.tensor.as<int>();
-    call.place(Output::kRowTokens, first);
-    call.place(Output::kSummary, first + summary_at);
-    call.place(Output::kSent, first + sent_at);
-    call.place(Output::kReceived, first + received_at);
+    const i64 received_at = round_up(words.sent, kLineWords);
+    const Made tables = call.empty(DType::kInt32, {received_at + words.received});
+    call.place(Output::kSent, tables.tensor.data);
+    call.place(Output::kReceived, tables.tensor.as<int>() + received_at);
 
     Hook hook;
     if (hooked) call.launch.hook = &hook;
     Dispatched got = plan_and_dispatch(payload, routing, call);
-    nb::setattr(storage_of(block.object), route_attribute(), nb::cast(std::move(got.route)));
+    nb::setattr(storage_of(sources.object), route_attribute(),
+                nb::make_tuple(std::move(got.route), runs.object, tables.object));
     const nb::object rows = call.output(Output::kRows);
     const nb::object scales = call.output(Output::kScales);
-    const nb::tuple handle = nb::make_tuple(port_.part_of(block, {local, capacity}, 0), runs.object,
-                                            most_tokens, payload.x.shape[1], experts);
+    const nb::tuple handle =
+        nb::make_tuple(sources.object, runs.object, most_tokens, payload.x.shape[1], experts);
     return nb::make_tuple(
-        rows, scales, port_.part_of(block, {local}, summary_at + summary::kCounts), handle,
-        hooked ? receiver(hook, call, nb::make_tuple(rows, scales, out_scales, handle, load)) : nb::none());
+        rows, scales, port_.part_of(totals, {local}, summary::kCounts), handle,
+        hooked ? receiver(hook, call, nb::make_tuple(rows, scales, out_scales, handle, totals.object, load))
+               : nb::none());
   }
 
   // Returns the sums and the receiver.
@@ -206,12 +210,25 @@ class BufferCalls {
         hooked ? receiver(hook, call, nb::make_tuple(x, topk_idx, topk_weights, handle, sums)) : nb::none());
   }
 
+  // DeepEP's combine reads the handle's tensors. Ferry's does not, so it refuses those that have changed.
   [[nodiscard]] nb::object padded_route(nb::handle handle) const {
+    static const nb::handle kVersion = interned("_version");
     try {
-      return storage_of(handle[0]).attr(route_attribute());
-    } catch (const nb::python_error&) {
-      refuse_handle("a low-latency dispatch, or its first tensor is a copy");
+      const nb::object kept = storage_of(handle[0]).attr(route_attribute());
+      const auto& route = nb::cast<const Route&>(kept[0]);
+      const auto is_as_made = [&](nb::handle tensor, i64 columns) {
+        const Tensor view = port_.view("handle", tensor);
+        return view.dims == 2 && view.shape[0] == route.local_experts && view.shape[1] == columns &&
+               nb::cast<i64>(tensor.attr(kVersion)) == 0;
+      };
+      const nb::object runs = handle[1];
+      if (is_as_made(handle[0], route.group_rows) && is_as_made(runs, route.ranks) &&
+          (runs.is(kept[1]) || storage_of(runs).is(storage_of(kept[1]))))
+        return kept[0];
+    } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch)
+      // The same error follows.
     }
+    refuse_handle("a low-latency dispatch, or one of its tensors is a copy or has been changed");
   }
 
   void follow() {
@@ -264,9 +281,20 @@ class BufferCalls {
     work();
   }
 
-  static i64 summary_words(int local_experts) {
-    return round_up(summary::kCounts + 2 * local_experts + 1, kLineWords);
+  // Tensors that are made in inference mode do not count their changes.
+  template <class Make>
+  auto with_versions(const Make& make) const -> decltype(make()) {
+    if (!nb::cast<bool>(is_inference_mode_())) return make();
+    const nb::object mode = inference_mode_(false);
+    mode.attr("__enter__")();
+    const auto leave = [](const nb::object* entered) {
+      entered->attr("__exit__")(nb::none(), nb::none(), nb::none());
+    };
+    const std::unique_ptr<const nb::object, decltype(leave)> leaving(&mode, leave);
+    return make();
   }
+
+  static i64 summary_words(int local_experts) { return summary::kCounts + 2 * local_experts + 1; }
   static bool is_by_nodes(nb::handle handle) { return nb::len(handle) == 10; }
 
   static nb::handle route_attribute() {
@@ -308,32 +336,60 @@ class BufferCalls {
             .ranks = ranks_};
   }
 
-  // A handle is only tensors, so this one's shape is [any, experts, topk + 1]. The summary follows the table.
-  static void place_first_table(TorchCall& call, const Route& route) {
-    const i64 table = round_up(words_of(route).sent, kLineWords);
+  // A handle is only tensors, so this one's shape is [any, experts, topk + 1]. The checksums follow the
+  // table, and the summary follows them. Returns the checksums.
+  static Tensor place_first_table(TorchCall& call, const Route& route) {
+    const i64 summary_at = checksums_at(route) + kChecksums;
     const i64 plane = i64{route.num_experts} * (route.topk + 1);
     Made sent =
-        call.empty(DType::kInt32, {round_up(table + summary_words(route.local_experts), plane) / plane,
+        call.empty(DType::kInt32, {round_up(summary_at + summary_words(route.local_experts), plane) / plane,
                                    route.num_experts, route.topk + 1});
-    call.place(Output::kSummary, sent.tensor.as<int>() + table);
+    const Tensor checksums = checksums_in(sent.tensor, route);
+    call.place(Output::kSummary, sent.tensor.as<int>() + summary_at);
     call.place(Output::kSent, std::move(sent));
+    return checksums;
   }
 
-  [[nodiscard]] Route route_in(nb::handle handle) const {
+  static i64 checksums_at(const Route& route) { return round_up(words_of(route).sent, kLineWords); }
+
+  static Tensor checksums_in(const Tensor& sent, const Route& route) {
+    return Tensor::view(sent.as<int>() + checksums_at(route), DType::kInt32, {kChecksums}, sent.device);
+  }
+
+  // Of the running totals by source, which in a handle of six fields have a column for each rank.
+  [[nodiscard]] Tensor own_column(Tensor sums) const {
+    if (sums.dims != 2) return sums;
+    sums.data = sums.as<int>() + rank_ * sums.strides[1];
+    sums.dims = 1;
+    return sums;
+  }
+
+  // A copy of a handle must work, so the route's tables are among its tensors, and the device checks them
+  // all. Only the calls that read `is_token_in_rank` in DeepEP look at that, since its owner may have used it
+  // again.
+  [[nodiscard]] Route route_in(nb::handle handle, bool reads_choice) const {
     try {
       const bool by_nodes = is_by_nodes(handle);
       const Tensor in_rank = port_.view("handle", handle[by_nodes ? 0 : 4]);
       const Tensor sources = port_.view("handle", handle[by_nodes ? 7 : 3]);
+      const Tensor sums = port_.view("handle", handle[by_nodes ? 6 : 0]);
       const Tensor sent = port_.view("handle", handle[1]);
       if (in_rank.dims == 2 && sources.dims == 1 && sent.dims == 3 && sent.shape[1] > 0 &&
-          sent.shape[2] > 0) {
-        Route route =
-            route_by_ranks(within(sent.shape[1], 1, kMostExperts), within(sent.shape[2] - 1, 0, kMostTopk),
-                           within(in_rank.shape[0], 0, INT32_MAX), within(sources.shape[0], 0, INT32_MAX));
+          sent.shape[2] > 0 && (sums.dims != 2 || sums.shape[1] == in_rank.shape[1])) {
+        Route route = route_by_ranks(
+            within(sent.shape[1], 1, kMostExperts), within(sent.shape[2] - 1, 0, kMostTopk),
+            within(in_rank.shape[0], 0, INT32_MAX / kMostTopk), within(sources.shape[0], 0, INT32_MAX));
         route.ranks = within(in_rank.shape[1], 0, INT32_MAX);
         route.sent = sent;
         route.received = port_.view("handle", handle[2]);
-        return route;
+        RouteChecks checks{
+            .checksums = checksums_in(sent, route), .row_tokens = sources, .source_ends = own_column(sums)};
+        if (reads_choice) checks.chosen = in_rank;
+        if (!by_nodes) checks.token_rows = port_.view("handle", handle[5]);
+        route.checks = std::make_shared<RouteChecks>(std::move(checks));
+        if (route.ranks != ranks_ ||
+            sent.span_bytes() >= i64{sizeof(int)} * (checksums_at(route) + kChecksums))
+          return route;
       }
     } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch)
       // The same error as for wrong shapes follows.
@@ -361,6 +417,8 @@ class BufferCalls {
   Exchange& exchange_;
   nb::object translated_;
   nb::object arena_;
+  nb::object is_inference_mode_;
+  nb::object inference_mode_;
   TorchPort port_;
   int rank_;
   int ranks_;

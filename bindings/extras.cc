@@ -27,7 +27,12 @@ void bind_route(nb::module_& module) {
       .def_ro("tokens", &Route::tokens)
       .def_rw("rows", &Route::rows)
       .def_ro("group_rows", &Route::group_rows)
-      .def_ro("max_arrivals", &Route::max_arrivals);
+      .def_ro("max_arrivals", &Route::max_arrivals)
+      .def("following", [](Route route, const Tensor& arrivals, std::int64_t source_stride) {
+        route.checks =
+            std::make_shared<RouteChecks>(RouteChecks{.arrivals = arrivals, .source_stride = source_stride});
+        return route;
+      });
 }
 
 void bind_extras(nb::module_& module) {

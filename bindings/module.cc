@@ -109,6 +109,7 @@ void bind_arguments(nb::module_& module) {
       .def_rw("num_sms", &ExchangeOptions::num_sms, nb::arg().none())
       .def_rw("timeout_seconds", &ExchangeOptions::timeout_seconds, nb::arg().none())
       .def_rw("auto_mask", &ExchangeOptions::auto_mask)
+      .def_rw("shrink", &ExchangeOptions::shrink)
       .def_rw("refusal", &ExchangeOptions::refusal)
       .def_prop_rw(
           "cuda_index", [](const ExchangeOptions& self) { return self.device.cuda_index; },
@@ -267,6 +268,22 @@ void bind_exchange(nb::module_& module) {
             self.place(placement, std::bit_cast<void*>(stream));
           },
           unlocked_call)
+      .def(
+          "mark_left_out",
+          [](Exchange& self, const Tensor& status, std::uintptr_t stream) {
+            self.mark_left_out(status, {.stream = std::bit_cast<void*>(stream)});
+          },
+          unlocked_call)
+      .def(
+          "left_out",
+          [](Exchange& self, std::uintptr_t stream) { return self.left_out(std::bit_cast<void*>(stream)); },
+          unlocked_call)
+      .def(
+          "take_back",
+          [](Exchange& self, const std::vector<std::int64_t>& ranks, std::uintptr_t stream) {
+            self.take_back(ranks, std::bit_cast<void*>(stream));
+          },
+          unlocked_call)
       .def("masked", &Exchange::masked, unlocked_call)
       .def("network",
            [](const Exchange& self) {
@@ -279,7 +296,7 @@ void bind_exchange(nb::module_& module) {
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)
       .def_prop_ro("name", &Exchange::name)
       .def_prop_ro("ticket", &Exchange::ticket)
-      .def_prop_ro("placement", &Exchange::placement, nb::rv_policy::copy)
+      .def_prop_ro("placement", &Exchange::placement)
       .def_prop_ro("local_experts", &Exchange::local_experts)
       .def_prop_ro("num_sms", &Exchange::num_sms)
       .def_prop_ro("window_bytes", &Exchange::window_bytes);

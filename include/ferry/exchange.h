@@ -47,6 +47,11 @@ struct ExchangeOptions {
   bool auto_mask = false;
 
   Seats placement;  // in place of `expert_ranks`; the same on all ranks
+
+  // A call that misses a rank completes without it, in a graph replay too, and throws nothing. The calls of a
+  // rank that has been left out give NaN. Only for the padded layout, with no `placement`. The same on all
+  // ranks.
+  bool shrink = false;
 };
 
 // A cast inside dispatch. Scales of one byte are packed four to an int32.
@@ -188,7 +193,8 @@ class Exchange {
   Tensor combine(const Tensor& rows, const Route& route, const CombineOptions& options = {},
                  const Launch& launch = {});
 
-  // Completes the call that filled `hook`, whose outputs are valid only after this. Not collective.
+  // Completes the call that filled `hook`, whose outputs are valid only after this. Not collective. If
+  // another call has thrown that call's error, this throws it too.
   void receive(const Hook& hook, const Launch& launch = {});
 
   // Holds up the stream (on CPUs, the caller) until every rank has reached its barrier.
@@ -211,7 +217,8 @@ class Exchange {
   [[nodiscard]] std::int64_t arena_room() const;  // the most bytes that `empty` could give now
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
 
-  // Waits for this rank's calls and for `stream`, then throws any error that they met.
+  // Waits for this rank's calls and for `stream`, then throws any error that they met. For a call whose hook
+  // has not run, it waits until the peers have made it.
   void check(void* stream = nullptr);
 
   // Goes on without `ranks`, and without any member that has gone: their experts contribute nothing.
@@ -221,6 +228,17 @@ class Exchange {
 
   // Collective. Lets in the processes that are waiting to replace masked ranks, and returns their ranks.
   std::vector<int> admit(void* stream = nullptr);
+
+  // With `shrink`, `mask` needs no peer, and these three go with it.
+  //
+  // In the stream's order, fills int32 [ranks] with 1 for each rank that the results so far lack, and 0 for
+  // the others. This rank's own is 1 if its calls have failed.
+  void mark_left_out(const Tensor& status, const Launch& launch = {});
+  // Waits for this rank's calls, and returns the same ranks.
+  [[nodiscard]] std::vector<int> left_out(void* stream = nullptr);
+  // Collective, among the members and `ranks`, which were left out. It waits up to the timeout for them, and
+  // goes on without those that do not come. Graphs stay valid on all ranks, and earlier routes become void.
+  void take_back(const std::vector<std::int64_t>& ranks, void* stream = nullptr);
 
   // Collective. Later dispatches, replayed ones too, follow `placement`, in which each rank has as many seats
   // as before. Earlier routes still lead to the same seats. Waits as `check` does.
@@ -236,16 +254,17 @@ class Exchange {
   // For the end of a process: as `close`, but frees nothing, and does nothing while a thread is in a call.
   void finish_if_idle();
 
+  // These do not wait for a call that another thread is in.
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] std::vector<int> masked() const;
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const std::string& name() const;  // as `ferry status` shows it
   // A secret, for `Group::from_ticket`. `admit` may renew it.
   [[nodiscard]] const std::string& ticket() const;
-  [[nodiscard]] const Seats& placement() const;
-  [[nodiscard]] const std::vector<std::int32_t>& local_experts() const;  // this rank's seats
-  [[nodiscard]] int num_sms() const;                                     // 0 on CPUs
-  [[nodiscard]] std::int64_t window_bytes() const;                       // the arena aside
+  [[nodiscard]] Seats placement() const;
+  [[nodiscard]] std::vector<std::int32_t> local_experts() const;  // this rank's seats
+  [[nodiscard]] int num_sms() const;                              // 0 on CPUs
+  [[nodiscard]] std::int64_t window_bytes() const;                // the arena aside
 
  private:
   class Impl;

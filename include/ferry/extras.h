@@ -39,6 +39,27 @@ struct RoutingExtras {
   bool all_weights = false;      // rank layout: keeps the weights of experts elsewhere
   bool portable = false;         // see `Route::portable`
   Provenance provenance;
+  // With `ranks`: int32 [kChecksums]. Receives the checksums of the route's tables and of what `RouteChecks`
+  // lists.
+  std::optional<Tensor> checksums;
+};
+
+inline constexpr std::int64_t kChecksums = 384;
+
+// For a route whose tensors a caller could have changed. A call along it looks at these first, on the device,
+// and fails on all ranks if it cannot follow them.
+struct RouteChecks {
+  // A route by ranks. Its tables, and those of the others that are given, must be as its dispatch left them.
+  std::optional<Tensor> checksums;
+  std::optional<Tensor> chosen;
+  std::optional<Tensor> row_tokens;
+  std::optional<Tensor> source_ends;
+  std::optional<Tensor> token_rows;
+
+  // A route that was made in the expert layout: `Dispatched::arrivals`, or as many rows of it as are in use.
+  // A combine takes each slot's row from here, and has `Route::rows` of them. Nothing else may have changed.
+  std::optional<Tensor> arrivals;
+  std::int64_t source_stride = 0;
 };
 
 // A few FP32 values for each token that go home beside the rows. Not for padded or hooked calls.

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
 #include <memory>
-#include <utility>
 
 namespace ferry {
 
@@ -13,23 +10,16 @@ class Hook {
  public:
   Hook() = default;
   Hook(const Hook&) = delete;
-  Hook(Hook&& other) noexcept : holder_(std::move(other.holder_)), serial_(other.serial_) {}
-
-  Hook& operator=(Hook other) noexcept {
-    std::swap(holder_, other.holder_);
-    std::swap(serial_, other.serial_);
-    return *this;
-  }
-
-  ~Hook() {
-    if (holder_) holder_->compare_exchange_strong(serial_, 0);
-  }
+  Hook(Hook&&) noexcept = default;
+  Hook& operator=(const Hook&) = delete;
+  Hook& operator=(Hook&&) noexcept = default;
+  ~Hook() = default;
 
  private:
   friend class OpenHooks;
+  struct State;
 
-  std::shared_ptr<std::atomic<std::uint64_t>> holder_;  // holds `serial_` while the call is open and wanted
-  std::uint64_t serial_ = 0;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace ferry

@@ -12,6 +12,8 @@ enum class Layout : std::int32_t {
   kPadded,  // as `kExpert`, with the same number of rows set aside for every expert
 };
 
+struct RouteChecks;
+
 // Where every row of one dispatch went. A plain value: it points into no window, many can be alive at once,
 // and each serves any number of combines and further dispatches.
 struct Route {
@@ -37,6 +39,7 @@ struct Route {
   bool by_ranks = false;  // it was made from a `RankChoice`
   std::int32_t rank = 0;
   std::int32_t ranks = 0;
+  std::shared_ptr<const RouteChecks> checks;  // see extras.h
 };
 
 // How many int32 values the tables of such a route take.

@@ -6,7 +6,7 @@ import torch
 
 from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._flight import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOPK_IDS, TOPK_WEIGHTS, Flight
-from deep_ep._handle import EPHandle, plan_of
+from deep_ep._handle import EPHandle, keep_plan, kept_in
 from deep_ep._plan import Plan, combine_unweighted
 from deep_ep._sizes import MOST_EXPERTS
 from deep_ep._tensors import (
@@ -23,9 +23,9 @@ from deep_ep._tensors import (
     shape_of,
     view,
 )
+from deep_ep._watched import counting_changes
 from deep_ep.utils.event import EventOverlap
 from ferry import _native
-from ferry._streams import is_capturing
 from ferry.results import COUNTS_AT
 
 Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
@@ -79,9 +79,10 @@ def _plan_and_dispatch(
     expanded_rows = round_up(arrivals * min(topk, local) + (alignment - 1) * local, alignment)
     syncs = routing.do_cpu_sync is None or routing.do_cpu_sync
 
-    source_ends, expert_ends = flight.empty((link.ranks,)), flight.empty((local,))
     id_view = view("topk_idx", ids)
-    copy = flight.empty((tokens, topk), ids.dtype) if copies_ids else None
+    with counting_changes():
+        source_ends, expert_ends = flight.empty((link.ranks,)), flight.empty((local,))
+        copy = flight.empty((tokens, topk), ids.dtype)
     extras = _native.RoutingExtras.listed(
         True,
         most_tokens,
@@ -89,7 +90,7 @@ def _plan_and_dispatch(
         view("", expert_ends),
         alignment,
         maybe_view("cumulative_local_expert_recv_stats", routing.statistics),
-        maybe_view("", copy),
+        view("", copy),
     )
     layout, align, capacity = (EXPERT_LAYOUT, alignment, expanded_rows) if expands else (RANK_LAYOUT, 1, arrivals)
     route, counts = flight.dispatch(
@@ -109,14 +110,13 @@ def _plan_and_dispatch(
     made = flight.outputs
     metadata = made[ARRIVALS] if syncs or not expands else made[ARRIVALS][:arrivals]
     padded_counts = [round_up(each, alignment) for each in counts or ()]
-    made[SENT].ferry_plan = Plan(route, made[RECEIVED], metadata, expert_ends)
     handle = EPHandle(
         expands,
         experts,
         alignment,
         most_tokens,
         flight.num_sms or 0,
-        ids if copy is None else copy,
+        copy if copies_ids else ids,
         metadata.shape[0],
         sum(padded_counts) if syncs else expanded_rows,
         padded_counts,
@@ -124,8 +124,9 @@ def _plan_and_dispatch(
         expert_ends,
         made[SUMMARY][COUNTS_AT : COUNTS_AT + local],
         metadata,
-        made[SENT],
+        flight.empty((0,)),
     )
+    keep_plan(handle, Plan(route, made[SENT], made[RECEIVED], metadata, expert_ends), copy)
     event = flight.land(*payload.tensors, ids, weights, routing.statistics)
     return payload.received(made[ROWS], made[SCALES]), made[TOPK_IDS], made[TOPK_WEIGHTS], handle, event
 
@@ -133,7 +134,8 @@ def _plan_and_dispatch(
 def _dispatch_again(
     flight: Flight, payload: Payload, weights: Any, routing: Routing, expands: bool, handle: EPHandle
 ) -> Dispatched:
-    plan = plan_of(handle)
+    kept = kept_in(handle, dispatches=True)
+    plan = kept.plan
     _check_against(handle, routing)
     if expands and not plan.is_expanded:
         raise InvalidValue("do_expand is set, and handle is from a dispatch without it; use an expanded handle")
@@ -142,7 +144,7 @@ def _dispatch_again(
             raise InvalidValue(f"topk_weights has shape {list(weights.shape)}; it must be like the handle's topk_idx")
         if weights.dtype != torch.float32:
             raise InvalidType(f"topk_weights has dtype {weights.dtype}; convert it to float32")
-    rows = payload.received(*flight.dispatch_along(payload.native, plan.route if expands else plan.by_token()))
+    rows = payload.received(*flight.dispatch_along(payload.native, kept.route_for(handle, expands)))
     received_weights = ids = None
     if weights is not None:
         received_weights = plan.send_weights(flight, Payload(weights), plan.route.rows if expands else None)
@@ -150,7 +152,7 @@ def _dispatch_again(
         flight.run_torch_in_order()
         local_experts = plan.local_experts()
         ids = flight.empty(local_experts.shape, handle.topk_idx.dtype).copy_(local_experts)
-    event = flight.land(*payload.tensors, weights, handle.dst_buffer_slot_idx, *plan[1:])
+    event = flight.land(*payload.tensors, weights, handle.recv_src_metadata, *plan[1:])
     return rows, ids, received_weights, handle, event
 
 
@@ -169,22 +171,21 @@ def _check_against(handle: EPHandle, routing: Routing) -> None:
 def combine(
     flight: Flight, x: Any, handle: EPHandle, weights: Any, bias: Any, sums_on_each_rank: bool, nodes: int
 ) -> Combined:
-    plan, biases = plan_of(handle), biases_of(bias)
-    route = plan.route
+    kept, biases = kept_in(handle, dispatches=False), biases_of(bias)
+    plan, expands = kept.plan, bool(handle.do_expand)
+    if expands and not plan.is_expanded:
+        raise InvalidValue("handle.do_expand is set, and its dispatch did not expand; pass it as dispatch returned it")
     rows = shape_of("x", x, "rows", "hidden")[0]
-    if plan.is_expanded and rows < route.rows and not is_capturing(flight.link.cuda_index):
-        route = _cut_short(flight, plan, rows)
-    by_slot = plan.is_expanded and not sums_on_each_rank
+    route = kept.route_for(handle, expands)
+    if expands:
+        route.rows = count("the rows of x", rows)  # the device checks that the table names no others
     combined, combined_weights = combine_unweighted(
-        flight, route, x, weights, biases, by_slot, node_sums=nodes > 1 and bool(sums_on_each_rank)
+        flight,
+        route,
+        x,
+        weights,
+        biases,
+        expands and not sums_on_each_rank,
+        node_sums=nodes > 1 and bool(sums_on_each_rank),
     )
-    return combined, combined_weights, flight.land(x, weights, handle.dst_buffer_slot_idx, plan.received, *biases)
-
-
-def _cut_short(flight: Flight, plan: Plan, rows: int) -> _native.Route:
-    """For fewer rows than dispatch returned. Only the device knows whether they cover those in use."""
-    flight.link.exchange.check()
-    route = _native.Route(plan.route)
-    if plan.arrivals.numel() == 0 or rows > int(plan.arrivals[:, 2:].max()):
-        route.rows = rows
-    return route
+    return combined, combined_weights, flight.land(x, weights, handle.recv_src_metadata, *plan[1:], *biases)

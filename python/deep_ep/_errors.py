@@ -52,11 +52,14 @@ _OWN_WORDS = (
     (r"(?<=disagree on )capacity", "ranks times num_max_dispatch_tokens_per_rank"),
     (r"(?<=disagree on )align", "the alignment"),
     (r"Give a larger capacity.*", "Raise num_worst_tokens or the most tokens a rank, and name no expert twice"),
+    (r"To go on, call take_back", "Then call low_latency_clean_mask_buffer"),
     (
         r"To go on(,| without).*",
         "To go on, create a new buffer; enable_shrink lets low-latency calls do without a rank",
     ),
     (r"(?<=the )Exchange|(?<=its )Exchange|(?<=, )Exchange(?=:)", "buffer"),
+    (r"the exchange that made", "the buffer that made"),
+    (r"the route's table of rows", "handle.recv_src_metadata"),
     (r"\broute\b", "handle"),
 )
 

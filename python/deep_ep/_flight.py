@@ -14,6 +14,7 @@ from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._link import Link
 from deep_ep._streams import Stream, current_stream, order, set_stream, wait
 from deep_ep._tensors import DTYPES, Tensor
+from deep_ep._watched import counting_changes
 from deep_ep.utils.event import CallEnd, EventHandle, EventOverlap
 from ferry import _native
 from ferry._arrays import View
@@ -148,6 +149,9 @@ class Flight:
         try:
             if self.reshape is not None and (roomier := self.reshape(output, shape)) is not shape:
                 tensor = torch.empty(roomier, dtype=DTYPES[code], device=self.link.device)
+            elif output == ARRIVALS:
+                with counting_changes():
+                    tensor = torch.empty_strided(shape, strides, dtype=DTYPES[code], device=self.link.device)
             elif (
                 self.arena is not None
                 and (direct := self._in_arena(self.arena, output, code, shape, strides)) is not None

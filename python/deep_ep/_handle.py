@@ -1,15 +1,22 @@
 """The handle of DeepEP's second API."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from deep_ep._errors import InvalidType
 from deep_ep._plan import Plan
-from deep_ep._tensors import Tensor
+from deep_ep._tensors import Tensor, view
+from deep_ep._watched import Watched, is_start_of
+from ferry import _native
 
 
 @dataclass(eq=False, repr=False)
 class EPHandle:
-    """What a dispatch found. It serves any number of calls, on any buffer of the group, whatever is assigned to it."""
+    """What a dispatch found. It serves any number of calls, on any buffer of the group.
+
+    A combine follows changes to `do_expand`, and to the rows that `recv_src_metadata` names. A call refuses any other
+    change to a tensor that DeepEP's would read.
+    """
 
     do_expand: bool
     num_experts: int
@@ -25,13 +32,45 @@ class EPHandle:
     num_unaligned_recv_tokens_per_expert: Tensor
     recv_src_metadata: Tensor
     dst_buffer_slot_idx: Tensor
-    """The route's first table, which also carries the rest of the plan."""
+    """Empty. It carries the plan, which no caller can change."""
     token_metadata_at_forward: Tensor | None = None
     channel_linked_list: Tensor | None = None
 
 
-def plan_of(handle: object) -> Plan:
-    plan = getattr(getattr(handle, "dst_buffer_slot_idx", None), "ferry_plan", None)
-    if not isinstance(plan, Plan):
+class Kept(NamedTuple):
+    """What `dst_buffer_slot_idx` carries."""
+
+    plan: Plan
+    source_stride: int
+    for_all_calls: dict[str, Watched]
+    for_dispatch: dict[str, Watched]
+
+    def route_for(self, handle: EPHandle, expands: bool) -> _native.Route:
+        """Only the device knows the table of an expanded handle to be sound, since callers write it with kernels."""
+        route = self.plan.route if expands else self.plan.by_token()
+        if not self.plan.is_expanded:
+            return route
+        table = self.plan.arrivals if is_start_of(handle.recv_src_metadata, self.plan.arrivals) else None
+        given = view("handle.recv_src_metadata", handle.recv_src_metadata if table is None else table)
+        return route.following(given, self.source_stride)
+
+
+def keep_plan(handle: EPHandle, plan: Plan, ids: Tensor) -> None:
+    """`ids` is the dispatch's own copy of them."""
+
+    def watch(*names: str) -> dict[str, Watched]:
+        return {name: Watched(f"handle.{name}", getattr(handle, name)) for name in names}
+
+    always = watch("psum_num_recv_tokens_per_scaleup_rank", *(() if plan.is_expanded else ["recv_src_metadata"]))
+    always["topk_idx"] = Watched("handle.topk_idx", handle.topk_idx, None if ids is handle.topk_idx else ids)
+    kept = Kept(plan, handle.num_max_tokens_per_rank, always, watch("psum_num_recv_tokens_per_expert"))
+    handle.dst_buffer_slot_idx.ferry_plan = kept  # type: ignore[attr-defined]
+
+
+def kept_in(handle: EPHandle, dispatches: bool) -> Kept:
+    kept = getattr(getattr(handle, "dst_buffer_slot_idx", None), "ferry_plan", None)
+    if not isinstance(kept, Kept):
         raise InvalidType(f"handle is a {type(handle).__name__} with no plan; pass the EPHandle that dispatch returned")
-    return plan
+    for name, watched in (kept.for_all_calls | kept.for_dispatch if dispatches else kept.for_all_calls).items():
+        watched.check(getattr(handle, name))
+    return kept

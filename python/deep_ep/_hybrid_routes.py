@@ -104,7 +104,7 @@ class ListedRoute:
         )
         route, counts = flight.dispatch(payload.native, routing)
         made, self._weights = flight.outputs, None
-        self.plan = Plan(route, made[RECEIVED], made[ARRIVALS], expert_ends)
+        self.plan = Plan(route, made[SENT], made[RECEIVED], made[ARRIVALS], expert_ends)
         self.tables = made[SENT], made[RECEIVED]
         summary = made[SUMMARY]
         self.counts = summary[COUNTS_AT : COUNTS_AT + local]

@@ -61,6 +61,10 @@ def agree(group: ferry.Group, name: str, settings: Callable[[], dict[str, Any]])
     return chosen
 
 
+class _ShrinkingExchange(ferry.Exchange):
+    _shrinks = True
+
+
 class Link:
     """Opens on the current GPU if there is one, so that its memory is taken at once. The tensors of its first call
     can still move it to the CPU. `granted` bytes become an arena for dispatch outputs, and `settings` are those of
@@ -68,16 +72,22 @@ class Link:
     """
 
     def __init__(
-        self, group: ferry.Group, stream_of: Callable[[int], Stream], granted: int | None = None, **settings: Any
+        self,
+        group: ferry.Group,
+        stream_of: Callable[[int], Stream],
+        granted: int | None = None,
+        shrinks: bool = False,
+        **settings: Any,
     ) -> None:
         self.group = group
+        self._make_exchange = _ShrinkingExchange if shrinks else ferry.Exchange
         self.rank, self.ranks = group.rank, group.size
         self.is_settled = not has_gpu()
         self._stream_of = stream_of
         self._settings: dict[str, Any] = {"num_experts": group.size, "hidden": 1, "topk": 1, "max_tokens": 0} | settings
         try:
             if self.is_settled or granted is None:
-                self.open(group, "cpu" if self.is_settled else "cuda")
+                self._open("cpu" if self.is_settled else "cuda")
             else:
                 self._open_with_arena(arena_bytes(granted))
         except ferry.Error as error:
@@ -85,18 +95,18 @@ class Link:
 
     def _open_with_arena(self, size: int) -> None:
         try:
-            self.open(self.group, "cuda", size)
+            self._open("cuda", size)
         except ferry.ResourceError as error:
             cure = f". The buffer's bytes ask for an arena of {size:,}; pass fewer, or set FERRY_ARENA_BYTES"
             raise ferry.ResourceError(f"{error}{cure if size else ''}", error.ranks) from None
         # Across nodes all rows are staged, and only an open exchange knows its nodes.
         if max(self.exchange.network.nodes) > 0 and any(self.group.all_gather(b"arena" if size else b"")):
             self.exchange.close()
-            self.open(self.group, "cuda")
+            self._open("cuda")
 
-    def open(self, group: ferry.Group, device: str, pooled_bytes: int = 0) -> None:
+    def _open(self, device: str, pooled_bytes: int = 0) -> None:
         settings: dict[str, Any] = {"arena_bytes": pooled_bytes} | self._settings
-        self.exchange = ferry.Exchange(group, device=device, **settings)
+        self.exchange = self._make_exchange(self.group, device=device, **settings)
         self.native = self.exchange._native
         self.cuda_index = self.exchange._cuda_index
         self.device = torch.device(self.exchange.device)
@@ -131,7 +141,7 @@ class Link:
                 )
                 raise ferry.InvalidValue(message, [self.rank]) from error
             self.exchange.close()
-            self.open(self.group, "cpu")
+            self._open("cpu")
         self.is_settled = True
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -18,7 +18,6 @@ from deep_ep._sizes import LowLatencyRoom
 from deep_ep._streams import current_stream, order
 from deep_ep._tensors import Rows, Tensor, count, shape_of
 from deep_ep.utils.event import EventHandle, EventOverlap
-from ferry._streams import is_capturing
 
 Hook = Callable[[], None]
 
@@ -120,18 +119,19 @@ class LowLatencyCalls:
         most, experts = _padded.checked_sizes(self._room, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
         cast = _padded.cast_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
         load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        if not async_finish and waits is None and not use_nvfp4 and self._masks is None:
+        masks = self._masks
+        if masks is not None:
+            masks.before_call(starts_afresh=True)
+        if not async_finish and waits is None and not use_nvfp4 and (masks is None or link.cuda_index >= 0):
             rows, scales, counts, handle, hook = link.calls.dispatch_padded(
                 x, topk_idx, most, experts, cast, None, None, load, bool(return_recv_hook), None
             )
             return rows if scales is None else (rows, scales), counts, handle, EventOverlap(), hook
 
         arguments = link, x, topk_idx, most, experts, cast, x_global_scale, waits
-        if self._masks is None or self._is_capturing():
+        if masks is None or link.cuda_index >= 0:
             return self._dispatch(*arguments, load, async_finish, return_recv_hook)
-        got = self._masks.complete(functools.partial(self._dispatch_apart_from, load, arguments))
-        if load is not None:
-            load += got[1]
+        got = masks.complete(functools.partial(self._dispatch, *arguments, load, False, False))
         return *got[:3], *_ended(async_finish, return_recv_hook)
 
     @staticmethod
@@ -163,11 +163,6 @@ class LowLatencyCalls:
                 rows, scales = rows.permute(1, 2, 0), swizzled
             ending = _end(flight, receiver, steps, x, ids, first, load, waits)
             return rows if scales is None else (rows, scales), counts, handle, *ending
-
-    def _dispatch_apart_from(self, load: Any, arguments: tuple[Any, ...]) -> Dispatched:
-        """An attempt that fails may have counted already, so it only has `load` checked."""
-        stand_in = torch.zeros_like(load) if isinstance(load, Tensor) else load
-        return self._dispatch(*arguments, stand_in, False, False)  # type: ignore[call-arg]
 
     @collective("_slots")
     def low_latency_combine(
@@ -209,16 +204,18 @@ class LowLatencyCalls:
             sms = None if num_sms is None else count("num_sms", num_sms, 1)
         arguments = rows, topk_idx, topk_weights, handle, bool(use_logfmt), out, ready, sms
         waits = combine_wait_recv_cost_stats
-        if not async_finish and waits is None and self._masks is None:
+        masks = self._masks
+        if masks is not None:
+            masks.before_call(starts_afresh=False)
+        if not async_finish and waits is None and (masks is None or link.cuda_index >= 0):
             combined, hook = link.calls.combine_padded(*arguments, bool(return_recv_hook), None)
             return combined, EventOverlap(), hook
 
         signals = comp_signal if src_signals is None else src_signals
-        # The host cannot wait for a call whose signals it may be yet to set.
-        if self._masks is None or overlap or self._is_capturing():
-            return self._combine(link, arguments, waits, signals if overlap else None, async_finish, return_recv_hook)
-        attempt = functools.partial(self._combine, link, arguments, waits, None, False, False)
-        return self._masks.complete(attempt)[0], *_ended(async_finish, return_recv_hook)
+        call = functools.partial(self._combine, link, arguments, waits, signals if overlap else None)
+        if masks is None or link.cuda_index >= 0:
+            return call(async_finish, return_recv_hook)
+        return masks.complete(functools.partial(call, False, False))[0], *_ended(async_finish, return_recv_hook)
 
     @staticmethod
     def _combine(
@@ -254,40 +251,51 @@ class LowLatencyCalls:
     @collective("_slots")
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Nothing needs cleaning. With `enable_shrink`, it meets the peers and masks those that do not come."""
-        self._link_for_slots("clean_low_latency_buffer")
-        if self._masks is not None and not self._is_capturing():
-            self._masks.complete(_nothing_to_receive)
+        link = self._link_for_slots("clean_low_latency_buffer")
+        if self._masks is not None:
+            nothing = torch.empty((0, 1), dtype=torch.bfloat16, device=link.device)
+            was_settled, link.is_settled = link.is_settled, True  # only the caller's own rows choose the device
+            try:
+                self.low_latency_dispatch(nothing, nothing.long(), 0, link.ranks, use_fp8=False)
+            finally:
+                link.is_settled = was_settled
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Sets or clears a rank's mask, from the next call that is not a graph replay. All other ranks do the same."""
-        masks = self._masks_for("low_latency_update_mask_buffer")
-        rank = count("rank_to_mask", rank_to_mask, 0, self._room.ranks - 1)
-        (masks.wanted.add if mask else masks.wanted.discard)(rank)
+        """Sets or clears a rank's mask. All other ranks do the same, between the same two calls."""
+        with self._masks_for("low_latency_update_mask_buffer") as masks:
+            rank = count("rank_to_mask", rank_to_mask, 0, self._room.ranks - 1)
+            if mask:
+                masks.mask(rank)
+            else:
+                masks.clear([rank])
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """Fills a tensor that has an element for each rank with 1 for a masked rank, and 0 for the others."""
-        masks = self._masks_for("low_latency_query_mask_buffer")
-        ranks = self._room.ranks
-        if shape_of("mask_status", mask_status, "ranks")[0] != ranks or self._is_capturing():
-            raise InvalidValue(f"mask_status must have {ranks} elements, and be filled outside a CUDA graph capture")
-        masks.refresh()
-        mask_status.copy_(torch.tensor([rank in masks.wanted for rank in range(ranks)], device="cpu"))
+        """In the stream's order, fills a tensor that has an element for each rank with 1 for a masked rank, and 0 for
+        the others. A rank whose own results are void finds itself masked.
+        """
+        with self._masks_for("low_latency_query_mask_buffer") as masks:
+            if shape_of("mask_status", mask_status, "ranks")[0] != self._room.ranks:
+                raise InvalidValue(f"mask_status has shape {list(mask_status.shape)}; pass [{self._room.ranks}]")
+            masks.query(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks_for("low_latency_clean_mask_buffer").wanted.clear()
+        """Clears every mask. All ranks do the same, between the same two calls."""
+        with self._masks_for("low_latency_clean_mask_buffer") as masks:
+            masks.clear(range(self._room.ranks))
 
     def _link_for_slots(self, call: str) -> Link:
         if self._slots is None:
             raise InvalidValue(f"{call}: the Buffer has no low-latency mode; create it with low_latency_mode=True")
         return self._slots
 
-    def _masks_for(self, call: str) -> Masks:
+    @contextlib.contextmanager
+    def _masks_for(self, call: str) -> Iterator[Masks]:
         if self._masks is None:
             raise InvalidValue(f"{call}: the Buffer has no masks; create it with low_latency_mode and enable_shrink")
-        return self._masks
-
-    def _is_capturing(self) -> bool:
-        return self._slots is not None and is_capturing(self._slots.cuda_index)
+        try:
+            yield self._masks
+        except ferry.Error as error:
+            raise self._link_for_slots(call).failure(error, call, is_collective=False) from None
 
     def _zero_copy_rows(self, x: Any) -> Tensor:
         if self._combine_buffer is None or shape_of("x", x, "experts", "rows", "hidden") != self._combine_buffer.shape:

@@ -1,25 +1,21 @@
-"""Low-latency calls that go on without a rank.
+"""The masks of `enable_shrink`.
 
-A Ferry call that meets a lost rank fails, and masking starts a new generation. DeepEP's call completes. So here a
-call is repeated among the survivors until it does, which the host must wait for.
+The exchange leaves a lost or late rank out by itself, on the device. What is left for the host is when a change that
+the caller asks for takes effect, and when a masked rank may come back.
 """
 
-import contextlib
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
 
 import ferry
-from deep_ep._errors import translated
 from deep_ep._link import Link
+from deep_ep._tensors import Tensor, view
+from ferry._streams import current_stream, is_capturing
 
 Result = TypeVar("Result")
-
-_LOSSES = (ferry.PeerLost, ferry.PeerTimeout)
-_ADMISSION_PAUSE_SECONDS = 0.05
 
 
 def timeout_seconds() -> float | None:
@@ -28,99 +24,93 @@ def timeout_seconds() -> float | None:
 
 
 class Masks:
+    """Changes wait for the next call, as DeepEP's make no rank wait. A graph replay is no call, so once one has been
+    captured they take effect at once.
+    """
+
     def __init__(self, link: Link) -> None:
-        self.wanted: set[int] = set()  # takes effect in the next call
         self._link = link
-        self._calls = 0
-        self._left_behind: list[ferry.Exchange] = []  # graphs may still point into these
+        self._to_mask: set[int] = set()
+        self._to_clear: set[int] = set()
+        self._shown_clear: set[int] = set()  # those of `_to_clear` that no result has lacked since
+        self._was_captured = False
+
+        # For this rank, once it is masked.
+        self._is_queried = False  # the caller reads the mask, which then tells where its steps end
+        self._may_rejoin = True
+        self._has_unreported_loss = False
+
+    def mask(self, rank: int) -> None:
+        self._to_clear.discard(rank)
+        self._shown_clear.discard(rank)
+        self._to_mask.add(rank)
+        if self._was_captured:
+            self._apply_masks()
+
+    def clear(self, ranks: Iterable[int]) -> None:
+        link, chosen = self._link, set(ranks)
+        self._to_mask -= chosen
+        left_out = link.native.left_out(current_stream(link.cuda_index))
+        # A rank whose own calls fail comes back whichever it clears.
+        self._to_clear.update(left_out if link.rank in left_out else chosen.intersection(left_out))
+        self._shown_clear = set(self._to_clear)
+        self._has_unreported_loss = False
+        if self._was_captured:
+            self._apply_clears()
+
+    def query(self, status: Tensor) -> None:
+        link = self._link
+        is_direct = (status.dtype, status.device) == (torch.int32, link.device) and status.is_contiguous()
+        flags = status if is_direct else torch.empty(link.ranks, dtype=torch.int32, device=link.device)
+        link.native.mark_left_out(view("mask_status", flags), current_stream(link.cuda_index))
+        if not is_capturing(link.cuda_index):
+            for rank in self._shown_clear:
+                flags[rank] = 0
+            for rank in self._to_mask | ({link.rank} if self._has_unreported_loss else set()):
+                flags[rank] = 1
+            self._has_unreported_loss = False
+            self._may_rejoin = self._is_queried = True
+        if not is_direct:
+            status.copy_(flags)
+
+    def before_call(self, starts_afresh: bool) -> None:
+        """A rank comes back only in a call that `starts_afresh`, as a dispatch does: it has no route from before."""
+        link = self._link
+        if is_capturing(link.cuda_index):
+            self._was_captured = True
+        else:
+            self._apply_masks()
+            if starts_afresh and self._may_rejoin and link.rank in link.native.masked():
+                self._to_clear.add(link.rank)
+            if starts_afresh:
+                self._apply_clears()
+            if not starts_afresh and link.rank in link.native.masked():
+                self._has_unreported_loss = True
+        self._shown_clear.clear()
+        # Half way through a step, it would meet the others' first layer with a later one of its own.
+        self._may_rejoin &= not self._is_queried
 
     def complete(self, call: Callable[[], Result]) -> Result:
-        """Returns once every rank that is not masked has the call's result."""
-        self._calls += 1
-        results: list[Result] = []
+        """On CPUs, where a rank can be stopped half way through writing to its peers. They all fail in that call,
+        and repeat it with windows that the rank cannot reach.
+        """
         while True:
             try:
-                if not results:
-                    self._apply_wanted()
-                    result = call()
-                    self._link.exchange.check()
-                    results.append(result)
-                # A rank may die with only some peers served. Those must still be here to serve the others.
-                self._link.exchange.barrier()
-                self._link.exchange.check()
-                return results[0]
-            except _LOSSES as loss:
-                if not self._recover(loss, has_failed=not results):
-                    return results[0]
-                results.clear()
-
-    def refresh(self) -> None:
-        """Masks the ranks that graph replays have missed."""
-        try:
-            try:
-                self._link.exchange.check()
-            except _LOSSES as loss:
-                if not self._is_out():
-                    self._recover(loss, has_failed=False)
-        except ferry.Error as error:
-            raise translated(error) from None
-
-    def close(self) -> None:
-        for exchange in self._left_behind:
-            with contextlib.suppress(ferry.Error):  # that it was masked
-                exchange.close()
-
-    def _is_out(self) -> bool:
-        return self._link.rank in self._link.exchange.masked
-
-    def _apply_wanted(self) -> None:
-        if self._is_out():
-            raise ferry.PeerLost("this rank is masked")
-        exchange = self._link.exchange
-        if newly := self.wanted - {self._link.rank, *exchange.masked}:
-            exchange.mask(newly)
-        # All ranks must give up in the same turn, so turns are counted and no clock is read.
-        seconds = timeout_seconds() or float(os.environ["FERRY_TIMEOUT"])
-        for _ in range(int(min(seconds, 1e9) / _ADMISSION_PAUSE_SECONDS) + 1):
-            if self.wanted.issuperset(exchange.masked):
-                break
-            if exchange.admit():
-                self._vote(has_failed=True, catches_up=True)
-            else:
-                time.sleep(_ADMISSION_PAUSE_SECONDS)
-        self.wanted.update(exchange.masked)
-
-    def _recover(self, loss: ferry.Error, has_failed: bool) -> bool:
-        """True if the call in hand must be made again."""
-        while True:
-            if self._is_out():
-                self._rejoin()
-                return True
-            try:
+                return call()
+            except (ferry.PeerLost, ferry.PeerTimeout) as loss:
                 self._link.exchange.mask(loss.ranks)
-                self.wanted.update(self._link.exchange.masked)
-                return self._vote(has_failed)
-            except _LOSSES as another:
-                loss = another
+                if not loss.ranks:
+                    raise
 
-    def _rejoin(self) -> None:
-        """Waits until the other ranks clear this one's mask."""
-        link = self._link
-        old = link.exchange
-        link.open(ferry.Group.from_ticket(old.ticket, link.rank), old.device)
-        self._left_behind.append(old)
-        self.wanted = set(link.exchange.masked)
-        self._calls = 0
-        self._vote(has_failed=True, catches_up=True)
+    def _apply_masks(self) -> None:
+        if self._to_mask:
+            ranks, self._to_mask = self._to_mask, set()
+            self._link.exchange.mask(ranks)
 
-    def _vote(self, has_failed: bool, catches_up: bool = False) -> bool:
-        """True if any rank has failed in the call that this one is in."""
-        link = self._link
-        ballot = torch.tensor([self._calls, has_failed], dtype=torch.int64, device=link.device).view(torch.uint8)
-        everyone = torch.arange(link.ranks, device=link.device)[:, None]
-        got = link.exchange.dispatch(ballot.expand(link.ranks, -1), everyone, layout="rank")
-        link.exchange.check()
-        ballots = got.rows.view(torch.int64).tolist()
-        if catches_up:
-            self._calls = max(calls for calls, _ in ballots)
-        return [self._calls, 1] in ballots
+    def _apply_clears(self) -> None:
+        if self._to_clear:
+            link, ranks, self._to_clear = self._link, sorted(self._to_clear), set()
+            self._shown_clear.clear()
+            link.native.take_back(ranks, current_stream(link.cuda_index))
+            # A wait that was in vain is not made again in every layer.
+            self._may_rejoin = link.rank not in link.native.masked()

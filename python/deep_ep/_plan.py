@@ -11,6 +11,7 @@ from ferry import _native
 
 class Plan(NamedTuple):
     route: _native.Route
+    sent: Tensor
     received: Tensor
     arrivals: Tensor
     """[tokens received, 2 + topk]. From column 2 on: each slot's row, or if not expanded its local expert; or -1."""
@@ -43,7 +44,8 @@ class Plan(NamedTuple):
         flight.run_torch_in_order()
         places = self.arrivals[:, 2:].flatten()
         with_spare = flight.keep(by_token.new_zeros(expanded_rows + 1))
-        with_spare.scatter_(0, torch.where(places < 0, expanded_rows, places).long(), by_token.flatten())
+        is_row = (places >= 0) & (places < expanded_rows)  # a caller can reach the table
+        with_spare.scatter_(0, torch.where(is_row, places, expanded_rows).long(), by_token.flatten())
         return with_spare[:expanded_rows]
 
 

@@ -79,4 +79,4 @@ def _numpy_empty(code: int, shape: tuple[int, ...], strides: tuple[int, ...]) ->
     if strides[-1] == 1:
         return np.empty(shape, NUMPY_DTYPES[code])
     *groups, rows, columns = shape
-    return np.empty((*groups, columns, strides[-1]), NUMPY_DTYPES[code]).swapaxes(-1, -2)[..., :rows, :]
+    return np.zeros((*groups, columns, strides[-1]), NUMPY_DTYPES[code]).swapaxes(-1, -2)[..., :rows, :]

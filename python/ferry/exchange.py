@@ -88,6 +88,8 @@ class Exchange:
             For one open exchange in a process.
     """
 
+    _shrinks = False  # `ExchangeOptions::shrink`, which `deep_ep` sets in a subclass
+
     def __init__(
         self,
         group: Group,
@@ -126,6 +128,7 @@ class Exchange:
                 options.placement = self._seats_of(placement)
             options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
             options.auto_mask = flag("auto_mask", auto_mask)
+            options.shrink = self._shrinks
             if auto_mask and _masking_exchanges:
                 raise InvalidValue(
                     "auto_mask is on in another open Exchange of this process, and ranks that met a loss in different "

@@ -7,6 +7,8 @@
 #include "core/function_ref.h"
 #include "ferry/error.h"
 #include "ferry/exchange.h"
+#include "protocol/route_checks.h"
+#include "protocol/shrinking.h"
 #include "protocol/steps.h"
 #include "protocol/surveying.h"
 #include "window/mapping.h"
@@ -71,6 +73,11 @@ class Backend {
   virtual void run(const IndexStep& step, const Launch& launch) = 0;
   virtual void run(const DispatchStep& step, const Launch& launch) = 0;
   virtual void run(const CombineStep& step, const Launch& launch) = 0;
+  virtual void run(const ShrinkStep& step, const Launch& launch) = 0;
+  virtual void run(const ChecksumJob& job, const Launch& launch) = 0;
+  virtual void run(const ArrivalsJob& job, const Launch& launch) = 0;
+  // Zeroes `bytes` in each of `runs` places that lie `pitch` bytes apart.
+  virtual void zero(void* first, i64 pitch, i64 bytes, i64 runs, const Launch& launch) = 0;
   virtual void allocate(Tensor& tensor, const Launch& launch) = 0;
   virtual void follow_allocations(const Launch& /*launch*/) {}
   [[nodiscard]] virtual bool capturing() const { return false; }

@@ -60,8 +60,9 @@ void check_out(const Tensor& out, bool padded, DType dtype, i64 hidden, Device d
 
 void check_global_scale(const Payload& payload, Device device) {
   if (!payload.global_scale && !payload.global_scale_tensor) return;
-  if (payload.cast != Cast::kNvFp4)
-    throw InvalidValue(R"(global_scale goes with cast="nvfp4"; drop it, or set that)");
+  if (payload.cast != Cast::kNvFp4 && !(payload.x.dtype == DType::kUInt8 && payload.scales))
+    throw InvalidValue(
+        R"(global_scale goes with cast="nvfp4", or with rows cast so already; drop it, or set that)");
   if (const auto scale = payload.global_scale; scale && !(std::isnormal(*scale) && *scale > 0)) {
     throw InvalidValue(text("global_scale is ", *scale, "; it must be positive and finite"));
   }
@@ -85,7 +86,9 @@ Cargo cargo_of(const Payload& payload, Device device) {
     return {shape.values_per_byte == 1 ? DType::kFloat8E4M3 : DType::kUInt8,
             ceil_div(hidden, shape.values_per_byte),
             shape.groups_per_word == 1 ? DType::kFloat32 : DType::kInt32,
-            ceil_div(hidden, shape.values_per_word())};
+            ceil_div(hidden, shape.values_per_word()),
+            // So narrow a row has one word of scales in MXFP8 too.
+            static_cast<u8>(payload.cast == Cast::kFp8Ue8m0 && hidden <= shape.group ? shape.group : 0)};
   }
   if (!payload.scales) return {x.dtype, hidden};
   const Tensor& scales = *payload.scales;
@@ -172,6 +175,8 @@ Extent Extent::of(const Tensor& tensor) {
 }
 
 void check_options(const ExchangeOptions& options, int ranks) {
+  if (options.shrink && (options.auto_mask || !options.placement.experts.empty()))
+    throw InvalidValue("shrink is set together with auto_mask or placement; drop one of them");
   if (!options.refusal.empty()) throw InvalidValue(options.refusal);
   if (ranks > kMaxRanks) {
     throw InvalidValue(text("the group's size is ", ranks, "; it must be from 1 to ", kMaxRanks,
@@ -211,8 +216,9 @@ Cargo check_payload(const Payload& payload, Layout layout, Device device) {
   check_tensor("x", payload.x, "[tokens, hidden]", device,
                {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3, DType::kUInt8});
   check_range("the width of x", payload.x.shape[1], 1, kMaxHidden);
-  const Cargo cargo = cargo_of(payload, device);
+  Cargo cargo = cargo_of(payload, device);
   check_global_scale(payload, device);
+  cargo.global_scale = payload.global_scale.value_or(1.0F);
   check_outs(payload, layout == Layout::kPadded, cargo, device);
   return cargo;
 }

@@ -13,6 +13,8 @@ struct Cargo {
   i32 hidden = 0;
   DType scale_dtype = DType::kFloat32;
   i32 scale_words = 0;
+  u8 scale_group = 0;  // see `Signature`
+  float global_scale = 1.0F;
 
   [[nodiscard]] RowFormat format() const { return RowFormat::of(hidden, size_of(dtype), scale_words); }
 };

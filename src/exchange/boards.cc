@@ -115,6 +115,19 @@ std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence
   return late;
 }
 
+u64 progress_of(const Board& board) {
+  return load_acquire(board.finished) + load_acquire(board.activity) + (is_present(board) ? 0 : 1);
+}
+
+u64 earliest_wait(const Boards& boards, u64 step, double silence) {
+  for (const Board* board : boards) {
+    if (board == nullptr || !is_present(*board) || silent_seconds(*board) >= silence) continue;
+    if (const u64 waiting_in = load_acquire(board->waiting_in); waiting_in != 0)
+      step = lesser(step, waiting_in);
+  }
+  return step;
+}
+
 std::vector<int> ranks_not_regrouping(const Boards& boards) {
   std::vector<int> late;
   for (const Board* board : boards) {

@@ -25,6 +25,7 @@ Bulletin Bulletin::of(const Boards& members, const Board& own) {
   bulletin.halt.generation = halted_in;
   bulletin.generation = load_acquire(own.generation);
   bulletin.finished = load_acquire(own.finished);
+  bulletin.activity = load_acquire(own.activity);
   bulletin.waiting_in = load_acquire(own.waiting_in);
   bulletin.waiting_kind = load_acquire(own.waiting_kind);
   bulletin.gated = load_acquire(own.gated);
@@ -66,6 +67,7 @@ void Bulletin::describe_on(Board& copy) const {
       copy.calls[copy.calls_made % CallRecord::kKept].serial = 0;  // its end will never be known
     store_release(copy.calls_made, last_call.serial);
   }
+  store_release(copy.activity, activity);
   store_release(copy.waiting_kind, waiting_kind);
   store_release(copy.waiting_in, waiting_in);
   store_release(copy.gated, gated);

@@ -11,6 +11,7 @@ namespace ferry {
 struct Bulletin {
   u64 generation;
   u64 finished;
+  u64 activity;
   u64 waiting_in;
   StepKind waiting_kind;
   u32 gated;

@@ -2,6 +2,7 @@
 
 #include "exchange/extra_arguments.h"
 #include "exchange/outputs.h"
+#include "exchange/route_checks.h"
 #include "exchange/step_maker.h"
 #include "exchange/tensor_checks.h"
 #include "ferry/error.h"
@@ -20,55 +21,8 @@ class Call {
         steps_(endpoint, launch) {}
 
   Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing) {
-    Dispatched got;
-    Route& route = got.route;
-    Cargo cargo;
-    const bool padded = routing.layout == Layout::kPadded;
-    const bool syncs = !padded && !routing.capacity;
-    // If the room is known beforehand, every step is queued at once, and the device never waits for the host.
-    const bool room_known = !syncs || (payload.out && (payload.out_scales || !has_scales(payload)));
-    i32 room = 0;
-    prepare([&] {
-      cargo = check_payload(payload, routing.layout, endpoint_.device());
-      check_routing(routing, payload, endpoint_.device());
-      if (syncs) check_may_sync();
-      if (needs_slots(routing.layout)) check_slots_hold_tokens(self_, routing.topk_ids.shape[0], cargo);
-      if (hooked() && routing.drop_overflow && !padded) {
-        throw InvalidValue(
-            R"(a hooked call drops rows only in the padded layout; use that, or overflow="error")");
-      }
-      room = room_for(payload, routing);
-      route = outputs_.start_route(routing, padded ? room : 0);
-      check_routing_extras(routing, route, launch_, endpoint_.device());
-      route.tried_slots = needs_slots(routing.layout) || suits_slots(routing, route, cargo);
-      if (padded) {
-        check_groups(payload, route);
-        outputs_.add_results(payload, routing, cargo, route.local_experts * room, most_arrivals(), got);
-      } else if (room_known) {
-        outputs_.add_results(payload, routing, cargo, room, room, got);
-      }
-    });
-
-    CountStep count = steps_.count(routing, route, cargo, room);
-    if (route.tried_slots) {
-      run_in_slots(StepMaker::planned_in_slots(count, steps_.index(routing, count, got),
-                                               steps_.dispatch(payload, cargo, got)));
-      return got;
-    }
-    count.serial = syncs ? endpoint_.next_count_serial() : 0;
-    run(count);
-    if (routing.drop_overflow) {
-      count.second_count = true;
-      run(count);
-    }
-    if (!room_known) {
-      if (try_with_guessed_room(payload, routing, cargo, count, got)) return got;
-      const Board& board = endpoint_.await_count(count.serial, launch_);
-      prepare([&] { outputs_.add_results(payload, routing, cargo, board.rows, board.arrivals, got); });
-    }
-    run(steps_.index(routing, count, got));
-    run(steps_.dispatch(payload, cargo, got));
-    if (syncs) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
+    Dispatched got = plan_and_move(payload, routing);
+    if (routing.extras.checksums) write_checksums(routing.extras, got);
     return got;
   }
 
@@ -81,7 +35,9 @@ class Call {
       check_reuse(payload, route);
       if (needs_slots(route.layout)) check_slots_hold_tokens(self_, route.tokens, cargo);
       outputs_.add_rows(payload, cargo, got);
+      if (route.checks) plan_checks(route, RouteTables::of(route, self_.ranks));
     });
+    run_checks();
     const DispatchStep rows = steps_.dispatch(payload, cargo, got);
     if (needs_slots(route.layout)) {
       run_in_slots(steps_.reused_in_slots(route, cargo, rows));
@@ -106,7 +62,13 @@ class Call {
       step = steps_.combine(rows, route, options, out);
       step.slot_use = slot_use_for(route, step);
       (step.slot_use == SlotUse::kAlways ? check_slots_hold_terms : check_ring_holds_terms)(self_, step);
+      if (route.checks) plan_checks(route, step.route);
+      if (!arrivals_check_) return;
+      const i64 words = i64{route.max_arrivals} * route.topk * i64{sizeof(Slot) / sizeof(i32)};
+      followed_slots_ = outputs_.allocate(Output::kReceived, DType::kInt32, {greater<i64>(words, 1)});
+      step.route.slots = arrivals_check_->followed = followed_slots_.as<Slot>();
     });
+    run_checks();
     if (step.slot_use == SlotUse::kNever) {
       run(step);
     } else {
@@ -116,6 +78,60 @@ class Call {
   }
 
  private:
+  Dispatched plan_and_move(const Payload& payload, const Routing& routing) {
+    Dispatched got;
+    Route& route = got.route;
+    Cargo cargo;
+    const bool padded = routing.layout == Layout::kPadded;
+    const bool syncs = !padded && !routing.capacity;
+    // If the room is known beforehand, every step is queued at once, and the device never waits for the host.
+    const bool room_known = !syncs || (payload.out && (payload.out_scales || !has_scales(payload)));
+    i32 room = 0;
+    prepare([&] {
+      cargo = check_payload(payload, routing.layout, endpoint_.device());
+      check_routing(routing, payload, endpoint_.device());
+      check_layout(routing.layout);
+      if (syncs) check_may_sync();
+      if (needs_slots(routing.layout)) check_slots_hold_tokens(self_, routing.topk_ids.shape[0], cargo);
+      if (hooked() && routing.drop_overflow && !padded) {
+        throw InvalidValue(
+            R"(a hooked call drops rows only in the padded layout; use that, or overflow="error")");
+      }
+      room = room_for(payload, routing);
+      route = outputs_.start_route(routing, padded ? room : 0);
+      check_routing_extras(routing, route, launch_, endpoint_.device());
+      route.tried_slots = needs_slots(routing.layout) || suits_slots(routing, route, cargo);
+      if (padded) {
+        check_groups(payload, route);
+        outputs_.add_results(payload, routing, cargo, route.local_experts * room, most_arrivals(), got);
+      } else if (room_known) {
+        outputs_.add_results(payload, routing, cargo, room, room, got);
+      }
+    });
+
+    CountStep count = steps_.count(payload, routing, route, cargo, room);
+    if (route.tried_slots) {
+      run_in_slots(StepMaker::planned_in_slots(count, steps_.index(routing, count, got),
+                                               steps_.dispatch(payload, cargo, got)));
+      return got;
+    }
+    count.serial = syncs ? endpoint_.next_count_serial() : 0;
+    run(count);
+    if (routing.drop_overflow) {
+      count.second_count = true;
+      run(count);
+    }
+    if (!room_known) {
+      if (try_with_guessed_room(payload, routing, cargo, count, got)) return got;
+      const Board& board = endpoint_.await_count(count.serial, launch_);
+      prepare([&] { outputs_.add_results(payload, routing, cargo, board.rows, board.arrivals, got); });
+    }
+    run(steps_.index(routing, count, got));
+    run(steps_.dispatch(payload, cargo, got));
+    if (syncs) cut_to_counts(endpoint_.await_count(count.serial, launch_), got);
+    return got;
+  }
+
   template <class Work>
   void prepare(const Work& work) {
     endpoint_.prepare(launch_, [&] {
@@ -124,16 +140,41 @@ class Call {
       work();
     });
     endpoint_.backend().follow_allocations(launch_);
+    outputs_.zero_padding();
+  }
+
+  void plan_checks(const Route& route, const RouteTables& tables) {
+    const RouteChecks& checks = *route.checks;
+    Fault* fault = &self_.progress().route_fault;
+    if (checks.checksums) checksum_check_ = checksum_job(route, checks, fault, endpoint_.device());
+    if (checks.arrivals) arrivals_check_ = arrivals_job(tables, checks, fault, endpoint_.device());
+  }
+
+  void run_checks() {
+    if (checksum_check_) run(*checksum_check_);
+    if (arrivals_check_) run(*arrivals_check_);
+  }
+
+  void write_checksums(const RoutingExtras& extras, const Dispatched& got) {
+    const RouteChecks checks{extras.checksums, extras.ranks.value().chosen, got.row_tokens,
+                             extras.provenance.source_ends, extras.provenance.token_rows};
+    endpoint_.backend().run(checksum_job(got.route, checks, nullptr, endpoint_.device()), launch_);
+  }
+
+  // A kernel that cannot be launched has taken no step, so a refusal takes its place.
+  void queue(FunctionRef<void()> launch_kernels) {
+    if (endpoint_.backend().runs_on_host()) return launch_kernels();
+    endpoint_.prepare(launch_, launch_kernels);
   }
 
   template <class Step>
   void run(const Step& step) {
-    endpoint_.backend().run(step, launch_);
+    queue([&] { endpoint_.backend().run(step, launch_); });
   }
 
   template <class Step>
   void run_in_slots(const Step& step) {
-    endpoint_.hooks().run(step, launch_);
+    queue([&] { endpoint_.hooks().run(step, launch_); });
   }
 
   // Queues the steps after `count` without waiting for it. False if they were not taken.
@@ -208,7 +249,14 @@ class Call {
         R"(capture; pass capacity, layout="padded", or an earlier route)");
   }
 
+  void check_layout(Layout layout) const {
+    if (self_.shrinks && layout != Layout::kPadded)
+      throw InvalidValue(
+          R"(an Exchange that shrinks has only layout="padded"; use that, or another Exchange)");
+  }
+
   void check_own(const Route& route) const {
+    check_layout(route.layout);
     if (route.by_ranks && hooked()) throw InvalidValue("a route by ranks takes no hook; do without it");
     if (route.portable)
       return check_portable_route(route, self_, endpoint_.local_experts_of(route.num_experts),
@@ -224,6 +272,9 @@ class Call {
   const Self& self_;
   Outputs outputs_;
   StepMaker steps_;
+  std::optional<ChecksumJob> checksum_check_;
+  std::optional<ArrivalsJob> arrivals_check_;
+  Tensor followed_slots_;
 };
 
 }  // namespace

@@ -11,7 +11,9 @@ void Endpoint::throw_halt(void* stream) {
   told_of_halt_ = true;
   const bool carries_on = masks_lost_ranks_ && is_present(board());
   if (carries_on) mask_members(member_, cause.ranks, false);
-  if (!carries_on || !is_present(board())) std::rethrow_exception(error_for(cause, false));
+  const std::exception_ptr error = error_for(cause, false);
+  hooks_.fail(error);
+  if (!carries_on || !is_present(board())) std::rethrow_exception(error);
   drain_all(stream);
   carry_on();
   std::rethrow_exception(error_for(cause, true));
@@ -23,8 +25,9 @@ std::exception_ptr Endpoint::error_for(const Cause& cause, bool carried_on) cons
   for (const int each : cause.ranks) list += text(list.empty() ? "" : ", ", each);
   const bool is_out = !is_present(board()) || std::ranges::count(cause.ranks, rank) != 0;
   const std::string cure =
-      carried_on            ? text("The exchange goes on without ", ranks_text(masked()),
-                                   "; unfinished calls and all routes are void, so start again from a dispatch")
+      carried_on                  ? text("The exchange goes on without ", ranks_text(masked()),
+                                         "; unfinished calls and all routes are void, so start again from a dispatch")
+      : self().shrinks && !is_out ? "To go on, call take_back on all ranks"
       : is_out              ? "To go on, close this Exchange, and create another or rejoin with its ticket"
       : cause.ranks.empty() ? "To go on, call mask([]) on all ranks"
                             : text("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
@@ -51,6 +54,7 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
   }
   const std::vector<int> masking =
       leaves ? std::vector{self().rank} : std::vector<int>(ranks.begin(), ranks.end());
+  if (self().shrinks && !leaves && (!has_halted() || is_left_out())) return leave_out(masking, stream);
   mask_members(member_, masking, !leaves && !has_halted());
   if (!watchdog_->sees_trouble()) return;
 
@@ -60,6 +64,7 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
   const bool spoilt_untold =
       !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());
   const std::exception_ptr agreed = is_agreed_failure(failure()) ? diagnose(member_) : nullptr;
+  hooks_.fail(agreed ? agreed : error_for(cause, false));
   if (!leaves && !is_present(board())) std::rethrow_exception(error_for(cause, false));
   if (!leaves) carry_on();
   if (spoilt_untold) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
@@ -74,7 +79,7 @@ void Endpoint::meet_at_rest(const Signature& signature, void* stream, FunctionRe
       if (hooks_.any_open()) throw InvalidValue("a hooked call is open; call its hook first");
       checks();
     });
-    backend().run(EmptyStep{self(), {.signature = signature}}, launch);
+    run(EmptyStep{self(), {.signature = signature}}, launch);
   });
   check(stream);
 }
@@ -91,6 +96,7 @@ std::vector<int> Endpoint::admit(void* stream) {
 }
 
 std::vector<int> Endpoint::masked() const {
+  const std::lock_guard lock(members_mutex_);
   std::vector<int> ranks;
   for (int rank = 0; rank < self().ranks; ++rank) {
     if (rank == self().rank ? !is_present(board()) : !member_.is_member(rank)) ranks.push_back(rank);
@@ -116,6 +122,7 @@ void Endpoint::carry_on() {
 void Endpoint::enter(Generation next) {
   watchdog_->stop();
   try {
+    const std::lock_guard lock(members_mutex_);
     member_.enter(std::move(next));
     watchdog_ = std::make_unique<Watchdog>(member_);
   } catch (...) {

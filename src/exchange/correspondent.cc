@@ -51,10 +51,11 @@ void Correspondent::hear(int peer, const Bulletin& bulletin) {
   for (const int rank : member_.members) {
     if (rank == peer || !bulletin.reports_loss_of(rank)) continue;
     const Presence said = bulletin.presence_of(rank);
-    if (said == Presence::kMasked || !span_.is_remote(rank)) {
-      mark_gone(member_.board(rank), rank == own_.rank ? Presence::kMasked : said);
+    if (span_.is_remote(rank)) {
+      // A mask is a decision and no report, so it stands whatever becomes of the peer that told of it.
+      note_fate(rank, said, said == Presence::kMasked ? std::nullopt : std::optional(peer));
     } else {
-      note_fate(rank, said, peer);
+      mark_gone(member_.board(rank), rank == own_.rank ? Presence::kMasked : said);
     }
   }
 }
@@ -79,7 +80,10 @@ void Correspondent::drop_word_of_the_lost(Remote& remote) const {
 
 void Correspondent::take_turn() {
   const std::vector<Port::Line> lines = span_.port->lines();
-  for (const int peer : span_.remote) conclude(peer, lines[peer]);
+  for (const int peer : span_.remote) {
+    conclude(peer, lines[peer]);
+    last_parcel_ = greater(last_parcel_, lines[peer].heard_at);
+  }
   send_bulletins();
 }
 

@@ -21,6 +21,9 @@ class Correspondent {
   // Between bulletins that have no news.
   [[nodiscard]] double heartbeat_seconds() const;
 
+  // When the last one came, from any rank.
+  [[nodiscard]] Clock::time_point last_parcel() const { return last_parcel_; }
+
  private:
   struct Remote {
     u64 finished = 0;                        // by its own account
@@ -44,6 +47,7 @@ class Correspondent {
   std::vector<Remote> remotes_;
   Bulletin told_{};
   Clock::time_point last_heartbeat_;
+  Clock::time_point last_parcel_;
   u64 waited_in_ = 0;
   Clock::time_point waited_since_;
 };

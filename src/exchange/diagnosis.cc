@@ -1,6 +1,8 @@
 #include "exchange/diagnosis.h"
 
 #include <algorithm>
+#include <iomanip>
+#include <limits>
 
 #include "ferry/extras.h"
 
@@ -47,6 +49,15 @@ std::string fault_text(const Membership& member, const Header& header, const Boa
     return "route comes from a dispatch that failed, whose hook has not run, or that came before a rank was "
            "masked or admitted; call the hook, or dispatch again";
   }
+  if (header.fault == Fault::kEditedRoute) {
+    return "a tensor of the route has been changed since its dispatch, in a way that this call cannot "
+           "follow; "
+           "pass it as dispatch returned it";
+  }
+  if (header.fault == Fault::kBadRow) {
+    return "the route's table of rows names a row that this call was not given; pass all the rows that it "
+           "names, or put -1 there";
+  }
   return text_in(board.reasons[header.fault_place % Board::kReasons]);
 }
 
@@ -55,6 +66,7 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
   const bool combines = signature.kind == StepKind::kCombine;
   const bool places = signature.kind == StepKind::kPlacement;
   return {{"the call", step_text(signature.kind)},
+          {"the exchange that made the route", text("one with the tag ", std::hex, signature.route_exchange)},
           {places ? "placement" : "route",
            places ? describe_seats(signature.route) : text("the route of step ", signature.route)},
           {"layout", layout_text(signature.layout)},
@@ -63,7 +75,10 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
           {"hidden", text(signature.hidden)},
           {combines ? "topk_weights or the log format" : "the scales",
            text(signature.scale_words, " of ", name_of(signature.scale_dtype), " a row")},
-          {"topk", text(signature.topk)},
+          {"cast", signature.scale_group != 0 ? R"("fp8_ue8m0")" : "another"},
+          {"global_scale",
+           text(std::setprecision(std::numeric_limits<float>::max_digits10), signature.global_scale)},
+          {"topk", text(+signature.topk)},
           {"num_experts", text(signature.experts)},
           {"align", text(signature.align)},
           {"capacity", text(signature.group_rows)},

@@ -12,6 +12,10 @@ void Docking::try_to_open(const Inbox::Places& places, const std::vector<std::sh
   if (!forced && setting != "0" && setting != "1")
     throw InvalidValue(text("FERRY_GPUDIRECT is \"", setting, "\"; set it to 0, 1, force or pinned"));
   if (member_.backend->runs_on_host() || next_.on_fabric) return;
+  if (member_.self.shrinks) {
+    span.why_staged = "the exchange shrinks, and the puts of a rank that it leaves out could not be stopped";
+    return;
+  }
   if (setting == "0" || !(forced || span.nic.is_rdma())) {
     span.why_staged = setting == "0" ? "FERRY_GPUDIRECT is 0" : span.nic.name + " is not an RDMA port";
     return;

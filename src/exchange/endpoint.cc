@@ -19,7 +19,7 @@ Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
     : interrupt_check_(options.interrupt_check),
       member_(join(group, options, [this] { check_for_interrupt(); })),
       watchdog_(std::make_unique<Watchdog>(member_)),
-      hooks_(*member_.backend),
+      hooks_(*member_.backend, member_.self),
       device_(options.device),
       identity_(next_identity()),
       num_experts_(static_cast<i32>(options.num_experts)),
@@ -55,8 +55,9 @@ void Endpoint::receive(const Hook& hook, const Launch& launch) {
     } catch (const Error&) {
       rethrow_naming(std::current_exception(), self().rank, call_name_);
     }
-    hooks_.receive(hook, launch);
-    throw_own_failure(launch);
+    hooks_.receive(hook, launch, [&] {
+      if (!device_.is_cuda()) throw_failure(launch.stream);
+    });
   });
 }
 
@@ -66,7 +67,8 @@ void Endpoint::throw_own_failure(const Launch& launch) {
   if (!device_.is_cuda() && failure() != Outcome::kOverflowed) throw_failure(launch.stream);
 }
 
-const std::shared_ptr<std::byte>& Endpoint::lent_window() {
+std::shared_ptr<std::byte> Endpoint::lent_window() {
+  const std::lock_guard lock(members_mutex_);
   if (!lent_window_) lent_window_ = backend().lend(member_.window.memory);
   return lent_window_;
 }
@@ -81,6 +83,7 @@ bool Endpoint::in_arena(const Tensor& tensor) const {
 }
 
 NetworkReport Endpoint::network() const {
+  const std::lock_guard lock(members_mutex_);
   const Span* span = member_.span.get();
   std::vector<int> nodes = member_.topology.nodes_by_rank();
   if (span != nullptr && !member_.on_fabric)
@@ -118,13 +121,19 @@ void Endpoint::prepare(const Launch& launch, FunctionRef<void()> work) {
 void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   if (backend().capturing()) return;  // a capture runs no step, so no peer is waiting
   ++refusals_;
-  // A host that ran ahead would overwrite reasons unread. Peers have read each once they are in a later step.
-  if (refusals_ >= Board::kReasons && refusals_ % (Board::kReasons - 1) == 1) backend().drain(launch.stream);
+  // A host that ran ahead would overwrite reasons unread. A refusal ends once the peers have joined the step
+  // before it, so after the wait they may still have the last two reasons to read.
+  constexpr i64 kBetweenWaits = Board::kReasons - 2;
+  if (refusals_ > Board::kReasons && refusals_ % kBetweenWaits == 0) backend().drain(launch.stream);
   const auto place = static_cast<i32>(refusals_ % Board::kReasons);
   put_text(board().reasons[place], reason);
   member_.send_reason(place);
-  backend().run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = place}},
-                {.stream = launch.stream});
+  run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = place}}, launch);
+}
+
+void Endpoint::run(const EmptyStep& step, const Launch& launch) {
+  if (self().shrinks) backend().run(ShrinkStep{self()}, {.stream = launch.stream});
+  backend().run(step, {.stream = launch.stream});
 }
 
 const Board& Endpoint::await_count(u64 serial, const Launch& launch) {
@@ -134,9 +143,13 @@ const Board& Endpoint::await_count(u64 serial, const Launch& launch) {
   return board();
 }
 
+void Endpoint::settle_hooks(void* stream) {
+  if (!hooks_.need_settling()) return;
+  backend().call({.stream = stream}, [&] { hooks_.settle({.stream = stream}); });
+}
+
 void Endpoint::check(void* stream) {
-  if (hooks_.any_dropped())
-    backend().call({.stream = stream}, [&] { hooks_.discard_dropped({.stream = stream}); });
+  settle_hooks(stream);
   backend().drain(stream);
   align_clocks(board());
   throw_failure(stream);
@@ -144,6 +157,7 @@ void Endpoint::check(void* stream) {
 
 void Endpoint::place(const Seats& placement, void* stream) {
   meet_at_rest({.kind = StepKind::kPlacement, .route = checksum_of(placement)}, stream, [&] {
+    if (self().shrinks) throw InvalidValue("an Exchange that shrinks keeps its placement; create another");
     check_seats(placement, num_experts_, self().ranks);
     check_same_room(placement, *seats());
     member_.seats.propose(placement);
@@ -162,6 +176,7 @@ i32 Endpoint::seats_for(std::optional<i64> experts) const {
 
 void Endpoint::finish_queued_calls() {
   try {
+    if (!has_halted()) settle_hooks(nullptr);
     backend().drain_window();
   } catch (...) {
     // An interrupt has set the abort word, so the kernels end at once. Their memory must outlast them.
@@ -171,7 +186,7 @@ void Endpoint::finish_queued_calls() {
   }
   member_.await_delivery([this] { check_for_interrupt(); });
   // A rank that was masked after its last call has lost nothing.
-  if (told_of_halt_ || failure() == Outcome::kFine) return;
+  if (told_of_halt_ || failure() == Outcome::kFine || is_left_out()) return;
   if (!has_halted()) throw_agreed_failure();
   told_of_halt_ = true;
   std::rethrow_exception(error_for(watchdog_->halt(), false));
@@ -199,7 +214,10 @@ Outcome Endpoint::failure() const { return load_acquire(board().failure); }
 // each host had run ahead, the first call that each makes afterwards is therefore the same step.
 void Endpoint::throw_failure(void* stream) {
   const Outcome outcome = failure();
-  if (outcome >= Outcome::kAborted || watchdog_->halted()) throw_halt(stream);
+  if (outcome >= Outcome::kAborted || watchdog_->halted()) {
+    if (is_left_out()) return;
+    throw_halt(stream);
+  }
   if (outcome == Outcome::kFine) return;
   backend().drain(stream);
   throw_agreed_failure();
@@ -208,6 +226,7 @@ void Endpoint::throw_failure(void* stream) {
 // Nothing may be queued.
 void Endpoint::throw_agreed_failure() {
   const std::exception_ptr error = diagnose(member_);
+  hooks_.fail(error, load_acquire(board().agreed_hook));
   store_release(board().failure, Outcome::kFine);
   backend().fill(&self().progress().halted, 0, sizeof(Outcome));
   std::rethrow_exception(error);

@@ -32,6 +32,9 @@ class Endpoint {
   // Inside `call`: takes the place of the step that the peers expect.
   void refuse(const std::string& reason, const Launch& launch);
 
+  // Inside `call`.
+  void run(const EmptyStep& step, const Launch& launch);
+
   // Inside `call`: waits for the count step that has this serial number.
   const Board& await_count(u64 serial, const Launch& launch);
 
@@ -51,6 +54,11 @@ class Endpoint {
   std::vector<int> admit(void* stream);
   [[nodiscard]] std::vector<int> masked() const;
 
+  // In shrinking.cc.
+  void mark_left_out(const Tensor& status, const Launch& launch);
+  std::vector<int> left_out(void* stream);
+  void take_back(const std::vector<i64>& ranks, void* stream);
+
   [[nodiscard]] u64 next_count_serial() { return ++counts_awaited_; }
   [[nodiscard]] const Self& self() const { return member_.self; }
   [[nodiscard]] Backend& backend() const { return *member_.backend; }
@@ -63,6 +71,7 @@ class Endpoint {
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
   [[nodiscard]] std::shared_ptr<const Seats> seats() const { return member_.seats.current(); }
+  [[nodiscard]] std::shared_ptr<const SharedSeats> shared_seats() const { return member_.seats.shared(); }
   [[nodiscard]] i32 num_seats() const { return num_seats_; }
   [[nodiscard]] i32 local_experts_of(i32 seats) const {
     return seats == num_seats_ ? own_seats_ : placement_of(seats).experts_on(self().rank);
@@ -87,7 +96,8 @@ class Endpoint {
   void check_for_interrupt();
   void throw_failure(void* stream);
   [[noreturn]] void throw_agreed_failure();
-  const std::shared_ptr<std::byte>& lent_window();
+  void settle_hooks(void* stream);
+  std::shared_ptr<std::byte> lent_window();
   [[nodiscard]] Outcome failure() const;
   [[nodiscard]] bool has_halted() const { return failure() >= Outcome::kAborted || watchdog_->halted(); }
   [[nodiscard]] Board& board() const { return member_.own_board(); }
@@ -101,8 +111,17 @@ class Endpoint {
   void carry_on();
   void enter(Generation next);
 
+  // In shrinking.cc.
+  void require_shrink() const;
+  [[nodiscard]] bool is_left_out();
+  void leave_out(const std::vector<int>& ranks, void* stream);
+  bool members_come_to_regroup();
+  void await_return_of(const std::vector<i64>& ranks);
+  void rejoin();
+
   InterruptCheck interrupt_check_;
   Membership member_;
+  mutable std::mutex members_mutex_;  // held to change who they are, and by other threads to read that
   std::unique_ptr<Watchdog> watchdog_;
   OpenHooks hooks_;
   Unanswered unanswered_;

@@ -22,7 +22,7 @@ class Exchange::Impl {
         num_sms_(endpoint_->backend().num_sms()),
         window_bytes_(endpoint_->window_bytes()),
         name_(endpoint_->ticket().name),
-        seats_(endpoint_->seats()) {
+        seats_(endpoint_->shared_seats()) {
     renew_ticket(*endpoint_);
   }
 
@@ -42,10 +42,7 @@ class Exchange::Impl {
   // For what neither waits nor belongs in the flight recorder.
   template <class Use>
   auto use(const char* name, const Use& use) {
-    if (forked()) {
-      throw Error(text("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"),
-                  {rank_});
-    }
+    refuse_if_forked(name);
     if (in_own_call()) {
       throw InvalidValue(
           text("rank ", rank_, ", ", name, ": this thread is inside another call of the Exchange, as a ",
@@ -53,11 +50,15 @@ class Exchange::Impl {
           {rank_});
     }
     const Turn turn(*this);
-    if (!endpoint_) {
-      throw InvalidValue(text("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
-                         {rank_});
-    }
-    return use(*endpoint_);
+    return use(open_endpoint(name));
+  }
+
+  // For what the endpoint lets any thread read, even while another is in a call.
+  template <class Read>
+  auto peek(const char* name, const Read& read) {
+    refuse_if_forked(name);
+    const std::lock_guard lock(lifetime_mutex_);
+    return read(open_endpoint(name));
   }
 
   void record(const CallFacts& facts, FunctionRef<void(Endpoint&)> work) {
@@ -103,10 +104,10 @@ class Exchange::Impl {
     try {
       endpoint_->record({"close"}, [&] { endpoint_->finish_queued_calls(); });
     } catch (...) {
-      endpoint_.reset();
+      release_endpoint();
       throw;
     }
-    endpoint_.reset();
+    release_endpoint();
   }
 
   // It lists where the members of an exchange that spans nodes take calls.
@@ -120,7 +121,7 @@ class Exchange::Impl {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int num_sms() const { return num_sms_; }
   [[nodiscard]] i64 window_bytes() const { return window_bytes_; }
-  [[nodiscard]] const Seats& seats() const { return *seats_; }
+  [[nodiscard]] std::shared_ptr<const Seats> seats() const { return seats_->get(); }
 
  private:
   // One thread's use of the endpoint. Waiting for it can be interrupted, since the other may wait for a peer.
@@ -141,10 +142,29 @@ class Exchange::Impl {
     std::unique_lock<std::timed_mutex> lock_;
   };
 
+  void refuse_if_forked(const char* name) const {
+    if (!forked()) return;
+    throw Error(text("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"),
+                {rank_});
+  }
+
+  [[nodiscard]] Endpoint& open_endpoint(const char* name) const {
+    if (endpoint_) return *endpoint_;
+    throw InvalidValue(text("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
+                       {rank_});
+  }
+
+  void release_endpoint() {
+    std::unique_ptr<Endpoint> closing;  // goes after the lock
+    const std::lock_guard lock(lifetime_mutex_);
+    closing.swap(endpoint_);
+  }
+
   [[nodiscard]] bool forked() const { return ::getpid() != process_; }
   [[nodiscard]] bool in_own_call() const { return caller_ == std::this_thread::get_id(); }
 
   std::timed_mutex mutex_;
+  std::mutex lifetime_mutex_;  // of the endpoint
   std::atomic<std::thread::id> caller_;
   std::unique_ptr<Endpoint> endpoint_;
   InterruptCheck interrupt_check_;
@@ -155,7 +175,7 @@ class Exchange::Impl {
   std::string name_;
   std::set<std::string> tickets_;  // callers may hold references to earlier ones
   std::atomic<const std::string*> ticket_;
-  std::shared_ptr<const Seats> seats_;
+  std::shared_ptr<const SharedSeats> seats_;
 };
 
 Exchange::Exchange(const Group& group, const ExchangeOptions& options)
@@ -190,7 +210,7 @@ void Exchange::receive(const Hook& hook, const Launch& launch) {
 void Exchange::barrier(const Launch& launch) {
   impl_->record({"barrier"}, [&](Endpoint& endpoint) {
     const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier}}};
-    endpoint.call(launch, [&] { endpoint.backend().run(step, {.stream = launch.stream}); });
+    endpoint.call(launch, [&] { endpoint.run(step, launch); });
   });
 }
 
@@ -210,7 +230,7 @@ void Exchange::list_experts(const ExpertLists& lists, const Launch& launch) {
 }
 
 Counters Exchange::counters() const {
-  return impl_->use("counters", [](Endpoint& endpoint) { return endpoint.counters(); });
+  return impl_->peek("counters", [](Endpoint& endpoint) { return endpoint.counters(); });
 }
 
 Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
@@ -231,7 +251,7 @@ i64 Exchange::arena_room() const {
 }
 
 bool Exchange::in_arena(const Tensor& tensor) const {
-  return impl_->use("in_arena", [&](const Endpoint& endpoint) { return endpoint.in_arena(tensor); });
+  return impl_->peek("in_arena", [&](const Endpoint& endpoint) { return endpoint.in_arena(tensor); });
 }
 
 void Exchange::check(void* stream) {
@@ -255,16 +275,33 @@ std::vector<int> Exchange::admit(void* stream) {
   return admitted;
 }
 
+void Exchange::mark_left_out(const Tensor& status, const Launch& launch) {
+  impl_->record({"mark_left_out"}, [&](Endpoint& endpoint) { endpoint.mark_left_out(status, launch); });
+}
+
+std::vector<int> Exchange::left_out(void* stream) {
+  std::vector<int> ranks;
+  impl_->record({"left_out"}, [&](Endpoint& endpoint) { ranks = endpoint.left_out(stream); });
+  return ranks;
+}
+
+void Exchange::take_back(const std::vector<i64>& ranks, void* stream) {
+  impl_->record({"take_back"}, [&](Endpoint& endpoint) {
+    endpoint.take_back(ranks, stream);
+    impl_->renew_ticket(endpoint);
+  });
+}
+
 void Exchange::place(const Seats& placement, void* stream) {
   impl_->record({"place"}, [&](Endpoint& endpoint) { endpoint.place(placement, stream); });
 }
 
 std::vector<int> Exchange::masked() const {
-  return impl_->use("masked", [](const Endpoint& endpoint) { return endpoint.masked(); });
+  return impl_->peek("masked", [](const Endpoint& endpoint) { return endpoint.masked(); });
 }
 
 NetworkReport Exchange::network() const {
-  return impl_->use("network", [](const Endpoint& endpoint) { return endpoint.network(); });
+  return impl_->peek("network", [](const Endpoint& endpoint) { return endpoint.network(); });
 }
 
 void Exchange::refuse(const std::string& reason, void* stream) {
@@ -274,8 +311,8 @@ void Exchange::refuse(const std::string& reason, void* stream) {
 }
 
 void Exchange::close() { impl_->close(); }
-const std::vector<i32>& Exchange::local_experts() const { return placement().experts[impl_->rank()]; }
-const Seats& Exchange::placement() const { return impl_->seats(); }
+std::vector<i32> Exchange::local_experts() const { return impl_->seats()->experts[impl_->rank()]; }
+Seats Exchange::placement() const { return *impl_->seats(); }
 const std::string& Exchange::name() const { return impl_->name(); }
 const std::string& Exchange::ticket() const { return impl_->ticket(); }
 int Exchange::num_sms() const { return impl_->num_sms(); }

@@ -105,6 +105,7 @@ void check_routing_extras(const Routing& routing, const Route& route, const Laun
   check_provenance(extras, route, device);
   if (const auto& copy = extras.provenance.ids_copy)
     check_dense_table("ids_copy", *copy, routing.topk_ids.dtype, route.tokens, route.topk, device);
+  if (extras.checksums) check_checksums(*extras.checksums, route, device);
   if (!extras.ranks) return;
   require(routing.layout == Layout::kRank && !routing.drop_overflow && !extras.by_last_slot &&
               launch.hook == nullptr,
@@ -133,6 +134,12 @@ void check_combine_extras(const Tensor& rows, const Route& route, const CombineO
     check_table("topk_weights", *extras.topk_weights, DType::kFloat32, route.tokens, route.topk, device);
   if (extras.side) check_side(*extras.side, route, device);
   if (extras.log_format) check_log_format(rows, options);
+}
+
+void check_checksums(const Tensor& checksums, const Route& route, Device device) {
+  require(route.by_ranks, "checksums go with a route by ranks; drop them");
+  check_vector("checksums", checksums, DType::kInt32, kChecksums, device);
+  check_dense("checksums", checksums);
 }
 
 void check_portable_route(const Route& route, const Self& self, i32 local_experts, Device device) {

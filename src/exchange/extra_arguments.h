@@ -11,6 +11,7 @@ void check_combine_extras(const Tensor& rows, const Route& route, const CombineO
                           const Launch& launch, Device device);
 
 // For a route that another exchange made, or that the caller put together from its tables.
+void check_checksums(const Tensor& checksums, const Route& route, Device device);
 void check_portable_route(const Route& route, const Self& self, i32 local_experts, Device device);
 
 SurveyJob checked_survey(const Tensor& topk_ids, const Survey& results, i32 ranks, Device device);

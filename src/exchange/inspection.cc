@@ -61,7 +61,7 @@ const char* one_of(std::initializer_list<const char*> names, std::size_t index) 
 
 const char* step_name(std::size_t kind) {
   return one_of({"refusal", "dispatch", "dispatch index", "dispatch rows", "combine", "barrier", "admission",
-                 "placement"},
+                 "placement", "padded call"},
                 kind);
 }
 

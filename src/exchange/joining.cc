@@ -151,8 +151,8 @@ class Joining {
       if (const auto mismatch = find_mismatch(rank_, call_, name, values, old_member))
         throw Mismatch(*mismatch);
     };
-    for (const char* name :
-         {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens", "ring_bytes"})
+    for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
+                             "ring_bytes", "shrink"})
       require_same(name, [&](const Card& card) { return card.get(name); });
     for (const auto& [peer, card] : cards_) next_.placings = greater(next_.placings, card.number("placings"));
     require_same("expert_ranks or placement", [&](const Card& card) {

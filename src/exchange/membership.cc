@@ -22,22 +22,8 @@ Card settings_of(const ExchangeOptions& options, i64 ring_bytes) {
   card.set("topk", options.topk);
   card.set("max_tokens", options.max_tokens);
   card.set("ring_bytes", ring_bytes);
+  card.set("shrink", options.shrink ? "on" : "off");
   return card;
-}
-
-// A masked rank has joined every step, sent nothing, and finished with everything.
-void stand_in_for(int rank, const Window& window, const SlotLayout& slots, Backend& backend) {
-  const auto raise_for_good = [&](u64& first, i64 count) {
-    backend.fill(&first, 0xFF, count * i64{sizeof(u64)});
-  };
-  const Header header{.masked = 1, .step = kNever};
-  for (const u64 step : {0, 1}) backend.copy(&window.header(step, rank), &header, sizeof(header));
-  for (i32 bank = 0; bank < kBanks; ++bank) {
-    backend.fill(window.bank(bank).manifest(rank).tally, 0, slots.shares);
-    raise_for_good(window.head().credits[bank][rank], 1);
-  }
-  raise_for_good(window.reply(rank, 0), kMaxSlots);
-  raise_for_good(window.head().done[rank], 1);
 }
 
 }  // namespace
@@ -77,7 +63,7 @@ Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
                                  ::getpid(), options.device);
   store_release(peers[rank].board->format, Board::kFormat);
   node = env_text("FERRY_NODE").value_or("");
-  self = {rank, ranks, first.memory.get(), layout, peers[rank].board.get()};
+  self = {rank, ranks, first.memory.get(), layout, peers[rank].board.get(), 0, options.shrink};
   return first;
 }
 
@@ -96,11 +82,13 @@ void Membership::furnish(const Generation& next) const {
           std::bit_cast<std::byte*>(std::bit_cast<i64>(next.span->mirror_rings[rank]) - self.layout.ring);
     }
     if (!std::ranges::binary_search(next.members, rank))
-      stand_in_for(rank, fresh, self.layout.slots, *backend);
+      stand_in_for(rank, fresh, self.layout.slots,
+                   [&](void* first, u8 value, i64 bytes) { backend->fill(first, value, bytes); });
   }
   backend->copy(&fresh.head().tables, tables.get(), sizeof(Tables));
   if (next.span) backend->copy(&fresh.head().crossing, &next.span->crossing, sizeof(Crossing));
-  const Progress progress{.step = next.origin, .origin = next.origin, .agreed = next.origin};
+  const Progress progress{
+      .step = next.origin, .origin = next.origin, .admission = admission_in(next), .agreed = next.origin};
   backend->copy(&fresh.head().progress, &progress, sizeof(progress));
 
   if (!window.memory) return;
@@ -109,7 +97,12 @@ void Membership::furnish(const Generation& next) const {
     backend->copy(pages + self.layout.arena, self.base + self.layout.arena, used);
 }
 
+u64 Membership::admission_in(const Generation& next) const {
+  return std::ranges::includes(members, next.members) ? admission : next.origin;
+}
+
 void Membership::enter(Generation next) {
+  admission = admission_in(next);
   if (window.memory) {
     backend->replace_pages(window, std::move(next.window));
   } else {
@@ -131,6 +124,7 @@ void Membership::enter(Generation next) {
   members = std::move(next.members);
   seats.advance_to(next.placings);
   ticket = next.ticket;
+  self.tag = static_cast<u32>(std::hash<std::string>{}(ticket.name));
   topology = std::move(next.topology);
   why_apart = std::move(next.why_apart);
   on_fabric = next.on_fabric;
@@ -155,6 +149,7 @@ void Membership::enter(Generation next) {
   store_release(own.waiting_in, 0);
   store_release(own.gated, 0);
   store_release(own.abort_from, kNever);
+  for (Exclusion& exclusion : own.exclusions) store_release(exclusion, Exclusion::kNone);
   store_release(own.failure, Outcome::kFine);
   store_release(own.regrouping, 0);
   store_release(own.heartbeat, nanoseconds_now());
@@ -202,12 +197,14 @@ void Membership::await_delivery(const InterruptCheck& interrupt_check) const {
   const auto goes_on = [&](int rank) {
     return is_present(board(rank)) && !has_halted(board(rank), generation);
   };
+  // It finds the rows in its socket when it continues.
+  const auto is_stopped = [&](int rank) { return silent_seconds(board(rank)) > kSilentSeconds; };
   if (span->porter) span->porter->catch_up();
   span->port->ask_for_receipts();
   SetupWait wait(self.rank, "take in this rank's last rows", patience, interrupt_check);
   while (goes_on(self.rank)) {
     std::vector<int> owing = span->port->await_receipts();
-    std::erase_if(owing, std::not_fn(goes_on));
+    std::erase_if(owing, [&](int rank) { return !goes_on(rank) || is_stopped(rank); });
     if (owing.empty()) return;
     wait.tick({owing, describe(boards(), owing)});
   }

@@ -43,8 +43,8 @@ struct Generation {
   std::vector<std::string> doors;  // by rank
 };
 
-// What a rank holds while it takes part in an exchange. `self` stays the same in every generation, because
-// CUDA graphs capture it.
+// What a rank holds while it takes part in an exchange. `self` stays the same from the first generation on,
+// because CUDA graphs capture it.
 struct Membership {
   Self self;
   Patience patience{};
@@ -56,6 +56,7 @@ struct Membership {
   std::shared_ptr<Arena> arena;
   std::vector<int> members;
   std::vector<Peer> peers;  // by rank; of a masked rank, only its last board is kept
+  u64 admission = 0;        // see `Progress`
   std::string node;         // what FERRY_NODE was
   Topology topology;
   std::string why_apart;
@@ -70,6 +71,8 @@ struct Membership {
 
   // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
   void furnish(const Generation& next) const;
+
+  [[nodiscard]] u64 admission_in(const Generation& next) const;
 
   // No step may be queued, and no watchdog running.
   void enter(Generation next);

@@ -43,7 +43,7 @@ Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
 }
 
 void Outputs::add_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows,
-                          i32 arrivals, Dispatched& got) const {
+                          i32 arrivals, Dispatched& got) {
   Route& route = got.route;
   route.rows = rows;
   route.max_arrivals = arrivals;
@@ -65,7 +65,7 @@ void Outputs::add_results(const Payload& payload, const Routing& routing, const 
       allocate(Output::kTopkWeights, for_each_row(route, DType::kFloat32, by_rank ? route.topk : 0));
 }
 
-void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const {
+void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) {
   const Route& route = got.route;
   got.rows = payload.out ? first_rows(*payload.out, route)
                          : allocate(Output::kRows, for_each_row(route, cargo.dtype, cargo.hidden));
@@ -74,6 +74,18 @@ void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& g
   if (payload.column_major_scales) make_column_major(scales);
   got.scales =
       payload.out_scales ? first_rows(*payload.out_scales, route) : allocate(Output::kScales, scales);
+  if (payload.column_major_scales && !payload.out_scales) by_columns_ = got.scales;
+}
+
+void Outputs::zero_padding() {
+  if (!by_columns_) return;
+  const Tensor scales = *std::exchange(by_columns_, std::nullopt);
+  const i64 size = size_of(scales.dtype);
+  const i64 used = scales.shape.at(scales.dims - 2) * size;
+  const i64 pitch = scales.strides.at(scales.dims - 1) * size;
+  if (used == pitch || scales.span_bytes() < pitch) return;
+  endpoint_.backend().zero(scales.as<std::byte>() + used, pitch, pitch - used, scales.span_bytes() / pitch,
+                           launch_);
 }
 
 Tensor Outputs::allocate(Output output, DType dtype, std::initializer_list<i64> shape) const {

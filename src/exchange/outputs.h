@@ -15,10 +15,13 @@ class Outputs {
 
   // Everything else that a dispatch with planning returns.
   void add_results(const Payload& payload, const Routing& routing, const Cargo& cargo, i32 rows, i32 arrivals,
-                   Dispatched& got) const;
+                   Dispatched& got);
 
   // The rows and scales for `got.route`.
-  void add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got) const;
+  void add_rows(const Payload& payload, const Cargo& cargo, Dispatched& got);
+
+  // Once the stream follows the allocations: zeroes what lies between the columns of new scales.
+  void zero_padding();
 
   [[nodiscard]] Tensor allocate(Output output, DType dtype, std::initializer_list<i64> shape) const;
 
@@ -30,6 +33,7 @@ class Outputs {
 
   const Endpoint& endpoint_;
   const Launch& launch_;
+  std::optional<Tensor> by_columns_;
 };
 
 // Those that have an entry for each row.

@@ -121,10 +121,10 @@ class Attempt {
 
 void await_standstill(const Board& board) {
   constexpr double kIdleSeconds = 1;
-  u64 finished = 0;
+  u64 progress = 0;
   for (auto since = Clock::now(); is_present(board) && seconds_since(since) < kIdleSeconds; pause()) {
-    const u64 now_finished = load_acquire(board.finished);
-    if (std::exchange(finished, now_finished) != now_finished) since = Clock::now();
+    const u64 now = progress_of(board);
+    if (std::exchange(progress, now) != now) since = Clock::now();
   }
 }
 

@@ -126,11 +126,19 @@ void fill_table(const Seats& seats, std::span<const int> members, PlacementTable
   }
 }
 
+std::shared_ptr<const Seats> SharedSeats::get() const {
+  const std::lock_guard lock(mutex_);
+  return seats_;
+}
+
+void SharedSeats::set(const Seats& seats) {
+  const std::lock_guard lock(mutex_);
+  seats_ = std::make_shared<const Seats>(seats);
+}
+
 void SeatPlan::advance_to(u64 changes) {
   if (changes <= changes_) return;
-  for (std::size_t rank = 0; rank < proposed_.experts.size(); ++rank)
-    std::ranges::copy(proposed_.experts[rank], current_->experts[rank].begin());
-  current_->shares = proposed_.shares;
+  shared_->set(proposed_);
   changes_ = changes;
 }
 

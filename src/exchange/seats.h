@@ -21,25 +21,36 @@ std::string describe_seats(u64 checksum);
 // Only the seats of `members` are filled, so an expert whose replicas are all masked is like an id of -1.
 void fill_table(const Seats& seats, std::span<const int> members, PlacementTable& table);
 
+// The placement in use, for any thread to read.
+class SharedSeats {
+ public:
+  [[nodiscard]] std::shared_ptr<const Seats> get() const;
+  void set(const Seats& seats);
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Seats> seats_;
+};
+
 // An exchange's placement. A change is proposed first, and made once every rank is known to propose the same.
 class SeatPlan {
  public:
   SeatPlan() = default;
-  explicit SeatPlan(const Seats& seats) : current_(std::make_shared<Seats>(seats)), proposed_(seats) {}
+  explicit SeatPlan(const Seats& seats) : proposed_(seats) { shared_->set(seats); }
 
-  // Its lists of experts keep their addresses.
-  [[nodiscard]] std::shared_ptr<const Seats> current() const { return current_; }
+  [[nodiscard]] std::shared_ptr<const SharedSeats> shared() const { return shared_; }
+  [[nodiscard]] std::shared_ptr<const Seats> current() const { return shared_->get(); }
   [[nodiscard]] const Seats& proposed() const { return proposed_; }
   [[nodiscard]] u64 changes() const { return changes_; }
 
   // A rank that died in `place` may have let some members make a change that the others have only proposed.
-  [[nodiscard]] const Seats& after(u64 changes) const { return changes > changes_ ? proposed_ : *current_; }
+  [[nodiscard]] const Seats& after(u64 changes) const { return changes > changes_ ? proposed_ : *current(); }
 
   void propose(const Seats& seats) { proposed_ = seats; }
   void advance_to(u64 changes);
 
  private:
-  std::shared_ptr<Seats> current_;
+  std::shared_ptr<SharedSeats> shared_ = std::make_shared<SharedSeats>();
   Seats proposed_;
   u64 changes_ = 0;
 };

@@ -89,11 +89,13 @@ Header StepMaker::header(StepKind kind, const Route& route, const Cargo& cargo) 
                         .hidden = cargo.hidden,
                         .scale_dtype = cargo.scale_dtype,
                         .scale_words = cargo.scale_words,
-                        .topk = route.topk,
                         .experts = route.num_experts,
                         .align = route.align,
                         .group_rows = route.group_rows,
-                        .hooked = hooked_ ? 1 : 0}};
+                        .topk = static_cast<u8>(route.topk),
+                        .hooked = static_cast<u8>(hooked_),
+                        .scale_group = cargo.scale_group,
+                        .global_scale = cargo.global_scale}};
 }
 
 CountStep StepMaker::count_without_ids(const Route& route, const Cargo& cargo, i32 room) const {
@@ -105,8 +107,10 @@ CountStep StepMaker::count_without_ids(const Route& route, const Cargo& cargo, i
   return step;
 }
 
-CountStep StepMaker::count(const Routing& routing, const Route& route, const Cargo& cargo, i32 room) const {
+CountStep StepMaker::count(const Payload& payload, const Routing& routing, const Route& route,
+                           const Cargo& cargo, i32 room) const {
   CountStep step = count_without_ids(route, cargo, room);
+  step.global_scale = data_of<float>(payload.global_scale_tensor);
   step.header.signature.leaves_out = routing.drop_overflow ? 1 : 0;
   step.ids = matrix_of(routing.topk_ids);
   step.wide_ids = routing.topk_ids.dtype == DType::kInt64;
@@ -141,6 +145,7 @@ IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const
   step.tells_provenance = told.row_tokens != nullptr || told.arrivals != nullptr ||
                           told.source_ends != nullptr || told.source_runs != nullptr;
   step.header.signature.kind = StepKind::kIndex;
+  step.header.signature.global_scale = 1.0F;  // the count has compared it
   step.header.panel_items = step.route.tiles;
   return step;
 }
@@ -148,9 +153,11 @@ IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const
 template <class Step>
 Step StepMaker::moving(StepKind kind, const Route& route, const Cargo& cargo) const {
   const RowFormat format = cargo.format();
+  RouteTables tables = RouteTables::of(route, self_.ranks);
+  tables.checked = route.checks != nullptr;
   return {.self = self_,
           .header = header(kind, route, cargo),
-          .route = RouteTables::of(route, self_.ranks),
+          .route = tables,
           .format = format,
           .ring = Ring::of(ring_bytes_for(kind, self_.layout.ring_bytes), format.panel(0).bytes())};
 }
@@ -210,7 +217,10 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
     step.header.exposure = exposure_of(route, rows, std::nullopt);
   }
   add_extras(extras, step);
-  for (const Tensor& bias : options.biases) step.biases[step.num_biases++] = matrix_of(bias);
+  for (const Tensor& bias : options.biases) {
+    step.biases[step.num_biases++] = matrix_of(bias);
+    step.adds_to_out |= bias.data == out.data;
+  }
   step.out = matrix_of(out);
   return step;
 }

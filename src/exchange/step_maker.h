@@ -9,10 +9,10 @@ namespace ferry {
 class StepMaker {
  public:
   StepMaker(const Endpoint& endpoint, const Launch& launch)
-      : endpoint_(endpoint), self_(endpoint.self()), hooked_(launch.hook != nullptr) {}
+      : endpoint_(endpoint), self_(endpoint.self()), hooked_(launch.hook != nullptr || self_.shrinks) {}
 
-  [[nodiscard]] CountStep count(const Routing& routing, const Route& route, const Cargo& cargo,
-                                i32 room) const;
+  [[nodiscard]] CountStep count(const Payload& payload, const Routing& routing, const Route& route,
+                                const Cargo& cargo, i32 room) const;
   [[nodiscard]] IndexStep index(const Routing& routing, const CountStep& count, const Dispatched& got) const;
   [[nodiscard]] DispatchStep dispatch(const Payload& payload, const Cargo& cargo,
                                       const Dispatched& got) const;

@@ -5,12 +5,17 @@
 #include "core/atomic.h"
 #include "core/threads.h"
 #include "exchange/recorder.h"
+#include "exchange/regrouping.h"
 #include "ferry/error.h"
 
 namespace ferry {
 
 Watchdog::Watchdog(const Membership& member)
-    : member_(member), own_(member.own_board()), boards_(member.boards()), stop_(::eventfd(0, EFD_CLOEXEC)) {
+    : member_(member),
+      own_(member.own_board()),
+      boards_(member.boards()),
+      stop_(::eventfd(0, EFD_CLOEXEC)),
+      hung_up_at_(boards_.size()) {
   if (!stop_) throw ResourceError("cannot start the watchdog: " + errno_text());
   if (member.span) correspondent_.emplace(member);
   thread_ = std::thread([this] { watch(); });
@@ -76,7 +81,10 @@ void Watchdog::watch() {
   for (WaitClock clock;;) {
     for (const std::size_t at : readable_among(watched)) {
       if (at == member_.peers.size()) return;
-      if (!read_link(static_cast<int>(at))) watched[at] = -1;
+      if (read_link(static_cast<int>(at))) continue;
+      watched[at] = -1;
+      const std::lock_guard lock(mutex_);
+      hung_up_at_[at] = Clock::now();
     }
     if (correspondent_) correspondent_->take_turn();
     const double passed = clock.seconds_since_last_turn();
@@ -84,6 +92,7 @@ void Watchdog::watch() {
     align_clocks(own_, passed);
     const std::lock_guard lock(mutex_);
     look();
+    note_activity();
     if (!halted_) check_clock(passed);
   }
 }
@@ -110,6 +119,7 @@ bool Watchdog::look() {
       store_release(own_.abort_from, 0);
     }
     if (is_present(*board) && !has_halted(*board, own_.generation)) continue;
+    if (member_.self.shrinks && is_present(own_) && !is_present(*board) && exclude(board->rank)) continue;
     trouble = true;
     store_release(own_.abort_from, lesser(load_acquire(own_.abort_from), load_acquire(board->finished) + 1));
   }
@@ -125,9 +135,39 @@ bool Watchdog::look() {
   return trouble || halted_;
 }
 
+// Has the steps leave out a peer that has gone. False if a step that has begun already is waiting for it.
+bool Watchdog::exclude(int peer) {
+  constexpr double kSecondsForKernelsToEnd = 0.5;  // after their process has
+  const std::atomic_ref exclusion(own_.exclusions[peer]);
+  Exclusion so_far = exclusion.load();
+  if (so_far == Exclusion::kDone) return true;
+  const bool is_remote = member_.span && !member_.on_fabric && member_.span->is_remote(peer);
+  if (is_remote) member_.span->port->shut_out(peer);
+  const auto& hung_up_at = hung_up_at_[peer];
+  const bool has_ended = hung_up_at && seconds_since(*hung_up_at) > kSecondsForKernelsToEnd;
+  exclusion.compare_exchange_strong(so_far,
+                                    is_remote || has_ended ? Exclusion::kAtOnce : Exclusion::kOnceIdle);
+
+  // A barrier waits for headers by itself, and so does the first send after an error.
+  const u64 step = load_acquire(own_.waiting_in);
+  const bool is_in_step =
+      load_acquire(own_.waiting_kind) != StepKind::kShrink && load_acquire(own_.gated) == 0;
+  return !is_in_step || load_acquire(own_.finished) >= step ||
+         load_acquire(boards_[peer]->finished) >= step || step != load_acquire(own_.waiting_in);
+}
+
+void Watchdog::note_activity() {
+  u64 activity = correspondent_ ? correspondent_->last_parcel().time_since_epoch().count() : 0;
+  for (const int rank : member_.members) activity += load_acquire(own_.items[rank]);
+  store_release(own_.activity, activity);
+}
+
+// The clock runs only while no member makes progress.
 void Watchdog::check_clock(double seconds_passed) {
   const u64 step = load_acquire(own_.waiting_in);
-  waited_ += seconds_passed;
+  u64 progress = 0;
+  for (const int rank : member_.members) progress += progress_of(*boards_[rank]);
+  waited_ = progress == std::exchange(timed_progress_, progress) ? waited_ + seconds_passed : 0;
   if (step != std::exchange(timed_step_, step)) {
     waited_ = 0;
     warned_ = false;
@@ -137,23 +177,44 @@ void Watchdog::check_clock(double seconds_passed) {
   const bool past_limit = waited_ > patience.limit_seconds;
   if (!past_limit && (warned_ || waited_ <= patience.warn_seconds)) return;
 
+  // A rank that is late for this step may only be waiting, elsewhere, for one that is held up in an earlier
+  // step.
   const double least_silence = correspondent_ ? 2.5 * correspondent_->heartbeat_seconds() : 0.5;
-  std::vector<int> late =
-      ranks_holding_up(boards_, step, lesser(greater(waited_ / 2, least_silence), kSilentSeconds));
-  // All are waiting, and have had time to fall silent: a kernel may have blocks that cannot be scheduled.
-  if (late.empty() && waited_ > patience.limit_seconds + kSilentSeconds)
-    late = ranks_holding_up(boards_, step, 0);
-  if (late.empty()) return;
+  const double silence = lesser(greater(waited_ / 2, least_silence), kSilentSeconds);
+  std::vector<int> late = late_ranks(earliest_wait(boards_, step, silence), silence);
+  if (late.empty()) {
+    // All are waiting, and have had time to fall silent: a kernel may have blocks that cannot be scheduled.
+    if (waited_ <= patience.limit_seconds + kSilentSeconds) return;
+    late = late_ranks(step, 0);
+  }
   const bool at_gate =
       std::ranges::all_of(late, [&](int rank) { return load_acquire(boards_[rank]->gated) != 0; });
-  const std::string complaint = text("has waited ", static_cast<i64>(waited_), " s in step ", step, " for ",
-                                     at_gate ? "the ready signals of " : "", describe(boards_, late));
-  if (past_limit) {
-    halt_for({true, late, text("this rank ", complaint, "; if that is expected, raise ", patience.setting)});
-  } else {
+  const std::string awaited = late.empty()
+                                  ? "rows that no rank is still sending"
+                                  : text(at_gate ? "the ready signals of " : "", describe(boards_, late));
+  const std::string complaint =
+      text("has waited ", static_cast<i64>(waited_), " s in step ", step, " for ", awaited);
+  if (!past_limit) {
     warn(text("rank ", own_.rank, " ", complaint, ", and goes on waiting. `ferry status` shows every rank"));
     warned_ = true;
+  } else if (!member_.self.shrinks || !mask_late(late, complaint)) {
+    halt_for({true, late, text("this rank ", complaint, "; if that is expected, raise ", patience.setting)});
   }
+}
+
+std::vector<int> Watchdog::late_ranks(u64 step, double silence) const {
+  std::vector<int> late = ranks_holding_up(boards_, step, silence);
+  std::erase_if(late, [&](int rank) { return load_acquire(own_.exclusions[rank]) == Exclusion::kDone; });
+  return late;
+}
+
+// False if that would not end the wait.
+bool Watchdog::mask_late(std::vector<int> late, const std::string& complaint) {
+  std::erase_if(late, [&](int rank) { return !is_present(*boards_[rank]); });
+  if (late.empty() || std::ranges::count(late, own_.rank) != 0) return false;
+  warn(text("rank ", own_.rank, " ", complaint, ", and goes on without ", ranks_text(late)));
+  mask_members(member_, late, false);
+  return true;
 }
 
 void Watchdog::halt_for(Cause cause) {

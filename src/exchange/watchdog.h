@@ -27,7 +27,7 @@ class Watchdog {
 
   [[nodiscard]] bool halted() const { return halted_; }
 
-  // Looks at the boards now. True if any member has gone or halted.
+  // Looks at the boards now. True if any member has halted, or has gone and cannot just be left out.
   bool sees_trouble();
 
  private:
@@ -38,7 +38,11 @@ class Watchdog {
   // These need the lock.
   bool look();
   void await_news_of_the_lost(std::unique_lock<std::mutex>& lock);
+  bool exclude(int peer);
+  void note_activity();
   void check_clock(double seconds_passed);
+  [[nodiscard]] std::vector<int> late_ranks(u64 step, double silence) const;
+  bool mask_late(std::vector<int> late, const std::string& complaint);
   void halt_for(Cause cause);
   void leave(const std::string& reason);
 
@@ -51,7 +55,9 @@ class Watchdog {
   Cause cause_;
   std::atomic<bool> halted_ = false;
 
+  std::vector<std::optional<Clock::time_point>> hung_up_at_;  // by peer
   u64 timed_step_ = 0;
+  u64 timed_progress_ = 0;
   double waited_ = 0;
   bool warned_ = false;
 

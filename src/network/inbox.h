@@ -36,6 +36,8 @@ class Inbox {
   // Drops a parcel that lacks the key, and keeps one that is early until its turn.
   void take(std::span<const std::byte> parcel);
 
+  void shut_out(int rank) { senders_[rank].garbled = true; }
+
   [[nodiscard]] const Sender& sender(int rank) const { return senders_[rank]; }
   [[nodiscard]] u32& doorbell() const { return window().head().doorbell; }
 

@@ -198,6 +198,11 @@ void Port::get_receipts_briefly(FunctionRef<bool(int)> has_hung_up) {
   }
 }
 
+void Port::shut_out(int peer) {
+  const std::lock_guard lock(mutex_);
+  inbox_.shut_out(peer);
+}
+
 std::vector<Port::Line> Port::lines() {
   std::vector<Line> lines(peers_.size());
   const std::lock_guard lock(mutex_);

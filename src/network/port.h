@@ -61,6 +61,9 @@ class Port {
   // watchdog keeps the boards.
   void get_receipts_briefly(FunctionRef<bool(int)> has_hung_up = [](int /*peer*/) { return false; });
 
+  // Nothing more is taken from the peer once this has returned.
+  void shut_out(int peer);
+
   [[nodiscard]] std::vector<Line> lines();  // by peer
 
   [[nodiscard]] i64 bytes_sent() const { return bytes_sent_; }

@@ -38,6 +38,14 @@ FERRY_HD Outcome judge(const Header& peer, const Header& own) {
 // It leaves `kPresent` once, by the hand of the rank or of any peer.
 enum class Presence : u32 { kPresent, kClosed, kDied, kGaveUp, kMasked, kCutOff };
 
+// What the host of an exchange that shrinks tells its steps about a peer.
+enum class Exclusion : u32 {
+  kNone,
+  kOnceIdle,  // leave it out, once it is not writing to this rank's window
+  kAtOnce,    // it can write there no more
+  kDone,      // the steps' answer
+};
+
 // Why a rank takes no more steps, for its peers to pass on.
 struct Halt {
   u64 generation;  // the one that it has halted in; written last
@@ -49,10 +57,10 @@ struct Halt {
 // peers' and `ferry status` read it. Peers keep it mapped, so it says how far the rank got even after the
 // rank has died.
 struct Board {
-  static constexpr int kReasons = 4;
+  static constexpr int kReasons = 5;
   static constexpr int kReasonBytes = 512;
 
-  static constexpr u64 kFormat = 0x3230'7972'7265'66;  // "ferry02"; changes with this layout
+  static constexpr u64 kFormat = 0x3330'7972'7265'66;  // "ferry03"; changes with this layout
 
   // Who the rank is. `generation` is written last, each time that it joins one.
   u64 format;
@@ -70,15 +78,19 @@ struct Board {
   alignas(128) u64 finished;  // the last step for which no peer needs anything more from this rank
   u64 waiting_in;             // the step that a long wait is holding up, or 0
   StepKind waiting_kind;
-  u32 gated;  // 1 while that wait is for this rank's own ready signals
+  u32 gated;             // 1 while that wait is for this rank's own ready signals
+  u32 agreed_hook;       // the serial number of the last hooked call on which the ranks have agreed
+  u32 items[kMaxRanks];  // changes as each rank gets through a step, as far as this rank's steps have seen
 
   // What its host says.
   alignas(128) Presence presence;
   u32 regrouping;  // 1 from when it sets out for a new generation until it is in one
   i64 heartbeat;   // when its watchdog last ran
+  u64 activity;    // changes whenever the watchdog sees a step advance
   Halt halt;
 
   alignas(128) u64 abort_from;  // the abort word: waits in this step, and in later ones, give up
+  Exclusion exclusions[kMaxRanks];
 
   // The status record. `failure` is written last, and cleared by the host when it raises the error.
   alignas(128) Outcome failure;

@@ -109,11 +109,16 @@ FERRY_HD void scan_segments(const Team& team, const CountStep& step, i32* totals
 struct CountScratch {
   Seating seating;
   Ledger ledger;
+
+  // That need to exist.
+  static i32 bytes(const CountStep& step) {
+    return i32{sizeof(Seating)} + Ledger::bytes(step.placement, step.route.local_experts);
+  }
 };
 
 namespace detail {
 
-FERRY_HD void note_own_totals(const CountStep& step, const Ledger& ledger) {
+FERRY_HD void note_own_totals(const CountStep& step, const Ledger& ledger, const i32* before) {
   const Self& self = step.self;
   Counted& counted = self.counted();
   u32 sum_of_source_begins = 0;
@@ -122,7 +127,7 @@ FERRY_HD void note_own_totals(const CountStep& step, const Ledger& ledger) {
     counted.source_begin[rank] = ledger.source_begin[rank];
     counted.capacities[rank] = ledger.capacities[rank];
     sum_of_source_begins += ledger.source_begin[rank];
-    sum_of_token_bases += ledger.before[step.placement.experts + rank];
+    sum_of_token_bases += before[step.placement.experts + rank];
   }
   counted.source_begin[self.ranks] = ledger.source_begin[self.ranks];
   counted.sum_of_source_begins = sum_of_source_begins;
@@ -145,16 +150,22 @@ FERRY_HD Outcome settle_counts(const Team& team, const CountStep& step, u64 numb
   const Self& self = step.self;
   const Window own = self.window();
   Ledger& ledger = scratch.ledger;
-  ledger.fill(team, {self, step.route, step.header.signature, scratch.seating, &own.header(number, 0),
-                     own.tally(number, 0), 2 * kMaxTallyColumns});
+  const Tallies tallies{self,
+                        step.route,
+                        step.header.signature,
+                        scratch.seating,
+                        &own.header(number, 0),
+                        own.tally(number, 0),
+                        2 * kMaxTallyColumns};
+  ledger.fill(team, tallies);
 
-  if (team.index == team.size - 1) detail::note_own_totals(step, ledger);
+  if (team.index == team.size - 1) detail::note_own_totals(step, ledger, ledger.before(tallies));
   for (i32 column = team.index; column < tally_columns(step.placement); column += team.size) {
-    self.counted().bases[column] = ledger.before[column];
+    self.counted().bases[column] = ledger.before(tallies)[column];
   }
-  const i32* own_totals = ledger.totals + scratch.seating.first[self.rank];
+  const i32* own_totals = ledger.totals() + scratch.seating.first[self.rank];
   for (i32 expert = team.index; expert <= step.route.local_experts; expert += team.size) {
-    self.counted().offsets[expert] = ledger.offsets[expert];
+    self.counted().offsets[expert] = ledger.offsets(tallies)[expert];
     if (expert == step.route.local_experts) break;
     self.counted().counts[expert] = own_totals[expert];
     if (step.serial != 0) self.board->counts[expert] = own_totals[expert];

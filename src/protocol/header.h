@@ -6,11 +6,21 @@
 namespace ferry {
 
 // A call is one or more steps. Every rank numbers its steps from 1, and step n of one meets step n of all.
-enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarrier, kAdmission, kPlacement };
+enum class StepKind : i32 {
+  kRefusal,
+  kCount,
+  kIndex,
+  kDispatch,
+  kCombine,
+  kBarrier,
+  kAdmission,
+  kPlacement,
+  kShrink,  // no step: what a board names while a rank waits in a `ShrinkStep`
+};
 
 // What a combine in the expert layout may leave out.
-inline constexpr i32 kLeavesOutWeights = 1;
-inline constexpr i32 kLeavesOutRankSums = 2;
+inline constexpr u8 kLeavesOutWeights = 1;
+inline constexpr u8 kLeavesOutRankSums = 2;
 
 // What all ranks must agree on.
 struct Signature {
@@ -20,32 +30,41 @@ struct Signature {
   i32 hidden = 0;
   DType scale_dtype = DType::kFloat32;
   i32 scale_words = 0;
-  i32 topk = 0;
   i32 experts = 0;
   i32 align = 0;
   i32 group_rows = 0;
-  i32 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
-  i32 hooked = 0;
-  u64 route = 0;  // the step that planned the route in use; or the checksum of a new placement
+  u8 topk = 0;
+  u8 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
+  u8 hooked = 0;
+  u8 scale_group = 0;         // the values for each scale, where the width of the scales does not tell
+  float global_scale = 1.0F;  // it does not travel, so a receiver decodes every row with its own
+  u32 route_exchange = 0;     // the tag of the exchange that planned the route in use
+  u64 route = 0;              // the step that planned it; or the checksum of a new placement
 
   [[nodiscard]] FERRY_HD bool matches(const Signature& other) const {
+    struct Words {
+      u64 at[sizeof(Signature) / sizeof(u64)];
+    };
+    const auto own = bits_as<Words>(*this);
+    const auto theirs = bits_as<Words>(other);
     // No branches, so that a GPU loads all the fields at once.
-    const auto differs = [](auto a, auto b) { return static_cast<u64>(a) ^ static_cast<u64>(b); };
-    return (differs(kind, other.kind) | differs(layout, other.layout) | differs(dtype, other.dtype) |
-            differs(hidden, other.hidden) | differs(scale_dtype, other.scale_dtype) |
-            differs(scale_words, other.scale_words) | differs(topk, other.topk) |
-            differs(experts, other.experts) | differs(align, other.align) |
-            differs(group_rows, other.group_rows) | differs(leaves_out, other.leaves_out) |
-            differs(hooked, other.hooked) | differs(route, other.route)) == 0;
+    u64 differences = 0;
+    for (std::size_t word = 0; word < sizeof(Words) / sizeof(u64); ++word)
+      differences |= own.at[word] ^ theirs.at[word];
+    return differences == 0;
   }
 };
+static_assert(sizeof(Signature) == 56, "`matches` would compare any padding too");
 
 // Why a rank cannot take part in a step.
 enum class Fault : i32 {
   kNone,
-  kRefused,      // `fault_place` is the number of the reason on the rank's board
-  kBadId,        // `fault_value` is the id and `fault_place` its token
+  kRefused,  // `fault_place` is the number of the reason on the rank's board
+  kBadId,    // `fault_value` is the id and `fault_place` its token
+  // With these the route's tables may hold anything.
   kFailedRoute,  // the route's own dispatch failed, or was in an earlier generation
+  kEditedRoute,  // a check of the route has failed; see route_checks.h
+  kBadRow,       // the caller's table of the route's rows names one that does not exist
 };
 
 // An expert-side tensor in the arena, which peers may reach during this step. Offsets are from the window.
@@ -77,6 +96,7 @@ struct alignas(16) Header {
   u16 sends_side = 0;     // 1 in a combine whose terms from this rank have side values
   u64 step = 0;           // the signal: written last, with release
 
+  [[nodiscard]] FERRY_HD bool has_usable_route() const { return fault < Fault::kFailedRoute; }
   [[nodiscard]] FERRY_HD bool in_slots() const { return piece_columns != 0; }
 
   [[nodiscard]] FERRY_HD bool agrees_with(const Header& own) const {

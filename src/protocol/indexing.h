@@ -156,9 +156,12 @@ FERRY_HD Slot as_seen(const IndexStep& step, Slot slot, bool claimed) {
   return {claimed ? slot.place : -1, claimed || step.all_weights ? slot.weight : 0.0F};
 }
 
-// Gives ids of -1 and weights of 0 to the rows from `first` on.
+// Gives ids and tokens of -1, and weights of 0, to the rows from `first` on.
 FERRY_HD void blank_rows_from(const Team& team, const IndexStep& step, i32 first) {
   const RouteTables& route = step.route;
+  if (step.provenance.row_tokens != nullptr)
+    for_range(first + team.index, route.rows, team.size,
+              [&](i32 row) { step.provenance.row_tokens[row] = -1; });
   if (!route.by_expert()) {
     for_range(route.slot_at(first, team.index), route.slot_at(route.rows, 0), team.size,
               [&](i64 at) { detail::write_rank_slot(step, at, {-1, 0.0F}); });
@@ -177,6 +180,14 @@ FERRY_HD void write_count(const IndexStep& step, i32 expert, i32 count) {
   step.summary[summary::kCounts + expert] = count;
   if (step.expert_load != nullptr) Team::add(step.expert_load[expert], i64{count});
   if (step.provenance.load != nullptr) Team::add(step.provenance.load[expert], count);
+}
+
+// The start of the summary.
+FERRY_HD void write_room(const IndexStep& step, i32 rows, i32 needed, i32 overflow) {
+  step.summary[summary::kRows] = rows;
+  step.summary[summary::kNeeded] = needed;
+  step.summary[summary::kOverflow] = overflow;
+  step.summary[summary::kCounts - 1] = 0;  // unused, but in the storage of `counts`
 }
 
 // What reached this rank in the expert or the rank layout.
@@ -206,9 +217,7 @@ FERRY_HD void write_totals(const Team& team, const IndexStep& step, const Totals
   blank_rows_from(team, step, totals.rows);
   if (team.index != team.size - 1) return;
   offsets[0] = 0;
-  step.summary[summary::kRows] = totals.rows;
-  step.summary[summary::kNeeded] = totals.needed;
-  step.summary[summary::kOverflow] = totals.overflow;
+  write_room(step, totals.rows, totals.needed, totals.overflow);
 }
 
 // Writes everything that no token's lane does.
@@ -219,6 +228,7 @@ FERRY_HD void write_head_and_totals(const Team& team, const IndexStep& step, u64
   step.provenance.note_sources(team, route, counted.source_begin, step.self.ranks);
   if (team.index != team.size - 1) return;
   route.head->identity = number;
+  route.head->exchange = step.self.tag;
   route.head->arrivals = counted.source_begin[step.self.ranks];
   route.head->origins = route.head->small = 0;
   if (route.tokens == 0) route.head->terms = route.term_begin[0] = 0;

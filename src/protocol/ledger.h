@@ -25,27 +25,39 @@ struct Tallies {
   const i32* first;
   i32 stride;
 
+  [[nodiscard]] FERRY_HD i32 columns() const { return signature.experts + self.ranks; }
   [[nodiscard]] FERRY_HD i32 at(i32 source, i32 column) const { return first[source * stride + column]; }
   [[nodiscard]] FERRY_HD i32 local_expert(i32 seat) const { return seat - seating.first[self.rank]; }
 };
 
 // The sums over all ranks' tallies, from which every row's address follows. All ranks see the same numbers,
-// so all reach the same outcome. It lives in fast memory, shared by the team that fills it.
+// so all reach the same outcome. It lives in fast memory, shared by the team that fills it, where only its
+// first `bytes` need to exist.
 class Ledger {
  public:
-  i32 totals[kMaxTallyColumns];
-  i32 before[kMaxTallyColumns];  // from lower ranks; in the expert layout, counted from the output's start
-  i32 offsets[kMaxExperts + 1];  // rows before each local expert's; in the padded layout, only those in use
-  i32 needed[kMaxRanks];         // in the padded layout, by the fullest expert
+  i32 needed[kMaxRanks];  // in the padded layout, by the fullest expert
   i32 capacities[kMaxRanks];
   i32 source_begin[kMaxRanks + 1];  // the first arrival from each rank
   i32 overflow;                     // 1 if any rank has too little room
   Outcome outcome;
 
+  static i32 bytes(const Placement& placement, i32 local_experts) {
+    const i32 kept = local_experts * placement.ranks <= kKept ? local_experts * placement.ranks : 0;
+    const i32 cells = 2 * tally_columns(placement) + local_experts + 1 + kept;
+    return static_cast<i32>(sizeof(Ledger) - sizeof(cells_) + cells * sizeof(i32));
+  }
+
+  // For each column.
+  [[nodiscard]] FERRY_HD i32* totals() { return &cells_[0]; }
+  // For each column, from lower ranks; in the expert layout, counted from the output's start.
+  [[nodiscard]] FERRY_HD i32* before(const Tallies& tallies) { return totals() + tallies.columns(); }
+  // The rows before each local expert's; in the padded layout, only those in use.
+  [[nodiscard]] FERRY_HD i32* offsets(const Tallies& tallies) { return totals() + 2 * tallies.columns(); }
+
   // Ends with a barrier. Whatever the tallies hold, it touches nothing else.
   FERRY_HD void fill(const Team& team, const Tallies& tallies) {
     const i32 ranks = tallies.self.ranks;
-    team.for_each(tallies.signature.experts + ranks, [&](i32 column) { add_column(tallies, column); });
+    team.for_each(tallies.columns(), [&](i32 column) { add_column(tallies, column); });
     if (const i32 from_end = team.size - 1 - team.index; from_end < ranks) {
       for_range(from_end, ranks, team.size,
                 [&](i32 rank) { capacities[rank] = tallies.headers[rank].capacity; });
@@ -73,9 +85,9 @@ class Ledger {
   }
 
   // The rows that one of this rank's seats gets from ranks below `source`.
-  [[nodiscard]] FERRY_HD i32 earlier(const Tallies& tallies, i32 source, i32 seat) const {
+  [[nodiscard]] FERRY_HD i32 earlier(const Tallies& tallies, i32 source, i32 seat) {
     if (keeps_earlier(tallies))
-      return earlier_[source * tallies.route.local_experts + tallies.local_expert(seat)];
+      return kept_earlier(tallies)[source * tallies.route.local_experts + tallies.local_expert(seat)];
     i32 rows = 0;
     for_range(0, source, 1, [&](i32 lower) { rows += tallies.at(lower, seat); });
     return rows;
@@ -91,6 +103,11 @@ class Ledger {
     return tallies.route.local_experts * tallies.self.ranks <= kKept;
   }
 
+  // [source, local expert]
+  [[nodiscard]] FERRY_HD i32* kept_earlier(const Tallies& tallies) {
+    return offsets(tallies) + tallies.route.local_experts + 1;
+  }
+
   FERRY_HD void add_column(const Tallies& tallies, i32 column) {
     constexpr i32 kBatch = 8;  // loads in flight
     const Self& self = tallies.self;
@@ -98,7 +115,7 @@ class Ledger {
     const bool own_seat = local >= 0 && local < tallies.route.local_experts && keeps_earlier(tallies);
     const bool own_rank = column == tallies.signature.experts + self.rank;
     // This rank's own columns also keep what precedes each source.
-    i32* running = own_rank ? source_begin : earlier_ + (own_seat ? local : 0);
+    i32* running = own_rank ? source_begin : kept_earlier(tallies) + (own_seat ? local : 0);
     const i32 stride = own_rank ? 1 : tallies.route.local_experts;
     i32 total = 0;
     i32 lower = 0;
@@ -113,8 +130,8 @@ class Ledger {
         total = lesser(total + (counts ? batch[i] : 0), kTooMany);
       }
     });
-    totals[column] = total;
-    before[column] = lower;
+    totals()[column] = total;
+    before(tallies)[column] = lower;
     if (own_rank) source_begin[self.ranks] = total;
   }
 
@@ -128,30 +145,31 @@ class Ledger {
     i32 fullest = 0;
     for_range(0, experts, Lanes::kCount, [&](i32 done) {
       const i32 expert = done + lane;
-      const i32 total = expert < experts ? totals[first + expert] : 0;
+      const i32 total = expert < experts ? totals()[first + expert] : 0;
       fullest = greater(fullest, total);
       const u32 size = route.padded() ? lesser(total, route.group_rows)
                        : align == 1   ? total
                                       : round_up<u32>(total, align);
       const u32 start = Lanes::scan(size, rows, kTooMany);
       if (expert >= experts) return;
-      if (own) offsets[expert] = static_cast<i32>(start);
+      if (own) offsets(tallies)[expert] = static_cast<i32>(start);
       if (!route.padded())
-        before[first + expert] = static_cast<i32>(lesser<u32>(before[first + expert] + start, kTooMany));
+        before(tallies)[first + expert] =
+            static_cast<i32>(lesser<u32>(before(tallies)[first + expert] + start, kTooMany));
     });
     fullest = Lanes::largest(fullest);
     if (lane != 0) return;
-    if (own) offsets[experts] = static_cast<i32>(rows);
+    if (own) offsets(tallies)[experts] = static_cast<i32>(rows);
     const i32 need = route.padded()      ? fullest
                      : route.by_expert() ? static_cast<i32>(rows)
-                                         : totals[tallies.signature.experts + rank];
+                                         : totals()[tallies.signature.experts + rank];
     needed[rank] = need;
     if (need <= capacities[rank]) return;
     overflow = 1;
     if (tallies.signature.leaves_out == 0 || need > kMaxRows) outcome = Outcome::kOverflowed;
   }
 
-  i32 earlier_[kKept];  // [source, local expert]
+  i32 cells_[2 * kMaxTallyColumns + kMaxExperts + 1 + kKept];
 };
 
 }  // namespace ferry

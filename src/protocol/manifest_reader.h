@@ -45,21 +45,22 @@ class ManifestReader {
   [[nodiscard]] FERRY_HD i32 row_of(i32 source, const Choice& choice) const {
     const i32 place = ledger_.earlier(tallies_, source, choice.seat) + choice.place;
     const i32 expert = tallies_.local_expert(choice.seat);
-    return route_.padded() ? padded_row(expert, place) : ledger_.offsets[expert] + place;
+    return route_.padded() ? padded_row(expert, place) : ledger_.offsets(tallies_)[expert] + place;
   }
 
   // The row that one of this rank's own picks fills on its expert's rank, or -1. In the layouts with one term
   // for each (token, rank), it is the number of the arrival there.
   [[nodiscard]] FERRY_HD i32 row_of(const Pick& pick) const {
     const Seat seat = pick.seat;
-    if (!route_.padded()) return ledger_.before[tallies_.signature.experts + seat.rank] + pick.entry;
+    if (!route_.padded())
+      return ledger_.before(tallies_)[tallies_.signature.experts + seat.rank] + pick.entry;
     return padded_row(seat.number - tallies_.seating.first[seat.rank],
-                      ledger_.before[seat.number] + pick.place);
+                      ledger_.before(tallies_)[seat.number] + pick.place);
   }
 
   // The rows that pad a group in the expert layout.
   [[nodiscard]] FERRY_HD Gap gap(i32 expert) const {
-    return {ledger_.offsets[expert] + own_counts()[expert], ledger_.offsets[expert + 1]};
+    return {ledger_.offsets(tallies_)[expert] + own_counts()[expert], ledger_.offsets(tallies_)[expert + 1]};
   }
 
   // These four complete the route and write every output but the rows. They may run side by side.
@@ -82,8 +83,9 @@ class ManifestReader {
   FERRY_HD void write_terms(const Team& team, u64 number) const {
     const i32 slots = route_.tokens * route_.topk;
     if (team.index == team.size - 1) {
-      *route_.head = {number, route_.padded() ? slots : route_.term_begin[route_.tokens], arrivals(),
-                      route_.padded() ? ledger_.offsets[route_.local_experts] : 0, 1};
+      *route_.head = {number,     route_.padded() ? slots : route_.term_begin[route_.tokens],
+                      arrivals(), route_.padded() ? ledger_.offsets(tallies_)[route_.local_experts] : 0,
+                      1,          self_.tag};
     }
     team.for_each(slots, [&](i32 position) {
       const Pick pick = bank_.picks()[position];
@@ -98,12 +100,12 @@ class ManifestReader {
     if (step_.index.tells_provenance) write_sources(team);
     if (route_.padded()) return write_padded_totals(team);
     const i32 rows = ledger_.needed[self_.rank];
-    write_totals(team, step_.index, {own_counts(), ledger_.offsets, rows, rows, 0});
+    write_totals(team, step_.index, {own_counts(), ledger_.offsets(tallies_), rows, rows, 0});
   }
 
  private:
   [[nodiscard]] FERRY_HD const i32* own_counts() const {
-    return ledger_.totals + tallies_.seating.first[self_.rank];
+    return ledger_.totals() + tallies_.seating.first[self_.rank];
   }
 
   [[nodiscard]] FERRY_HD i32 padded_row(i32 expert, i32 place) const {
@@ -138,7 +140,7 @@ class ManifestReader {
       slot = {route_.by_expert() ? row_of(from.source, choice) : expert, choice.weight};
     write_slot(route_, step_.index, arrival, entry.token, number, slot);
     if (!route_.padded() || slot.place < 0) return;
-    route_.origins[ledger_.offsets[expert] + slot.place - expert * route_.group_rows] = {
+    route_.origins[ledger_.offsets(tallies_)[expert] + slot.place - expert * route_.group_rows] = {
         slot.place, from.source, entry.term + number};
   }
 
@@ -151,14 +153,14 @@ class ManifestReader {
       const i32 seat = tallies_.seating.first[self_.rank] + static_cast<i32>(at / self_.ranks);
       const i32 first = ledger_.earlier(tallies_, source, seat);
       const i32 end =
-          source + 1 < self_.ranks ? ledger_.earlier(tallies_, source + 1, seat) : ledger_.totals[seat];
+          source + 1 < self_.ranks ? ledger_.earlier(tallies_, source + 1, seat) : ledger_.totals()[seat];
       wanted.source_runs[at] = source_run(first, end, route_.group_rows);
     });
   }
 
   FERRY_HD void write_padded_totals(const Team& team) const {
     const IndexStep& outputs = step_.index;
-    const i32* used = ledger_.offsets;
+    const i32* used = ledger_.offsets(tallies_);
     i32* starts = outputs.summary + summary::kCounts + route_.local_experts;
     team.for_each_by_lanes(route_.local_experts, [&](i32 expert) {
       const i32 count = used[expert + 1] - used[expert];
@@ -171,9 +173,7 @@ class ManifestReader {
     });
     if (team.index != team.size - 1) return;
     starts[route_.local_experts] = route_.rows;
-    outputs.summary[summary::kRows] = used[route_.local_experts];
-    outputs.summary[summary::kNeeded] = ledger_.needed[self_.rank];
-    outputs.summary[summary::kOverflow] = ledger_.overflow;
+    write_room(outputs, used[route_.local_experts], ledger_.needed[self_.rank], ledger_.overflow);
   }
 
   const SlotDispatchStep& step_;

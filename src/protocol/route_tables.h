@@ -16,7 +16,8 @@ struct RouteHead {
   i32 terms;
   i32 arrivals;
   i32 origins;
-  i32 small;  // 1 if it was planned in the slots, so that every rank's tokens are known to be few
+  i32 small;     // 1 if it was planned in the slots, so that every rank's tokens are known to be few
+  u32 exchange;  // the tag of the one that planned it
 };
 
 // One (token, rank) pair, seen from the token's home. A token's terms are listed in the order of its sum.
@@ -97,6 +98,7 @@ struct RouteTables {
   bool by_slot = false;  // a token has a term for each top-k slot, and not for each rank
   bool by_ranks = false;
   bool portable = false;
+  bool checked = false;  // a check of the route is queued just before the step
 
   // In `Route::sent`.
   RouteHead* head = nullptr;

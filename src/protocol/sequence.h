@@ -24,6 +24,7 @@ struct Part {
   Phase phase = Phase::kWhole;
   i32 hook = 0;
   bool needs_bank = false;
+  u32 serial = 0;  // of a hooked call, as its host counts them; 0 in a CUDA graph
 
   [[nodiscard]] FERRY_HD bool sends() const { return phase == Phase::kWhole || phase == Phase::kSend; }
   [[nodiscard]] FERRY_HD bool receives() const { return phase == Phase::kWhole || phase == Phase::kReceive; }
@@ -40,13 +41,15 @@ struct OpenHook {
 struct Progress {
   u64 step;                 // the last step that took place
   u64 origin;               // this generation's steps, and so its routes' identities, are above this
+  u64 admission;            // the origin of the last generation that let a rank in
   u64 agreed;               // the last step in which all ranks are known to have agreed
   u64 epoch;                // no ring signal is above this
   u64 messages;             // that have used a bank
   u64 last_hooked[kBanks];  // the last message in each bank that had a hook
   OpenHook hooks[kMaxHooks];
-  u64 crew_call;   // CUDA backend: see `RetryCrew`
-  Outcome halted;  // how a step failed, until the host has raised the error
+  u64 crew_call;      // CUDA backend: see `RetryCrew`
+  Outcome halted;     // how a step failed, until the host has raised the error
+  Fault route_fault;  // what the check before a step has found
 
   // Used by the blocks of one kernel, and zero between kernels.
   alignas(128) u32 blocks_in;
@@ -133,12 +136,15 @@ struct Standing {
 
   FERRY_HD void log(Board& board, StepKind kind, Outcome result, u64 begin, u64 end) const {
     if (result == Outcome::kSkipped) return;
+    if (part.serial != 0 && !part.sends() && !settled && result == Outcome::kFine)
+      board.agreed_hook = part.serial;
     board.steps[StepRecord::place_of(number, part.sends())] = {
         number, static_cast<u8>(kind), static_cast<u8>(part.phase), static_cast<u8>(result), begin, end};
   }
 
   // `ring_items` is the most that any ring carried.
   FERRY_HD void record(Progress& progress, Outcome result, const Header& own, u64 ring_items) const {
+    if (part.sends()) progress.route_fault = Fault::kNone;
     if (result == Outcome::kSkipped) return;
     if (part.sends()) progress.step = number;
     if (is_failure(result)) progress.halted = result;

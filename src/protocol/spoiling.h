@@ -40,8 +40,7 @@ FERRY_HD void spoil(const Team& team, const IndexStep& step, Outcome outcome) {
   // The overflow may have been found by an earlier step of the same call.
   const bool overflowed =
       outcome == Outcome::kOverflowed || step.self.progress().halted == Outcome::kOverflowed;
-  step.summary[summary::kNeeded] = overflowed ? step.self.counted().needed : 0;
-  step.summary[summary::kOverflow] = overflowed ? 1 : 0;
+  write_room(step, 0, overflowed ? step.self.counted().needed : 0, overflowed ? 1 : 0);
 }
 
 FERRY_HD void spoil(const Team& team, const DispatchStep& step) {
@@ -63,9 +62,12 @@ FERRY_HD void leave_outputs(const Team& team, const SlotDispatchStep& step, Outc
   spoil(team, step.rows);
 }
 
-FERRY_HD void spoil(const Team& team, const CombineStep& step) {
+// Only an aborted step has begun its sums. After any other failure, a bias that is also the output is left as
+// it was, so that the call can be made again.
+FERRY_HD void spoil(const Team& team, const CombineStep& step, Outcome outcome) {
   if (!step.part.receives()) return;
-  detail::fill_with_nan(team, step.out, step.route.tokens, step.format.hidden * step.format.element_bytes);
+  if (!step.adds_to_out || outcome == Outcome::kAborted)
+    detail::fill_with_nan(team, step.out, step.route.tokens, step.format.hidden * step.format.element_bytes);
   for_range<i64>(team.index, i64{step.route.tokens} * step.side.width, team.size,
                  [&](i64 at) { step.side.out[at] = bits_as<float>(~0U); });
 }

@@ -16,6 +16,8 @@ struct Self {
   std::byte* base = nullptr;
   WindowLayout layout;
   Board* board = nullptr;  // as the backend addresses it
+  u32 tag = 0;             // random, and the same on all ranks
+  bool shrinks = false;    // see `ExchangeOptions::shrink`
 
   [[nodiscard]] FERRY_HD Window window() const { return {base, layout}; }
   [[nodiscard]] FERRY_HD Progress& progress() const { return window().head().progress; }
@@ -49,6 +51,7 @@ struct CountStep {
   bool second_count = false;  // counts again without the rows that the first count found no room for
   u64 serial = 0;             // if not 0, the result goes to the board under this number
   bool any_negative_id = false;
+  const float* global_scale = nullptr;  // if it is in a tensor
 
   // Only if the route is `by_ranks`.
   Matrix chosen_ranks;
@@ -141,6 +144,7 @@ struct CombineStep {
   SlotUse slot_use = SlotUse::kNever;
   bool weighted = true;
   bool sums_own_in_place = false;  // this rank's own rows need not be sent
+  bool adds_to_out = false;        // `out` is one of the biases
   Matrix in;
   Gate gate;
   i32 num_biases = 0;
@@ -180,20 +184,32 @@ struct CombineStep {
 FERRY_HD void name_route(const Self& self, const RouteTables& route, const RouteHead& head, Header& header,
                          bool skips_masked = false) {
   header.signature.route = head.identity;
-  const u64 origin = self.progress().origin;
-  if (route.portable ? head.identity == 0 || (origin != 0 && !skips_masked) : head.identity <= origin)
+  header.signature.route_exchange = head.exchange;
+  const Progress& progress = self.progress();
+  const u64 void_up_to = route.portable && skips_masked ? progress.admission : progress.origin;
+  // Another exchange's steps say nothing of when the route was made.
+  if (head.identity <= void_up_to || (head.exchange != self.tag && void_up_to != 0))
     header.fault = Fault::kFailedRoute;
+  if (route.checked && progress.route_fault != Fault::kNone) header.fault = progress.route_fault;
 }
 
+// A scale in a tensor is read when the step runs, too.
+FERRY_HD Header with_global_scale(Header header, const float* scale) {
+  if (scale != nullptr) header.signature.global_scale = *scale;
+  return header;
+}
+
+FERRY_HD Header header_of(const CountStep& step) { return with_global_scale(step.header, step.global_scale); }
+
 FERRY_HD Header header_of(const DispatchStep& step) {
-  Header header = step.header;
+  Header header = with_global_scale(step.header, step.cast.global_scale_at);
   name_route(step.self, step.route, *step.route.head, header);
   header.panel_items = step.route.tokens;
   return header;
 }
 
 FERRY_HD Header header_of(const SlotDispatchStep& step) {
-  Header header = step.header;
+  Header header = with_global_scale(step.header, step.rows.cast.global_scale_at);
   if (!step.plans) name_route(step.rows.self, step.rows.route, *step.rows.route.head, header);
   return header;
 }

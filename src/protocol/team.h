@@ -21,6 +21,7 @@ struct Lanes {
   static constexpr i32 kCount = 32;
 
   __device__ static i32 largest(i32 value) { return __reduce_max_sync(~0U, value); }
+  __device__ static u32 sum(u32 value) { return __reduce_add_sync(~0U, value); }
 
   // Returns `total` plus the values of the lower lanes, and adds all of them to `total`. Stops at `limit`.
   __device__ static u32 scan(u32 value, u32& total, u32 limit) {
@@ -40,6 +41,7 @@ struct Lanes {
   static constexpr i32 kCount = 1;
 
   static i32 largest(i32 value) { return value; }
+  static u32 sum(u32 value) { return value; }
 
   static u32 scan(u32 value, u32& total, u32 limit) {
     const u32 before = total;

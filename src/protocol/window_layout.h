@@ -62,7 +62,10 @@ struct WindowHead {
   u64 done[kMaxRanks];             // about exposed tensors; see `Standing::done_mark`
   u64 credits[kBanks][kMaxRanks];  // the last hooked message that each rank has taken out of its bank
   alignas(128) u64 turns[kMaxSlots];
-  u64 served[kMaxRanks];  // the last step for which all that a remote rank sends has come
+  u64 served[kMaxRanks];  // the last step for which all that a remote rank sends has come; with `shrink`, any
+                          // rank
+  u32 is_sending;         // with `shrink`: 1 while the owner may write to its peers' banks
+  u32 is_expelled;        // and 1 once a peer has forbidden that
   Crossing crossing;
 };
 

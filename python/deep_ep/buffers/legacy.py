@@ -52,7 +52,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
         num_nvl_bytes: Beyond 8 MiB, an arena for `dispatch`'s rows and for `use_arena`. Any call works with any.
         num_rdma_bytes: The memory for low-latency calls; see `get_low_latency_rdma_size_hint`.
         low_latency_mode: Allows those calls.
-        enable_shrink: Lets them go on without a lost or late rank. The host then waits for each.
+        enable_shrink: Lets them go on without a lost or late rank.
         comm: An mpi4py communicator.
 
     The other arguments change nothing.
@@ -97,7 +97,9 @@ class Buffer(NormalCalls, LowLatencyCalls):
         self._link = Link(members, stream_of, granted - RING_BYTES)
         if low_latency_mode:
             timeout = timeout_seconds() if enable_shrink else None
-            self._slots = Link(members, stream_of, timeout=timeout, **self._room.settings())
+            self._slots = Link(
+                members, stream_of, shrinks=bool(enable_shrink), timeout=timeout, **self._room.settings()
+            )
             self._masks = Masks(self._slots) if enable_shrink else None
         self.runtime: Runtime | None = Runtime(self._link)
 
@@ -108,8 +110,6 @@ class Buffer(NormalCalls, LowLatencyCalls):
         try:
             self._link.close()
         finally:
-            if self._masks is not None:
-                self._masks.close()
             if self._slots is not None:
                 self._slots.close()
 

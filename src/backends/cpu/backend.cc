@@ -76,6 +76,17 @@ class CpuBackend final : public Backend {
     combine_through_rings(step, tools_);
   }
 
+  void run(const ShrinkStep& step, const Launch& /*launch*/) override {
+    Meeting(step.self, tools_.waiting, {.signature = {.kind = StepKind::kShrink}}, step.part).take(step);
+  }
+
+  void run(const ChecksumJob& job, const Launch& /*launch*/) override { check_route({}, job); }
+  void run(const ArrivalsJob& job, const Launch& /*launch*/) override { check_route({}, job); }
+
+  void zero(void* first, i64 pitch, i64 bytes, i64 runs, const Launch& /*launch*/) override {
+    for (i64 run = 0; run < runs; ++run) std::memset(static_cast<std::byte*>(first) + run * pitch, 0, bytes);
+  }
+
   void allocate(Tensor& tensor, const Launch& /*launch*/) override {
     constexpr i64 kAlignment = 64;
     const i64 bytes = round_up(tensor.span_bytes() + 1, kAlignment);

@@ -56,7 +56,9 @@ void Meeting::give_back(int home, const Ring& ring, i32 item, i32 panels) {
 
 void Meeting::say_served() {
   if (span() == nullptr || !standing_.part.sends() || std::exchange(said_served_, true)) return;
-  for (const int peer : span()->remote) span()->port->parcel_for(peer).add(Record::kServed, number());
+  for (const int peer : span()->remote) {
+    if (self_.reaches(peer)) span()->port->parcel_for(peer).add(Record::kServed, number());
+  }
 }
 
 u64 Meeting::offset_of(int peer, const void* place) const { return self_.window_of(peer).offset_of(place); }
@@ -83,8 +85,10 @@ void Meeting::end_errands() const {
 
 bool Meeting::await_bank(const Header& header) {
   if (!await_turn()) return false;
-  may_write_banks_ = header.fault != Fault::kFailedRoute;
+  may_write_banks_ = header.has_usable_route();
   return standing_.credit == 0 || await_peers([&](i32 peer) {
+           // A rank that was left out may still give a credit, which then takes the place of its stand-in's.
+           if (!self_.reaches(peer)) return true;
            // A peer gives its credit before it sends its header, so they are read in the other order.
            const bool joined = load_acquire(headers()[peer].step) >= number();
            if (load_acquire(self_.window().head().credits[standing_.bank()][peer]) >= standing_.credit)
@@ -151,6 +155,7 @@ bool Meeting::drive(FunctionRef<Turn()> attempt, bool at_gate) {
     if (turn == Turn::kDone) return true;
     if (turn == Turn::kAdvanced) {
       last_progress = Clock::now();
+      note_progress();
     } else if (!may_sleep) {
       pause_briefly();
     } else if (load_acquire(self_.board->abort_from) <= number()) {
@@ -170,6 +175,7 @@ void Meeting::look_for_interrupt() {
   try {
     waiting_.while_waiting();
   } catch (...) {
+    store_release(self_.window().head().is_sending, 0);
     withdraw();
     throw;
   }
@@ -250,6 +256,23 @@ void Meeting::withdraw() {
   std::atomic_thread_fence(std::memory_order_release);
 }
 
+void Meeting::note_progress() const {
+  u32& items = self_.board->items[self_.rank];
+  store_release(items, items + 1);
+}
+
+void Meeting::take(const ShrinkStep& step) {
+  const Shrinking shrinking(step, standing_);
+  if (step.stage == ShrinkStage::kReport) shrinking.report({});
+  if (!shrinking.waits()) return;
+  const Window own = self_.window();
+  const bool came = await_peers([&](i32 peer) {
+    return shrinking.needs_no_more(peer, own) || shrinking.try_to_leave_out(peer, own, is_remote(peer));
+  });
+  shrinking.end(!came);
+  if (came) store_release(self_.board->waiting_in, 0);
+}
+
 void Meeting::finish(i32 panels) {
   Board& board = *self_.board;
   if (standing_.serves_peers(outcome_)) say_served();
@@ -263,7 +286,10 @@ void Meeting::finish(i32 panels) {
     if (standing_.gives_credit(outcome_) && self_.reaches(peer)) {
       raise(peer, self_.window_of(peer).head().credits[standing_.bank()][self_.rank], standing_.message);
     }
+    if (self_.shrinks && standing_.serves_peers(outcome_) && self_.reaches(peer) && !is_remote(peer))
+      raise(peer, self_.window_of(peer).head().served[self_.rank], number());
   }
+  if (self_.shrinks && standing_.part.sends()) store_release(self_.window().head().is_sending, 0);
   if (outcome_ == Outcome::kAborted) withdraw();
   wake_signalled();
   if (span() != nullptr) span()->port->flush();

@@ -8,6 +8,7 @@
 #include "core/function_ref.h"
 #include "ferry/group.h"
 #include "protocol/peer_view.h"
+#include "protocol/shrinking.h"
 
 namespace ferry::cpu {
 
@@ -118,6 +119,12 @@ class Meeting {
   // Says that this rank has finished with the peers' exposed tensors, and waits until they have with its own.
   // If `mutual`, only ranks that expose a tensor themselves have used any.
   void release_exposed(bool mutual);
+
+  // In place of all the rest.
+  void take(const ShrinkStep& step);
+
+  // Tells the watchdog that the step advances.
+  void note_progress() const;
 
   // Records the outcome. `panels` is how many times each rank's `panel_items` passed through its ring.
   void finish(i32 panels = 0);

@@ -123,10 +123,10 @@ bool read_tile(const IndexStep& step, Meeting& meeting, i32 tile) {
 }
 
 Outcome count_once(const CountStep& step, Tools& tools) {
-  i32* totals = &tools.counts.ledger.totals[0];
+  i32* totals = tools.counts.ledger.totals();
   Meeting meeting(step.self, tools.waiting, step.header);
   if (meeting.await_turn()) {
-    Header header = step.header;
+    Header header = header_of(step);
     count_segments(step, totals, header);
     scan_segments({}, step, totals);
     for (i32 peer = 0; peer < step.self.ranks; ++peer) {

@@ -245,7 +245,7 @@ void combine_through_rings(const CombineStep& step, Tools& tools) {
     Combine(step, meeting, tools).run();
   }
   meeting.release_exposed(false);
-  if (!meeting.fine()) spoil({}, step);
+  if (!meeting.fine()) spoil({}, step, meeting.outcome());
   meeting.finish(step.format.panels);
 }
 

@@ -135,7 +135,7 @@ void combine_through_slots(const CombineStep& step, Tools& tools) {
   Meeting meeting(step.self, tools.waiting, step.header, step.part);
   if (meeting.fine()) SlotCombine(step, meeting, tools).run();
   meeting.release_exposed(false);
-  if (!meeting.fine()) spoil({}, step);
+  if (!meeting.fine()) spoil({}, step, meeting.outcome());
   meeting.finish();
 }
 

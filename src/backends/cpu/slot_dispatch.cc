@@ -54,7 +54,7 @@ class SlotDispatch {
     header.piece_columns = format_.halved(0).panel_columns;
     if (!meeting_.await_bank(header)) return false;
     if (meeting_.may_write_banks()) {
-      write_manifests(step_, meeting_, &tools_.counts.ledger.totals[0], tools_.drafts, header);
+      write_manifests(step_, meeting_, tools_.counts.ledger.totals(), tools_.drafts, header);
     }
     meeting_.publish(header);
     return true;
@@ -73,6 +73,7 @@ class SlotDispatch {
   }
 
   void send(i32 token) {
+    meeting_.note_progress();
     std::array<RowPlace, kMaxTopk> rows{};
     std::array<std::pair<i32, u64*>, kMaxTopk> flags{};
     std::size_t row_count = 0;

@@ -23,6 +23,9 @@ Event make_event() {
   return {event, cudaEventDestroy};
 }
 
+// All that a kernel's static variables may take.
+constexpr double kLeastSharedBytes = 48 << 10;
+
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 
 cudaError_t synchronize(const CudaContext& context) {
@@ -48,12 +51,14 @@ class CudaBackend final : public Backend {
       : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)) {
     const CudaContext::Scope scope(*context_);
     wanted_sms_ = num_sms.value_or(kDefaultSms);
-    budget_.has_dependent_launch = gpu_.major >= 9;
     budget_.tuning.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
     check_cuda(cudaDeviceGetAttribute(&budget_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                "read the GPU's shared memory size");
+    if (const auto cap = env_number("FERRY_TEST_SHARED_BYTES", kLeastSharedBytes))
+      budget_.shared_bytes = static_cast<i32>(lesser<double>(*cap, budget_.shared_bytes));
     load_all_kernels();
-    budget_.has_express = budget_.tuning.bulk && express_kernels_run();
+    budget_.has_dependent_launch = kernels_are_for_sm90();
+    budget_.has_express = budget_.tuning.bulk && budget_.has_dependent_launch;
     cudaStream_t stream = nullptr;
     check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream);
@@ -170,6 +175,15 @@ class CudaBackend final : public Backend {
     if (!across_nodes_ && !step.route.sums_on_each_rank())
       sized.ring = step.ring.part_for_l2(step.self.layout.ring_bytes);
     enqueue(sized, launch);
+  }
+
+  void run(const ShrinkStep& step, const Launch& launch) override { enqueue(step, launch); }
+  void run(const ChecksumJob& job, const Launch& launch) override { enqueue_job(job, launch); }
+  void run(const ArrivalsJob& job, const Launch& launch) override { enqueue_job(job, launch); }
+
+  void zero(void* first, i64 pitch, i64 bytes, i64 runs, const Launch& launch) override {
+    check_cuda(cudaMemset2DAsync(first, pitch, 0, bytes, runs, as_stream(launch.stream)),
+               "zero an output's padding");
   }
 
   void run_alone(const SurveyJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
@@ -310,10 +324,15 @@ class CudaBackend final : public Backend {
   }
 
   template <class Job>
+  void enqueue_job(const Job& job, const Launch& where) {
+    check_cuda(launch(job, budget_for(where), as_stream(where.stream)), "launch a kernel");
+  }
+
+  template <class Job>
   void enqueue_alone(const Job& job, const Launch& where) {
     call(where, [&] {
       follow_allocations(where);
-      check_cuda(launch(job, budget_for(where), as_stream(where.stream)), "launch a kernel");
+      enqueue_job(job, where);
     });
   }
 
@@ -331,12 +350,20 @@ class CudaBackend final : public Backend {
   u64 last_capture_ = 0;
   std::optional<u64> last_stream_;  // of the last call outside a capture
   bool capturing_ = false;
-  bool lent_ = false;
+  std::atomic<bool> lent_ = false;
   bool across_nodes_ = false;
   bool is_large_ = false;  // for one node's kernels, even if all other nodes are masked
 };
 
 }  // namespace
+
+void require_shared_memory(i32 needed_bytes, i32 room) {
+  if (needed_bytes <= room) return;
+  throw ResourceError(text("a kernel needs ", needed_bytes,
+                           " bytes of shared memory where this GPU leaves it ", greater(room, 0),
+                           "; use a lower num_experts, or fewer ranks"));
+}
+
 }  // namespace gpu
 
 std::unique_ptr<Backend> make_cuda_backend(int device, std::optional<i64> num_sms) {

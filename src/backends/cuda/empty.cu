@@ -16,16 +16,26 @@ __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
   meeting.finish(0);
 }
 
+__global__ void shrink_kernel(const __grid_constant__ ShrinkStep step) {
+  await_previous_kernel();
+  Meeting(step.self, in_shared_memory<MeetingState>(), 1).take(step);
+}
+
 }  // namespace
 
 template <>
 cudaError_t Kernels<kAcrossNodes>::load_empty(i32 shared_bytes) {
-  return load_kernels(shared_bytes, empty_kernel);
+  return load_kernels(shared_bytes, empty_kernel, shrink_kernel);
 }
 
 template <>
 cudaError_t Kernels<kAcrossNodes>::launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream) {
   return launch_overlapped(empty_kernel, budget, 1, Meeting::kLeastThreads, 0, stream, step);
+}
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const ShrinkStep& step, const Budget& budget, cudaStream_t stream) {
+  return launch_overlapped(shrink_kernel, budget, 1, Meeting::kLeastThreads, 0, stream, step);
 }
 
 }  // namespace ferry::gpu

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kCombineThreads, 1)
     ExpressCombine(step, shape, tuning, meeting, shared).run(buffers);
     if (!meeting.leave(Wrote::kOnlyRows)) return;
     if (!meeting.release_exposed(false)) [[unlikely]]
-      rarely([&step] { spoil(this_block(), step); });
+      rarely([&step, outcome = meeting.outcome()] { spoil(this_block(), step, outcome); });
     meeting.finish(0);
   }
 }
@@ -68,7 +68,7 @@ cudaError_t load_express_kernels(i32 shared_bytes) {
                       express_combine_kernel);
 }
 
-bool express_kernels_run() {
+bool kernels_are_for_sm90() {
   cudaFuncAttributes attributes{};
   return cudaFuncGetAttributes(&attributes, express_combine_kernel) == cudaSuccess &&
          attributes.ptxVersion >= 90;

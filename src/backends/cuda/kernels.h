@@ -3,6 +3,8 @@
 #include <cuda_runtime_api.h>
 
 #include "backends/cuda/tuning.h"
+#include "protocol/route_checks.h"
+#include "protocol/shrinking.h"
 #include "protocol/steps.h"
 #include "protocol/surveying.h"
 
@@ -24,6 +26,7 @@ class Kernels {
   }
 
   static cudaError_t launch(const EmptyStep& step, const Budget& budget, cudaStream_t stream);
+  static cudaError_t launch(const ShrinkStep& step, const Budget& budget, cudaStream_t stream);
   static cudaError_t launch(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream);
   static cudaError_t launch(const CountStep& step, const Budget& budget, cudaStream_t stream);
   static cudaError_t launch(const IndexStep& step, const Budget& budget, cudaStream_t stream);
@@ -49,7 +52,9 @@ inline i32 blocks_for(const Part& part, const Budget& budget) {
 
 // For one node, and sm_90 or later.
 cudaError_t load_express_kernels(i32 shared_bytes);
-bool express_kernels_run();  // not if they were compiled for an older card
+// By the code that was loaded, and not by the card: a newer card also runs what was compiled for an older
+// one.
+bool kernels_are_for_sm90();
 bool suits_express(const SlotDispatchStep& step, const Budget& budget);
 bool suits_express(const CombineStep& step, const Budget& budget);
 cudaError_t launch_express(const SlotDispatchStep& step, const Budget& budget, cudaStream_t stream);
@@ -58,5 +63,7 @@ cudaError_t launch_express(const CombineStep& step, const Budget& budget, cudaSt
 cudaError_t load_surveying_kernels(i32 shared_bytes);
 cudaError_t launch(const SurveyJob& job, const Budget& budget, cudaStream_t stream);
 cudaError_t launch(const ListingJob& job, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const ChecksumJob& job, const Budget& budget, cudaStream_t stream);
+cudaError_t launch(const ArrivalsJob& job, const Budget& budget, cudaStream_t stream);
 
 }  // namespace ferry::gpu

@@ -44,7 +44,7 @@ cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const Budget& b
   const i32 warps = counting_warps(step, dynamic_shared_bytes<MeetingState>(budget.shared_bytes));
   const i32 blocks = lesser(budget.sms, greater(1, ceil_div(step.route.segments, 4)));
   const i32 shared_bytes =
-      greater<i32>(4 * warps * SegmentCounter::words(step.placement), sizeof(CountScratch));
+      greater<i32>(4 * warps * SegmentCounter::words(step.placement), CountScratch::bytes(step));
   return launch_overlapped(count_kernel, budget, blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream,
                            step, warps);
 }

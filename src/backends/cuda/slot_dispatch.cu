@@ -77,13 +77,15 @@ cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const Bu
                                           cudaStream_t stream) {
   const RowFormat& format = step.rows.format;
   const i32 room = dynamic_shared_bytes<Shared>(budget.shared_bytes);
-  const i32 buffer_bytes = (room - SlotDispatch::kLedgerBytes) / kSlotDispatchWarps & ~127;
+  require_shared_memory(ManifestWriter::shared_bytes(step), room);
+  const i32 ledger_bytes = round_up(Ledger::bytes(step.count.placement, step.rows.route.local_experts), 128);
+  const i32 buffer_bytes = (room - ledger_bytes) / kSlotDispatchWarps & ~127;
   // A letter holds a piece's scales too.
   const Halvings pieces =
       Halvings::to_fit(format, buffer_bytes, kAcrossNodes || step.rows.cast.cast != Cast::kNone);
   const SlotDispatchShape shape{
-      buffer_bytes, pieces.for_warps(step.rows.route.tokens, greater(1, budget.sms - 1) * kSlotDispatchWarps),
-      pieces};
+      ledger_bytes, buffer_bytes,
+      pieces.for_warps(step.rows.route.tokens, greater(1, budget.sms - 1) * kSlotDispatchWarps), pieces};
   const Retry retry{
       counting_warps(step.count, room - Retry::kSharedBytes),
       DispatchRoles::deal(step.rows, budget.tuning, kSlotDispatchWarps, room - Retry::kSharedBytes)};

@@ -135,4 +135,7 @@ struct Budget {
   Tuning tuning;
 };
 
+// For every table and buffer of a launch. Throws `ResourceError`.
+void require_shared_memory(i32 needed_bytes, i32 room);
+
 }  // namespace ferry::gpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/tuning.h"
 #include "protocol/row_format.h"
 
 namespace ferry::gpu {
@@ -14,8 +15,9 @@ struct Halvings {
     const i32 most = bits_for(ceil_div(format.hidden, kColumnStep));
     for (i32 least = 0;; ++least) {
       const Panel piece = format.halved(least).panel(0);
-      if (least == most || (with_scales ? piece.bytes() : piece.scale_offset()) <= buffer_bytes)
-        return {least, most};
+      const i32 bytes = with_scales ? piece.bytes() : piece.scale_offset();
+      if (bytes <= buffer_bytes) return {least, most};
+      if (least == most) require_shared_memory(bytes, buffer_bytes);
     }
   }
 

@@ -5,6 +5,7 @@
 #include "backends/cuda/device/halvings.cuh"
 #include "backends/cuda/device/letters.cuh"
 #include "protocol/peer_view.h"
+#include "protocol/shrinking.h"
 
 namespace ferry::gpu {
 
@@ -120,7 +121,7 @@ class Meeting {
   }
 
   [[nodiscard]] __device__ bool may_write_banks() const {
-    return !state_.doomed && state_.own.fault != Fault::kFailedRoute;
+    return !state_.doomed && state_.own.has_usable_route();
   }
 
   // Block. Releases the header and all that the block wrote before its last barrier.
@@ -306,6 +307,42 @@ class Meeting {
     return all_fine();
   }
 
+  // By a block of `kLeastThreads`, in place of all the rest.
+  __device__ void take(const ShrinkStep& step) const {
+    if (this_thread() == 0) {
+      state_.standing = Standing::at_start(self_.progress(), step.part);
+      state_.outcome = Outcome::kFine;
+      state_.own.signature.kind = StepKind::kShrink;
+      state_.last_abort_check = 0;
+      state_.stalled = false;
+    }
+    const i32 peer = this_thread();
+    if (deals_with_peer()) state_.windows[peer] = self_.window().head().tables.windows[peer];
+    __syncthreads();
+    const Shrinking shrinking(step, standing());
+    if (step.stage == ShrinkStage::kReport) shrinking.report(this_block());
+    if (!shrinking.waits()) return;
+    if (deals_with_peer()) {
+      const Window from = nodes().window_from(peer);
+      u32 period = abort_check_period();
+      await_peer(
+          peer, [] { return true; }, cuda::ptx::get_sreg_globaltimer(),
+          [&](i32 /*peer*/) {
+            if (shrinking.needs_no_more(peer, from)) return true;
+            // That reads host memory too.
+            if (period == abort_check_period()) return false;
+            period = abort_check_period();
+            return shrinking.try_to_leave_out(peer, from, is_remote(peer));
+          });
+    }
+    __syncthreads();
+    let_next_kernel_launch();
+    if (this_thread() != 0) return;
+    shrinking.end(outcome() == Outcome::kAborted);
+    if (state_.stalled && outcome() == Outcome::kFine)
+      system_word(self_.board->waiting_in).store(0, cuda::memory_order_relaxed);
+  }
+
   // Last block. Records the outcome. `panels` is how many times `panel_items` passed through each ring.
   __device__ void finish(i32 panels) const {
     if (nodes().are_several()) rarely([*this, panels] { finish_with_other_nodes(panels > 0); });
@@ -316,8 +353,8 @@ class Meeting {
       standing().log(*self_.board, state_.own.signature.kind, outcome(), state_.began,
                      cuda::ptx::get_sreg_globaltimer());
     }
-    if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled)
-        [[unlikely]] {
+    if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled ||
+        self_.shrinks) [[unlikely]] {
       return rarely([*this, panels] { finish_in_full(panels); });
     }
     if (this_thread() != 0) return;
@@ -392,6 +429,8 @@ class Meeting {
         system_word(window_of(peer).head().credits[standing().bank()][self_.rank])
             .store(standing().message, cuda::memory_order_release);
       }
+      if (self_.shrinks && standing().serves_peers(result) && is_neighbour(peer))
+        system_word(window_of(peer).head().served[self_.rank]).store(number(), cuda::memory_order_release);
       // The caller gets its exposed tensor back while peers may still be reading it, so their steps must
       // fail.
       if (result == Outcome::kAborted && state_.own.exposure.exposed() && reaches(peer)) {
@@ -402,6 +441,8 @@ class Meeting {
     }
     __syncthreads();
     if (this_thread() != 0) return;
+    if (self_.shrinks && standing().part.sends())
+      system_word(self_.window().head().is_sending).store(0, cuda::memory_order_release);
     record(standing(), result, panels);
     if (state_.stalled && result != Outcome::kAborted) {
       system_word(board.waiting_in).store(0, cuda::memory_order_relaxed);
@@ -419,8 +460,10 @@ class Meeting {
     };
     if (this_warp() == 0 && (standing().follows_agreement || await_last_step()) && for_bank &&
         standing().credit != 0) {
+      // A rank that was left out may still give a credit, which then takes the place of its stand-in's.
       const auto credited = [&](i32 peer) {
-        return has_reached(nodes().window_from(peer).head().credits[standing().bank()][peer],
+        return !reaches(peer) ||
+               has_reached(nodes().window_from(peer).head().credits[standing().bank()][peer],
                            standing().credit);
       };
       await_each_peer([&](i32 peer) {
@@ -443,18 +486,23 @@ class Meeting {
   __device__ bool await_each_peer(Arrived arrived) const {
     bool came = true;
     const u64 start = cuda::ptx::get_sreg_globaltimer();
-    for_range(this_lane(), self_.ranks, kWarpLanes, [&](i32 peer) {
-      u64 seen = start;
-      came = came && wait_until([&] {
-               if (arrived(peer)) return true;
-               seen = cuda::ptx::get_sreg_globaltimer();
-               return false;
-             });
-      if (seen != start && threadIdx.x < kWarpLanes && speaks_for_rank() && peer != self_.rank) {
-        Team::add(self_.window().head().statistics.wait_nanoseconds[peer], static_cast<i64>(seen - start));
-      }
-    });
+    const auto keeps_count = [&] { return threadIdx.x < kWarpLanes && speaks_for_rank(); };
+    for_range(this_lane(), self_.ranks, kWarpLanes,
+              [&](i32 peer) { came = came && await_peer(peer, keeps_count, start, arrived); });
     return in_all_lanes(came);
+  }
+
+  template <class KeepsCount, class Arrived>
+  __device__ bool await_peer(i32 peer, KeepsCount keeps_count, u64 start, Arrived arrived) const {
+    u64 seen = start;
+    const bool came = wait_until([&] {
+      if (arrived(peer)) return true;
+      seen = cuda::ptx::get_sreg_globaltimer();
+      return false;
+    });
+    if (seen != start && keeps_count() && peer != self_.rank)
+      Team::add(self_.window().head().statistics.wait_nanoseconds[peer], static_cast<i64>(seen - start));
+    return came;
   }
 
   template <class Arrived>
@@ -472,18 +520,32 @@ class Meeting {
     return true;
   }
 
+  __device__ static u32 abort_check_period() {
+    constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
+    return static_cast<u32>(clock64() >> kPeriodBits);
+  }
+
+  // Tells the watchdog how far a rank has got. One that never has to wait would not do so itself.
+  __device__ void note_progress(i32 rank) const {
+    if (!is_neighbour(rank)) rank = self_.rank;
+    Progress& progress = window_of(rank).head().progress;
+    const u32 items = system_word(progress.next_home_item).load(cuda::memory_order_relaxed) +
+                      system_word(progress.next_expert_item).load(cuda::memory_order_relaxed);
+    system_word(self_.board->items[rank]).store(items, cuda::memory_order_relaxed);
+  }
+
   // One turn of a long wait; false if the step is aborted. Reads of one word of host memory are served one
   // after another. If every waiting lane made them, they would queue for milliseconds, so a block makes one
   // in each period.
   __device__ __noinline__ static bool linger(Meeting meeting, bool at_gate) {
-    constexpr int kPeriodBits = 20;  // cycles: about half a millisecond
-    const u32 period = static_cast<u32>(clock64() >> kPeriodBits);
+    const u32 period = abort_check_period();
     if (atomicExch(&meeting.state_.last_abort_check, period) != period) {
       Board& board = *meeting.self_.board;
       meeting.state_.stalled = true;
       board.waiting_kind = meeting.state_.own.signature.kind;
       system_word(board.waiting_in).store(meeting.number(), cuda::memory_order_relaxed);
       if (at_gate) system_word(board.gated).store(1, cuda::memory_order_relaxed);
+      meeting.note_progress(static_cast<i32>(period % meeting.self_.ranks));
       if (system_word(board.abort_from).load(cuda::memory_order_relaxed) <= meeting.number())
         meeting.fail(Outcome::kAborted);
     }

@@ -14,6 +14,14 @@ namespace ferry::gpu {
 #define FERRY_HAS_BULK_COPY 0
 #endif
 
+// On sm_120 a bulk copy that names the cluster's memory becomes a call into the driver's code. Compilers
+// before CUDA 12.8 know neither that card nor the other name.
+#if CUDART_VERSION >= 12080
+#define FERRY_OWN_SHARED "shared::cta"
+#else
+#define FERRY_OWN_SHARED "shared::cluster"
+#endif
+
 inline constexpr i32 kLineBytes = 128;
 
 template <class T>
@@ -121,11 +129,11 @@ __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* gl
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(landed)),
                "r"(bytes)
                : "memory");
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-      "[%3], %4;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(landed)), "l"(policy.bits)
-      : "memory");
+  asm volatile("cp.async.bulk." FERRY_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+               "[%3], %4;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(landed)), "l"(policy.bits)
+               : "memory");
 }
 
 __device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, i32 bytes,

@@ -144,19 +144,16 @@ class ExpressBooks {
 
   // By one warp of the grid.
   __device__ void write_summary() const {
-    i32* summary = step_.index.summary;
-    i32* starts = summary + summary::kCounts + route_.local_experts;
+    i32* starts = step_.index.summary + summary::kCounts + route_.local_experts;
     for_range(this_lane(), route_.local_experts, kWarpLanes, [&](i32 expert) {
       write_count(step_.index, expert, count_of(expert));
       starts[expert] = expert * route_.group_rows;
     });
     if (this_lane() != 0) return;
     const i32 rows = offsets_[route_.local_experts];
-    *route_.head = {meeting_.number(), route_.tokens * route_.topk, arrivals(), rows, 1};
+    *route_.head = {meeting_.number(), route_.tokens * route_.topk, arrivals(), rows, 1, step_.rows.self.tag};
     starts[route_.local_experts] = route_.rows;
-    summary[summary::kRows] = rows;
-    summary[summary::kNeeded] = shared_.fullest;
-    summary[summary::kOverflow] = shared_.overflows ? 1 : 0;
+    write_room(step_.index, rows, shared_.fullest, shared_.overflows ? 1 : 0);
   }
 
   __device__ void write_source_runs(const Team& team) const {

@@ -96,7 +96,9 @@ class SegmentCounter {
   u32* bound_;  // for each rank, the tile's tokens that go there
 };
 
+// The ledger takes the place of the warps' tallies, and is larger than any one of them.
 inline i32 counting_warps(const CountStep& step, i32 shared_bytes) {
+  require_shared_memory(CountScratch::bytes(step), shared_bytes);
   return lesser(kPlannerWarps, shared_bytes / (4 * SegmentCounter::words(step.placement)));
 }
 
@@ -108,11 +110,11 @@ __device__ inline void swap_and_settle(const CountStep& step, const Meeting& mee
     if (!meeting.is_neighbour(peer)) return;
     i32* tally = meeting.window_of(peer).tally(meeting.number(), step.self.rank);
     for_range(this_lane(), tally_columns(step.placement), kWarpLanes,
-              [&](i32 column) { tally[column] = scratch.ledger.totals[column]; });
+              [&](i32 column) { tally[column] = scratch.ledger.totals()[column]; });
   });
   __syncthreads();
   if (meeting.nodes().are_several() && this_warp() == 0)
-    post_tally(step.self, meeting.number(), scratch.ledger.totals, tally_columns(step.placement));
+    post_tally(step.self, meeting.number(), scratch.ledger.totals(), tally_columns(step.placement));
   meeting.publish();
   if (!meeting.collect([](i32, const Header&) {})) return;
   meeting.fail(settle_counts(block, step, meeting.number(), scratch));
@@ -125,7 +127,7 @@ __device__ inline void swap_and_settle(const CountStep& step, const Meeting& mee
 __device__ __forceinline__ void take_count_step(const CountStep& step, i32 warps, Crew crew,
                                                 MeetingState& state, std::byte* memory) {
   const Meeting meeting(step.self, state, crew.blocks);
-  const auto make_header = [&] { return step.header; };
+  const auto make_header = [&] { return header_of(step); };
   if (const i32 warp = this_warp(); meeting.begin(make_header) && warp < warps) {
     const SegmentCounter counter(
         step, reinterpret_cast<i32*>(memory) + warp * SegmentCounter::words(step.placement));
@@ -141,7 +143,7 @@ __device__ __forceinline__ void take_count_step(const CountStep& step, i32 warps
   const u64 bad_id = step.self.progress().bad_id;
   if (this_thread() == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), meeting.own_header());
   scratch.seating.load(this_block(), step.placement);
-  scan_segments(this_block(), step, scratch.ledger.totals);
+  scan_segments(this_block(), step, scratch.ledger.totals());
   __syncthreads();
   while (true) {
     swap_and_settle(step, meeting, scratch);

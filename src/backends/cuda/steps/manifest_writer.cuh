@@ -6,8 +6,7 @@
 namespace ferry::gpu {
 
 // A block writes this rank's manifest into every rank's bank: all the planning that one rank can do alone.
-// Each thread of the first warps has a top-k slot, and each of those warps a `SlotTile`. It lives in shared
-// memory.
+// Each thread of the first warps has a top-k slot, and each of those warps a `SlotTile`.
 class ManifestWriter {
  public:
   // What one thread's slot holds.
@@ -17,6 +16,17 @@ class ManifestWriter {
     bool exists = false;
     bool bad = false;
   };
+
+  static i32 shared_bytes(const SlotDispatchStep& step) {
+    return static_cast<i32>((pairs_column(step) + 1) * (sizeof(uint4) + sizeof(u32)) +
+                            (step.rows.self.ranks * kPlannerWarps + 1) * sizeof(u32));
+  }
+
+  __device__ ManifestWriter(const SlotDispatchStep& step, std::byte* shared)
+      : counts_(reinterpret_cast<uint4*>(shared)),
+        tally_(reinterpret_cast<u32*>(counts_ + pairs_column(step) + 1)),
+        first_bad_(reinterpret_cast<i32&>(tally_[pairs_column(step) + 1])),
+        leaders_(tally_ + pairs_column(step) + 2) {}
 
   // Needs nothing from the meeting, so the first chunk can be read while that begins.
   __device__ static Choosing read(const SlotDispatchStep& step, i32 first_token) {
@@ -64,7 +74,7 @@ class ManifestWriter {
   }
 
   // The column after the tally's counts the (token, rank) pairs.
-  __device__ static i32 pairs_column(const SlotDispatchStep& step) {
+  FERRY_HD static i32 pairs_column(const SlotDispatchStep& step) {
     return step.header.signature.experts + step.rows.self.ranks;
   }
 
@@ -189,10 +199,10 @@ class ManifestWriter {
                    [&](i32 rank) { return before(step.header.signature.experts + rank, kPlannerWarps); });
   }
 
-  uint4 counts_[kMaxTallyColumns + 1];
-  u32 tally_[kMaxTallyColumns + 1];
-  u32 leaders_[kKernelRanks * kPlannerWarps];
-  i32 first_bad_;
+  uint4* counts_;  // for each column
+  u32* tally_;
+  i32& first_bad_;
+  u32* leaders_;  // [rank, warp]
 };
 
 }  // namespace ferry::gpu

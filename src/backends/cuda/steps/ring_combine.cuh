@@ -24,6 +24,7 @@ struct CombineRoles {
 
   static CombineRoles deal(const CombineStep& step, const Tuning& tuning, i32 warps, i32 buffer_bytes) {
     constexpr i32 kNamedBarriers = 15;
+    require_shared_memory(step.ring.slot_bytes, buffer_bytes);
     const bool sends = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
     const bool sums = step.route.sums_on_each_rank();
     const i32 wanted = sums ? tuning.expert_senders : tuning.senders;
@@ -289,7 +290,8 @@ __device__ void combine_through_rings(const CombineStep& step, const Tuning& tun
 
 // Last block.
 __device__ __forceinline__ void finish_combine(const CombineStep& step, const Meeting& meeting) {
-  if (!meeting.release_exposed(false)) rarely([&step] { spoil(this_block(), step); });
+  if (!meeting.release_exposed(false))
+    rarely([&step, outcome = meeting.outcome()] { spoil(this_block(), step, outcome); });
   meeting.finish(meeting.own_header().in_slots() ? 0 : step.format.panels);
 }
 

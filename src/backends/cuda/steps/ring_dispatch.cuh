@@ -14,6 +14,7 @@ struct DispatchRoles {
 
   static DispatchRoles deal(const DispatchStep& step, const Tuning& tuning, i32 most_warps,
                             i32 buffer_bytes) {
+    require_shared_memory(2 * step.ring.slot_bytes, buffer_bytes);  // for a sender and a receiver
     const i32 warps = lesser(most_warps, buffer_bytes / step.ring.slot_bytes);
     const bool receives = step.route.by_expert() || !(step.header.exposure.exposed() || step.self.ranks == 1);
     const i32 percent = step.cast.cast == Cast::kNone ? tuning.stager_percent : tuning.caster_percent;
@@ -103,23 +104,36 @@ class DispatchWarp {
   // Zeroes the rows that pad the groups of experts `first`, `first + stride`, and so on.
   __device__ void zero_gaps(i32 first, i32 stride) {
     if (first >= step_.route.local_experts) return;
-    buffer_.reclaim();
-    for (i32 at = this_lane(); at < step_.ring.slot_bytes / 16; at += kWarpLanes) {
-      reinterpret_cast<uint4*>(buffer_.data())[at] = {};
-    }
-    buffer_.settle();
-    for (i32 expert = first; expert < step_.route.local_experts; expert += stride) {
-      const Gap gap = step_.route.gaps[expert];
-      for (i32 row = gap.begin; row < gap.end; ++row) {
-        for (i32 panel = 0; panel < step_.format.panels; ++panel) {
-          place(step_.format.panel(panel), step_.out, step_.out_scales, row);
-        }
-      }
-    }
+    zero_buffer();
+    for_range(first, step_.route.local_experts, stride,
+              [&](i32 expert) { zero_rows(step_.route.gaps[expert], 1); });
+    buffer_.flush();
+  }
+
+  // Zeroes every `stride`th of the rows that a guess has to spare, which stay in the outputs' storage.
+  __device__ void zero_spare_rows(i32 first, i32 stride) {
+    const Gap spare{step_.self.counted().rows + first, step_.route.rows};
+    if (spare.begin >= spare.end) return;
+    zero_buffer();
+    zero_rows(spare, stride);
     buffer_.flush();
   }
 
  private:
+  __device__ void zero_buffer() {
+    buffer_.reclaim();
+    for_range(this_lane(), step_.ring.slot_bytes / 16, kWarpLanes,
+              [&](i32 at) { reinterpret_cast<uint4*>(buffer_.data())[at] = {}; });
+    buffer_.settle();
+  }
+
+  __device__ void zero_rows(Gap rows, i32 stride) const {
+    for_range(rows.begin, rows.end, stride, [&](i32 row) {
+      for_range(0, step_.format.panels, 1,
+                [&](i32 panel) { place(step_.format.panel(panel), step_.out, step_.out_scales, row); });
+    });
+  }
+
   // Lane i gets the token's term i; the rank is -1 past the last.
   [[nodiscard]] __device__ Term lane_term(i32 token) const {
     const i32 at = step_.route.term_begin[token] + this_lane();
@@ -222,6 +236,8 @@ __device__ __forceinline__ void dispatch_through_rings(const DispatchStep& step,
     DispatchWarp warp(step, tuning, meeting, shared.peers, buffer);
     if (index < roles.senders) {
       warp.send(any_needs_ring(shared.peers, step.self.ranks));
+      // The senders end first.
+      if (step.guessed) warp.zero_spare_rows(index * crew.blocks + crew.block, roles.senders * crew.blocks);
     } else {
       warp.receive();
     }

@@ -10,6 +10,8 @@ namespace ferry::gpu {
 
 // How a launch goes about a dispatch through the slots. It changes no result.
 struct SlotDispatchShape {
+  i32 ledger_bytes;  // dynamic shared memory holds these, and then the buffers; before either, the planner's
+                     // tables
   i32 buffer_bytes;  // for each warp
   i32 piece_bits;    // of the rows that this rank sends
   Halvings pieces;   // of those that it receives
@@ -24,9 +26,6 @@ struct SlotDispatchShared {
 // One block's part in a dispatch through the slots. Block 0 plans while the others push rows.
 class SlotDispatch {
  public:
-  // Dynamic shared memory holds the ledger and then the buffers; before either, the planner's tables.
-  static constexpr i32 kLedgerBytes = round_up<i32>(sizeof(Ledger), 128);
-
   __device__ SlotDispatch(const SlotDispatchStep& step, const SlotDispatchShape& shape, const Tuning& tuning,
                           SlotDispatchShared& shared, std::byte* memory)
       : step_(step),
@@ -36,7 +35,7 @@ class SlotDispatch {
         shared_(shared),
         memory_(memory),
         meeting_(step.rows.self, shared.meeting, static_cast<i32>(gridDim.x)),
-        buffer_(memory + kLedgerBytes + this_warp() * shape.buffer_bytes, &shared.landed[this_warp()],
+        buffer_(memory + shape.ledger_bytes + this_warp() * shape.buffer_bytes, &shared.landed[this_warp()],
                 tuning.bulk) {}
 
   [[nodiscard]] __device__ const Meeting& meeting() const { return meeting_; }
@@ -93,7 +92,7 @@ class SlotDispatch {
   }
 
   __device__ void plan(const ManifestWriter::Choosing& first) const {
-    if (meeting_.may_write_banks()) reinterpret_cast<ManifestWriter*>(memory_)->write(step_, meeting_, first);
+    if (meeting_.may_write_banks()) ManifestWriter(step_, memory_).write(step_, meeting_, first);
     meeting_.publish();
   }
 

@@ -1,0 +1,173 @@
+// What an endpoint that shrinks does on its host. protocol/shrinking.h has what its steps do.
+#include <thread>
+
+#include "exchange/arguments.h"
+#include "exchange/diagnosis.h"
+#include "exchange/endpoint.h"
+#include "exchange/joining.h"
+#include "exchange/tensor_checks.h"
+
+namespace ferry {
+
+void Endpoint::require_shrink() const {
+  if (!self().shrinks) throw InvalidValue("the Exchange does not shrink; create it with shrink");
+}
+
+// Such a rank's calls are skipped, and throw nothing, because an engine learns of that from the mask.
+bool Endpoint::is_left_out() {
+  if (!self().shrinks || own_fault_) return false;
+  if (has_halted()) (void)watchdog_->halt();  // which waits for the news, if that comes over the network
+  return load_acquire(board().presence) == Presence::kMasked;
+}
+
+void Endpoint::leave_out(const std::vector<int>& ranks, void* stream) {
+  check(stream);  // the calls so far still have them
+  if (is_left_out()) return;
+  mask_members(member_, ranks, true);
+  (void)watchdog_->sees_trouble();
+  backend().call({.stream = stream}, [&] {
+    for (const int rank : ranks)
+      backend().run(ShrinkStep{.self = self(), .stage = ShrinkStage::kLeaveOut, .rank = rank},
+                    {.stream = stream});
+  });
+}
+
+void Endpoint::mark_left_out(const Tensor& status, const Launch& launch) {
+  try {
+    require_shrink();
+    check_launch(launch);
+    check_tensor("status", status, "[ranks]", device_, {DType::kInt32});
+    if (status.shape[0] != self().ranks || (status.strides[0] != 1 && self().ranks > 1))
+      throw InvalidValue(
+          text("status has shape ", status.shape_text(), "; pass ", self().ranks, " values in a row"));
+  } catch (const Error&) {
+    rethrow_naming(std::current_exception(), self().rank, call_name_);
+  }
+  backend().call(launch, [&] {
+    if (!backend().capturing() && !has_halted()) throw_failure(launch.stream);
+    backend().run(ShrinkStep{.self = self(), .stage = ShrinkStage::kReport, .status = status.as<i32>()},
+                  launch);
+  });
+}
+
+// The steps of all ranks leave a rank out at the same call, whenever their hosts hear of it.
+std::vector<int> Endpoint::left_out(void* stream) {
+  require_shrink();
+  settle_hooks(stream);
+  backend().drain(stream);
+  if (!has_halted()) throw_failure(stream);
+  if (is_left_out()) return {self().rank};
+  const bool halted = watchdog_->sees_trouble();
+  std::vector<int> ranks;
+  for (int rank = 0; rank < self().ranks; ++rank) {
+    const bool is_out =
+        !member_.is_member(rank) || load_acquire(board().exclusions[rank]) == Exclusion::kDone;
+    if (is_out || (halted && (rank == self().rank || !is_present(member_.board(rank)))))
+      ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Endpoint::take_back(const std::vector<i64>& ranks, void* stream) {
+  try {
+    require_shrink();
+    check_ranks_to_mask(ranks, self().ranks);
+    refuse_capture(stream);
+  } catch (const Error&) {
+    rethrow_naming(std::current_exception(), self().rank, call_name_);
+  }
+  backend().call({.stream = stream}, [&] { hooks_.receive_all({.stream = stream}); });
+  drain_all(stream);
+  if (watchdog_->sees_trouble()) {
+    if (is_left_out()) return rejoin();
+    if (!is_present(board())) throw_halt(stream);
+    mask_members(member_, watchdog_->halt().ranks, false);
+    if (is_left_out()) return rejoin();
+  } else {
+    throw_failure(stream);
+    if (!members_come_to_regroup()) return;
+  }
+  enter(regroup(member_, call_name_, true, [this] { check_for_interrupt(); }));
+  await_return_of(ranks);
+}
+
+// False if one has gone on to another call, or stays away. It may not know of a loss yet, so it is not
+// masked.
+bool Endpoint::members_come_to_regroup() {
+  store_release(board().regrouping, 1);
+  member_.nudge();
+  const auto has_gone_on = [&](int rank) {
+    const Board& peer = member_.board(rank);
+    return load_acquire(peer.finished) > load_acquire(board().finished) && load_acquire(peer.regrouping) == 0;
+  };
+  WaitClock clock;
+  for (double waited = 0; waited < member_.patience.limit_seconds;
+       waited += clock.seconds_since_last_turn()) {
+    const std::vector<int> late = ranks_not_regrouping(member_.boards());
+    if (late.empty()) return true;
+    if (std::ranges::any_of(late, has_gone_on)) break;
+    std::this_thread::sleep_for(kWaitSlice / 50);
+    check_for_interrupt();
+  }
+  store_release(board().regrouping, 0);
+  member_.nudge();
+  return false;
+}
+
+// All members must give up in the same turn, so turns are counted. The clock ends only turns that a member
+// holds up.
+void Endpoint::await_return_of(const std::vector<i64>& ranks) {
+  constexpr std::chrono::milliseconds kPause{20};
+  constexpr double kSpareSeconds = 60;
+  const double limit = member_.patience.limit_seconds;
+  const auto is_back = [&](i64 rank) { return member_.is_member(static_cast<int>(rank)); };
+  const auto is_still_in = [&](int rank) { return is_present(member_.board(rank)); };
+  const auto start = Clock::now();
+  for (double paused = 0; paused < limit && seconds_since(start) < 3 * limit + kSpareSeconds;
+       paused += std::chrono::duration<double>(kPause).count()) {
+    if (std::ranges::all_of(ranks, is_back) || !std::ranges::all_of(member_.members, is_still_in)) return;
+    if (auto next = admit_replacements(member_, unanswered_, [this] { check_for_interrupt(); })) {
+      enter(std::move(*next));
+    } else {
+      std::this_thread::sleep_for(kPause);
+    }
+  }
+}
+
+// As a replacement does, but with the window's address and the board that this rank's graphs hold.
+void Endpoint::rejoin() {
+  (void)watchdog_->halt();
+  watchdog_->stop();
+  bool is_answered = false;
+  WaitClock clock;
+  double waited = 0;
+  const InterruptCheck interrupt_check = [&] {
+    check_for_interrupt();
+    waited += clock.seconds_since_last_turn();
+    if (!is_answered && waited > member_.patience.limit_seconds) throw PeerTimeout("no member has answered");
+  };
+  const Group members = Group::from_ticket(member_.ticket.written(), self().rank, interrupt_check);
+  const Group group(self().rank, self().ranks, [&](const std::string& blob) {
+    std::vector<std::string> blobs = members.all_gather(blob);
+    // They are in a generation that no longer looks at this board.
+    if (!std::exchange(is_answered, true)) store_release(board().presence, Presence::kPresent);
+    return blobs;
+  });
+  {
+    const std::lock_guard lock(members_mutex_);
+    member_.members.clear();  // so that this rank takes new links to all
+  }
+  try {
+    enter(join_again(group, member_, call_name_, patience_for_joining(member_), interrupt_check));
+  } catch (const Error& error) {
+    mark_gone(board(), Presence::kMasked);
+    if (dynamic_cast<const ResourceError*>(&error) != nullptr && error.ranks() == std::vector{self().rank})
+      throw;
+    warn(text("rank ", self().rank, " was not taken back, and stays masked: ", error.what()));
+  } catch (...) {
+    mark_gone(board(), Presence::kMasked);
+    throw;
+  }
+}
+
+}  // namespace ferry
