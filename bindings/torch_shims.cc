@@ -41,6 +41,10 @@ std::optional<TorchShims> TorchShims::find() {
 }
 
 nb::object TorchShims::empty_like(Tensor& like, bool as_bool, std::shared_ptr<void>& kept) const {
+  // On CPUs this function skips the fill that deterministic mode promises.
+  static const nb::handle kIsDeterministic =
+      nb::getattr(nb::module_::import_("torch._C"), "_get_deterministic_algorithms").release();
+  if (!like.device.is_cuda() && nb::cast<bool>(kIsDeterministic())) return {};
   Handle made = nullptr;
   if (empty_strided_(like.dims, like.shape.data(), like.strides.data(),
                      as_bool ? dtypes_.back() : dtypes_.at(static_cast<int>(like.dtype)),

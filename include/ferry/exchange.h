@@ -103,8 +103,8 @@ struct Dispatched {
   std::optional<Tensor> row_tokens;  // each row's token at its source
   // [route.max_arrivals, 2 + topk], a row for each token that came, by source and token: source times
   // `source_stride` plus token; source times topk plus its last slot here; and for each slot its row (rank
-  // layout: its local expert), or -1. Rows not in use hold -1, up to ranks times a `source_stride` other than
-  // 0.
+  // layout: its local expert), or -1. Rows not in use hold -1. With `capacity` there are at most ranks times
+  // a `source_stride` other than 0.
   std::optional<Tensor> arrivals;
 };
 

@@ -108,7 +108,7 @@ def _plan_and_dispatch(
     )
 
     made = flight.outputs
-    metadata = made[ARRIVALS] if syncs or not expands else made[ARRIVALS][:arrivals]
+    metadata = made[ARRIVALS]
     padded_counts = [round_up(each, alignment) for each in counts or ()]
     handle = EPHandle(
         expands,
@@ -175,10 +175,11 @@ def combine(
     plan, expands = kept.plan, bool(handle.do_expand)
     if expands and not plan.is_expanded:
         raise InvalidValue("handle.do_expand is set, and its dispatch did not expand; pass it as dispatch returned it")
-    rows = shape_of("x", x, "rows", "hidden")[0]
+    rows = count("the number of rows in x", shape_of("x", x, "rows", "hidden")[0])
     route = kept.route_for(handle, expands)
     if expands:
-        route.rows = count("the rows of x", rows)  # the device checks that the table names no others
+        # The device checks that the table names no other rows.
+        route.rows = rows if weights is None else min(rows, shape_of("topk_weights", weights, "rows")[0])
     combined, combined_weights = combine_unweighted(
         flight,
         route,

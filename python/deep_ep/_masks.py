@@ -80,12 +80,12 @@ class Masks:
             self._was_captured = True
         else:
             self._apply_masks()
-            if starts_afresh and self._may_rejoin and link.rank in link.native.masked():
-                self._to_clear.add(link.rank)
+            is_masked = self._is_masked()
             if starts_afresh:
+                if is_masked and self._may_rejoin:
+                    self._to_clear.add(link.rank)
                 self._apply_clears()
-            if not starts_afresh and link.rank in link.native.masked():
-                self._has_unreported_loss = True
+            self._has_unreported_loss |= is_masked and self._is_masked()
         self._shown_clear.clear()
         # Half way through a step, it would meet the others' first layer with a later one of its own.
         self._may_rejoin &= not self._is_queried
@@ -113,4 +113,7 @@ class Masks:
             self._shown_clear.clear()
             link.native.take_back(ranks, current_stream(link.cuda_index))
             # A wait that was in vain is not made again in every layer.
-            self._may_rejoin = link.rank not in link.native.masked()
+            self._may_rejoin = not self._is_masked()
+
+    def _is_masked(self) -> bool:
+        return self._link.rank in self._link.native.masked()

@@ -1,4 +1,4 @@
-"""The tensors of a handle that DeepEP's kernels read and Ferry's do not. A change to one is refused, and not ignored."""
+"""A handle's tensors that DeepEP's kernels read and Ferry's do not. A change to one is refused, and not ignored."""
 
 import contextlib
 

@@ -63,7 +63,7 @@ class Call {
       step.slot_use = slot_use_for(route, step);
       (step.slot_use == SlotUse::kAlways ? check_slots_hold_terms : check_ring_holds_terms)(self_, step);
       if (route.checks) plan_checks(route, step.route);
-      if (!arrivals_check_) return;
+      if (!arrivals_check_ || route.layout != Layout::kExpert) return;
       const i64 words = i64{route.max_arrivals} * route.topk * i64{sizeof(Slot) / sizeof(i32)};
       followed_slots_ = outputs_.allocate(Output::kReceived, DType::kInt32, {greater<i64>(words, 1)});
       step.route.slots = arrivals_check_->followed = followed_slots_.as<Slot>();

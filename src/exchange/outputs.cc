@@ -53,8 +53,10 @@ void Outputs::add_results(const Payload& payload, const Routing& routing, const 
   const Provenance& wanted = routing.extras.provenance;
   if (wanted.row_tokens) got.row_tokens = allocate(Output::kRowTokens, for_each_row(route, DType::kInt32, 0));
   if (wanted.source_stride) {
-    got.arrivals =
-        allocate(Output::kArrivals, DType::kInt32, {arrivals, ProvenanceTables::kFixedColumns + route.topk});
+    const i64 most =
+        routing.capacity && *wanted.source_stride > 0 ? *wanted.source_stride * route.ranks : arrivals;
+    got.arrivals = allocate(Output::kArrivals, DType::kInt32,
+                            {lesser<i64>(arrivals, most), ProvenanceTables::kFixedColumns + route.topk});
   }
   if (route.topk == 0) return;
   const bool by_rank = route.layout == Layout::kRank;

@@ -20,8 +20,6 @@ T* data_of(const std::optional<Tensor>& tensor) {
 }
 
 ProvenanceTables tables_of(const Provenance& wanted, const Dispatched& got) {
-  const i64 stride = wanted.source_stride.value_or(0);
-  const i64 arrivals = got.arrivals ? got.route.max_arrivals : 0;
   return {.row_tokens = data_of<i32>(got.row_tokens),
           .arrivals = data_of<i32>(got.arrivals),
           .source_ends = data_of<i32>(wanted.source_ends),
@@ -30,10 +28,9 @@ ProvenanceTables tables_of(const Provenance& wanted, const Dispatched& got) {
           .load = data_of<i32>(wanted.load),
           .expert_ends = data_of<i32>(wanted.expert_ends),
           .ids_copy = data_of<std::byte>(wanted.ids_copy),
-          .blanked_arrivals =
-              static_cast<i32>(stride == 0 ? arrivals : lesser(arrivals, stride * got.route.ranks)),
+          .arrival_rows = got.arrivals ? static_cast<i32>(got.arrivals->shape[0]) : 0,
           .source_ends_stride = wanted.source_ends ? static_cast<i32>(wanted.source_ends->strides[0]) : 1,
-          .source_stride = static_cast<i32>(stride)};
+          .source_stride = static_cast<i32>(wanted.source_stride.value_or(0))};
 }
 
 // The log format's ranges travel as scales.

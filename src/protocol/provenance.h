@@ -20,7 +20,7 @@ struct ProvenanceTables {
   i32* load = nullptr;
   i32* expert_ends = nullptr;
   std::byte* ids_copy = nullptr;
-  i32 blanked_arrivals = 0;  // rows before this one hold -1 if they are not in use
+  i32 arrival_rows = 0;  // those that are not in use hold -1
   i32 source_ends_stride = 1;
   i32 source_stride = 0;
 
@@ -29,14 +29,14 @@ struct ProvenanceTables {
   // `slots` are those whose experts are on this rank.
   FERRY_HD void note_arrival(const RouteTables& route, i32 index, i32 source, i32 token, u32 slots) const {
     if (row_tokens != nullptr && !route.by_expert()) row_tokens[index] = token;
-    if (arrivals == nullptr) return;
+    if (index >= arrival_rows) return;
     arrival(route, index)[0] = source * source_stride + token;
     arrival(route, index)[1] = source * route.topk + last_bit(slots);
   }
 
   FERRY_HD void note_slot(const RouteTables& route, i32 index, i32 token, i32 number, i32 place) const {
     if (row_tokens != nullptr && route.by_expert() && place >= 0) row_tokens[place] = token;
-    if (arrivals != nullptr) arrival(route, index)[kFixedColumns + number] = place;
+    if (index < arrival_rows) arrival(route, index)[kFixedColumns + number] = place;
   }
 
   // `source_begin` has the first arrival from each rank, and then their number.
@@ -65,7 +65,7 @@ struct ProvenanceTables {
 
   FERRY_HD void blank_arrivals_from(const Team& team, const RouteTables& route, i32 first) const {
     const i64 width = kFixedColumns + route.topk;
-    for_range(first * width + team.index, blanked_arrivals * width, team.size,
+    for_range(first * width + team.index, arrival_rows * width, team.size,
               [&](i64 at) { arrivals[at] = -1; });
   }
 };

@@ -1,6 +1,10 @@
 """With `enable_shrink`, the low-latency calls of `deep_ep.Buffer` go on without a rank."""
 
+import contextlib
 import os
+import random
+import signal
+import time
 from unittest import mock
 
 import numpy as np
@@ -10,7 +14,8 @@ import torch
 import ferry
 from deep_ep import Buffer
 from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_buffer, opened, same
-from support.faults import die
+from support.faults import die, process_state, signal_at
+from support.ranks import trials
 
 TOKENS = (7, 8, 5)
 
@@ -25,6 +30,19 @@ def masked(me, buffer):
     flags = status.tolist()
     assert set(flags) <= {0, 1}
     return [rank for rank, flag in enumerate(flags) if flag]
+
+
+@contextlib.contextmanager
+def impatient(me):
+    """A buffer that masks a rank after 2 s."""
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        batch_without(me).run(buffer)  # a new process may take longer than that to load its kernels
+        masked(me, buffer)
+    with mock.patch.dict(os.environ, FERRY_TIMEOUT="2"):
+        buffer = low_latency_buffer(me, enable_shrink=True)
+    with opened(buffer):
+        me.barrier()
+        yield buffer
 
 
 def leaves_before(me, call, note=None):
@@ -100,11 +118,7 @@ def test_a_rank_masked_by_hand_stays_in_normal_mode_and_rejoins_when_cleared(tor
 
 
 def too_late(me):
-    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
-        batch_without(me).run(buffer)  # a new process may take longer than the limit to load its kernels
-    with mock.patch.dict(os.environ, FERRY_TIMEOUT="2"):
-        buffer = low_latency_buffer(me, enable_shrink=True)
-    with opened(buffer):
+    with impatient(me) as buffer:
         batch_without(me).run(buffer)
         if me.rank != 1:
             batch_without(me, [1]).run(buffer)
@@ -120,17 +134,14 @@ def test_a_rank_that_is_too_late_is_masked_and_rejoins_when_cleared(torch_ranks)
 
 
 def cleared_though_gone(me):
-    with mock.patch.dict(os.environ, FERRY_TIMEOUT="30"):
-        buffer = low_latency_buffer(me, enable_shrink=True)
-    with opened(buffer):
+    with impatient(me) as buffer:
         batch_without(me).run(buffer)
         if me.rank == 0:
             return
         batch_without(me, [0]).run(buffer)
         buffer.low_latency_clean_mask_buffer()
         assert masked(me, buffer) == []
-        with mock.patch.dict(os.environ, FERRY_TIMEOUT="0.2"):
-            batch_without(me, [0], seed=1).run(buffer)
+        batch_without(me, [0], seed=1).run(buffer)
         assert masked(me, buffer) == [0]
 
 
@@ -188,14 +199,213 @@ def missed_by_a_replay(me):
         whole.verify()
         if me.rank == 2:
             return
-        graph.replay()
-        assert masked(me, buffer) == [2]
         whole.answers.copy_(part.answers)
         graph.replay()
+        assert masked(me, buffer) == [2]
         for name in ("cast", "got", "got_counts", "handle", "combined"):
             setattr(part, name, getattr(whole, name))
         part.verify()
 
 
-def test_a_query_masks_the_rank_that_a_replay_missed_and_the_graph_goes_on(cuda_ranks):
+def test_a_replay_completes_without_a_rank_that_has_left(cuda_ranks):
     cuda_ranks.run(3, missed_by_a_replay)
+
+
+class Engine:
+    """Decodes as vLLM does: on a GPU only by replaying one graph, and trusting a step whose mask is clear.
+
+    Rank r's expert multiplies by 2 ** r, so a layer's output has a bit for each rank that took part.
+    """
+
+    def __init__(self, me, buffer):
+        self.me, self.buffer = me, buffer
+        self.x = torch.ones(4, 2048, dtype=torch.bfloat16, device=me.device)
+        self.ids = torch.arange(me.size, device=me.device).repeat(4, 1)
+        self.weights = torch.ones(self.ids.shape, device=me.device)
+        self.everyone = 2**me.size - 1
+        self.outputs, self.graph = self.forward(), None
+        if me.on_gpu:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph):
+                self.outputs = self.forward()
+        assert self.step() == ({self.everyone}, [])
+
+    def dispatch(self):
+        rows, _, handle, _, hook = self.buffer.low_latency_dispatch(
+            self.x, self.ids, 4, self.me.size, use_fp8=False, return_recv_hook=True
+        )
+        hook()
+        return rows * 2**self.me.rank, handle
+
+    def combine(self, rows, handle):
+        return self.buffer.low_latency_combine(rows, self.ids, self.weights, handle)[0]
+
+    def forward(self):
+        return torch.stack([self.combine(*self.dispatch()) for _ in range(2)])
+
+    def step(self):
+        """The values in the step's outputs, and the mask."""
+        if self.graph is None:
+            self.outputs = self.forward()
+        else:
+            self.graph.replay()
+        mask = masked(self.me, self.buffer)
+        values = set(self.outputs.float().nan_to_num(-1).unique().tolist())
+        assert mask or values == {self.everyone}, f"{values} under a clear mask"
+        return values, mask
+
+
+def late_once(me, count):
+    with impatient(me) as buffer:
+        engine = Engine(me, buffer)
+        for turn in range(count):
+            late = (turn + 2) % me.size
+            if me.rank != late:
+                for _ in range(2):
+                    assert engine.step() == ({engine.everyone - 2**late}, [late])
+            me.barrier()
+            if me.rank == late:
+                values, mask = engine.step()
+                assert (values, late in mask) == ({-1}, True)
+            me.barrier()
+            buffer.low_latency_clean_mask_buffer()
+            me.barrier()
+            assert engine.step() == ({engine.everyone}, [])
+
+
+def test_an_engine_sees_a_late_rank_in_the_mask_and_its_retry_is_exact_with_no_new_capture(torch_ranks):
+    torch_ranks.run(3, late_once, trials(1 if torch_ranks.spread else 3), seconds=7200)
+
+
+def late_for_a_combine(me, clears_too):
+    with impatient(me) as buffer:
+        whole, part = batch_without(me), batch_without(me, seed=1)
+        whole.dispatch(buffer)
+        whole.verify_dispatch()
+        if me.rank != 1:
+            whole.combine(buffer)
+            whole.verify_combine(absent=[1])
+        me.barrier()
+        if me.rank == 1:
+            whole.combine(buffer)
+            assert whole.combined.isnan().all()
+            assert 1 in masked(me, buffer)
+        if me.rank != 1 or clears_too:
+            buffer.low_latency_clean_mask_buffer()
+        part.run(buffer)
+        assert masked(me, buffer) == []
+
+
+@pytest.mark.parametrize("clears_too", [False, True])
+def test_a_rank_that_is_late_for_a_combine_comes_back_at_the_next_dispatch(torch_ranks, clears_too):
+    torch_ranks.run(3, late_for_a_combine, clears_too)
+
+
+def back_only_between_steps(me):
+    """The late rank must not join the others' first layer with its second."""
+    with impatient(me) as buffer:
+        batch, part = batch_without(me), batch_without(me, [1])
+        assert masked(me, buffer) == []
+        batch.run(buffer)
+        if me.rank != 1:
+            part.run(buffer)
+            assert masked(me, buffer) == [1]
+        me.barrier()
+        if me.rank == 1:
+            batch.queue(buffer)
+            assert batch.combined.isnan().all()
+            assert 1 in masked(me, buffer)
+        else:
+            buffer.low_latency_clean_mask_buffer()
+        batch_without(me, seed=2).run(buffer)
+        assert masked(me, buffer) == []
+
+
+def test_a_rank_that_was_masked_half_way_through_a_step_ends_that_step_first(torch_ranks):
+    torch_ranks.run(3, back_only_between_steps)
+
+
+def held_up_elsewhere(me, seed):
+    """Rank 2 is killed at any moment. Ranks 0 and 1 meet in another collective after every step, and 1 pauses."""
+    rng, pair = random.Random(seed), me.among([0, 1]) if me.rank < 2 else None
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        engine = Engine(me, buffer)
+        me.barrier()
+        if me.rank == 2:
+            with signal_at(time.monotonic() + rng.uniform(0, 0.02), signal.SIGKILL):
+                while True:
+                    engine.step()
+        while True:
+            time.sleep(me.rank * rng.choice([0, 0, 0.005]))
+            values, mask = engine.step()
+            assert values <= {3, 7}
+            assert mask in ([], [2])
+            if all(pair.share(values == {3})):
+                return mask
+
+
+def test_only_the_dead_rank_is_masked_while_the_others_also_meet_elsewhere(lone_torch_ranks):
+    for seed in range(trials(2 if lone_torch_ranks.backend == "cuda" else 6)):
+        assert lone_torch_ranks.run(3, held_up_elsewhere, seed, may_die={2}, seconds=60) == [[2], [2], None]
+
+
+def stopped_at_any_moment(me, seed):
+    """Rank 2 wakes while the others are serving, and may then be in the middle of writing to them."""
+    pid, rng = me.share(os.getpid())[2], random.Random(seed)
+    with impatient(me) as buffer:
+        engine = Engine(me, buffer)
+        me.barrier()
+        if me.rank == 2:
+            with signal_at(time.monotonic() + rng.uniform(0, 0.02), signal.SIGSTOP):
+                while not engine.step()[1]:
+                    pass
+        else:
+            while (step := engine.step()) != ({3}, [2]):
+                assert step[0] <= {3, 7}
+            assert me.rank == 1 or process_state(pid) == "T"
+            for turn in range(30):
+                if (me.rank, turn) == (0, 3):
+                    os.kill(pid, signal.SIGCONT)
+                assert engine.step() == ({3}, [2])
+        me.barrier()
+        buffer.low_latency_clean_mask_buffer()
+        assert engine.step() == ({7}, [])
+
+
+@pytest.mark.one_node("a stopped rank on another node is simply shut out, as a late one is")
+def test_a_rank_that_is_stopped_and_wakes_spoils_no_later_step(lone_torch_ranks):
+    for seed in range(trials(1 if lone_torch_ranks.backend == "cuda" else 4)):
+        lone_torch_ranks.run(3, stopped_at_any_moment, seed, seconds=60)
+
+
+def host_runs_ahead(me):
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        batch, status = batch_without(me).run(buffer), me.put(np.full(me.size, 9, np.int32))
+        if me.rank == 1:
+            me.barrier()  # which the others pass only if none of their calls has waited for this rank
+        batch.queue(buffer)
+        batch.queue(buffer, "fp8", return_recv_hook=True)
+        buffer.low_latency_query_mask_buffer(status)
+        if me.rank != 1:
+            me.barrier()
+        batch.verify()
+        assert status.tolist() == [0] * me.size
+
+
+def test_the_host_waits_for_no_call_and_for_no_query(cuda_ranks):
+    cuda_ranks.run(3, host_runs_ahead, seconds=30)
+
+
+def bad_id_in_a_replay(me):
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        engine = Engine(me, buffer)
+        engine.ids[0, 0] += 99 * (me.rank == 1)
+        with pytest.raises(RuntimeError, match="topk_idx holds 99"):  # noqa: PT012
+            assert engine.step() == ({-1}, [me.rank])
+            masked(me, buffer)
+        engine.ids[0, 0] = 0
+        assert engine.step() == ({7}, [])
+
+
+def test_a_step_that_fails_for_another_reason_has_no_clear_mask_either(torch_ranks):
+    torch_ranks.run(3, bad_id_in_a_replay)

@@ -6,7 +6,7 @@ import pytest
 import ferry
 from support import reference
 from support.cases import Case, RoundTrip, World, assert_same_bits, flat_rows, prove_usable
-from support.profiling import launched_kernels
+from support.graphs import captured_and_replayed
 
 pytestmark = pytest.mark.gpu
 
@@ -195,10 +195,10 @@ def kernels_of_a_round_trip(me, layout):
     world = World(Case(tokens=(5, 9), hidden=16, layout=layout, room=1))
     inputs = [me.put(each[me.rank]) for each in (world.x, world.ids, world.weights)]
     with me.exchange() as ep:
-        with launched_kernels() as kernels:
+        with captured_and_replayed() as kernels:
             got = ep.dispatch(*inputs, layout=layout, capacity=world.capacity)
             ep.combine(got.rows, got.route)
-            ep.check()
+        ep.check()
         return len(kernels)
 
 

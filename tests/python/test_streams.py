@@ -9,7 +9,7 @@ import pytest
 import ferry
 from support import reference
 from support.cases import Case, World, assert_same_bits, prove_usable
-from support.profiling import launched_kernels
+from support.graphs import captured_and_replayed
 
 
 def inputs_of(me, world):
@@ -153,9 +153,14 @@ def test_a_graph_replays_with_new_routing_between_eager_calls(cuda_ranks, layout
 
 def blocks_launched(me, asked, cap):
     with mock.patch.dict(os.environ, FERRY_MAX_SMS=cap), me.exchange(num_sms=asked) as ep:
-        with launched_kernels() as kernels:
-            prove_usable(me, ep)
-        return ep.num_sms, max(kernel["args"]["grid"][0] for kernel in kernels if "ferry" in kernel["name"])
+        prove_usable(me, ep)
+        x, ids = me.put(np.ones((4096, 16), np.float32)), me.put(np.zeros((4096, 2), np.int64))
+        with captured_and_replayed() as kernels:
+            for tokens, layout in [(4096, "expert"), (4096, "rank"), (64, "expert"), (64, "padded")]:
+                got = ep.dispatch(x[:tokens], ids[:tokens], layout=layout, capacity=2 * tokens)
+                ep.combine(got.rows, got.route)
+        ep.check()
+        return ep.num_sms, max(kernel.blocks for kernel in kernels)
 
 
 @pytest.mark.gpu

@@ -106,13 +106,13 @@ class Case:
 
 
 class World:
-    """Every rank's inputs and expected outputs."""
+    """Every rank's inputs and expected outputs. `experts` may list those of each rank."""
 
-    def __init__(self, case):
+    def __init__(self, case, experts=None):
         tokens = tuple(0 if rank in case.masked else count for rank, count in enumerate(case.tokens))
         self.case = case = dataclasses.replace(case, tokens=tokens, max_tokens=case.token_limit)
         self.rng = np.random.default_rng(case.seed)
-        self.experts = reference.expert_blocks(case.num_experts, case.ranks)
+        self.experts = experts or reference.expert_blocks(case.num_experts, case.ranks)
         self.expert_ranks = None
         if case.shuffled or case.owners:
             self.expert_ranks = self.rng.choice(case.owners or case.ranks, case.num_experts)
@@ -191,6 +191,8 @@ class World:
         case = self.case
         weights = self.weights[rank] if case.weights else None
         nodes = nodes_of(len(self.plans))
+        if len({node for each, node in enumerate(nodes) if each not in case.masked}) == 1:
+            nodes = None
         return reference.combine(
             rank, case.tokens[rank], self.plans, self._drawn_results, case.layout, weights, biases, nodes
         )

@@ -67,6 +67,14 @@ def blames(kind, ranks, words=None):
 
 
 @contextlib.contextmanager
+def fails_by_check(ep, kind, words=None):
+    """The block's call must fail. One that a GPU has only queued tells `check`."""
+    with pytest.raises(kind, match=words) as caught:  # noqa: PT012
+        yield caught
+        ep.check()
+
+
+@contextlib.contextmanager
 def signal_at(moment, number, repeats=False):
     """The kernel sends the signal, so it can strike at any instruction, and can wake a stopped process."""
     timer, event = ctypes.c_void_p(), struct.pack("Pii48x", 0, number, 0)

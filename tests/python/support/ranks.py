@@ -34,6 +34,11 @@ SPREADS = {
 }
 
 
+def trials(usual):
+    """How often to try something that may go wrong only now and then. `FERRY_TEST_TRIALS` asks for another number."""
+    return int(os.environ.get("FERRY_TEST_TRIALS", usual))
+
+
 def nodes_of(size):
     """Each rank's node, in a process of a pool."""
     spread = SPREADS.get(os.environ.get("SPREAD")) if os.environ.get("FERRY_FABRIC") != "local" else None

@@ -529,8 +529,11 @@ class Meeting {
   __device__ void note_progress(i32 rank) const {
     if (!is_neighbour(rank)) rank = self_.rank;
     Progress& progress = window_of(rank).head().progress;
-    const u32 items = system_word(progress.next_home_item).load(cuda::memory_order_relaxed) +
-                      system_word(progress.next_expert_item).load(cuda::memory_order_relaxed);
+    const auto read = [](u32& counter) { return system_word(counter).load(cuda::memory_order_relaxed); };
+    u32 items = read(progress.next_home_item) + read(progress.next_expert_item);
+    // Only ready signals slow down a sender in the slots, and then it waits itself.
+    if (rank == self_.rank && system_word(self_.board->gated).load(cuda::memory_order_relaxed) != 0)
+      for_range(0, kTicketLanes, 1, [&](i32 lane) { items += read(progress.ticket_lanes[lane].next); });
     system_word(self_.board->items[rank]).store(items, cuda::memory_order_relaxed);
   }
 
@@ -541,11 +544,12 @@ class Meeting {
     const u32 period = abort_check_period();
     if (atomicExch(&meeting.state_.last_abort_check, period) != period) {
       Board& board = *meeting.self_.board;
+      // Not in the first turn, which ordinary calls take too.
+      if (meeting.state_.stalled) meeting.note_progress(static_cast<i32>(period % meeting.self_.ranks));
       meeting.state_.stalled = true;
       board.waiting_kind = meeting.state_.own.signature.kind;
       system_word(board.waiting_in).store(meeting.number(), cuda::memory_order_relaxed);
       if (at_gate) system_word(board.gated).store(1, cuda::memory_order_relaxed);
-      meeting.note_progress(static_cast<i32>(period % meeting.self_.ranks));
       if (system_word(board.abort_from).load(cuda::memory_order_relaxed) <= meeting.number())
         meeting.fail(Outcome::kAborted);
     }
