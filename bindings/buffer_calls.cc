@@ -116,7 +116,7 @@ class BufferCalls {
   nb::tuple combine(nb::handle x, nb::handle handle, nb::handle topk_weights, nb::handle biases,
                     MaybeInt num_sms, nb::handle flight) {
     const Tensor rows = port_.view("x", x);
-    const Route route = route_in(handle, is_by_nodes(handle));
+    const Route route = route_in(handle, false);
     CombineOptions options{
         .weighted = false,
         .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0, .node_sums = false}};
@@ -367,7 +367,7 @@ class BufferCalls {
   // A copy of a handle must work, so the route's tables are among its tensors, and the device checks them
   // all. Only the calls that read `is_token_in_rank` in DeepEP look at that, since its owner may have used it
   // again.
-  [[nodiscard]] Route route_in(nb::handle handle, bool reads_choice) const {
+  [[nodiscard]] Route route_in(nb::handle handle, bool dispatches) const {
     try {
       const bool by_nodes = is_by_nodes(handle);
       const Tensor in_rank = port_.view("handle", handle[by_nodes ? 0 : 4]);
@@ -384,7 +384,7 @@ class BufferCalls {
         route.received = port_.view("handle", handle[2]);
         RouteChecks checks{
             .checksums = checksums_in(sent, route), .row_tokens = sources, .source_ends = own_column(sums)};
-        if (reads_choice) checks.chosen = in_rank;
+        if (dispatches || by_nodes) checks.chosen = in_rank;
         if (!by_nodes) checks.token_rows = port_.view("handle", handle[5]);
         route.checks = std::make_shared<RouteChecks>(std::move(checks));
         if (route.ranks != ranks_ ||

@@ -55,7 +55,8 @@ std::string fault_text(const Membership& member, const Header& header, const Boa
            "pass it as dispatch returned it";
   }
   if (header.fault == Fault::kBadRow) {
-    return "the route's table of rows names a row that this call was not given; pass all the rows that it "
+    return "rows has too few rows, since the route's table of rows names one beyond them; pass all the rows "
+           "that it "
            "names, or put -1 there";
   }
   return text_in(board.reasons[header.fault_place % Board::kReasons]);

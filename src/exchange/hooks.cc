@@ -7,6 +7,10 @@
 
 namespace ferry {
 
+OpenHooks::OpenHooks(Backend& backend, const Self& self) : backend_(backend), self_(self) {
+  std::generate_n(std::back_inserter(states_), 2 * kMaxHooks, [] { return std::make_shared<Hook::State>(); });
+}
+
 void OpenHooks::check_capture() {
   for (Call& call : calls_) {
     if (!call.open || call.captured == backend_.capturing()) continue;
@@ -17,7 +21,7 @@ void OpenHooks::check_capture() {
     }
     if (!call.dropped())
       throw InvalidValue("a hooked call in a CUDA graph capture is still open; capture its hook too");
-    call.open = false;
+    call = {};
   }
 }
 
@@ -32,7 +36,7 @@ void OpenHooks::check_hook(const Hook& hook) const {
     throw InvalidValue("hook is empty or from another Exchange; pass one that a call on this one has filled");
   }
   for (const Call& call : calls_) {
-    if (!call.open || call.hook.lock() != hook.state_ || call.captured == backend_.capturing()) continue;
+    if (!call.open || call.hook != hook.state_ || call.captured == backend_.capturing()) continue;
     throw InvalidValue(
         call.captured ? "the hook's call was captured in a CUDA graph; capture the hook too"
                       : "the hook's call was made before this CUDA graph capture; call the hook outside it");
@@ -56,18 +60,20 @@ bool OpenHooks::need_settling() const {
 }
 
 void OpenHooks::hand_out(Hook& hook) {
-  hook.state_ = std::make_shared<Hook::State>(Hook::State{self_.tag, serials_});
-  latest_->hook = hook.state_;
-  std::erase_if(uncalled_, [](const std::weak_ptr<Hook::State>& earlier) {
-    const auto state = earlier.lock();
-    return !state || state->was_called;
-  });
-  if (!latest_->captured) uncalled_.push_back(hook.state_);
+  hook = Hook();
+  auto state = std::ranges::find(states_, 1, &std::shared_ptr<Hook::State>::use_count);
+  if (state == states_.end()) {
+    // A caller may keep any number of hooks that it has called.
+    std::erase_if(states_, [](const auto& each) { return each->was_called; });
+    state = states_.insert(states_.end(), std::make_shared<Hook::State>());
+  }
+  **state = {self_.tag, latest_->captured ? 0 : serials_};
+  hook.state_ = latest_->hook = *state;
 }
 
 void OpenHooks::receive(const Hook& hook, const Launch& launch, FunctionRef<void()> throw_failure) {
   for (Call& call : calls_) {
-    if (call.open && call.hook.lock() == hook.state_) resume(call, Phase::kReceive, launch);
+    if (call.open && call.hook == hook.state_) resume(call, Phase::kReceive, launch);
   }
   if (hook.state_->error) std::rethrow_exception(hook.state_->error);
   throw_failure();
@@ -82,9 +88,8 @@ void OpenHooks::receive_all(const Launch& launch) {
 }
 
 void OpenHooks::fail(const std::exception_ptr& error, std::optional<u32> agreed) {
-  for (const auto& each : uncalled_) {
-    const auto state = each.lock();
-    if (!state || state->was_called || state->error) continue;
+  for (const auto& state : states_) {
+    if (state->serial == 0 || state->was_called || state->error) continue;
     if (!agreed || static_cast<i32>(state->serial - *agreed) > 0) state->error = error;
   }
 }
@@ -100,6 +105,7 @@ void OpenHooks::free_next_bank(const Launch& launch) {
 void OpenHooks::resume(Call& call, Phase phase, const Launch& launch) {
   const bool was_settled = std::exchange(call.settled, true);
   call.open = phase == Phase::kSettle;
+  if (!call.open) call.hook.reset();
   std::visit(
       [&](auto& step) {
         step.part.phase = phase;

@@ -17,7 +17,7 @@ struct Hook::State {
 // The hooked calls that have sent and not yet received, and what must be queued for them before other steps.
 class OpenHooks {
  public:
-  OpenHooks(Backend& backend, const Self& self) : backend_(backend), self_(self) {}
+  OpenHooks(Backend& backend, const Self& self);
 
   // These throw `InvalidValue`, and queue nothing.
   void check_capture();
@@ -61,14 +61,14 @@ class OpenHooks {
  private:
   struct Call {
     std::variant<SlotDispatchStep, CombineStep> step;
-    std::weak_ptr<Hook::State> hook;
+    std::shared_ptr<Hook::State> hook;  // while it is open; `states_` and its `Hook` are the other owners
     bool open = false;
     bool settled = false;
     bool overtaken = false;  // a later message may have taken the other bank, so the next may need this one's
     bool captured = false;
 
-    [[nodiscard]] bool wanted() const { return open && !hook.expired(); }
-    [[nodiscard]] bool dropped() const { return open && hook.expired(); }
+    [[nodiscard]] bool wanted() const { return open && hook.use_count() > 2; }
+    [[nodiscard]] bool dropped() const { return open && !wanted(); }
   };
 
   [[nodiscard]] u32 next_serial() { return ++serials_ == 0 ? ++serials_ : serials_; }
@@ -79,7 +79,7 @@ class OpenHooks {
   const Self& self_;
   std::array<Call, kMaxHooks> calls_;
   Call* latest_ = nullptr;
-  std::vector<std::weak_ptr<Hook::State>> uncalled_;
+  std::vector<std::shared_ptr<Hook::State>> states_;  // used again once they have no other owner
   u32 serials_ = 0;
 };
 

@@ -19,6 +19,7 @@ FERRY_HD void stand_in_for(i32 rank, const Window& window, const SlotLayout& slo
   const auto mark_masked = [&](Header& header) {
     fill(&header, 0, sizeof(Header));
     fill(&header.capacity, 0x7F, sizeof(header.capacity));  // more than any rank can need
+    fill(&header.exposure.rows_offset, 0xFF, sizeof(header.exposure.rows_offset));  // none
     fill(&header.masked, 1, 1);
     raise_for_good(header.step, 1);
   };

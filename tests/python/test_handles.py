@@ -79,7 +79,7 @@ def bad_tables(me, sums_on_each_rank):
         def dispatch_with_weights():
             buffer.dispatch(rows, None, torch.ones(len(rows), 5, device=me.device), handle=handle, do_expand=True)
 
-        edits = [(combine, used, len(x), "names a row"), (combine, used, FAR, "names a row")]
+        edits = [(combine, used, len(x), "x has too few rows"), (combine, used, FAR, "x has too few rows")]
         edits += [(combine, 0, FAR, "has been changed"), (combine, 1, -5, "has been changed")]
         edits += [(dispatch_with_weights, used, FAR, "has been changed")]
         edits += [] if sums_on_each_rank else [(combine, used, -1, "has been changed")]

@@ -38,10 +38,11 @@ void count_tile(const CountStep& step, i32 tile, i32* tally, Header& header) {
   }
 }
 
-void count_segments(const CountStep& step, i32* tally, Header& header) {
+void count_segments(const CountStep& step, const Meeting& meeting, i32* tally, Header& header) {
   const RouteTables& route = step.route;
   const i64 columns = tally_columns(step.placement);
   for (i32 segment = 0; segment < route.segments; ++segment) {
+    meeting.note_progress();
     std::fill_n(tally, columns, 0);
     const i32 end = lesser(route.tiles, (segment + 1) * route.segment_tiles);
     for (i32 tile = segment * route.segment_tiles; tile < end; ++tile) count_tile(step, tile, tally, header);
@@ -127,7 +128,7 @@ Outcome count_once(const CountStep& step, Tools& tools) {
   Meeting meeting(step.self, tools.waiting, step.header);
   if (meeting.await_turn()) {
     Header header = header_of(step);
-    count_segments(step, totals, header);
+    count_segments(step, meeting, totals, header);
     scan_segments({}, step, totals);
     for (i32 peer = 0; peer < step.self.ranks; ++peer) {
       if (!step.self.reaches(peer)) continue;
