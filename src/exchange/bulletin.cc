@@ -29,6 +29,7 @@ Bulletin Bulletin::of(const Boards& members, const Board& own) {
   bulletin.waiting_kind = load_acquire(own.waiting_kind);
   bulletin.gated = load_acquire(own.gated);
   bulletin.regrouping = load_acquire(own.regrouping);
+  bulletin.failed_meetings = load_acquire(own.failed_meetings);
   CallRecord& call = bulletin.last_call = own.calls[load_acquire(own.calls_made) % CallRecord::kKept];
   call.begin = from_now(call.begin);
   call.end = from_now(call.end);
@@ -70,6 +71,7 @@ void Bulletin::describe_on(Board& copy) const {
   store_release(copy.waiting_in, waiting_in);
   store_release(copy.gated, gated);
   store_release(copy.regrouping, regrouping);
+  store_release(copy.failed_meetings, failed_meetings);
   store_release(copy.heartbeat, nanoseconds_now());
   raise_to(copy.generation, generation);
 }

@@ -12,6 +12,7 @@ struct Bulletin {
   u64 generation;
   u64 finished;
   u64 waiting_in;
+  u64 failed_meetings;
   StepKind waiting_kind;
   u32 gated;
   u32 regrouping;

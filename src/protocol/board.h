@@ -77,6 +77,7 @@ struct Board {
   u32 regrouping;  // 1 from when it sets out for a new generation until it is in one
   i64 heartbeat;   // when its watchdog last ran
   Halt halt;
+  u64 failed_meetings;  // for a new generation; see regrouping.cc
 
   alignas(128) u64 abort_from;  // the abort word: waits in this step, and in later ones, give up
 
