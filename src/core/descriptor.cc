@@ -5,10 +5,12 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <mutex>
 #include <set>
 
-#include "core/folders.h"
+#include "core/text.h"
+#include "ferry/error.h"
 
 namespace ferry {
 namespace {
@@ -54,14 +56,34 @@ Descriptor::~Descriptor() {
   ::close(fd_);
 }
 
+// Counts the free numbers one by one, since reading /proc would take a descriptor.
 i64 make_room_for_descriptors(i64 wanted) {
   constexpr i64 kSpare = 256;  // the program must not be left with none
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
-  const i64 open = std::ssize(names_in("/proc/self/fd"));
-  const rlimit raised{lesser<rlim_t>(open + wanted + kSpare, limit.rlim_max), limit.rlim_max};
-  if (raised.rlim_cur > limit.rlim_cur && ::setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
-  return greater<i64>(0, static_cast<i64>(lesser<rlim_t>(limit.rlim_cur, open + wanted)) - open);
+  rlimit raised{0, limit.rlim_max};
+  i64 room = 0;
+  i64 room_now = 0;
+  for (; raised.rlim_cur < raised.rlim_max && room < wanted + kSpare; ++raised.rlim_cur) {
+    if (::fcntl(static_cast<int>(raised.rlim_cur), F_GETFD) >= 0) continue;
+    ++room;
+    if (raised.rlim_cur < limit.rlim_cur) ++room_now;
+  }
+  return lesser(wanted, room > room_now && ::setrlimit(RLIMIT_NOFILE, &raised) == 0 ? room : room_now);
+}
+
+void require_descriptors(i64 needed, const std::string& need) {
+  const i64 room = make_room_for_descriptors(needed);
+  if (room == needed) return;
+  throw ResourceError(text(need, ", and this process may open only ", room,
+                           "; close some, or raise the hard limit (`ulimit -Hn`) by ", needed - room,
+                           " or more"));
+}
+
+void fail_to(const char* action) {
+  const bool out_of_files = errno == EMFILE || errno == ETOOMANYREFS;
+  throw ResourceError(text("cannot ", action, ": ", errno_text(),
+                           out_of_files ? "; close some, or raise the hard limit (`ulimit -Hn`)" : ""));
 }
 
 }  // namespace ferry

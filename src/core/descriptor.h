@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <utility>
 
 #include "core/base.h"
@@ -31,5 +32,11 @@ class Descriptor {
 // Raises the process's soft limit, if need be and as far as the hard one lets it, so that `wanted` more can
 // be opened. Returns how many of them can.
 i64 make_room_for_descriptors(i64 wanted);
+
+// The same, but throws `ResourceError` unless all can. `need` begins the message.
+void require_descriptors(i64 needed, const std::string& need);
+
+// Throws `ResourceError` for `errno`, with the cure for a lack of descriptors.
+[[noreturn]] void fail_to(const char* action);
 
 }  // namespace ferry

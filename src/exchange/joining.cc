@@ -28,7 +28,10 @@ class Joining {
   // Three rounds, or up to seven across hosts. `get_ready` ends the last, and is told how many members share
   // this rank's card.
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
-    read_cards(on_every_rank([&] { return introduce(make_window()).lines(); }));
+    read_cards(on_every_rank([&] {
+      require_descriptors(kForWindows, text("a window needs ", kForWindows, " more open files"));
+      return introduce(make_window()).lines();
+    }));
     require_same_settings();
     find_nodes(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
     auto fabric_windows = map_over_fabric();
@@ -45,7 +48,7 @@ class Joining {
         return unreachable.lines();
       }));
     } catch (...) {
-      turn_away_newcomers();
+      member_.members.empty() ? withdraw() : turn_away_newcomers();
       throw;
     }
     // UCX 1.13 can abort a process whose peer dies while they connect. A receipt shows that to be over.
@@ -57,30 +60,48 @@ class Joining {
  private:
   static constexpr char kApart = 'x';
 
+  // Descriptors to make a window or to map a peer's. CUDA would not say that it lacks those.
+  static constexpr i64 kForWindows = 8;
+
+  // How a stage ended. Of failures, a cause comes before its effects.
+  static constexpr char kFine = '+';
+  static constexpr char kLacking = '!';
+  static constexpr char kFailed = '-';
+  static constexpr char kTimedOut = '?';
+  static constexpr char kCutOff = '~';
+
+  static char ending_of(const std::exception& error) {
+    if (dynamic_cast<const PeerLost*>(&error) != nullptr) return kCutOff;
+    if (dynamic_cast<const PeerTimeout*>(&error) != nullptr) return kTimedOut;
+    return is_own_lack(error) ? kLacking : kFailed;
+  }
+
+  void throw_peers_failure(const std::vector<std::string>& blobs, char ending) const {
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      if (peer == rank_ || !blobs[peer].starts_with(ending)) continue;
+      const std::string message =
+          text("rank ", rank_, ", ", call_, ": rank ", peer, " could not join: ", blobs[peer].substr(1));
+      if (ending == kTimedOut) throw PeerTimeout(message);
+      if (ending == kLacking) throw PeerLacksResources(message, {peer});
+      throw PeerRefused(message, {peer});
+    }
+  }
+
   // Runs `stage` here and returns what it gave on each member. If it threw on any, this throws on all.
   Cards on_every_rank(FunctionRef<std::string()> stage) {
-    constexpr char kFine = '+';
-    constexpr char kFailed = '-';
-    constexpr char kCutOff = '~';
     std::string blob;
     std::exception_ptr failure;
     try {
       blob = kFine + stage();
     } catch (const std::exception& error) {
       failure = std::current_exception();
-      blob =
-          (dynamic_cast<const PeerLost*>(&error) != nullptr ? kCutOff : kFailed) + std::string(error.what());
+      blob = ending_of(error) + std::string(error.what());
       links_.clear();  // ends the waits of peers that are in the same stage
       lobby_.reset();
     }
     const std::vector<std::string> blobs = group_.all_gather(blob);
-    for (const char kind : {kFailed, kCutOff}) {
-      for (int peer = 0; peer < group_.size() && blob[0] != kFailed; ++peer) {
-        if (peer == rank_ || !blobs[peer].starts_with(kind)) continue;
-        throw PeerRefused(
-            text("rank ", rank_, ", ", call_, ": rank ", peer, " could not join: ", blobs[peer].substr(1)),
-            {peer});
-      }
+    if (blob[0] == kFine || blob[0] == kCutOff) {
+      for (const char ending : {kLacking, kFailed, kTimedOut, kCutOff}) throw_peers_failure(blobs, ending);
     }
     if (failure) rethrow_naming(failure, rank_, call_);
     Cards results;
@@ -269,7 +290,7 @@ class Joining {
   }
 
   [[nodiscard]] SetupWait waiting(const char* purpose) const {
-    return {rank_, purpose, patience_.value_or(patience_for_joining(member_)), interrupt_check_};
+    return {rank_, purpose, patience_.value_or(once_all_have_come(member_.patience)), interrupt_check_};
   }
 
   void require_reach(const Cards& reports) const {
@@ -314,6 +335,10 @@ class Joining {
     SetupWait wait = waiting("share its window");
     const std::vector<int>& members = next_.topology.ranks_of(next_.topology.node_of(rank_));
     const auto own = std::ranges::find(members, rank_);
+    const i64 needed =
+        (members.end() - own - 1) + (std::ssize(members) - 1) + kForWindows;  // links and boards
+    require_descriptors(
+        needed, text("the ", members.size(), " ranks of this node need ", needed, " more open files"));
     lobby_.value().fill(links_, {own + 1, members.end()},
                         [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
     Card unreachable;
@@ -324,7 +349,7 @@ class Joining {
     for (std::size_t distance = 1; distance < members.size(); ++distance) {
       const int to = members[(place + distance) % members.size()];
       const int from = members[(place + members.size() - distance) % members.size()];
-      if (!links_[to].send({}, handles)) wait.lost(to);
+      if (!links_[to].send({}, handles)) wait.lost(to, "hung up");
       Message message = links_[from].receive_from(from, wait);
       Peer& peer = next_.peers[from];
       peer.board_handle = std::move(message.descriptors.at(1));
@@ -342,16 +367,27 @@ class Joining {
     return unreachable;
   }
 
+  // If the last round failed only here, the others would take this rank's closed links for its death.
+  void withdraw() const {
+    mark_gone(member_.own_board(), Presence::kGaveUp);
+    for (const Peer& peer : next_.peers) tell_of(member_.own_board(), peer);
+  }
+
+  // A peer on another node has only a copy of the board.
+  void tell_of(const Board& gone, const Peer& peer) const {
+    if (!peer.link.is_tcp()) return;
+    Bulletin verdict = Bulletin::of({&gone}, member_.own_board());
+    verdict.generation = next_.number;
+    peer.link.offer(verdict.bytes());
+  }
+
   // If the last round reached only some ranks, those count a newcomer as a member, and this rank does not.
   void turn_away_newcomers() const {
     for (const int peer : next_.members) {
       const Peer& newcomer = next_.peers[peer];
-      if (member_.members.empty() || member_.is_member(peer) || !newcomer.board) continue;
+      if (member_.is_member(peer) || !newcomer.board) continue;
       mark_gone(*newcomer.board, Presence::kMasked);
-      if (!newcomer.link.is_tcp()) continue;
-      Bulletin verdict = Bulletin::of({newcomer.board.get()}, member_.own_board());
-      verdict.generation = next_.number;
-      newcomer.link.offer(verdict.bytes());
+      tell_of(*newcomer.board, newcomer);
     }
   }
 
@@ -370,7 +406,13 @@ class Joining {
 
 }  // namespace
 
+bool is_own_lack(const std::exception& error) {
+  const auto* lack = dynamic_cast<const ResourceError*>(&error);
+  return lack != nullptr && lack->ranks().size() <= 1;
+}
+
 Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting) {
+  const Creation creation(options.timeout_seconds);
   Membership member;
   member.enter(
       Joining(group, member, "Exchange", std::nullopt, options.interrupt_check)
@@ -383,13 +425,6 @@ Generation join_again(const Group& group, const Membership& member, const char* 
                       const Patience& patience, const InterruptCheck& interrupt_check) {
   return Joining(group, member, call, patience, interrupt_check)
       .run([&] { return member.backend->create_window(member.window.bytes); }, [](int /*ranks_on_card*/) {});
-}
-
-Patience patience_for_joining(const Membership& member) {
-  constexpr double kLeastSeconds = 10;
-  Patience patience = member.patience;
-  patience.limit_seconds = greater(patience.limit_seconds, kLeastSeconds);
-  return patience;
 }
 
 }  // namespace ferry

@@ -1,8 +1,17 @@
 #pragma once
 
 #include "exchange/membership.h"
+#include "ferry/error.h"
 
 namespace ferry {
+
+// A peer lacks something of its own, such as memory or descriptors, whoever else is joining.
+struct PeerLacksResources : PeerRefused {
+  using PeerRefused::PeerRefused;
+};
+
+// True for the error that such a peer raises itself.
+bool is_own_lack(const std::exception& error);
 
 // Collective. Checks the options, creates this rank's window and maps every peer's. If that fails on any
 // rank, it throws on all.
@@ -12,8 +21,5 @@ Membership join(const Group& group, const ExchangeOptions& options, const Interr
 // result. The group's all-gather gives an empty blob for each rank that is left out.
 Generation join_again(const Group& group, const Membership& member, const char* call,
                       const Patience& patience, const InterruptCheck& interrupt_check);
-
-// For waits once all ranks have come, which a short limit for steps must not cut off.
-Patience patience_for_joining(const Membership& member);
 
 }  // namespace ferry

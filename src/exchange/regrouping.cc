@@ -1,8 +1,10 @@
 #include "exchange/regrouping.h"
 
+#include <bit>
 #include <thread>
 
 #include "core/atomic.h"
+#include "exchange/diagnosis.h"
 #include "exchange/joining.h"
 #include "ferry/error.h"
 #include "group/star.h"
@@ -18,6 +20,22 @@ std::vector<int> present_members(const Membership& member) {
   return ranks;
 }
 
+// A rank with no free descriptor cannot tell the others through a socket, so it counts the failure on its
+// board. Each of them raises once for it, and counts it too.
+struct FailedMeetings {
+  u64 generation : 28;
+  u64 count : 28;
+  u64 last_cause : 8;  // a rank
+
+  static FailedMeetings on(const Board& board, const Board& own) {
+    const auto found = std::bit_cast<FailedMeetings>(load_acquire(board.failed_meetings));
+    FailedMeetings none{};
+    none.generation = own.generation;
+    return found.generation == none.generation ? found : none;
+  }
+};
+static_assert(kMaxRanks <= 1 << 8);
+
 // One try at a new generation among the members that are present. Presence is shared, and only ever lost, so
 // ranks that try again after each loss end up at the same address.
 class Attempt {
@@ -29,8 +47,10 @@ class Attempt {
         patience_(patience),
         rank_(member.self.rank),
         staying_(present_members(member)),
+        failures_(failures_on(rank_).count),
         check_([this, &interrupt_check] {
           interrupt_check();
+          require_no_failure();
           require_present(staying_);
         }) {}
 
@@ -38,6 +58,7 @@ class Attempt {
   Attempt& operator=(const Attempt&) = delete;
 
   [[nodiscard]] bool is_outdated() const { return present_members(member_) != staying_; }
+  [[nodiscard]] bool has_failed_for_all() const { return failures_on(rank_).count != failures_; }
 
   void require_present(const std::vector<int>& ranks) const {
     for (const int rank : ranks) {
@@ -57,36 +78,38 @@ class Attempt {
       wait.tick({late, describe(boards, late)});
   }
 
+  // A member that has hung up says why on its board, which across nodes takes a moment.
+  void await_explanation(const std::vector<int>& lost) const {
+    const auto seems_well = [&](int rank) {
+      return member_.is_member(rank) && is_present(member_.board(rank));
+    };
+    for (const auto start = Clock::now();
+         std::ranges::all_of(lost, seems_well) && seconds_since(start) < kSilentSeconds; pause())
+      check_();
+  }
+
   void meet(const char* purpose) {
-    const std::string place = text(purpose, "-", std::hex, std::hash<std::string>{}(ranks_text(staying_)));
+    const std::string place =
+        text(purpose, "-", failures_, "-", std::hex, std::hash<std::string>{}(ranks_text(staying_)));
     const Ticket& ticket = member_.ticket;
     SetupWait wait = waiting();
-    star_.emplace(rank_, member_.self.ranks, staying_,
-                  member_.span
-                      ? Star::Venue{member_.doors[staying_[0]], ticket.token, place, member_.door.get()}
-                      : Star::Venue{ticket.address(place), ticket.token},
-                  wait);
+    const Star::Venue venue =
+        member_.span ? Star::Venue{member_.doors[staying_[0]], ticket.token, place, member_.door.get()}
+                     : Star::Venue{ticket.address(place), ticket.token};
+    opening_sockets([&] { star_.emplace(rank_, member_.self.ranks, staying_).meet(venue, wait); });
   }
 
   // True if there are any.
   bool call_replacements(Unanswered& unanswered) {
-    constexpr double kSecondsBetweenTries = 30;
     Star& star = star_.value();
     std::map<int, Socket> waiting;
-    if (member_.door && !star.is_centre())
-      Ticket::redirect_replacements(*member_.door, member_.doors[staying_[0]]);
-    for (int rank = 0; rank < member_.self.ranks && star.is_centre(); ++rank) {
-      if (member_.is_member(rank)) continue;
-      if (unanswered.contains(rank) && seconds_since(unanswered[rank]) < kSecondsBetweenTries) continue;
-      try {
-        if (Socket socket = member_.ticket.call_replacement(rank, rank_, member_.door.get()))
-          waiting[rank] = std::move(socket);
-      } catch (const PeerTimeout& silence) {
-        warn(text("rank ", rank_, ", admit: ", silence.what(), "; it is left alone for ",
-                  kSecondsBetweenTries, " s"));
-        unanswered[rank] = Clock::now();
+    opening_sockets([&] {
+      if (star.is_centre()) {
+        waiting = find_replacements(unanswered);
+      } else if (member_.door) {
+        Ticket::redirect_replacements(*member_.door, member_.doors[staying_[0]]);
       }
-    }
+    });
     const bool any = !all_gather(waiting.empty() ? "" : "some")[staying_[0]].empty();
     for (auto& [rank, socket] : waiting) star.add(rank, std::move(socket));
     return any;
@@ -99,6 +122,61 @@ class Attempt {
   }
 
  private:
+  [[nodiscard]] FailedMeetings failures_on(int rank) const {
+    return FailedMeetings::on(member_.board(rank), member_.own_board());
+  }
+
+  void count_failure(int cause) const {
+    FailedMeetings failures = failures_on(rank_);
+    failures.count = failures_ + 1;
+    failures.last_cause = cause;
+    store_release(member_.own_board().failed_meetings, std::bit_cast<u64>(failures));
+    member_.nudge();
+  }
+
+  void opening_sockets(FunctionRef<void()> work) const {
+    try {
+      work();
+    } catch (const ResourceError&) {
+      count_failure(rank_);
+      rethrow_naming(std::current_exception(), rank_, call_);
+    }
+  }
+
+  void require_no_failure() const {
+    for (const int rank : member_.members) {
+      const FailedMeetings theirs = failures_on(rank);
+      if (theirs.count <= failures_) continue;
+      const int cause = theirs.last_cause;
+      count_failure(cause);
+      throw PeerLacksResources(
+          text(
+              "rank ", rank_, ", ", call_, ": rank ", cause,
+              " could not join: it cannot open a socket, and its own error says why. If it has too many open "
+              "files, close some or raise the hard limit (`ulimit -Hn`). Then make the call again on all "
+              "ranks"),
+          {cause});
+    }
+  }
+
+  std::map<int, Socket> find_replacements(Unanswered& unanswered) const {
+    constexpr double kSecondsBetweenTries = 30;
+    std::map<int, Socket> waiting;
+    for (int rank = 0; rank < member_.self.ranks; ++rank) {
+      if (member_.is_member(rank)) continue;
+      if (unanswered.contains(rank) && seconds_since(unanswered[rank]) < kSecondsBetweenTries) continue;
+      try {
+        if (Socket socket = member_.ticket.call_replacement(rank, rank_, member_.door.get()))
+          waiting[rank] = std::move(socket);
+      } catch (const PeerTimeout& silence) {
+        warn(text("rank ", rank_, ", admit: ", silence.what(), "; it is left alone for ",
+                  kSecondsBetweenTries, " s"));
+        unanswered[rank] = Clock::now();
+      }
+    }
+    return waiting;
+  }
+
   [[nodiscard]] SetupWait waiting() const {
     Patience patience = patience_;
     if (rank_ != staying_[0]) patience.limit_seconds *= 3;  // the centre gives up first, and tells all
@@ -115,6 +193,7 @@ class Attempt {
   Patience patience_;
   int rank_;
   std::vector<int> staying_;
+  u64 failures_;  // part of the address, so that no try meets one that has failed
   InterruptCheck check_;
   std::optional<Star> star_;
 };
@@ -144,7 +223,7 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
   store_release(member.own_board().regrouping, 1);
   member.nudge();
   for (;; pause()) {
-    Attempt attempt(member, call, patience_for_joining(member), interrupt_check);
+    Attempt attempt(member, call, once_all_have_come(member.patience), interrupt_check);
     attempt.require_present({member.self.rank});
     bool gathered = false;
     try {
@@ -158,7 +237,7 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
       if (gathered || !masks_late) throw;
       mask_members(member, timeout.ranks(), false);
     } catch (const Error&) {
-      if (!attempt.is_outdated()) throw;
+      if (attempt.has_failed_for_all() || !attempt.is_outdated()) throw;
     }
   }
 }
@@ -171,13 +250,18 @@ std::optional<Generation> admit_replacements(const Membership& member, Unanswere
   Attempt attempt(member, "admit", patience, interrupt_check);
   bool any_came = false;
   try {
-    attempt.require_present(member.members);
-    attempt.meet("admit");
-    any_came = attempt.call_replacements(unanswered);
-    if (any_came) return attempt.join();
+    try {
+      attempt.require_present(member.members);
+      attempt.meet("admit");
+      any_came = attempt.call_replacements(unanswered);
+      if (any_came) return attempt.join();
+    } catch (const PeerLost& lost) {
+      attempt.await_explanation(lost.ranks());
+      throw;
+    }
   } catch (const Error& error) {
-    const bool own_fault = dynamic_cast<const ResourceError*>(&error) != nullptr && error.ranks().size() <= 1;
-    if (own_fault) throw;
+    const bool lacks = dynamic_cast<const PeerLacksResources*>(&error) != nullptr;
+    if (is_own_lack(error) || (lacks && member.is_member(error.ranks().at(0)))) throw;
     if (any_came)
       warn(
           text("rank ", member.self.rank, " admitted no replacement, and goes on as before: ", error.what()));

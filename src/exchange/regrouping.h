@@ -19,7 +19,8 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
 using Unanswered = std::map<int, Clock::time_point>;
 
 // Collective. Empty if no replacement is waiting, or if a peer's fault ends the attempt: a newcomer must not
-// harm the members, and they will find the loss of one of their own in their next call.
+// harm the members, and they will find the loss of one of their own in their next call. If a member lacks
+// memory or descriptors, all throw.
 std::optional<Generation> admit_replacements(const Membership& member, Unanswered& unanswered,
                                              const InterruptCheck& interrupt_check);
 

@@ -27,18 +27,20 @@ TcpAddress Spanning::own_address() const {
              : TcpAddress::of_this_host();
 }
 
-// Says at once what would otherwise show as a closed firewall, or as a failure inside UCX.
+// Says at once what would otherwise show as a closed firewall. UCX aborts if it runs out of descriptors.
 void Spanning::make_room_for_links() const {
-  constexpr i64 kLeastForEach = 3;  // a link, a board, and a window or a connection of UCX's
-  constexpr i64 kMostForEach = 6;   // UCX's may cross, and a new generation meets through one more
-  const i64 peers = std::ssize(next_.members) - 1;
+  constexpr i64 kKeptForEach = 3;  // a link, a board and a connection of UCX's
+  constexpr i64 kForNeighbour = 2;
+  constexpr i64 kForUcx = 32;  // its own over TCP, with the listeners and memory of the later stages
+  constexpr i64 kForRdmaPort = 4;
   const std::vector<int> remote = next_.topology.remote_from(rank_);
-  const i64 room = make_room_for_descriptors(kMostForEach * peers);
-  if (const i64 least = kLeastForEach * std::ssize(remote); room < least) {
-    throw ResourceError(text("the group's ", remote.size(), " ranks on other nodes need ", least,
-                             " more open files, and this process may open only ", room,
-                             "; raise the hard limit (`ulimit -Hn`) by ", kMostForEach * peers - room));
-  }
+  if (remote.empty()) return;
+  const i64 kept = kKeptForEach * std::ssize(remote);
+  // Two ranks that connect at the same time hold two connections for a moment.
+  const i64 others = std::ssize(remote) + kForUcx + kForRdmaPort * std::ssize(rdma_ports()) +
+                     kForNeighbour * (std::ssize(next_.members) - std::ssize(remote) - 1);
+  require_descriptors(kept + others, text("the group's ", remote.size(), " ranks on other nodes need ", kept,
+                                          " more open files, connecting them needs another ", others));
   if (const i64 callers = remote.end() - std::ranges::upper_bound(remote, rank_);
       callers > longest_backlog()) {
     throw ResourceError(text(callers, " of the group's ranks call this one at once, and ", host_name(),

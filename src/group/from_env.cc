@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <atomic>
 #include <charconv>
+#include <fstream>
 #include <memory>
 #include <mutex>
 #include <numeric>
@@ -28,6 +30,8 @@ struct Job {
   int size = 1;
   std::string address;  // public: any process can list those of sockets
   std::string token;    // what the launcher calls the job
+
+  bool operator==(const Job&) const = default;
 };
 
 // Innermost first: torchrun may run under srun, and `ferry run` under either.
@@ -154,44 +158,83 @@ Job find_job() {
   return {};
 }
 
+// `ferry run` lists there the ranks that have exited, as one may before it has called.
+std::optional<int> first_to_exit(int size) {
+  const std::optional<std::string> folder = env_text("FERRY_RUN_FOLDER");
+  int rank = 0;
+  return folder && std::ifstream(text(*folder, "/exited-of-", size)) >> rank ? std::optional(rank)
+                                                                             : std::nullopt;
+}
+
 class JobStar {
  public:
-  JobStar(const Job& job, const InterruptCheck& interrupt_check)
-      : rank_(job.rank), interrupt_check_(interrupt_check), star_(meet(job, interrupt_check)) {}
+  explicit JobStar(const Job& job) : job_(job), star_(job.rank, job.size, all_ranks(job.size)) {}
 
-  std::vector<std::string> all_gather(const std::string& blob) {
-    const std::lock_guard lock(mutex_);
-    SetupWait wait(rank_, "call its group's all_gather, as creating an Exchange does", Patience::from_env(),
-                   interrupt_check_);
-    return star_.all_gather(blob, wait);
+  [[nodiscard]] const Job& job() const { return job_; }
+
+  void meet(const InterruptCheck& interrupt_check) {
+    if (has_met_) return;
+    const std::unique_lock turn = take_turn(interrupt_check);
+    SetupWait wait(job_.rank, "join the group", Patience::from_env(), interrupt_check);
+    star_.meet({.address = job_.address,
+                .token = job_.token,
+                .first_to_exit = [&] { return first_to_exit(job_.size); }},
+               wait);
+    has_met_ = true;
+  }
+
+  std::vector<std::string> all_gather(const std::string& blob, const InterruptCheck& interrupt_check) {
+    const std::unique_lock turn = take_turn(interrupt_check);
+    const Creation::Round round = Creation::next_round();
+    SetupWait wait(job_.rank, "call its group's all_gather, as creating an Exchange does", round.patience,
+                   interrupt_check);
+    return star_.all_gather(blob, wait, round.is_first);
   }
 
  private:
-  static Star meet(const Job& job, const InterruptCheck& interrupt_check) {
-    SetupWait wait(job.rank, "join the group", Patience::from_env(), interrupt_check);
-    std::vector<int> ranks(job.size);
+  static std::vector<int> all_ranks(int size) {
+    std::vector<int> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
-    return {job.rank, job.size, ranks, {job.address, job.token}, wait};
+    return ranks;
   }
 
-  int rank_;
-  InterruptCheck interrupt_check_;
-  std::mutex mutex_;
+  std::unique_lock<std::timed_mutex> take_turn(const InterruptCheck& interrupt_check) {
+    if (::getpid() != process_) {
+      throw Error(text("rank ", job_.rank, ": a forked child cannot use its parent's group"), {job_.rank});
+    }
+    std::unique_lock lock(mutex_, std::defer_lock);
+    while (!lock.try_lock_for(kWaitSlice)) {
+      if (interrupt_check) interrupt_check();
+    }
+    return lock;
+  }
+
+  Job job_;
+  pid_t process_ = ::getpid();
+  std::atomic<bool> has_met_ = false;
+  std::timed_mutex mutex_;
   Star star_;
 };
+
+// One star serves the process, so a rank may ask for its group any number of times.
+std::shared_ptr<JobStar> star_of(const Job& job) {
+  static std::mutex mutex;
+  static std::shared_ptr<JobStar> star;
+  const std::lock_guard lock(mutex);
+  if (!star || star->job() != job) star = std::make_shared<JobStar>(job);
+  return star;
+}
 
 }  // namespace
 
 Group Group::from_env(const InterruptCheck& interrupt_check) {
   const Job job = find_job();
   if (job.size == 1) return {0, 1, {}};
-
-  // One star serves the process, so a rank may ask for its group any number of times.
-  static std::mutex mutex;
-  static std::shared_ptr<JobStar> star;
-  const std::lock_guard lock(mutex);
-  if (!star) star = std::make_shared<JobStar>(job, interrupt_check);
-  return {job.rank, job.size, [shared = star](const std::string& blob) { return shared->all_gather(blob); }};
+  const std::shared_ptr<JobStar> star = star_of(job);
+  star->meet(interrupt_check);
+  return {job.rank, job.size, [star, interrupt_check](const std::string& blob) {
+            return star->all_gather(blob, interrupt_check);
+          }};
 }
 
 }  // namespace ferry

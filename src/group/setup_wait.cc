@@ -5,6 +5,33 @@
 #include "ferry/error.h"
 
 namespace ferry {
+namespace {
+
+thread_local Creation* current_creation = nullptr;
+
+}  // namespace
+
+Patience once_all_have_come(Patience patience) {
+  constexpr double kLeastSeconds = 10;
+  patience.limit_seconds = greater(patience.limit_seconds, kLeastSeconds);
+  return patience;
+}
+
+Creation::Creation(std::optional<double> timeout_seconds)
+    : timeout_seconds_(timeout_seconds), outer_(std::exchange(current_creation, this)) {}
+
+Creation::~Creation() { current_creation = outer_; }
+
+Creation::Round Creation::next_round() {
+  Patience patience = Patience::from_env();
+  if (current_creation == nullptr) return {patience, false};
+  patience.setting = "FERRY_TIMEOUT, or the Exchange's timeout= if it has one";
+  // A timeout that is refused must still let the refusal reach the peers.
+  if (const double given = current_creation->timeout_seconds_.value_or(0); given > 0)
+    patience.limit_seconds = given;
+  const bool is_first = !std::exchange(current_creation->has_begun_, true);
+  return {is_first ? patience : once_all_have_come(patience), is_first};
+}
 
 SetupWait::SetupWait(int rank, std::string purpose, Patience patience, InterruptCheck interrupt_check)
     : rank_(rank),
@@ -27,9 +54,8 @@ void SetupWait::timed_out(const Late& late) const {
                     late.ranks);
 }
 
-void SetupWait::lost(int peer) const {
-  throw PeerLost(text("rank ", rank_, " waited for rank ", peer, " to ", purpose_,
-                      ", but it has exited; its own output says why"),
+void SetupWait::lost(int peer, const std::string& fate) const {
+  throw PeerLost(text("rank ", rank_, " waited for rank ", peer, " to ", purpose_, ", but it ", fate),
                  {peer});
 }
 

@@ -16,9 +16,37 @@ struct Late {
   static Late of(const std::vector<int>& ranks) { return {ranks, ranks_text(ranks)}; }
 };
 
+// For waits once all ranks have come, which a short limit for steps must not cut off.
+Patience once_all_have_come(Patience patience);
+
+// Marks this thread as creating an `Exchange`, for the groups of `from_env` and `from_ticket`. No argument
+// could tell them, since they are called through any all-gather that the caller has put around them.
+class Creation {
+ public:
+  struct Round {
+    Patience patience;
+    bool is_first;  // of a creation
+  };
+
+  explicit Creation(std::optional<double> timeout_seconds);
+  Creation(const Creation&) = delete;
+  Creation& operator=(const Creation&) = delete;
+  ~Creation();
+
+  // Once in each all-gather, whether or not it is part of a creation.
+  static Round next_round();
+
+ private:
+  std::optional<double> timeout_seconds_;
+  bool has_begun_ = false;
+  Creation* outer_;
+};
+
 // One wait for peers, outside any step.
 class SetupWait {
  public:
+  static constexpr const char* kHasExited = "has exited; its own output says why";
+
   SetupWait(int rank, std::string purpose, Patience patience, InterruptCheck interrupt_check);
 
   // Call between polls. Looks for interrupts, warns once about `late`, and throws `PeerTimeout` at the limit.
@@ -27,7 +55,7 @@ class SetupWait {
   [[noreturn]] void timed_out(const Late& late) const;
 
   // Throws `PeerLost`.
-  [[noreturn]] void lost(int peer) const;
+  [[noreturn]] void lost(int peer, const std::string& fate) const;
 
  private:
   [[nodiscard]] std::string complaint(const Late& late) const;

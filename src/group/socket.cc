@@ -9,7 +9,6 @@
 #include <cerrno>
 #include <cstring>
 
-#include "ferry/error.h"
 #include "group/tcp.h"
 
 namespace ferry {
@@ -36,12 +35,6 @@ struct Control {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxDescriptors * sizeof(int))> bytes{};
 };
 
-[[noreturn]] void fail(const char* action) {
-  const bool out_of_files = errno == EMFILE || errno == ETOOMANYREFS;
-  throw ResourceError(
-      text("cannot ", action, ": ", errno_text(), out_of_files ? "; raise the limit with `ulimit -n`" : ""));
-}
-
 template <class Call>
 auto retry_if_interrupted(Call call) {
   auto result = call();
@@ -54,6 +47,9 @@ std::string frame_of(const std::string& bytes) {
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + bytes;
 }
 
+// An empty packet would read as the end of the stream.
+std::string packet_of(const std::string& bytes) { return "." + bytes; }
+
 std::optional<ucred> peer_of(int fd) {
   ucred peer{};
   socklen_t length = sizeof(peer);
@@ -63,7 +59,7 @@ std::optional<ucred> peer_of(int fd) {
 }  // namespace
 
 Socket::Socket(int fd) : descriptor_(fd) {
-  if (fd < 0) fail("open a socket");
+  if (fd < 0) fail_to("open a socket");
 }
 
 Socket Socket::listen(const std::string& address) {
@@ -71,7 +67,7 @@ Socket Socket::listen(const std::string& address) {
   Socket socket(::socket(AF_UNIX, kSocketType | SOCK_NONBLOCK, 0));
   const Address name(address);
   if (::bind(socket.fd(), name.get(), name.length) != 0 || ::listen(socket.fd(), SOMAXCONN) != 0) {
-    fail("listen on a Unix socket (is another process starting as the same rank of the same job?)");
+    fail_to("listen on a Unix socket (is another process starting as the same rank of the same job?)");
   }
   return socket;
 }
@@ -109,7 +105,7 @@ std::string Socket::peer_text() const {
 
 bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors) const {
   if (is_tcp_) return send_frames(frame_of(bytes), 0);
-  std::string framed = "." + bytes;  // an empty packet would read as the end of the stream
+  std::string framed = packet_of(bytes);
   iovec payload{framed.data(), framed.size()};
   msghdr message{.msg_iov = &payload, .msg_iovlen = 1};
   Control control;
@@ -124,15 +120,34 @@ bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors)
     std::memcpy(CMSG_DATA(rights), descriptors.data(), length);
   }
   if (retry_if_interrupted([&] { return ::sendmsg(fd(), &message, MSG_NOSIGNAL); }) >= 0) return true;
-  if (errno != EPIPE && errno != ECONNRESET) fail("send to a peer");
+  if (errno != EPIPE && errno != ECONNRESET) fail_to("send to a peer");
   return false;
 }
 
-bool Socket::send_each(const std::vector<std::string>& messages) const {
-  if (!is_tcp_) return std::ranges::all_of(messages, [&](const std::string& bytes) { return send(bytes); });
-  std::string frames;
-  for (const std::string& bytes : messages) frames += frame_of(bytes);
-  return send_frames(frames, 0);
+void Socket::post_each(const std::vector<std::string>& messages) {
+  if (!descriptor_) return;
+  for (const std::string& bytes : messages) {
+    if (!is_tcp_ || unsent_.empty()) unsent_.emplace_back();
+    unsent_.back() += is_tcp_ ? frame_of(bytes) : packet_of(bytes);
+  }
+  flush();
+}
+
+bool Socket::flush(std::chrono::milliseconds patience) {
+  while (!unsent_.empty()) {
+    std::string& next = unsent_.front();
+    const ssize_t sent = retry_if_interrupted(
+        [&] { return ::send(fd(), next.data(), next.size(), MSG_DONTWAIT | MSG_NOSIGNAL); });
+    if (sent >= 0) {
+      if (next.erase(0, sent).empty()) unsent_.pop_front();
+    } else if (errno != EAGAIN && errno != ENOBUFS && errno != ENOMEM) {
+      unsent_.clear();  // reading will show that the peer has gone
+    } else if (pollfd watched{fd(), POLLOUT, 0};
+               errno != EAGAIN || ::poll(&watched, 1, static_cast<int>(patience.count())) != 1) {
+      return false;
+    }
+  }
+  return true;
 }
 
 bool Socket::send_frames(std::string_view frames, int flags) const {
@@ -148,7 +163,7 @@ bool Socket::send_frames(std::string_view frames, int flags) const {
 // A TCP socket counts as writable only while a third of its buffer is free, so the frame goes whole.
 void Socket::offer(const std::string& bytes) const {
   if (!is_tcp_)
-    return (void)::send(fd(), ("." + bytes).data(), bytes.size() + 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    return (void)::send(fd(), packet_of(bytes).data(), bytes.size() + 1, MSG_DONTWAIT | MSG_NOSIGNAL);
   pollfd watched{fd(), POLLOUT, 0};
   if (::poll(&watched, 1, 0) == 1 && watched.revents == POLLOUT)
     (void)send_frames(frame_of(bytes), MSG_DONTWAIT);
@@ -214,7 +229,7 @@ std::optional<Message> Socket::receive(Descriptors descriptors) const {
   }
   if (takes && (header.msg_flags & MSG_CTRUNC) != 0) {
     errno = EMFILE;
-    fail("receive a peer's window");
+    fail_to("receive a peer's window");
   }
   return message;
 }
@@ -222,11 +237,9 @@ std::optional<Message> Socket::receive(Descriptors descriptors) const {
 Message Socket::receive_from(int peer, SetupWait& wait) const {
   while (!readable()) wait.tick(Late::of({peer}));
   auto message = receive();
-  if (!message) wait.lost(peer);
+  if (!message) wait.lost(peer, "hung up");
   return std::move(*message);
 }
-
-void Socket::hang_up() const { ::shutdown(fd(), SHUT_RDWR); }
 
 bool Socket::is_hung_up() const {
   pollfd watched{fd(), POLLRDHUP, 0};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,8 +35,13 @@ class Socket {
   // False if the peer is gone.
   [[nodiscard]] bool send(const std::string& bytes, const std::vector<int>& descriptors = {}) const;
 
-  // The same for several, which over TCP share packets.
-  [[nodiscard]] bool send_each(const std::vector<std::string>& messages) const;
+  // These never wait: what does not fit leaves with a later `flush`. Over TCP, several share packets. They do
+  // nothing if there is no peer.
+  void post(const std::string& bytes) { post_each({bytes}); }
+  void post_each(const std::vector<std::string>& messages);
+
+  // True once nothing that was posted is left.
+  bool flush(std::chrono::milliseconds patience = {});
 
   // Sends a short message, unless that would mean waiting.
   void offer(const std::string& bytes) const;
@@ -52,7 +58,6 @@ class Socket {
   // Throws `PeerLost` if `peer` is gone.
   [[nodiscard]] Message receive_from(int peer, SetupWait& wait) const;
 
-  void hang_up() const;
   [[nodiscard]] bool is_hung_up() const;
 
   // "pid 71 on host", or over TCP "at 10.0.0.2".
@@ -70,6 +75,7 @@ class Socket {
   Descriptor descriptor_;
   bool is_tcp_ = false;
   mutable std::string frame_;  // as much of the next one as has come
+  std::deque<std::string> unsent_;
 };
 
 // The positions of the descriptors that can be read.

@@ -11,10 +11,14 @@ namespace {
 
 constexpr std::size_t kMaxBlobBytes = 1 << 16;
 
-// A message's first byte. All but a blob go on with ranks, and then their description.
+// A message's first byte.
 constexpr char kBlob = 'b';
+constexpr char kMet = 'm';
+
+// These go on with ranks, and then their description or what became of them.
 constexpr char kLate = 'w';
 constexpr char kTimedOut = 't';
+constexpr char kGaveUp = 'g';
 constexpr char kLost = 'x';
 
 std::string notice(char kind, const Late& late) {
@@ -30,98 +34,178 @@ Late late_in(const std::string& message) {
   return late;
 }
 
+// A wrong name looks like a rank that has not started, and may be one whose host is still coming up.
+Late unreached(int centre, const std::string& address) {
+  const std::optional<TcpAddress> tcp = TcpAddress::parse(address);
+  if (!tcp) return Late::of({centre});
+  return {{centre},
+          text("rank ", centre, " (nothing answers at port ", tcp->port, " of ", tcp->hosts[0], ")")};
+}
+
+std::optional<std::string> notice_of_exit(const Star::Venue& venue) {
+  const std::optional<int> exited = venue.first_to_exit ? venue.first_to_exit() : std::nullopt;
+  return exited ? std::optional(notice(kLost, {{*exited}, SetupWait::kHasExited})) : std::nullopt;
+}
+
 }  // namespace
 
-Star::Star(int rank, int size, const std::vector<int>& ranks, const Venue& venue, SetupWait& wait)
-    : rank_(rank), centre_(ranks.at(0)), sockets_(size) {
-  if (is_centre()) {
-    make_room_for_descriptors(std::ssize(ranks));
-    std::optional<Lobby> own;
-    Lobby& lobby = venue.standing != nullptr ? *venue.standing : own.emplace(venue.address, venue.token);
-    run([&] {
-      lobby.fill(
-          sockets_, {ranks.begin() + 1, ranks.end()},
-          [&](const std::vector<int>& missing) { tick(missing, wait); }, venue.purpose);
-    });
-    return;
+Star::Star(int rank, int size, std::vector<int> ranks)
+    : rank_(rank), centre_(ranks.at(0)), ranks_(std::move(ranks)), sockets_(size), owes_notice_(size) {}
+
+Star::Star(int rank, int size, int centre, Socket to_centre)
+    : rank_(rank),
+      centre_(centre),
+      sockets_(size),
+      owes_notice_(size),
+      has_met_(true),
+      hang_up_means_("has given up or exited") {
+  add(centre, std::move(to_centre));
+}
+
+void Star::meet(const Venue& venue, SetupWait& wait) {
+  if (has_met_) return;
+  make_room_for_descriptors(is_centre() ? std::ssize(ranks_) : 1);
+  try {
+    is_centre() ? receive_callers(venue, wait) : call_centre(venue, wait);
+  } catch (...) {
+    // A rank that gives up by itself keeps its link, because the centre may have counted it already.
+    if (is_centre()) pass_on_failure();
+    if (is_centre() || !failure_.empty()) *this = Star(rank_, static_cast<int>(sockets_.size()), ranks_);
+    throw;
+  }
+  has_met_ = true;
+}
+
+void Star::receive_callers(const Venue& venue, SetupWait& wait) {
+  std::optional<Lobby> own;
+  Lobby& lobby = venue.standing != nullptr ? *venue.standing : own.emplace(venue.address, venue.token);
+  late_ = {};
+  lobby.fill(
+      sockets_, {ranks_.begin() + 1, ranks_.end()},
+      [&](const std::vector<int>& missing) {
+        if (const auto exit = notice_of_exit(venue)) fail(*exit, wait);
+        tick(missing, wait);
+      },
+      venue.purpose);
+  for (Socket& socket : sockets_) socket.post({kMet});
+}
+
+void Star::call_centre(const Venue& venue, SetupWait& wait) {
+  Socket& socket = sockets_[centre_];
+  if (socket && socket.is_hung_up()) {  // since this rank's last try
+    for (std::string message; socket.take(message) == Socket::Mail::kMessage;) {
+      if (message.starts_with(kMet)) return;
+    }
+    socket = {};
   }
   const auto between_tries = TcpAddress::parse(venue.address) ? kWaitSlice : std::chrono::milliseconds(2);
-  while (!(sockets_[centre_] = Lobby::call(venue.address, venue.token, rank, venue.purpose))) {
+  while (!socket && !(socket = Lobby::call(venue.address, venue.token, rank_, venue.purpose))) {
+    if (const auto exit = notice_of_exit(venue)) fail(*exit, wait);
     std::this_thread::sleep_for(between_tries);
-    wait.tick(Late::of({centre_}));
+    wait.tick(unreached(centre_, venue.address));
   }
+  for (late_ = describe({centre_}); !socket.readable() || !next_from(centre_, wait);) wait.tick(late_);
 }
 
-Star::Star(int rank, int size, int centre, Socket to_centre) : rank_(rank), centre_(centre), sockets_(size) {
-  sockets_.at(centre) = std::move(to_centre);
-}
-
-std::vector<std::string> Star::all_gather(const std::string& blob, SetupWait& wait) {
+std::vector<std::string> Star::all_gather(const std::string& blob, SetupWait& wait, bool starts_anew) {
   if (blob.size() > kMaxBlobBytes) throw InvalidValue(text("a blob holds at most ", kMaxBlobBytes, " bytes"));
-  std::vector<std::string> blobs;
-  run([&] { blobs = is_centre() ? gather_and_relay(blob, wait) : send_and_collect(blob, wait); });
-  return blobs;
-}
-
-// A rank that fails passes the blame on, so that the others do not blame it for leaving.
-void Star::run(FunctionRef<void()> work) {
+  if (!failure_.empty()) fail(failure_, wait);
   try {
-    try {
-      work();
-    } catch (const PeerLost& lost) {
-      tell_all(notice(kLost, Late::of(lost.ranks())));
-      throw;
-    } catch (const PeerTimeout& timeout) {
-      tell_all(notice(kTimedOut, late_.ranks == timeout.ranks() ? late_ : describe(timeout.ranks())));
-      throw;
-    }
+    if (!is_centre()) return send_and_collect(blob, wait, starts_anew);
+    std::vector<std::string> blobs = gather(blob, wait, starts_anew);
+    relay(blobs, wait);
+    return blobs;
   } catch (...) {
-    for (const Socket& socket : sockets_) socket.hang_up();  // half a round would garble the next
+    pass_on_failure();
     throw;
   }
 }
 
-std::vector<std::string> Star::gather_and_relay(const std::string& blob, SetupWait& wait) {
+std::vector<std::string> Star::gather(const std::string& blob, SetupWait& wait, bool starts_anew) {
   std::vector<std::string> blobs(sockets_.size());
   blobs[rank_] = blob;
   std::vector<int> watched;
   std::vector<int> missing;
-  for (const Socket& socket : sockets_) {
-    if (socket) missing.push_back(static_cast<int>(watched.size()));
-    watched.push_back(socket.fd());
-  }
+  const auto has_blob_from = [&](int peer, bool skips_failure) {
+    bool has_one = false;
+    while (const std::optional<std::string> message = next_from(peer, wait, skips_failure)) {
+      has_one = message->starts_with(kBlob);
+      blobs[peer] = message->substr(1);
+    }
+    return has_one;
+  };
   late_ = {};
   last_told_ = Clock::now();
+  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+    watched.push_back(sockets_[peer].fd());
+    if (sockets_[peer] && !has_blob_from(peer, starts_anew)) missing.push_back(peer);
+  }
   while (!missing.empty()) {
+    for (const int peer : missing) sockets_[peer].flush();
     for (const std::size_t peer : readable_among(watched)) {
-      blobs[peer] = receive(static_cast<int>(peer), wait).substr(1);
-      std::erase(missing, static_cast<int>(peer));
+      if (has_blob_from(static_cast<int>(peer), false)) std::erase(missing, static_cast<int>(peer));
     }
     if (!missing.empty()) tick(missing, wait);
-  }
-  std::vector<std::string> messages = blobs;
-  for (std::string& each : messages) each.insert(each.begin(), kBlob);
-  for (const Socket& socket : sockets_) {
-    if (socket) (void)socket.send_each(messages);  // one that has gone is found in the next round
   }
   return blobs;
 }
 
-std::vector<std::string> Star::send_and_collect(const std::string& blob, SetupWait& wait) {
-  // If the centre has gone, its last word may still name the cause.
-  (void)sockets_[centre_].send(kBlob + blob);
+// One that has gone is found in the next round.
+void Star::relay(const std::vector<std::string>& blobs, SetupWait& wait) {
+  std::vector<std::string> messages = blobs;
+  for (std::string& each : messages) each.insert(each.begin(), kBlob);
+  for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+    Socket& socket = sockets_[peer];
+    socket.post_each(messages);
+    while (!socket.flush(kWaitSlice)) wait.tick(describe({peer}));
+  }
+}
+
+std::vector<std::string> Star::send_and_collect(const std::string& blob, SetupWait& wait, bool starts_anew) {
+  Socket& socket = sockets_[centre_];
+  while (next_from(centre_, wait, starts_anew)) {
+  }
   late_ = describe({centre_});
   std::vector<std::string> blobs;
-  while (blobs.size() < sockets_.size()) {
-    while (!sockets_[centre_].readable()) wait.tick(late_);
-    const std::string message = receive(centre_, wait);
-    if (message.starts_with(kLate)) {
-      late_ = late_in(message);
-    } else {
-      blobs.push_back(message.substr(1));
+  for (bool has_sent = false; blobs.size() < sockets_.size();) {
+    if (!owes_notice_[centre_] && !std::exchange(has_sent, true)) socket.post(kBlob + blob);
+    if (!socket.flush(kWaitSlice) || !socket.readable()) {
+      wait.tick(late_);
+    } else if (const std::optional<std::string> message = next_from(centre_, wait)) {
+      blobs.push_back(message->substr(1));
     }
   }
   return blobs;
+}
+
+// Never waits, and throws for a notice of failure. One that it skips is returned, as it voids a blob.
+std::optional<std::string> Star::next_from(int peer, const SetupWait& wait, bool skips_failure) {
+  Socket& socket = sockets_[peer];
+  std::string message;
+  Socket::Mail mail = Socket::Mail::kNone;
+  while ((mail = socket.take(message)) == Socket::Mail::kMessage && !message.empty()) {
+    if (message.starts_with(kLost)) fail(message, wait);
+    const bool ends_round = message.starts_with(kTimedOut) || message.starts_with(kGaveUp);
+    if (owes_notice_[peer]) {
+      owes_notice_[peer] = !ends_round;
+    } else if (message.starts_with(kLate)) {
+      late_ = late_in(message);
+    } else if (!ends_round) {
+      return message;
+    } else if (skips_failure && !socket.is_hung_up()) {  // or it says why the peer has gone
+      socket.post(message);
+      return message;
+    } else {
+      told_by_ = peer;
+      fail(message, wait);
+    }
+  }
+  if (mail == Socket::Mail::kNone) return std::nullopt;
+  const char* fate = mail == Socket::Mail::kCutOff ? "cannot be reached over the network"
+                     : has_met_                    ? hang_up_means_
+                                : "hung up; unless its own output says why, see that all ranks "
+                                  "have the same FERRY_JOB and size, and no two the same rank";
+  fail(notice(kLost, {{peer}, fate}), wait);
 }
 
 void Star::tick(const std::vector<int>& missing, SetupWait& wait) {
@@ -129,14 +213,43 @@ void Star::tick(const std::vector<int>& missing, SetupWait& wait) {
   if (late_.ranks != missing && Clock::now() - last_told_ > kWaitSlice) {
     late_ = late;
     last_told_ = Clock::now();
-    tell_all(notice(kLate, late), missing);
+    for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
+      if (std::ranges::count(missing, peer) == 0) sockets_[peer].post(notice(kLate, late));
+    }
   }
   wait.tick(late);
 }
 
-void Star::tell_all(const std::string& message, const std::vector<int>& except) const {
+void Star::fail(std::string notice, const SetupWait& wait) {
+  failure_ = std::move(notice);
+  const Late blamed = late_in(failure_);
+  if (failure_.starts_with(kTimedOut)) wait.timed_out(blamed);
+  wait.lost(blamed.ranks.at(0), blamed.description);
+}
+
+// In a handler. A rank that fails passes the blame on, so that the others do not blame it for leaving.
+void Star::pass_on_failure() {
+  if (failure_.empty()) failure_ = notice_of_own_error();
+  const bool is_final = failure_.starts_with(kLost);
   for (int peer = 0; peer < std::ssize(sockets_); ++peer) {
-    if (sockets_[peer] && std::ranges::find(except, peer) == except.end()) (void)sockets_[peer].send(message);
+    if (is_final || !owes_notice_[peer]) sockets_[peer].post(failure_);
+    owes_notice_[peer] = peer != told_by_;
+  }
+  told_by_ = -1;
+  if (!is_final) failure_.clear();
+}
+
+std::string Star::notice_of_own_error() const {
+  try {
+    throw;
+  } catch (const PeerLost& lost) {
+    return notice(kLost, {lost.ranks(), "has gone"});
+  } catch (const PeerTimeout& timeout) {
+    return notice(kTimedOut, late_.ranks == timeout.ranks() ? late_ : describe(timeout.ranks()));
+  } catch (const Error& error) {
+    return notice(kGaveUp, {{rank_}, text("gave up: ", error.what())});
+  } catch (...) {
+    return notice(kGaveUp, {{rank_}, "was interrupted"});
   }
 }
 
@@ -146,14 +259,6 @@ Late Star::describe(const std::vector<int>& ranks) const {
   return {ranks, describe_each(ranks, ", ", [&](int rank) {
             return text("rank ", rank, " (", sockets_[rank].peer_text(), ")");
           })};
-}
-
-std::string Star::receive(int peer, const SetupWait& wait) const {
-  const std::optional<Message> message = sockets_[peer].receive();
-  if (!message || message->bytes.empty()) wait.lost(peer);
-  if (message->bytes.starts_with(kTimedOut)) wait.timed_out(late_in(message->bytes));
-  if (message->bytes.starts_with(kLost)) wait.lost(late_in(message->bytes).ranks.at(0));
-  return message->bytes;
 }
 
 }  // namespace ferry

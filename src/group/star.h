@@ -13,34 +13,50 @@ class Star {
     std::string token;
     std::string purpose;
     Lobby* standing = nullptr;
+    std::function<std::optional<int>()> first_to_exit;  // if the launcher tells
   };
 
-  // Collective among `ranks`, which are rising. The first is the centre.
-  Star(int rank, int size, const std::vector<int>& ranks, const Venue& venue, SetupWait& wait);
+  // `ranks` are rising, and the first is the centre.
+  Star(int rank, int size, std::vector<int> ranks);
 
-  // For a rank that the centre has called.
+  // For a rank that the centre has called. It needs no `meet`.
   Star(int rank, int size, int centre, Socket to_centre);
 
-  // By the centre, for such a rank.
+  // Returns once all the ranks have come. If it throws, it may be called again.
+  void meet(const Venue& venue, SetupWait& wait);
+
+  // By the centre, for a rank that it has called.
   void add(int rank, Socket socket) { sockets_.at(rank) = std::move(socket); }
 
-  // Has an empty blob for each rank that is not in the star. Once it has thrown, the star is of no more use.
-  std::vector<std::string> all_gather(const std::string& blob, SetupWait& wait);
+  // Has an empty blob for each rank that is not in the star. A round that one rank gives up fails on all, and
+  // the next one works. A rank that `starts_anew` takes no part in a round that was given up before it came.
+  std::vector<std::string> all_gather(const std::string& blob, SetupWait& wait, bool starts_anew = false);
 
   [[nodiscard]] bool is_centre() const { return rank_ == centre_; }
 
  private:
-  void run(FunctionRef<void()> work);
-  std::vector<std::string> gather_and_relay(const std::string& blob, SetupWait& wait);
-  std::vector<std::string> send_and_collect(const std::string& blob, SetupWait& wait);
+  void receive_callers(const Venue& venue, SetupWait& wait);
+  void call_centre(const Venue& venue, SetupWait& wait);
+  std::vector<std::string> gather(const std::string& blob, SetupWait& wait, bool starts_anew);
+  void relay(const std::vector<std::string>& blobs, SetupWait& wait);
+  std::vector<std::string> send_and_collect(const std::string& blob, SetupWait& wait, bool starts_anew);
+  std::optional<std::string> next_from(int peer, const SetupWait& wait, bool skips_failure = false);
   void tick(const std::vector<int>& missing, SetupWait& wait);
-  void tell_all(const std::string& message, const std::vector<int>& except = {}) const;
+  void pass_on_failure();
+  [[noreturn]] void fail(std::string notice, const SetupWait& wait);
+  [[nodiscard]] std::string notice_of_own_error() const;
   [[nodiscard]] Late describe(const std::vector<int>& ranks) const;
-  [[nodiscard]] std::string receive(int peer, const SetupWait& wait) const;
 
   int rank_;
   int centre_;
+  std::vector<int> ranks_;
   std::vector<Socket> sockets_;
+  // Both ends of a link close a failed round with a notice, so that no part of it is taken for the next.
+  std::vector<bool> owes_notice_;  // by peer: this end has sent its own
+  bool has_met_ = false;
+  const char* hang_up_means_ = SetupWait::kHasExited;
+  std::string failure_;  // the notice that ends this round; that of a loss ends all later ones too
+  int told_by_ = -1;
   Late late_;
   Clock::time_point last_told_ = Clock::now();
 };

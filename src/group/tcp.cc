@@ -48,7 +48,7 @@ std::pair<std::string, int> end_of(int fd, decltype(&::getsockname) ask) {
 
 std::vector<Interface> interfaces() {
   ifaddrs* first = nullptr;
-  if (::getifaddrs(&first) != 0) throw ResourceError("cannot list the network interfaces: " + errno_text());
+  if (::getifaddrs(&first) != 0) fail_to("list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> list(first, ::freeifaddrs);
   std::vector<Interface> found;
   for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
@@ -80,8 +80,7 @@ void set_option(int fd, int level, int name, int value) {
 // Empty if the host lacks the family.
 Descriptor open_socket(int family) {
   Descriptor socket(::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!socket && errno == EMFILE)
-    throw ResourceError("cannot open a socket: " + errno_text() + "; raise the limit with `ulimit -n`");
+  if (!socket && (errno == EMFILE || errno == ENFILE)) fail_to("open a socket");
   return socket;
 }
 
@@ -90,8 +89,10 @@ using Resolved = std::unique_ptr<addrinfo, decltype(&::freeaddrinfo)>;
 Resolved resolve(const std::string& host, int port) {
   const addrinfo wanted{.ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  return {::getaddrinfo(host.c_str(), text(port).c_str(), &wanted, &first) == 0 ? first : nullptr,
-          ::freeaddrinfo};
+  errno = 0;
+  const bool is_known = ::getaddrinfo(host.c_str(), text(port).c_str(), &wanted, &first) == 0;
+  if (!is_known && errno == EMFILE) fail_to("look up a host");
+  return {is_known ? first : nullptr, ::freeaddrinfo};
 }
 
 }  // namespace

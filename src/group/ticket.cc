@@ -28,8 +28,10 @@ class Replacement {
       : ticket_(std::move(ticket)), rank_(rank), interrupt_check_(std::move(interrupt_check)) {}
 
   std::vector<std::string> all_gather(const std::string& blob) {
-    if (!star_) await_call();
-    SetupWait wait(rank_, "admit it", Patience::from_env(), interrupt_check_);
+    const Creation::Round round = Creation::next_round();
+    if (round.is_first) star_.reset();  // the members have dropped that of an earlier try
+    if (!star_) await_call(round.patience);
+    SetupWait wait(rank_, "admit it", once_all_have_come(round.patience), interrupt_check_);
     try {
       return star_.value().all_gather(blob, wait);
     } catch (...) {
@@ -56,11 +58,9 @@ class Replacement {
   }
 
   // A member on this host calls at its Unix socket. Any other cannot know where it is, so it calls them.
-  void await_call() {
-    SetupWait wait(rank_, "mask it and call admit(), unless they have ended", Patience::from_env(),
-                   interrupt_check_);
+  void await_call(const Patience& patience) {
+    SetupWait wait(rank_, "mask it and call admit(), unless they have ended", patience, interrupt_check_);
     const Late members{{}, "the ranks of exchange " + ticket_.name};
-    Lobby room = open_waiting_room();
     std::map<std::string, Call> calls;  // by door
     i64 addresses = 0;
     for (const std::string& door : ticket_.doors) {
@@ -68,6 +68,7 @@ class Replacement {
       addresses += std::ssize(TcpAddress::parse(door).value().hosts);
     }
     make_room_for_descriptors(addresses);
+    Lobby room = open_waiting_room();
     for (; !star_; wait.tick(members)) {
       for (auto& [door, call] : calls) {
         if (const std::string other = pursue(door, call); !other.empty()) calls[other];

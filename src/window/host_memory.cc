@@ -63,7 +63,7 @@ Mapping create_host_memory(const char* name, i64 bytes) {
 
 Mapping create_sparse_host_memory(const char* name, i64 bytes) {
   Descriptor handle(::memfd_create(name, MFD_CLOEXEC));
-  if (!handle) throw ResourceError("cannot create shared memory: " + errno_text());
+  if (!handle) fail_to("create shared memory");
   ::fchmod(handle.get(), S_IRUSR | S_IWUSR);
   if (::ftruncate(handle.get(), bytes) != 0) fail(bytes, errno_text());
   std::shared_ptr<std::byte> memory = map_host_memory(handle, bytes);
