@@ -36,6 +36,7 @@ void bind_system(nb::module_& module) {
       .def_ro("name", &NicInfo::name)
       .def_ro("reason", &NicInfo::reason)
       .def_ro("is_rdma", &NicInfo::is_rdma);
+  module.def("reserve_standard_streams", &reserve_standard_streams);
   module.def("ucx_info", &ucx_info);
   module.def("set_spare_ucx", &set_spare_ucx);
   module.def("nic_for", &nic_for);

@@ -54,6 +54,10 @@ struct NicInfo {
 // Loads UCX, as the first exchange that spans nodes does.
 [[nodiscard]] UcxInfo ucx_info();
 
+// Opens /dev/null as each standard stream that is closed, or a warning would be written into whatever took
+// its number. Ferry does this before it opens anything, or has UCX or CUDA do so.
+void reserve_standard_streams();
+
 // The libucp.so.0 to load if the system has none.
 void set_spare_ucx(const std::string& path);
 [[nodiscard]] std::string spare_ucx();

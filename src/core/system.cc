@@ -1,5 +1,8 @@
 #include "ferry/system.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <mutex>
 
 #include "core/text.h"
@@ -27,6 +30,15 @@ void set_spare_ucx(const std::string& path) {
 std::string spare_ucx() {
   const std::lock_guard lock(SpareUcx::get().mutex);
   return SpareUcx::get().path;
+}
+
+void reserve_standard_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) >= 0) continue;
+    int opened = ::open("/dev/null", O_RDWR);      // takes the lowest free number
+    if (opened < 0) opened = ::open("/", O_PATH);  // a chroot may have no /dev
+    if (opened > STDERR_FILENO) ::close(opened);   // another thread came first
+  }
 }
 
 const char* version() { return FERRY_VERSION; }

@@ -41,6 +41,7 @@ GpuInfo describe_gpu(int device, int devices) {
 }  // namespace
 
 CudaInfo cuda_info() {
+  reserve_standard_streams();
   CudaInfo info{.architectures = FERRY_CUDA_ARCHITECTURES, .runtime_version = CUDART_VERSION};
   (void)cudaDriverGetVersion(&info.driver_version);
   int devices = 0;
