@@ -1,64 +1,50 @@
 #include "core/descriptor.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <mutex>
 #include <set>
 
+#include "core/forking.h"
 #include "core/text.h"
 #include "ferry/error.h"
+#include "ferry/system.h"
 
 namespace ferry {
 namespace {
 
 struct OpenDescriptors {
-  std::mutex mutex;
   std::set<int> numbers;
+
+  // The numbers stay taken, so that the objects which own them can still close them.
+  void drop_in_child() const {
+    if (numbers.empty()) return;
+    ::close(*numbers.begin());  // or there may be none to open
+    const int nowhere = ::open("/", O_PATH | O_CLOEXEC);
+    for (const int number : numbers) ::dup3(nowhere, number, O_CLOEXEC);
+    if (!numbers.contains(nowhere)) ::close(nowhere);
+  }
 };
-
-OpenDescriptors& open_descriptors();
-
-// The numbers stay taken, so that the objects which own them can still close them.
-void disconnect_in_child() {
-  OpenDescriptors& open = open_descriptors();
-  const int nowhere = ::open("/", O_PATH | O_CLOEXEC);
-  for (const int number : open.numbers) ::dup3(nowhere, number, O_CLOEXEC);
-  ::close(nowhere);
-  open.mutex.unlock();
-}
-
-// Never destroyed, because descriptors are closed until the process ends.
-OpenDescriptors& open_descriptors() {
-  static OpenDescriptors* const kOpen = [] {
-    ::pthread_atfork([] { open_descriptors().mutex.lock(); }, [] { open_descriptors().mutex.unlock(); },
-                     disconnect_in_child);
-    return new OpenDescriptors;
-  }();
-  return *kOpen;
-}
 
 }  // namespace
 
 Descriptor::Descriptor(int fd) : fd_(fd) {
-  if (fd < 0) return;
-  const std::lock_guard lock(open_descriptors().mutex);
-  open_descriptors().numbers.insert(fd);
+  if (fd >= 0) NotInherited<OpenDescriptors>()->numbers.insert(fd);
 }
 
 Descriptor::~Descriptor() {
   if (fd_ < 0) return;
-  const std::lock_guard lock(open_descriptors().mutex);
-  open_descriptors().numbers.erase(fd_);
+  const NotInherited<OpenDescriptors> open;
+  open->numbers.erase(fd_);
   ::close(fd_);
 }
 
 // Counts the free numbers one by one, since reading /proc would take a descriptor.
 i64 make_room_for_descriptors(i64 wanted) {
   constexpr i64 kSpare = 256;  // the program must not be left with none
+  reserve_standard_streams();
   rlimit limit{};
   if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return wanted;
   rlimit raised{0, limit.rlim_max};

@@ -29,8 +29,9 @@ class Descriptor {
   int fd_ = -1;
 };
 
-// Raises the process's soft limit, if need be and as far as the hard one lets it, so that `wanted` more can
-// be opened. Returns how many of them can.
+// Call before opening any. Keeps them off the numbers of the standard streams. Raises the process's soft
+// limit, if need be and as far as the hard one lets it, so that `wanted` more can be opened. Returns how many
+// of them can.
 i64 make_room_for_descriptors(i64 wanted);
 
 // The same, but throws `ResourceError` unless all can. `need` begins the message.

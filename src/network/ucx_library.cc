@@ -36,6 +36,7 @@ class SignalHandlersKept {
 
 // The system's comes first, because only it is built for the machine's NICs.
 void* open_library() {
+  reserve_standard_streams();
   const SignalHandlersKept kept;
   const std::optional<std::string> named = env_text("FERRY_UCX_LIBRARY");
   if (void* library = ::dlopen(named.value_or("libucp.so.0").c_str(), RTLD_NOW | RTLD_LOCAL)) return library;

@@ -1,5 +1,7 @@
 #include "window/cuda_driver.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 
 #include "core/folders.h"
@@ -187,6 +189,7 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   int fd = -1;
   check(driver().export_handle(&fd, region->allocation, kHandleType, 0), "share a window");
   Descriptor handle(fd);
+  ::fcntl(fd, F_SETFD, FD_CLOEXEC);
   return {map_region(region), bytes, std::move(handle), region,
           on_fabric ? fabric_handle_of(*region) : std::vector<u8>()};
 }

@@ -6,7 +6,9 @@
 #include <cerrno>
 #include <fstream>
 #include <limits>
+#include <map>
 
+#include "core/forking.h"
 #include "core/text.h"
 #include "ferry/error.h"
 #include "window/mapping.h"
@@ -43,6 +45,17 @@ i64 available_bytes() {
                            "); lower arena_bytes, max_tokens or ring_bytes, or free some memory"));
 }
 
+struct SharedMappings {
+  std::map<void*, i64> sizes;
+
+  // With MADV_DONTFORK the child could map something else there, and then write to it or unmap it through an
+  // object of its parent's. Zeros would pass for data, so a touch faults.
+  void drop_in_child() const {
+    for (const auto& [address, bytes] : sizes)
+      (void)::mmap(address, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+  }
+};
+
 }  // namespace
 
 Mapping create_host_memory(const char* name, i64 bytes) {
@@ -71,9 +84,15 @@ Mapping create_sparse_host_memory(const char* name, i64 bytes) {
 }
 
 std::shared_ptr<std::byte> map_host_memory(const Descriptor& handle, i64 bytes) {
+  const NotInherited<SharedMappings> mappings;
   void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle.get(), 0);
   if (address == MAP_FAILED) fail(bytes, errno_text());
-  return {static_cast<std::byte*>(address), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+  mappings->sizes[address] = bytes;
+  return {static_cast<std::byte*>(address), [bytes](std::byte* mapped) {
+            const NotInherited<SharedMappings> left;
+            left->sizes.erase(mapped);
+            ::munmap(mapped, bytes);
+          }};
 }
 
 void replace_host_pages(Mapping& window, Mapping& fresh) {

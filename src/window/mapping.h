@@ -9,7 +9,7 @@
 namespace ferry {
 
 // Memory that other processes can map. The system counts its references, so it lasts until the last process
-// has let go, in whatever order that happens.
+// has let go, in whatever order that happens. A forked child has no part of it.
 struct Mapping {
   std::shared_ptr<std::byte> memory;
   i64 bytes = 0;

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import ferry
+from ferry import _native
 from ferry.cli import balance, bench, demo, doctor, run, status, sweep, trace
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -35,6 +36,7 @@ def _ferry(
 
 
 def main() -> None:
+    _native.reserve_standard_streams()
     try:
         app(prog_name="ferry")
     except ferry.Error as error:

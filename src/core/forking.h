@@ -1,0 +1,40 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <mutex>
+
+namespace ferry {
+
+// The process's one list of things that a forked child must let go of, which `Items::drop_in_child` does.
+template <class Items>
+class NotInherited {
+ public:
+  // No fork begins while one of these lives.
+  NotInherited() : lock_(shared().mutex) {}
+
+  Items* operator->() const { return &shared().items; }
+
+ private:
+  struct Shared {
+    std::mutex mutex;
+    Items items;
+  };
+
+  // Never destroyed, because items are given back until the process ends.
+  static Shared& shared() {
+    static Shared* const kShared = [] {
+      ::pthread_atfork([] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); },
+                       [] {
+                         shared().items.drop_in_child();
+                         shared().mutex.unlock();
+                       });
+      return new Shared;
+    }();
+    return *kShared;
+  }
+
+  std::lock_guard<std::mutex> lock_;
+};
+
+}  // namespace ferry
