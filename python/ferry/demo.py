@@ -8,6 +8,7 @@ import numpy as np
 import ferry
 from ferry._arrays import Array
 from ferry._hardware import Cpu, describe, hardware_for
+from ferry.launch.failures import be_a_rank
 from ferry.network import describe_network
 
 EXPERTS, TOPK, HIDDEN, WIDTH = 32, 4, 512, 256
@@ -82,8 +83,4 @@ def main(device: str, tokens: int) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(sys.argv[1], int(sys.argv[2])))
-    except ferry.Error as error:
-        sys.stderr.write(f"ferry: {error}\n")  # one write, so that the ranks' lines do not mix
-        sys.exit(1)
+    be_a_rank(lambda: main(sys.argv[1], int(sys.argv[2])))

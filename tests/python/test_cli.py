@@ -15,7 +15,7 @@ import ferry
 from ferry import _native
 from ferry.cli.rivals import deep_ep_problem
 from support.commands import FERRY, at_startup, finish, run_ferry, start
-from support.faults import process_state
+from support.faults import is_running
 
 pytestmark = pytest.mark.command
 
@@ -69,13 +69,6 @@ class TestDemo:
         output = run_ferry("demo").stdout
         assert _native.cuda_info().gpus[0].name in output
         assert MATCHES in output
-
-
-def is_running(pid):
-    try:
-        return process_state(pid) != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 class TestRun:

@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +13,7 @@ from ferry.bench import settings as names
 from ferry.bench.replay import Replay
 from ferry.bench.settings import Measurement, Settings
 from ferry.launch import run_ranks
+from ferry.launch.supervisor import Job, supervise
 
 
 def available_baselines(joined: bool, nodes: int) -> tuple[list[str], list[str]]:
@@ -58,9 +58,10 @@ def _run_under_mpi(ranks: int, command: list[str]) -> int:
     defaults = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_orte_execute_quiet": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
         "OMP_NUM_THREADS": str(max(1, cores // ranks)),
     }
     launch = ["mpirun", "-n", str(ranks), "--bind-to", "none", *command]
-    return subprocess.run(launch, env=defaults | dict(os.environ), stdout=sys.stderr, check=False).returncode
+    return supervise(Job(launch, {"mpirun": defaults | dict(os.environ)}), sys.stderr)

@@ -18,6 +18,7 @@ from ferry.bench.replay import Replay
 from ferry.bench.settings import Api, Settings
 from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload
+from ferry.launch.failures import be_a_rank
 
 # Gives the workload for a number of tokens and a layout; with `placed=True`, under the user's placement.
 Workloads = Callable[..., Workload]
@@ -92,4 +93,5 @@ def main(settings: Settings, libraries: list[str], results: Path, replay: Replay
 
 
 if __name__ == "__main__":
-    main(Settings(**json.loads(sys.argv[1])), sys.argv[4:], Path(sys.argv[2]), Replay.load(Path(sys.argv[3])))
+    given = Settings(**json.loads(sys.argv[1]))
+    be_a_rank(lambda: main(given, sys.argv[4:], Path(sys.argv[2]), Replay.load(Path(sys.argv[3]))))

@@ -8,11 +8,13 @@ import typer
 import ferry
 from ferry import _native
 from ferry.cli import balance, bench, demo, doctor, run, status, sweep, trace
+from ferry.cli.options import failing_once
+from ferry.launch.failures import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo.demo)
+app.command()(failing_once(demo.demo))
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(bench.bench)
+app.command()(failing_once(bench.bench))
 app.command()(sweep.sweep)
 app.command()(balance.balance)
 app.command()(doctor.doctor)
@@ -40,4 +42,5 @@ def main() -> None:
     try:
         app(prog_name="ferry")
     except ferry.Error as error:
-        sys.exit(f"ferry: {error}")
+        say(str(error))
+        sys.exit(1)

@@ -124,6 +124,7 @@ def bench(
         layer=layer,
     )
     notes += file_notes + files.check(replay, settings)
+    hardware = describe(chosen, ranks_here)
 
     if not join:
         print(f"Starting {ranks} ranks", file=sys.stderr)
@@ -134,11 +135,11 @@ def bench(
     if not complete:
         notes.append("The run ended early; the messages above say why.")
     if as_json:
-        print(report.as_json(settings, describe(chosen, ranks_here), measurements, notes))
+        print(report.as_json(settings, hardware, measurements, notes))
     elif measurements:
-        report.print_table(settings, describe(chosen, ranks_here), measurements, notes)
+        report.print_table(settings, hardware, measurements, notes)
     if plot and any(each.call != BARRIER for each in measurements):
-        draw(settings, describe(chosen, ranks_here), measurements, plot)
+        draw(settings, hardware, measurements, plot)
         print(f"Wrote {plot}", file=sys.stderr)
     raise typer.Exit(0 if complete and all(each.correct for each in measurements) else 1)
 

@@ -1,11 +1,14 @@
 """Options that several commands share."""
 
-from typing import Annotated
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 import ferry
 from ferry.launch import MAX_NODE_RANKS, MAX_RANKS
+from ferry.launch.failures import failure_to_report
 
 Nodes = Annotated[
     int, typer.Option(min=1, max=MAX_RANKS, help="Have this host stand in for so many nodes, which talk over UCX.")
@@ -27,3 +30,21 @@ def joined_group(ranks: int | None, nodes: int) -> ferry.Group:
     if ranks is not None or nodes != 1:
         raise typer.BadParameter("the launcher sets the ranks and nodes; drop --ranks and --nodes", param_hint="--join")
     return ferry.Group.from_env()
+
+
+def failing_once(command: Callable[..., None]) -> Callable[..., None]:
+    """With --join every rank runs the command, and only one reports an error that they all meet."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except Exception as error:
+            if not options["join"] or isinstance(error, typer.Exit):
+                raise
+            is_usage = isinstance(error, typer.BadParameter)
+            if (failure := failure_to_report(error)) is None:
+                raise typer.Exit(2 if is_usage else 1) from None
+            raise error if is_usage else ferry.Error(failure.message) from None
+
+    return run

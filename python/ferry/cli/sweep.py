@@ -59,8 +59,8 @@ def sweep(
         seed=seed,
         peer=peer_folder(peer) if peer else None,
     )
-    points, complete = runner.measure(grid)
     hardware, notes = describe(chosen, max(sizes)), sharing_notes(max(sizes), on_gpu)
+    points, complete = runner.measure(grid)
     if not complete:
         notes.append("The run ended early; the messages above say why.")
     if as_json:

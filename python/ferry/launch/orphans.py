@@ -5,16 +5,17 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 @contextlib.contextmanager
-def end_orphans(grace_seconds: float) -> Iterator[None]:
+def end_orphans(is_overdue: Callable[[float], bool]) -> Iterator[None]:
     """Makes this process the parent of the orphans among its descendants, and ends those on the way out.
 
+    They get SIGTERM, and SIGKILL once `is_overdue` for the seconds that have passed.
     A process group for each rank would do as much, but would cut the ranks off from the terminal's Ctrl-C and Ctrl-Z.
     """
     prctl = ctypes.CDLL(None).prctl
@@ -23,10 +24,10 @@ def end_orphans(grace_seconds: float) -> Iterator[None]:
     try:
         yield
     finally:
-        deadline = time.monotonic() + grace_seconds
+        start = time.monotonic()
         asked: set[int] = set()
         while orphans := _children() - earlier:
-            overdue = time.monotonic() > deadline
+            overdue = is_overdue(time.monotonic() - start)
             for pid in orphans:
                 try:
                     if overdue or pid not in asked:

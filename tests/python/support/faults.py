@@ -45,6 +45,13 @@ def process_state(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
 
 
+def is_running(pid):
+    try:
+        return process_state(pid) != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def assert_soon_after(death):
     passed = time.monotonic() - death
     assert 0 < passed < 2, f"the error came {passed:.2f} s after the death"

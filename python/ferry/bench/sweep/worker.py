@@ -19,6 +19,7 @@ from ferry.bench.sweep.grid import Grid, Point
 from ferry.bench.timer import Timer
 from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload, choose_experts
+from ferry.launch.failures import be_a_rank
 
 # Small batches are quick, and their times scatter more, so they get more calls.
 _FULL_BATCH = 4096
@@ -136,4 +137,4 @@ def main(grid: Grid, results: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Grid(**json.loads(sys.argv[1])), Path(sys.argv[2]))
+    be_a_rank(lambda: main(Grid(**json.loads(sys.argv[1])), Path(sys.argv[2])))
