@@ -1,10 +1,10 @@
 """Converts plain Python arguments for the native library, which checks their values."""
 
 import operator
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ferry._cards import current_card
 from ferry.errors import InvalidType, InvalidValue
 
 # Each in the order of its C++ enum.
@@ -73,5 +73,4 @@ def cuda_index(device: Any) -> int:
         raise InvalidValue(f'device is {device!r}; use "cpu", "cuda" or "cuda:N"')
     if colon:
         return integer("the index of device", int(index), bits=32)
-    torch = sys.modules.get("torch")
-    return int(torch.cuda.current_device()) if torch and torch.cuda.is_available() else 0
+    return current_card()

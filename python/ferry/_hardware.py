@@ -15,6 +15,7 @@ import numpy as np
 
 from ferry import _native
 from ferry._arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
+from ferry._cards import local_rank
 from ferry.errors import ResourceError
 
 
@@ -110,7 +111,7 @@ class Gpu(Cpu):
         import torch
 
         self.xp = torch
-        self.device = f"cuda:{rank % torch.cuda.device_count()}"
+        self.device = f"cuda:{local_rank(default=rank) % torch.cuda.device_count()}"
         torch.cuda.set_device(self.device)
 
     def put(self, array: Array) -> Array:

@@ -7,10 +7,12 @@ from pathlib import Path
 _RUNTIME = """
 #include <string.h>
 #include <sys/mman.h>
-int busy, capturing;
+int busy, capturing, contexts = CARDS == 1;
 static long handles = 4096;
-int cudaGetDeviceCount(int* count) { *count = 1; return 0; }
-int cudaGetDevice(int* index) { *index = 0; return 0; }
+static __thread int current;
+int cudaGetDeviceCount(int* count) { *count = CARDS; return 0; }
+int cudaGetDevice(int* index) { *index = current; return 0; }
+int cudaSetDevice(int index) { contexts |= 1 << index; current = index; return 0; }
 int cudaDriverGetVersion(int* version) { *version = 99000; return 0; }
 int cudaGetDeviceProperties(char* properties) { memset(properties, 0, 700); return 0; }
 int cudaMemGetInfo(long* free, long* total) { *free = *total = 1L << 36; return 0; }
@@ -24,7 +26,8 @@ int cudaEventQuery(long event) { return busy ? 600 : 0; }
 """
 
 _DRIVER = """
-int cuDevicePrimaryCtxGetState(int device, int* flags, int* active) { *flags = 0; *active = 1; return 0; }
+extern int contexts;
+int cuDevicePrimaryCtxGetState(int card, int* flags, int* active) { *active = contexts >> card & 1; return *flags = 0; }
 int cuCtxGetCurrent(long* context) { *context = 8; return 0; }
 """
 
@@ -36,13 +39,13 @@ def real_runtime():
     return next(Path(importlib.util.find_spec("torch").origin).parents[1].glob(f"nvidia/*/lib/{NAME}"), None)
 
 
-def build(folder):
+def build(folder, cards=1):
     """The variables that make a new process use it. Every function that is not written out only succeeds."""
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", real_runtime()], text=True).splitlines()
     names = {line.split()[2].split("@")[0] for line in symbols if line.split()[1] == "T"}
     rest = "".join(f"int {name}(void) {{ return 0; }}\n" for name in names if f" {name}(" not in _RUNTIME)
     (folder / "versions").write_text(f"{NAME} {{ global: *; }};")
     for name, source in ((NAME, _RUNTIME + rest), ("libcuda.so.1", _DRIVER)):
-        options = ["-shared", "-fPIC", f"-Wl,-soname,{name},--version-script=versions", "-o", name]
+        options = ["-shared", "-fPIC", f"-DCARDS={cards}", f"-Wl,-soname,{name},--version-script=versions", "-o", name]
         subprocess.run(["gcc", *options, "-xc", "-"], input=source, text=True, cwd=folder, check=True)
     return {"LD_PRELOAD": str(folder / NAME), "LD_LIBRARY_PATH": str(folder)}
