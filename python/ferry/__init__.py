@@ -1,10 +1,12 @@
 """Expert-parallel dispatch and combine for Mixture-of-Experts models, on GPUs and CPUs."""
 
 import importlib
+import os
 from types import ModuleType
 
 from ferry import _native
 from ferry._calls import CombineOptions, DispatchOptions
+from ferry._cards import default_to_own_card
 from ferry.errors import (
     Error,
     InvalidType,
@@ -27,6 +29,9 @@ from ferry.results import Dispatched, Route
 __version__ = _native.version()
 
 offer_ucx_wheel()
+
+if "FERRY_RANK" in os.environ:  # under `ferry run`, also for tensors that are made before the group
+    default_to_own_card()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferry import _native
 from ferry._arguments import integer
+from ferry._cards import default_to_own_card
 from ferry.errors import Error, InvalidType, InvalidValue
 
 
@@ -28,6 +29,7 @@ class Group:
     @classmethod
     def from_env(cls) -> Group:
         """The group that `ferry run`, torchrun, mpirun or srun started; with no launcher, one rank. Collective."""
+        default_to_own_card()
         joined = _native.Group.from_env()
         return cls(joined.rank, joined.size, joined.all_gather)
 
