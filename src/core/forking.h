@@ -23,14 +23,13 @@ class NotInherited {
 
   // Never destroyed, because items are given back until the process ends.
   static Shared& shared() {
-    static Shared* const kShared = [] {
-      ::pthread_atfork([] { shared().mutex.lock(); }, [] { shared().mutex.unlock(); },
-                       [] {
-                         shared().items.drop_in_child();
-                         shared().mutex.unlock();
-                       });
-      return new Shared;
-    }();
+    static auto* const kShared = new Shared;
+    [[maybe_unused]] static const int kIsRegistered =
+        ::pthread_atfork([] { kShared->mutex.lock(); }, [] { kShared->mutex.unlock(); },
+                         [] {
+                           kShared->items.drop_in_child();
+                           kShared->mutex.unlock();
+                         });
     return *kShared;
   }
 

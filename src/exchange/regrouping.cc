@@ -147,7 +147,7 @@ class Attempt {
     for (const int rank : member_.members) {
       const FailedMeetings theirs = failures_on(rank);
       if (theirs.count <= failures_) continue;
-      const int cause = theirs.last_cause;
+      const auto cause = static_cast<int>(theirs.last_cause);
       count_failure(cause);
       throw PeerLacksResources(
           text(

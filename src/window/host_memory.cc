@@ -51,8 +51,10 @@ struct SharedMappings {
   // With MADV_DONTFORK the child could map something else there, and then write to it or unmap it through an
   // object of its parent's. Zeros would pass for data, so a touch faults.
   void drop_in_child() const {
-    for (const auto& [address, bytes] : sizes)
-      (void)::mmap(address, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
+    constexpr int kInItsPlace = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    for (const auto& [address, bytes] : sizes) {
+      if (::mmap(address, bytes, PROT_NONE, kInItsPlace, -1, 0) == MAP_FAILED) ::munmap(address, bytes);
+    }
   }
 };
 
