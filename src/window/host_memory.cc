@@ -6,7 +6,9 @@
 #include <cerrno>
 #include <fstream>
 #include <limits>
+#include <map>
 
+#include "core/forking.h"
 #include "core/text.h"
 #include "ferry/error.h"
 #include "window/mapping.h"
@@ -43,6 +45,19 @@ i64 available_bytes() {
                            "); lower arena_bytes, max_tokens or ring_bytes, or free some memory"));
 }
 
+struct SharedMappings {
+  std::map<void*, i64> sizes;
+
+  // With MADV_DONTFORK the child could map something else there, and then write to it or unmap it through an
+  // object of its parent's. Zeros would pass for data, so a touch faults.
+  void drop_in_child() const {
+    constexpr int kInItsPlace = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+    for (const auto& [address, bytes] : sizes) {
+      if (::mmap(address, bytes, PROT_NONE, kInItsPlace, -1, 0) == MAP_FAILED) ::munmap(address, bytes);
+    }
+  }
+};
+
 }  // namespace
 
 Mapping create_host_memory(const char* name, i64 bytes) {
@@ -63,7 +78,7 @@ Mapping create_host_memory(const char* name, i64 bytes) {
 
 Mapping create_sparse_host_memory(const char* name, i64 bytes) {
   Descriptor handle(::memfd_create(name, MFD_CLOEXEC));
-  if (!handle) throw ResourceError("cannot create shared memory: " + errno_text());
+  if (!handle) fail_to("create shared memory");
   ::fchmod(handle.get(), S_IRUSR | S_IWUSR);
   if (::ftruncate(handle.get(), bytes) != 0) fail(bytes, errno_text());
   std::shared_ptr<std::byte> memory = map_host_memory(handle, bytes);
@@ -71,9 +86,15 @@ Mapping create_sparse_host_memory(const char* name, i64 bytes) {
 }
 
 std::shared_ptr<std::byte> map_host_memory(const Descriptor& handle, i64 bytes) {
+  const NotInherited<SharedMappings> mappings;
   void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, handle.get(), 0);
   if (address == MAP_FAILED) fail(bytes, errno_text());
-  return {static_cast<std::byte*>(address), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+  mappings->sizes[address] = bytes;
+  return {static_cast<std::byte*>(address), [bytes](std::byte* mapped) {
+            const NotInherited<SharedMappings> left;
+            left->sizes.erase(mapped);
+            ::munmap(mapped, bytes);
+          }};
 }
 
 void replace_host_pages(Mapping& window, Mapping& fresh) {
