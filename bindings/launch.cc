@@ -47,8 +47,10 @@ void read_streams(nb::handle place, Launch& launch) {
 Launch launch_of(nb::handle place) {
   static const nb::handle kNumSms = interned("num_sms");
   static const nb::handle kHook = interned("hook");
+  static const nb::handle kGradients = interned("gradients");
   static const nb::handle kTorchOutputs = interned("torch_outputs");
-  Launch launch{.num_sms = nb::cast<std::optional<std::int64_t>>(place.attr(kNumSms))};
+  Launch launch{.num_sms = nb::cast<std::optional<std::int64_t>>(place.attr(kNumSms)),
+                .gradients = static_cast<Gradients>(nb::cast<int>(place.attr(kGradients)))};
   read_streams(place, launch);
   if (const nb::object hook = place.attr(kHook); !hook.is_none()) launch.hook = nb::cast<Hook*>(hook);
   const nb::handle outputs = place.attr(kTorchOutputs);  // which `place` keeps alive

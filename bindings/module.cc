@@ -228,10 +228,11 @@ void bind_exchange(nb::module_& module) {
            })
       .def(
           "barrier",
-          [](Exchange& self, std::uintptr_t stream) {
-            self.barrier({.stream = std::bit_cast<void*>(stream)});
+          [](Exchange& self, std::uintptr_t stream, int gradients) {
+            self.barrier(
+                {.stream = std::bit_cast<void*>(stream), .gradients = static_cast<Gradients>(gradients)});
           },
-          unlocked_call)
+          "stream"_a, "gradients"_a = 0, unlocked_call)
       .def("arena_bytes",
            [](Exchange& self, std::int64_t bytes) {
              return window_bytes([&] { return self.empty(DType::kUInt8, {bytes}); });

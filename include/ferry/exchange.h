@@ -153,6 +153,10 @@ enum class Output : std::int32_t {
 // complete. The memory must be aligned to 16 bytes.
 using Allocator = std::function<void(Output, Tensor&)>;
 
+// The inputs of a dispatch that a backward pass will differentiate. That pass is collective, so ranks that
+// differ in this get a `Mismatch`.
+enum class Gradients : std::int32_t { kNone, kRows, kRowsAndWeights };
+
 // Where one call runs. Streams are `cudaStream_t` values, and mean nothing on CPUs.
 struct Launch {
   void* stream = nullptr;
@@ -160,6 +164,7 @@ struct Launch {
   std::optional<void*> allocation_stream;  // if `allocator` uses another stream: the work waits for it
   std::optional<std::int64_t> num_sms;
   Hook* hook = nullptr;  // if set, a dispatch or combine only sends, and this is what `receive` takes
+  Gradients gradients = Gradients::kNone;
 
   // If set, a small dispatch on a GPU does not stand idle until the host has the counts. It asks `allocator`
   // for outputs with rows to spare, and asks again if they prove too few. If they suffice, this is shown

@@ -44,6 +44,7 @@ class Flight:
 
     allocation_stream: int | None = None
     arena: ArenaOutputs | None = None  # if set, large rows and their scales come from it while it has room
+    gradients = 0
     hook = None
     torch_outputs = None
     num_sms: int | None = None

@@ -23,6 +23,14 @@ class Output(enum.IntEnum):
     ARRIVALS = 8
 
 
+class Gradients(enum.IntEnum):
+    """What a backward pass will differentiate, in the order of the C++ enum. The ranks must agree on it."""
+
+    NONE = 0
+    ROWS = 1
+    ROWS_AND_WEIGHTS = 2
+
+
 _OUTPUTS = len(Output)
 
 
@@ -37,6 +45,7 @@ class Launch:
         "_clears_rows",
         "allocation_stream",
         "caller_stream",
+        "gradients",
         "hook",
         "like",
         "num_sms",
@@ -51,6 +60,7 @@ class Launch:
         self.stream = self.caller_stream = self.output_stream = stream
         self.allocation_stream: int | None = None
         self._clears_rows = False
+        self.gradients = 0
         self.hook: Any = None
         self.num_sms: int | None = None
         self.outputs: list[Any] = [None] * _OUTPUTS

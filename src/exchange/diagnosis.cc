@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ferry/extras.h"
+#include "ferry/exchange.h"
 
 namespace ferry {
 namespace {
@@ -15,6 +15,10 @@ const char* call_of(StepKind kind) {
 
 const char* layout_text(Layout layout) {
   return layout == Layout::kExpert ? R"("expert")" : layout == Layout::kRank ? R"("rank")" : R"("padded")";
+}
+
+const char* gradients_text(Gradients gradients) {
+  return gradients == Gradients::kNone ? "none" : gradients == Gradients::kRows ? "only x" : "topk_weights";
 }
 
 const char* step_text(StepKind kind) {
@@ -54,11 +58,14 @@ std::vector<std::pair<const char*, std::string>> fields_of(const Signature& sign
   const bool leaves_out = signature.leaves_out != 0;
   const bool combines = signature.kind == StepKind::kCombine;
   const bool places = signature.kind == StepKind::kPlacement;
-  return {{"the call", step_text(signature.kind)},
+  const bool awaits_combine = signature.kind == StepKind::kBarrier && signature.flags != 0;
+  return {{"the call", awaits_combine ? "a combine with gradients" : step_text(signature.kind)},
           {places ? "placement" : "route",
            places ? describe_seats(signature.route) : text("the route of step ", signature.route)},
           {"layout", layout_text(signature.layout)},
-          {"the hook", signature.hooked != 0 ? "a hook" : "none"},
+          {"the hook", (signature.flags & kHooked) != 0 ? "a hook" : "none"},
+          {"which inputs require gradients",
+           gradients_text(static_cast<Gradients>(signature.flags >> kGradientsShift))},
           {"the rows' dtype", name_of(signature.dtype)},
           {"hidden", text(signature.hidden)},
           {combines ? "topk_weights or the log format" : "the scales",

@@ -189,7 +189,8 @@ void Exchange::receive(const Hook& hook, const Launch& launch) {
 
 void Exchange::barrier(const Launch& launch) {
   impl_->record({"barrier"}, [&](Endpoint& endpoint) {
-    const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier}}};
+    const i32 flags = static_cast<i32>(launch.gradients) << kGradientsShift;
+    const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier, .flags = flags}}};
     endpoint.call(launch, [&] { endpoint.backend().run(step, {.stream = launch.stream}); });
   });
 }

@@ -93,7 +93,7 @@ Header StepMaker::header(StepKind kind, const Route& route, const Cargo& cargo) 
                         .experts = route.num_experts,
                         .align = route.align,
                         .group_rows = route.group_rows,
-                        .hooked = hooked_ ? 1 : 0}};
+                        .flags = (hooked_ ? kHooked : 0) | static_cast<i32>(gradients_) << kGradientsShift}};
 }
 
 CountStep StepMaker::count_without_ids(const Route& route, const Cargo& cargo, i32 room) const {

@@ -9,7 +9,10 @@ namespace ferry {
 class StepMaker {
  public:
   StepMaker(const Endpoint& endpoint, const Launch& launch)
-      : endpoint_(endpoint), self_(endpoint.self()), hooked_(launch.hook != nullptr) {}
+      : endpoint_(endpoint),
+        self_(endpoint.self()),
+        hooked_(launch.hook != nullptr),
+        gradients_(launch.gradients) {}
 
   [[nodiscard]] CountStep count(const Routing& routing, const Route& route, const Cargo& cargo,
                                 i32 room) const;
@@ -37,6 +40,7 @@ class StepMaker {
   const Endpoint& endpoint_;
   const Self& self_;
   bool hooked_;
+  Gradients gradients_;
 };
 
 }  // namespace ferry

@@ -12,6 +12,9 @@ enum class StepKind : i32 { kRefusal, kCount, kIndex, kDispatch, kCombine, kBarr
 inline constexpr i32 kLeavesOutWeights = 1;
 inline constexpr i32 kLeavesOutRankSums = 2;
 
+inline constexpr i32 kHooked = 1;
+inline constexpr i32 kGradientsShift = 1;
+
 // What all ranks must agree on.
 struct Signature {
   StepKind kind = StepKind::kRefusal;
@@ -25,8 +28,8 @@ struct Signature {
   i32 align = 0;
   i32 group_rows = 0;
   i32 leaves_out = 0;  // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
-  i32 hooked = 0;
-  u64 route = 0;  // the step that planned the route in use; or the checksum of a new placement
+  i32 flags = 0;       // `kHooked`, and the call's `Gradients` from bit `kGradientsShift` on
+  u64 route = 0;       // the step that planned the route in use; or the checksum of a new placement
 
   [[nodiscard]] FERRY_HD bool matches(const Signature& other) const {
     // No branches, so that a GPU loads all the fields at once.
@@ -36,7 +39,7 @@ struct Signature {
             differs(scale_words, other.scale_words) | differs(topk, other.topk) |
             differs(experts, other.experts) | differs(align, other.align) |
             differs(group_rows, other.group_rows) | differs(leaves_out, other.leaves_out) |
-            differs(hooked, other.hooked) | differs(route, other.route)) == 0;
+            differs(flags, other.flags) | differs(route, other.route)) == 0;
   }
 };
 
