@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS buffer_calls.cc extras.cc launch.cc module.cc plain_calls.cc
-                    reports.cc segments.cc torch_port.cc torch_shims.cc)
+                    reports.cc segments.cc tensor_reader.cc torch_port.cc torch_shims.cc)
 target_link_libraries(_native PRIVATE ferry ${CMAKE_DL_LIBS})
 # PyTorch brings a CUDA runtime of its own, and neither may take the other's symbols.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

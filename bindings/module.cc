@@ -20,6 +20,7 @@
 #include "reports.h"
 #include "segments.h"
 #include "tensor_caster.h"
+#include "tensor_reader.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -297,6 +298,7 @@ NB_MODULE(_native, module) {
   ferry::bind_extras(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
+  ferry::bind_tensor_reader(module);
   ferry::bind_plain_calls(module);
   ferry::bind_buffer_calls(module);
   ferry::bind_segments(module);

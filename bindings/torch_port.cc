@@ -1,9 +1,7 @@
 #include "torch_port.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 
-#include <algorithm>
 #include <bit>
 #include <span>
 
@@ -16,40 +14,7 @@ namespace nb = nanobind;
 
 namespace ferry {
 
-// The table behind `torch.Tensor.__dlpack_c_exchange_api__`, as DLPack 1.2 fixes it.
-struct DlpackApi {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const void* earlier_api;
-  std::array<const void*, 3> owning_functions;
-  int (*view_of)(void* object, nb::dlpack::dltensor* view);
-};
-
 namespace {
-
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool takes_bool) {
-  enum Code : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10 };
-  if (dtype.lanes != 1 || (dtype.code == kBool && !takes_bool)) return std::nullopt;
-  switch (dtype.code << 8 | dtype.bits) {
-    case kBFloat << 8 | 16:
-      return DType::kBFloat16;
-    case kFloat << 8 | 16:
-      return DType::kFloat16;
-    case kFloat << 8 | 32:
-      return DType::kFloat32;
-    case kE4M3 << 8 | 8:
-      return DType::kFloat8E4M3;
-    case kInt << 8 | 32:
-      return DType::kInt32;
-    case kInt << 8 | 64:
-      return DType::kInt64;
-    case kUInt << 8 | 8:
-    case kBool << 8 | 8:
-      return DType::kUInt8;
-    default:
-      return std::nullopt;
-  }
-}
 
 nb::object checked(PyObject* result) {
   if (result == nullptr) throw nb::python_error();
@@ -58,9 +23,9 @@ nb::object checked(PyObject* result) {
 
 }  // namespace
 
-TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
+TorchPort::TorchPort(nb::handle tools, Device device)
+    : device_(device), reader_(tools.attr("torch"), nb::cast<bool>(tools.attr("USES_C_FUNCTIONS"))) {
   const nb::object torch = tools.attr("torch");
-  tensor_type_ = torch.attr("Tensor");
   slow_view_ = tools.attr("view");
   empty_strided_ = torch.attr("empty_strided");
   keywords_ = nb::make_tuple(interned("dtype"), interned("device"));
@@ -68,41 +33,12 @@ TorchPort::TorchPort(nb::handle tools, Device device) : device_(device) {
   bool_dtype_ = torch.attr("bool");
   devices_ = {torch.attr("device")("cpu"), torch.attr("device")(device.name().c_str())};
   if (device.is_cuda()) raw_stream_ = torch.attr("_C").attr("_cuda_getCurrentRawStream");
-
-  if (!nb::cast<bool>(tools.attr("USES_C_FUNCTIONS"))) {
-    shims_.reset();
-    return;
-  }
-  const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
-  const auto* api = static_cast<const DlpackApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (api->major == 1 && api->view_of != nullptr) dlpack_ = api;
-}
-
-bool TorchPort::read_quickly(nb::handle tensor, Tensor& view, bool takes_bool) const {
-  nb::dlpack::dltensor found;
-  if (dlpack_ == nullptr || !tensor.type().is(tensor_type_)) return false;
-  if (dlpack_->view_of(tensor.ptr(), &found) != 0) {
-    PyErr_Clear();
-    return false;
-  }
-  const std::optional<DType> dtype = dtype_of(found.dtype, takes_bool);
-  const bool on_gpu = found.device.device_type == nb::device::cuda::value;
-  if (!dtype || found.ndim > Tensor::kMaxDims ||
-      !(on_gpu || found.device.device_type == nb::device::cpu::value))
-    return false;
-  view.data = static_cast<std::byte*>(found.data) + found.byte_offset;
-  view.dtype = *dtype;
-  view.device = on_gpu ? Device::cuda(found.device.device_id) : Device::cpu();
-  view.dims = found.ndim;
-  std::copy_n(found.shape, found.ndim, view.shape.begin());
-  std::copy_n(found.strides, found.ndim, view.strides.begin());
-  return true;
+  if (!nb::cast<bool>(tools.attr("USES_C_FUNCTIONS"))) shims_.reset();
 }
 
 Tensor TorchPort::view(const char* name, nb::handle tensor) const {
   Tensor view;
-  return read_quickly(tensor, view, true) ? view : nb::cast<Tensor>(slow_view_(name, tensor));
+  return reader_.read(tensor, view, true) ? view : nb::cast<Tensor>(slow_view_(name, tensor));
 }
 
 std::optional<Tensor> TorchPort::maybe_view(const char* name, nb::handle tensor) const {

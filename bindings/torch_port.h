@@ -6,13 +6,12 @@
 #include <optional>
 
 #include "ferry/exchange.h"
+#include "tensor_reader.h"
 #include "torch_shims.h"
 
 // PyTorch's tensors, for calls whose cost on the host counts. PyTorch is reached through Python's C API,
 // and where it can be through C functions of its own, so that one build serves every version of it.
 namespace ferry {
-
-struct DlpackApi;
 
 // A new PyTorch tensor, and its view.
 struct Made {
@@ -29,10 +28,11 @@ class TorchPort {
   [[nodiscard]] Tensor view(const char* name, nanobind::handle tensor) const;
   [[nodiscard]] std::optional<Tensor> maybe_view(const char* name, nanobind::handle tensor) const;
 
-  // False for all but a dense `torch.Tensor` whose dtype is one of Ferry's own.
+  // See `TensorReader`.
   [[nodiscard]] bool read_plain(nanobind::handle tensor, Tensor& view) const {
-    return read_quickly(tensor, view, false);
+    return reader_.read(tensor, view, false);
   }
+  void bump_version(nanobind::handle tensor) const { reader_.bump_version(tensor); }
 
   // With the dtype, shape, strides and device of `tensor`. Raises `ResourceError` if there is no memory.
   [[nodiscard]] Made empty_like(Tensor tensor, bool as_bool = false) const;
@@ -51,12 +51,9 @@ class TorchPort {
   [[nodiscard]] Device device() const { return device_; }
 
  private:
-  [[nodiscard]] bool read_quickly(nanobind::handle tensor, Tensor& view, bool takes_bool) const;
-
   Device device_;
-  const DlpackApi* dlpack_ = nullptr;  // null before PyTorch 2.10
+  TensorReader reader_;
   std::optional<TorchShims> shims_ = TorchShims::find();
-  nanobind::object tensor_type_;
   nanobind::object slow_view_;
   nanobind::object empty_strided_;
   nanobind::object keywords_;

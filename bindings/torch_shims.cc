@@ -9,6 +9,12 @@
 namespace nb = nanobind;
 
 namespace ferry {
+namespace {
+
+// An `at::Tensor` is one pointer, and follows the header of its Python object.
+void** handle_of(nb::handle tensor) { return reinterpret_cast<void**>(tensor.ptr() + 1); }
+
+}  // namespace
 
 std::optional<TorchShims> TorchShims::find() {
   // Its dependencies are searched too. It stays loaded, as PyTorch does.
@@ -30,9 +36,12 @@ std::optional<TorchShims> TorchShims::find() {
   look_up(shims.reinterpret_, "aoti_torch__reinterpret_tensor");
   look_up(shims.data_of_, "aoti_torch_get_data_ptr");
   look_up(shims.release_, "aoti_torch_delete_tensor_object");
-  // THPVariable_Wrap(const at::TensorBase&). Unlike the others it is not stable, but its name has its
-  // signature.
+  look_up(shims.offset_of_, "aoti_torch_get_storage_offset");
+  // Unlike the others these are not stable, but their names have their parameters: one tensor, by reference.
   look_up(shims.wrap_, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
+  look_up(shims.is_neg_, "_ZN2at6native6is_negERKNS_6TensorE");
+  look_up(shims.is_inference_, "_ZN2at6native12is_inferenceERKNS_6TensorE");
+  look_up(shims.bump_version_, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
   shims.dtypes_ = {constant("dtype_bfloat16"),      constant("dtype_float16"), constant("dtype_float32"),
                    constant("dtype_float8_e4m3fn"), constant("dtype_int32"),   constant("dtype_int64"),
                    constant("dtype_uint8"),         constant("dtype_bool")};
@@ -58,6 +67,27 @@ nb::object TorchShims::part_of(const std::shared_ptr<void>& kept, const Tensor& 
     return {};
   const std::unique_ptr<void, int (*)(Handle)> released(made, release_);
   return nb::steal(wrap_(made));
+}
+
+bool TorchShims::knows_objects() const {
+  Tensor like = Tensor::view(nullptr, DType::kUInt8, {0});
+  std::shared_ptr<void> kept;
+  const nb::object probe = empty_like(like, false, kept);
+  return probe.is_valid() && *handle_of(probe) == *static_cast<void**>(kept.get());
+}
+
+bool TorchShims::holds_values(nb::handle tensor, const Tensor& view) const {
+  constexpr std::intptr_t kLowAddresses = std::intptr_t{1} << 40;  // more than any offset into a storage
+  if (is_neg_(handle_of(tensor))) return false;
+  const auto address = reinterpret_cast<std::intptr_t>(view.data);
+  if (address == 0 || address >= kLowAddresses) return true;
+  std::int64_t offset = 0;
+  return offset_of_(handle_of(tensor), &offset) == 0 &&
+         (offset == 0 || address != offset * size_of(view.dtype));
+}
+
+void TorchShims::bump_version(nb::handle tensor) const {
+  if (!is_inference_(handle_of(tensor))) bump_version_(handle_of(tensor));
 }
 
 nb::object cut_short(nb::handle tensor, const Tensor& like) {

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from deep_ep._errors import InvalidType, InvalidValue
+import ferry
+from deep_ep._errors import InvalidType, InvalidValue, translated
 from ferry import _native
 from ferry._arguments import LAYOUTS, NO_CAST
-from ferry._arrays import View, torch_dtypes
+from ferry._arrays import NOT_DENSE, View, address_of, tensor_reader, torch_dtypes
 
 Tensor = torch.Tensor
 
@@ -24,19 +25,33 @@ CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 CODES[torch.bool] = CODES[torch.uint8]
 CODES[torch.uint32] = INT32 = CODES[torch.int32]
 
+_read = tensor_reader(torch).read
+
 _SEQUENCES = (tuple, list)
 _ROW_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.uint8})
 
 
 def view(name: str, tensor: Any) -> View:
+    if (usual := _read(tensor)) is not None:
+        return usual
+    if not isinstance(tensor, Tensor):
+        raise InvalidType(f"{name} is a {type(tensor).__name__}; pass a dense torch.Tensor")
     try:
-        return tensor.data_ptr(), CODES[tensor.dtype], tensor.get_device(), tensor.shape, tensor.stride()
-    except (AttributeError, RuntimeError):
-        raise InvalidType(f"{name} is a {type(tensor).__name__}; pass a dense torch.Tensor") from None
+        return address_of(name, tensor), CODES[tensor.dtype], tensor.get_device(), tensor.shape, tensor.stride()
+    except ferry.Error as error:
+        raise translated(error) from None
+    except RuntimeError:
+        raise InvalidType(f"{name or 'an output'} {NOT_DENSE}") from None
     except KeyError:
         raise InvalidType(
             f"{name} has dtype {tensor.dtype}; convert it: rows are bfloat16, ids int64 or int32, and weights float32"
         ) from None
+
+
+def check_readable(name: str, tensor: Tensor) -> None:
+    """For a tensor that travels after the rows, when it is too late to refuse the call."""
+    if view(name, tensor)[0] == 0 and tensor.numel() > 0:
+        raise InvalidValue(f"{name} has no memory; pass a tensor with storage")
 
 
 def maybe_view(name: str, tensor: Any) -> View | None:
@@ -46,14 +61,15 @@ def maybe_view(name: str, tensor: Any) -> View | None:
 def shape_of(name: str, tensor: Any, *dimensions: str) -> torch.Size:
     if not isinstance(tensor, Tensor):
         raise InvalidType(f"{name} is {'missing' if tensor is None else f'a {type(tensor).__name__}'}; pass a tensor")
-    if tensor.dim() != len(dimensions):
-        raise InvalidValue(f"{name} has shape {list(tensor.shape)}; reshape it to [{', '.join(dimensions)}]")
-    return tensor.shape
+    shape = tensor.shape
+    if len(shape) != len(dimensions):
+        raise InvalidValue(f"{name} has shape {list(shape)}; reshape it to [{', '.join(dimensions)}]")
+    return shape
 
 
 def count(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) -> int:
     try:
-        number: int = value.__index__()
+        number: int = value if type(value) is int else value.__index__()
     except (AttributeError, TypeError):
         raise InvalidType(f"{name} is {value!r}; pass an integer") from None
     if not least <= number <= most:
@@ -82,20 +98,23 @@ def split(x: Any) -> tuple[Any, Any]:
         if len(x) != 2:
             raise InvalidValue(f"x is a tuple of {len(x)}; pass a tensor, or one-byte values and their scales")
         x, scales = x
-        if scales is None:
-            raise InvalidValue("x is a tuple with no scales; pass its tensor alone")
     if not isinstance(x, Tensor) or x.dtype in _ROW_DTYPES:
         return x, scales
     hidden = shape_of("x", x, "tokens", "hidden")[1]
     if x.element_size() > 1 and x.stride(1) != 1:
         raise InvalidValue(f"x has dtype {x.dtype} and {hidden} strided columns; pass a contiguous tensor")
+    try:
+        address_of("x", x)  # as bytes it would no longer show a tangent
+    except ferry.Error as error:
+        raise translated(error) from None
     return x.detach().view(torch.uint8), scales
 
 
 def like(x: Any, values: Tensor, scales: Tensor | None) -> Rows:
     """Received rows in the form of those sent."""
     if scales is None:
-        return values if values.dtype is x.dtype else values.view(x.dtype)
+        dtype = (x[0] if isinstance(x, _SEQUENCES) else x).dtype
+        return values if values.dtype is dtype else values.view(dtype)
     return _as(values, x[0].dtype), _as(scales, x[1].dtype)
 
 

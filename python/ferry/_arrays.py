@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from ferry import _native
 from ferry.errors import InvalidType, InvalidValue
 
 # A NumPy array or a PyTorch tensor.
@@ -20,6 +21,8 @@ DTYPE_NAMES = ("bfloat16", "float16", "float32", "float8_e4m3fn", "int32", "int6
 
 NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPE_NAMES)
 _NUMPY_CODES = {dtype: code for code, dtype in enumerate(NUMPY_DTYPES)}
+
+NOT_DENSE = "is not a plain dense tensor; convert it to one, or make the call outside torch.func's transforms"
 
 _DTYPE_CURE = "rows are bfloat16, float16, float32 or float8_e4m3fn, ids int32 or int64, and weights float32"
 
@@ -36,26 +39,81 @@ def _torch_codes() -> dict[Any, int]:
     return {dtype: code for code, dtype in enumerate(torch_dtypes())}
 
 
+@functools.cache
+def tensor_reader(torch: Any) -> _native.TensorReader:
+    return _native.TensorReader(torch, True)
+
+
 def view_of(name: str, array: Array) -> View:
     if isinstance(array, np.ndarray):
         return _numpy_view(name, array)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         raise InvalidType(f"{name} is a {type(array).__name__}; pass a NumPy array or a PyTorch tensor")
-    code = _torch_codes().get(array.dtype)
-    if code is None:
-        raise InvalidType(f"{name} has dtype {array.dtype}; convert it: {_DTYPE_CURE}")
-    if not (array.is_cuda or array.is_cpu):
-        raise InvalidValue(f"{name} is on {array.device}; move it to the Exchange's device")
+    view = tensor_reader(torch).read(array) or _unusual_view(name, array)
     if array.requires_grad and torch.is_grad_enabled():
         raise InvalidValue(
             f"{name} requires gradients, which this call would lose; detach it, or use dispatch or combine with no "
             "hook, on PyTorch 2.11 or later"
         )
+    return view
+
+
+def _unusual_view(name: str, array: Any) -> View:
+    code = _torch_codes().get(array.dtype)
+    if code is None:
+        raise InvalidType(f"{name} has dtype {array.dtype}; convert it: {_DTYPE_CURE}")
+    if not (array.is_cuda or array.is_cpu):
+        raise InvalidValue(f"{name} is on {array.device}; move it to the Exchange's device")
     try:
-        return array.data_ptr(), code, array.get_device(), array.shape, array.stride()
+        return address_of(name, array), code, array.get_device(), array.shape, array.stride()
     except RuntimeError:
-        raise InvalidType(f"{name} is not a plain dense tensor; convert it to one") from None
+        raise InvalidType(f"{name} {NOT_DENSE}") from None
+
+
+def address_of(name: str, tensor: Any) -> int:
+    """Refuses a tensor whose memory is not all of its value. Returns 0 if it has none, which the library refuses."""
+    address: int = tensor.data_ptr()
+    if tensor.is_neg():
+        raise InvalidValue(f"{name} is negated lazily, as z.conj().imag is; call resolve_neg() on it first")
+    check_no_tangent(name, tensor)
+    # A view of a zero tensor, of a wrapper or of a freed storage gives its offset as its address.
+    if address == tensor.storage_offset() * tensor.element_size():
+        return 0
+    if type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__:
+        raise InvalidType(f"{name} is a {type(tensor).__name__}, which computes its own values; pass a plain tensor")
+    return address
+
+
+def check_no_tangent(name: str, tensor: Any) -> None:
+    if tensor.is_floating_point() and sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise InvalidValue(
+            f"{name} has a forward-mode tangent, which this call would lose; detach it, or differentiate with backward"
+        )
+
+
+def bump_versions(arrays: tuple[Array | None, ...]) -> None:
+    """Tells autograd that a call writes these, so that it refuses a backward pass that needs their old values."""
+    if (torch := sys.modules.get("torch")) is not None:
+        tensor_reader(torch).bump_versions(arrays)
+
+
+class SharedVersion:
+    """One version counter for all the tensors that are made over the same memory, at different times."""
+
+    def __init__(self) -> None:
+        self.holder: Any = None  # a tensor with that counter and no memory, once there is need of one
+
+    def give_to(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            return array
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False):
+            if self.holder is None:
+                self.holder = torch.empty(0, dtype=array.dtype, device=array.device)
+            alias = self.holder.detach()
+            alias.data = alias.new_empty(0).set_(array)  # which leaves the alias its counter, unchanged
+        return alias
 
 
 def has_operators(torch: Any) -> bool:

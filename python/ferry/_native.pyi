@@ -169,6 +169,11 @@ def limit_segments(source: ArenaBlock | None, /) -> None:
 def take_spills() -> list[tuple[int, int]]:
     """The address and size of each ordinary segment that this thread has got since the last call."""
 
+class TensorReader:
+    def __init__(self, torch: Any, uses_c_functions: bool, /) -> None: ...
+    def read(self, tensor: Any, /) -> View | None: ...
+    def bump_versions(self, arrays: tuple[Any, ...], /) -> None: ...
+
 class PlainCalls:
     """See bindings/plain_calls.cc."""
 

@@ -82,7 +82,8 @@ class ElasticBuffer(BufferBase):
         with Flight(self._link, x) as flight:
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
-            flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
+            if previous_event_before_epilogue is not None:
+                flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
             if num_max_tokens_per_rank is None and handle is None:
                 num_max_tokens_per_rank = self.num_max_tokens_per_rank
             routing = calls.Routing(
@@ -116,7 +117,8 @@ class ElasticBuffer(BufferBase):
         with Flight(self._link, x) as flight:
             flight.num_sms = self._sms(num_sms, handle)
             flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
-            flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
+            if previous_event_before_epilogue is not None:
+                flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
             return calls.combine(
                 flight, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
             )
