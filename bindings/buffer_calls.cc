@@ -173,6 +173,7 @@ class BufferCalls {
 
     Hook hook;
     if (hooked) call.launch.hook = &hook;
+    port_.bump_version(load);
     Dispatched got = plan_and_dispatch(payload, routing, call);
     nb::setattr(storage_of(block.object), route_attribute(), nb::cast(std::move(got.route)));
     const nb::object rows = call.output(Output::kRows);
@@ -181,7 +182,8 @@ class BufferCalls {
                                             most_tokens, payload.x.shape[1], experts);
     return nb::make_tuple(
         rows, scales, port_.part_of(block, {local}, summary_at + summary::kCounts), handle,
-        hooked ? receiver(hook, call, nb::make_tuple(rows, scales, out_scales, handle, load)) : nb::none());
+        hooked ? receiver(hook, call, nb::make_tuple(rows, scales, load, out_scales, handle), 3)
+               : nb::none());
   }
 
   // Returns the sums and the receiver.
@@ -199,11 +201,12 @@ class BufferCalls {
     TorchCall call(port_, flight, num_sms);
     Hook hook;
     if (hooked) call.launch.hook = &hook;
+    port_.bump_version(out);
     unlocked([&] { exchange_.combine(rows, plan, options, call.launch); });
     const nb::object sums = out.is_none() ? call.output(Output::kRows) : nb::borrow(out);
     return nb::make_tuple(
-        sums,
-        hooked ? receiver(hook, call, nb::make_tuple(x, topk_idx, topk_weights, handle, sums)) : nb::none());
+        sums, hooked ? receiver(hook, call, nb::make_tuple(sums, x, topk_idx, topk_weights, handle), 1)
+                     : nb::none());
   }
 
   [[nodiscard]] nb::object padded_route(nb::handle handle) const {
@@ -223,15 +226,19 @@ class BufferCalls {
   // follows.
   class Receiver {
    public:
-    Receiver(BufferCalls& calls, nb::object in_use, Hook hook, const Launch& launch)
+    // The receive writes the first `written` of the tuple `in_use`.
+    Receiver(BufferCalls& calls, nb::object in_use, int written, Hook hook, const Launch& launch)
         : owner_(nb::find(calls)),
           calls_(calls),
           in_use_(std::move(in_use)),
+          written_(written),
           hook_(std::move(hook)),
           launch_{.stream = launch.stream, .num_sms = launch.num_sms} {}
 
     void operator()() {
       if (!in_use_.is_valid()) return;
+      for (int index = 0; index < written_; ++index)
+        calls_.port_.bump_version(PyTuple_GetItem(in_use_.ptr(), index));
       const Launch current{.stream = calls_.port_.current_stream()};
       try {
         unlocked([&] {
@@ -250,6 +257,7 @@ class BufferCalls {
     nb::object owner_;
     BufferCalls& calls_;
     nb::object in_use_;  // before the hook, so that it is let go after it
+    int written_;
     Hook hook_;
     Launch launch_;
   };
@@ -353,8 +361,8 @@ class BufferCalls {
     if (!port_.device().is_cuda()) exchange_.check();
   }
 
-  nb::object receiver(Hook& hook, const TorchCall& call, nb::object in_use) {
-    return nb::cast(Receiver(*this, std::move(in_use), std::move(hook), call.launch));
+  nb::object receiver(Hook& hook, const TorchCall& call, nb::object in_use, int written) {
+    return nb::cast(Receiver(*this, std::move(in_use), written, std::move(hook), call.launch));
   }
 
   nb::object owner_;

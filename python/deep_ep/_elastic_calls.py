@@ -16,6 +16,7 @@ from deep_ep._tensors import (
     Rows,
     Tensor,
     biases_of,
+    check_readable,
     count,
     experts_on,
     maybe_view,
@@ -25,6 +26,7 @@ from deep_ep._tensors import (
 )
 from deep_ep.utils.event import EventOverlap
 from ferry import _native
+from ferry._arrays import bump_versions
 from ferry._streams import is_capturing
 from ferry.results import COUNTS_AT
 
@@ -91,6 +93,8 @@ def _plan_and_dispatch(
         maybe_view("cumulative_local_expert_recv_stats", routing.statistics),
         maybe_view("", copy),
     )
+    if routing.statistics is not None:
+        bump_versions((routing.statistics,))
     layout, align, capacity = (EXPERT_LAYOUT, alignment, expanded_rows) if expands else (RANK_LAYOUT, 1, arrivals)
     route, counts = flight.dispatch(
         payload.native,
@@ -142,6 +146,7 @@ def _dispatch_again(
             raise InvalidValue(f"topk_weights has shape {list(weights.shape)}; it must be like the handle's topk_idx")
         if weights.dtype != torch.float32:
             raise InvalidType(f"topk_weights has dtype {weights.dtype}; convert it to float32")
+        check_readable("topk_weights", weights)
     rows = payload.received(*flight.dispatch_along(payload.native, plan.route if expands else plan.by_token()))
     received_weights = ids = None
     if weights is not None:

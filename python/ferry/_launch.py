@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferry._arrays import NUMPY_DTYPES, Array, torch_dtypes
+from ferry._arrays import NUMPY_DTYPES, Array, bump_versions, torch_dtypes
 
 
 class Output(enum.IntEnum):
@@ -53,6 +53,7 @@ class Launch:
         "outputs",
         "stream",
         "torch_outputs",
+        "written",
     )
 
     def __init__(self, like: Array, stream: int) -> None:
@@ -65,6 +66,12 @@ class Launch:
         self.num_sms: int | None = None
         self.outputs: list[Any] = [None] * _OUTPUTS
         self.torch_outputs = None if isinstance(like, np.ndarray) else self.outputs
+        self.written: tuple[Array | None, ...] = ()
+
+    def will_write(self, *arrays: Array | None) -> None:
+        """For the caller's own arrays. A hook bumps their versions again."""
+        self.written += arrays
+        bump_versions(arrays)
 
     def clear_rows(self) -> None:
         self._clears_rows, self.torch_outputs = True, None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ferry._arrays import NOT_DENSE, address_of
 from ferry.errors import InvalidType, InvalidValue
 from ferry.exchange import Exchange
 from ferry.results import Route
@@ -29,6 +30,12 @@ def check_experts(name: str, tensor: Any, rows: int | None, ep: Exchange, is_sum
         raise InvalidValue(f"{name} has shape {list(tensor.shape)}; its first dimension must be {wanted}")
     if not tensor.is_contiguous():
         raise InvalidValue(f"{name} is not contiguous, and is changed in place; pass one that is")
+    try:
+        has_memory = address_of(name, tensor) != 0 or tensor.numel() == 0
+    except RuntimeError:
+        raise InvalidType(f"{name} {NOT_DENSE}") from None
+    if not has_memory:
+        raise InvalidValue(f"{name} has no memory; pass a tensor with storage")
 
 
 def bytes_of_each(tensor: torch.Tensor) -> int:
