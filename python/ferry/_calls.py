@@ -18,11 +18,14 @@ from ferry._arguments import (
     real,
 )
 from ferry._arrays import Array, has_gradient, optional_view, output_view, view_of
-from ferry._launch import Launch, Output
+from ferry._launch import Gradients, Launch, Output
 from ferry.errors import InvalidType, InvalidValue
 from ferry.results import Dispatched, Route
 
 Result = TypeVar("Result", covariant=True)
+
+# A list is slow to index with the members of an enum.
+_ROWS, _SCALES, _TOPK_IDS, _TOPK_WEIGHTS, _SUMMARY, _SENT, _RECEIVED, *_ = map(int, Output)
 
 
 class RoutingOptions(TypedDict, total=False):
@@ -125,6 +128,7 @@ def biases_in(options: CombineOptions) -> list[Array]:
 
 class DispatchCall:
     name = "dispatch"
+    gradients = int(Gradients.NONE)
 
     def __init__(self, x: Array, ids: Array | None, weights: Array | None, options: DispatchOptions) -> None:
         self.first = x
@@ -136,6 +140,7 @@ class DispatchCall:
         options = self._options
         _check_names(options, DispatchOptions.__optional_keys__)
         launch.num_sms = optional_integer("num_sms", options.get("num_sms"))
+        launch.gradients = self.gradients
         self._payload = self._convert_payload()
         route = options.get("route")
         self._plan = self._routing() if route is None else self._reused(_check_route(route))
@@ -184,24 +189,29 @@ class DispatchCall:
 
     def run(self, exchange: _native.Exchange, launch: Launch) -> Dispatched:
         made = launch.outputs
+        out, out_scales = self._options.get("out"), self._options.get("out_scales")
+        if out is not None or out_scales is not None:
+            launch.will_write(out, out_scales)
         if isinstance(self._plan, Route):
             route = self._plan
             exchange.dispatch_along(self._payload, route._native, launch)
         else:
             native, host_counts = exchange.dispatch(self._payload, self._plan, launch)
-            tables = made[Output.SENT], made[Output.RECEIVED]
-            route = Route(native, tables, made[Output.SUMMARY], host_counts, launch.output_stream)
-            route._weights = made[Output.TOPK_WEIGHTS]
-        out, out_scales = self._options.get("out"), self._options.get("out_scales")
-        scales = made[Output.SCALES] if out_scales is None else _first_rows(out_scales, route)
-        ids, weights = made[Output.TOPK_IDS], made[Output.TOPK_WEIGHTS]
+            tables = made[_SENT], made[_RECEIVED]
+            route = Route(native, tables, made[_SUMMARY], host_counts, launch.output_stream)
+            route._weights = made[_TOPK_WEIGHTS]
+        scales = made[_SCALES] if out_scales is None else _first_rows(out_scales, route)
+        ids, weights = made[_TOPK_IDS], made[_TOPK_WEIGHTS]
         if out is None:
-            return Dispatched(made[Output.ROWS], scales, ids, weights, route)
+            return Dispatched(made[_ROWS], scales, ids, weights, route)
         # These may have been made before the count was known, with as many rows as `out`.
         rows, ids, weights = (None if each is None else _first_rows(each, route) for each in (out, ids, weights))
         if weights is not None:
             route._weights = weights
         return Dispatched(rows, scales, ids, weights, route)
+
+    def adds_to_load(self, num_experts: int) -> bool:
+        return self._ids is not None and self._options.get("num_experts") in (None, num_experts)
 
     def inputs(self) -> list[Any]:
         return [self.first, self._ids, self._weights, *self._options.values()]
@@ -254,8 +264,11 @@ class CombineCall:
         )
 
     def run(self, exchange: _native.Exchange, launch: Launch) -> Array:
+        out = self._options.get("out")
+        if out is not None:
+            launch.will_write(out)
         exchange.combine(self._rows, self._route._native, self._native, launch)
-        return self._options["out"] if self.is_given_outputs() else launch.outputs[Output.ROWS]
+        return launch.outputs[_ROWS] if out is None else out
 
     def inputs(self) -> list[Any]:
         return [self.first, self._route, *self._biases, self._options.get("out"), self._options.get("ready")]

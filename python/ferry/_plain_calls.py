@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from ferry import _native
 from ferry._arguments import CASTS, LAYOUTS
-from ferry._arrays import Array, has_gradient, has_operators, torch_dtypes, view_of
+from ferry._arrays import Array, SharedVersion, bump_versions, has_gradient, has_operators, torch_dtypes, view_of
 from ferry._calls import CombineOptions, DispatchOptions
 from ferry._streams import ArenaStreams
 from ferry.results import Dispatched, Route
@@ -17,6 +17,7 @@ class PlainCalls:
     def __init__(self, exchange: _native.Exchange, cuda_index: int, arena_streams: ArenaStreams) -> None:
         self._exchange, self._cuda_index, self._arena_streams = exchange, cuda_index, arena_streams
         self._native: _native.PlainCalls | None = None
+        self.load_version = SharedVersion()  # of `Exchange.expert_load`
 
     def dispatch(
         self, x: Array, topk_ids: Array | None, topk_weights: Array | None, options: DispatchOptions
@@ -28,6 +29,8 @@ class PlainCalls:
         made = native.dispatch(x, topk_ids, topk_weights, options)
         if made is None:
             return None
+        if self.load_version.holder is not None:
+            bump_versions((self.load_version.holder,))
         rows, scales, ids, weights, plan, tables, summary, host_counts, stream = made
         route = Route(plan, tables, summary, host_counts, stream)
         route._weights = weights
