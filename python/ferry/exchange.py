@@ -200,7 +200,7 @@ class Exchange:
     @property
     def expert_load(self) -> Array:
         """int64 [local experts] on the device: the rows each has received. A live view; zero it to start afresh."""
-        return self._arena.lend_counters(self._native.expert_load())
+        return self._plain.load_version.give_to(self._arena.lend_counters(self._native.expert_load()))
 
     @property
     def wait_nanoseconds(self) -> Array:
@@ -433,6 +433,9 @@ class Exchange:
         open_hooks = list(self._hooks) if self._hooks else ()
         for hook in open_hooks:
             hook._keep_for(launch.stream)
+        load = self._plain.load_version.holder
+        if load is not None and isinstance(call, DispatchCall) and call.adds_to_load(self.num_experts):
+            launch.will_write(load)
         result = call.run(self._native, launch)
         # An asynchronous call holds its inputs until the caller's stream has waited for it.
         self._arena.streams.keep_for(launch.caller_stream, call.inputs() if kept is None else kept)
