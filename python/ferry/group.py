@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,28 +34,24 @@ class Group:
 
     @classmethod
     def from_torch(cls, process_group: Any = None) -> Group:
-        """A `torch.distributed` group of any backend; by default the whole world."""
+        """A `torch.distributed` group of any backend; by default the whole world.
+
+        It may have been made by hand: only its `rank`, `size` and `allgather` are used.
+        """
         import torch.distributed as dist
 
-        if not dist.is_available() or not dist.is_initialized():
-            raise InvalidValue("Group.from_torch: call torch.distributed.init_process_group first")
-        if process_group == dist.GroupMember.NON_GROUP_MEMBER:
+        members = _or_world(process_group)
+        if members == dist.GroupMember.NON_GROUP_MEMBER:
             raise InvalidValue(
                 f"Group.from_torch: rank {dist.get_rank()} is not in process_group; call this on its members only"
             )
-        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        if not is_process_group(members):
             raise InvalidType(
                 f"Group.from_torch: process_group is a {type(process_group).__name__}; pass a ProcessGroup"
             )
-        size = dist.get_world_size(process_group)
-
-        def all_gather(blob: bytes) -> list[bytes]:
-            blobs = [b""] * size
-            dist.all_gather_object(blobs, blob, group=process_group)
-            return blobs
-
-        group = cls(dist.get_rank(process_group), size, all_gather)
-        group._gathers_on_gpu = dist.get_backend(process_group) == "nccl"
+        device = _gathering_device(members)
+        group = cls(members.rank(), members.size(), functools.partial(_gather, process_group, device))
+        group._gathers_on_gpu = device == "cuda"
         return group
 
     @classmethod
@@ -87,3 +84,46 @@ class Group:
 
     def __repr__(self) -> str:
         return f"ferry.Group(rank={self.rank}, size={self.size})"
+
+
+def is_process_group(group: Any) -> bool:
+    return all(callable(getattr(group, name, None)) for name in ("rank", "size", "allgather"))
+
+
+def _or_world(process_group: Any) -> Any:
+    """The world is not kept, so that `destroy_process_group` frees it."""
+    import torch.distributed as dist
+
+    if process_group is not None:
+        return process_group
+    if not dist.is_available() or not dist.is_initialized():
+        raise InvalidValue("Group.from_torch: call torch.distributed.init_process_group first")
+    return dist.group.WORLD
+
+
+def _gathering_device(process_group: Any) -> str:
+    """The CPU, unless the group has no backend for it."""
+    kinds = [device.type for device in getattr(process_group, "_device_types", ())]
+    if not kinds:  # a bare backend, or a group written in Python
+        return "cuda" if type(process_group).__name__ == "ProcessGroupNCCL" else "cpu"
+    return "cpu" if "cpu" in kinds else str(kinds[0])
+
+
+def _gather(process_group: Any, device: str, blob: bytes) -> list[bytes]:
+    """The functions of `torch.distributed` look the group up in their registry, if only to report an error."""
+    import torch
+    from torch.distributed.distributed_c10d import AllgatherOptions  # type: ignore[attr-defined]
+
+    process_group = _or_world(process_group)
+
+    def everyones(values: Sequence[int], dtype: torch.dtype) -> list[list[int]]:
+        own = torch.tensor(values, dtype=dtype, device=device)
+        parts = [torch.empty_like(own) for _ in range(process_group.size())]
+        if (work := process_group.allgather([parts], [own], AllgatherOptions())) is not None:
+            work.wait()
+        return [part.tolist() for part in parts]
+
+    with torch.inference_mode(False):  # a backend's own thread writes the parts
+        lengths = [length for (length,) in everyones([len(blob)], torch.int64)]
+        padded = everyones(list(blob.ljust(max(1, *lengths))), torch.uint8)
+    return [bytes(each[:length]) for each, length in zip(padded, lengths, strict=True)]

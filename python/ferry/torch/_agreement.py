@@ -7,10 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed as dist
-
 from ferry.errors import Error, InvalidType, Mismatch, PeerRefused
-from ferry.group import Group
+from ferry.group import Group, is_process_group
 
 _LONGEST_REASON = 1000  # a group carries only a few kilobytes
 
@@ -18,7 +16,7 @@ _LONGEST_REASON = 1000  # a group carries only a few kilobytes
 def as_group(group: Any, call: str) -> Group:
     if isinstance(group, Group):
         return group
-    if dist.is_available() and isinstance(group, dist.ProcessGroup):
+    if is_process_group(group):
         return Group.from_torch(group)
     raise InvalidType(
         f"{call}: group is a {type(group).__name__}; pass a ferry.Group, such as Group.from_env(), "

@@ -24,7 +24,7 @@ def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
     that of the mean of the ranks' losses.
     """
     modules = _expert_modules(model)
-    if not dist.is_initialized():
+    if options.get("process_group") is None and not dist.is_initialized():
         raise InvalidValue("data_parallel: call torch.distributed.init_process_group first")
     ranks = dist.get_world_size(options.get("process_group"))
     for group in (module.exchange.group for module in modules):
