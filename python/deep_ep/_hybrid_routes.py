@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import torch
 
 import ferry
+from deep_ep._elastic_calls import _cut_short
 from deep_ep._errors import InvalidValue, translated
 from deep_ep._flight import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOPK_WEIGHTS, Flight, Shape
 from deep_ep._plan import Plan, combine_unweighted
 from deep_ep._tensors import EXPERT_LAYOUT, INT32, RANK_LAYOUT, Payload, Tensor, maybe_view, round_up, view
 from ferry import _native
+from ferry._streams import is_capturing
 from ferry.results import COUNTS_AT, NEEDED_AT, OVERFLOW_AT
 
 _NO_EXTRAS = _native.CombineOptions((), False, None, None)
@@ -126,17 +128,27 @@ class ListedRoute:
 
     def dispatch(self, flight: Flight, payload: Payload, probs: Tensor | None, rows: int | None) -> Permuted:
         weights = None if probs is None else Payload(probs.gather(1, self.ids.clamp(min=0).long()))
-        _with_rows(flight, rows)
+        is_cut = rows is not None and self._route_for(flight, rows).rows < self.plan.route.rows
+        _with_rows(flight, None if is_cut else rows)
         received, scales = flight.dispatch_along(payload.native, self.plan.route)
         _with_rows(flight, None)
+        if is_cut:  # afterwards, since the padding may reach further
+            received, scales = received[:rows], None if scales is None else scales[:rows]
         return Permuted(
             received, scales, None if weights is None else self.plan.send_weights(flight, weights, len(received))
         )
 
+    def _route_for(self, flight: Flight, rows: int) -> _native.Route:
+        """A caller may leave out the rows after the last one in use. The host then waits, to find that one."""
+        if rows >= self.plan.route.rows or is_capturing(flight.link.cuda_index):
+            return self.plan.route
+        return _cut_short(flight, self.plan, rows)
+
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if probs is None and _wants_probs(hidden, probs):
             probs = flight.empty((0,), torch.float32)
-        combined, weights = combine_unweighted(flight, self.plan.route, hidden, probs, [], peers_may_weigh=True)
+        route = self._route_for(flight, len(hidden))
+        combined, weights = combine_unweighted(flight, route, hidden, probs, [], peers_may_weigh=True)
         if weights is None:
             return combined, None
         dense = weights.new_zeros(len(weights), self.experts)
@@ -192,7 +204,7 @@ class CrowdedRoute:
         return self.permute(flight, flight.dispatch_along(payload.native, self._tokens.route), probs, rows)
 
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if len(hidden) < self._rows:
+        if len(hidden) < self._rows and len(hidden) <= int(self._places.max()):
             raise InvalidValue(f"hidden has fewer than the {self._rows} rows of its dispatch; pass them all")
         sums = hidden.new_zeros((len(self._places), hidden.shape[1]), dtype=torch.float32)
         for places in self._places.unbind(1):

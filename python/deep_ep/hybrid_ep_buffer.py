@@ -13,7 +13,7 @@ from deep_ep._hybrid_routes import CrowdedRoute, ListedRoute, Permuted, TokenRou
 from deep_ep._link import Link, agree, collective, ferry_group
 from deep_ep._sizes import MOST_EXPERTS, MOST_TOPK
 from deep_ep._streams import new_communication_stream
-from deep_ep._tensors import Payload, Tensor, count, shape_of
+from deep_ep._tensors import Payload, Tensor, check_readable, count, shape_of
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
@@ -27,14 +27,18 @@ _FIRST_WIDTH = 8
 def indices_to_map(
     topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
 ) -> tuple[Tensor, Tensor | None]:
-    """A bool [tokens, experts] map and the dense weights. An id out of range, such as -1, is no expert."""
-    columns = torch.where(topk_idx < 0, num_of_experts, topk_idx).clamp(max=num_of_experts).long()
+    """A bool [tokens, experts] map and the dense weights. An id out of range, such as -1, is no expert.
 
-    def dense(values: Tensor) -> Tensor:
-        spread = values.new_zeros((num_of_tokens, num_of_experts + 1)).scatter(1, columns, values)
-        return spread[:, :num_of_experts].contiguous()
-
-    return dense(topk_idx >= 0), None if topk_weights is None else dense(topk_weights.float())
+    The weights of a repeated id are added.
+    """
+    columns = torch.where(topk_idx < 0, num_of_experts, topk_idx.long()).clamp(max=num_of_experts)
+    shape = num_of_tokens, num_of_experts + 1
+    routing_map = columns.new_zeros(shape, dtype=torch.bool).scatter_(1, columns, True)[:, :-1].contiguous()
+    if topk_weights is None:
+        return routing_map, None
+    # A GPU adds in any order, which in float32 would show in the last bit.
+    sums = columns.new_zeros(shape, dtype=torch.float64).scatter_add_(1, columns, topk_weights.double())
+    return routing_map, sums[:, :-1].float().contiguous()
 
 
 def _payload(hidden: Any, scaling_factor: Any) -> Payload:
@@ -58,6 +62,23 @@ def _checked_map(hidden: Tensor, ids: Any, weights: Any, experts: int) -> tuple[
     return indices_to_map(ids, weights, len(ids), experts)
 
 
+def _probs_along(experts: int, hidden: Tensor, probs: Any, routing_map: Any, ids: Any, weights: Any) -> Tensor | None:
+    """For a dispatch with a handle."""
+    if probs is None and routing_map is None and weights is not None:
+        probs = _checked_map(hidden, ids, weights, experts)[1]
+    return _checked_probs(probs, len(hidden), experts)
+
+
+def _token_counts(hidden: Tensor, num_of_tokens_per_rank: Any) -> tuple[int, tuple[int, ...]]:
+    """The tokens a rank that a handle reports, and the field with this rank's own, which only that argument adds."""
+    if num_of_tokens_per_rank is None:
+        return len(hidden), ()
+    most = count("num_of_tokens_per_rank", num_of_tokens_per_rank)
+    if most < len(hidden):
+        raise InvalidValue(f"num_of_tokens_per_rank is {most}, and hidden has {len(hidden)} tokens; raise it")
+    return most, (len(hidden),)
+
+
 def _route_in(handle: Any, kind: Any, call: str) -> Any:
     if (
         not isinstance(handle, tuple | list)
@@ -68,12 +89,16 @@ def _route_in(handle: Any, kind: Any, call: str) -> Any:
     return handle[_ROUTE_FIELD]
 
 
-def _check_probs(probs: Any, *shape: int) -> None:
+def _checked_probs(probs: Any, *shape: int) -> Tensor | None:
     if probs is None:
-        return
+        return None
+    if isinstance(probs, Tensor) and probs.numel() == shape[0] == 0:
+        probs = probs.reshape(shape)
     if not isinstance(probs, Tensor) or probs.dtype != torch.float32 or probs.shape != shape:
         got = f"{probs.dtype} {list(probs.shape)}" if isinstance(probs, Tensor) else f"a {type(probs).__name__}"
         raise InvalidValue(f"probs is {got}; pass float32 {list(shape)}")
+    check_readable("probs", probs)
+    return probs
 
 
 class HybridEPBuffer:
@@ -165,6 +190,7 @@ class HybridEPBuffer:
         num_dispatched_tokens_tensor: Tensor | None = None,
         num_dispatched_tokens: int | None = None,
         handle: Handle | None = None,
+        num_of_tokens_per_rank: int | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Handle]:
         """Returns a row for each token with an expert here, its weights for all experts, its scales, and a handle."""
         with Flight(self._link, hidden) as flight, torch.no_grad():
@@ -172,19 +198,18 @@ class HybridEPBuffer:
             payload = _payload(hidden, scaling_factor)
             if handle is not None:
                 route = _route_in(handle, TokenRoute, "dispatch")
-                if topk_weights is not None:
-                    probs = _checked_map(hidden, topk_idx, topk_weights, route.experts)[1]
-                _check_probs(probs, len(hidden), route.experts)
+                probs = _probs_along(route.experts, hidden, probs, routing_map, topk_idx, topk_weights)
                 rows, scales = flight.dispatch_along(payload.native, route.route)
             else:
                 routing_map, probs = self._routing(hidden, routing_map, probs, topk_idx, topk_weights, num_of_experts)
-                config = self._config_for(hidden, routing_map, None)
+                tokens, own_tokens = _token_counts(hidden, num_of_tokens_per_rank)
+                config = self._config_for(hidden, tokens, routing_map, None)
                 route = TokenRoute(flight, payload, routing_map)
                 rows, scales = flight.outputs[ROWS], flight.outputs[SCALES]
-                spare = max(0, len(hidden) * self.group_size - len(rows))
+                spare = max(0, tokens * self.group_size - len(rows))
                 local_map = torch.nn.functional.pad(route.local_map(flight, routing_map), (0, 0, 0, spare))
                 arrived = on_host([len(rows)], torch.int32, flight)
-                handle = *route.tables, route, arrived, local_map, len(hidden), config
+                handle = *route.tables, route, arrived, local_map, tokens, config, *own_tokens
             return rows.view(hidden.dtype), None if probs is None else route.send(flight, probs), scales, handle
 
     @collective("_link", _OWN_NAMES)
@@ -195,7 +220,7 @@ class HybridEPBuffer:
         with Flight(self._link, hidden) as flight:
             flight.num_sms = self._combine_sms
             route: TokenRoute = _route_in(handle, TokenRoute, "dispatch")
-            _check_probs(probs, route.route.rows, route.experts)
+            probs = _checked_probs(probs, route.route.rows, route.experts)
             combined = route.combine(flight, "hidden", hidden)
             return combined, None if probs is None else route.combine(flight, "probs", probs)
 
@@ -219,6 +244,7 @@ class HybridEPBuffer:
         fuse_permute_dispatch: bool = False,
         num_dispatched_tokens: int | None = None,
         use_host_meta: bool | None = None,
+        num_of_tokens_per_rank: int | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Handle]:
         """Returns a row for each token and local expert, grouped by expert; its weight and scales; the padded counts;
         and a handle. With `non_blocking`, rows past `num_permuted_tokens` are dropped, and `handle[-1]` says so.
@@ -226,12 +252,11 @@ class HybridEPBuffer:
         with Flight(self._link, hidden) as flight, torch.no_grad():
             flight.num_sms = self._dispatch_sms
             payload = _payload(hidden, scaling_factor)
-            rows = None if num_permuted_tokens is None else count("num_permuted_tokens", num_permuted_tokens)
+            rows = None if num_permuted_tokens is None else count("num_permuted_tokens", num_permuted_tokens, -1)
+            rows = None if rows == -1 else rows
             if handle is not None:
                 known = _route_in(handle, ListedRoute | CrowdedRoute, "dispatch_with_permute")
-                if topk_weights is not None:
-                    probs = _checked_map(hidden, topk_idx, topk_weights, known.experts)[1]
-                _check_probs(probs, len(hidden), known.experts)
+                probs = _probs_along(known.experts, hidden, probs, routing_map, topk_idx, topk_weights)
                 got = known.dispatch(flight, payload, probs, rows)
                 return got.rows.view(hidden.dtype), got.probs, got.scales, None, handle
 
@@ -243,7 +268,8 @@ class HybridEPBuffer:
                 )
             listed = routing_map is None
             routing_map, probs = self._routing(hidden, routing_map, probs, topk_idx, topk_weights, num_of_experts)
-            config = self._config_for(hidden, routing_map, multiple)
+            tokens, own_tokens = _token_counts(hidden, num_of_tokens_per_rank)
+            config = self._config_for(hidden, tokens, routing_map, multiple)
             if num_of_experts_per_rank not in (None, config.num_of_experts_per_rank):
                 raise InvalidValue(
                     f"num_of_experts_per_rank is {num_of_experts_per_rank}, and the routing has "
@@ -251,7 +277,7 @@ class HybridEPBuffer:
                 )
             width = topk_idx.shape[1] if listed and topk_idx is not None else None
             route, got = self._plan_permutation(flight, payload, routing_map, probs, width, multiple, rows, blocks)
-            places = route.places(len(hidden) * self.group_size)
+            places = route.places(tokens * self.group_size)
             unfilled = torch.empty_like(places, dtype=torch.bool)
             handle = (
                 *route.tables,
@@ -261,8 +287,9 @@ class HybridEPBuffer:
                 route.ids,
                 places,
                 route.counts,
-                len(hidden),
+                tokens,
                 config,
+                *own_tokens,
                 route.overflow,
             )
             return got.rows.view(hidden.dtype), got.probs, got.scales, route.padded_counts, handle
@@ -282,7 +309,7 @@ class HybridEPBuffer:
         with Flight(self._link, hidden) as flight, torch.no_grad():
             flight.num_sms = self._combine_sms
             route: ListedRoute | CrowdedRoute = _route_in(handle, ListedRoute | CrowdedRoute, "dispatch_with_permute")
-            _check_probs(probs, shape_of("hidden", hidden, "rows", "hidden")[0])
+            probs = _checked_probs(probs, shape_of("hidden", hidden, "rows", "hidden")[0])
             return route.combine(flight, hidden, probs)
 
     def _routing(
@@ -291,22 +318,21 @@ class HybridEPBuffer:
         if routing_map is None:
             shape_of("routing_map or topk_idx", ids, "tokens", "topk")
             experts = count("num_of_experts", experts, 1, MOST_EXPERTS)
-            routing_map, scattered = _checked_map(hidden, ids, weights, experts)
-            probs = probs if scattered is None else scattered
+            routing_map, scattered = _checked_map(hidden, ids, weights if probs is None else None, experts)
+            probs = scattered if probs is None else probs
         tokens, experts = shape_of("routing_map", routing_map, "tokens", "experts")
         if routing_map.dtype != torch.bool or tokens != len(hidden) or experts % self.group_size != 0:
             raise InvalidValue(
                 f"routing_map is {routing_map.dtype} {list(routing_map.shape)}; pass a bool for each of the "
                 f"{len(hidden)} tokens and each expert, with as many experts on each of the {self.group_size} ranks"
             )
-        _check_probs(probs, tokens, experts)
-        return routing_map, probs
+        return routing_map, _checked_probs(probs, tokens, experts)
 
-    def _config_for(self, hidden: Tensor, routing_map: Tensor, multiple: int | None) -> HybridEpConfigInstance:
+    def _config_for(
+        self, hidden: Tensor, tokens: int, routing_map: Tensor, multiple: int | None
+    ) -> HybridEpConfigInstance:
         local_experts = routing_map.shape[1] // self.group_size
-        return self.update_template_config(
-            hidden.shape[1], len(hidden), local_experts, multiple, hidden.element_size() == 1
-        )
+        return self.update_template_config(hidden.shape[1], tokens, local_experts, multiple, hidden.element_size() == 1)
 
     def _plan_permutation(
         self,

@@ -291,13 +291,12 @@ def listed_experts(me):
     buffer, rng = new_buffer(me), np.random.default_rng(1)
     for experts, topk, dtype in (EXPERTS, 4, np.int64), (EXPERTS, 1, np.int32), (48, 40, np.int64):
         ids = [distinct_ids(rng, count, topk, experts, holes=0.1) for count in (13, 5, 9)]
-        for each in ids:
-            each[0, 0] = each[0, -1]  # repeats merge
         maps = [(each[:, :, None] == np.arange(experts)).any(1) for each in ids]
         all_ids = np.concatenate(ids).astype(dtype)
         trip = Trip(me, buffer, maps, 2)
         for call in trip.dispatch, trip.permute:
-            values = trip.draw()  # its probs are to be replaced
+            values = trip.draw()
+            del values["probs"]
             trip.probs = np.where(trip.map, trip.probs + 1, np.float32(0))
             weights = trip.put(np.where(all_ids < 0, np.float32(7), np.take_along_axis(trip.probs, all_ids, 1)))
             call(values | {"topk_idx": trip.put(all_ids), "topk_weights": weights, "num_of_experts": experts})
@@ -309,6 +308,82 @@ def listed_experts(me):
 
 def test_topk_idx_stands_in_for_a_map(torch_ranks):
     torch_ranks.run(RANKS, listed_experts)
+
+
+def repeated_ids(me):
+    buffer = new_buffer(me)
+    hidden = torch.ones(1, HIDDEN, dtype=torch.bfloat16, device=me.device)
+    weights = torch.tensor([[0.25, 0.5, torch.nan]], device=me.device)
+    probs = torch.full((1, EXPERTS), 2.0, device=me.device)
+    for dtype in torch.int64, torch.int16:
+        ids = torch.tensor([[3, 3, -1]], dtype=dtype, device=me.device)
+        assert indices_to_map(ids, weights, 1, EXPERTS)[1].tolist() == [[0, 0, 0, 0.75, *[0] * 8]]
+        listed = {"hidden": hidden, "topk_idx": ids, "topk_weights": weights, "num_of_experts": EXPERTS}
+        for call in buffer.dispatch, buffer.dispatch_with_permute:
+            handle = call(**listed)[-1]
+            for plan, (given, expected) in itertools.product((None, handle), ((None, 0.75), (probs, 2))):
+                got = call(**listed, probs=given, handle=plan)[1]
+                assert (got[:, 3] if got.dim() == 2 else got).tolist() == ([expected] * RANKS if me.rank == 0 else [])
+    leaf = weights.clone().requires_grad_()
+    indices_to_map(ids, leaf, 1, EXPERTS)[1].sum().backward()
+    assert leaf.grad.tolist() == [[1, 1, 0]]
+
+
+def test_the_weights_of_a_repeated_id_are_added_and_probs_wins_over_them(torch_ranks):
+    torch_ranks.run(RANKS, repeated_ids)
+
+
+def ragged_batches(me):
+    buffer = new_buffer(me)
+    trip = Trip(me, buffer, random_maps(1), 4)
+    *received, trip.handle = buffer.dispatch(**trip.draw(), **trip.by_map(), num_of_tokens_per_rank=32)
+    trip.check_by_token(received)
+    *_, local_map, most, _, tokens = trip.handle
+    assert (len(trip.handle), len(local_map), most, tokens) == (8, 32 * RANKS, 32, trip.tokens)
+    trip.combine().dispatch_again()
+
+    arguments = trip.draw() | trip.by_map() | trip.sizes()
+    *received, _, trip.handle = buffer.dispatch_with_permute(**arguments, num_of_tokens_per_rank=32)
+    trip.check_permuted(received)
+    *_, most, config, tokens, overflow = trip.handle
+    assert (len(trip.handle), most, config.max_num_of_tokens_per_rank) == (12, 32, 32)
+    assert (tokens, overflow.tolist()) == (trip.tokens, [0])
+    trip.unpermute().permute_again(num_of_tokens_per_rank=32)
+
+
+def test_num_of_tokens_per_rank_changes_only_the_handle(torch_ranks):
+    torch_ranks.run(RANKS, ragged_batches)
+
+
+def trimmed_rows(me):
+    buffer = new_buffer(me)
+    for trip in (
+        Trip(me, buffer, random_maps(1), 8, rows=128, non_blocking=True),
+        Trip(me, buffer, random_maps(2), 16),
+        Trip(me, buffer, random_maps(3, experts=36, choices=(2, 35)), 64),
+    ):
+        last = int(trip.side.places.max())
+        trip.permute().unpermute({name: each[: last + 1] for name, each in trip.draw_results().items()})
+        trip.rows = trip.rows_given = trip.side.rows
+        trip.permute_again()
+
+
+def test_later_calls_may_leave_out_the_rows_after_the_last_in_use(torch_ranks):
+    torch_ranks.run(RANKS, trimmed_rows)
+
+
+def absent_values(me):
+    buffer = new_buffer(me)
+    trip = Trip(me, buffer, [each & (np.arange(EXPERTS) < 4) for each in random_maps(1)])
+    trip.permute(trip.draw() | trip.by_map() | {"num_permuted_tokens": -1})
+    rows, probs, _ = trip.dispatch().received
+    _, sums = buffer.combine(rows.fill_(1), probs if len(rows) else probs.new_empty(0), trip.handle)
+    own = trip.routing.own(me.rank, np.where(trip.map.any(1, keepdims=True), trip.probs, np.float32(0)))
+    trip.same("combined_probs", sums, own)
+
+
+def test_minus_one_is_no_length_and_a_rank_with_no_rows_may_pass_any_empty_probs(torch_ranks):
+    torch_ranks.run(RANKS, absent_values)
 
 
 def first_batches_differ(me):
@@ -431,10 +506,11 @@ def bad_calls(me):
             ({"routing_map": None, "topk_idx": routing_map.long()}, "num_of_experts"),
             (listed | {"topk_idx": ids.float()}, "topk_idx"),
             (listed | {"topk_idx": ids[1:]}, "topk_idx"),
-            (listed | {"topk_weights": probs}, "topk_weights"),
+            (listed | {"topk_weights": probs, "probs": None}, "topk_weights"),
             ({"probs": probs[:, 1:]}, "probs"),
             ({"probs": probs.bfloat16()}, "probs"),
             ({"handle": ()}, "handle"),
+            ({"num_of_tokens_per_rank": 1}, "num_of_tokens_per_rank"),
             ({"no_such_option": 1}, "no_such_option"),
         ),
     ):
