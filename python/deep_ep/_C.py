@@ -36,5 +36,8 @@ def get_num_tma_alignment() -> int:
     return 32
 
 
+def get_num_rdma_alignment() -> int:
+    return 64
+
+
 get_num_allocation_alignment = get_elastic_buffer_alignment
-get_num_rdma_alignment = get_num_tma_alignment

@@ -10,6 +10,21 @@ from deep_ep._link import ferry_group
 _sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
+class DomainSizes:
+    """Those of a buffer."""
+
+    num_rdma_ranks: int
+    num_nvlink_ranks: int
+    num_scaleout_ranks: int
+    num_scaleup_ranks: int
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
+
+
 def domain_size(nodes: list[int]) -> tuple[int, int]:
     """Nodes, and ranks in each. Nodes that are unequal or interleaved count as one."""
     count = max(nodes) + 1

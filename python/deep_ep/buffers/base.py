@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from deep_ep._domains import remember
+from deep_ep._domains import DomainSizes, remember
 from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._link import Link, LinkedBuffer, agree, ferry_group, size_of
@@ -17,7 +17,7 @@ _ADVISED_SMS = 16
 _USUAL_QPS = 17
 
 
-class BufferBase(LinkedBuffer):
+class BufferBase(LinkedBuffer, DomainSizes):
     explicitly_destroy = False
 
     def _open(
@@ -63,6 +63,13 @@ class BufferBase(LinkedBuffer):
         self.runtime = self.nccl_comm_handle = None
         self._link.close()
 
+    @property
+    def main_context(self) -> object | None:
+        """Opaque, and None after `destroy`."""
+        return self.runtime
+
+    context = main_context
+
     def print_memory_usage(self) -> None:
         exchange = self._link.exchange
         size = exchange.window_bytes + exchange.arena_bytes
@@ -84,12 +91,6 @@ class BufferBase(LinkedBuffer):
     @staticmethod
     def capture() -> EventHandle:
         return EventHandle()
-
-    def get_physical_domain_size(self) -> tuple[int, int]:
-        return self.num_rdma_ranks, self.num_nvlink_ranks
-
-    def get_logical_domain_size(self) -> tuple[int, int]:
-        return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def get_theoretical_num_sms(
         self,

@@ -57,7 +57,9 @@ class EPBuffer(BufferBase):
         self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
         shape = num_max_tokens_per_rank, hidden, num_topk
         self._open(group, num_bytes, shape, allow_hybrid_mode, allow_multiple_reduction, num_allocated_qps)
-        if isinstance(plan := lb_allocation_plan_or_num_bytes, BufferAllocator):
+        plan = lb_allocation_plan_or_num_bytes
+        self.num_lb_bytes: int = plan.num_bytes if isinstance(plan, BufferAllocator) else plan
+        if isinstance(plan, BufferAllocator):
             plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._link.device))
 
     @collective("_link")
