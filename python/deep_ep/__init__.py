@@ -1,6 +1,6 @@
 """DeepEP's dispatch and combine, in every generation of its API, on Ferry. See docs/migrating.md."""
 
-from deep_ep._C import Config, topk_idx_t
+from deep_ep._C import Config, get_num_allocation_alignment, get_num_rdma_alignment, get_num_tma_alignment, topk_idx_t
 from deep_ep.buffers.allocator import BufferAllocator
 from deep_ep.buffers.base import BufferBase
 from deep_ep.buffers.bucket import BucketBuffer, BucketSession
@@ -34,6 +34,9 @@ __all__ = [
     "PPBuffer",
     "destroy_all_managed_nccl_comm",
     "get_logical_domain_size",
+    "get_num_allocation_alignment",
+    "get_num_rdma_alignment",
+    "get_num_tma_alignment",
     "get_physical_domain_size",
     "topk_idx_t",
 ]

@@ -2,17 +2,22 @@
 
 from typing import Any
 
-from deep_ep._domains import domain_size_of
+from deep_ep._domains import DomainSizes, domain_size_of
 from deep_ep._link import size_of
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
-    """Nodes, and ranks in each. Collective the first time, unless the group has a buffer of the second API."""
-    return domain_size_of(group)
+    """Nodes, and ranks in each. Collective the first time, unless the group has a buffer of the second API.
+
+    Such a buffer may stand for its group, here and below.
+    """
+    return group.get_physical_domain_size() if isinstance(group, DomainSizes) else domain_size_of(group)
 
 
-def get_logical_domain_size(group: Any, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    return domain_size_of(group) if allow_hybrid_mode else (1, size_of(group))
+def get_logical_domain_size(group: Any, allow_hybrid_mode: bool | None = None) -> tuple[int, int]:
+    if isinstance(group, DomainSizes):
+        return group.get_logical_domain_size()
+    return domain_size_of(group) if allow_hybrid_mode is None or allow_hybrid_mode else (1, size_of(group))
 
 
 def check_nvlink_connections(group: Any) -> None:
