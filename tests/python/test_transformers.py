@@ -209,6 +209,8 @@ def failing(module, at_call, error=ZeroDivisionError):
 
 
 def one_rank_raises(me):
+    import torch
+
     ids = prompts(me)
     with both(me) as (whole, model):
         layers = model.model.layers
@@ -233,9 +235,24 @@ def one_rank_raises(me):
                 model.generate(ids, max_new_tokens=4)
         assert_generates_alike(whole, model, ids)
 
+        for place, part in (model.model.embed_tokens, model), (layers[1], model), (layers[1], model.model):
+            with failing(place, at_call=1) if me.rank == 0 else contextlib.nullcontext():  # noqa: SIM117
+                with (
+                    pytest.raises(ferry.PeerRefused, match="ZeroDivision")
+                    if me.rank
+                    else pytest.raises(ZeroDivisionError)
+                ):
+                    part(ids)
+        if me.rank == 0:  # after the last experts, where nobody waits
+            with failing(model.lm_head, at_call=1), pytest.raises(ZeroDivisionError):
+                model(ids)
+        else:
+            model(ids)
+        assert_close(logits(model, ids), logits(whole, ids))
+
         if me.rank == 0:
-            with failing(layers[1], at_call=1), pytest.raises(ZeroDivisionError):
-                logits(model, ids)
+            with failing(layers[1], at_call=1), pytest.raises(ZeroDivisionError), torch.no_grad():
+                model.model.forward(ids)  # which runs no hook
         with pytest.raises(ferry.Mismatch):  # and not the results of another layer's experts
             logits(model, ids)
         assert_close(logits(model, ids), logits(whole, ids))

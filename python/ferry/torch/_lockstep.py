@@ -8,8 +8,9 @@ a layer's, so a rank that starts afresh while the others are inside a pass meets
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -38,6 +39,7 @@ class Lockstep:
         self._timeout, self._num_sms = timeout, num_sms
         self._closed = False
         self._uneven = False
+        self._is_awaited = False  # in a pass that has calls left, which the others will make
         # Only while uneven: the layer that the others run next, and an error that has ended their serving.
         self._next = 0
         self._failure: Exception | None = None
@@ -74,6 +76,24 @@ class Lockstep:
         each = self.exchange._ids_a_rank
         return len(self.ready().dispatch(rows, each * ranks, num_experts=each * self.group.size).rows)
 
+    def watch(self, model: torch.nn.Module) -> None:
+        """A pass through `model` that raises on this rank, before its last experts, then raises on all."""
+        model.register_forward_pre_hook(self._begin_pass)
+        model.register_forward_hook(self._end_pass, always_call=True)
+
+    def _begin_pass(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():  # compiled code calls no hook after an error
+            self._is_awaited = not self._uneven
+
+    def _end_pass(self, _model: Any, _inputs: Any, output: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        error = sys.exc_info()[1]
+        was_awaited, self._is_awaited = self._is_awaited, False
+        if was_awaited and output is None and error is not None:
+            with contextlib.suppress(Error):  # this rank's own error says more
+                self.exchange._refuse(InvalidValue(f"{type(error).__name__}: {error}"), "forward")
+
     def run(self, layer: int, tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if self._failure is not None:
             raise self._failure
@@ -84,10 +104,12 @@ class Lockstep:
                 self.roll_call(present=True)
             out = self.layers[layer].run(self.ready(), tokens, ids, weights)
         except Exception as error:
+            self._is_awaited = False
             if self._uneven:
                 self._failure = error  # the call has failed on every rank, so nobody is left to serve
             raise
         self._next = (layer + 1) % len(self.layers)
+        self._is_awaited &= self._next != 0
         return out
 
     @contextlib.contextmanager

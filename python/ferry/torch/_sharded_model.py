@@ -37,6 +37,7 @@ class Sharding:
         for module in model.modules():
             if hasattr(module, "save_pretrained"):
                 module.save_pretrained = self._refuse_to_save
+                self._lockstep.watch(module)  # the model, and the base model within it
         if hasattr(model, "generate"):
             model.generate = self._serving_after(model.generate)
         # DistributedDataParallel would give every rank the experts of rank 0.
