@@ -57,6 +57,7 @@ def presummed_trip(
 ) -> Tensor:
     """Dispatch, `compute` and an unweighted combine, with the combines of both passes as in `_presums`."""
     if not torch.compiler.is_compiling():
+        x, weights = _resolved(x), _resolved(weights)
         _check(ep, DispatchCall(x, ids, weights, {}), {}, ())
     got = _dispatch(ep, x, _tensor(ids), weights, {}, presums=True)
     assert isinstance(got.route, GraphRoute)
@@ -165,11 +166,16 @@ def _tensor(array: Any) -> Any:
     return torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array
 
 
+def _resolved(array: Any) -> Any:
+    """An operator takes a lazily negated tensor, as PyTorch's own do."""
+    return array.resolve_neg() if isinstance(array, Tensor) and array.is_neg() else array
+
+
 def _checked_dispatch(ep: Exchange, x: Any, ids: Any, weights: Any, options: Any) -> Dispatched:
-    call = DispatchCall(x, ids, weights, options)
     if not has_gradient(x, weights):
-        return ep._run(call)
-    options = _check(ep, call, options, _DISPATCH_OPTIONS)
+        return ep._run(DispatchCall(x, ids, weights, options))
+    x, weights = _resolved(x), _resolved(weights)
+    options = _check(ep, DispatchCall(x, ids, weights, options), options, _DISPATCH_OPTIONS)
     if options.get("route") is not None:
         options["route"] = graph_route(ep, options["route"])
     return _dispatch(ep, x, _tensor(ids), _tensor(weights), options)
@@ -179,7 +185,8 @@ def _checked_combine(ep: Exchange, rows: Any, route: Any, options: Any) -> Any:
     call = CombineCall(rows, route, options)
     if not call.has_gradient():
         return ep._run(call)
-    options = _check(ep, call, options, _COMBINE_OPTIONS)
+    rows, options = _resolved(rows), {**options, "bias": [*map(_resolved, options["bias"])]}
+    options = _check(ep, CombineCall(rows, route, options), options, _COMBINE_OPTIONS)
     if len(options["bias"]) > 2 or not all(isinstance(each, Tensor) for each in options["bias"]):
         ep._refuse(InvalidValue("bias must be one or two tensors where an input requires gradients"), call.name)
     if _applies_weights(route, options) and _has_overwritten_weights(route):
@@ -214,7 +221,7 @@ def _dispatch(
     trains = trains_weights or (torch.is_grad_enabled() and x.requires_grad)
     if route is not None:
         rows = _operators.dispatch_along(x, route._handle, ep._key, route._shape, num_sms, trains)
-        return Dispatched(rows, None, None, None, route)
+        return Dispatched(rows, None, None, None, route.linked_to(rows) if trains else route)
 
     layout, capacity, num_experts = options.get("layout", "expert"), options.get("capacity"), options.get("num_experts")
     if layout == "padded" and capacity is None:
@@ -232,7 +239,7 @@ def _dispatch(
         options.get("overflow", "error"),
         num_experts,
         num_sms,
-        trains and capacity is not None,
+        trains,
         trains_weights,
         presums,
     )

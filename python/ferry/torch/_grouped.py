@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from ferry._arrays import check_no_tangent
 from ferry.errors import InvalidValue
 
 _MOST_GROUPS = 1023
@@ -20,6 +21,9 @@ _HOPPER, _BLACKWELL = 9, 10
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """[n, in] by [groups, out, in]. `ends` is int32, and rows past the last are not read or written."""
+    if not torch.compiler.is_compiling():  # the operator would drop a tangent
+        check_no_tangent("the experts' input", rows)
+        check_no_tangent("an expert's weight", weights)
     return cast(Tensor, grouped_product(rows, weights, ends, True))
 
 
@@ -97,6 +101,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, products: Tensor) -> tuple[Tensor | None, ...]:
+    check_no_tangent("a gradient", products)
     rows, weights, ends = ctx.saved_tensors
     of_rows = grouped_product(products, weights, ends, not ctx.transposes) if ctx.needs_input_grad[0] else None
     sides = (products, rows) if ctx.transposes else (rows, products)

@@ -4,20 +4,20 @@ Which exchanges a backward pass makes never depends on a rank's rows, so a rank 
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 
 from ferry import _native
-from ferry._arrays import view_of
+from ferry._arrays import check_no_tangent, view_of
 from ferry._calls import CombineCall, DispatchCall, DispatchOptions
-from ferry._launch import Launch
+from ferry._launch import Gradients, Launch
 from ferry.errors import InvalidValue
 from ferry.exchange import Exchange, exchanges_by_key
-from ferry.results import COUNTS_AT, OVERFLOW_AT, Dispatched, Route
+from ferry.results import COUNTS_AT, OVERFLOW_AT, Route
 from ferry.torch._library import collective, shapes_of
-from ferry.torch._presums import ListingDispatch, combine_presummed
+from ferry.torch._presums import ListingDispatch, await_peers, combine_presummed
 from ferry.torch._routes import Held, held_by, hold, new_number
 
 
@@ -58,17 +58,6 @@ def _route_on(ep: Exchange, handle: Tensor, call: str) -> Held:
         ep._refuse(error, call)
 
 
-def _await_peers(ep: Exchange) -> None:
-    """Ranks end their experts at different times. A barrier waits for the last on one SM, and a call on all of its."""
-    ep.barrier()
-
-
-def _run_dispatch(ep: Exchange, x: Tensor, ids: Any, weights: Any, options: Any, clears: bool) -> Dispatched:
-    return ep._run_as_operator(
-        (_ClearingDispatch if clears else DispatchCall)(x, ids, weights, cast(DispatchOptions, options))
-    )
-
-
 @collective("number_route")
 def number_route() -> Tensor:
     """An input of `dispatch`, so that the same inputs give that the same outputs."""
@@ -94,7 +83,7 @@ def dispatch(
     overflow: str,
     num_experts: int | None,
     num_sms: int | None,
-    clears: bool,
+    trains: bool,
     trains_weights: bool,
     presums: bool,
 ) -> list[Tensor]:
@@ -104,23 +93,25 @@ def dispatch(
     """
     ep = _exchange(exchange)
     routing = {"layout": layout, "align": align, "capacity": capacity, "overflow": overflow}
-    options = {**routing, "num_experts": num_experts, "num_sms": num_sms}
-    listing = ListingDispatch(x, topk_ids, topk_weights, cast(DispatchOptions, options)) if presums else None
+    options = cast(DispatchOptions, {**routing, "num_experts": num_experts, "num_sms": num_sms})
+    kind = ListingDispatch if presums else _ClearingDispatch if trains and capacity is not None else DispatchCall
+    call = kind(x, topk_ids, topk_weights, options)
+    call.gradients = Gradients.ROWS_AND_WEIGHTS if trains_weights else Gradients.ROWS if trains else Gradients.NONE
     with torch.no_grad():
-        got = ep._run_as_operator(listing) if listing else _run_dispatch(ep, x, topk_ids, topk_weights, options, clears)
+        got = ep._run_as_operator(call)
         slots = _slots_of_rows(ep, topk_ids, options) if trains_weights and layout == "padded" else None
     got.route._weights = None
     got.route._summary[OVERFLOW_AT + 1 : COUNTS_AT].zero_()  # a gap that nothing writes
     weights = x.new_empty(0, dtype=torch.float32) if got.topk_weights is None else got.topk_weights
     ids = topk_ids.new_empty(0) if got.topk_ids is None else got.topk_ids
-    held = Held(ep, got.route, slots, listing.places if listing else None)
+    held = Held(ep, got.route, slots, call.places if isinstance(call, ListingDispatch) else None)
     return [got.rows, weights, ids, got.route._summary, hold(number, held)]
 
 
-def _slots_of_rows(ep: Exchange, ids: Tensor, options: dict[str, Any]) -> Tensor:
+def _slots_of_rows(ep: Exchange, ids: Tensor, options: DispatchOptions) -> Tensor:
     """A padded combine carries no side values, so the backward pass must know each row's top-k slot."""
     numbers = torch.arange(ids.shape[1], dtype=torch.float32, device=ids.device).expand(ids.shape)
-    again = _run_dispatch(ep, numbers[:, :1], ids, numbers, options, clears=False)
+    again = ep._run_as_operator(DispatchCall(numbers[:, :1], ids, numbers, options))
     if options["num_experts"] in (None, ep.num_experts):
         torch.as_tensor(ep.expert_load, device=ids.device).sub_(again.counts)
     return cast(Tensor, again.topk_weights)
@@ -158,6 +149,21 @@ def _remember(ctx: Any, exchange: str, handle: Tensor, num_sms: int | None, *sav
     ctx.exchange, ctx.num_sms = exchange, num_sms
 
 
+def _recall(ctx: Any, call: str, *gradients: Tensor) -> Any:
+    """The saved tensors. If this rank's backward pass cannot make `call`, its peers are told."""
+    try:
+        for gradient in gradients:
+            check_no_tangent("a gradient", gradient)
+    except InvalidValue as error:
+        _exchange(ctx.exchange)._refuse(error, call)
+    try:
+        return ctx.saved_tensors
+    except RuntimeError as error:
+        if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+            raise  # from a checkpoint's recomputation, whose own calls have told the peers
+        _exchange(ctx.exchange)._refuse(error, call)
+
+
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     _, _, ids, _, exchange, *_, num_sms, _, ctx.trains_weights, _ = inputs
     ctx.tokens, ctx.topk = ids.shape[0], ids.shape[-1]
@@ -165,7 +171,8 @@ def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) 
 
 
 def _dispatch_gradients(ctx: Any, outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
-    (rows, weights, *_), (route,) = outputs, ctx.saved_tensors
+    rows, weights, *_ = outputs
+    (route,) = _recall(ctx, "combine", rows, weights)
     if ctx.trains_weights:
         x, topk_weights = dispatch_backward(rows, weights, route, ctx.exchange, ctx.tokens, ctx.topk, ctx.num_sms)
     else:
@@ -196,7 +203,7 @@ def dispatch_backward(
             call = _CombineWithSide(rows[:, :1], weights, held.route, num_sms)
             ep._run_as_operator(call)
             return x, call.home
-        _await_peers(ep)
+        await_peers(ep)
         if held.slots is None:
             call = _CombineWithSide(rows, weights, held.route, num_sms)
             return ep._run_as_operator(call), call.home
@@ -217,22 +224,34 @@ def _(
     return rows.new_empty((tokens, rows.shape[-1])), weights.new_empty((tokens, topk))
 
 
+def _remember_exchange(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.exchange = inputs[3]
+
+
+def _refuse_second_derivative(ctx: Any, *_: Tensor) -> NoReturn:
+    problem = "topk_weights requires gradients, so the dispatch has no second derivative; detach the weights"
+    _exchange(ctx.exchange)._refuse(InvalidValue(problem), "dispatch")
+
+
+dispatch_backward.register_autograd(_refuse_second_derivative, setup_context=_remember_exchange)
+
+
 @collective("dispatch_along")
 def dispatch_along(
-    x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, clears: bool
+    x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, trains: bool
 ) -> Tensor:
     """`shape` is that of the route's rows, less their width."""
     ep = _exchange(exchange)
     plan = _route_on(ep, route, "dispatch").route
+    kind = _ClearingDispatch if trains and plan._host_counts is None else DispatchCall
+    call = kind(x, None, None, {"route": plan, "num_sms": num_sms})
+    call.gradients = Gradients.ROWS if trains else Gradients.NONE
     with torch.no_grad():
-        got = _run_dispatch(
-            ep, x, None, None, {"route": plan, "num_sms": num_sms}, clears and plan._host_counts is None
-        )
-    return cast(Tensor, got.rows)
+        return cast(Tensor, ep._run_as_operator(call).rows)
 
 
 @shapes_of(dispatch_along)
-def _(x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, clears: bool) -> Tensor:
+def _(x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, trains: bool) -> Tensor:
     return x.new_empty((*shape, x.shape[-1]))
 
 
@@ -243,7 +262,7 @@ def _remember_dispatch_along(ctx: Any, inputs: tuple[Any, ...], output: Tensor) 
 
 
 def _dispatch_along_gradients(ctx: Any, rows: Tensor) -> tuple[Tensor | None, ...]:
-    return _sum_at_home(ctx, rows, *ctx.saved_tensors), *[None] * 5
+    return _sum_at_home(ctx, rows, *_recall(ctx, "combine", rows)), *[None] * 5
 
 
 dispatch_along.register_autograd(_dispatch_along_gradients, setup_context=_remember_dispatch_along)
@@ -275,7 +294,7 @@ def combine(
         if held.places is not None and not weighted:
             return combine_presummed(ep, rows, held.route, held.places, options, awaits_peers=trains)
         if trains:
-            _await_peers(ep)
+            await_peers(ep)
         return cast(Tensor, ep._run_as_operator(CombineCall(rows, held.route, options)))
 
 
@@ -302,7 +321,7 @@ def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None
 
 
 def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Tensor | None, ...]:
-    route, weights, rows = ctx.saved_tensors
+    route, weights, rows = _recall(ctx, "dispatch", sums)
     arrived = dispatch_along(sums, route, ctx.exchange, ctx.shape, ctx.num_sms, True)
     dots = None if rows is None else _dot_each_row(arrived, rows)
     if weights is not None:

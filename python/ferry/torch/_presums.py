@@ -10,7 +10,8 @@ from torch import Tensor
 from ferry import _native
 from ferry._arguments import LAYOUTS
 from ferry._calls import CombineCall, DispatchCall
-from ferry._launch import Launch, Output
+from ferry._launch import Gradients, Launch, Output
+from ferry._streams import current_stream
 from ferry.exchange import Exchange
 from ferry.results import Dispatched, Route
 from ferry.torch._swiglu import has_triton
@@ -30,6 +31,11 @@ class ListingDispatch(DispatchCall):
         return got
 
 
+def await_peers(ep: Exchange) -> None:
+    """Ranks end their experts at different times. A barrier waits for the last on one SM, and a call on all of its."""
+    ep._native.barrier(current_stream(ep._cuda_index), Gradients.ROWS)
+
+
 def combine_presummed(
     ep: Exchange, rows: Tensor, route: Route, places: Tensor, options: Any, awaits_peers: bool
 ) -> Tensor:
@@ -39,7 +45,7 @@ def combine_presummed(
     except Exception as error:  # out of memory, say: the peers must not wait for these rows
         ep._refuse(error, "combine")
     if awaits_peers:
-        ep.barrier()
+        await_peers(ep)
     by_token = _native.Route(route._native)
     by_token.layout, by_token.align, by_token.rows = LAYOUTS.index("rank"), 1, len(places)
     plan = Route(by_token, route._tables, route._summary, route._host_counts, route._stream)

@@ -66,12 +66,22 @@ class GraphRoute(Route):
     ) -> None:
         self._handle = handle
         self._weights = weights
-        self._link = link
+        self._link = self._first_link = link
         self._summary = summary
         self._layout = layout
         self._tokens = tokens
         self._shape = shape  # of the rows, less their width
         self._syncs = syncs
+
+    def linked_to(self, rows: Tensor) -> "GraphRoute":
+        """The same route, which also leads a backward pass to the dispatch along it that returned `rows`."""
+        first = self._first_link
+        route = GraphRoute(
+            self._handle, self._weights, first, self._summary, self._layout, self._tokens, self._shape, self._syncs
+        )
+        parts = [rows] if first is None else [rows, first]
+        route._link = torch.cat([each[..., :0].flatten().float() for each in parts])  # empty, so it keeps no rows
+        return route
 
     @property
     def layout(self) -> str:

@@ -14,8 +14,12 @@ def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and gate_up.is_cuda and has_triton():  # the compiler fuses by itself
         from ferry.torch._swiglu_kernels import FusedSwiGLU
 
-        fused: Tensor = FusedSwiGLU.apply(gate_up.contiguous(), weights.contiguous())
+        fused: Tensor = FusedSwiGLU.apply(gate_up.contiguous(), weights.resolve_neg().contiguous())
         return fused
+    return unfused_swiglu(gate_up, weights)
+
+
+def unfused_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return nn.functional.silu(gate) * up * weights[:, None].to(gate_up.dtype)
 

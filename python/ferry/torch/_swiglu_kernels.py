@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ferry.torch._swiglu import unfused_swiglu
+
 _BLOCK = 1024
 
 
@@ -64,9 +66,11 @@ class FusedSwiGLU(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor, ...]:
         gate_up, weights = ctx.saved_tensors
+        if torch.is_grad_enabled():  # `create_graph`: the kernel's results could not be differentiated again
+            inputs = [each.view_as(each).requires_grad_() for each in (gate_up, weights)]
+            return torch.autograd.grad(unfused_swiglu(*inputs), inputs, of_out, create_graph=True)
         gradients = torch.empty_like(gate_up), torch.empty_like(weights)
         _launch(_backward, gate_up, weights, of_out.contiguous(), *gradients)
         return gradients

@@ -68,9 +68,12 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, return_routing: bool = False) -> Any:
         """Takes and returns [..., hidden]. With `return_routing`, also returns the `Routing`, for a balance loss."""
         dtype = self._dtype_of_rows(x)
-        tokens = x.reshape(-1, x.shape[-1])
-        routing: Routing = self.router(tokens)
-        inputs = tokens.to(dtype), routing.topk_ids, routing.topk_weights.float()
+        try:
+            tokens = x.reshape(-1, x.shape[-1])
+            routing: Routing = self.router(tokens)
+            inputs = tokens.to(dtype), routing.topk_ids, routing.topk_weights.float()
+        except Exception as error:  # the peers must not wait for this rank's dispatch
+            self.experts.exchange._refuse(error, "MoE")
         out = (self._in_halves(*inputs) if self.overlap else self._whole(*inputs)).view(x.shape)
         return (out, routing) if return_routing else out
 
@@ -120,7 +123,10 @@ class MoE(nn.Module):
         return ep.combine(results, got.route, weighted=False), Event()
 
     def _compute(self, got: Dispatched) -> Tensor:
-        results: Tensor = self.experts(got.rows, got.offsets, got.topk_weights)
+        try:
+            results: Tensor = self.experts(got.rows, got.offsets, got.topk_weights)
+        except Exception as error:  # out of memory, say: the peers must not wait for these rows
+            self.experts.exchange._refuse(error, "MoE")
         return results
 
     def _check_settings(self, exchange: Exchange, intermediate: int, router: Any, dtype: Any) -> None:
