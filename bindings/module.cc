@@ -20,6 +20,7 @@
 #include "reports.h"
 #include "segments.h"
 #include "tensor_caster.h"
+#include "tensor_reader.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -229,10 +230,11 @@ void bind_exchange(nb::module_& module) {
            })
       .def(
           "barrier",
-          [](Exchange& self, std::uintptr_t stream) {
-            self.barrier({.stream = std::bit_cast<void*>(stream)});
+          [](Exchange& self, std::uintptr_t stream, int gradients) {
+            self.barrier(
+                {.stream = std::bit_cast<void*>(stream), .gradients = static_cast<Gradients>(gradients)});
           },
-          unlocked_call)
+          "stream"_a, "gradients"_a = 0, unlocked_call)
       .def("arena_bytes",
            [](Exchange& self, std::int64_t bytes) {
              return window_bytes([&] { return self.empty(DType::kUInt8, {bytes}); });
@@ -313,6 +315,7 @@ NB_MODULE(_native, module) {
   ferry::bind_extras(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
+  ferry::bind_tensor_reader(module);
   ferry::bind_plain_calls(module);
   ferry::bind_buffer_calls(module);
   ferry::bind_segments(module);

@@ -10,6 +10,7 @@ from deep_ep._flight import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOP
 from deep_ep._plan import Plan, combine_unweighted
 from deep_ep._tensors import EXPERT_LAYOUT, INT32, RANK_LAYOUT, Payload, Tensor, maybe_view, round_up, view
 from ferry import _native
+from ferry._streams import is_capturing
 from ferry.results import COUNTS_AT, NEEDED_AT, OVERFLOW_AT
 
 _NO_EXTRAS = _native.CombineOptions((), False, None, None)
@@ -37,7 +38,7 @@ class TokenRoute:
         self.route, _ = flight.dispatch(
             payload.native, _native.Routing(no_ids, None, RANK_LAYOUT, 1, None, False, None, extras)
         )
-        self.tables = flight.outputs[SENT], flight.outputs[RECEIVED]
+        self._tables = flight.outputs[SENT], flight.outputs[RECEIVED]  # which the route points into
         self.experts = experts
 
     def send(self, flight: Flight, rows: Tensor) -> Tensor:
@@ -105,7 +106,6 @@ class ListedRoute:
         route, counts = flight.dispatch(payload.native, routing)
         made, self._weights = flight.outputs, None
         self.plan = Plan(route, made[SENT], made[RECEIVED], made[ARRIVALS], expert_ends)
-        self.tables = made[SENT], made[RECEIVED]
         summary = made[SUMMARY]
         self.counts = summary[COUNTS_AT : COUNTS_AT + local]
         if counts is None:
@@ -113,7 +113,7 @@ class ListedRoute:
             self.overflow = (summary[NEEDED_AT : NEEDED_AT + 1] > route.rows).int()
         else:
             self.padded_counts = on_host([round_up(each, multiple) for each in counts], torch.int64, flight)
-            self.overflow = summary[OVERFLOW_AT : OVERFLOW_AT + 1]
+            self.overflow = summary[OVERFLOW_AT : OVERFLOW_AT + 1].clone()  # with a version of its own
             self.arrived = on_host([route.max_arrivals], torch.int32, flight)
         return Permuted(made[ROWS], made[SCALES], made[TOPK_WEIGHTS])
 
@@ -126,17 +126,31 @@ class ListedRoute:
 
     def dispatch(self, flight: Flight, payload: Payload, probs: Tensor | None, rows: int | None) -> Permuted:
         weights = None if probs is None else Payload(probs.gather(1, self.ids.clamp(min=0).long()))
-        _with_rows(flight, rows)
+        is_cut = rows is not None and self._route_for(flight, rows).rows < self.plan.route.rows
+        _with_rows(flight, None if is_cut else rows)
         received, scales = flight.dispatch_along(payload.native, self.plan.route)
         _with_rows(flight, None)
+        if is_cut:  # afterwards, since the padding may reach further
+            received, scales = received[:rows].clone(), None if scales is None else scales[:rows].clone()
         return Permuted(
             received, scales, None if weights is None else self.plan.send_weights(flight, weights, len(received))
         )
 
+    def _route_for(self, flight: Flight, rows: int) -> _native.Route:
+        """A caller may leave out the rows after the last one in use. The host then waits, to find that one."""
+        if rows >= self.plan.route.rows or is_capturing(flight.link.cuda_index):
+            return self.plan.route
+        flight.link.exchange.check()
+        route = _native.Route(self.plan.route)
+        if self.plan.arrivals.numel() == 0 or rows > int(self.plan.arrivals[:, 2:].max()):
+            route.rows = rows
+        return route
+
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if probs is None and _wants_probs(hidden, probs):
             probs = flight.empty((0,), torch.float32)
-        combined, weights = combine_unweighted(flight, self.plan.route, hidden, probs, [], peers_may_weigh=True)
+        route = self._route_for(flight, len(hidden))
+        combined, weights = combine_unweighted(flight, route, hidden, probs, [], peers_may_weigh=True)
         if weights is None:
             return combined, None
         dense = weights.new_zeros(len(weights), self.experts)
@@ -153,7 +167,7 @@ class CrowdedRoute:
         padded = (counts + multiple - 1) // multiple * multiple
         self._places = torch.where(chosen, padded.cumsum(0) - padded + chosen.cumsum(0) - 1, -1)
         self._arrivals, self._experts = chosen.nonzero(as_tuple=True)
-        self.tables, self.ids, self.counts = self._tokens.tables, chosen, counts.int()
+        self.counts = counts.int()
         self.padded_counts = on_host(padded.tolist(), torch.int64, flight)
         self._rows = int(self.padded_counts.sum())
         self.arrived = on_host([len(chosen)], torch.int32, flight)
@@ -192,7 +206,7 @@ class CrowdedRoute:
         return self.permute(flight, flight.dispatch_along(payload.native, self._tokens.route), probs, rows)
 
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if len(hidden) < self._rows:
+        if len(hidden) < self._rows and len(hidden) <= int(self._places.max()):
             raise InvalidValue(f"hidden has fewer than the {self._rows} rows of its dispatch; pass them all")
         sums = hidden.new_zeros((len(self._places), hidden.shape[1]), dtype=torch.float32)
         for places in self._places.unbind(1):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferry._arrays import NUMPY_DTYPES, Array, torch_dtypes
+from ferry._arrays import NUMPY_DTYPES, Array, bump_versions, torch_dtypes
 
 
 class Output(enum.IntEnum):
@@ -23,6 +23,14 @@ class Output(enum.IntEnum):
     ARRIVALS = 8
 
 
+class Gradients(enum.IntEnum):
+    """What a backward pass will differentiate, in the order of the C++ enum. The ranks must agree on it."""
+
+    NONE = 0
+    ROWS = 1
+    ROWS_AND_WEIGHTS = 2
+
+
 _OUTPUTS = len(Output)
 
 
@@ -37,6 +45,7 @@ class Launch:
         "_clears_rows",
         "allocation_stream",
         "caller_stream",
+        "gradients",
         "hook",
         "like",
         "num_sms",
@@ -44,6 +53,7 @@ class Launch:
         "outputs",
         "stream",
         "torch_outputs",
+        "written",
     )
 
     def __init__(self, like: Array, stream: int) -> None:
@@ -51,10 +61,17 @@ class Launch:
         self.stream = self.caller_stream = self.output_stream = stream
         self.allocation_stream: int | None = None
         self._clears_rows = False
+        self.gradients = 0
         self.hook: Any = None
         self.num_sms: int | None = None
         self.outputs: list[Any] = [None] * _OUTPUTS
         self.torch_outputs = None if isinstance(like, np.ndarray) else self.outputs
+        self.written: tuple[Array | None, ...] = ()
+
+    def will_write(self, *arrays: Array | None) -> None:
+        """For the caller's own arrays. A hook bumps their versions again."""
+        self.written += arrays
+        bump_versions(arrays)
 
     def clear_rows(self) -> None:
         self._clears_rows, self.torch_outputs = True, None

@@ -209,7 +209,8 @@ void Exchange::receive(const Hook& hook, const Launch& launch) {
 
 void Exchange::barrier(const Launch& launch) {
   impl_->record({"barrier"}, [&](Endpoint& endpoint) {
-    const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier}}};
+    const auto flags = static_cast<u8>(static_cast<i32>(launch.gradients) << kGradientsShift);
+    const EmptyStep step{endpoint.self(), {.signature = {.kind = StepKind::kBarrier, .flags = flags}}};
     endpoint.call(launch, [&] { endpoint.run(step, launch); });
   });
 }

@@ -158,7 +158,7 @@ void Endpoint::rejoin() {
     member_.members.clear();  // so that this rank takes new links to all
   }
   try {
-    enter(join_again(group, member_, call_name_, patience_for_joining(member_), interrupt_check));
+    enter(join_again(group, member_, call_name_, once_all_have_come(member_.patience), interrupt_check));
   } catch (const Error& error) {
     mark_gone(board(), Presence::kMasked);
     if (dynamic_cast<const ResourceError*>(&error) != nullptr && error.ranks() == std::vector{self().rank})

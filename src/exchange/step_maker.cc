@@ -90,7 +90,8 @@ Header StepMaker::header(StepKind kind, const Route& route, const Cargo& cargo) 
                         .align = route.align,
                         .group_rows = route.group_rows,
                         .topk = static_cast<u8>(route.topk),
-                        .hooked = static_cast<u8>(hooked_),
+                        .flags = static_cast<u8>((hooked_ ? kHooked : 0) | static_cast<i32>(gradients_)
+                                                                               << kGradientsShift),
                         .scale_group = cargo.scale_group,
                         .global_scale = cargo.global_scale}};
 }

@@ -31,14 +31,14 @@ TEST(Membership, AProposedPlacementIsTakenOnlyOnceAMemberHasTakenIt) {
   const Seats first{.experts = {{0, 1}, {2, -1}}};
   const Seats second{.experts = {{2, 1}, {0, 2}}, .shares = {{3, 1}, {1, 2}}};
   SeatPlan plan(first);
-  const std::int32_t* own_seats = plan.current()->experts[0].data();
+  const auto read_before = plan.current();
   plan.propose(second);
   plan.advance_to(0);
   EXPECT_EQ(plan.after(0), first);
   EXPECT_EQ(plan.after(1), second);
   plan.advance_to(1);
   EXPECT_EQ(*plan.current(), second);
-  EXPECT_EQ(plan.current()->experts[0].data(), own_seats);
+  EXPECT_EQ(*read_before, first);
 }
 
 TEST(Membership, SeatsThatTheTableCannotHoldAreRefused) {

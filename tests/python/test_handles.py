@@ -234,3 +234,29 @@ def handles_of_two_buffers(me):
 
 def test_ranks_with_the_handles_of_two_buffers_get_a_mismatch(torch_ranks):
     torch_ranks.run(2, handles_of_two_buffers)
+
+
+def hybrid_handles(me, in_inference):
+    buffer = deep_ep.HybridEPBuffer(me.group, 16, 8, 2)
+    x = torch.ones(5, 16, dtype=torch.bfloat16, device=me.device)
+    everywhere = torch.ones(5, 2 * me.size, dtype=torch.bool, device=me.device)
+    with torch.inference_mode(in_inference):
+        for permutes, field in [(False, 3), (False, 4), (True, 3), (True, 6), (True, 7)]:
+            if permutes:
+                rows, *_, handle = buffer.dispatch_with_permute(hidden=x, routing_map=everywhere)
+            else:
+                rows, *_, handle = buffer.dispatch(x, routing_map=everywhere)
+            combine = buffer.combine_with_unpermute if permutes else buffer.combine
+            for private in (0, 1, 5)[: 2 + permutes]:
+                handle[private].fill_(1)
+            assert (combine(hidden=rows, handle=handle)[0] == me.size * (1 + permutes)).all()
+            if me.rank == 1:
+                handle[field].zero_()
+            with refused_by(me, 1, rf"handle\[{field}\] has been changed"):
+                combine(hidden=rows, handle=handle)
+                buffer._link.exchange.check()
+
+
+@pytest.mark.parametrize("in_inference", [False, True])
+def test_a_change_to_a_hybrid_handle_is_refused(torch_ranks, in_inference):
+    torch_ranks.run(2, hybrid_handles, in_inference)

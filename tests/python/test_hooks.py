@@ -52,7 +52,7 @@ def send_waits_for_no_peer(me):
             if me.rank == 1:
                 me.barrier()
             receive = send()
-            ep.check()
+            me.get(me.put(np.zeros(1, np.float32)))  # waits for the stream; `check` would wait for the peer too
             if me.rank == 0:
                 me.barrier()
             return receive()
