@@ -6,6 +6,7 @@
 #include "exchange/endpoint.h"
 #include "exchange/joining.h"
 #include "exchange/tensor_checks.h"
+#include "group/setup_wait.h"
 
 namespace ferry {
 
@@ -138,14 +139,9 @@ void Endpoint::await_return_of(const std::vector<i64>& ranks) {
 void Endpoint::rejoin() {
   (void)watchdog_->halt();
   watchdog_->stop();
+  const Creation creation(member_.patience.limit_seconds);
+  const InterruptCheck interrupt_check = [this] { check_for_interrupt(); };
   bool is_answered = false;
-  WaitClock clock;
-  double waited = 0;
-  const InterruptCheck interrupt_check = [&] {
-    check_for_interrupt();
-    waited += clock.seconds_since_last_turn();
-    if (!is_answered && waited > member_.patience.limit_seconds) throw PeerTimeout("no member has answered");
-  };
   const Group members = Group::from_ticket(member_.ticket.written(), self().rank, interrupt_check);
   const Group group(self().rank, self().ranks, [&](const std::string& blob) {
     std::vector<std::string> blobs = members.all_gather(blob);
@@ -161,8 +157,7 @@ void Endpoint::rejoin() {
     enter(join_again(group, member_, call_name_, once_all_have_come(member_.patience), interrupt_check));
   } catch (const Error& error) {
     mark_gone(board(), Presence::kMasked);
-    if (dynamic_cast<const ResourceError*>(&error) != nullptr && error.ranks() == std::vector{self().rank})
-      throw;
+    if (is_own_lack(error)) throw;
     warn(text("rank ", self().rank, " was not taken back, and stays masked: ", error.what()));
   } catch (...) {
     mark_gone(board(), Presence::kMasked);
