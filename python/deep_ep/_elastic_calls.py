@@ -184,7 +184,8 @@ def combine(
     route = kept.route_for(handle, expands)
     if expands:
         # The device checks that the table names no other rows.
-        route.rows = rows if weights is None else min(rows, shape_of("topk_weights", weights, "rows")[0])
+        is_alike = weights is None or shape_of("topk_weights", weights, "rows")[0] == rows
+        route.rows = rows if is_alike else min(rows, route.rows)
     combined, combined_weights = combine_unweighted(
         flight,
         route,

@@ -174,7 +174,7 @@ def on_fake_cuda():
             (first, lambda x: first.dispatch(x, **batch.layout, **batch.topk)[0]),
             (second, lambda x: second.dispatch(x, **batch.topk, num_experts=2, num_max_tokens_per_rank=600)[0]),
         ]:
-            buffer._link.open(me.group, "cpu", 12 * MIB)
+            buffer._link._open("cpu", 12 * MIB)
             held = [dispatch(batch.x) for _ in range(3)]
             assert [buffer.in_arena(each) for each in held] == [True, True, False]
             assert len({ctypes.string_at(each.data_ptr(), each.nbytes) for each in held}) == 1
