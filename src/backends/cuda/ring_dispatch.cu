@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
   take_count_step(step, warps, Crew::whole_grid(), in_shared_memory<MeetingState>(), scratch);
 }
 
-__global__ void __launch_bounds__(kIndexWarps* kWarpLanes)
+__global__ void __launch_bounds__(kIndexWarps* kWarpLanes, 1)
     index_kernel(const __grid_constant__ IndexStep step) {
   await_previous_kernel();
   if (was_guessed_short(step)) return;

@@ -525,16 +525,17 @@ class Meeting {
     return static_cast<u32>(clock64() >> kPeriodBits);
   }
 
-  // Tells the watchdog how far a rank has got. One that never has to wait would not do so itself.
-  __device__ void note_progress(i32 rank) const {
-    if (!is_neighbour(rank)) rank = self_.rank;
-    Progress& progress = window_of(rank).head().progress;
-    const auto read = [](u32& counter) { return system_word(counter).load(cuda::memory_order_relaxed); };
-    u32 items = read(progress.next_home_item) + read(progress.next_expert_item);
-    // Only ready signals slow down a sender in the slots, and then it waits itself.
-    if (rank == self_.rank && system_word(self_.board->gated).load(cuda::memory_order_relaxed) != 0)
-      for_range(0, kTicketLanes, 1, [&](i32 lane) { items += read(progress.ticket_lanes[lane].next); });
-    system_word(self_.board->items[rank]).store(items, cuda::memory_order_relaxed);
+  // Tells the watchdog how far a rank has got, since one that never has to wait would not do so itself. In
+  // the slots only ready signals slow a sender down, and then it does wait. Each register that this takes is
+  // one that every wait must spare.
+  __device__ void note_progress(u32 period) const {
+    const i32 rank = static_cast<i32>(__umulhi(period * 0x9E37'79B9U, self_.ranks));  // each in turn
+    if (!is_neighbour(rank)) return;
+    const volatile Progress& progress = window_of(rank).head().progress;
+    u32 items = progress.next_home_item + progress.next_expert_item;
+    for_range(0, rank == self_.rank ? kTicketLanes : 0, 1,
+              [&](i32 lane) { items += progress.ticket_lanes[lane].next; });
+    self_.board->items[rank] = items;
   }
 
   // One turn of a long wait; false if the step is aborted. Reads of one word of host memory are served one
@@ -545,7 +546,7 @@ class Meeting {
     if (atomicExch(&meeting.state_.last_abort_check, period) != period) {
       Board& board = *meeting.self_.board;
       // Not in the first turn, which ordinary calls take too.
-      if (meeting.state_.stalled) meeting.note_progress(static_cast<i32>(period % meeting.self_.ranks));
+      if (meeting.state_.stalled) meeting.note_progress(period);
       meeting.state_.stalled = true;
       board.waiting_kind = meeting.state_.own.signature.kind;
       system_word(board.waiting_in).store(meeting.number(), cuda::memory_order_relaxed);
