@@ -178,7 +178,7 @@ class BufferCalls {
     port_.bump_version(load);
     Dispatched got = plan_and_dispatch(payload, routing, call);
     nb::setattr(storage_of(sources.object), route_attribute(),
-                nb::make_tuple(std::move(got.route), runs.object, tables.object));
+                nb::make_tuple(std::move(got.route), runs.object, version_of(runs.object), tables.object));
     const nb::object rows = call.output(Output::kRows);
     const nb::object scales = call.output(Output::kScales);
     const nb::tuple handle =
@@ -215,14 +215,13 @@ class BufferCalls {
 
   // DeepEP's combine reads the handle's tensors. Ferry's does not, so it refuses those that have changed.
   [[nodiscard]] nb::object padded_route(nb::handle handle) const {
-    static const nb::handle kVersion = interned("_version");
     try {
       const nb::object kept = storage_of(handle[0]).attr(route_attribute());
       const auto& route = nb::cast<const Route&>(kept[0]);
       const auto is_as_made = [&](nb::handle tensor, i64 columns) {
         const Tensor view = port_.view("handle", tensor);
         return view.dims == 2 && view.shape[0] == route.local_experts && view.shape[1] == columns &&
-               nb::cast<i64>(tensor.attr(kVersion)) == 0;
+               version_of(tensor).equal(kept[2]);
       };
       const nb::object runs = handle[1];
       if (is_as_made(handle[0], route.group_rows) && is_as_made(runs, route.ranks) &&
@@ -308,6 +307,12 @@ class BufferCalls {
   static nb::handle route_attribute() {
     static const nb::handle kName = interned("ferry_route");
     return kName;
+  }
+
+  // A new tensor's is 1 if deterministic mode has filled it.
+  static nb::object version_of(nb::handle tensor) {
+    static const nb::handle kName = interned("_version");
+    return tensor.attr(kName);
   }
 
   static nb::object storage_of(nb::handle tensor) {

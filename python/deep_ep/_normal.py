@@ -88,7 +88,7 @@ class NormalCalls(LinkedBuffer):
                 with Flight(link) as flight:
                     flight.detour(async_finish, previous_event, allocate_on_comm_stream)
                     rows = link.calls.dispatch_along(values, scales, handle, sms, flight)
-                    event = flight.land(values, scales, handle[1], handle[2])
+                    event = flight.land(values, scales, *handle)
             return like(x, *rows), None, None, None, None, event
 
         alignment = count("expert_alignment", expert_alignment, 1)
@@ -126,7 +126,7 @@ class NormalCalls(LinkedBuffer):
         with Flight(link) as flight:
             flight.detour(async_finish, previous_event, allocate_on_comm_stream)
             sums = link.calls.combine(x, handle, topk_weights, biases, sms, flight)
-            return *sums, flight.land(x, topk_weights, handle[1], handle[2], *biases)
+            return *sums, flight.land(x, topk_weights, *handle, *biases)
 
     internode_dispatch = dispatch
     internode_combine = combine

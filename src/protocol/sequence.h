@@ -61,6 +61,8 @@ struct Progress {
   struct alignas(32) {
     u32 next;
   } ticket_lanes[kTicketLanes];
+
+  u32 gates_passed;  // in long waits; it wraps around
 };
 
 // What a step learns from `Progress` when it starts.

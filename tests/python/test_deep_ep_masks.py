@@ -54,10 +54,10 @@ def leaves_before(me, call, note=None):
         load = me.put(np.zeros(whole.local, np.int32))
         if call == "combine":
             whole.dispatch(buffer)
+        assert masked(me, buffer) == []
         if me.rank == last:
             return die(note) if note else None
 
-        assert masked(me, buffer) == []
         if call == "dispatch":
             part.dispatch(buffer, "fp8", cumulative_local_expert_recv_stats=load, return_recv_hook=True)
             part.finish()
@@ -157,7 +157,7 @@ def mistakes(me):
                 buffer.low_latency_update_mask_buffer(rank, True)
         with pytest.raises(RuntimeError, match="mask_status"):
             buffer.low_latency_query_mask_buffer(batch.got_counts)
-        for call, name in [(batch.dispatch, "topk_idx"), (batch.combine, "topk_weights")]:
+        for call, name in [(batch.combine, "topk_weights"), (batch.dispatch, "topk_idx")]:
             with fails(me, buffer, ferry.InvalidType if me.rank == 1 else ferry.PeerRefused, name, [1]):
                 call(buffer, **{name: None} if me.rank == 1 else {})
         batch.run(buffer)

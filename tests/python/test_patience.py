@@ -73,8 +73,6 @@ def slow_experts(me):
         if me.on_gpu:
             import torch
 
-            ready[0, 0] = 0  # loads the kernel
-            ep.check()
             stream = torch.cuda.stream(torch.cuda.Stream())
 
         def experts(_):
@@ -83,7 +81,9 @@ def slow_experts(me):
                     time.sleep(TIMEOUT / 4)
                     ready[0, row : row + 1] += 1
 
-        ready[0, :1] += 0
+        for row in range(8):
+            ready[0, row : row + 1] += 0  # loads the kernel for each alignment
+        ep.check()
         me.barrier()
         with in_a_thread(experts):
             out = ep.combine(got.rows, got.route, ready=ready, block_rows=1)

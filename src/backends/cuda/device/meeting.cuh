@@ -237,8 +237,11 @@ class Meeting {
   }
 
   __device__ bool await_gate(i32& signal, i32 threshold) const {
-    return wait_until([&] { return system_word(signal).load(cuda::memory_order_acquire) >= threshold; },
-                      true);
+    const bool opened =
+        wait_until([&] { return system_word(signal).load(cuda::memory_order_acquire) >= threshold; }, true);
+    // The last rows' tickets are all drawn while they wait, and so show no progress.
+    if (state_.stalled) atomicAdd(&self_.progress().gates_passed, 1);
+    return opened;
   }
 
   __device__ void fail(Outcome outcome) const {
@@ -532,10 +535,7 @@ class Meeting {
     const i32 rank = static_cast<i32>(__umulhi(period * 0x9E37'79B9U, self_.ranks));  // each in turn
     if (!is_neighbour(rank)) return;
     const volatile Progress& progress = window_of(rank).head().progress;
-    u32 items = progress.next_home_item + progress.next_expert_item;
-    for_range(0, rank == self_.rank ? kTicketLanes : 0, 1,
-              [&](i32 lane) { items += progress.ticket_lanes[lane].next; });
-    self_.board->items[rank] = items;
+    self_.board->items[rank] = progress.next_home_item + progress.next_expert_item + progress.gates_passed;
   }
 
   // One turn of a long wait; false if the step is aborted. Reads of one word of host memory are served one
