@@ -282,8 +282,9 @@ void bind_exchange(nb::module_& module) {
           unlocked_call)
       .def(
           "take_back",
-          [](Exchange& self, const std::vector<std::int64_t>& ranks, std::uintptr_t stream) {
-            self.take_back(ranks, std::bit_cast<void*>(stream));
+          [](Exchange& self, const std::vector<std::int64_t>& ranks, std::uint64_t reached,
+             std::uint64_t required, std::uintptr_t stream) {
+            self.take_back(ranks, {reached, required}, std::bit_cast<void*>(stream));
           },
           unlocked_call)
       .def("masked", &Exchange::masked, unlocked_call)

@@ -162,6 +162,13 @@ using Allocator = std::function<void(Output, Tensor&)>;
 // differ in this get a `Mismatch`.
 enum class Gradients : std::int32_t { kNone, kRows, kRowsAndWeights };
 
+// For `take_back`, in any unit that the caller counts. A rank that was left out stays out if its `reached` is
+// below a member's `required`, because its calls would then meet the wrong ones.
+struct Position {
+  std::uint64_t reached = 0;
+  std::uint64_t required = 0;
+};
+
 // Where one call runs. Streams are `cudaStream_t` values, and mean nothing on CPUs.
 struct Launch {
   void* stream = nullptr;
@@ -243,7 +250,7 @@ class Exchange {
   [[nodiscard]] std::vector<int> left_out(void* stream = nullptr);
   // Collective, among the members and `ranks`, which were left out. It waits up to the timeout for them, and
   // goes on without those that do not come. Graphs stay valid on all ranks, and earlier routes become void.
-  void take_back(const std::vector<std::int64_t>& ranks, void* stream = nullptr);
+  void take_back(const std::vector<std::int64_t>& ranks, Position position = {}, void* stream = nullptr);
 
   // Collective. Later dispatches, replayed ones too, follow `placement`, in which each rank has as many seats
   // as before. Earlier routes still lead to the same seats. Waits as `check` does.

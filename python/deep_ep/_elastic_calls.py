@@ -130,7 +130,8 @@ def _plan_and_dispatch(
         metadata,
         flight.empty((0,)),
     )
-    keep_plan(handle, Plan(route, made[SENT], made[RECEIVED], metadata, expert_ends), copy)
+    own_ends = made[SUMMARY][COUNTS_AT + local + 1 :] if expands else expert_ends  # which no caller can change
+    keep_plan(handle, Plan(route, made[SENT], made[RECEIVED], metadata, own_ends), copy)
     event = flight.land(*payload.tensors, ids, weights, routing.statistics)
     return payload.received(made[ROWS], made[SCALES]), made[TOPK_IDS], made[TOPK_WEIGHTS], handle, event
 
@@ -139,7 +140,7 @@ def _dispatch_again(
     flight: Flight, payload: Payload, weights: Any, routing: Routing, expands: bool, handle: EPHandle
 ) -> Dispatched:
     kept = kept_in(handle, dispatches=True)
-    plan = kept.plan
+    plan = kept.plan_for_dispatch(handle)
     _check_against(handle, routing)
     if expands and not plan.is_expanded:
         raise InvalidValue("do_expand is set, and handle is from a dispatch without it; use an expanded handle")

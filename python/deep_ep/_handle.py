@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from deep_ep._errors import InvalidType
+from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._plan import Plan
-from deep_ep._tensors import Tensor, view
+from deep_ep._tensors import Tensor, shape_of, view
 from deep_ep._watched import Watched, is_start_of
 from ferry import _native
 
@@ -53,6 +53,15 @@ class Kept(NamedTuple):
         table = self.plan.arrivals if is_start_of(handle.recv_src_metadata, self.plan.arrivals) else None
         given = view("handle.recv_src_metadata", handle.recv_src_metadata if table is None else table)
         return route.following(given, self.source_stride)
+
+    def plan_for_dispatch(self, handle: EPHandle) -> Plan:
+        """With the table that the device checks. A copy may stand in for one that the caller has changed."""
+        table, own = handle.recv_src_metadata, self.plan.arrivals
+        if not self.plan.is_expanded or is_start_of(table, own):
+            return self.plan
+        if shape_of("handle.recv_src_metadata", table, "tokens", "columns") != own.shape:
+            raise InvalidValue(f"handle.recv_src_metadata has shape {list(table.shape)}; pass {list(own.shape)}")
+        return self.plan._replace(arrivals=table)
 
 
 def keep_plan(handle: EPHandle, plan: Plan, ids: Tensor) -> None:

@@ -80,7 +80,7 @@ class Link:
         **settings: Any,
     ) -> None:
         self.group = group
-        self._make_exchange = _ShrinkingExchange if shrinks else ferry.Exchange
+        self.shrinks = shrinks
         self.rank, self.ranks = group.rank, group.size
         self.is_settled = not has_gpu()
         self._stream_of = stream_of
@@ -106,7 +106,7 @@ class Link:
 
     def _open(self, device: str, pooled_bytes: int = 0) -> None:
         settings: dict[str, Any] = {"arena_bytes": pooled_bytes} | self._settings
-        self.exchange = self._make_exchange(self.group, device=device, **settings)
+        self.exchange = (_ShrinkingExchange if self.shrinks else ferry.Exchange)(self.group, device=device, **settings)
         self.native = self.exchange._native
         self.cuda_index = self.exchange._cuda_index
         self.device = torch.device(self.exchange.device)
@@ -201,6 +201,11 @@ def collective(link_name: str, renames: dict[str, str] | None = None) -> Callabl
                     raise
                 if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
                     cause = InvalidType(f"{error}; see its signature")
+                    if link.shrinks:  # the method has not begun
+                        try:
+                            self._masks.before_call(starts_afresh=method.__name__ != "low_latency_combine")
+                        except ferry.Error as earlier:
+                            cause = earlier
                 failure = link.failure(cause, method.__name__)
                 if failure is error:
                     raise

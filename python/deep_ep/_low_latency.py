@@ -111,6 +111,9 @@ class LowLatencyCalls:
         link = self._slots or self._link_for_slots("low_latency_dispatch")
         if not link.is_settled:
             link.settle(x)
+        masks = self._masks
+        if masks is not None:
+            masks.before_call(starts_afresh=True)
         if use_ue8m0_for_sf or topk_weights is not None:
             name = "use_ue8m0_for_sf" if use_ue8m0_for_sf else "topk_weights"
             raise InvalidValue(f"{name} is not offered by Ferry's low-latency dispatch; leave it out")
@@ -119,9 +122,6 @@ class LowLatencyCalls:
         most, experts = _padded.checked_sizes(self._room, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
         cast = _padded.cast_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
         load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        masks = self._masks
-        if masks is not None:
-            masks.before_call(starts_afresh=True)
         if not async_finish and waits is None and not use_nvfp4 and (masks is None or link.cuda_index >= 0):
             rows, scales, counts, handle, hook = link.calls.dispatch_padded(
                 x, topk_idx, most, experts, cast, None, None, load, bool(return_recv_hook), None
@@ -194,6 +194,9 @@ class LowLatencyCalls:
         link = self._slots or self._link_for_slots("low_latency_combine")
         if not link.is_settled:
             link.settle(x)
+        masks = self._masks
+        if masks is not None:
+            masks.before_call(starts_afresh=False)
         if async_finish and return_recv_hook:
             _refuse_both()
         rows = self._zero_copy_rows(x) if zero_copy else x
@@ -204,9 +207,6 @@ class LowLatencyCalls:
             sms = None if num_sms is None else count("num_sms", num_sms, 1)
         arguments = rows, topk_idx, topk_weights, handle, bool(use_logfmt), out, ready, sms
         waits = combine_wait_recv_cost_stats
-        masks = self._masks
-        if masks is not None:
-            masks.before_call(starts_afresh=False)
         if not async_finish and waits is None and (masks is None or link.cuda_index >= 0):
             combined, hook = link.calls.combine_padded(*arguments, bool(return_recv_hook), None)
             return combined, EventOverlap(), hook

@@ -5,6 +5,7 @@ the caller asks for takes effect, and when a masked rank may come back.
 """
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -40,7 +41,12 @@ class Masks:
         self._may_rejoin = True
         self._has_unreported_loss = False
 
+        # A rank that is masked in its first step has made no query yet, and cannot know that it will. The others can.
+        self._dispatches = 0
+        self._first_step_end: int | None = None  # the dispatches before the first query or mask
+
     def mask(self, rank: int) -> None:
+        self._note_step_end()
         self._to_clear.discard(rank)
         self._shown_clear.discard(rank)
         self._to_mask.add(rank)
@@ -60,6 +66,8 @@ class Masks:
 
     def query(self, status: Tensor) -> None:
         link = self._link
+        self._note_step_end()
+        self._is_queried = True
         is_direct = (status.dtype, status.device) == (torch.int32, link.device) and status.is_contiguous()
         flags = status if is_direct else torch.empty(link.ranks, dtype=torch.int32, device=link.device)
         link.native.mark_left_out(view("mask_status", flags), current_stream(link.cuda_index))
@@ -69,12 +77,17 @@ class Masks:
             for rank in self._to_mask | ({link.rank} if self._has_unreported_loss else set()):
                 flags[rank] = 1
             self._has_unreported_loss = False
-            self._may_rejoin = self._is_queried = True
+            self._may_rejoin = True
+            if self._was_captured:
+                self._apply_masks()  # those that were set just before the first capture
         if not is_direct:
             status.copy_(flags)
 
     def before_call(self, starts_afresh: bool) -> None:
-        """A rank comes back only in a call that `starts_afresh`, as a dispatch does: it has no route from before."""
+        """Also for a call that this rank will refuse, since the others make their changes in it.
+
+        A rank comes back only in a call that `starts_afresh`, as a dispatch does: it has no route from before.
+        """
         link = self._link
         if is_capturing(link.cuda_index):
             self._was_captured = True
@@ -82,10 +95,12 @@ class Masks:
             self._apply_masks()
             is_masked = self._is_masked()
             if starts_afresh:
-                if is_masked and self._may_rejoin:
+                is_unasked = is_masked and self._may_rejoin and not self._to_clear
+                if is_unasked:
                     self._to_clear.add(link.rank)
-                self._apply_clears()
+                self._apply_clears(is_between_steps=self._is_queried or not is_unasked)
             self._has_unreported_loss |= is_masked and self._is_masked()
+        self._dispatches += starts_afresh
         self._shown_clear.clear()
         # Half way through a step, it would meet the others' first layer with a later one of its own.
         self._may_rejoin &= not self._is_queried
@@ -104,14 +119,20 @@ class Masks:
 
     def _apply_masks(self) -> None:
         if self._to_mask:
-            ranks, self._to_mask = self._to_mask, set()
-            self._link.exchange.mask(ranks)
+            self._link.exchange.mask(self._to_mask)
+            self._to_mask = set()
 
-    def _apply_clears(self) -> None:
+    def _note_step_end(self) -> None:
+        if self._first_step_end is None:
+            self._first_step_end = self._dispatches
+
+    def _apply_clears(self, is_between_steps: bool = True) -> None:
         if self._to_clear:
             link, ranks, self._to_clear = self._link, sorted(self._to_clear), set()
             self._shown_clear.clear()
-            link.native.take_back(ranks, current_stream(link.cuda_index))
+            reached = sys.maxsize if is_between_steps else self._dispatches
+            required = (self._first_step_end or 0) if self._is_queried else 0
+            link.native.take_back(ranks, reached, required, current_stream(link.cuda_index))
             # A wait that was in vain is not made again in every layer.
             self._may_rejoin = not self._is_masked()
 

@@ -39,9 +39,16 @@ class Watched:
         is_intact = _version_of(self._tensor) == self._version
         if is_intact and is_start_of(given, self._tensor):
             return
+        # A capture cannot compare values, and the write may have been to another part of the caller's tensor.
+        if self._copy is not None and is_start_of(given, self._tensor) and _is_captured(self._tensor):
+            return
         original = self._tensor if is_intact and self._copy is None else self._copy
         if original is None or not _have_same_values(given, original):
             raise InvalidValue(f"{self._name} has been changed since its dispatch; pass it as dispatch returned it")
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _have_same_values(given: object, original: Tensor) -> bool:
@@ -51,8 +58,8 @@ def _have_same_values(given: object, original: Tensor) -> bool:
         or given.untyped_storage().nbytes() < given.nbytes
     ):
         return False
+    if _is_captured(original):
+        return False
     if original.is_cuda:
-        if torch.cuda.is_current_stream_capturing():
-            return False
         torch.cuda.synchronize(original.device)  # the dispatch may have been on any stream
     return torch.equal(given.to(original), original)

@@ -89,7 +89,7 @@ std::vector<int> Endpoint::admit(void* stream) {
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();
-  if (auto next = admit_replacements(member_, unanswered_, [this] { check_for_interrupt(); }))
+  if (auto next = admit_replacements(member_, admitted, unanswered_, [this] { check_for_interrupt(); }))
     enter(std::move(*next));
   std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
   return admitted;

@@ -57,7 +57,7 @@ class Endpoint {
   // In shrinking.cc.
   void mark_left_out(const Tensor& status, const Launch& launch);
   std::vector<int> left_out(void* stream);
-  void take_back(const std::vector<i64>& ranks, void* stream);
+  void take_back(const std::vector<i64>& ranks, Position position, void* stream);
 
   [[nodiscard]] u64 next_count_serial() { return ++counts_awaited_; }
   [[nodiscard]] const Self& self() const { return member_.self; }

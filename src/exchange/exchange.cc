@@ -286,9 +286,9 @@ std::vector<int> Exchange::left_out(void* stream) {
   return ranks;
 }
 
-void Exchange::take_back(const std::vector<i64>& ranks, void* stream) {
+void Exchange::take_back(const std::vector<i64>& ranks, Position position, void* stream) {
   impl_->record({"take_back"}, [&](Endpoint& endpoint) {
-    endpoint.take_back(ranks, stream);
+    endpoint.take_back(ranks, position, stream);
     impl_->renew_ticket(endpoint);
   });
 }

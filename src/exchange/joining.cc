@@ -33,6 +33,7 @@ class Joining {
       return introduce(make_window()).lines();
     }));
     require_same_settings();
+    require_positions();
     find_nodes(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
     auto fabric_windows = map_over_fabric();
     const Cards ports = open_network();
@@ -120,6 +121,10 @@ class Joining {
     card.set("ticket", member_.ticket.abridged().written());
     card.set("generation", board.generation);
     card.set("finished", load_acquire(board.finished));
+    // A replacement begins where the members are.
+    const bool returns = member_.members.empty() && board.generation != 0;
+    card.set("reached", returns ? member_.position.reached : UINT64_MAX);
+    card.set("required", returns ? 0 : member_.position.required);
     card.set("placings", member_.seats.changes());
     card.set("seats", describe_seats(checksum_of(*member_.seats.current())));
     card.set("proposed seats", describe_seats(checksum_of(member_.seats.proposed())));
@@ -186,6 +191,18 @@ class Joining {
       }
       // The step after the last that a member finished may have been begun.
       if (card.number("generation") > 0) next_.origin = greater(next_.origin, card.number("finished") + 1);
+    }
+  }
+
+  void require_positions() const {
+    u64 required = 0;
+    for (const auto& [peer, card] : cards_) required = greater(required, card.number("required"));
+    for (const auto& [peer, card] : cards_) {
+      if (card.number("reached") >= required) continue;
+      throw Mismatch(text("rank ", rank_, ", ", call_, ": rank ", peer,
+                          " is half way through a pass that the others have ended; it can come back once it "
+                          "has read or cleared its mask"),
+                     {peer});
     }
   }
 

@@ -49,7 +49,8 @@ struct Membership {
   Self self;
   Patience patience{};
   SeatPlan seats;
-  Card settings;  // what all members must agree on
+  Card settings;      // what all members must agree on
+  Position position;  // as of the last `take_back`
   Ticket ticket;
   Mapping window;
   i64 window_bytes = 0;

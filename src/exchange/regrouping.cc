@@ -100,12 +100,12 @@ class Attempt {
   }
 
   // True if there are any.
-  bool call_replacements(Unanswered& unanswered) {
+  bool call_replacements(const std::vector<int>& ranks, Unanswered& unanswered) {
     Star& star = star_.value();
     std::map<int, Socket> waiting;
     opening_sockets([&] {
       if (star.is_centre()) {
-        waiting = find_replacements(unanswered);
+        waiting = find_replacements(ranks, unanswered);
       } else if (member_.door) {
         Ticket::redirect_replacements(*member_.door, member_.doors[staying_[0]]);
       }
@@ -159,11 +159,11 @@ class Attempt {
     }
   }
 
-  std::map<int, Socket> find_replacements(Unanswered& unanswered) const {
+  std::map<int, Socket> find_replacements(const std::vector<int>& ranks, Unanswered& unanswered) const {
     constexpr double kSecondsBetweenTries = 30;
     std::map<int, Socket> waiting;
-    for (int rank = 0; rank < member_.self.ranks; ++rank) {
-      if (member_.is_member(rank)) continue;
+    for (const int rank : ranks) {
+      if (member_.is_member(rank) || waiting.contains(rank)) continue;
       if (unanswered.contains(rank) && seconds_since(unanswered[rank]) < kSecondsBetweenTries) continue;
       try {
         if (Socket socket = member_.ticket.call_replacement(rank, rank_, member_.door.get()))
@@ -198,21 +198,24 @@ class Attempt {
   std::optional<Star> star_;
 };
 
-void await_standstill(const Board& board) {
+void await_standstill(const Membership& member, const std::vector<int>& ranks) {
   constexpr double kIdleSeconds = 1;
+  const auto is_there = [&](int rank) { return is_present(member.board(rank)); };
   u64 progress = 0;
-  for (auto since = Clock::now(); is_present(board) && seconds_since(since) < kIdleSeconds; pause()) {
-    const u64 now = progress_of(board);
+  for (auto since = Clock::now(); std::ranges::any_of(ranks, is_there) && seconds_since(since) < kIdleSeconds;
+       pause()) {
+    u64 now = 0;
+    for (const int rank : ranks) now += progress_of(member.board(rank));
     if (std::exchange(progress, now) != now) since = Clock::now();
   }
 }
 
 }  // namespace
 
-void mask_members(const Membership& member, const std::vector<int>& ranks, bool lets_them_finish) {
+void mask_members(const Membership& member, std::vector<int> ranks, bool lets_them_finish) {
+  std::erase_if(ranks, [&](int rank) { return !member.is_member(rank); });
+  if (lets_them_finish) await_standstill(member, ranks);
   for (const int rank : ranks) {
-    if (!member.is_member(rank)) continue;
-    if (lets_them_finish) await_standstill(member.board(rank));
     if (is_present(member.own_board())) mark_gone(member.board(rank), Presence::kMasked);
   }
   member.nudge();
@@ -242,8 +245,8 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
   }
 }
 
-std::optional<Generation> admit_replacements(const Membership& member, Unanswered& unanswered,
-                                             const InterruptCheck& interrupt_check) {
+std::optional<Generation> admit_replacements(const Membership& member, const std::vector<int>& ranks,
+                                             Unanswered& unanswered, const InterruptCheck& interrupt_check) {
   // All that is slow lies behind a newcomer once it answers, and the members are not serving meanwhile.
   Patience patience = member.patience;
   patience.limit_seconds = std::clamp(patience.limit_seconds, 2.0, 10.0);
@@ -253,7 +256,7 @@ std::optional<Generation> admit_replacements(const Membership& member, Unanswere
     try {
       attempt.require_present(member.members);
       attempt.meet("admit");
-      any_came = attempt.call_replacements(unanswered);
+      any_came = attempt.call_replacements(ranks, unanswered);
       if (any_came) return attempt.join();
     } catch (const PeerLost& lost) {
       attempt.await_explanation(lost.ranks());

@@ -69,7 +69,7 @@ std::vector<int> Endpoint::left_out(void* stream) {
   return ranks;
 }
 
-void Endpoint::take_back(const std::vector<i64>& ranks, void* stream) {
+void Endpoint::take_back(const std::vector<i64>& ranks, Position position, void* stream) {
   try {
     require_shrink();
     check_ranks_to_mask(ranks, self().ranks);
@@ -79,6 +79,7 @@ void Endpoint::take_back(const std::vector<i64>& ranks, void* stream) {
   }
   backend().call({.stream = stream}, [&] { hooks_.receive_all({.stream = stream}); });
   drain_all(stream);
+  member_.position = position;
   if (watchdog_->sees_trouble()) {
     if (is_left_out()) return rejoin();
     if (!is_present(board())) throw_halt(stream);
@@ -88,7 +89,12 @@ void Endpoint::take_back(const std::vector<i64>& ranks, void* stream) {
     throw_failure(stream);
     if (!members_come_to_regroup()) return;
   }
-  enter(regroup(member_, call_name_, true, [this] { check_for_interrupt(); }));
+  try {
+    enter(regroup(member_, call_name_, true, [this] { check_for_interrupt(); }));
+  } catch (const PeerLost&) {
+    if (is_left_out()) return;
+    throw;
+  }
   await_return_of(ranks);
 }
 
@@ -127,7 +133,8 @@ void Endpoint::await_return_of(const std::vector<i64>& ranks) {
   for (double paused = 0; paused < limit && seconds_since(start) < 3 * limit + kSpareSeconds;
        paused += std::chrono::duration<double>(kPause).count()) {
     if (std::ranges::all_of(ranks, is_back) || !std::ranges::all_of(member_.members, is_still_in)) return;
-    if (auto next = admit_replacements(member_, unanswered_, [this] { check_for_interrupt(); })) {
+    if (auto next = admit_replacements(member_, {ranks.begin(), ranks.end()}, unanswered_,
+                                       [this] { check_for_interrupt(); })) {
       enter(std::move(*next));
     } else {
       std::this_thread::sleep_for(kPause);

@@ -130,6 +130,14 @@ FERRY_HD void check_route(const Team& team, const ArrivalsJob& job) {
                cell(1) != arrival.source * route.topk + last_slot;
     if (differs || lacks_row) *job.fault = differs ? Fault::kEditedRoute : Fault::kBadRow;
   });
+  if (job.followed != nullptr || route.head->identity == 0) return;  // a failed dispatch wrote no table
+  // A dispatch's caller spreads the weights by the whole table.
+  for_range(route.head->arrivals + team.index, job.table_rows, team.size, [&](i32 spare) {
+    for_range(0, route.topk, 1, [&](i32 number) {
+      if (job.table.get<i32>(spare, ProvenanceTables::kFixedColumns + number) >= 0)
+        *job.fault = Fault::kEditedRoute;
+    });
+  });
 }
 
 }  // namespace ferry

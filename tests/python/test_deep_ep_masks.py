@@ -1,9 +1,11 @@
 """With `enable_shrink`, the low-latency calls of `deep_ep.Buffer` go on without a rank."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
+import sys
 import time
 from unittest import mock
 
@@ -325,6 +327,76 @@ def test_a_rank_that_was_masked_half_way_through_a_step_ends_that_step_first(tor
     torch_ranks.run(3, back_only_between_steps)
 
 
+def late_in_the_first_step(me, layers):
+    """Rank 1 has made no query yet, and so cannot tell where a step ends."""
+    with impatient(me) as buffer:
+        batch, part = batch_without(me), batch_without(me, [1])
+        batch.run(buffer)
+        if me.rank != 1:
+            for _ in range(layers - 1):
+                part.run(buffer)
+            if layers == 1:
+                buffer.low_latency_update_mask_buffer(1, True)
+            assert masked(me, buffer) == [1]
+            part.run(buffer)
+        me.barrier()
+        if me.rank != 1:
+            buffer.low_latency_clean_mask_buffer()
+        elif layers > 1:
+            for _ in range(layers - 1):
+                batch.queue(buffer)
+                assert batch.combined.isnan().all()
+            assert 1 in masked(me, buffer)
+        batch_without(me, seed=2).run(buffer)
+        assert masked(me, buffer) == []
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_that_holds_in_the_first_step_too_and_a_rank_that_never_asks_comes_back_between_steps(torch_ranks, layers):
+    torch_ranks.run(3, late_in_the_first_step, layers)
+
+
+def refused_after_a_clear(me):
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        batch = batch_without(me).run(buffer)
+        for mistake in ({"num_experts": -1}, {"no_such_argument": 1}):
+            if me.rank != 2:
+                buffer.low_latency_update_mask_buffer(2, True)
+                batch_without(me, [2]).run(buffer)
+            me.barrier()
+            buffer.low_latency_clean_mask_buffer()
+            with fails(me, buffer, ferry.Error, next(iter(mistake)), [0]):
+                batch.dispatch(buffer, **mistake if me.rank == 0 else {})
+            batch.run(buffer)
+            assert masked(me, buffer) == []
+
+
+def test_a_clear_takes_effect_on_all_ranks_in_a_call_that_one_refuses(torch_ranks):
+    torch_ranks.run(3, refused_after_a_clear, seconds=60)
+
+
+def one_of_two_cleared(me):
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        batch_without(me).run(buffer)
+        if me.rank == 0:
+            for rank in (1, 2):
+                buffer.low_latency_update_mask_buffer(rank, True)
+            batch_without(me, [1, 2]).run(buffer)
+        me.barrier()
+        if me.rank != 2:
+            time.sleep(0.3)  # rank 2 is waiting by then
+            buffer.low_latency_update_mask_buffer(1, False)
+            batch_without(me, [2]).run(buffer)
+            assert masked(me, buffer) == [2]
+        buffer.low_latency_clean_mask_buffer()
+        batch_without(me, seed=1).run(buffer)
+        assert masked(me, buffer) == []
+
+
+def test_clearing_one_mask_lets_in_no_other_rank(torch_ranks):
+    torch_ranks.run(3, one_of_two_cleared)
+
+
 def held_up_elsewhere(me, seed):
     """Rank 2 is killed at any moment. Ranks 0 and 1 meet in another collective after every step, and 1 pauses."""
     rng, pair = random.Random(seed), me.among([0, 1]) if me.rank < 2 else None
@@ -347,6 +419,46 @@ def held_up_elsewhere(me, seed):
 def test_only_the_dead_rank_is_masked_while_the_others_also_meet_elsewhere(lone_torch_ranks):
     for seed in range(trials(2 if lone_torch_ranks.backend == "cuda" else 6)):
         assert lone_torch_ranks.run(3, held_up_elsewhere, seed, may_die={2}, seconds=60) == [[2], [2], None]
+
+
+def during_calls(step, action):
+    """Has `action` run before each function of the package `ferry` that `step` calls."""
+
+    def profile(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("ferry."):
+            action()
+
+    sys.setprofile(profile)
+    try:
+        return step()
+    finally:
+        sys.setprofile(None)
+
+
+def killed_during_a_pause(me, last):
+    """Rank 1 pauses at the `last`-th place before the end of a step, and rank 2 dies meanwhile."""
+    pid, pair = me.share(os.getpid())[2], me.among([0, 1]) if me.rank < 2 else None
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        engine, places = Engine(me, buffer), []
+        during_calls(engine.step, lambda: places.append(None))
+        left = itertools.count(len(places), -1)
+
+        def pause():
+            if next(left) == min(last, len(places)) and me.rank == 1:
+                time.sleep(0.05)
+                os.kill(pid, signal.SIGKILL)
+                time.sleep(0.1)
+
+        while True:
+            values, mask = during_calls(engine.step, pause)
+            assert values <= {3, 7}
+            if pair and all(pair.share(values == {3})):
+                return mask
+
+
+def test_nor_is_a_rank_that_pauses_while_the_other_dies(lone_torch_ranks):
+    for last in range(1, 2 if lone_torch_ranks.backend == "cuda" else 6 if lone_torch_ranks.spread else 20):
+        assert lone_torch_ranks.run(3, killed_during_a_pause, last, may_die={2}, seconds=30) == [[2], [2], None]
 
 
 def stopped_at_any_moment(me, seed):

@@ -102,6 +102,34 @@ def test_a_table_that_cannot_be_followed_is_refused_on_every_rank(torch_ranks, s
     torch_ranks.run(RANKS, bad_tables, sums_on_each_rank)
 
 
+def restored_from_a_copy(me):
+    with elastic_trips.opened(me) as buffer:
+        trip = Trip(me, buffer, batch(6), do_expand=True, do_cpu_sync=False).dispatch()
+        handle, (rows, _) = trip.handle, trip.draw()
+        weights = torch.arange(5.0 * len(rows), device=me.device).reshape(-1, 5) + 1
+
+        def results():
+            _, _, by_row, _, _ = buffer.dispatch(rows, None, weights, handle=handle, do_expand=True)
+            _, ids, _, _, _ = buffer.dispatch(rows, handle=handle)
+            finish(buffer)
+            return by_row.tolist(), ids.tolist()
+
+        before, table = results(), handle.recv_src_metadata
+        handle.recv_src_metadata = table.clone()
+        table[:, 2:] = 0
+        handle.psum_num_recv_tokens_per_expert.data.zero_()
+        assert results() == before
+
+        assert handle.recv_src_metadata[-1, 0] == -1
+        handle.recv_src_metadata[-1, 2] += me.rank == 1
+        with refused_by(me, 1, "has been changed"):
+            results()
+
+
+def test_a_dispatch_goes_by_the_table_that_the_handle_has_now(torch_ranks):
+    torch_ranks.run(RANKS, restored_from_a_copy)
+
+
 def other_fields(me, in_inference):
     fields = ["topk_idx", "psum_num_recv_tokens_per_scaleup_rank", "recv_src_metadata"]
     with elastic_trips.opened(me) as buffer, torch.inference_mode(in_inference):
@@ -149,6 +177,29 @@ def ids_in_a_shared_buffer(me):
 
 def test_the_callers_own_ids_are_refused_only_if_their_values_have_changed(torch_ranks):
     torch_ranks.run(RANKS, ids_in_a_shared_buffer)
+
+
+def shared_ids_in_a_graph(me):
+    with elastic_trips.opened(me, deep_ep.EPBuffer) as buffer:
+        x = torch.ones(2, 256, dtype=torch.bfloat16, device=me.device)
+        both = torch.zeros(4, 1, dtype=torch.int64, device=me.device)
+
+        def layer():
+            sizes = {"num_experts": me.size, "num_max_tokens_per_rank": 2}
+            rows, _, _, handle, _ = buffer.dispatch(x, both[:2], do_cpu_sync=False, **sizes)
+            both[2:].zero_()  # the next batch's
+            return buffer.combine(rows, handle)[0]
+
+        layer()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = layer()
+        graph.replay()
+        assert torch.equal(out, x)
+
+
+def test_nor_are_they_refused_in_a_capture(cuda_ranks):
+    cuda_ranks.run(RANKS, shared_ids_in_a_graph)
 
 
 def normal_handles(me):

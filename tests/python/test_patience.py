@@ -16,6 +16,7 @@ from support.faults import blames, process_state
 from support.ranks import trials
 
 TIMEOUT = 1.5
+LONG = TIMEOUT + 3  # ranks that all wait get 2 s more
 
 
 @contextlib.contextmanager
@@ -42,12 +43,13 @@ def long_dispatch(me):
     """The batch grows until one call outlasts the timeout. A CPU is also stopped for most of the time."""
     pid = me.share(os.getpid())[0]
     slows = me.rank == 1 and not me.on_gpu
-    with me.exchange(3, 4, 1, max_tokens=0, timeout=TIMEOUT, ring_bytes=49152, num_sms=1, auto_mask=True) as ep:
-        tokens, seconds = 1 << 13, 0
-        while seconds < 1.5 * TIMEOUT:
-            tokens *= 4 if seconds < TIMEOUT / 3 else 2
+    hidden = 4 if me.on_gpu else 128  # so that most of the time is in one step
+    with me.exchange(3, hidden, 1, max_tokens=0, timeout=TIMEOUT, ring_bytes=49152, num_sms=1, auto_mask=True) as ep:
+        tokens, seconds = 1 << 13, 1e-3
+        while seconds < LONG:
+            tokens = int(tokens * min(4, 1.3 * LONG / seconds))
             own = tokens if me.rank == 0 else 0
-            x, ids = me.put(np.ones((own, 4), np.float32)), me.put(np.full((own, 1), 2, np.int32))
+            x, ids = me.put(np.ones((own, hidden), np.float32)), me.put(np.full((own, 1), 2, np.int32))
             me.barrier()
             with in_a_thread(lambda ended: slows and slow_down(pid, ended)):
                 start = time.monotonic()
@@ -55,7 +57,7 @@ def long_dispatch(me):
                 ep.barrier()
                 ep.check()
                 seconds = time.monotonic() - start
-            assert float(got.rows.sum()) == 4 * tokens * (me.rank == 2)
+            assert int((got.rows == 1).sum()) == hidden * tokens * (me.rank == 2)
             seconds = min(me.share(seconds))
         assert ep.masked == []
 
