@@ -9,6 +9,20 @@
 #include "group/setup_wait.h"
 
 namespace ferry {
+namespace {
+
+// Across nodes the news of a mask takes a moment. A rank that cleared its mask before that would stay out.
+void await_halt_of(const Membership& member, const std::vector<int>& ranks) {
+  constexpr double kMostSeconds = 1;
+  const auto has_heard = [&](int rank) {
+    return has_halted(member.board(rank), member.own_board().generation);
+  };
+  for (const auto start = Clock::now();
+       !std::ranges::all_of(ranks, has_heard) && seconds_since(start) < kMostSeconds;)
+    std::this_thread::sleep_for(kWaitSlice / 50);
+}
+
+}  // namespace
 
 void Endpoint::require_shrink() const {
   if (!self().shrinks) throw InvalidValue("the Exchange does not shrink; create it with shrink");
@@ -24,8 +38,13 @@ bool Endpoint::is_left_out() {
 void Endpoint::leave_out(const std::vector<int>& ranks, void* stream) {
   check(stream);  // the calls so far still have them
   if (is_left_out()) return;
+  std::vector<int> to_tell = ranks;
+  std::erase_if(to_tell, [&](int rank) {
+    return !member_.span || !member_.is_member(rank) || !is_present(member_.board(rank));
+  });
   mask_members(member_, ranks, true);
   (void)watchdog_->sees_trouble();
+  await_halt_of(member_, to_tell);
   backend().call({.stream = stream}, [&] {
     for (const int rank : ranks)
       backend().run(ShrinkStep{.self = self(), .stage = ShrinkStage::kLeaveOut, .rank = rank},
