@@ -290,7 +290,7 @@ class BufferCalls {
 
   // Tensors that are made in inference mode do not count their changes.
   template <class Make>
-  auto with_versions(const Make& make) const -> decltype(make()) {
+  [[nodiscard]] auto with_versions(const Make& make) const -> decltype(make()) {
     if (!nb::cast<bool>(is_inference_mode_())) return make();
     const nb::object mode = inference_mode_(false);
     mode.attr("__enter__")();

@@ -87,12 +87,12 @@ bool TensorReader::read(nb::handle tensor, Tensor& view, bool takes_bool) const 
   view.dims = found.ndim;
   std::copy_n(found.shape, found.ndim, view.shape.begin());
   std::copy_n(found.strides, found.ndim, view.strides.begin());
-  return shims_->holds_values(tensor, view) && (found.dtype.code <= kUInt || !may_have_tangents());
+  return shims_.value().holds_values(tensor, view) && (found.dtype.code <= kUInt || !may_have_tangents());
 }
 
 void TensorReader::bump_version(nb::handle array) const {
   if (is_quick(array)) {
-    shims_->bump_version(array);
+    shims_.value().bump_version(array);
   } else if (!array.is_none() && nb::isinstance(array, tensor_type_) &&
              !nb::cast<bool>(array.attr("is_inference")())) {
     autograd_.attr("graph").attr("increment_version")(array);

@@ -12,7 +12,7 @@ namespace ferry {
 namespace {
 
 // An `at::Tensor` is one pointer, and follows the header of its Python object.
-void** handle_of(nb::handle tensor) { return reinterpret_cast<void**>(tensor.ptr() + 1); }
+void* handle_of(nb::handle tensor) { return tensor.ptr() + 1; }
 
 }  // namespace
 
@@ -77,7 +77,7 @@ bool TorchShims::knows_objects() const {
   Tensor like = Tensor::view(nullptr, DType::kUInt8, {0});
   std::shared_ptr<void> kept;
   const nb::object probe = empty_like(like, false, kept);
-  return probe.is_valid() && *handle_of(probe) == *static_cast<void**>(kept.get());
+  return probe.is_valid() && *static_cast<void**>(handle_of(probe)) == *static_cast<void**>(kept.get());
 }
 
 bool TorchShims::holds_values(nb::handle tensor, const Tensor& view) const {

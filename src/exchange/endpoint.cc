@@ -131,7 +131,7 @@ void Endpoint::refuse(const std::string& reason, const Launch& launch) {
   run(EmptyStep{self(), {.fault = Fault::kRefused, .fault_place = place}}, launch);
 }
 
-void Endpoint::run(const EmptyStep& step, const Launch& launch) {
+void Endpoint::run(const EmptyStep& step, const Launch& launch) const {
   if (self().shrinks) backend().run(ShrinkStep{self()}, {.stream = launch.stream});
   backend().run(step, {.stream = launch.stream});
 }

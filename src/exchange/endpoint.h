@@ -33,7 +33,7 @@ class Endpoint {
   void refuse(const std::string& reason, const Launch& launch);
 
   // Inside `call`.
-  void run(const EmptyStep& step, const Launch& launch);
+  void run(const EmptyStep& step, const Launch& launch) const;
 
   // Inside `call`: waits for the count step that has this serial number.
   const Board& await_count(u64 serial, const Launch& launch);

@@ -81,7 +81,8 @@ void Outputs::add_rows(const Payload& payload, const Cargo& cargo, Dispatched& g
 
 void Outputs::zero_padding() {
   if (!by_columns_) return;
-  const Tensor scales = *std::exchange(by_columns_, std::nullopt);
+  const Tensor scales = std::move(*by_columns_);
+  by_columns_.reset();
   const i64 size = size_of(scales.dtype);
   const i64 used = scales.shape.at(scales.dims - 2) * size;
   const i64 pitch = scales.strides.at(scales.dims - 1) * size;

@@ -127,13 +127,14 @@ bool Endpoint::members_come_to_regroup() {
     return load_acquire(peer.finished) > load_acquire(board().finished) && load_acquire(peer.regrouping) == 0;
   };
   WaitClock clock;
-  for (double waited = 0; waited < member_.patience.limit_seconds;
-       waited += clock.seconds_since_last_turn()) {
+  double waited = 0;
+  while (waited < member_.patience.limit_seconds) {
     const std::vector<int> late = ranks_not_regrouping(member_.boards());
     if (late.empty()) return true;
     if (std::ranges::any_of(late, has_gone_on)) break;
     std::this_thread::sleep_for(kWaitSlice / 50);
     check_for_interrupt();
+    waited += clock.seconds_since_last_turn();
   }
   store_release(board().regrouping, 0);
   member_.nudge();
@@ -149,8 +150,9 @@ void Endpoint::await_return_of(const std::vector<i64>& ranks) {
   const auto is_back = [&](i64 rank) { return member_.is_member(static_cast<int>(rank)); };
   const auto is_still_in = [&](int rank) { return is_present(member_.board(rank)); };
   const auto start = Clock::now();
-  for (double paused = 0; paused < limit && seconds_since(start) < 3 * limit + kSpareSeconds;
-       paused += std::chrono::duration<double>(kPause).count()) {
+  const double turns = std::chrono::duration<double>(limit) / kPause;
+  for (i64 turn = 0; static_cast<double>(turn) < turns && seconds_since(start) < 3 * limit + kSpareSeconds;
+       ++turn) {
     if (std::ranges::all_of(ranks, is_back) || !std::ranges::all_of(member_.members, is_still_in)) return;
     if (auto next = admit_replacements(member_, {ranks.begin(), ranks.end()}, unanswered_,
                                        [this] { check_for_interrupt(); })) {

@@ -52,7 +52,9 @@ class Ledger {
   // For each column, from lower ranks; in the expert layout, counted from the output's start.
   [[nodiscard]] FERRY_HD i32* before(const Tallies& tallies) { return totals() + tallies.columns(); }
   // The rows before each local expert's; in the padded layout, only those in use.
-  [[nodiscard]] FERRY_HD i32* offsets(const Tallies& tallies) { return totals() + 2 * tallies.columns(); }
+  [[nodiscard]] FERRY_HD i32* offsets(const Tallies& tallies) {
+    return totals() + i64{2} * tallies.columns();
+  }
 
   // Ends with a barrier. Whatever the tallies hold, it touches nothing else.
   FERRY_HD void fill(const Team& team, const Tallies& tallies) {
