@@ -60,6 +60,7 @@ def leaves_before(me, call, note=None):
         if me.rank == last:
             return die(note) if note else None
 
+        time.sleep(0.2 * me.rank)  # rank 0 is still waiting for rank 1 when it leaves the last one out
         if call == "dispatch":
             part.dispatch(buffer, "fp8", cumulative_local_expert_recv_stats=load, return_recv_hook=True)
             part.finish()

@@ -320,7 +320,9 @@ class Meeting {
       state_.stalled = false;
     }
     const i32 peer = this_thread();
-    if (deals_with_peer()) state_.windows[peer] = self_.window().head().tables.windows[peer];
+    // A remote rank that this step leaves out is remote no more, and must not pass for a neighbour.
+    if (deals_with_peer())
+      state_.windows[peer] = is_remote(peer) ? nullptr : self_.window().head().tables.windows[peer];
     __syncthreads();
     const Shrinking shrinking(step, standing());
     if (step.stage == ShrinkStage::kReport) shrinking.report(this_block());
