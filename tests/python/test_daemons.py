@@ -1,7 +1,6 @@
 """What a process does around its exchange: closing its standard streams, forking, and starting programs."""
 
 import contextlib
-import faulthandler
 import gc
 import multiprocessing
 import os
@@ -119,7 +118,7 @@ def forks(me):
         assert own.sum() == 1 << 22
 
     def writes():
-        faulthandler.disable()
+        signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # in place of faulthandler's, or of ASan's
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         held["tensor"][...] = 7
 
