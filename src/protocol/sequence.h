@@ -57,12 +57,11 @@ struct Progress {
   u32 volunteers;
   u64 bad_id;  // the inverted position of the first id out of range
   alignas(128) u32 next_home_item;
+  u32 gates_passed;  // in long waits; this one is never reset
   alignas(128) u32 next_expert_item;
   struct alignas(32) {
     u32 next;
   } ticket_lanes[kTicketLanes];
-
-  u32 gates_passed;  // in long waits; it wraps around
 };
 
 // What a step learns from `Progress` when it starts.

@@ -21,7 +21,7 @@ SMALLEST_CARD = 101_376  # an L40S, an A10 or an RTX card
 FP32 = np.dtype(np.float32)
 
 CASES = {
-    "wide": Case(tokens=(64, 64), hidden=2048, dtype=FP32, room=256),
+    "wide": Case(tokens=(64, 64), hidden=2048, dtype=FP32, room=256, max_tokens=128),
     "wide padded": Case(tokens=(64, 3), hidden=7168, topk=8, num_experts=64, layout="padded", cast="mxfp8", room=0),
     "wide rings": Case(tokens=(300, 40), hidden=8192, dtype=FP32, biases=2, max_tokens=0),
     "a retry": Case(tokens=(4, 300), hidden=4096, dtype=FP32, num_experts=4096, room=0, max_tokens=256),

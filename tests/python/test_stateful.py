@@ -26,6 +26,8 @@ RANKS, EXPERTS, MOST_TOKENS, MOVES = 4, 12, 12, 60
 
 
 def on_own_threads(me, jobs):
+    """On a GPU they take turns, since all ranks must queue the kernels of different exchanges in the same order."""
+
     def run(job):
         if not me.on_gpu:
             return job()
@@ -34,7 +36,7 @@ def on_own_threads(me, jobs):
             job()
             return torch.cuda.current_stream().synchronize()
 
-    with ThreadPoolExecutor(len(jobs)) as threads:
+    with ThreadPoolExecutor(1 if me.on_gpu else len(jobs)) as threads:
         list(threads.map(run, jobs))
 
 

@@ -13,7 +13,7 @@ __global__ void empty_kernel(const __grid_constant__ EmptyStep step) {
   if (announced && !step.refuses() && this_warp() == 0) meeting.meet_peers();
   __syncthreads();
   let_next_kernel_launch();
-  meeting.finish(0);
+  meeting.finish(0, true);
 }
 
 __global__ void shrink_kernel(const __grid_constant__ ShrinkStep step) {

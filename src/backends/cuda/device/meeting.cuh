@@ -349,7 +349,8 @@ class Meeting {
   }
 
   // Last block. Records the outcome. `panels` is how many times `panel_items` passed through each ring.
-  __device__ void finish(i32 panels) const {
+  // `may_shrink` is for the only whole steps of an exchange that shrinks: barriers and refusals.
+  __device__ void finish(i32 panels, bool may_shrink = false) const {
     if (nodes().are_several()) rarely([*this, panels] { finish_with_other_nodes(panels > 0); });
     Progress& progress = self_.progress();
     if (this_thread() < kTicketLanes) progress.ticket_lanes[this_thread()].next = 0;
@@ -359,7 +360,7 @@ class Meeting {
                      cuda::ptx::get_sreg_globaltimer());
     }
     if (outcome() != Outcome::kFine || standing().part.phase != Phase::kWhole || state_.stalled ||
-        self_.shrinks) [[unlikely]] {
+        (may_shrink && self_.shrinks)) [[unlikely]] {
       return rarely([*this, panels] { finish_in_full(panels); });
     }
     if (this_thread() != 0) return;
