@@ -153,7 +153,8 @@ bool Watchdog::exclude(int peer) {
   const bool is_in_step =
       load_acquire(own_.waiting_kind) != StepKind::kShrink && load_acquire(own_.gated) == 0;
   return !is_in_step || load_acquire(own_.finished) >= step ||
-         load_acquire(boards_[peer]->finished) >= step || step != load_acquire(own_.waiting_in);
+         load_acquire(boards_[peer]->finished) >= step || step != load_acquire(own_.waiting_in) ||
+         exclusion.load() == Exclusion::kDone;
 }
 
 void Watchdog::note_activity() {
@@ -162,11 +163,16 @@ void Watchdog::note_activity() {
   store_release(own_.activity, activity);
 }
 
+u64 Watchdog::progress_of_members() const {
+  u64 progress = 0;
+  for (const int rank : member_.members) progress += progress_of(*boards_[rank]);
+  return progress;
+}
+
 // The clock runs only while no member makes progress.
 void Watchdog::check_clock(double seconds_passed) {
   const u64 step = load_acquire(own_.waiting_in);
-  u64 progress = 0;
-  for (const int rank : member_.members) progress += progress_of(*boards_[rank]);
+  const u64 progress = progress_of_members();
   waited_ = progress == std::exchange(timed_progress_, progress) ? waited_ + seconds_passed : 0;
   if (step != std::exchange(timed_step_, step)) {
     waited_ = 0;
@@ -198,6 +204,8 @@ void Watchdog::check_clock(double seconds_passed) {
     warn(text("rank ", own_.rank, " ", complaint, ", and goes on waiting. `ferry status` shows every rank"));
     warned_ = true;
   } else if (!member_.self.shrinks || !mask_late(late, complaint)) {
+    // Peers run out of time together, and another may have masked the late rank since this turn began.
+    if (progress_of_members() != progress) return;
     halt_for({true, late, text("this rank ", complaint, "; if that is expected, raise ", patience.setting)});
   }
 }
