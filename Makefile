@@ -57,13 +57,14 @@ test: build test-tools
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
 LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or (test_any_case and cpu) or test_groups or the_wire
-# UBSan needs a free descriptor to check a virtual call, and test_open_files.py leaves none.
 MOSTLY_PYTHON := autograd balance balance_commands load_files moe training transformers
 SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races)) or (named_case and -rank)
+# UBSan needs a free descriptor to check a virtual call, and test_open_files.py leaves none.
+# ASan holds back 256 MB of freed memory in each process by default, and the tests keep some 80 processes alive.
 sanitize: test-tools sanitized-build
 	$(CTEST) build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 UBSAN_OPTIONS=print_stacktrace=1 \
 	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "not large and not gpu and not command" \
 		--ignore=tests/python/test_open_files.py \
 		$(MOSTLY_PYTHON:%=--ignore=tests/python/test_%.py) -k "not ($(LONG_TESTS) or $(SPREAD_AGAIN))" $(PYTEST_ARGS)
