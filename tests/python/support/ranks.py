@@ -174,9 +174,9 @@ class Pool:
             theirs.close()
             self._workers.append((process, ours))
         pipes = [pipe for _, pipe in self._workers[:size]]
-        for rank, pipe in enumerate(pipes):
-            pipe.send((function, arguments, rank, size, self.backend, self.spread))
         try:
+            for rank, pipe in enumerate(pipes):
+                pipe.send((function, arguments, rank, size, self.backend, self.spread))
             return self._collect(pipes, may_die, time.monotonic() + seconds)
         except BaseException:
             self.close(wait_seconds=0)
