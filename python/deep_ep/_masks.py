@@ -43,10 +43,9 @@ class Masks:
 
         # A rank that is masked in its first step has made no query yet, and cannot know that it will. The others can.
         self._dispatches = 0
-        self._first_step_end: int | None = None  # the dispatches before the first query or mask
+        self._first_step_end = 0  # the dispatches before the first query
 
     def mask(self, rank: int) -> None:
-        self._note_step_end()
         self._to_clear.discard(rank)
         self._shown_clear.discard(rank)
         self._to_mask.add(rank)
@@ -66,8 +65,8 @@ class Masks:
 
     def query(self, status: Tensor) -> None:
         link = self._link
-        self._note_step_end()
-        self._is_queried = True
+        if not self._is_queried:
+            self._is_queried, self._first_step_end = True, self._dispatches
         is_direct = (status.dtype, status.device) == (torch.int32, link.device) and status.is_contiguous()
         flags = status if is_direct else torch.empty(link.ranks, dtype=torch.int32, device=link.device)
         link.native.mark_left_out(view("mask_status", flags), current_stream(link.cuda_index))
@@ -106,33 +105,30 @@ class Masks:
         self._may_rejoin &= not self._is_queried
 
     def complete(self, call: Callable[[], Result]) -> Result:
-        """On CPUs, where a rank can be stopped half way through writing to its peers. They all fail in that call,
-        and repeat it with windows that the rank cannot reach.
+        """On CPUs, where a rank can be stopped half way through writing to its peers. They fail, and repeat the
+        call with windows that the rank cannot reach. If some have gone past that call, `mask` raises on all.
         """
+        lost: set[int] = set()
         while True:
             try:
                 return call()
             except (ferry.PeerLost, ferry.PeerTimeout) as loss:
                 self._link.exchange.mask(loss.ranks)
-                if not loss.ranks:
+                if lost.issuperset(loss.ranks):
                     raise
+                lost.update(loss.ranks)
 
     def _apply_masks(self) -> None:
         if self._to_mask:
             self._link.exchange.mask(self._to_mask)
             self._to_mask = set()
 
-    def _note_step_end(self) -> None:
-        if self._first_step_end is None:
-            self._first_step_end = self._dispatches
-
     def _apply_clears(self, is_between_steps: bool = True) -> None:
         if self._to_clear:
             link, ranks, self._to_clear = self._link, sorted(self._to_clear), set()
             self._shown_clear.clear()
             reached = sys.maxsize if is_between_steps else self._dispatches
-            required = (self._first_step_end or 0) if self._is_queried else 0
-            link.native.take_back(ranks, reached, required, current_stream(link.cuda_index))
+            link.native.take_back(ranks, reached, self._first_step_end, current_stream(link.cuda_index))
             # A wait that was in vain is not made again in every layer.
             self._may_rejoin = not self._is_masked()
 

@@ -67,7 +67,9 @@ void Endpoint::mask(const std::vector<i64>& ranks, void* stream) {
   hooks_.fail(agreed ? agreed : error_for(cause, false));
   if (!leaves && !is_present(board())) std::rethrow_exception(error_for(cause, false));
   if (!leaves) carry_on();
-  if (spoilt_untold) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
+  // On CPUs a caller that shrinks repeats the call in hand, which must then be the same call on all ranks.
+  const bool cannot_repeat = !leaves && self().shrinks && !device_.is_cuda() && member_.calls_differed;
+  if (spoilt_untold || cannot_repeat) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
 }
 
 // The barrier finds ranks that make another call, and leaves no step of any rank in progress.
@@ -89,7 +91,8 @@ std::vector<int> Endpoint::admit(void* stream) {
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();
-  if (auto next = admit_replacements(member_, admitted, unanswered_, [this] { check_for_interrupt(); }))
+  if (auto next =
+          admit_replacements(member_, admitted, false, unanswered_, [this] { check_for_interrupt(); }))
     enter(std::move(*next));
   std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
   return admitted;

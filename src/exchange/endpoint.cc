@@ -25,7 +25,10 @@ Endpoint::Endpoint(const Group& group, const ExchangeOptions& options)
       num_experts_(static_cast<i32>(options.num_experts)),
       num_seats_(count_of(*seats())),
       own_seats_(static_cast<i32>(seats()->experts[self().rank].size())),
-      masks_lost_ranks_(options.auto_mask) {}
+      masks_lost_ranks_(options.auto_mask) {
+  call_name_ = "Exchange";
+  await_return_of(member_.awaited);
+}
 
 Endpoint::~Endpoint() {
   mark_gone(board(), Presence::kClosed);
@@ -40,10 +43,16 @@ void Endpoint::record(const CallFacts& facts, FunctionRef<void()> work) {
 void Endpoint::call(const Launch& launch, FunctionRef<void()> body) {
   backend().call(launch, [&] {
     if (!backend().capturing()) throw_failure(launch.stream);
-    prepare(launch, [&] { hooks_.check_capture(); });
-    hooks_.settle(launch);
-    body();
-    throw_own_failure(launch);
+    try {
+      prepare(launch, [&] { hooks_.check_capture(); });
+      hooks_.settle(launch);
+      body();
+      throw_own_failure(launch);
+    } catch (...) {
+      if (!told_of_halt_) ++member_.calls;
+      throw;
+    }
+    ++member_.calls;
   });
 }
 
@@ -56,7 +65,10 @@ void Endpoint::receive(const Hook& hook, const Launch& launch) {
       rethrow_naming(std::current_exception(), self().rank, call_name_);
     }
     hooks_.receive(hook, launch, [&] {
-      if (!device_.is_cuda()) throw_failure(launch.stream);
+      throw_own_failure(launch);
+      // A hook raises its own call's overflow, since its caller is about to read the rows.
+      if (!device_.is_cuda() && OpenHooks::comes_after(hook, load_acquire(board().agreed_hook)))
+        throw_failure(launch.stream);
     });
   });
 }

@@ -116,7 +116,7 @@ class Endpoint {
   [[nodiscard]] bool is_left_out();
   void leave_out(const std::vector<int>& ranks, void* stream);
   bool members_come_to_regroup();
-  void await_return_of(const std::vector<i64>& ranks);
+  void await_return_of(std::vector<int> ranks);
   void rejoin();
 
   InterruptCheck interrupt_check_;

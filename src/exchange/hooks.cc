@@ -6,6 +6,11 @@
 #include "ferry/error.h"
 
 namespace ferry {
+namespace {
+
+bool is_later(u32 serial, u32 other) { return static_cast<i32>(serial - other) > 0; }
+
+}  // namespace
 
 OpenHooks::OpenHooks(Backend& backend, const Self& self) : backend_(backend), self_(self) {
   std::generate_n(std::back_inserter(states_), 2 * kMaxHooks, [] { return std::make_shared<Hook::State>(); });
@@ -90,9 +95,11 @@ void OpenHooks::receive_all(const Launch& launch) {
 void OpenHooks::fail(const std::exception_ptr& error, std::optional<u32> agreed) {
   for (const auto& state : states_) {
     if (state->serial == 0 || state->was_called || state->error) continue;
-    if (!agreed || static_cast<i32>(state->serial - *agreed) > 0) state->error = error;
+    if (!agreed || is_later(state->serial, *agreed)) state->error = error;
   }
 }
+
+bool OpenHooks::comes_after(const Hook& hook, u32 serial) { return is_later(hook.state_->serial, serial); }
 
 // A call whose bank is needed is received before its hook asks for that.
 void OpenHooks::free_next_bank(const Launch& launch) {

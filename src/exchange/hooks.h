@@ -58,6 +58,9 @@ class OpenHooks {
   // the serial number `agreed`.
   void fail(const std::exception_ptr& error, std::optional<u32> agreed = std::nullopt);
 
+  // Whether the hook's call was made after the one with this serial number.
+  [[nodiscard]] static bool comes_after(const Hook& hook, u32 serial);
+
  private:
   struct Call {
     std::variant<SlotDispatchStep, CombineStep> step;

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <iterator>
 #include <set>
 
 #include "core/atomic.h"
@@ -17,13 +18,14 @@ class Joining {
  public:
   // A rank that is not open yet has no `patience`, and gets that of its options.
   Joining(const Group& group, const Membership& member, const char* call, std::optional<Patience> patience,
-          const InterruptCheck& interrupt_check)
+          const InterruptCheck& interrupt_check, std::vector<int> awaited = {})
       : group_(group),
         member_(member),
         call_(call),
         patience_(patience),
         interrupt_check_(interrupt_check),
-        rank_(group.rank()) {}
+        rank_(group.rank()),
+        awaited_(std::move(awaited)) {}
 
   // Three rounds, or up to seven across hosts. `get_ready` ends the last, and is told how many members share
   // this rank's card.
@@ -125,6 +127,10 @@ class Joining {
     const bool returns = member_.members.empty() && board.generation != 0;
     card.set("reached", returns ? member_.position.reached : UINT64_MAX);
     card.set("required", returns ? 0 : member_.position.required);
+    card.set("calls", member_.calls);
+    std::string awaited;
+    for (const int rank : awaited_) awaited += text(rank, " ");
+    card.set("awaited", awaited);
     card.set("placings", member_.seats.changes());
     card.set("seats", describe_seats(checksum_of(*member_.seats.current())));
     card.set("proposed seats", describe_seats(checksum_of(member_.seats.proposed())));
@@ -148,7 +154,14 @@ class Joining {
   void read_cards(Cards cards) {
     cards_ = std::move(cards);
     next_.peers.resize(group_.size());
-    for (const auto& [peer, card] : cards_) next_.members.push_back(peer);
+    std::set<int> awaited;
+    for (const auto& [peer, card] : cards_) {
+      next_.members.push_back(peer);
+      next_.calls_differed |= !same("calls", peer);
+      std::istringstream ranks(card.get("awaited"));
+      awaited.insert(std::istream_iterator<int>(ranks), {});
+    }
+    std::ranges::set_difference(awaited, next_.members, std::back_inserter(next_.awaited));
   }
 
   // A member that stays drops the link through which it joined again.
@@ -414,6 +427,7 @@ class Joining {
   std::optional<Patience> patience_;
   const InterruptCheck& interrupt_check_;
   int rank_;
+  std::vector<int> awaited_;
   Cards cards_;
   std::optional<Lobby> lobby_;
   std::vector<Socket> links_;
@@ -439,8 +453,9 @@ Membership join(const Group& group, const ExchangeOptions& options, const Interr
 }
 
 Generation join_again(const Group& group, const Membership& member, const char* call,
-                      const Patience& patience, const InterruptCheck& interrupt_check) {
-  return Joining(group, member, call, patience, interrupt_check)
+                      const Patience& patience, const InterruptCheck& interrupt_check,
+                      const std::vector<int>& awaited) {
+  return Joining(group, member, call, patience, interrupt_check, awaited)
       .run([&] { return member.backend->create_window(member.window.bytes); }, [](int /*ranks_on_card*/) {});
 }
 

@@ -18,8 +18,10 @@ bool is_own_lack(const std::exception& error);
 Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting);
 
 // The same for a rank that is a member already, and stays in its present generation until it enters the
-// result. The group's all-gather gives an empty blob for each rank that is left out.
+// result. The group's all-gather gives an empty blob for each rank that is left out. Those of `awaited` that
+// do not join are named to every member.
 Generation join_again(const Group& group, const Membership& member, const char* call,
-                      const Patience& patience, const InterruptCheck& interrupt_check);
+                      const Patience& patience, const InterruptCheck& interrupt_check,
+                      const std::vector<int>& awaited = {});
 
 }  // namespace ferry

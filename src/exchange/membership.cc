@@ -122,6 +122,9 @@ void Membership::enter(Generation next) {
     if (!stays) peers[rank].link = {};
   }
   members = std::move(next.members);
+  calls = 0;
+  calls_differed = next.calls_differed;
+  awaited = std::move(next.awaited);
   seats.advance_to(next.placings);
   ticket = next.ticket;
   self.tag = static_cast<u32>(std::hash<std::string>{}(ticket.name));

@@ -41,6 +41,8 @@ struct Generation {
   std::unique_ptr<Span> span;      // null on one node
   std::shared_ptr<Lobby> door;     // null if the exchange has never spanned nodes
   std::vector<std::string> doors;  // by rank
+  std::vector<int> awaited;        // ranks that all members go on to wait for, the newcomers too
+  bool calls_differed = false;     // some members had gone past a call that others had not
 };
 
 // What a rank holds while it takes part in an exchange. `self` stays the same from the first generation on,
@@ -56,9 +58,12 @@ struct Membership {
   i64 window_bytes = 0;
   std::shared_ptr<Arena> arena;
   std::vector<int> members;
-  std::vector<Peer> peers;  // by rank; of a masked rank, only its last board is kept
-  u64 admission = 0;        // see `Progress`
-  std::string node;         // what FERRY_NODE was
+  std::vector<Peer> peers;      // by rank; of a masked rank, only its last board is kept
+  u64 admission = 0;            // see `Progress`
+  u64 calls = 0;                // in this generation, less any that a halt has ended
+  std::vector<int> awaited;     // see `Generation`
+  bool calls_differed = false;  // likewise
+  std::string node;             // what FERRY_NODE was
   Topology topology;
   std::string why_apart;
   bool on_fabric = false;

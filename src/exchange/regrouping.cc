@@ -115,10 +115,10 @@ class Attempt {
     return any;
   }
 
-  Generation join() {
+  Generation join(const std::vector<int>& awaited = {}) {
     const Group group(rank_, member_.self.ranks,
                       [this](const std::string& blob) { return all_gather(blob); });
-    return join_again(group, member_, call_, patience_, check_);
+    return join_again(group, member_, call_, patience_, check_, awaited);
   }
 
  private:
@@ -246,7 +246,8 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
 }
 
 std::optional<Generation> admit_replacements(const Membership& member, const std::vector<int>& ranks,
-                                             Unanswered& unanswered, const InterruptCheck& interrupt_check) {
+                                             bool awaits_all, Unanswered& unanswered,
+                                             const InterruptCheck& interrupt_check) {
   // All that is slow lies behind a newcomer once it answers, and the members are not serving meanwhile.
   Patience patience = member.patience;
   patience.limit_seconds = std::clamp(patience.limit_seconds, 2.0, 10.0);
@@ -257,7 +258,7 @@ std::optional<Generation> admit_replacements(const Membership& member, const std
       attempt.require_present(member.members);
       attempt.meet("admit");
       any_came = attempt.call_replacements(ranks, unanswered);
-      if (any_came) return attempt.join();
+      if (any_came) return attempt.join(awaits_all ? ranks : std::vector<int>());
     } catch (const PeerLost& lost) {
       attempt.await_explanation(lost.ranks());
       throw;

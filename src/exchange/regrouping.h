@@ -20,8 +20,10 @@ using Unanswered = std::map<int, Clock::time_point>;
 
 // Collective. Empty if no replacement for `ranks` is waiting, or if a peer's fault ends the attempt: a
 // newcomer must not harm the members, and they will find the loss of one of their own in their next call. If
-// a member lacks memory or descriptors, all throw.
+// a member lacks memory or descriptors, all throw. If `awaits_all`, the rest of `ranks` are the result's
+// `awaited`.
 std::optional<Generation> admit_replacements(const Membership& member, const std::vector<int>& ranks,
-                                             Unanswered& unanswered, const InterruptCheck& interrupt_check);
+                                             bool awaits_all, Unanswered& unanswered,
+                                             const InterruptCheck& interrupt_check);
 
 }  // namespace ferry

@@ -114,7 +114,7 @@ void Endpoint::take_back(const std::vector<i64>& ranks, Position position, void*
     if (is_left_out()) return;
     throw;
   }
-  await_return_of(ranks);
+  await_return_of({ranks.begin(), ranks.end()});
 }
 
 // False if one has gone on to another call, or stays away. It may not know of a loss yet, so it is not
@@ -141,24 +141,27 @@ bool Endpoint::members_come_to_regroup() {
   return false;
 }
 
-// All members must give up in the same turn, so turns are counted. The clock ends only turns that a member
-// holds up.
-void Endpoint::await_return_of(const std::vector<i64>& ranks) {
+// All members must give up in the same turn, so turns are counted, from the last admission: a newcomer waits
+// with them. The clock ends only turns that a member holds up.
+void Endpoint::await_return_of(std::vector<int> ranks) {
   constexpr std::chrono::milliseconds kPause{20};
   constexpr double kSpareSeconds = 60;
   const double limit = member_.patience.limit_seconds;
-  const auto is_back = [&](i64 rank) { return member_.is_member(static_cast<int>(rank)); };
+  const auto is_back = [&](int rank) { return member_.is_member(rank); };
   const auto is_still_in = [&](int rank) { return is_present(member_.board(rank)); };
-  const auto start = Clock::now();
+  auto start = Clock::now();
   const double turns = std::chrono::duration<double>(limit) / kPause;
-  for (i64 turn = 0; static_cast<double>(turn) < turns && seconds_since(start) < 3 * limit + kSpareSeconds;
-       ++turn) {
+  for (i64 turn = 0; static_cast<double>(turn) < turns && seconds_since(start) < 3 * limit + kSpareSeconds;) {
     if (std::ranges::all_of(ranks, is_back) || !std::ranges::all_of(member_.members, is_still_in)) return;
-    if (auto next = admit_replacements(member_, {ranks.begin(), ranks.end()}, unanswered_,
-                                       [this] { check_for_interrupt(); })) {
+    if (auto next =
+            admit_replacements(member_, ranks, true, unanswered_, [this] { check_for_interrupt(); })) {
       enter(std::move(*next));
+      ranks = member_.awaited;
+      turn = 0;
+      start = Clock::now();
     } else {
       std::this_thread::sleep_for(kPause);
+      ++turn;
     }
   }
 }
@@ -181,16 +184,21 @@ void Endpoint::rejoin() {
     const std::lock_guard lock(members_mutex_);
     member_.members.clear();  // so that this rank takes new links to all
   }
+  // After a failure in the last round, the board says that this rank gave up.
+  const auto stay_masked = [&] {
+    if (!own_fault_) store_release(board().presence, Presence::kMasked);
+  };
   try {
     enter(join_again(group, member_, call_name_, once_all_have_come(member_.patience), interrupt_check));
   } catch (const Error& error) {
-    mark_gone(board(), Presence::kMasked);
+    stay_masked();
     if (is_own_lack(error)) throw;
-    warn(text("rank ", self().rank, " was not taken back, and stays masked: ", error.what()));
+    return warn(text("rank ", self().rank, " was not taken back, and stays masked: ", error.what()));
   } catch (...) {
-    mark_gone(board(), Presence::kMasked);
+    stay_masked();
     throw;
   }
+  await_return_of(member_.awaited);
 }
 
 }  // namespace ferry

@@ -240,8 +240,11 @@ void Watchdog::halt_for(Cause cause) {
 }
 
 void Watchdog::leave(const std::string& reason) {
+  const bool was_present = is_present(own_);
+  // Peers that shrink go on without a rank that has gone, but would halt with one that has only halted.
+  if (member_.self.shrinks) mark_gone(own_, Presence::kGaveUp);
   if (!halted_) halt_for({false, {own_.rank}, reason});
-  if (is_present(own_)) cause_ = {false, {own_.rank}, reason};  // peers keep the verdict that they were told
+  if (was_present) cause_ = {false, {own_.rank}, reason};  // peers keep the verdict that they were told
   mark_gone(own_, Presence::kGaveUp);
   member_.nudge();
 }

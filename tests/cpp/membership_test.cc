@@ -27,6 +27,26 @@ TEST(Membership, ARankThatLeftIsMaskedAndThenReplaced) {
   });
 }
 
+TEST(Membership, AReplacementWaitsWithTheMembersForAnotherThatTheyAreTakingBack) {
+  run_ranks(3, [](const Group& group) {
+    ExchangeOptions shrinking = options();
+    shrinking.shrink = true;
+    shrinking.timeout_seconds = 10;
+    std::optional<Exchange> exchange(std::in_place, group, shrinking);
+    const std::string ticket = exchange.value().ticket();
+    if (group.rank() != 0) exchange.reset();
+    (void)group.all_gather("");
+    if (group.rank() == 0) {
+      exchange.value().take_back({1, 2});
+    } else {
+      if (group.rank() == 2) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      exchange.emplace(Group::from_ticket(ticket, group.rank()), shrinking);
+    }
+    exchange.value().barrier();
+    EXPECT_TRUE(exchange.value().left_out().empty());
+  });
+}
+
 TEST(Membership, AProposedPlacementIsTakenOnlyOnceAMemberHasTakenIt) {
   const Seats first{.experts = {{0, 1}, {2, -1}}};
   const Seats second{.experts = {{2, 1}, {0, 2}}, .shares = {{3, 1}, {1, 2}}};

@@ -1,13 +1,13 @@
 """With `enable_shrink`, the low-latency calls of `deep_ep.Buffer` go on without a rank."""
 
-import contextlib
+import ctypes
 import itertools
+import mmap
 import os
 import random
 import signal
 import sys
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,36 +15,10 @@ import torch
 
 import ferry
 from deep_ep import Buffer
-from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_buffer, opened, same
-from support.faults import die, process_state, signal_at
+from support.deep_ep_v1 import fails, low_latency_buffer, opened, same
+from support.faults import ctrl_c_after, die, process_state, signal_at
 from support.ranks import trials
-
-TOKENS = (7, 8, 5)
-
-
-def batch_without(me, absent=(), seed=0):
-    return LowLatencyBatch(me, seed, tokens=TOKENS, absent=absent)
-
-
-def masked(me, buffer):
-    status = torch.full((me.size,), 9, dtype=torch.int32, device=me.device)
-    assert buffer.low_latency_query_mask_buffer(status) is None
-    flags = status.tolist()
-    assert set(flags) <= {0, 1}
-    return [rank for rank, flag in enumerate(flags) if flag]
-
-
-@contextlib.contextmanager
-def impatient(me):
-    """A buffer that masks a rank after 2 s."""
-    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
-        batch_without(me).run(buffer)  # a new process may take longer than that to load its kernels
-        masked(me, buffer)
-    with mock.patch.dict(os.environ, FERRY_TIMEOUT="2"):
-        buffer = low_latency_buffer(me, enable_shrink=True)
-    with opened(buffer):
-        me.barrier()
-        yield buffer
+from support.shrinking import Engine, batch_without, impatient, masked
 
 
 def leaves_before(me, call, note=None):
@@ -89,67 +63,6 @@ def test_the_first_call_that_misses_a_destroyed_rank_masks_it_and_completes(torc
 
 def test_a_combine_completes_without_a_rank_that_died_after_the_dispatch(lone_torch_ranks, tmp_path):
     assert lone_torch_ranks.run(3, leaves_before, "combine", tmp_path / "death", may_die={2}) == [True, True, None]
-
-
-def masked_by_hand(me):
-    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
-        batch_without(me).run(buffer)
-        assert buffer.low_latency_update_mask_buffer(0, True) is None
-        assert masked(me, buffer) == [0]
-        buffer.low_latency_update_mask_buffer(0)
-        assert masked(me, buffer) == []
-        batch_without(me).run(buffer)
-
-        for away, clear in [
-            (1, lambda: buffer.low_latency_update_mask_buffer(1, False)),
-            (0, buffer.low_latency_clean_mask_buffer),
-        ]:
-            if me.rank != away:
-                buffer.low_latency_update_mask_buffer(away, mask=True)
-                batch_without(me, [away]).run(buffer)
-                assert masked(me, buffer) == [away]
-            me.barrier()
-            NormalBatch(me).run(buffer)
-            buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
-            clear()
-            batch_without(me, seed=away).run(buffer)
-            assert masked(me, buffer) == []
-
-
-def test_a_rank_masked_by_hand_stays_in_normal_mode_and_rejoins_when_cleared(torch_ranks):
-    torch_ranks.run(3, masked_by_hand)
-
-
-def too_late(me):
-    with impatient(me) as buffer:
-        batch_without(me).run(buffer)
-        if me.rank != 1:
-            batch_without(me, [1]).run(buffer)
-            assert masked(me, buffer) == [1]
-        me.barrier()
-        buffer.low_latency_clean_mask_buffer()
-        batch_without(me, seed=1).run(buffer)
-        assert masked(me, buffer) == []
-
-
-def test_a_rank_that_is_too_late_is_masked_and_rejoins_when_cleared(torch_ranks):
-    torch_ranks.run(3, too_late)
-
-
-def cleared_though_gone(me):
-    with impatient(me) as buffer:
-        batch_without(me).run(buffer)
-        if me.rank == 0:
-            return
-        batch_without(me, [0]).run(buffer)
-        buffer.low_latency_clean_mask_buffer()
-        assert masked(me, buffer) == []
-        batch_without(me, [0], seed=1).run(buffer)
-        assert masked(me, buffer) == [0]
-
-
-def test_a_rank_that_is_cleared_but_does_not_come_back_is_masked_again(torch_ranks):
-    torch_ranks.run(3, cleared_though_gone)
 
 
 def mistakes(me):
@@ -214,50 +127,6 @@ def test_a_replay_completes_without_a_rank_that_has_left(cuda_ranks):
     cuda_ranks.run(3, missed_by_a_replay)
 
 
-class Engine:
-    """Decodes as vLLM does: on a GPU only by replaying one graph, and trusting a step whose mask is clear.
-
-    Rank r's expert multiplies by 2 ** r, so a layer's output has a bit for each rank that took part.
-    """
-
-    def __init__(self, me, buffer):
-        self.me, self.buffer = me, buffer
-        self.x = torch.ones(4, 2048, dtype=torch.bfloat16, device=me.device)
-        self.ids = torch.arange(me.size, device=me.device).repeat(4, 1)
-        self.weights = torch.ones(self.ids.shape, device=me.device)
-        self.everyone = 2**me.size - 1
-        self.outputs, self.graph = self.forward(), None
-        if me.on_gpu:
-            self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph):
-                self.outputs = self.forward()
-        assert self.step() == ({self.everyone}, [])
-
-    def dispatch(self):
-        rows, _, handle, _, hook = self.buffer.low_latency_dispatch(
-            self.x, self.ids, 4, self.me.size, use_fp8=False, return_recv_hook=True
-        )
-        hook()
-        return rows * 2**self.me.rank, handle
-
-    def combine(self, rows, handle):
-        return self.buffer.low_latency_combine(rows, self.ids, self.weights, handle)[0]
-
-    def forward(self):
-        return torch.stack([self.combine(*self.dispatch()) for _ in range(2)])
-
-    def step(self):
-        """The values in the step's outputs, and the mask."""
-        if self.graph is None:
-            self.outputs = self.forward()
-        else:
-            self.graph.replay()
-        mask = masked(self.me, self.buffer)
-        values = set(self.outputs.float().nan_to_num(-1).unique().tolist())
-        assert mask or values == {self.everyone}, f"{values} under a clear mask"
-        return values, mask
-
-
 def late_once(me, count):
     with impatient(me) as buffer:
         engine = Engine(me, buffer)
@@ -278,125 +147,6 @@ def late_once(me, count):
 
 def test_an_engine_sees_a_late_rank_in_the_mask_and_its_retry_is_exact_with_no_new_capture(torch_ranks):
     torch_ranks.run(3, late_once, trials(1 if torch_ranks.spread else 3), seconds=7200)
-
-
-def late_for_a_combine(me, clears_too):
-    with impatient(me) as buffer:
-        whole, part = batch_without(me), batch_without(me, seed=1)
-        whole.dispatch(buffer)
-        whole.verify_dispatch()
-        if me.rank != 1:
-            whole.combine(buffer)
-            whole.verify_combine(absent=[1])
-        me.barrier()
-        if me.rank == 1:
-            whole.combine(buffer)
-            if not whole.combined.isnan().all():  # alone on its node, it still has the rows that were sent to it
-                whole.verify_combine()
-            assert 1 in masked(me, buffer)
-        if me.rank != 1 or clears_too:
-            buffer.low_latency_clean_mask_buffer()
-        part.run(buffer)
-        assert masked(me, buffer) == []
-
-
-@pytest.mark.parametrize("clears_too", [False, True])
-def test_a_rank_that_is_late_for_a_combine_comes_back_at_the_next_dispatch(torch_ranks, clears_too):
-    torch_ranks.run(3, late_for_a_combine, clears_too)
-
-
-def back_only_between_steps(me):
-    """The late rank must not join the others' first layer with its second."""
-    with impatient(me) as buffer:
-        batch, part = batch_without(me), batch_without(me, [1])
-        assert masked(me, buffer) == []
-        batch.run(buffer)
-        if me.rank != 1:
-            part.run(buffer)
-            assert masked(me, buffer) == [1]
-        me.barrier()
-        if me.rank == 1:
-            batch.queue(buffer)
-            assert batch.combined.isnan().all()
-            assert 1 in masked(me, buffer)
-        else:
-            buffer.low_latency_clean_mask_buffer()
-        batch_without(me, seed=2).run(buffer)
-        assert masked(me, buffer) == []
-
-
-def test_a_rank_that_was_masked_half_way_through_a_step_ends_that_step_first(torch_ranks):
-    torch_ranks.run(3, back_only_between_steps)
-
-
-def late_in_the_first_step(me, layers):
-    """Rank 1 has made no query yet, and so cannot tell where a step ends."""
-    with impatient(me) as buffer:
-        batch, part = batch_without(me), batch_without(me, [1])
-        batch.run(buffer)
-        if me.rank != 1:
-            for _ in range(layers - 1):
-                part.run(buffer)
-            if layers == 1:
-                buffer.low_latency_update_mask_buffer(1, True)
-            assert masked(me, buffer) == [1]
-            part.run(buffer)
-        me.barrier()
-        if me.rank != 1:
-            buffer.low_latency_clean_mask_buffer()
-        elif layers > 1:
-            for _ in range(layers - 1):
-                batch.queue(buffer)
-                assert batch.combined.isnan().all()
-            assert 1 in masked(me, buffer)
-        batch_without(me, seed=2).run(buffer)
-        assert masked(me, buffer) == []
-
-
-@pytest.mark.parametrize("layers", [1, 3])
-def test_that_holds_in_the_first_step_too_and_a_rank_that_never_asks_comes_back_between_steps(torch_ranks, layers):
-    torch_ranks.run(3, late_in_the_first_step, layers)
-
-
-def refused_after_a_clear(me):
-    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
-        batch = batch_without(me).run(buffer)
-        for mistake in ({"num_experts": -1}, {"no_such_argument": 1}):
-            if me.rank != 2:
-                buffer.low_latency_update_mask_buffer(2, True)
-                batch_without(me, [2]).run(buffer)
-            me.barrier()
-            buffer.low_latency_clean_mask_buffer()
-            with fails(me, buffer, ferry.Error, next(iter(mistake)), [0]):
-                batch.dispatch(buffer, **mistake if me.rank == 0 else {})
-            batch.run(buffer)
-            assert masked(me, buffer) == []
-
-
-def test_a_clear_takes_effect_on_all_ranks_in_a_call_that_one_refuses(torch_ranks):
-    torch_ranks.run(3, refused_after_a_clear, seconds=60)
-
-
-def one_of_two_cleared(me):
-    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
-        batch_without(me).run(buffer)
-        if me.rank == 0:
-            for rank in (1, 2):
-                buffer.low_latency_update_mask_buffer(rank, True)
-            batch_without(me, [1, 2]).run(buffer)
-        me.barrier()
-        if me.rank != 2:
-            time.sleep(0.3)  # rank 2 is waiting by then
-            buffer.low_latency_update_mask_buffer(1, False)
-            batch_without(me, [2]).run(buffer)
-            assert masked(me, buffer) == [2]
-        buffer.low_latency_clean_mask_buffer()
-        batch_without(me, seed=1).run(buffer)
-        assert masked(me, buffer) == []
-
-
-def test_clearing_one_mask_lets_in_no_other_rank(torch_ranks):
-    torch_ranks.run(3, one_of_two_cleared)
 
 
 def held_up_elsewhere(me, seed):
@@ -486,10 +236,71 @@ def stopped_at_any_moment(me, seed):
         assert engine.step() == ({7}, [])
 
 
-@pytest.mark.one_node("a stopped rank on another node is simply shut out, as a late one is")
+@pytest.mark.one_node("across nodes a stop in the middle of a send can raise, which the next test covers")
 def test_a_rank_that_is_stopped_and_wakes_spoils_no_later_step(lone_torch_ranks):
     for seed in range(trials(1 if lone_torch_ranks.backend == "cuda" else 4)):
         lone_torch_ranks.run(3, stopped_at_any_moment, seed, seconds=60)
+
+
+def hanging_halfway(rows):
+    """A copy of `rows`. A thread that reads its second half never goes on."""
+    libc, half = ctypes.CDLL(None), rows.nbytes // 2
+    copy = torch.frombuffer(mmap.mmap(-1, rows.nbytes), dtype=rows.dtype).view(rows.shape).copy_(rows)
+    libc.signal(signal.SIGSEGV, libc.pause)
+    assert libc.mprotect(ctypes.c_void_p(copy.data_ptr() + half), half, 0) == 0
+    return copy
+
+
+def stuck_in_a_send(me):
+    """Whether the pass had to be made again."""
+    pid, pair = me.share(os.getpid())[1], me.among([0, 2]) if me.rank != 1 else None
+    with impatient(me) as buffer:
+        engine, raised = Engine(me, buffer), False
+        for mistake in ({"num_experts": -1}, {"no_such_argument": 1}):  # these put no rank ahead
+            with fails(me, buffer, ferry.Error, next(iter(mistake)), [0]):
+                batch_without(me).dispatch(buffer, **mistake if me.rank == 0 else {})
+        engine.step()
+        if me.rank == 1:
+            engine.x = hanging_halfway(engine.x)
+        try:
+            step = engine.step()
+        except ferry.PeerTimeout as loss:
+            raised = loss.ranks == [1] and "start again from a dispatch" in str(loss)
+            step = engine.step()
+        assert step == ({5}, [1])
+        pair.barrier()
+        if me.rank == 0:
+            os.kill(pid, signal.SIGKILL)
+        return raised
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("pool", "raises"), [("torch", False), pytest.param("2x2 torch", True, marks=pytest.mark.network)]
+)
+def test_a_call_that_a_stuck_rank_holds_up_is_repeated_only_if_no_survivor_has_gone_past_it(lone_pools, pool, raises):
+    assert lone_pools[pool].run(3, stuck_in_a_send, may_die={1}, seconds=60) == [raises, None, raises]
+
+
+def interrupted(me):
+    """Rank 2 gets Ctrl-C in a call that waits for rank 1."""
+    with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
+        engine = Engine(me, buffer)
+        me.barrier()
+        if me.rank == 2:
+            with ctrl_c_after(0.05):
+                engine.dispatch()
+        if me.rank != 0:
+            me.among([1, 2]).barrier()
+        if me.rank != 2:
+            assert engine.step() == ({3}, [2])
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("pool", ["torch", pytest.param("4x1 torch", marks=pytest.mark.network)])
+def test_a_rank_that_is_interrupted_is_masked_and_stops_nobody(pools, pool):
+    for _ in range(trials(10)):
+        pools[pool].run(3, interrupted, seconds=60)
 
 
 def host_runs_ahead(me):

@@ -102,6 +102,21 @@ def test_on_cpus_the_hook_itself_raises_an_overflow(ranks):
     ranks.run(2, hooked_overflow)
 
 
+def overflow_after_a_hooked_call(me):
+    with me.exchange() as ep:
+        _, hook = ep.dispatch_with_hook(ones(me, 3, 16), ids_of(me, 0, 1), capacity=12)
+        full = ep.dispatch(ones(me, 3, 16), ids_of(me, 0, 1), capacity=4)
+        hook()
+        assert int(full.needed) == [12, 0][me.rank]
+        with blames(ferry.Overflow, [0]):
+            ep.check()
+        prove_usable(me, ep)
+
+
+def test_a_hook_does_not_raise_the_overflow_of_a_later_call(ranks):
+    ranks.run(2, overflow_after_a_hooked_call)
+
+
 def hook_across_a_mask(me):
     with me.exchange() as ep:
         _, hook = ep.dispatch_with_hook(ones(me, 3, 16), ids_of(me, 0, 7), layout="padded")

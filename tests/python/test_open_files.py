@@ -10,6 +10,7 @@ import pytest
 import ferry
 from conftest import pools_with
 from support.serving import Batch, serving_exchange
+from support.shrinking import Engine, impatient
 
 LIMIT = 512
 TIMEOUT = 30
@@ -133,3 +134,22 @@ def at_the_soft_limit(me):
 @pytest.mark.cpu
 def test_a_soft_limit_is_raised(newborn):
     newborn.run(3, at_the_soft_limit)
+
+
+def rejoins(me):
+    with impatient(me) as buffer:
+        engine = Engine(me, buffer)
+        if me.rank == 1:
+            buffer.low_latency_update_mask_buffer(0, True)
+            assert engine.step() == ({2}, [0])
+        me.barrier()
+        buffer.low_latency_clean_mask_buffer()
+        if me.rank == 0:  # enough for all but the last round
+            with only_free(10), pytest.raises(RuntimeError, match="the 2 ranks of this node need"):
+                engine.step()
+        assert engine.step() == ({3}, [])
+
+
+@pytest.mark.cpu
+def test_a_rank_whose_rejoin_fails_in_the_last_round_can_try_again(own_pools):
+    own_pools["torch"].run(2, rejoins, seconds=30)
