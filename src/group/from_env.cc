@@ -188,10 +188,29 @@ class JobStar {
     const Creation::Round round = Creation::next_round();
     SetupWait wait(job_.rank, "call its group's all_gather, as creating an Exchange does", round.patience,
                    interrupt_check);
-    return star_.all_gather(blob, wait, round.is_first);
+    const char tag = round.creates ? 'c' : static_cast<char>('0' + plain_rounds_ % 2);
+    std::vector<std::string> blobs = star_.all_gather(tag + blob, wait, round.is_first);
+    require_same_tags(blobs);
+    if (!round.creates) ++plain_rounds_;
+    for (std::string& each : blobs) each.erase(0, 1);
+    return blobs;
   }
 
  private:
+  // A rank can time out in a round that the others complete, and its next try then meets their next call.
+  void require_same_tags(const std::vector<std::string>& blobs) const {
+    std::vector<int> odd;
+    for (int rank = 1; rank < job_.size; ++rank) {
+      if (blobs[rank][0] != blobs[0][0]) odd.push_back(rank);
+    }
+    if (odd.empty()) return;
+    throw Mismatch(
+        text("rank ", job_.rank, ": rank 0 and ", ranks_text(odd), " are in different calls on their group, ",
+             "as after a timeout that only some ranks had; make the same calls on all ranks, or start the "
+             "job again"),
+        odd);
+  }
+
   static std::vector<int> all_ranks(int size) {
     std::vector<int> ranks(size);
     std::iota(ranks.begin(), ranks.end(), 0);
@@ -214,6 +233,7 @@ class JobStar {
   std::atomic<bool> has_met_ = false;
   std::timed_mutex mutex_;
   Star star_;
+  int plain_rounds_ = 0;  // that have succeeded, and were no part of creating an `Exchange`
 };
 
 // One star serves the process, so a rank may ask for its group any number of times.

@@ -24,13 +24,13 @@ Creation::~Creation() { current_creation = outer_; }
 
 Creation::Round Creation::next_round() {
   Patience patience = Patience::from_env();
-  if (current_creation == nullptr) return {patience, false};
+  if (current_creation == nullptr) return {patience, false, false};
   patience.setting = "FERRY_TIMEOUT, or the Exchange's timeout= if it has one";
   // A timeout that is refused must still let the refusal reach the peers.
   if (const double given = current_creation->timeout_seconds_.value_or(0); given > 0)
     patience.limit_seconds = given;
   const bool is_first = !std::exchange(current_creation->has_begun_, true);
-  return {is_first ? patience : once_all_have_come(patience), is_first};
+  return {is_first ? patience : once_all_have_come(patience), true, is_first};
 }
 
 SetupWait::SetupWait(int rank, std::string purpose, Patience patience, InterruptCheck interrupt_check)

@@ -25,6 +25,7 @@ class Creation {
  public:
   struct Round {
     Patience patience;
+    bool creates;
     bool is_first;  // of a creation
   };
 

@@ -10,6 +10,7 @@ namespace ferry {
 namespace {
 
 constexpr std::size_t kMaxBlobBytes = 1 << 16;
+constexpr std::size_t kTagBytes = 1;  // that the group of `from_env` puts before each
 
 // A message's first byte.
 constexpr char kBlob = 'b';
@@ -108,7 +109,8 @@ void Star::call_centre(const Venue& venue, SetupWait& wait) {
 }
 
 std::vector<std::string> Star::all_gather(const std::string& blob, SetupWait& wait, bool starts_anew) {
-  if (blob.size() > kMaxBlobBytes) throw InvalidValue(text("a blob holds at most ", kMaxBlobBytes, " bytes"));
+  if (blob.size() > kMaxBlobBytes + kTagBytes)
+    throw InvalidValue(text("a blob holds at most ", kMaxBlobBytes, " bytes"));
   if (!failure_.empty()) fail(failure_, wait);
   try {
     if (!is_centre()) return send_and_collect(blob, wait, starts_anew);

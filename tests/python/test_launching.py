@@ -1,16 +1,18 @@
 """A launched job ends as a whole, and says once why."""
 
 import os
+import pty
 import re
 import signal
 import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
 
 import pytest
 
-from support.commands import FERRY, at_startup, environment, finish, run_ferry, start
+from support.commands import FERRY, at_startup, environment, finish, run, run_ferry, start
 from support.faults import is_running
 
 pytestmark = [pytest.mark.command, pytest.mark.cpu]
@@ -56,6 +58,8 @@ def test_sigkill_leaves_no_descendant_and_no_mps_daemon(tmp_path, victim):
         pids += [int((tmp_path / "daemon").read_text()), parent_of(pids[0])]
         assert [is_running(pid) for pid in pids] == [True] * 8
         assert os.getpgid(pids[0]) == launcher.pid  # for the terminal's Ctrl-C
+        while os.getsid(pids[-1]) == launcher.pid:  # it leaves once the ranks have started
+            time.sleep(0.01)
         targets = {"the launcher": launcher.pid, "its process group": -launcher.pid, "the ranks' parent": pids[-1]}
         os.kill(targets[victim], signal.SIGKILL)
     deadline = time.monotonic() + 20
@@ -65,6 +69,73 @@ def test_sigkill_leaves_no_descendant_and_no_mps_daemon(tmp_path, victim):
         os.kill(pid, signal.SIGKILL)
     assert left == []
     assert victim == "the ranks' parent" or os.listdir(temporary) == []
+
+
+SAVER = """
+import os, time
+try:
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(60)
+except KeyboardInterrupt:
+    time.sleep(1)
+    os.write(1, b"saved\\n")
+"""
+
+FOUND_ONLY_BY_A_PATH = """
+    import sys
+
+    class Finder:
+        def find_spec(name, *_):
+            if name == "ferry" and "added" not in sys.path:
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, Finder)
+"""
+
+
+def with_default_signals():
+    for number in (signal.SIGINT, signal.SIGTSTP):  # a background job starts with them ignored
+        signal.signal(number, signal.SIG_DFL)
+
+
+def test_one_sigint_for_each_process_leaves_the_ranks_time_to_save():
+    command = [*FERRY, "run", sys.executable, "-c", SAVER]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, preexec_fn=with_default_signals) as job:
+        ranks = [int(job.stdout.readline()) for _ in range(2)]
+        for pid in [*ranks, parent_of(ranks[0])]:
+            os.kill(pid, signal.SIGINT)
+        time.sleep(0.02)  # or the two signals that the ranks' parent gets could count as one
+        job.send_signal(signal.SIGINT)
+        assert job.stdout.read().split() == [b"saved"] * 2
+
+
+def test_ctrl_z_does_not_stop_a_job_that_no_shell_could_continue():
+    terminal, device = pty.openpty()
+    command = ["setsid", "--ctty", *FERRY, "run", sys.executable, "-c", SAVER]
+    options = {"stdin": device, "stdout": subprocess.PIPE, "preexec_fn": with_default_signals}
+    with subprocess.Popen(command, env=environment(), **options) as job:
+        try:
+            for _ in range(2):
+                job.stdout.readline()
+            for key in (b"\x1a", b"\x03"):
+                time.sleep(0.3)
+                os.write(terminal, key)
+            assert job.communicate(timeout=30)[0].split() == [b"saved"] * 2
+        finally:
+            job.kill()
+            os.close(terminal)
+            os.close(device)
+
+
+def test_a_launcher_that_ignores_sigchld_still_gets_the_exit_code():
+    ended = run("env", "--ignore-signal=CHLD", *FERRY, "run", "sh", "-c", "exit 7", code=7)
+    assert "exited with code 7" in ended.stderr
+
+
+def test_the_ranks_parent_imports_from_where_the_launcher_does(tmp_path):
+    variables = at_startup(tmp_path, FOUND_ONLY_BY_A_PATH)
+    launcher = "import sys; sys.path.append('added'); from ferry.cli import main; main()"
+    assert run(sys.executable, "-c", launcher, "run", "echo", "ran", **variables).stdout.split() == ["ran"] * 2
 
 
 @pytest.mark.parametrize("leaver", [0, 2])

@@ -9,7 +9,7 @@ import pytest
 
 import ferry
 from ferry.launch.processes import reserved_port
-from support.faults import blames, ctrl_c_after, die
+from support.faults import blames, ctrl_c_after, die, signal_at
 from support.ranks import Rank
 from support.serving import Batch, serving_exchange
 
@@ -233,3 +233,29 @@ def forks(me, job):
 @pytest.mark.cpu
 def test_a_forked_child_knows_its_rank_and_is_not_told_that_its_peers_have_exited(newborn, tmp_path):
     newborn.run(2, forks, {"FERRY_JOB": str(tmp_path)})
+
+
+def gives_up_during_the_relay(me, job):
+    """Rank 1 stops after it has sent its blob, and so holds up those for rank 2, which times out."""
+    pid, group, blob = me.share(os.getpid())[1], launched(me, job).group, bytes(1 << 16)
+    me.barrier()
+    if me.rank == 2:
+        os.environ["FERRY_TIMEOUT"] = "3"
+        with pytest.raises(ferry.PeerTimeout):
+            group.all_gather(blob)
+        os.environ["FERRY_TIMEOUT"] = str(LONG)
+        os.kill(pid, signal.SIGCONT)
+    else:
+        time.sleep(1.5 * (me.rank == 0))
+        with signal_at(time.monotonic() + 0.7, signal.SIGSTOP) if me.rank == 1 else contextlib.nullcontext():
+            assert group.all_gather(blob) == [blob] * me.size
+        with pytest.raises(ferry.PeerTimeout):
+            group.all_gather(b"the next")
+    for _ in range(2):
+        with blames(ferry.Mismatch, [2], "different calls"):
+            group.all_gather(blob if me.rank == 2 else b"the next")
+
+
+@pytest.mark.cpu
+def test_a_gather_that_is_tried_again_does_not_meet_the_next_one_of_the_others(newborn, tmp_path):
+    newborn.run(8, gives_up_during_the_relay, {"FERRY_JOB": str(tmp_path)}, seconds=60)

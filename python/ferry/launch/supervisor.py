@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import errno
+import functools
+import math
 import os
 import signal
 import subprocess
@@ -23,8 +25,11 @@ from ferry.launch.orphans import end_orphans
 # Time for the others to report a failure in their own words, and then to obey SIGTERM.
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.02
+# A scheduler signals every process, and the launcher passes its own signal on, so one SIGINT can come twice.
+_SAME_SIGNAL_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 
 @dataclass
@@ -38,13 +43,13 @@ class Job:
 def supervise(job: Job, stdout: TextIO | None = None) -> int:
     """Returns 0, or the exit code of the first process to fail."""
     ours, theirs = Pipe()
-    with ours, end_orphans(lambda waited: waited > _GRACE_SECONDS):
+    with ours, _keeping_exit_codes(), end_orphans(lambda waited: waited > _GRACE_SECONDS):
         with theirs:
             os.set_inheritable(theirs.fileno(), True)
             # A program of its own and not a fork, so that `pkill -f "ferry run"` spares it.
             supervisor = os.posix_spawn(
                 sys.executable,
-                [sys.executable, __file__, str(theirs.fileno())],
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path],
                 os.environ,
                 file_actions=[(os.POSIX_SPAWN_DUP2, stdout.fileno(), 1)] if stdout else [],
                 setsigmask=_ENDINGS,  # until it can handle them
@@ -67,16 +72,12 @@ class _Supervisor:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._folder: Path | None = None
         self._is_ending = False
-        # The ranks stay in the launcher's process group, for the terminal's Ctrl-C and Ctrl-Z. This process leaves
-        # it, to outlive a SIGKILL of the group. One that lies outside the PID namespace reads as 0.
-        self._group = os.getpgrp()
-        if self._group:
-            os.setpgid(0, 0)
+        self._interrupted_at = -math.inf
 
     def run(self) -> int:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_handling_endings(self._end_on_signal))
-            signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTTOU])  # it writes to the terminal from outside
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
             shared = stack.enter_context(share_gpus(len(self._job.processes))) if self._job.mps else {}
             with contextlib.suppress(OSError):  # a job needs no writable file system
                 self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ferry-run-")))
@@ -86,6 +87,9 @@ class _Supervisor:
             try:
                 for name, variables in self._job.processes.items():
                     self._start(name, variables | shared)
+                # The ranks stay in the launcher's process group, for the terminal's Ctrl-C and Ctrl-Z. This process
+                # leaves, to outlive a SIGKILL of the group. From within the session it would pass for their shell.
+                os.setsid()
                 return self._watch()
             except KeyboardInterrupt:
                 self._wait_for_all()  # a terminal has interrupted them too, and they may have something to save
@@ -93,8 +97,10 @@ class _Supervisor:
 
     def _end_on_signal(self, number: int) -> None:
         if number == signal.SIGINT:
-            raise KeyboardInterrupt
-        if not self._is_ending:  # a scheduler signals every process, and the launcher passes its own signal on
+            if time.monotonic() - self._interrupted_at > _SAME_SIGNAL_SECONDS:
+                self._interrupted_at = time.monotonic()
+                raise KeyboardInterrupt
+        elif not self._is_ending:
             self._is_ending = True
             sys.exit(128 + number)
 
@@ -105,14 +111,8 @@ class _Supervisor:
         return waited > _GRACE_SECONDS or self._has_lost_launcher()
 
     def _start(self, name: str, variables: dict[str, str]) -> None:
-        prctl, command = ctypes.CDLL(None).prctl, self._job.command
-
-        def prepare() -> None:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            if self._group:
-                os.setpgid(0, self._group)
-
+        command = self._job.command
+        prepare = functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
         stdin = subprocess.DEVNULL if self._processes else None
         try:
             process = subprocess.Popen(command, env=os.environ | variables, stdin=stdin, preexec_fn=prepare)
@@ -179,7 +179,19 @@ def _handling_endings(handler: Callable[[int], None]) -> Iterator[None]:
             signal.signal(ending, previous[ending])
 
 
-def _serve(launcher: Connection) -> None:
+@contextlib.contextmanager
+def _keeping_exit_codes() -> Iterator[None]:
+    """The kernel discards them where SIGCHLD is ignored, which a process inherits."""
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, previous)
+
+
+def serve(descriptor: int) -> None:
+    """The supervisor's program. `descriptor` leads to the launcher."""
+    launcher = Connection(descriptor)
     outcome: int | BaseException
     try:
         outcome = _Supervisor(*launcher.recv()).run()
@@ -187,7 +199,3 @@ def _serve(launcher: Connection) -> None:
         outcome = error
     with contextlib.suppress(OSError):  # it has been killed
         launcher.send(outcome)
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
