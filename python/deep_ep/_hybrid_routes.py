@@ -178,11 +178,16 @@ class CrowdedRoute:
         return torch.nn.functional.pad(self._places.int(), (0, 0, 0, spare), value=-1)
 
     def permute(
-        self, flight: Flight, received: tuple[Tensor, Tensor | None], probs: Tensor | None, rows: int | None
+        self,
+        flight: Flight,
+        received: tuple[Tensor, Tensor | None],
+        probs: Tensor | None,
+        rows: int | None,
+        may_cut: bool = False,
     ) -> Permuted:
         # This rank's refusal takes the place of the barrier.
         flight.has_begun = False
-        length = _rows_wanted(rows, self._rows)
+        length = self._length(rows, may_cut)
         flight.has_begun = True
         flight.link.exchange.barrier()
         flight.link.exchange.check()
@@ -202,11 +207,21 @@ class CrowdedRoute:
         )
 
     def dispatch(self, flight: Flight, payload: Payload, probs: Tensor | None, rows: int | None) -> Permuted:
-        _rows_wanted(rows, self._rows)
-        return self.permute(flight, flight.dispatch_along(payload.native, self._tokens.route), probs, rows)
+        self._length(rows, may_cut=True)
+        return self.permute(
+            flight, flight.dispatch_along(payload.native, self._tokens.route), probs, rows, may_cut=True
+        )
+
+    def _length(self, rows: int | None, may_cut: bool) -> int:
+        if may_cut and rows is not None and self._holds_all_in_use(rows):
+            return rows
+        return _rows_wanted(rows, self._rows)
+
+    def _holds_all_in_use(self, rows: int) -> bool:
+        return rows >= self._rows or rows > int(self._places.max())
 
     def combine(self, flight: Flight, hidden: Tensor, probs: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if len(hidden) < self._rows and len(hidden) <= int(self._places.max()):
+        if not self._holds_all_in_use(len(hidden)):
             raise InvalidValue(f"hidden has fewer than the {self._rows} rows of its dispatch; pass them all")
         sums = hidden.new_zeros((len(self._places), hidden.shape[1]), dtype=torch.float32)
         for places in self._places.unbind(1):

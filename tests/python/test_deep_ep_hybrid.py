@@ -366,6 +366,11 @@ def trimmed_rows(me):
         trip.permute().unpermute({name: each[: last + 1] for name, each in trip.draw_results().items()})
         trip.rows = trip.rows_given = trip.side.rows
         trip.permute_again()
+        arguments = trip.draw() | trip.sizes() | {"handle": trip.handle}
+        whole = buffer.dispatch_with_permute(**arguments)
+        cut = buffer.dispatch_with_permute(**arguments | {"num_permuted_tokens": last + 1})
+        assert_same_bits("the rows", me.get(cut[0]), me.get(whole[0])[: last + 1])
+        assert_same_bits("the probs", me.get(cut[1]), me.get(whole[1])[: last + 1])
 
 
 def test_later_calls_may_leave_out_the_rows_after_the_last_in_use(torch_ranks):

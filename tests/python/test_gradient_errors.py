@@ -57,14 +57,15 @@ def test_ranks_that_disagree_on_gradients_hear_of_it_in_the_forward_pass(torch_r
 def idle_along_a_route(me):
     x, ids, weights = batch(me)
     with me.exchange() as ep:
-        for trains_first in False, True:
+        for trains_first, uses_first in (False, True), (True, True), (True, False):
             first, second = x.clone().requires_grad_(trains_first), x.clone().requires_grad_()
             got = ep.dispatch(first, ids, weights)
             again = ep.dispatch(second, route=got.route)
-            results = got.rows + 4 * again.rows if len(again.rows) else x.new_empty(0, HIDDEN)
+            results = 4 * again.rows + (got.rows if uses_first else 0) if len(again.rows) else x.new_empty(0, HIDDEN)
             ep.combine(results, again.route).sum().backward()
             assert second.grad.equal(2 * x)
-            assert not trains_first or first.grad.equal(x / 2)
+            assert not trains_first or first.grad.equal(uses_first * x / 2)
+        prove_usable(me, ep)
 
 
 def test_a_rank_with_no_rows_joins_the_backward_pass_of_a_dispatch_along_a_route(torch_ranks):

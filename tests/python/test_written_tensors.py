@@ -167,3 +167,15 @@ def second_api(me):
 
 def test_the_second_apis_statistics_and_redundant_experts(torch_ranks):
     torch_ranks.run(2, second_api)
+
+
+def test_a_write_to_one_tensor_of_a_plan_is_none_to_another():
+    plan = deep_ep.BufferAllocator()
+    written, other = (plan.allocate(4, torch.float32) for _ in range(2))
+    plan.materialize(torch.ones(plan.num_bytes // 4))
+    factor = torch.ones((), requires_grad=True)
+    loss = (other * factor).sum()
+    with writes(written):
+        written.zero_()
+    loss.backward()
+    assert factor.grad == 4

@@ -42,7 +42,8 @@ class BufferAllocator:
         memory = storage.view(-1).view(torch.uint8)
         for tensor, start in self._planned:
             real = memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            torch.utils.swap_tensors(tensor, real.detach())  # type: ignore[no-untyped-call]
+            # Unlike `detach`, `data` gives each tensor a version of its own.
+            torch.utils.swap_tensors(tensor, real.data)  # type: ignore[no-untyped-call]
         self.materialized, self._planned = True, []
 
     def _check_open(self, call: str) -> None:

@@ -258,7 +258,7 @@ def _combine(ep: Exchange, rows: Tensor, route: GraphRoute, options: Any) -> Any
         route._weights if _applies_weights(route, options) else None,
         bias,
         second_bias,
-        None if rows.requires_grad else route._link,
+        route._link_for_all if rows.requires_grad else route._link,
         route._handle,
         ep._key,
         route.num_tokens,

@@ -67,6 +67,7 @@ class GraphRoute(Route):
         self._handle = handle
         self._weights = weights
         self._link = self._first_link = link
+        self._link_for_all: Tensor | None = None  # for ranks whose rows lead to their dispatch by themselves
         self._summary = summary
         self._layout = layout
         self._tokens = tokens
@@ -81,6 +82,7 @@ class GraphRoute(Route):
         )
         parts = [rows] if first is None else [rows, first]
         route._link = torch.cat([each[..., :0].flatten().float() for each in parts])  # empty, so it keeps no rows
+        route._link_for_all = first  # a rank with no rows cannot know whether the others used the first's
         return route
 
     @property
