@@ -60,7 +60,7 @@ LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or (tes
 MOSTLY_PYTHON := autograd balance balance_commands load_files moe training transformers
 SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races)) or (named_case and -rank)
 # UBSan needs a free descriptor to check a virtual call, and test_open_files.py leaves none.
-# ASan holds back 256 MB of freed memory in each process by default, and the tests keep some 80 processes alive.
+# ASan holds back 256 MB of freed memory in each process by default, and the tests keep dozens of processes alive.
 sanitize: test-tools sanitized-build
 	$(CTEST) build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

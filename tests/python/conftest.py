@@ -81,10 +81,23 @@ def with_torch(name):
     return name if "cuda" in name else "torch" if name == "cpu" else f"{name} torch"
 
 
+def for_one_module(pools):
+    """Idle CPU ranks would add up to gigabytes. GPU ranks are kept, because they take long to start."""
+    yield pools
+    for pool in pools.values():
+        if pool.backend != "cuda":
+            pool.close()
+
+
 @pytest.fixture(scope="session")
-def pools(mps_variables):
+def session_pools(mps_variables):
     with pools_with(mps_variables) as made:
         yield made
+
+
+@pytest.fixture(scope="module")
+def pools(session_pools):
+    yield from for_one_module(session_pools)
 
 
 @pytest.fixture(params=BACKENDS)
@@ -111,9 +124,14 @@ def gpu_ranks(mps_variables):
 
 
 @pytest.fixture(scope="session")
-def lone_pools():
+def session_lone_pools():
     with pools_with({}) as made:
         yield made
+
+
+@pytest.fixture(scope="module")
+def lone_pools(session_lone_pools):
+    yield from for_one_module(session_lone_pools)
 
 
 @pytest.fixture(params=BACKENDS)
