@@ -178,16 +178,15 @@ class CrowdedRoute:
         return torch.nn.functional.pad(self._places.int(), (0, 0, 0, spare), value=-1)
 
     def permute(
-        self,
-        flight: Flight,
-        received: tuple[Tensor, Tensor | None],
-        probs: Tensor | None,
-        rows: int | None,
-        may_cut: bool = False,
+        self, flight: Flight, received: tuple[Tensor, Tensor | None], probs: Tensor | None, rows: int | None
     ) -> Permuted:
         # This rank's refusal takes the place of the barrier.
         flight.has_begun = False
-        length = self._length(rows, may_cut)
+        return self._permute(flight, received, probs, _rows_wanted(rows, self._rows))
+
+    def _permute(
+        self, flight: Flight, received: tuple[Tensor, Tensor | None], probs: Tensor | None, length: int
+    ) -> Permuted:
         flight.has_begun = True
         flight.link.exchange.barrier()
         flight.link.exchange.check()
@@ -207,15 +206,9 @@ class CrowdedRoute:
         )
 
     def dispatch(self, flight: Flight, payload: Payload, probs: Tensor | None, rows: int | None) -> Permuted:
-        self._length(rows, may_cut=True)
-        return self.permute(
-            flight, flight.dispatch_along(payload.native, self._tokens.route), probs, rows, may_cut=True
-        )
-
-    def _length(self, rows: int | None, may_cut: bool) -> int:
-        if may_cut and rows is not None and self._holds_all_in_use(rows):
-            return rows
-        return _rows_wanted(rows, self._rows)
+        if rows is None or not self._holds_all_in_use(rows):
+            rows = _rows_wanted(rows, self._rows)
+        return self._permute(flight, flight.dispatch_along(payload.native, self._tokens.route), probs, rows)
 
     def _holds_all_in_use(self, rows: int) -> bool:
         return rows >= self._rows or rows > int(self._places.max())

@@ -6,6 +6,7 @@ import torch
 
 from deep_ep._errors import InvalidValue
 from deep_ep._tensors import Tensor
+from ferry._streams import is_capturing
 
 
 def counting_changes() -> contextlib.AbstractContextManager[object]:
@@ -40,15 +41,11 @@ class Watched:
         if is_intact and is_start_of(given, self._tensor):
             return
         # A capture cannot compare values, and the write may have been to another part of the caller's tensor.
-        if self._copy is not None and is_start_of(given, self._tensor) and _is_captured(self._tensor):
+        if self._copy is not None and is_start_of(given, self._tensor) and is_capturing(self._tensor.get_device()):
             return
         original = self._tensor if is_intact and self._copy is None else self._copy
         if original is None or not _have_same_values(given, original):
             raise InvalidValue(f"{self._name} has been changed since its dispatch; pass it as dispatch returned it")
-
-
-def _is_captured(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _have_same_values(given: object, original: Tensor) -> bool:
@@ -58,7 +55,7 @@ def _have_same_values(given: object, original: Tensor) -> bool:
         or given.untyped_storage().nbytes() < given.nbytes
     ):
         return False
-    if _is_captured(original):
+    if is_capturing(original.get_device()):
         return False
     if original.is_cuda:
         torch.cuda.synchronize(original.device)  # the dispatch may have been on any stream

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdio>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "core/text.h"
@@ -19,6 +20,13 @@ inline i64 nanoseconds_now() { return std::chrono::nanoseconds(Clock::now().time
 
 inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+// For news that is on its way. The caller goes on whether or not it has come.
+template <class HasCome>
+void await_briefly(double most_seconds, Clock::duration pause, HasCome has_come) {
+  for (const auto start = Clock::now(); !has_come() && seconds_since(start) < most_seconds;)
+    std::this_thread::sleep_for(pause);
 }
 
 // Times a wait that takes a turn in every slice. Time in which this process was stopped is left out.

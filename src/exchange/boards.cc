@@ -115,8 +115,13 @@ std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence
   return late;
 }
 
-u64 progress_of(const Board& board) {
-  return load_acquire(board.finished) + load_acquire(board.activity) + (is_present(board) ? 0 : 1);
+u64 progress_of(const Boards& boards, const std::vector<int>& ranks) {
+  u64 progress = 0;
+  for (const int rank : ranks) {
+    const Board& board = *boards[rank];
+    progress += load_acquire(board.finished) + load_acquire(board.activity) + (is_present(board) ? 0 : 1);
+  }
+  return progress;
 }
 
 u64 earliest_wait(const Boards& boards, u64 step, double silence) {

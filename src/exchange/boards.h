@@ -46,8 +46,8 @@ void mark_gone(Board& board, Presence how);
 // has been silent for longer than `silence`.
 [[nodiscard]] std::vector<int> ranks_holding_up(const Boards& boards, u64 step, double silence);
 
-// Changes whenever the rank ends a step, gets further in one, or goes.
-[[nodiscard]] u64 progress_of(const Board& board);
+// Changes whenever one of `ranks` ends a step, gets further in one, or goes.
+[[nodiscard]] u64 progress_of(const Boards& boards, const std::vector<int>& ranks);
 
 // The earliest step that a live rank is held up in, if that is before `step`.
 [[nodiscard]] u64 earliest_wait(const Boards& boards, u64 step, double silence);

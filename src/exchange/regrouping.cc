@@ -198,14 +198,13 @@ class Attempt {
   std::optional<Star> star_;
 };
 
-void await_standstill(const Membership& member, const std::vector<int>& ranks) {
+void await_standstill(const Boards& boards, const std::vector<int>& ranks) {
   constexpr double kIdleSeconds = 1;
-  const auto is_there = [&](int rank) { return is_present(member.board(rank)); };
+  const auto is_there = [&](int rank) { return is_present(*boards[rank]); };
   u64 progress = 0;
   for (auto since = Clock::now(); std::ranges::any_of(ranks, is_there) && seconds_since(since) < kIdleSeconds;
        pause()) {
-    u64 now = 0;
-    for (const int rank : ranks) now += progress_of(member.board(rank));
+    const u64 now = progress_of(boards, ranks);
     if (std::exchange(progress, now) != now) since = Clock::now();
   }
 }
@@ -214,7 +213,7 @@ void await_standstill(const Membership& member, const std::vector<int>& ranks) {
 
 void mask_members(const Membership& member, std::vector<int> ranks, bool lets_them_finish) {
   std::erase_if(ranks, [&](int rank) { return !member.is_member(rank); });
-  if (lets_them_finish) await_standstill(member, ranks);
+  if (lets_them_finish) await_standstill(member.boards(), ranks);
   for (const int rank : ranks) {
     if (is_present(member.own_board())) mark_gone(member.board(rank), Presence::kMasked);
   }

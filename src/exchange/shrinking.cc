@@ -17,9 +17,7 @@ void await_halt_of(const Membership& member, const std::vector<int>& ranks) {
   const auto has_heard = [&](int rank) {
     return has_halted(member.board(rank), member.own_board().generation);
   };
-  for (const auto start = Clock::now();
-       !std::ranges::all_of(ranks, has_heard) && seconds_since(start) < kMostSeconds;)
-    std::this_thread::sleep_for(kWaitSlice / 50);
+  await_briefly(kMostSeconds, kWaitSlice / 50, [&] { return std::ranges::all_of(ranks, has_heard); });
 }
 
 }  // namespace

@@ -44,8 +44,7 @@ const Cause& Watchdog::halt() {
 // In an NVLink domain, a peer's withdrawal aborts a step before the bulletin that says why.
 void Watchdog::await_trouble() {
   constexpr double kMostSeconds = 2;
-  for (const auto start = Clock::now(); !sees_trouble() && seconds_since(start) < kMostSeconds;)
-    std::this_thread::sleep_for(kWaitSlice / 10);
+  await_briefly(kMostSeconds, kWaitSlice / 10, [this] { return sees_trouble(); });
 }
 
 // A peer's verdict may overtake this rank's own news of a loss on another node, which says more.
@@ -54,9 +53,7 @@ void Watchdog::await_news_of_the_lost(std::unique_lock<std::mutex>& lock) {
   const auto is_news = [&](int rank) { return is_present(*boards_[rank]); };
   const std::vector<int> lost = cause_.ranks;
   lock.unlock();
-  for (const auto start = Clock::now();
-       std::ranges::any_of(lost, is_news) && seconds_since(start) < kMostSeconds;)
-    std::this_thread::sleep_for(kWaitSlice / 10);
+  await_briefly(kMostSeconds, kWaitSlice / 10, [&] { return std::ranges::none_of(lost, is_news); });
   lock.lock();
   if (const Cause told = find_cause(boards_, own_.rank); told.ranks == lost) cause_.text = told.text;
 }
@@ -163,16 +160,10 @@ void Watchdog::note_activity() {
   store_release(own_.activity, activity);
 }
 
-u64 Watchdog::progress_of_members() const {
-  u64 progress = 0;
-  for (const int rank : member_.members) progress += progress_of(*boards_[rank]);
-  return progress;
-}
-
 // The clock runs only while no member makes progress.
 void Watchdog::check_clock(double seconds_passed) {
   const u64 step = load_acquire(own_.waiting_in);
-  const u64 progress = progress_of_members();
+  const u64 progress = progress_of(boards_, member_.members);
   waited_ = progress == std::exchange(timed_progress_, progress) ? waited_ + seconds_passed : 0;
   if (step != std::exchange(timed_step_, step)) {
     waited_ = 0;
@@ -205,7 +196,7 @@ void Watchdog::check_clock(double seconds_passed) {
     warned_ = true;
   } else if (!member_.self.shrinks || !mask_late(late, complaint)) {
     // Peers run out of time together, and another may have masked the late rank since this turn began.
-    if (progress_of_members() != progress) return;
+    if (progress_of(boards_, member_.members) != progress) return;
     halt_for({true, late, text("this rank ", complaint, "; if that is expected, raise ", patience.setting)});
   }
 }

@@ -40,7 +40,6 @@ class Watchdog {
   void await_news_of_the_lost(std::unique_lock<std::mutex>& lock);
   bool exclude(int peer);
   void note_activity();
-  [[nodiscard]] u64 progress_of_members() const;
   void check_clock(double seconds_passed);
   [[nodiscard]] std::vector<int> late_ranks(u64 step, double silence) const;
   bool mask_late(std::vector<int> late, const std::string& complaint);
