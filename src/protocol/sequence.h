@@ -148,7 +148,9 @@ struct Standing {
     if (part.sends()) progress.route_fault = Fault::kNone;
     if (result == Outcome::kSkipped) return;
     if (part.sends()) progress.step = number;
-    if (is_failure(result)) progress.halted = result;
+    // A hook's step runs after a failure too, and must not hide one that ends the generation.
+    if (is_failure(result))
+      progress.halted = progress.halted < Outcome::kAborted ? result : greater(progress.halted, result);
     if (part.phase == Phase::kSend) {
       if (result == Outcome::kFine) progress.hooks[part.hook] = {number, message, 0};
       return;

@@ -241,3 +241,24 @@ def hooks_across_a_capture(me):
 
 def test_an_open_hook_and_a_graph_do_not_mix(cuda_ranks):
     cuda_ranks.run(2, hooks_across_a_capture)
+
+
+def a_replay_over_a_hook_that_no_peer_has_joined(me):
+    import torch
+
+    world = World(Case(tokens=(5, 9), hidden=16, layout="padded", room=1))
+    inputs = [me.put(each[me.rank]) for each in (world.x, world.ids)]
+    with me.exchange() as ep:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            ep.dispatch(*inputs, layout="padded")
+        if me.rank == 0:
+            _open = ep.dispatch_with_hook(*inputs, layout="padded")
+            graph.replay()
+            with pytest.raises(ferry.InvalidValue, match="replayed while a hooked call was open"):
+                ep.check()
+        me.group.all_gather(b"")
+
+
+def test_a_hook_that_is_aborted_afterwards_does_not_hide_the_mistake(cuda_ranks):
+    cuda_ranks.run(2, a_replay_over_a_hook_that_no_peer_has_joined)

@@ -300,7 +300,7 @@ void Meeting::finish(i32 panels) {
     store_release(board.waiting_in, 0);
     store_release(board.gated, 0);
   }
-  if (is_failure(outcome_)) store_release(board.failure, outcome_);
+  if (is_failure(outcome_)) store_release(board.failure, self_.progress().halted);
 }
 
 void Meeting::raise(int peer, u64& word, u64 value) {

@@ -456,7 +456,7 @@ class Meeting {
     }
     if (is_failure(result)) {
       system_word(reinterpret_cast<u32&>(board.failure))
-          .store(static_cast<u32>(result), cuda::memory_order_release);
+          .store(static_cast<u32>(self_.progress().halted), cuda::memory_order_release);
     }
   }
 
