@@ -1,11 +1,12 @@
 # Every target does its own set-up, in .venv and build/, and rebuilds only what has changed.
 #
-#   make demo       run a real MoE layer over several ranks
-#   make test       run all tests; PYTEST_ARGS='-m "not large"' leaves out the slowest
-#   make sanitize   run the CPU tests under ASan and UBSan
-#   make lint       clang-format, clang-tidy, ruff and mypy
-#   make wheel      build a wheel in dist/
-#   make clean      remove .venv, build/ and dist/
+#   make demo              run a real MoE layer over several ranks
+#   make test              run Ferry's own tests; PYTEST_ARGS='-m "not large"' leaves out the slowest
+#   make test-frameworks   install Megatron-Core and torchtitan, and train each on Ferry
+#   make sanitize          run the CPU tests under ASan and UBSan
+#   make lint              clang-format, clang-tidy, ruff and mypy
+#   make wheel             build a wheel in dist/
+#   make clean             remove .venv, build/ and dist/
 
 export PYTHON ?= python3
 FERRY_CUDA ?= AUTO
@@ -13,6 +14,7 @@ FERRY_UCX ?= AUTO
 FERRY_WERROR ?= OFF
 
 VENV := .venv
+FRAMEWORKS := build/frameworks-venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 # uv installs no bytecode, and without it each of the tests' hundreds of processes would compile its imports anew.
@@ -43,7 +45,7 @@ PYTEST := -m pytest --numprocesses=3 --dist=worksteal
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test sanitize sanitized-build lint lint-quick tidy wheel clean build test-tools gtest ucx
+.PHONY: demo test test-frameworks sanitize sanitized-build lint lint-quick tidy wheel clean build test-tools gtest ucx
 
 demo: $(VENV)/.build
 	$(if $(HAS_GPU),@echo "There is a GPU: installing PyTorch"; $(INSTALL) -r pyproject.toml --extra torch)
@@ -53,6 +55,9 @@ demo: $(VENV)/.build
 test: build test-tools
 	$(CTEST) build/release
 	$(VENV)/bin/python $(PYTEST) $(PYTEST_ARGS)
+
+test-frameworks: build $(VENV)/.test $(FRAMEWORKS)/.installed
+	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks $(PYTEST_ARGS)
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
@@ -126,3 +131,13 @@ $(VENV)/.test: $(VENV)/.build
 build/sanitize-venv: | $(VENV)/bin/uv
 	$(VENV)/bin/python -m venv --without-pip $@
 	echo "$(CURDIR)"/$(VENV)/lib/python*/site-packages > "$$(echo $@/lib/python*/site-packages)/shared.pth"
+
+# Sees every package in .venv, and its Ferry too, because addsitedir runs the hooks there.
+$(FRAMEWORKS)/.installed: pyproject.toml | $(VENV)/bin/uv
+	@echo "Installing Megatron-Core and torchtitan"
+	@$(VENV)/bin/python -m venv --without-pip $(@D)
+	@echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/$(VENV)/lib/python*/site-packages)')" \
+		> "$$(echo $(@D)/lib/python*/site-packages)/shared.pth"
+	@$(UV_INSTALL) --python $(@D) --group framework-imports
+	@$(UV_INSTALL) --python $(@D) --group frameworks --no-deps
+	@touch $@
