@@ -50,6 +50,14 @@ def route_to_ranks(ep: Exchange, ranks: torch.Tensor, capacity: int) -> Route:
     return ep.dispatch(nothing, ids, layout="rank", num_experts=each * size, capacity=capacity).route
 
 
+def gather_from_ranks(ep: Exchange, value: torch.Tensor) -> torch.Tensor:
+    """Collective. Stacks the `value` of every rank that is not masked, and the host does not wait."""
+    size = ep.group.size
+    route = route_to_ranks(ep, torch.arange(size, device=ep.device)[:, None], size)
+    rows = ep.dispatch(value.reshape(1, -1).repeat(size, 1).view(torch.uint8), route=route).rows
+    return torch.as_tensor(rows[: size - len(ep.masked)].view(value.dtype).view(-1, *value.shape))
+
+
 def _as_rows(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     width = bytes_of_each(tensor) // dtype.itemsize
     if tensor.numel() == 0:

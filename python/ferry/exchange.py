@@ -152,6 +152,7 @@ class Exchange:
         self._communication: CommunicationStream | None = None
         self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
         self._seats = len(self._native.local_experts)  # the compiler cannot ask the native library
+        self._has_replicas = placement is not None and placement.has_replicas
         self._key = str(next(_keys))
         exchanges_by_key[self._key] = self
 
@@ -385,6 +386,7 @@ class Exchange:
         except Error as error:
             self._refuse(error, "place")
         self._native.place(seats, current_stream(self._cuda_index))
+        self._has_replicas = placement.has_replicas
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes every rank's last calls and steps, a dead rank's too, as a timeline that Perfetto opens."""

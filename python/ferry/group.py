@@ -84,6 +84,10 @@ class Group:
         except RuntimeError as error:
             raise Error(f"rank {self.rank}: the group's all-gather failed, so a peer may have died: {error}") from error
 
+    def __deepcopy__(self, _: object) -> Group:
+        """A copy of a model shares the group."""
+        return self
+
     def __repr__(self) -> str:
         return f"ferry.Group(rank={self.rank}, size={self.size})"
 

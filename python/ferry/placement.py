@@ -65,6 +65,10 @@ class Placement:
     def ranks(self) -> int:
         return len(self.seats)
 
+    @property
+    def has_replicas(self) -> bool:
+        return sum(expert != EMPTY for row in self.seats for expert in row) > self.num_experts
+
     @classmethod
     def blocks(cls, num_experts: int, ranks: int, spare: int = 0) -> "Placement":
         """Ferry's default: consecutive experts on each rank, and then `spare` empty seats on each."""

@@ -1,7 +1,5 @@
 """Whole training runs, checkpoints, and the examples."""
 
-import contextlib
-import os
 import re
 import runpy
 import sys
@@ -17,33 +15,12 @@ import ferry.torch
 from support.commands import run
 from support.dense_moe import EXPERTS, HIDDEN, TOPK, DenseMoE, seeded_moe, whole_state
 from support.gradients import close
+from support.meshes import SYMBOLS, Model, process_group
 
 pytestmark = pytest.mark.one_node("training makes only calls that are tested across nodes")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-STEPS, BATCH, SYMBOLS = 200, 64, 32
-
-
-@contextlib.contextmanager
-def process_group(me, store):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=me.rank, world_size=me.size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
-class Model(torch.nn.Module):
-    """Learns a random map of symbols. It has no residual path, so all learning passes through the layer."""
-
-    def __init__(self, moe):
-        super().__init__()
-        torch.manual_seed(1)
-        self.embed, self.moe, self.head = torch.nn.Linear(SYMBOLS, HIDDEN), moe, torch.nn.Linear(HIDDEN, SYMBOLS)
-
-    def forward(self, inputs, targets):
-        return -(self.head(self.moe(self.embed(inputs))).log_softmax(-1) * targets).sum(-1).mean()
+STEPS, BATCH = 200, 64
 
 
 def losses_of(model, device, rank=0, ranks=1):

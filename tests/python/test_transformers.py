@@ -230,7 +230,7 @@ def one_rank_raises(me):
             assert_generates_alike(whole, model, ids)
 
         # Without rank 0's experts nobody has a result.
-        with failing(experts_of(model)[0].act_fn, at_call=1) if me.rank == 0 else contextlib.nullcontext():  # noqa: SIM117
+        with mock.patch("torch.mm", side_effect=ZeroDivisionError) if me.rank == 0 else contextlib.nullcontext():  # noqa: SIM117
             with pytest.raises([ZeroDivisionError, ferry.PeerRefused][me.rank]):
                 model.generate(ids, max_new_tokens=4)
         assert_generates_alike(whole, model, ids)
@@ -314,8 +314,6 @@ def under_ddp(me, folder, is_plain):
         with contextlib.closing(model.sharding):
             wrapped = (torch.nn.parallel.DistributedDataParallel if is_plain else ferry.torch.data_parallel)(model)
             wrapped(prompts(me), labels=prompts(me)).loss.backward()
-        for parameter in ferry.torch.expert_parameters(model) if is_plain else ():
-            parameter.grad /= me.size
     finally:
         dist.destroy_process_group()
     for rank in range(me.size):
@@ -365,6 +363,14 @@ def test_a_saved_model_has_every_expert_and_loads_in_parts(torch_ranks, tmp_path
     torch_ranks.run(2, saving_and_loading, kind, tmp_path, changes, options)
 
 
+def as_last_released(whole, ids):
+    """A rank's state dict, with its experts stacked."""
+    import torch
+
+    state = {key: value[ids] if ".experts." in key else value for key, value in whole.state_dict().items()}
+    return state | {f"model.layers.{layer}.mlp.experts.expert_ids": torch.tensor(ids) for layer in range(2)}
+
+
 def saving_wrongly(me, folder):
     import torch
 
@@ -378,15 +384,16 @@ def saving_wrongly(me, folder):
         with pytest.raises([ferry.InvalidValue, ferry.PeerRefused][me.rank], match=["is a file", "rank 0"][me.rank]):
             model.sharding.save_pretrained(folder / "file")
 
-        with pytest.warns(UserWarning, match="only this rank's experts"):
-            torch.save(model.state_dict(), folder / f"{me.rank}.pt")
+        torch.save(model.state_dict(), folder / f"{me.rank}.pt")
         me.barrier()
-        with pytest.raises(RuntimeError, match="load its own"):
-            model.load_state_dict(torch.load(folder / f"{1 - me.rank}.pt", map_location="cpu"))
+        files = [torch.load(folder / f"{rank}.pt", map_location="cpu") for rank in range(2)]
         other = tiny(seed=1, num_local_experts=4).to(me.device)
-        for state, expected in ((other.state_dict(), other), (torch.load(folder / f"{me.rank}.pt"), whole)):
-            model.load_state_dict(state)
-            assert_close(logits(model, prompts(me)), logits(expected, prompts(me)))
+        for states in (files, [as_last_released(whole, ids) for ids in ([0, 1], [2, 3])]):
+            with pytest.raises(RuntimeError, match=rf"Missing key.*experts\.{2 * me.rank}\.down_proj"):
+                model.load_state_dict(states[1 - me.rank])
+            for state, expected in ((other.state_dict(), other), (states[me.rank], whole)):
+                model.load_state_dict(state)
+                assert_close(logits(model, prompts(me)), logits(expected, prompts(me)))
 
 
 def test_a_part_of_a_model_never_passes_for_the_whole(torch_ranks, tmp_path):
@@ -420,11 +427,7 @@ def refusals(me):
 
     good = tiny()
     refuse(torch.nn.Linear(2, 2), ferry.InvalidType, "model is a Linear")
-    refuse(
-        tiny("qwen2_moe", num_experts=2, shared_expert_intermediate_size=8, moe_intermediate_size=8),
-        ferry.InvalidValue,
-        "'qwen2_moe'.*use Mixtral",
-    )
+    refuse(tiny("llama"), ferry.InvalidValue, "'llama', has no layer with experts")
     refuse(tiny("deepseek_v3", first_k_dense_replace=3), ferry.InvalidValue, "no layer with experts")
     refuse(tiny(quantization_config={"quant_method": "fp8"}), ferry.InvalidValue, "quantised")
     refuse(spoilt(to_fp8), ferry.InvalidValue, "float8_e4m3fn")

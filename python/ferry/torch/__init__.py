@@ -1,18 +1,20 @@
 """Ferry for PyTorch models: operators with gradients, a ready MoE layer, and helpers for training."""
 
 from ferry.torch import _operators  # noqa: F401 - declares torch.ops.ferry
+from ferry.torch.clipping import clip_grad_norm_
 from ferry.torch.experts import Experts
 from ferry.torch.moe import MoE
 from ferry.torch.replicas import copy_to_replicas, move_experts, sum_replica_gradients
 from ferry.torch.router import Router, Routing
 from ferry.torch.sharding import load_sharded, shard_experts
-from ferry.torch.training import data_parallel, expert_parameters
+from ferry.torch.training import data_parallel, expert_parameters, update_router_biases
 
 __all__ = [
     "Experts",
     "MoE",
     "Router",
     "Routing",
+    "clip_grad_norm_",
     "copy_to_replicas",
     "data_parallel",
     "expert_parameters",
@@ -20,4 +22,5 @@ __all__ = [
     "move_experts",
     "shard_experts",
     "sum_replica_gradients",
+    "update_router_biases",
 ]

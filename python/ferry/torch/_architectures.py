@@ -1,4 +1,4 @@
-"""The transformers models that can be sharded, and where their experts are."""
+"""Finds the experts of a transformers model, and checks that they can be sharded."""
 
 from __future__ import annotations
 
@@ -10,19 +10,11 @@ from typing import Any
 import torch
 
 from ferry.errors import InvalidType, InvalidValue, ResourceError
-from ferry.torch._sharded_experts import WEIGHTS, ShardedExperts
+from ferry.torch._experts_interface import DTYPES, has_interface, row_width, weight_names
+from ferry.torch._sharded_experts import ShardedExperts
 
-# The class that holds a layer's experts, by model type. All five compute the same gated MLP.
-_EXPERT_CLASSES = {
-    "mixtral": "MixtralExperts",
-    "qwen3_moe": "Qwen3MoeExperts",
-    "olmoe": "OlmoeExperts",
-    "granitemoe": "GraniteMoeExperts",
-    "deepseek_v3": "DeepseekV3Experts",
-}
-_SUPPORTED = "Mixtral, Qwen3-MoE, OLMoE, Granite-MoE or DeepSeek-V3"
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _SAMPLES = 1024  # of each weight, to tell two checkpoints apart without reading them
+_USUAL_TOPK = 8
 
 
 def require_transformers() -> None:
@@ -37,17 +29,13 @@ def require_transformers() -> None:
 
 
 def check_config(config: Any) -> None:
-    if config.model_type not in _EXPERT_CLASSES:
-        raise InvalidValue(f"model is of type {config.model_type!r}, which cannot be sharded; use {_SUPPORTED}")
     if getattr(config, "quantization_config", None) is not None:
         raise InvalidValue("model is quantised; load a checkpoint in bfloat16, float16 or float32")
 
 
 def stock_experts(model: Any) -> dict[str, Any]:
-    """The modules of transformers' own class of experts, by name, in the order of the layers."""
-    kind = model.config.model_type
-    stock = (f"transformers.models.{kind}.modeling_{kind}", _EXPERT_CLASSES[kind])
-    return {name: each for name, each in model.named_modules() if (type(each).__module__, type(each).__name__) == stock}
+    """The modules that have transformers' experts interface, by name, in the order of the layers."""
+    return {name: each for name, each in model.named_modules() if has_interface(each)}
 
 
 def find_experts(model: Any) -> dict[str, Any]:
@@ -55,21 +43,22 @@ def find_experts(model: Any) -> dict[str, Any]:
     from transformers import PreTrainedModel
 
     if not isinstance(model, PreTrainedModel):
-        raise InvalidType(
-            f"model is a {type(model).__name__}; pass a transformers model ({_SUPPORTED}), before anything wraps it"
-        )
+        raise InvalidType(f"model is a {type(model).__name__}; pass a transformers model, before anything wraps it")
     check_config(model.config)
     if any(isinstance(module, ShardedExperts) for module in model.modules()):
         raise InvalidValue("model is sharded already; to shard it in another way, load it again")
     found = stock_experts(model)
+    if not found:
+        raise InvalidValue(
+            f"model, of type {model.config.model_type!r}, has no layer with experts that use transformers' experts "
+            "interface (use_experts_implementation); use it without sharding, or load it without trust_remote_code"
+        )
     for name, module in model.named_modules():
         if name.endswith(".experts") and name not in found:
             raise InvalidValue(
-                f"model's {name} is a {type(module).__name__}, not transformers' own class; load the model without "
-                "quantisation or trust_remote_code, and add adapters after sharding"
+                f"model's {name} is a {type(module).__name__}, which lacks transformers' experts interface; load the "
+                "model without quantisation or trust_remote_code, and add adapters after sharding"
             )
-    if not found:
-        raise InvalidValue("model has no layer with experts; use it without sharding")
     for name, experts in found.items():
         _check_weights(name, experts)
     if len(devices := {str(experts.down_proj.device) for experts in found.values()}) > 1:
@@ -78,13 +67,13 @@ def find_experts(model: Any) -> dict[str, Any]:
 
 
 def _check_weights(name: str, experts: Any) -> None:
-    weights = dict(experts.named_parameters())
-    if set(weights) != set(WEIGHTS):
+    weights = dict(experts.named_parameters(recurse=False))
+    if set(weights) != set(usual := weight_names(experts)):
         raise InvalidValue(
-            f"model's {name} has the parameters {sorted(weights)}, not {sorted(WEIGHTS)}; load it without quantisation"
+            f"model's {name} has the parameters {sorted(weights)}, not {sorted(usual)}; load it without quantisation"
         )
     for weight in weights.values():
-        if type(weight) is not torch.nn.Parameter or weight.dtype not in _DTYPES:
+        if type(weight) is not torch.nn.Parameter or weight.dtype not in DTYPES:
             raise InvalidValue(
                 f"model's {name} holds a {type(weight).__name__} of {weight.dtype}; load it in bfloat16, float16 or "
                 "float32, without quantisation or another kind of parallelism"
@@ -95,22 +84,27 @@ def _check_weights(name: str, experts: Any) -> None:
             )
 
 
-def traits_of(model: Any, with_experts: bool) -> dict[str, str]:
+def shape_of(experts: Any, num_experts: int) -> tuple[int, int, int]:
+    """For an exchange, which takes any other top-k too: a module's config has no one name for it."""
+    topk = getattr(experts.config, "num_experts_per_tok", None)
+    return num_experts, row_width(experts), topk if isinstance(topk, int) else min(_USUAL_TOPK, num_experts)
+
+
+def traits_of(model: Any, counts: dict[str, int], with_experts: bool) -> dict[str, str]:
     """What must be the same on all ranks. Heads and adapters need not be, since they often start at random."""
     found = stock_experts(model)
-    blocks = [model.get_submodule(name.removesuffix(".experts")) for name in found]
-    weights = [(block.router if hasattr(block, "router") else block.gate).weight for block in blocks]
-    if with_experts:
-        weights += [weight for experts in found.values() for weight in experts.parameters()]
-    first = next(iter(found.values()))
+    own = {id(weight) for experts in found.values() for weight in experts.parameters(recurse=False)}
+    blocks = [model.get_submodule(name.rpartition(".")[0]) for name in found]
+    weights = [each for block in blocks for each in block.parameters() if with_experts or id(each) not in own]
+    name, first = next(iter(found.items()))
     traits = {
         "the model's type": model.config.model_type,
         "the number of layers with experts": len(found),
-        "the number of experts": first.num_experts,
+        "the number of experts": counts[name],
         "the shape of an expert": tuple(first.down_proj.shape[1:]),
         "the experts' dtype": first.down_proj.dtype,
-        "hidden_act": model.config.hidden_act,
-        "num_experts_per_tok": model.config.num_experts_per_tok,
+        "the experts' activation": type(getattr(first, "act_fn", None)).__name__,
+        "num_experts_per_tok": shape_of(first, counts[name])[2],
         "the weights' checksum": _checksum(weights),
     }
     return {trait: str(value) for trait, value in traits.items()}

@@ -19,12 +19,15 @@ _MOST_GROUPS = 1023
 _HOPPER, _BLACKWELL = 9, 10
 
 
-def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """[n, in] by [groups, out, in]. `ends` is int32, and rows past the last are not read or written."""
+def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor, transposes: bool = True) -> Tensor:
+    """[n, in] by [groups, out, in], or by [groups, in, out] without `transposes`.
+
+    `ends` is int32, and rows past the last are not read or written.
+    """
     if not torch.compiler.is_compiling():  # the operator would drop a tangent
         check_no_tangent("the experts' input", rows)
         check_no_tangent("an expert's weight", weights)
-    return cast(Tensor, grouped_product(rows, weights, ends, True))
+    return cast(Tensor, grouped_product(rows, weights, ends, transposes))
 
 
 @functools.cache

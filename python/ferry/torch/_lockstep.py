@@ -1,85 +1,214 @@
-"""Keeps the ranks of a sharded model at the same layer, even those that have no tokens left.
+"""Keeps the ranks of a transformers model at the same layer, even those that have no tokens left.
 
-Every pass through the model opens with a roll call, which counts the ranks that bring tokens. A rank that has finished
-answers roll calls and runs each layer with no tokens, until a roll call counts nobody. A roll call is a dispatch unlike
-a layer's, so a rank that starts afresh while the others are inside a pass meets a `Mismatch`, not the wrong experts.
+Before each layer the hosts hold a roll call, in which every rank says which layer it is at and how many tokens it has.
+It goes through an exchange on the CPU, so nobody waits for a GPU. The tokens bound the rows that can arrive, and a
+small dispatch then needs no counts on the host. A rank that has finished answers roll calls, and runs the others'
+layers with no tokens of its own.
 """
 
 from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
 
-from ferry.errors import Error, InvalidValue
+from ferry._streams import is_capturing
+from ferry.errors import Error, InvalidValue, Mismatch, PeerRefused
 from ferry.exchange import Exchange
 from ferry.group import Group
+from ferry.results import Dispatched
 
-if TYPE_CHECKING:
-    from ferry.torch._sharded_experts import ShardedExperts
+_DONE, _SAVED = -1, -2  # in place of a layer's number
 
-# The width of a roll call's rows. The ranks must agree on it, so one kind is never taken for another.
-PASS, SAVED = 1, 2
+
+class Answer(NamedTuple):
+    layer: int
+    tokens: int = 0
+    topk: int = 0
+    has_moved: int = 0
+    is_uneven: int = 0
+
+
+class Turn(NamedTuple):
+    """What the ranks do next."""
+
+    layer: int
+    tokens: int  # of all ranks
+    topk: int
 
 
 class Lockstep:
-    """The exchange that all layers of a model share, and this rank's place among those layers."""
+    """The exchanges that all layers of a model share."""
 
     exchange: Exchange
 
     def __init__(
-        self, group: Group, num_experts: int, hidden: int, topk: int, timeout: float | None, num_sms: int | None
+        self, group: Group, shape: tuple[int, int, int], timeout: float | None = None, num_sms: int | None = None
     ) -> None:
+        """`shape` is the usual number of experts, hidden size and top-k."""
         self.group = group
-        self.layers: list[ShardedExperts] = []
-        self._shape = (num_experts, hidden, topk)
-        self._timeout, self._num_sms = timeout, num_sms
-        self._closed = False
-        self._uneven = False
+        self._shape, self._timeout, self._num_sms = shape, timeout, num_sms
+        self._serving: list[Any] = []
+        self._closed = self._uneven = self._has_backward = False
         self._is_awaited = False  # in a pass that has calls left, which the others will make
-        # Only while uneven: the layer that the others run next, and an error that has ended their serving.
-        self._next = 0
-        self._failure: Exception | None = None
+        self._served: Turn | None = None
+        self._failure: Exception | None = None  # only while uneven: it has ended all serving
+        # Roll calls are not for tracing. A decorator would make every import of this file import the compiler.
+        self.run = torch.compiler.disable(self._run)  # type: ignore[no-untyped-call]
 
-    @property
-    def device(self) -> torch.device:
-        return self.layers[0].down_proj.device
+    def add_layer(self, serve: Callable[[int], Any] | None = None) -> int:
+        """Returns the layer's number. `serve(topk)` calls the layer with no tokens; `uneven` needs that."""
+        self._serving.append(serve)
+        return len(self._serving) - 1
 
-    def open(self) -> None:
-        """Makes the exchange where the experts are. Collective."""
-        self.exchange = Exchange(
-            self.group, *self._shape, device=self.device, timeout=self._timeout, num_sms=self._num_sms
-        )
-
-    def ready(self) -> Exchange:
-        """The exchange, made anew if the model has moved to another device."""
-        if self._closed:
-            raise InvalidValue(f"rank {self.group.rank}: the model's sharding is closed; load and shard it again")
-        if (old := self.exchange).device != str(self.device):
-            old.barrier()  # a Mismatch, unless every rank has moved
-            old.check()
-            self.open()
-            old.close()
-        return self.exchange
+    def open(self, device: Any) -> None:
+        """Collective."""
+        self._open_exchange(device)
+        size = self.group.size
+        self._rolls = Exchange(self.group, size, len(Answer._fields), 1, size, timeout=self._timeout)
+        self._everyone = np.arange(size)[:, None]
 
     def close(self) -> None:
         self._closed = True
-        self.exchange.close()
+        with contextlib.closing(self._rolls):
+            self.exchange.close()
 
-    def roll_call(self, present: bool, kind: int = PASS) -> int:
-        """How many ranks are present. Each of those sends every rank a row."""
-        ranks = torch.arange(self.group.size if present else 0, device=self.device).unsqueeze(1)
-        rows = torch.zeros(len(ranks), kind, dtype=torch.float32, device=self.device)
-        each = self.exchange._ids_a_rank
-        return len(self.ready().dispatch(rows, each * ranks, num_experts=each * self.group.size).rows)
+    def prepare_to_save(self, device: torch.device) -> Exchange:
+        self._take_roll(Answer(_SAVED), device)
+        return self.exchange
 
     def watch(self, model: torch.nn.Module) -> None:
         """A pass through `model` that raises on this rank, before its last experts, then raises on all."""
         model.register_forward_pre_hook(self._begin_pass)
         model.register_forward_hook(self._end_pass, always_call=True)
+
+    @contextlib.contextmanager
+    def uneven(self, device: Callable[[], torch.device]) -> Iterator[None]:
+        if self._uneven:
+            with torch.no_grad():
+                yield
+            return
+        self._uneven = True
+        try:
+            with torch.no_grad():
+                try:
+                    yield
+                except (KeyboardInterrupt, SystemExit):
+                    with contextlib.suppress(Error):
+                        self.close()  # leaves at once, and the others learn of it
+                    raise
+                except BaseException:
+                    with contextlib.suppress(Error):  # this rank's own error says more
+                        self._serve_the_others(device())
+                    raise
+                self._serve_the_others(device())
+        finally:
+            self._uneven, self._failure = False, None
+
+    def _run(
+        self, layer: int, experts: int, x: Tensor, ids: Tensor, weights: Tensor, compute: Callable[[Dispatched], Tensor]
+    ) -> Tensor:
+        """`compute` gives weighted results. If this raises, it does so on every rank."""
+        if self._failure is not None:
+            raise self._failure
+        try:
+            turn = self._served or self._await_turn(Answer(layer, len(x), ids.shape[-1]), x.device)
+            with self._ending_the_pass():
+                out = self._round_trip(turn, experts, (x, ids, weights), compute)
+        except Exception as error:
+            self._is_awaited = False
+            if self._uneven:
+                self._failure = error  # the call has failed on every rank, so nobody is left to serve
+            raise
+        self._is_awaited &= layer != len(self._serving) - 1
+        return out
+
+    def _round_trip(
+        self, turn: Turn, experts: int, inputs: tuple[Tensor, Tensor, Tensor], compute: Callable[[Dispatched], Tensor]
+    ) -> Tensor:
+        ep, capacity = self.exchange, None
+        self._has_backward = torch.is_grad_enabled()
+        is_small = turn.tokens <= ep.max_tokens * self.group.size and not self._has_backward
+        if is_small or is_capturing(ep._cuda_index):
+            capacity = turn.tokens * turn.topk if self.group.rank < experts else 0
+        got = ep.dispatch(*inputs, capacity=capacity, num_experts=None if experts == ep.num_experts else experts)
+        try:
+            rows = compute(got).to(got.rows.dtype)
+        except Exception as error:  # out of memory, say: the peers must not wait for these rows
+            ep._refuse(error, "combine")
+        out: Tensor = ep.combine(rows, got.route, weighted=False)
+        return out
+
+    @contextlib.contextmanager
+    def _ending_the_pass(self) -> Iterator[None]:
+        """A GPU's peers learn of an error only later, and may be waiting in the next roll call by then."""
+        try:
+            yield
+        except _StopRecomputationError:
+            raise
+        except Exception as error:
+            self._refuse_roll(error)
+            raise
+
+    def _refuse_roll(self, error: BaseException) -> None:
+        with contextlib.suppress(Error):  # this rank's own error says more
+            self._rolls._refuse(InvalidValue(f"{type(error).__name__}: {error}"), "forward")
+
+    def _await_turn(self, own: Answer, device: torch.device) -> Turn:
+        """Meanwhile serves the layers that other ranks are at."""
+        while (turn := self._take_roll(own, device)).layer != own.layer:
+            self._served = turn
+            try:
+                self._serving[turn.layer](turn.topk)
+            finally:
+                self._served = None
+        return turn
+
+    def _serve_the_others(self, device: torch.device) -> None:
+        if self._failure is None:
+            self._await_turn(Answer(_DONE), device)
+            with self._ending_the_pass():
+                self.exchange.check()
+
+    def _take_roll(self, own: Answer, device: torch.device) -> Turn:
+        if self._closed:
+            raise InvalidValue(f"rank {self.group.rank}: the model's sharding is closed; load and shard it again")
+        if self._has_backward and not is_capturing(self.exchange._cuda_index):
+            self._has_backward = False
+            with self._ending_the_pass():  # or ranks could raise a backward pass's error at different roll calls
+                self.exchange.check()
+        own = own._replace(has_moved=self.exchange.device != str(device), is_uneven=self._uneven)
+        try:
+            rows = self._rolls.dispatch(np.array([own] * self.group.size, np.int32).view(np.uint8), self._everyone).rows
+        except PeerRefused:
+            with contextlib.suppress(Error):  # the same error may be waiting there
+                self.exchange.check()
+            raise
+        answers = [Answer(*each) for each in rows.view(np.int32).tolist()]
+        layer = min((each.layer for each in answers if each.layer != _DONE), default=_DONE)
+        if odd := [at for at, each in enumerate(answers) if each.layer != layer and (layer < 0 or not each.is_uneven)]:
+            raise self._mismatch(odd, "are at another layer or call than the rest; make the same passes on all ranks")
+        if any(each.has_moved for each in answers):
+            if odd := [at for at, each in enumerate(answers) if not each.has_moved]:
+                raise self._mismatch(
+                    odd, "have not moved the model to another device, as the rest have; move it on all"
+                )
+            with contextlib.closing(self.exchange):
+                self._open_exchange(device)
+        present = [each for each in answers if each.layer == layer]
+        return Turn(layer, sum(each.tokens for each in present), present[0].topk)
+
+    def _mismatch(self, ranks: list[int], problem: str) -> Mismatch:
+        return Mismatch(f"rank {self.group.rank}, forward: ranks {ranks} {problem}", ranks)
+
+    def _open_exchange(self, device: Any) -> None:
+        self.exchange = Exchange(self.group, *self._shape, device=device, timeout=self._timeout, num_sms=self._num_sms)
 
     def _begin_pass(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():  # compiled code calls no hook after an error
@@ -91,62 +220,4 @@ class Lockstep:
         error = sys.exc_info()[1]
         was_awaited, self._is_awaited = self._is_awaited, False
         if was_awaited and output is None and error is not None:
-            with contextlib.suppress(Error):  # this rank's own error says more
-                self.exchange._refuse(InvalidValue(f"{type(error).__name__}: {error}"), "forward")
-
-    def run(self, layer: int, tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if self._failure is not None:
-            raise self._failure
-        try:
-            if self._uneven:
-                self._serve_until(layer)
-            if layer == 0:
-                self.roll_call(present=True)
-            out = self.layers[layer].run(self.ready(), tokens, ids, weights)
-        except Exception as error:
-            self._is_awaited = False
-            if self._uneven:
-                self._failure = error  # the call has failed on every rank, so nobody is left to serve
-            raise
-        self._next = (layer + 1) % len(self.layers)
-        self._is_awaited &= self._next != 0
-        return out
-
-    @contextlib.contextmanager
-    def uneven(self) -> Iterator[None]:
-        if self._uneven:
-            with torch.no_grad():
-                yield
-            return
-        self._uneven, self._next = True, 0
-        try:
-            with torch.no_grad():
-                try:
-                    yield
-                except (KeyboardInterrupt, SystemExit):
-                    with contextlib.suppress(Error):
-                        self.close()  # leaves at once, and the others learn of it
-                    raise
-                except BaseException:
-                    with contextlib.suppress(Error):  # this rank's own error says more
-                        self._serve_the_others()
-                    raise
-                self._serve_the_others()
-        finally:
-            self._uneven, self._failure = False, None
-
-    def _serve_the_others(self) -> None:
-        if self._failure is not None:
-            return
-        self._serve_until(0)
-        while self.roll_call(present=False):
-            for layer in self.layers:
-                layer.serve(self.ready())
-
-    def _serve_until(self, layer: int) -> None:
-        """Serves the layers that this rank has left out, as when its last pass raised half way."""
-        while self._next != layer:
-            if self._next == 0:
-                self.roll_call(present=True)
-            self.layers[self._next].serve(self.ready())
-            self._next = (self._next + 1) % len(self.layers)
+            self._refuse_roll(error)

@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from ferry._transfer import gather_from_ranks
 from ferry.errors import InvalidValue, PeerRefused
 from ferry.exchange import Exchange
-from ferry.torch._lockstep import SAVED
-from ferry.torch._sharded_experts import IDS, WEIGHTS, ShardedExperts
+from ferry.group import Group
+from ferry.torch._architectures import shape_of
+from ferry.torch._expert_module import ExpertMesh
+from ferry.torch._expert_state import collect_expert_keys
+from ferry.torch._lockstep import Lockstep
+from ferry.torch._sharded_experts import ShardedExperts
 
 _HOW_TO_SAVE = "call model.sharding.save_pretrained(folder) on every rank"
 
@@ -23,31 +27,44 @@ _HOW_TO_SAVE = "call model.sharding.save_pretrained(folder) on every rank"
 class Sharding:
     """`model.sharding`, after `shard_experts` or `load_sharded`."""
 
-    def __init__(self, model: Any, layers: dict[str, ShardedExperts]) -> None:
-        self._model = model
-        self._layers = layers
-        self._lockstep = next(iter(layers.values())).lockstep
-        self._lockstep.open()  # first, because it can fail
-        self.group = self._lockstep.group
-        self._saving = False
+    def __init__(
+        self,
+        model: Any,
+        counts: dict[str, int],
+        weights: dict[str, dict[str, torch.Tensor]],
+        group: Group,
+        mesh: ExpertMesh | None,
+        **options: Any,
+    ) -> None:
+        """`counts` and `weights` have the number of experts and this rank's part, by the name of each module."""
+        name, count = next(iter(counts.items()))
+        first = model.get_submodule(name)
+        self._lockstep = Lockstep(group, shape_of(first, count), **options)
+        # First, because it can fail.
+        self._lockstep.open(first.down_proj.device if mesh is None else mesh.ep.device_type)
+        self._model, self.group, self._mesh = model, group, mesh
+        self._layers = {
+            name: ShardedExperts.convert(model, name, count, weights[name], self._lockstep, mesh)
+            for name, count in counts.items()
+        }
+        self._first = self._layers[name]
         model.sharding = self
-        for name, layer in layers.items():
-            model.set_submodule(name, layer)
-        model.get_submodule(next(iter(layers))).register_state_dict_pre_hook(self._warn_of_a_part)
         for module in model.modules():
             if hasattr(module, "save_pretrained"):
                 module.save_pretrained = self._refuse_to_save
                 self._lockstep.watch(module)  # the model, and the base model within it
         if hasattr(model, "generate"):
             model.generate = self._serving_after(model.generate)
-        # DistributedDataParallel would give every rank the experts of rank 0.
-        own = [f"{name}.{entry}" for name in layers for entry in WEIGHTS]
-        model._ddp_params_and_buffers_to_ignore = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *own]
 
     @property
     def local_experts(self) -> list[int]:
         """The ids of this rank's experts, the same in every layer."""
-        return list(self._lockstep.layers[0].local_experts)
+        return list(self._first.own)
+
+    @property
+    def experts(self) -> list[torch.nn.Module]:
+        """The modules that hold this rank's experts, for `fully_shard`."""
+        return list(self._layers.values())
 
     @property
     def exchange(self) -> Exchange:
@@ -59,25 +76,24 @@ class Sharding:
 
         Collective. Gradients are off in it. At its end, even after an error, a rank serves until all are done.
         """
-        return self._lockstep.uneven()
+        return self._lockstep.uneven(lambda: self._first.device)
 
     def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
         """Has rank 0 write an ordinary checkpoint with every expert. Collective, and done when it returns.
 
         Rank 0 needs the host memory of all experts. `options` go to transformers' `save_pretrained`.
         """
-        experts = {
-            f"{name}.{entry}": self._gather(getattr(layer, entry), layer.num_experts)
-            for name, layer in self._layers.items()
-            for entry in WEIGHTS
-        }
-        failed = True
+        ep = self._lockstep.prepare_to_save(self._first.device)
+        state = self._gathered_state(ep) if self._mesh is None else _full_state(self._model)
+        failures = torch.ones((), dtype=torch.int64, device=ep.device)
         try:
-            if self.group.rank == 0:
-                self._write(folder, experts, options)
-            failed = False
+            if (self.group.rank if self._mesh is None else dist.get_rank()) == 0:
+                self._write(folder, state, options)
+            failures.zero_()
         finally:
-            failures = self._lockstep.roll_call(failed, SAVED)
+            failures = gather_from_ranks(ep, failures).sum()
+            if self._mesh is not None:
+                self._mesh.sum_over_copies(failures)
         if failures:
             raise PeerRefused(f"rank {self.group.rank}, save_pretrained: rank 0 could not write; see its error", [0])
 
@@ -109,17 +125,26 @@ class Sharding:
         as_dict = options.get("return_dict_in_generate", config.return_dict_in_generate)
         return GenerateDecoderOnlyOutput(sequences=sequences) if as_dict else sequences
 
-    def _gather(self, weight: torch.Tensor, num_experts: int) -> torch.Tensor | None:
+    def _gathered_state(self, ep: Exchange) -> dict[str, Any]:
+        """On rank 0, that of the unsharded model."""
+        state: dict[str, Any] = self._model.state_dict()
+        for name, layer in self._layers.items():
+            for entry in layer.seated:
+                collect_expert_keys(state, key := f"{name}.{entry}", layer.placement.num_experts)
+                state[key] = self._gather(ep, getattr(layer, entry))
+        return state
+
+    def _gather(self, ep: Exchange, weight: torch.Tensor) -> torch.Tensor:
         """All ranks' `weight`, on rank 0's CPU. One rank sends at a time, which spares rank 0's GPU."""
-        rows = weight.detach().flatten(0, 1)
+        rows = weight.detach().flatten(0, -2)
         parts = []
         for sender in range(self.group.size):
             sent = rows if sender == self.group.rank else rows[:0]
             to_rank_0 = torch.zeros(len(sent), 1, dtype=torch.int32, device=rows.device)
-            parts.append(self._lockstep.ready().dispatch(sent, to_rank_0, num_experts=1).rows.cpu())
-        return torch.cat(parts).view(num_experts, *weight.shape[1:]) if self.group.rank == 0 else None
+            parts.append(ep.dispatch(sent, to_rank_0, num_experts=1).rows.cpu())
+        return torch.cat(parts).view(-1, *weight.shape[1:])
 
-    def _write(self, folder: str | os.PathLike[str], experts: dict[str, Any], options: dict[str, Any]) -> None:
+    def _write(self, folder: str | os.PathLike[str], state: dict[str, Any], options: dict[str, Any]) -> None:
         # In both cases transformers would return without having written anything.
         if os.path.isfile(folder):
             raise InvalidValue(f"rank 0, save_pretrained: folder is {str(folder)!r}, which is a file; name a folder")
@@ -128,23 +153,15 @@ class Sharding:
                 f"rank 0, save_pretrained: this is rank {dist.get_rank()} of torch.distributed, and transformers "
                 "writes only on its rank 0; save from the group that starts with that rank"
             )
-        self._saving = True
-        try:
-            state = self._model.state_dict() | experts
-        finally:
-            self._saving = False
-        for name in self._layers:
-            del state[f"{name}.{IDS}"]
         type(self._model).save_pretrained(self._model, folder, state_dict=state, **options)
 
     def _refuse_to_save(self, *_: Any, **__: Any) -> NoReturn:
         """Not made collective, because it is usually called on one rank, which would then wait for ever."""
         raise InvalidValue(f"rank {self.group.rank}, save_pretrained: the model's experts are sharded; {_HOW_TO_SAVE}")
 
-    def _warn_of_a_part(self, *_: Any) -> None:
-        if not self._saving and self.group.size > 1:
-            warnings.warn(
-                f"rank {self.group.rank}: a sharded model's state dict has only this rank's experts; "
-                f"save one on every rank, or {_HOW_TO_SAVE}",
-                stacklevel=1,
-            )
+
+def _full_state(model: Any) -> dict[str, Any]:
+    """On the CPU of the world's rank 0."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))

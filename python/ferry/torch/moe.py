@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ferry._arguments import OVERFLOWS, choice, flag, integer, optional_integer
 from ferry.errors import Error, InvalidType, InvalidValue
@@ -11,7 +12,7 @@ from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.results import Dispatched
 from ferry.torch._calls import presummed_trip
-from ferry.torch.experts import Experts
+from ferry.torch.experts import Experts, SharedExpert
 from ferry.torch.router import Router, Routing
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,6 +26,10 @@ class MoE(nn.Module):
     Args:
         exchange: Gives the number of experts, the hidden size, top-k and this rank's seats. Layers may share one.
         intermediate: The width inside an expert.
+        mesh: The ranks that each bring a batch. Its dimension "ep" is the exchange's ranks, and along the others the
+            experts are copied. The experts' parameters are then `DTensor`s, with gradients of the mean loss.
+        shared_experts: How many more experts take every token, on the token's own rank; or any module that does that.
+            On GPUs they run beside the dispatch.
         router: Any module that takes [tokens, hidden] and returns a `Routing`. By default a `Router`.
         capacity: Rows that this rank can receive from one dispatch. With it, the host never waits for the counts.
         overflow: "drop" leaves out the rows beyond `capacity`, in place of an error.
@@ -32,7 +37,7 @@ class MoE(nn.Module):
             ranks.
         use_arena: Sums each token's rows on a rank into the exchange's arena, where its home reads them in place.
             The bits do not change. The same on all ranks, and not with `capacity` or `overlap`.
-        device: Of the parameters; by default the exchange's.
+        device: Of the parameters; by default the exchange's, or "meta" inside `torch.device("meta")`.
         dtype: Of the parameters.
     """
 
@@ -41,7 +46,9 @@ class MoE(nn.Module):
         exchange: Exchange,
         intermediate: int,
         *,
+        mesh: DeviceMesh | None = None,
         router: nn.Module | None = None,
+        shared_experts: int | nn.Module = 0,
         capacity: int | None = None,
         overflow: Literal["error", "drop"] = "error",
         overlap: bool = False,
@@ -57,18 +64,21 @@ class MoE(nn.Module):
             self.capacity, self.overlap = optional_integer("capacity", capacity), flag("overlap", overlap)
             self.overflow, self.use_arena = overflow, flag("use_arena", use_arena)
             self._check_settings(exchange, intermediate, router, dtype)
+            if device is None:
+                device = "meta" if torch.get_default_device().type == "meta" else exchange.device
+            if router is None:
+                router = Router(exchange.hidden, exchange.num_experts, exchange.topk, device=device, dtype=dtype)
+            self.router = router
+            self.experts = Experts(exchange, intermediate, device, dtype, mesh=mesh)
+            self.shared_experts = _shared(shared_experts, exchange.hidden, intermediate, device, dtype)
         except Error as error:
             raise exchange._named(error, "MoE") from None
-        device = exchange.device if device is None else device
-        if router is None:
-            router = Router(exchange.hidden, exchange.num_experts, exchange.topk, device=device, dtype=dtype)
-        self.router = router
-        self.experts = Experts(exchange, intermediate, device, dtype)
 
     def forward(self, x: Tensor, return_routing: bool = False) -> Any:
         """Takes and returns [..., hidden]. With `return_routing`, also returns the `Routing`, for a balance loss."""
         dtype = self._dtype_of_rows(x)
         try:
+            self.experts.check_parent(self)
             tokens = x.reshape(-1, x.shape[-1])
             routing: Routing = self.router(tokens)
             inputs = tokens.to(dtype), routing.topk_ids, routing.topk_weights.float()
@@ -85,16 +95,23 @@ class MoE(nn.Module):
     def _whole(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ep = self.experts.exchange
         if self.use_arena:
-            return presummed_trip(ep, x, ids, weights, self._compute)
-        got = ep.dispatch(x, ids, weights, capacity=self.capacity, overflow=self.overflow)
-        out: Tensor = ep.combine(self._compute(got), got.route, weighted=False)
+            shared = self._run_shared(x)
+            return _plus(presummed_trip(ep, x, ids, weights, self._compute), shared)
+        if self.shared_experts is None:
+            shared, got = None, ep.dispatch(x, ids, weights, capacity=self.capacity, overflow=self.overflow)
+        else:
+            # They are queued first, because the dispatch may make the host wait for the counts.
+            ready, shared = self._mark(x), self._run_shared(x)
+            got, arrival = self._dispatch((x, ids, weights), ready)
+            arrival.wait()
+        out: Tensor = ep.combine(self._compute(got), got.route, weighted=False, bias=shared)
         return out
 
     def _in_halves(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         sizes = [x.shape[0] // 2, x.shape[0] - x.shape[0] // 2]
         halves = list(zip(*(torch.split(each, sizes) for each in (x, ids, weights)), strict=True))
         # Autograd takes the calls in reverse, each on its own stream, so the backward pass overlaps in the same way.
-        ready = self._mark(x)
+        ready, shared = self._mark(x), self._run_shared(x)
         first, arrival = self._dispatch(halves[0], ready)
         arrival.wait()
         first_results = self._compute(first)
@@ -104,7 +121,7 @@ class MoE(nn.Module):
         second_out, second_return = self._combine(self._compute(second), second)
         first_return.wait()
         second_return.wait()
-        return torch.cat([first_out, second_out])
+        return _plus(torch.cat([first_out, second_out]), shared)
 
     def _mark(self, x: Tensor) -> Any:
         return torch.cuda.current_stream(x.device).record_event() if x.is_cuda and _has_streams() else None
@@ -128,6 +145,12 @@ class MoE(nn.Module):
         except Exception as error:  # out of memory, say: the peers must not wait for these rows
             self.experts.exchange._refuse(error, "MoE")
         return results
+
+    def _run_shared(self, x: Tensor) -> Tensor | None:
+        try:
+            return None if self.shared_experts is None else self.shared_experts(x).to(x.dtype)
+        except Exception as error:
+            self.experts.exchange._refuse(error, "MoE")
 
     def _check_settings(self, exchange: Exchange, intermediate: int, router: Any, dtype: Any) -> None:
         choice("overflow", self.overflow, OVERFLOWS)
@@ -153,13 +176,27 @@ class MoE(nn.Module):
             ep._refuse(InvalidType(f"x is a {type(x).__name__}; pass a PyTorch tensor"), "MoE")
         if x.dim() == 0 or x.shape[-1] != ep.hidden:
             ep._refuse(InvalidValue(f"x has shape {list(x.shape)}; it must be [..., {ep.hidden}]"), "MoE")
-        if x.device != weights.device:
+        # FSDP may move and cast the weights only once the experts are called, and casts x whether or not it has them.
+        is_as_used = not any(hasattr(each, "_is_fsdp_managed_module") for each in (self, self.experts))
+        if x.device != weights.device and is_as_used:
             ep._refuse(InvalidValue(f"x is on {x.device}; move it to the layer's device, {weights.device}"), "MoE")
         if x.dtype in _DTYPES and torch.is_autocast_enabled(x.device.type):
             return torch.get_autocast_dtype(x.device.type)
-        if x.dtype != weights.dtype:
+        if x.dtype != weights.dtype and is_as_used:
             ep._refuse(InvalidType(f"x has dtype {x.dtype}; convert it to {weights.dtype}, or use autocast"), "MoE")
         return x.dtype
+
+
+def _shared(experts: Any, hidden: int, intermediate: int, device: Any, dtype: Any) -> nn.Module | None:
+    if isinstance(experts, nn.Module):
+        return experts
+    if (count := integer("shared_experts", experts)) < 0:
+        raise InvalidValue(f"shared_experts is {count}; it may not be negative")
+    return SharedExpert(hidden, count * intermediate, device, dtype) if count else None
+
+
+def _plus(out: Tensor, shared: Tensor | None) -> Tensor:
+    return out if shared is None else out + shared
 
 
 def _has_streams() -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ferry._transfer import Transfer, bytes_of_each, check_experts, route_to_ranks
+from ferry._transfer import Transfer, bytes_of_each, check_experts, gather_from_ranks
 from ferry.errors import Error, InvalidType, InvalidValue, Mismatch
 from ferry.exchange import Exchange
 from ferry.placement import EMPTY, Placement
@@ -136,12 +136,10 @@ def _require_same(ep: Exchange, call: str, tensors: list[torch.Tensor], *others:
     """A difference that came to light half way would leave some tensors moved and others not."""
     facts = [[(tensor.dtype, bytes_of_each(tensor)) for tensor in tensors], *others]
     rank, size = ep.group.rank, ep.group.size
-    checksum = torch.full((size, 1), zlib.crc32(repr(facts).encode()), device=ep.device)
-    route = route_to_ranks(ep, torch.arange(size, device=ep.device)[:, None], size)
-    arrived = ep.dispatch(checksum.view(torch.uint8), route=route).rows
+    arrived = gather_from_ranks(ep, torch.full((), zlib.crc32(repr(facts).encode()), device=ep.device))
     ep.check()
     members = [member for member in range(size) if member not in ep.masked]
-    checksums = arrived.view(torch.int64)[: len(members), 0].tolist()
+    checksums = arrived.tolist()
     usual = max(checksums, key=checksums.count)
     if odd := [member for member, value in zip(members, checksums, strict=True) if value != usual]:
         raise Mismatch(

@@ -6,12 +6,14 @@ import os
 from typing import Any, TypeVar
 
 import torch
+import wrapt
+from torch.distributed.device_mesh import DeviceMesh
 
 from ferry.group import Group
 from ferry.torch._agreement import agreement, as_group
 from ferry.torch._architectures import find_experts, require_transformers, traits_of
-from ferry.torch._lockstep import Lockstep
-from ferry.torch._sharded_experts import ShardedExperts, own_experts
+from ferry.torch._expert_module import ExpertMesh
+from ferry.torch._sharded_experts import own_weights
 from ferry.torch._sharded_loading import load_own_part
 from ferry.torch._sharded_model import Sharding
 
@@ -27,18 +29,20 @@ def shard_experts(model: Model, group: Any, *, timeout: float | None = None, num
     `Sharding`, which saves and closes. If this raises, it does so on every rank, and no model has changed.
 
     Args:
-        model: A Mixtral, Qwen3-MoE, OLMoE, Granite-MoE or DeepSeek-V3 model, the same on all ranks. It may be moved to
-            another device or dtype afterwards.
-        group: A `ferry.Group`, or a `torch.distributed` process group.
+        model: Any whose experts have transformers' experts interface, the same on all ranks. It may be moved to another
+            device or dtype afterwards.
+        group: A `ferry.Group` or a `torch.distributed` process group. Or a `DeviceMesh`, as for `MoE`: the experts
+            are then `DTensor`s on its devices, and FSDP2 can shard the model.
         timeout: Seconds to wait for a live peer, as for `Exchange`.
         num_sms: The most SMs that a call uses, as for `Exchange`.
     """
-    group = as_group(group, "shard_experts")
+    group, mesh = _ranks(group, "shard_experts")
     with agreement(group, "shard_experts") as traits:
         require_transformers()
-        layers = _cut(model, group, timeout, num_sms)
-        traits.update(traits_of(model, with_experts=True))
-    Sharding(model, layers)
+        counts = {name: len(experts.down_proj) for name, experts in find_experts(model).items()}
+        weights = {name: own_weights(model.get_submodule(name), count, group) for name, count in counts.items()}
+        traits.update(traits_of(model, counts, with_experts=True))
+    Sharding(model, counts, weights, group, mesh, timeout=timeout, num_sms=num_sms)
     return model
 
 
@@ -61,21 +65,26 @@ def load_sharded(
         group: As for `shard_experts`, like `timeout` and `num_sms`.
         dtype: As for `from_pretrained`, like `revision` and `attn_implementation`.
     """
-    group = as_group(group, "load_sharded")
+    group, mesh = _ranks(group, "load_sharded")
     with agreement(group, "load_sharded") as traits:
         require_transformers()
-        model = load_own_part(name, group, dtype, revision, attn_implementation)
-        layers = _cut(model, group, timeout, num_sms)
-        traits.update(traits_of(model, with_experts=False))
-    Sharding(model, layers)
+        model, counts = load_own_part(name, group, dtype, revision, attn_implementation)
+        weights = {name: own_weights(experts, counts[name], group) for name, experts in find_experts(model).items()}
+        traits.update(traits_of(model, counts, with_experts=False))
+    Sharding(model, counts, weights, group, mesh, timeout=timeout, num_sms=num_sms)
     return model
 
 
-def _cut(model: Any, group: Group, timeout: float | None, num_sms: int | None) -> dict[str, ShardedExperts]:
-    """What will replace each layer's experts, by the name of their module. The model is left alone."""
-    found = find_experts(model)
-    num_experts = next(iter(found.values())).num_experts
-    config = model.config
-    lockstep = Lockstep(group, num_experts, config.hidden_size, config.num_experts_per_tok, timeout, num_sms)
-    own = own_experts(num_experts, group)
-    return {name: ShardedExperts(experts, own, lockstep) for name, experts in found.items()}
+def _ranks(group: Any, call: str) -> tuple[Group, ExpertMesh | None]:
+    mesh = ExpertMesh(group) if isinstance(group, DeviceMesh) else None
+    return as_group(group if mesh is None else mesh.ep.get_group(), call), mesh
+
+
+def _register_implementation(expert_parallel: Any) -> None:
+    if hasattr(expert_parallel, "EPImplementationInterface"):
+        from ferry.torch._ep_implementation import FerryEP
+
+        expert_parallel.EPImplementationInterface.register("ferry", FerryEP)
+
+
+wrapt.register_post_import_hook(_register_implementation, "transformers.distributed.expert_parallel")
