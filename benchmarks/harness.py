@@ -38,8 +38,8 @@ def torch_inputs(work: Workload) -> list[Any]:
 
 
 class Harness:
-    def __init__(self, device: DeviceChoice, peer: Path) -> None:
-        self.peer, self._device = peer_folder(peer), choose_device(device)
+    def __init__(self, device: DeviceChoice, peer: Path | None = None) -> None:
+        self.peer, self._device = peer_folder(peer) if peer else "", choose_device(device)
         self.group = ferry.Group.from_env()
         self.hardware = hardware_for(self._device, self.group.rank)
         self.timer = Timer(self.hardware, self.group, _WARM_UP_CALLS)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.commands import run_ferry
+from support.families import HAS_EP_INTERFACE
 
 pytestmark = pytest.mark.command
 
@@ -53,3 +54,12 @@ def test_a_wrong_sum_on_one_rank_fails_its_line_alone(device, tmp_path):
     table = benchmark(*command, device=device, code=1, PYTHONPATH=BENCHMARKS)
     assert len(re.findall(r" 16 +[\d,]+ +[\d,]+ *$", table, re.MULTILINE)) == 4
     assert re.findall("WRONG: (.*)", table) == ["Buffer.combine, topk_weights changes the sums"]
+
+
+if HAS_EP_INTERFACE:
+
+    @on_each_device
+    def test_transformers_implementations_agree(device):
+        options = "--hidden=64", "--intermediate=32", "--experts=16", "--tokens=16", "--iterations=1"
+        table = run_ferry("run", BENCHMARKS / "transformers_layer.py", *options, f"--device={device}").stdout
+        assert len(re.findall(r"(?:training|decoding), \d+(?: +[\d,]+){3}", table)) == 4

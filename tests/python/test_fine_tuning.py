@@ -1,7 +1,6 @@
 """Sharded transformers models under FSDP2, DDP, PEFT, `Trainer` and transformers' own expert parallelism."""
 
 import contextlib
-import importlib.util
 import os
 import re
 import sys
@@ -19,14 +18,11 @@ from torch.nn.parallel import DistributedDataParallel
 import ferry
 import ferry.torch
 from support.commands import run
-from support.families import tiny
+from support.families import HAS_EP_INTERFACE, tiny
 from support.meshes import mesh_of, process_group, shard
 
 pytestmark = pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again")
 
-HAS_EP_INTERFACE = (
-    Path(importlib.util.find_spec("transformers").origin).with_name("distributed") / "expert_parallel.py"
-).exists()
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ADAPTERS = {
     "full": ("qwen3_moe", None),

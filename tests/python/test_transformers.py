@@ -139,6 +139,44 @@ def test_a_sharded_model_gives_the_logits_and_greedy_tokens_of_the_whole_one(tor
     torch_ranks.run(2, same_logits_and_tokens, kind)
 
 
+def decoding_steps(me):
+    import torch
+    import transformers
+
+    with torch.no_grad(), sharded(me, tiny().bfloat16()) as model:
+        caches = [transformers.StaticCache(model.config, max_cache_len=32) for _ in range(2)]
+        token = prompts(me)[:, :1].clone()
+
+        def step(cache):
+            return model(token, past_key_values=cache).logits
+
+        for cache in caches:
+            model(prompts(me), past_key_values=cache)
+            step(cache)
+
+        x = torch.randn(1 + me.rank, 1, 32, dtype=torch.bfloat16, device=me.device)
+        for is_late in (False, True):  # the first time may load kernels, which waits
+            torch.cuda.synchronize()
+            me.barrier()
+            me.delay(2 * is_late)
+            for layer in model.model.layers:
+                layer.mlp(x)
+            is_waiting = not torch.cuda.current_stream().query()
+        assert is_waiting, "the host has waited for the GPU"
+
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = step(caches[0])
+        for _ in range(3):
+            graph.replay()
+            torch.testing.assert_close(replayed, expected := step(caches[1]), rtol=0.05, atol=0.05)
+            token.copy_(expected.argmax(-1))
+        model.sharding.exchange.check()
+
+
+def test_a_decoding_step_never_waits_for_the_gpu_and_can_be_captured(cuda_ranks):
+    cuda_ranks.run(2, decoding_steps)
+
+
 def holds_only_its_own(me):
     import ferry.torch
 

@@ -200,8 +200,9 @@ class ExpertModule(nn.Module):
 def seated_parameters() -> Iterator[tuple[nn.Parameter, ExpertModule]]:
     """Those of all modules of this process."""
     for module in list(_modules):
-        for name in module.seated:
-            yield getattr(module, name), module
+        for name, parameter in module._parameters.items():
+            if name in module.seated and parameter is not None:
+                yield parameter, module
 
 
 def modules_by_parameter() -> dict[int, ExpertModule]:

@@ -6,7 +6,7 @@ original does unless it is given experts. test_meshes.py and test_checkpoints.py
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -62,22 +62,21 @@ def _patch_zero(module: Any) -> None:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A wrapper takes its module before it touches any parameter."""
+    """DistributedDataParallel takes its module before it touches any parameter."""
     if isinstance(parent, DistributedDataParallel) and name == "module":
         adapt_data_parallel(parent, child)
     elif name == "_fsdp_wrapped_module" and child is not None:
-        _refuse("FullyShardedDataParallel", list(child.parameters()))
+        _refuse("FullyShardedDataParallel", child.modules())
 
 
 def _refuse_zero(original: Original, optimizer: Any, group: dict[str, Any]) -> None:
     original(optimizer, group)
-    _refuse("ZeroRedundancyOptimizer", group["params"])
+    _refuse("ZeroRedundancyOptimizer", map(modules_by_parameter().get, map(id, group["params"])))
 
 
-def _refuse(wrapper: str, parameters: list[Any]) -> None:
-    modules = modules_by_parameter()
-    for module in (modules.get(id(each)) for each in parameters):
-        if module is not None and module.group.size > 1:
+def _refuse(wrapper: str, modules: Iterable[nn.Module | None]) -> None:
+    for module in modules:
+        if isinstance(module, ExpertModule) and module.group.size > 1:
             raise InvalidValue(
                 f"rank {module.group.rank}: {wrapper} would mix the experts of different ranks; {HOW_TO_USE_A_MESH}"
             )

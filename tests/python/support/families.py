@@ -8,6 +8,9 @@ import inspect
 import re
 from pathlib import Path
 
+_PACKAGE = Path(importlib.util.find_spec("transformers").origin).parent
+HAS_EP_INTERFACE = (_PACKAGE / "distributed" / "expert_parallel.py").exists()
+
 # The first pattern that matches the whole name of a config's field gives its size.
 _SIZES = {
     r"vocab_size(_per_layer_input)?|unpadded_vocab_size": 128,
@@ -76,9 +79,8 @@ _EXCEPTIONS = {
 def _scan():
     """Maps each family to its folder, its text model's type and whether it has the interface."""
     # Read as text, because importing even the auto mappings imports torch.
-    models = Path(importlib.util.find_spec("transformers").origin).parent / "models"
     found = {}
-    for path in models.glob("*/modeling_*.py"):
+    for path in _PACKAGE.glob("models/*/modeling_*.py"):
         source = path.read_bytes()
         interface = b"\n@use_experts_implementation" in source
         if not interface and not (b"_experts" in source and re.search(rb"\nclass \w+(Experts|MoE)\(", source)):
