@@ -155,10 +155,11 @@ def whole_state_dicts(me, folder):
     with job(me, folder / "placed", 2, SHUFFLED) as (model, _):
         whole = get_model_state_dict(model, options=full)
         assert whole["moe.experts.down_proj"].equal(DenseMoE(first).down_proj.to(me.device))
-    with job(me, folder / "blocks", 2, seed=5) as (model, optimizer):
-        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
-        set_model_state_dict(model, dict(whole) if me.rank == 0 else {}, options=options)
-        assert_follows(me, train(me, model, optimizer, range(2)))
+    for at, (placement, broadcasts) in enumerate([(None, True), (SHUFFLED, True), (REPLICAS, False)]):
+        with job(me, folder / str(at), 2, placement, seed=5) as (model, optimizer):
+            options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
+            set_model_state_dict(model, {} if broadcasts and me.rank else dict(whole), options=options)
+            assert_follows(me, train(me, model, optimizer, range(2)))
     with job(me, folder / "plain", None, seed=5) as (model, optimizer):
         set_model_state_dict(model, dict(whole), options=full)
         assert_follows(me, train(me, model, optimizer, range(2)))
@@ -182,6 +183,9 @@ def rebalancing(me, store):
     with job(me, store, 2, REPLICAS) as (model, optimizer):
         train(me, model, optimizer, range(3))
         state = state_of(model, optimizer)
+        model.moe.experts.unshard()  # as after a pass with no backward pass
+        assert [len(each["exp_avg"]) for each in optimizer.state_dict()["state"].values()][3:5] == [EXPERTS] * 2
+        model.moe.experts.reshard()
         model.moe.experts.exchange.place(after)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
         assert_follows(me, train(me, model, optimizer, range(3, 6)), 3)

@@ -1,6 +1,7 @@
 """Sharded transformers models under FSDP2, DDP, PEFT, `Trainer` and transformers' own expert parallelism."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ferry
@@ -81,12 +82,23 @@ def training(me, folder, kind, on_mesh):
             wrapped = shard(model, mesh_of(me, world=4)) if on_mesh else DistributedDataParallel(model)
             np.testing.assert_allclose(curve_of(me, wrapped, me.rank, me.size), expected, rtol=1e-3)
             close(logits(me, model), logits(me, whole))
+            if on_mesh:
+                generating_under_fsdp(me, model, whole)
             if targets is None:
                 base.sharding.save_pretrained(folder / "saved")
                 saved = type(whole).from_pretrained(folder / "saved").to(me.device)
                 close(logits(me, saved), logits(me, whole))
             elif not on_mesh:
                 using_the_adapter(me, folder, family, model, whole)
+
+
+def generating_under_fsdp(me, model, whole):
+    options = {"input_ids": batch(me, 0)["input_ids"][: me.rank], "max_new_tokens": 1 + me.rank}
+    assert model.generate(**options).tolist() == (whole.generate(**options).tolist() if me.rank else [])
+    with pytest.raises(ferry.InvalidValue, match="under FSDP"):
+        model.sharding.uneven()
+    for module in (each for each in model.modules() if isinstance(each, FSDPModule)):
+        module.reshard()
 
 
 def using_the_adapter(me, folder, family, model, whole):
@@ -100,6 +112,12 @@ def using_the_adapter(me, folder, family, model, whole):
     with model.sharding.uneven():  # rank 1 only serves
         if me.rank == 0:
             close(logits(me, model), expected)
+    if any("experts.lora_A" in name for name, _ in model.named_parameters()):
+        with pytest.raises([ferry.PeerRefused, ferry.InvalidValue][me.rank], match="other adapters"):  # noqa: PT012, SIM117
+            with model.sharding.uneven():
+                if me.rank == 0:
+                    with model.disable_adapter():
+                        logits(me, model)
     close(logits(me, model.merge_and_unload()), expected)
 
 
@@ -157,12 +175,11 @@ def trainer_curve(me, model, folder, ids, steps=3, **options):
         max_steps=steps,
         per_device_train_batch_size=len(ids) // me.size,
         logging_steps=1,
-        save_strategy="no",
         use_cpu=not me.on_gpu,
         ddp_backend="gloo" if me.size > 1 else None,
         ddp_find_unused_parameters=False,
         disable_tqdm=True,
-        **{"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0.1} | options,
+        **{"save_strategy": "no", "optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0.1} | options,
     )
     trainer = transformers.Trainer(
         model, arguments, train_dataset=[{"input_ids": each, "labels": each} for each in ids]
@@ -195,6 +212,40 @@ def test_trainer_follows_one_process(pools, tmp_path, kind):
             np.testing.assert_allclose(curve, expected, rtol=2e-3)
 
 
+def saving_from_one_rank(me, folder):
+    import accelerate
+    import peft
+
+    ids, lora = batch(me, 0)["input_ids"], ADAPTERS["LoRA on all"][1]
+    with as_under_torchrun(me, folder / "store"):
+        model = ferry.torch.shard_experts(tiny("qwen3_moe"), me.group, timeout=60)
+        with pytest.raises(ferry.InvalidValue, match="Trainer would save only rank 0's experts"):
+            trainer_curve(me, model, folder / "full", ids, save_strategy="steps")
+        accelerator = accelerate.Accelerator(cpu=True)
+        wrapped = accelerator.prepare(model)
+        for save in (accelerator.save_state, functools.partial(accelerator.save_model, wrapped)):
+            with pytest.raises(ferry.InvalidValue, match="would write only rank 0's experts"):
+                save(folder / "state")
+
+        model.add_adapter(peft.LoraConfig(**lora))
+        trainer_curve(me, model, folder / "lora", ids, save_strategy="steps")
+        me.barrier()
+        assert (folder / "lora" / "checkpoint-3" / "adapter_model.safetensors").exists()
+
+        # Eight experts on three ranks are padded, and putting them in order would be collective.
+        uneven = adapted(ferry.torch.shard_experts(tiny("qwen3_moe"), mesh_of(me, ep=3), timeout=60), lora)
+        if me.rank == 0:
+            uneven.save_pretrained(folder / "uneven")
+        me.barrier()
+        saved = peft.PeftModel.from_pretrained(tiny("qwen3_moe"), folder / "uneven")
+        close(logits(me, uneven), logits(me, saved))
+
+
+@pytest.mark.cpu
+def test_one_rank_saves_a_whole_adapter_and_is_refused_the_experts(pools, tmp_path):
+    pools["torch"].run(3, saving_from_one_rank, tmp_path)
+
+
 def with_transformers_parallelism(me, folder, family, sizes, implementation):
     import transformers
     from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
@@ -217,7 +268,30 @@ def with_transformers_parallelism(me, folder, family, sizes, implementation):
         assert calls.call_count == sum(name.endswith(".experts") for name, _ in model.named_modules())
 
 
+def adapting_with_tensor_parallelism(me, folder):
+    import transformers
+
+    targets = ON_EXPERTS | {"target_modules": []}
+    if me.rank == 0:
+        tiny("qwen3_moe").save_pretrained(folder / "model")
+    me.barrier()
+    whole = adapted(tiny("qwen3_moe"), targets)
+    with as_under_torchrun(me, folder / "store"):
+        config = transformers.DistributedConfig(tp_size=2, ep_size=2, ep_implementation="ferry")
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", distributed_config=config)
+        for each in (model := adapted(model, targets), whole):
+            each(**batch(me, 0)).loss.backward()
+        for name, parameter in whole.named_parameters():
+            if parameter.requires_grad:  # averaged as Trainer does
+                mean = np.mean(me.share(model.get_parameter(name).grad.numpy()), axis=0)
+                close(torch.from_numpy(mean), parameter.grad)
+
+
 if HAS_EP_INTERFACE:
+
+    @pytest.mark.cpu
+    def test_an_adapter_has_its_whole_gradient_under_tensor_parallelism(pools, tmp_path):
+        pools["torch"].run(2, adapting_with_tensor_parallelism, tmp_path)
 
     @pytest.mark.cpu
     @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from support.meshes import (
     exchange_on,
     lone_state,
     mesh_of,
+    one_process_curve,
     process_group,
     shard,
     train,
@@ -129,6 +130,30 @@ def test_other_norms_are_those_of_all_ranks_with_no_process_group(torch_ranks):
     torch_ranks.run(2, other_norms)
 
 
+def scaling_the_loss(me, store, sizes):
+    with process_group(me, store), exchange_on(me, mesh := sizes and mesh_of(me, **sizes)) as ep:
+        model = DistributedDataParallel(Model(seeded_moe(ep, mesh=mesh)).to(me.device))
+        optimizer, scaler = adamw(model), torch.amp.GradScaler(torch.device(me.device).type, init_scale=1024)
+        scaler.scale(model(*batch_of(0, me.device, me.rank, me.size))).backward()
+        if me.rank == 1:
+            gradient = model.module.moe.experts.down_proj.grad
+            (gradient.to_local() if mesh else gradient)[0] = float("inf")
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 512
+        optimizer.zero_grad()
+
+        scaler.scale(model(*batch_of(0, me.device, me.rank, me.size))).backward()
+        scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+        assert norm == pytest.approx(one_process_curve(me.device, 50)[0, 1], rel=1e-3)
+
+
+@pytest.mark.parametrize("sizes", [None, {"ep": 2}], ids=["no mesh", "mesh"])
+def test_all_ranks_skip_a_step_in_which_one_has_an_infinite_gradient(torch_ranks, tmp_path, sizes):
+    torch_ranks.run(2, scaling_the_loss, tmp_path / "store", sizes)
+
+
 def in_mixed_precision(me, store):
     with process_group(me, store), exchange_on(me, mesh := mesh_of(me, **SQUARE)) as ep:
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -199,8 +224,15 @@ def wrapping_wrongly(me, store):
         refuses("FullyShardedDataParallel would mix", FullyShardedDataParallel, plain, device_id=me.device)
         cube = mesh_of(me, replicate=2, dp=1, ep=2)
         refuses("over 1 of their 2 copies", fully_shard, model(mesh=cube).moe.experts, mesh=cube["dp"])
-        with pytest.raises((AssertionError, RuntimeError), match=r"overlapping|root mesh"):
-            fully_shard(model(mesh=mesh), mesh=world)
+        refuses("over ranks that hold different ones.*fully_shard.experts", fully_shard, model(mesh=mesh), mesh=world)
+        half, some = shard(model(mesh=mesh), mesh["dp"]), ignoring_experts(me, model(mesh=mesh["ep"]), None)
+        refuses("over 2 ranks, and the experts serve 4", half, *batch_of(0, me.device))
+        refuses("over 4 ranks, and the experts serve 2", some, *batch_of(0, me.device))
+        shard(router := model().moe.router, world)
+        refuses("are sums", seeded_moe(ep, router=router), torch.ones(1, HIDDEN, device=me.device))
+        only_experts = model(mesh=mesh).requires_grad_(False)
+        only_experts.moe.experts.requires_grad_()
+        refuses("only the experts train", DistributedDataParallel, only_experts)
 
         refuses('name that of the experts "ep"', model, mesh=mesh_of(me, a=2, b=2))
         refuses("of 4 in the mesh's dimension of experts, and . of 2 in the exchange", model, mesh=world)

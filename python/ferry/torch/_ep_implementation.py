@@ -19,7 +19,7 @@ from ferry.torch._architectures import shape_of
 from ferry.torch._expert_state import SeatOrder
 from ferry.torch._experts_interface import DTYPES, expert_of_each_row, has_interface, weight_names, weighted_results
 from ferry.torch._lockstep import Lockstep
-from ferry.torch._lora import accept_adapters, has_active_adapters
+from ferry.torch._lora import accept_adapters, adapters_checksum, has_active_adapters
 from ferry.torch._sharded_experts import own_experts
 
 # These differ only in how they multiply, so Ferry's own products stand in for them.
@@ -38,11 +38,14 @@ class FerryEP(expert_parallel.EPImplementation):  # type: ignore[misc]
         group = self._lockstep.group
         self._own = own_experts(self._num_experts, group)
         placement = Placement.blocks(self._num_experts, group.size)
-        accept_adapters(experts, self._num_experts, functools.partial(SeatOrder, placement=placement, rank=group.rank))
+        order_of = functools.partial(SeatOrder, placement=placement, rank=group.rank)
+        accept_adapters(experts, self._num_experts, order_of, tp_mesh.size())
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = map(self._own_tokens, (hidden_states, top_k_index, top_k_weights.float()))
-        out: Tensor = self._lockstep.run(self._layer, self._num_experts, *inputs, self._compute)
+        out: Tensor = self._lockstep.run(
+            self._layer, self._num_experts, *inputs, self._compute, adapters_checksum(self._experts)
+        )
         if self.tp_mesh.size() == 1:
             return out
         shape = torch.Size((len(hidden_states), out.shape[1]))

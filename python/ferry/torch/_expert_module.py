@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import enum
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -22,10 +24,18 @@ from ferry.torch.replicas import sum_replica_gradients
 
 HOW_TO_USE_A_MESH = (
     'make a DeviceMesh with the dimensions ("dp", "ep"), and pass it to MoE(mesh=) or to shard_experts. Then call '
-    'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest'
+    'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest over all ranks'
 )
 
 _modules: weakref.WeakSet[ExpertModule] = weakref.WeakSet()
+
+
+class StateForm(enum.Enum):
+    """How a state dict has a parameter of experts."""
+
+    BY_EXPERT = enum.auto()
+    NESTED = enum.auto()  # the same, but the tensors of single experts are a dict under the parameter's own key
+    BY_SEAT = enum.auto()  # as it is
 
 
 class ExpertMesh:
@@ -65,8 +75,8 @@ class ExpertModule(nn.Module):
     seated: tuple[str, ...] = ()
     mesh: ExpertMesh | None = None
     averages = False  # a gradient is that of the mean of the ranks' losses, and not of their sum
-    nests_state = False  # the state dict has each parameter's own key, for a dict of its experts
-    _is_under_fsdp = False
+    state_form = StateForm.BY_EXPERT
+    fsdp_parameters: tuple[Any, ...] = ()  # FSDP's record of each
 
     @property
     def exchange(self) -> Exchange:
@@ -104,9 +114,9 @@ class ExpertModule(nn.Module):
             weight = weight if len(weight) == self._seats else weight[: self._seats]
         if not (self.averages and weight.requires_grad and torch.is_grad_enabled()):
             return weight
-        if self.mesh is not None and (self.has_replicas or (self.mesh.copies and not self._is_under_fsdp)):
+        if self.mesh is not None and (self.has_replicas or (self.mesh.copies and not self.fsdp_parameters)):
             return _reduced(weight, self)
-        mean: Tensor = _DividedGradient.apply(weight, self.group.size) if self.group.size > 1 else weight
+        mean: Tensor = DividedGradient.apply(weight, self.group.size) if self.group.size > 1 else weight
         return mean
 
     @property
@@ -118,50 +128,45 @@ class ExpertModule(nn.Module):
         """PyTorch cannot tell that other ranks hold other experts."""
         return self.mesh is None and self.group.size > 1
 
-    def check_parent(self, parent: nn.Module, *_: Any) -> None:
-        if self.is_opaque and getattr(parent, "_is_fsdp_managed_module", False) and self.trains:
-            raise InvalidValue(
-                f"rank {self.group.rank}: FSDP averages the other gradients, and those of experts with no mesh are "
-                f"sums; {HOW_TO_USE_A_MESH}"
-            )
+    def check_fsdp(self, mesh: DeviceMesh) -> None:
+        """Before FSDP shards these experts over `mesh`."""
+        if self.is_opaque:
+            self._refuse("these experts have no mesh, so FSDP would mix those of different ranks")
+        if self.mesh is None:
+            return
+        if len(set(mesh.mesh.flatten().tolist()) & set(self.mesh.ep.mesh.tolist())) > 1:
+            self._refuse("FSDP would shard the experts over ranks that hold different ones")
+        if mesh.size() < (copies := self.mesh.size // self.group.size):
+            self._refuse(f"FSDP would shard the experts over {mesh.size()} of their {copies} copies")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.seated and isinstance(value, DTensor):
-            self._note_sharding(value.device_mesh)
-        super().__setattr__(name, value)
+    def check_parent(self, parent: nn.Module, *_: Any) -> None:
+        """The weights beside the experts, such as the router's, must be averaged over the same ranks."""
+        own = getattr(self, "_ferry_fsdp_ranks", self.group.size if self.mesh is None else self.mesh.size)
+        for module in parent.modules():
+            if module is self or (ranks := getattr(module, "_ferry_fsdp_ranks", None)) is None:
+                continue
+            if self.is_opaque and self.trains:
+                self._refuse("FSDP averages the other gradients, and those of experts with no mesh are sums")
+            if ranks < own or (ranks > own and self.trains):
+                self._refuse(f"FSDP averages the router's gradients over {ranks} ranks, and the experts serve {own}")
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise InvalidValue(f"rank {self.group.rank}: {problem}; {HOW_TO_USE_A_MESH}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._register()
 
     def _register(self) -> None:
-        from ferry.torch import _patches
-
-        _patches.install()
+        _install_patches()
         _modules.add(self)
-
-    def _note_sharding(self, mesh: DeviceMesh) -> None:
-        """FSDP tells a module nothing, but sets its parameters."""
-        if self.is_opaque:
-            raise InvalidValue(
-                f"rank {self.group.rank}: these experts have no mesh, so FSDP would mix those of different ranks; "
-                f"{HOW_TO_USE_A_MESH}"
-            )
-        if self.mesh is None or mesh == self.mesh.ep:
-            return
-        if mesh.size() < self.mesh.size:
-            raise InvalidValue(
-                f"rank {self.group.rank}: FSDP shards the experts over {mesh.size() // self.group.size} of their "
-                f'{self.mesh.size // self.group.size} copies; pass it every dimension of the mesh but "ep"'
-            )
-        self._is_under_fsdp = True
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key in (prefix + name for name in self.seated):
+        for key in (prefix + name for name in self.seated if self.state_form != StateForm.BY_SEAT):
             tensor = destination.pop(key)
             saved = self.order_of(tensor).saved(tensor)
-            destination.update({key: saved} if self.nests_state else with_expert_keys(key, saved))
+            destination.update({key: saved} if self.state_form == StateForm.NESTED else with_expert_keys(key, saved))
 
     def _load_from_state_dict(
         self,
@@ -174,7 +179,7 @@ class ExpertModule(nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Takes this rank's experts from tensors of one expert or of all, and passes over the rest."""
-        for name in self.seated:
+        for name in self.seated if self.state_form != StateForm.BY_SEAT else ():
             key, weight = prefix + name, getattr(self, name)
             order = self.order_of(weight)
             collect_expert_keys(state_dict, key, order.num_experts)
@@ -203,6 +208,25 @@ def seated_parameters() -> Iterator[tuple[nn.Parameter, ExpertModule]]:
         for name, parameter in module._parameters.items():
             if name in module.seated and parameter is not None:
                 yield parameter, module
+        for each in module.fsdp_parameters:  # which an optimiser holds while the module has whole ones
+            yield each.sharded_param, module
+
+
+@contextlib.contextmanager
+def state_form(modules: Iterable[ExpertModule], form: StateForm) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.callback(setattr, module, "state_form", module.state_form)
+            module.state_form = form
+        yield
+
+
+@functools.cache
+def _install_patches() -> None:
+    from ferry.torch import _hugging_face_patches, _pytorch_patches
+
+    _pytorch_patches.install()
+    _hugging_face_patches.install()
 
 
 def modules_by_parameter() -> dict[int, ExpertModule]:
@@ -210,9 +234,9 @@ def modules_by_parameter() -> dict[int, ExpertModule]:
     return {id(parameter): module for parameter, module in seated_parameters()}
 
 
-class _DividedGradient(torch.autograd.Function):
+class DividedGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ranks: int) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, ranks: float) -> Tensor:
         ctx.ranks = ranks
         return weight.view_as(weight)
 
@@ -226,7 +250,7 @@ def _reduced(weight: Tensor, module: ExpertModule) -> Tensor:
     if torch.compiler.is_compiling():
         outside: Tensor = torch.compiler.disable(_reduced)(weight, module)  # type: ignore[no-untyped-call]
         return outside
-    mesh = None if module._is_under_fsdp else module.mesh
+    mesh = None if module.fsdp_parameters else module.mesh
 
     def reduce(total: Tensor) -> Tensor:
         mean = (total / (module.group.size if mesh is None else mesh.size)).contiguous()

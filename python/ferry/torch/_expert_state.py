@@ -81,6 +81,14 @@ class SeatOrder:
         whole: Any = saved.full_tensor() if isinstance(saved, DTensor) else saved
         return self.fill(start(), whole.__getitem__)
 
+    def rows_of(self, saved: Saved) -> Tensor:
+        """The whole tensor by seat. With other experts than these it keeps its shape, which loading then reports."""
+        if isinstance(saved, Mapping):
+            saved = torch.stack(list(saved.values())) if saved else torch.empty(0)
+        if self.is_by_expert or len(saved) != self.num_experts:
+            return saved
+        return torch.stack([torch.zeros_like(saved[0]) if each == EMPTY else saved[each] for each in self.experts])
+
     def absent(self, saved: Saved, tensor: Tensor) -> list[int]:
         """The experts that this rank needs, and `saved` lacks."""
         needed = sorted(set(self.own_experts(tensor)) - {EMPTY})

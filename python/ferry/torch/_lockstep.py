@@ -31,6 +31,7 @@ class Answer(NamedTuple):
     layer: int
     tokens: int = 0
     topk: int = 0
+    adapters: int = 0  # their checksum
     has_moved: int = 0
     is_uneven: int = 0
 
@@ -41,6 +42,7 @@ class Turn(NamedTuple):
     layer: int
     tokens: int  # of all ranks
     topk: int
+    adapters: int
 
 
 class Lockstep:
@@ -112,21 +114,33 @@ class Lockstep:
             self._uneven, self._failure = False, None
 
     def _run(
-        self, layer: int, experts: int, x: Tensor, ids: Tensor, weights: Tensor, compute: Callable[[Dispatched], Tensor]
+        self,
+        layer: int,
+        experts: int,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        compute: Callable[[Dispatched], Tensor],
+        adapters: int,
     ) -> Tensor:
         """`compute` gives weighted results. If this raises, it does so on every rank."""
         if self._failure is not None:
             raise self._failure
         try:
-            turn = self._served or self._await_turn(Answer(layer, len(x), ids.shape[-1]), x.device)
+            turn = self._served or self._await_turn(Answer(layer, len(x), ids.shape[-1], adapters), x.device)
             with self._ending_the_pass():
+                if adapters != turn.adapters:
+                    problem = "the experts have other adapters here than on another rank; enable the same ones on all"
+                    self.exchange._refuse(InvalidValue(problem), "forward")
                 out = self._round_trip(turn, experts, (x, ids, weights), compute)
+            if is_last := layer == len(self._serving) - 1:
+                self._raise_late_errors()
         except Exception as error:
             self._is_awaited = False
             if self._uneven:
                 self._failure = error  # the call has failed on every rank, so nobody is left to serve
             raise
-        self._is_awaited &= layer != len(self._serving) - 1
+        self._is_awaited &= not is_last
         return out
 
     def _round_trip(
@@ -156,6 +170,12 @@ class Lockstep:
             self._refuse_roll(error)
             raise
 
+    def _raise_late_errors(self) -> None:
+        """A backward pass holds no roll calls, so ranks could otherwise raise an error at different ones."""
+        if self._has_backward and not is_capturing(self.exchange._cuda_index):
+            with self._ending_the_pass():
+                self.exchange.check()
+
     def _refuse_roll(self, error: BaseException) -> None:
         with contextlib.suppress(Error):  # this rank's own error says more
             self._rolls._refuse(InvalidValue(f"{type(error).__name__}: {error}"), "forward")
@@ -179,10 +199,8 @@ class Lockstep:
     def _take_roll(self, own: Answer, device: torch.device) -> Turn:
         if self._closed:
             raise InvalidValue(f"rank {self.group.rank}: the model's sharding is closed; load and shard it again")
-        if self._has_backward and not is_capturing(self.exchange._cuda_index):
-            self._has_backward = False
-            with self._ending_the_pass():  # or ranks could raise a backward pass's error at different roll calls
-                self.exchange.check()
+        self._raise_late_errors()
+        self._has_backward = False
         own = own._replace(has_moved=self.exchange.device != str(device), is_uneven=self._uneven)
         try:
             rows = self._rolls.dispatch(np.array([own] * self.group.size, np.int32).view(np.uint8), self._everyone).rows
@@ -202,7 +220,7 @@ class Lockstep:
             with contextlib.closing(self.exchange):
                 self._open_exchange(device)
         present = [each for each in answers if each.layer == layer]
-        return Turn(layer, sum(each.tokens for each in present), present[0].topk)
+        return Turn(layer, sum(each.tokens for each in present), present[0].topk, present[0].adapters)
 
     def _mismatch(self, ranks: list[int], problem: str) -> Mismatch:
         return Mismatch(f"rank {self.group.rank}, forward: ranks {ranks} {problem}", ranks)

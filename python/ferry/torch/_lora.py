@@ -6,16 +6,17 @@ only its own experts' part, and the gradient of that part covers all ranks' toke
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor
 
+from ferry.torch._expert_module import DividedGradient
 from ferry.torch._expert_state import SeatOrder
-from ferry.torch._patches import Original, patch
+from ferry.torch._patching import Original, patch_on_import
 
 Term = tuple[Tensor, Tensor, float]  # adds `scale * left @ right` to each expert's weight
 
@@ -24,34 +25,46 @@ Term = tuple[Tensor, Tensor, float]  # adds `scale * left @ right` to each exper
 class _Adaptable:
     num_experts: int
     order_of: Callable[[Tensor], SeatOrder]
-    active: dict[str, list[Term]] = field(default_factory=dict)
+    ranks_a_batch: int
+    active: dict[tuple[str, str], Term] = field(default_factory=dict)  # by the parameter's name and the adapter's
 
 
-def accept_adapters(experts: Any, num_experts: int, order_of: Callable[[Tensor], SeatOrder]) -> None:
-    experts._ferry_adapters = _Adaptable(num_experts, order_of)
+def accept_adapters(
+    experts: Any, num_experts: int, order_of: Callable[[Tensor], SeatOrder], ranks_a_batch: int = 1
+) -> None:
+    """`ranks_a_batch` is the size of a tensor-parallel group."""
+    experts._ferry_adapters = _Adaptable(num_experts, order_of, ranks_a_batch)
     _install()
 
 
 def has_active_adapters(experts: Any) -> bool:
-    return any(experts._ferry_adapters.active.values())
+    return bool(experts._ferry_adapters.active)
 
 
 def low_rank_terms(experts: Any, name: str, own: range) -> list[Term]:
-    part = slice(own.start, own.stop)
-    return [(left[part], right[part], scale) for left, right, scale in experts._ferry_adapters.active.get(name, ())]
+    adapters = experts._ferry_adapters
+
+    def part(factor: Tensor) -> Tensor:
+        # Ranks with the same batch each bring a part of the gradient, and it will be averaged over all of them.
+        rows: Tensor = factor[own.start : own.stop]
+        return rows if adapters.ranks_a_batch == 1 else DividedGradient.apply(rows, 1 / adapters.ranks_a_batch)
+
+    terms = (term for (parameter, _), term in adapters.active.items() if parameter == name)
+    return [(part(left), part(right), scale) for left, right, scale in terms]
+
+
+def adapters_checksum(experts: Any) -> int:
+    """Every rank must run its experts with the same adapters, whosever the tokens are."""
+    return zlib.crc32(repr(sorted(experts._ferry_adapters.active)).encode()) >> 1
 
 
 @functools.cache
 def _install() -> None:
-    wrapt.register_post_import_hook(_patch_peft, "peft.tuners.lora.layer")
-
-
-def _patch_peft(module: Any) -> None:
     """PEFT would size an adapter by this rank's experts, and add it to a weight that it takes for whole."""
-    if wrapper := getattr(module, "ParamWrapper", None):
-        patch(wrapper, "_get_in_out_features", _count_all_experts)
-        patch(wrapper, "_activate_lora", _activate)
-        patch(wrapper, "get_delta_weight", _own_delta)
+    layers = "peft.tuners.lora.layer"
+    patch_on_import(layers, "ParamWrapper._get_in_out_features", _count_all_experts)
+    patch_on_import(layers, "ParamWrapper._activate_lora", _activate)
+    patch_on_import(layers, "ParamWrapper.get_delta_weight", _own_delta)
 
 
 def _sharded(wrapper: Any) -> _Adaptable | None:
@@ -73,13 +86,13 @@ def _activate(original: Original, wrapper: Any, adapters: list[str]) -> Iterator
         with original(wrapper, adapters):
             yield
         return
-    name = wrapper.parameter_name
-    earlier = experts.active.get(name, [])
-    experts.active[name] = [*earlier, *(wrapper.get_delta_factors(each) for each in adapters if each in wrapper.lora_A)]
+    earlier, name = experts.active, wrapper.parameter_name
+    own = {(name, each): wrapper.get_delta_factors(each) for each in adapters if each in wrapper.lora_A}
+    experts.active = earlier | own
     try:
         yield
     finally:
-        experts.active[name] = earlier
+        experts.active = earlier
 
 
 def _own_delta(original: Original, wrapper: Any, adapter: str, *rest: Any, **options: Any) -> Any:

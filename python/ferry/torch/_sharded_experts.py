@@ -14,7 +14,7 @@ from ferry.placement import Placement
 from ferry.torch._expert_module import ExpertMesh, ExpertModule
 from ferry.torch._experts_interface import row_width, weight_names, weighted_results
 from ferry.torch._lockstep import Lockstep
-from ferry.torch._lora import accept_adapters
+from ferry.torch._lora import accept_adapters, adapters_checksum
 
 
 def own_experts(num_experts: int, group: Group) -> range:
@@ -79,7 +79,9 @@ class ShardedExperts(ExpertModule):
         # Rows travel in the experts' dtype, which a rank without tokens knows too.
         inputs = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights.float()
         compute = functools.partial(weighted_results, self, local=self.local, own=self.own)
-        out: Tensor = self.lockstep.run(self._layer, self._placement.num_experts, *inputs, compute)
+        out: Tensor = self.lockstep.run(
+            self._layer, self._placement.num_experts, *inputs, compute, adapters_checksum(self)
+        )
         return out.to(hidden_states.dtype)
 
     def extra_repr(self) -> str:

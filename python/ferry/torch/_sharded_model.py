@@ -51,7 +51,7 @@ class Sharding:
         model.sharding = self
         for module in model.modules():
             if hasattr(module, "save_pretrained"):
-                module.save_pretrained = self._refuse_to_save
+                module.save_pretrained = functools.partial(self._save_adapter, module)
                 self._lockstep.watch(module)  # the model, and the base model within it
         if hasattr(model, "generate"):
             model.generate = self._serving_after(model.generate)
@@ -76,6 +76,8 @@ class Sharding:
 
         Collective. Gradients are off in it. At its end, even after an error, a rank serves until all are done.
         """
+        if self._is_under_fsdp():
+            raise InvalidValue(f"rank {self.group.rank}, uneven: under FSDP all ranks must make the same passes")
         return self._lockstep.uneven(lambda: self._first.device)
 
     def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
@@ -104,15 +106,21 @@ class Sharding:
     def __getstate__(self) -> NoReturn:
         raise InvalidValue(f"rank {self.group.rank}: a sharded model cannot be pickled or copied; {_HOW_TO_SAVE}")
 
+    def _is_under_fsdp(self) -> bool:
+        return any(hasattr(each, "_is_fsdp_managed_module") for each in self._model.modules())
+
     def _serving_after(self, generate: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(generate)
         def generate_and_serve(*arguments: Any, **options: Any) -> Any:
-            with self.uneven():
+            # Under FSDP, transformers itself keeps every rank's passes going until all have finished.
+            with contextlib.nullcontext() if (is_even := self._is_under_fsdp()) else self.uneven():
                 inputs = [*arguments[:1], *(options.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
                 prompts = next((each for each in inputs if isinstance(each, torch.Tensor)), None)
                 if prompts is not None and prompts.shape[:1] == (0,):
+                    if is_even:
+                        generate(prompts.new_zeros(1, 1, dtype=torch.long), max_new_tokens=1, synced_gpus=True)
                     return self._no_sequences(prompts, options)
-                return generate(*arguments, **options)
+                return generate(*arguments, **{"synced_gpus": True} | options if is_even else options)
 
         return generate_and_serve
 
@@ -155,8 +163,10 @@ class Sharding:
             )
         type(self._model).save_pretrained(self._model, folder, state_dict=state, **options)
 
-    def _refuse_to_save(self, *_: Any, **__: Any) -> NoReturn:
-        """Not made collective, because it is usually called on one rank, which would then wait for ever."""
+    def _save_adapter(self, module: Any, *arguments: Any, **options: Any) -> Any:
+        """Saving more is not made collective, because it is usually asked of one rank, which would wait for ever."""
+        if getattr(module, "_hf_peft_config_loaded", False):
+            return type(module).save_pretrained(module, *arguments, **options)
         raise InvalidValue(f"rank {self.group.rank}, save_pretrained: the model's experts are sharded; {_HOW_TO_SAVE}")
 
 

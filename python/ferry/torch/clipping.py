@@ -54,6 +54,14 @@ def total_norm(gradients: list[Tensor], norm_type: float, error_if_nonfinite: bo
     return norm
 
 
+def norm_over_holders(gradients: list[Tensor], own: list[Tensor], norm_type: float) -> Tensor:
+    """Of the tensors `own` of every rank that holds a part of `gradients`."""
+    modules, norm = modules_by_gradient(), _norm_of(own, norm_type)
+    for ranks in dict.fromkeys(_ranks_holding(each, modules.get(id(each))) for each in gradients):
+        norm = _norm_over(ranks, [norm], norm_type)
+    return norm
+
+
 def scale_to_norm(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
     for device, tensors in _by_device(each.to_local() if isinstance(each, DTensor) else each for each in gradients):

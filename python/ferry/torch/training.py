@@ -61,7 +61,13 @@ def adapt_data_parallel(wrapper: DistributedDataParallel, model: Any) -> None:
         module.averages = True
         for copies in () if module.mesh is None else module.mesh.copies:
             dist.broadcast(own_part(parameter.detach())[0], group=copies, group_src=0)
-    wrapper.parameters_to_ignore.update(_names_of(model, {id(each) for each, _ in found}))
+    ignored = wrapper.parameters_to_ignore
+    ignored.update(_names_of(model, {id(each) for each, _ in found}))
+    if found and not any(each.requires_grad and name not in ignored for name, each in model.named_parameters()):
+        raise InvalidValue(
+            f"rank {found[0][1].group.rank}, DistributedDataParallel: only the experts train, so there is nothing to "
+            "average; give MoE(mesh=) or shard_experts a DeviceMesh, and use no wrapper"
+        )
 
 
 @torch.no_grad()

@@ -4,14 +4,14 @@ PyTorch takes a plain parameter to be the same on all ranks, and has no hook at 
 original does unless it is given experts. test_meshes.py and test_checkpoints.py fail if one no longer fits.
 """
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable
+import math
+import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-import wrapt
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad
@@ -19,25 +19,12 @@ from torch.optim import Optimizer
 
 from ferry.errors import InvalidValue
 from ferry.torch import _optimizer_state, clipping
-from ferry.torch._expert_module import HOW_TO_USE_A_MESH, ExpertModule, modules_by_parameter
-from ferry.torch._expert_state import collect_expert_keys, with_expert_keys
+from ferry.torch._expert_module import HOW_TO_USE_A_MESH, ExpertModule, StateForm, modules_by_parameter, state_form
+from ferry.torch._expert_state import collect_expert_keys, own_part, with_expert_keys
+from ferry.torch._patching import Original, patch, patch_on_import
 from ferry.torch.training import adapt_data_parallel
 
-Original = Callable[..., Any]
 
-
-def patch(owner: Any, name: str, wrapper: Original) -> None:
-    """`wrapper` takes the original first. It becomes a plain function, which the compiler can trace."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*arguments: Any, **options: Any) -> Any:
-        return wrapper(original, *arguments, **options)
-
-    setattr(owner, name, staticmethod(patched) if isinstance(vars(owner)[name], staticmethod) else patched)
-
-
-@functools.cache
 def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
     patch(Optimizer, "state_dict", _optimizer_state_dict)
@@ -47,18 +34,27 @@ def install() -> None:
     patch(clip_grad, "_clip_grads_with_norm_", _clip_with_norm)
     patch(torch.nn.utils, "get_total_norm", _total_norm)
     patch(torch.nn.utils, "clip_grads_with_norm_", _clip_with_norm)
-    wrapt.register_post_import_hook(_patch_state_dicts, "torch.distributed.checkpoint.state_dict")
-    wrapt.register_post_import_hook(_patch_zero, "torch.distributed.optim.zero_redundancy_optimizer")
+    patch(GradScaler, "_unscale_grads_", _unscale)
+    patch_on_import("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.__init__", _shard_parameter)
+    zero = "torch.distributed.optim.zero_redundancy_optimizer"
+    patch_on_import(zero, "ZeroRedundancyOptimizer.add_param_group", _refuse_zero)
+    state_dicts = "torch.distributed.checkpoint.state_dict"
+    patch_on_import(state_dicts, "_get_model_state_dict", _get_model_state_dict)
+    patch_on_import(state_dicts, "_load_model_state_dict", _load_model_state_dict)
+    patch_on_import(state_dicts, "_maybe_full_or_cpu_state_dict", _refuse_full_state_dict)
 
 
-def _patch_state_dicts(module: Any) -> None:
-    patch(module, "_get_model_state_dict", _get_model_state_dict)
-    patch(module, "_load_model_state_dict", _load_model_state_dict)
-    patch(module, "_maybe_full_or_cpu_state_dict", _refuse_full_state_dict)
-
-
-def _patch_zero(module: Any) -> None:
-    patch(module.ZeroRedundancyOptimizer, "add_param_group", _refuse_zero)
+def _shard_parameter(
+    original: Original, sharded: Any, param: Tensor, module_info: Any, mesh_info: Any, *rest: Any, **options: Any
+) -> None:
+    """FSDP tells a module nothing."""
+    module = module_info.module
+    if is_seated := isinstance(module, ExpertModule) and module_info.param_name in module.seated:
+        module.check_fsdp(mesh_info.mesh)
+    original(sharded, param, module_info, mesh_info, *rest, **options)
+    module._ferry_fsdp_ranks = sharded.sharded_param.device_mesh.size()
+    if is_seated:
+        module.fsdp_parameters = (*module.fsdp_parameters, sharded)
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -138,6 +134,19 @@ def _clip_with_norm(
     return original(parameters, max_norm, total_norm, *rest, **options)
 
 
+def _unscale(original: Original, scaler: GradScaler, optimizer: Optimizer, *rest: Any, **options: Any) -> Any:
+    """All ranks must skip the same steps, though only one may have an infinite gradient."""
+    gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+    if not _has_experts(gradients):
+        return original(scaler, optimizer, *rest, **options)
+    holders = [own_part(each)[0].detach() for each in gradients]
+    for holder in holders:
+        holder.grad = holder.detach()
+    found = original(scaler, types.SimpleNamespace(param_groups=[{"params": holders}]), *rest, **options)
+    anywhere = clipping.norm_over_holders(gradients, list(found.values()), math.inf)
+    return {device: each.copy_(anywhere) for device, each in found.items()}
+
+
 def _experts_by_key(info: Any) -> dict[str, ExpertModule]:
     modules = modules_by_parameter()
     named = {key: id(each) for key, each in info.fqn_param_mapping.items() if isinstance(key, str)}
@@ -147,10 +156,7 @@ def _experts_by_key(info: Any) -> dict[str, ExpertModule]:
 def _get_model_state_dict(original: Original, model: nn.Module, info: Any) -> Any:
     """The original needs every key to name a parameter."""
     experts = _experts_by_key(info)
-    with contextlib.ExitStack() as stack:
-        for module in experts.values():
-            module.nests_state = True
-            stack.callback(setattr, module, "nests_state", False)
+    with state_form(experts.values(), StateForm.NESTED):
         state = original(model, info)
     for key in [key for key in experts if key in state]:
         state.update(with_expert_keys(key, state.pop(key)))
@@ -158,11 +164,22 @@ def _get_model_state_dict(original: Original, model: nn.Module, info: Any) -> An
 
 
 def _load_model_state_dict(original: Original, model: nn.Module, state_dict: dict[str, Any], info: Any) -> Any:
-    if state_dict and (experts := _experts_by_key(info)):
-        state_dict = dict(state_dict)
-        for key, module in experts.items():
+    experts, by_seat = _experts_by_key(info), []
+    state_dict = dict(state_dict) if experts else state_dict
+    for key, module in experts.items():
+        weight = info.fqn_param_mapping[key]
+        if state_dict:
             collect_expert_keys(state_dict, key, module.placement.num_experts)
-    return original(model, state_dict, info)
+        # The original would cut a whole tensor as the parameter is cut, whatever the order of its rows.
+        saved, is_cut = state_dict.get(key), info.full_state_dict and isinstance(weight, DTensor)
+        if is_cut and info.broadcast_from_rank0:
+            by_seat.append(module)
+            if saved is not None:
+                state_dict[key] = module.order_of(weight).rows_of(saved)
+        elif is_cut and isinstance(saved, Tensor) and len(saved) == module.placement.num_experts:
+            state_dict[key] = {str(expert): each for expert, each in enumerate(saved)}
+    with state_form(by_seat, StateForm.BY_SEAT):
+        return original(model, state_dict, info)
 
 
 def _refuse_full_state_dict(original: Original, state: dict[str, Any], info: Any) -> Any:
