@@ -84,7 +84,8 @@ class MoE(nn.Module):
             inputs = tokens.to(dtype), routing.topk_ids, routing.topk_weights.float()
         except Exception as error:  # the peers must not wait for this rank's dispatch
             self.experts.exchange._refuse(error, "MoE")
-        out = (self._in_halves(*inputs) if self.overlap else self._whole(*inputs)).view(x.shape)
+        sums = self._in_halves(*inputs) if self.overlap else self._whole(*inputs)
+        out = torch.ops.aten._unsafe_view(sums, x.shape)  # FSDP loses its hook if a view is changed in place
         return (out, routing) if return_routing else out
 
     def extra_repr(self) -> str:
