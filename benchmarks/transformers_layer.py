@@ -1,6 +1,6 @@
 """Times a transformers MoE layer with `ep_implementation="ferry"` beside transformers' own `"all_to_all"`.
 
-ferry run -n 8 benchmarks/transformers_layer.py
+ferry run -n 4 benchmarks/transformers_layer.py
 """
 
 import functools

@@ -54,7 +54,7 @@ def low_rank_terms(experts: Any, name: str, own: range) -> list[Term]:
 
 
 def adapters_checksum(experts: Any) -> int:
-    """Every rank must run its experts with the same adapters, whosever the tokens are."""
+    """A rank's experts take other ranks' tokens, so all must run with the same adapters."""
     return zlib.crc32(repr(sorted(experts._ferry_adapters.active)).encode()) >> 1
 
 
