@@ -62,7 +62,8 @@ test-frameworks: build $(VENV)/.test $(FRAMEWORKS)/.installed
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
 LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or (test_any_case and cpu) or test_groups or the_wire
-MOSTLY_PYTHON := autograd balance balance_commands load_files moe training transformers
+MOSTLY_PYTHON := autograd balance balance_commands checkpoints families fine_tuning load_files meshes moe routers training \
+	transformers
 SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races)) or (named_case and -rank)
 # UBSan needs a free descriptor to check a virtual call, and test_open_files.py leaves none.
 # ASan holds back 256 MB of freed memory in each process by default, and the tests keep dozens of processes alive.
