@@ -6,7 +6,6 @@ import random
 
 import pytest
 
-import ferry
 from support.families import output_of, tiny, with_interface, without_interface
 from support.ranks import trials
 
