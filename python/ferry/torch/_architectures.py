@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ferry.errors import InvalidType, InvalidValue, ResourceError
-from ferry.torch._experts_interface import DTYPES, has_interface, row_width, weight_names
+from ferry.torch._experts_interface import has_interface, row_width, weight_names
+from ferry.torch._grouped import DTYPES
 from ferry.torch._sharded_experts import ShardedExperts
 
 _SAMPLES = 1024  # of each weight, to tell two checkpoints apart without reading them

@@ -17,7 +17,8 @@ from ferry.placement import Placement
 from ferry.results import Dispatched
 from ferry.torch._architectures import shape_of
 from ferry.torch._expert_state import SeatOrder
-from ferry.torch._experts_interface import DTYPES, expert_of_each_row, has_interface, weight_names, weighted_results
+from ferry.torch._experts_interface import expert_of_each_row, has_interface, weight_names, weighted_results
+from ferry.torch._grouped import DTYPES
 from ferry.torch._lockstep import Lockstep
 from ferry.torch._lora import accept_adapters, adapters_checksum, has_active_adapters
 from ferry.torch._sharded_experts import own_experts

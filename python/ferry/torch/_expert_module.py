@@ -22,7 +22,7 @@ from ferry.placement import Placement
 from ferry.torch._expert_state import SeatOrder, collect_expert_keys, key_of_expert, padded_seats, with_expert_keys
 from ferry.torch.replicas import sum_replica_gradients
 
-HOW_TO_USE_A_MESH = (
+_HOW_TO_USE_A_MESH = (
     'make a DeviceMesh with the dimensions ("dp", "ep"), and pass it to MoE(mesh=) or to shard_experts. Then call '
     'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest over all ranks'
 )
@@ -128,30 +128,37 @@ class ExpertModule(nn.Module):
         """PyTorch cannot tell that other ranks hold other experts."""
         return self.mesh is None and self.group.size > 1
 
+    @property
+    def ranks_served(self) -> int:
+        """By these experts and their copies."""
+        return self.group.size if self.mesh is None else self.mesh.size
+
     def check_fsdp(self, mesh: DeviceMesh) -> None:
         """Before FSDP shards these experts over `mesh`."""
         if self.is_opaque:
-            self._refuse("these experts have no mesh, so FSDP would mix those of different ranks")
+            self.ask_for_a_mesh("these experts have no mesh, so FSDP would mix those of different ranks")
         if self.mesh is None:
             return
         if len(set(mesh.mesh.flatten().tolist()) & set(self.mesh.ep.mesh.tolist())) > 1:
-            self._refuse("FSDP would shard the experts over ranks that hold different ones")
+            self.ask_for_a_mesh("FSDP would shard the experts over ranks that hold different ones")
         if mesh.size() < (copies := self.mesh.size // self.group.size):
-            self._refuse(f"FSDP would shard the experts over {mesh.size()} of their {copies} copies")
+            self.ask_for_a_mesh(f"FSDP would shard the experts over {mesh.size()} of their {copies} copies")
 
     def check_parent(self, parent: nn.Module, *_: Any) -> None:
         """The weights beside the experts, such as the router's, must be averaged over the same ranks."""
-        own = getattr(self, "_ferry_fsdp_ranks", self.group.size if self.mesh is None else self.mesh.size)
+        own = getattr(self, "_ferry_fsdp_ranks", self.ranks_served)
         for module in parent.modules():
             if module is self or (ranks := getattr(module, "_ferry_fsdp_ranks", None)) is None:
                 continue
             if self.is_opaque and self.trains:
-                self._refuse("FSDP averages the other gradients, and those of experts with no mesh are sums")
+                self.ask_for_a_mesh("FSDP averages the other gradients, and those of experts with no mesh are sums")
             if ranks < own or (ranks > own and self.trains):
-                self._refuse(f"FSDP averages the router's gradients over {ranks} ranks, and the experts serve {own}")
+                self.ask_for_a_mesh(
+                    f"FSDP averages the router's gradients over {ranks} ranks, and the experts serve {own}"
+                )
 
-    def _refuse(self, problem: str) -> NoReturn:
-        raise InvalidValue(f"rank {self.group.rank}: {problem}; {HOW_TO_USE_A_MESH}")
+    def ask_for_a_mesh(self, problem: str) -> NoReturn:
+        raise InvalidValue(f"rank {self.group.rank}: {problem}; {_HOW_TO_USE_A_MESH}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -17,8 +17,13 @@ from ferry.placement import EMPTY, Placement
 Saved = Tensor | Mapping[str, Tensor]
 
 
+def stored(tensor: Tensor) -> Tensor:
+    """What this rank stores of a tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def own_part(tensor: Tensor) -> tuple[Tensor, tuple[slice, ...]]:
-    """What this rank stores of a tensor, and where in the tensor that lies."""
+    """`stored(tensor)`, and where in the tensor that lies."""
     if not isinstance(tensor, DTensor):
         return tensor, tuple(map(slice, tensor.shape))
     [chunk] = tensor.__create_chunk_list__()  # type: ignore[no-untyped-call]

@@ -11,8 +11,6 @@ from ferry.torch._grouped import grouped_linear
 from ferry.torch._lora import low_rank_terms
 from ferry.torch._swiglu import weighted_swiglu
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
 
 def has_interface(module: Any) -> bool:
     """`use_experts_implementation` gives a module these."""

@@ -15,6 +15,8 @@ from torch import Tensor
 from ferry._arrays import check_no_tangent
 from ferry.errors import InvalidValue
 
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
 _MOST_GROUPS = 1023
 _HOPPER, _BLACKWELL = 9, 10
 

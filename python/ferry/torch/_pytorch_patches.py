@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 
 from ferry.errors import InvalidValue
 from ferry.torch import _optimizer_state, clipping
-from ferry.torch._expert_module import HOW_TO_USE_A_MESH, ExpertModule, StateForm, modules_by_parameter, state_form
-from ferry.torch._expert_state import collect_expert_keys, own_part, with_expert_keys
+from ferry.torch._expert_module import ExpertModule, StateForm, modules_by_parameter, state_form
+from ferry.torch._expert_state import collect_expert_keys, stored, with_expert_keys
 from ferry.torch._patching import Original, patch, patch_on_import
 from ferry.torch.training import adapt_data_parallel
 
@@ -73,9 +73,7 @@ def _refuse_zero(original: Original, optimizer: Any, group: dict[str, Any]) -> N
 def _refuse(wrapper: str, modules: Iterable[nn.Module | None]) -> None:
     for module in modules:
         if isinstance(module, ExpertModule) and module.group.size > 1:
-            raise InvalidValue(
-                f"rank {module.group.rank}: {wrapper} would mix the experts of different ranks; {HOW_TO_USE_A_MESH}"
-            )
+            module.ask_for_a_mesh(f"{wrapper} would mix the experts of different ranks")
 
 
 def _optimizer_state_dict(original: Original, optimizer: Optimizer) -> Any:
@@ -105,10 +103,6 @@ def _has_experts(gradients: list[Any]) -> bool:
     return any(id(each) in modules for each in gradients)
 
 
-def _listed(tensors: Any) -> list[Any]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
 @torch.no_grad()
 def _total_norm(
     original: Original,
@@ -118,7 +112,7 @@ def _total_norm(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    if _has_experts(tensors := _listed(tensors)):
+    if _has_experts(tensors := clipping.listed(tensors)):
         return clipping.total_norm(tensors, norm_type, error_if_nonfinite)
     return original(tensors, norm_type, error_if_nonfinite, *rest, **options)
 
@@ -127,8 +121,8 @@ def _total_norm(
 def _clip_with_norm(
     original: Original, parameters: Any, max_norm: float, total_norm: Tensor, *rest: Any, **options: Any
 ) -> Any:
-    parameters = _listed(parameters)
-    gradients = [each.grad for each in parameters if each.grad is not None]
+    parameters = clipping.listed(parameters)
+    gradients = clipping.gradients_of(parameters)
     if _has_experts(gradients) and not isinstance(total_norm, DTensor):
         return clipping.scale_to_norm(gradients, max_norm, total_norm)
     return original(parameters, max_norm, total_norm, *rest, **options)
@@ -136,10 +130,10 @@ def _clip_with_norm(
 
 def _unscale(original: Original, scaler: GradScaler, optimizer: Optimizer, *rest: Any, **options: Any) -> Any:
     """All ranks must skip the same steps, though only one may have an infinite gradient."""
-    gradients = [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+    gradients = clipping.gradients_of(each for group in optimizer.param_groups for each in group["params"])
     if not _has_experts(gradients):
         return original(scaler, optimizer, *rest, **options)
-    holders = [own_part(each)[0].detach() for each in gradients]
+    holders = [stored(each).detach() for each in gradients]
     for holder in holders:
         holder.grad = holder.detach()
     found = original(scaler, types.SimpleNamespace(param_groups=[{"params": holders}]), *rest, **options)

@@ -13,7 +13,7 @@ from ferry._transfer import gather_from_ranks
 from ferry.errors import InvalidValue
 from ferry.exchange import Exchange
 from ferry.torch._expert_module import ExpertModule, seated_parameters
-from ferry.torch._expert_state import own_part
+from ferry.torch._expert_state import own_part, stored
 
 
 @torch.no_grad()
@@ -25,11 +25,18 @@ def clip_grad_norm_(
     It takes any mix of experts, `DTensor`s on different meshes and plain tensors, and counts a replicated expert once.
     Returns the norm before clipping, as a plain float32 tensor that is the same on all ranks.
     """
-    listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    gradients = [each.grad for each in listed if each.grad is not None]
+    gradients = gradients_of(listed(parameters))
     norm = total_norm(gradients, norm_type, error_if_nonfinite)
     scale_to_norm(gradients, max_norm, norm)
     return norm
+
+
+def listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [each.grad for each in parameters if each.grad is not None]
 
 
 def modules_by_gradient() -> dict[int, ExpertModule]:
@@ -64,7 +71,7 @@ def norm_over_holders(gradients: list[Tensor], own: list[Tensor], norm_type: flo
 
 def scale_to_norm(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
-    for device, tensors in _by_device(each.to_local() if isinstance(each, DTensor) else each for each in gradients):
+    for device, tensors in _by_device(map(stored, gradients)):
         torch._foreach_mul_(tensors, factor.to(device))
 
 
@@ -77,7 +84,7 @@ def _ranks_holding(gradient: Tensor, module: ExpertModule | None) -> Hashable:
 
 def _counted_part(gradient: Tensor, module: ExpertModule | None) -> Tensor:
     if module is None or not module.has_replicas:
-        return gradient.to_local() if isinstance(gradient, DTensor) else gradient
+        return stored(gradient)
     local, place = own_part(gradient)
     order = module.order_of(gradient)
     is_first = order.first_seats()[place[0]]

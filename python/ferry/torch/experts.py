@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ferry.exchange import Exchange
+from ferry.placement import EMPTY
 from ferry.torch._expert_module import ExpertMesh, ExpertModule
 from ferry.torch._grouped import grouped_linear
 from ferry.torch._initial_values import draw_uniform, reset_uniform
@@ -59,14 +60,11 @@ class Experts(ExpertModule):
             return
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         generator = torch.Generator(self.down_proj.device)
-        parameters = [getattr(self, name) for name in self.seated]
-
-        def drawn(count: int, expert: int) -> Tensor:
+        parts = [(each.zero_(), self.order_of(each)) for each in (self.gate_up_proj, self.down_proj)]
+        for expert in {expert for each, order in parts for expert in order.own_experts(each)} - {EMPTY}:
             generator.manual_seed(seed + expert)
-            return [draw_uniform(each, each.shape[1:], generator) for each in parameters[:count]][-1]
-
-        for count, parameter in enumerate(parameters, 1):
-            self.order_of(parameter).fill(parameter.zero_(), functools.partial(drawn, count))
+            for each, order in parts:
+                order.fill(each, {expert: draw_uniform(each, each.shape[1:], generator)}.get)
 
     def forward(self, rows: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
         """Takes `rows`, `offsets` and `topk_weights` of the expert layout. The results are weighted already."""

@@ -12,10 +12,9 @@ from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.results import Dispatched
 from ferry.torch._calls import presummed_trip
+from ferry.torch._grouped import DTYPES
 from ferry.torch.experts import Experts, SharedExpert
 from ferry.torch.router import Router, Routing
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class MoE(nn.Module):
@@ -167,7 +166,7 @@ class MoE(nn.Module):
             raise InvalidType(f"router is a {type(router).__name__}; pass a torch.nn.Module that returns a Routing")
         if router is None and exchange.topk > exchange.num_experts:
             raise InvalidValue(f"topk is {exchange.topk}, above the {exchange.num_experts} experts; lower it")
-        if dtype is not None and dtype not in _DTYPES:
+        if dtype is not None and dtype not in DTYPES:
             raise InvalidType(f"dtype is {dtype}; use torch.bfloat16, torch.float16 or torch.float32")
 
     def _dtype_of_rows(self, x: Any) -> torch.dtype:
@@ -181,7 +180,7 @@ class MoE(nn.Module):
         is_as_used = not any(hasattr(each, "_is_fsdp_managed_module") for each in (self, self.experts))
         if x.device != weights.device and is_as_used:
             ep._refuse(InvalidValue(f"x is on {x.device}; move it to the layer's device, {weights.device}"), "MoE")
-        if x.dtype in _DTYPES and torch.is_autocast_enabled(x.device.type):
+        if x.dtype in DTYPES and torch.is_autocast_enabled(x.device.type):
             return torch.get_autocast_dtype(x.device.type)
         if x.dtype != weights.dtype and is_as_used:
             ep._refuse(InvalidType(f"x has dtype {x.dtype}; convert it to {weights.dtype}, or use autocast"), "MoE")

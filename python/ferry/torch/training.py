@@ -12,7 +12,7 @@ from ferry._transfer import gather_from_ranks
 from ferry.errors import InvalidType, InvalidValue
 from ferry.exchange import Exchange
 from ferry.torch._expert_module import ExpertModule, modules_by_parameter
-from ferry.torch._expert_state import own_part
+from ferry.torch._expert_state import stored
 from ferry.torch.moe import MoE
 from ferry.torch.router import Router
 
@@ -56,11 +56,10 @@ def adapt_data_parallel(wrapper: DistributedDataParallel, model: Any) -> None:
     found = [(each, modules[id(each)]) for each in model.parameters() if id(each) in modules]
     for parameter, module in found:
         if parameter.requires_grad:
-            ranks = module.group.size if module.mesh is None else module.mesh.size
-            _check_ranks(module.group.rank, ranks, wrapper.process_group.size())
+            _check_ranks(module.group.rank, module.ranks_served, wrapper.process_group.size())
         module.averages = True
         for copies in () if module.mesh is None else module.mesh.copies:
-            dist.broadcast(own_part(parameter.detach())[0], group=copies, group_src=0)
+            dist.broadcast(stored(parameter.detach()), group=copies, group_src=0)
     ignored = wrapper.parameters_to_ignore
     ignored.update(_names_of(model, {id(each) for each, _ in found}))
     if found and not any(each.requires_grad and name not in ignored for name, each in model.named_parameters()):
