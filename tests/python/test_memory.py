@@ -102,7 +102,7 @@ def bytes_in_use(me):
 
 
 def train_and_generate(me):
-    worlds = [World(Case(tokens=(9, 5), seed=seed)) for seed in range(20)]
+    worlds = [World(Case(tokens=(9, 5), seed=seed)) for seed in range(60 if me.on_gpu else 20)]
     kept, freed = [], []
     for world in worlds:
         inputs = [me.put(each[me.rank]) for each in (world.x, world.ids, world.weights)]
@@ -120,7 +120,7 @@ def train_and_generate(me):
     for world, (_, got, out) in zip(worlds, kept, strict=True):
         assert_same_bits("old rows", me.get(got.rows), reference.gather(world.plans[me.rank], world.x))
         assert_same_bits("an old sum", me.get(out), world.combined(me.rank))
-    return statistics.median(freed) / ep.window_bytes  # the median, because other programs come and go
+    return statistics.mode(freed) / ep.window_bytes  # other programs come and go, each time by another amount
 
 
 @pytest.mark.one_spread
