@@ -39,14 +39,14 @@ def write_atomically(path: AnyPath, content: bytes) -> None:
             given.write_bytes(content)
             return
         target = Path(os.path.realpath(given))
-        draft = target.with_name(f".ferry-{uuid.uuid4().hex}")
+        temporary = target.with_name(f".ferry-{uuid.uuid4().hex}")
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 file.write(content)
                 os.fsync(file.fileno())
-            draft.replace(target)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise InvalidValue(f"cannot write {path}: {error.strerror}") from None
 

@@ -2,8 +2,8 @@
 
 from ferry.balance.counters import gather_loads
 from ferry.balance.load_files import Loads, read_loads, save_loads
+from ferry.balance.minimal_migration import moves
 from ferry.balance.planning import plan
-from ferry.balance.staying import moves
 from ferry.placement import load_placements, save_placements
 
 __all__ = ["Loads", "gather_loads", "load_placements", "moves", "plan", "read_loads", "save_loads", "save_placements"]

@@ -11,8 +11,8 @@ from ferry.placement import EMPTY
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-# The busiest rank offers so many of its seats for a swap, spread evenly from its lightest to its heaviest.
-_MOST_OFFERS = 64
+# The busiest rank tries so many of its seats for a swap, spread evenly from its lightest to its heaviest.
+_MAX_CANDIDATES = 64
 
 
 class Seating:
@@ -33,10 +33,10 @@ class Seating:
     def rows(self) -> list[list[int]]:
         return [row.tolist() for row in np.split(self.experts, np.cumsum(self.sizes)[:-1])]
 
-    def relieve(self, goal: float, twins: bool = False) -> "Seating":
+    def relieve(self, goal: float, colocate: bool = False) -> "Seating":
         """Swaps seats of the busiest rank with others until it is down to `goal`, or no swap helps.
 
-        `twins` lets a swap bring two replicas of an expert together.
+        `colocate` lets a swap bring two replicas of an expert together.
         """
         held = np.zeros((len(self.sizes), len(self.replicas) + 1), np.int64)  # the last column is for empty seats
         np.add.at(held, (self.owners, self.experts), 1)
@@ -44,22 +44,22 @@ class Seating:
             busiest = int(self.rank_loads.argmax())
             if self.rank_loads[busiest] <= goal:
                 break
-            offers = np.flatnonzero(self.owners == busiest)
-            if len(offers) > _MOST_OFFERS:
-                offers = offers[self.shares[offers].argsort(kind="stable")]
-                offers = offers[np.linspace(0, len(offers) - 1, _MOST_OFFERS).astype(int)]
-            shed = self.shares[offers, None] - self.shares
+            candidates = np.flatnonzero(self.owners == busiest)
+            if len(candidates) > _MAX_CANDIDATES:
+                candidates = candidates[self.shares[candidates].argsort(kind="stable")]
+                candidates = candidates[np.linspace(0, len(candidates) - 1, _MAX_CANDIDATES).astype(int)]
+            shed = self.shares[candidates, None] - self.shares
             # By how much the busier of the two ranks ends below the present peak.
             gains = np.minimum(shed, self.rank_loads[busiest] - self.rank_loads[self.owners] - shed)
-            if not twins:
+            if not colocate:
                 held[:, EMPTY] = 0
                 gains[:, held[busiest, self.experts] > 0] = 0
-                gains[(held[:, self.experts[offers]] > 0).T[:, self.owners]] = 0
-            offer, theirs = divmod(int(gains.argmax()), len(self.experts))
-            if gains[offer, theirs] < 1e-9:
+                gains[(held[:, self.experts[candidates]] > 0).T[:, self.owners]] = 0
+            ours, theirs = divmod(int(gains.argmax()), len(self.experts))
+            if gains[ours, theirs] < 1e-9:
                 break
-            pair = [offers[offer], theirs]
-            self.rank_loads[self.owners[pair]] += [-shed[offer, theirs], shed[offer, theirs]]
+            pair = [candidates[ours], theirs]
+            self.rank_loads[self.owners[pair]] += [-shed[ours, theirs], shed[ours, theirs]]
             held[self.owners[pair], self.experts[pair]] -= 1
             self.experts[pair], self.shares[pair] = self.experts[pair[::-1]], self.shares[pair[::-1]]
             held[self.owners[pair], self.experts[pair]] += 1
@@ -70,7 +70,7 @@ def pack(
     loads: Floats,
     sizes: Sequence[int],
     replicas: Integers,
-    twins: bool = False,
+    colocate: bool = False,
     seated: Sequence[Sequence[int]] | None = None,
 ) -> Seating:
     """Heaviest first, each replica goes to the idlest rank with a free seat. Those in `seated` stay where they are."""
@@ -83,10 +83,10 @@ def pack(
     free = [(sum(share_of[each] for each in row), rank) for rank, row in enumerate(rows) if len(row) < sizes[rank]]
     heapq.heapify(free)
     for expert in (-shares).argsort(kind="stable").tolist():
-        may_meet_itself = not twins and replicas[expert] > 1
+        keep_apart = not colocate and replicas[expert] > 1
         for _ in range(waiting[expert]):
             passed = []
-            while may_meet_itself and free and expert in rows[free[0][1]]:
+            while keep_apart and free and expert in rows[free[0][1]]:
                 passed.append(heapq.heappop(free))
             if free:
                 load, rank = heapq.heappop(free)
@@ -95,6 +95,6 @@ def pack(
                     passed.append((load + share_of[expert], rank))
             for entry in passed:
                 heapq.heappush(free, entry)
-    # A replica that found only ranks with a twin is left out, and its seat stays empty.
+    # A replica that found only ranks that hold its expert is left out, and its seat stays empty.
     experts = [expert for row, size in zip(rows, sizes, strict=True) for expert in row + [EMPTY] * (size - len(row))]
     return Seating(loads, sizes, experts)

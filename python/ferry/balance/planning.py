@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ferry._arguments import integers
-from ferry.balance.pouring import poured
+from ferry.balance.minimal_migration import rearranged, with_fewest_moves
 from ferry.balance.replicas import best_seating
-from ferry.balance.staying import nearest, rearranged
+from ferry.balance.water_filling import water_fill
 from ferry.errors import InvalidType, InvalidValue
 from ferry.placement import EMPTY, MAX_RANKS, MAX_SEATS, Placement, as_loads, in_range
 
@@ -56,7 +56,7 @@ def plan(
         values = np.ones_like(values)
     values = values / values.sum() * len(sizes)
     fresh = best_seating(values, sizes)
-    unequal = poured(values, sizes) if fresh.peak > 1 + _WORTH_UNEQUAL_SHARES and not equal_shares else None
+    unequal = water_fill(values, sizes) if fresh.peak > 1 + _WORTH_UNEQUAL_SHARES and not equal_shares else None
     peak = fresh.peak if unequal is None else unequal.rank_loads(values).max()
     if peak >= fresh.peak - _WORTH_UNEQUAL_SHARES:
         unequal, peak = None, fresh.peak
@@ -66,7 +66,7 @@ def plan(
     if unequal is not None:
         return unequal if current is None else rearranged(unequal, current)
     if current is not None:
-        return Placement(len(values), nearest(values, current, fresh, limit))
+        return Placement(len(values), with_fewest_moves(values, current, fresh, limit))
     return Placement(len(values), [sorted(row, key=lambda each: (each == EMPTY, each)) for row in fresh.rows()])
 
 

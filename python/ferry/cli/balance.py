@@ -87,9 +87,9 @@ def balance(
     save_placements(output, news)
 
     shape = f"{_some(count, 'layer')} of {_some(experts, 'expert')}"
-    room = f"{_some(news[0].ranks, 'rank')} with {_some(sum(map(len, news[0].seats)) - experts, 'spare seat')}"
+    capacity = f"{_some(news[0].ranks, 'rank')} with {_some(sum(map(len, news[0].seats)) - experts, 'spare seat')}"
     if plot:
-        change.plot(plot, f"{shape} on {room}")
+        change.plot(plot, f"{shape} on {capacity}")
     if as_json:
         layers = [
             {"loads": values.tolist(), "before": old.tolist(), "after": new.tolist(), "moves": number}
@@ -99,7 +99,7 @@ def balance(
         return
     block = "\N{FULL BLOCK}" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
     print(f"Read {shape} from {loads}.", *read.notes, "", *change.lines(block), "", sep="\n")
-    print(f"On {room}, the busiest goes from {before.max():.3f} to {after.max():.3f} times the mean.")
+    print(f"On {capacity}, the busiest goes from {before.max():.3f} to {after.max():.3f} times the mean.")
     print(f"Weights to copy from {current or 'the default blocks'}: {_some(sum(moved), 'expert')}.")
     print(f"Wrote {output}{f' and {plot}' if plot else ''}.")
 

@@ -1,4 +1,4 @@
-"""Reaches a balance from the current placement, so that few weights have to move."""
+"""Minimal migration: reaches a balance from the current placement, so that few weights have to move."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from ferry.placement import EMPTY, Placement
 Rows = Sequence[Sequence[int]]
 
 
-def nearest(loads: Floats, current: Placement, fresh: Seating, goal: float) -> list[list[int]]:
+def with_fewest_moves(loads: Floats, current: Placement, fresh: Seating, goal: float) -> list[list[int]]:
     """Of several ways to bring the busiest rank down to `goal`, the one that moves least. `fresh` is one."""
-    as_it_is = Seating(loads, fresh.sizes, [expert for row in current.seats for expert in row])
-    if as_it_is.peak <= goal:
-        return as_it_is.rows()
-    mended = pack(loads, fresh.sizes, fresh.replicas, seated=_without_surplus(loads, current, fresh))
-    ways = [each.rows() for each in (as_it_is.relieve(goal), mended.relieve(goal)) if each.peak <= goal]
+    unchanged = Seating(loads, fresh.sizes, [expert for row in current.seats for expert in row])
+    if unchanged.peak <= goal:
+        return unchanged.rows()
+    repacked = pack(loads, fresh.sizes, fresh.replicas, seated=_without_surplus(loads, current, fresh))
+    candidates = [each.rows() for each in (unchanged.relieve(goal), repacked.relieve(goal)) if each.peak <= goal]
     fresh_rows = fresh.rows()
-    ways.append([fresh_rows[rank] for rank in _matched_ranks(current, fresh_rows)])
-    rows = min(ways, key=lambda way: _arrivals(current.seats, way))
+    candidates.append([fresh_rows[rank] for rank in _matched_ranks(current, fresh_rows)])
+    rows = min(candidates, key=lambda each: _count_moves(current.seats, each))
     return [_in_old_seats(old, new) for old, new in zip(current.seats, rows, strict=True)]
 
 
@@ -36,10 +36,10 @@ def rearranged(fresh: Placement, current: Placement) -> Placement:
 
 def moves(old: Placement, new: Placement) -> int:
     """How many experts' weights must reach a rank that did not have them."""
-    return _arrivals(old.seats, new.seats)
+    return _count_moves(old.seats, new.seats)
 
 
-def _arrivals(old: Rows, new: Rows) -> int:
+def _count_moves(old: Rows, new: Rows) -> int:
     return sum(len({*after} - {*before, EMPTY}) for before, after in zip(old, new, strict=True))
 
 
@@ -75,5 +75,5 @@ def _in_old_seats(old: Sequence[int], new: Sequence[int]) -> list[int]:
     for expert in old:
         row.append(expert if unseated[expert] > 0 else None)
         unseated[expert] -= 1
-    newcomers = unseated.elements()
-    return [next(newcomers) if expert is None else expert for expert in row]
+    incoming = unseated.elements()
+    return [next(incoming) if expert is None else expert for expert in row]

@@ -1,4 +1,4 @@
-"""Fills each rank exactly, by giving replicas unequal shares. It takes a spare seat for all ranks but one."""
+"""Water-filling: unequal shares of replicas fill each rank exactly. It takes a spare seat for all ranks but one."""
 
 import bisect
 import collections
@@ -11,7 +11,7 @@ from ferry.placement import EMPTY, MOST_SHARES, Placement
 Piece = tuple[float, int]  # a load, and its expert
 
 
-def poured(loads: NDArray[np.float64], sizes: list[int]) -> Placement | None:
+def water_fill(loads: NDArray[np.float64], sizes: list[int]) -> Placement | None:
     """None if there are too few spare seats."""
     *ranks, last = (rank for rank, size in enumerate(sizes) if size > 0)
     empty_seats = sum(sizes) - len(loads) - len(ranks)
@@ -25,14 +25,14 @@ def poured(loads: NDArray[np.float64], sizes: list[int]) -> Placement | None:
     return _with_whole_shares(len(loads), rows)
 
 
-def _take(left: list[Piece], seats: int, room: float) -> list[Piece]:
+def _take(left: list[Piece], seats: int, capacity: float) -> list[Piece]:
     """The lightest run of `left` that the heaviest expert can top up, and that much of the heaviest."""
     heaviest, expert = left.pop()
     sums = np.cumsum([0, *(load for load, _ in left)])
     runs = sums[seats - 1 :] - sums[: len(sums) - seats + 1]
-    first = min(int(np.searchsorted(runs, room - heaviest)), len(runs) - 1)
+    first = min(int(np.searchsorted(runs, capacity - heaviest)), len(runs) - 1)
     taken, left[first : first + seats - 1] = left[first : first + seats - 1], []
-    part = min(max(room - float(runs[first]), 0), heaviest)
+    part = min(max(capacity - float(runs[first]), 0), heaviest)
     bisect.insort(left, (heaviest - part, expert))
     return [*taken, (part, expert if part > 0 else EMPTY)]
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ferry
 from ferry import Placement
 from ferry.balance import gather_loads, load_placements, moves, plan, save_placements
-from ferry.balance.pouring import poured
+from ferry.balance.water_filling import water_fill
 from support.loads import FAMILIES, skewed_loads
 
 
@@ -24,7 +24,7 @@ def sizes(placement):
     return [len(row) for row in placement.seats]
 
 
-def has_twins(placement):
+def has_colocated_replicas(placement):
     return any(row.count(expert) > 1 for row in placement.seats for expert in row if expert >= 0)
 
 
@@ -132,7 +132,7 @@ class TestPlan:
             loads = skewed_loads(family, seed)
             placement = plan(loads, 32, spare=32)
             assert sizes(placement) == [9] * 32
-            assert not has_twins(placement)
+            assert not has_colocated_replicas(placement)
             assert peak(placement, loads) <= min(1.05, peak(greedy(loads, 32, 32), loads))
 
     @pytest.mark.parametrize(("hot", "times"), [(21, 6), (20, 10), (39, 10), (41, 30)])
@@ -155,7 +155,7 @@ class TestPlan:
     @given(st.lists(st.integers(0, 1000), min_size=1, max_size=40), st.integers(1, 8))
     def test_a_spare_seat_for_all_ranks_but_one_balances_any_loads(self, loads, ranks):
         loads = np.array([*loads, 1.0])
-        assert peak(poured(loads, [-(-(len(loads) + ranks - 1) // ranks)] * ranks), loads) < 1.01
+        assert peak(water_fill(loads, [-(-(len(loads) + ranks - 1) // ranks)] * ranks), loads) < 1.01
 
     def test_an_expert_with_all_the_load_is_on_each_rank_once(self):
         placement = plan([1] + [0] * 255, 32, spare=32)
@@ -168,7 +168,7 @@ class TestPlan:
         loads = [9, 1, 1, 1]
         placement = plan(loads, seats=[2, 4])
         assert placement.rank_loads(loads).tolist() == [6, 6]
-        assert has_twins(placement)
+        assert has_colocated_replicas(placement)
 
     def test_seats_that_do_not_divide(self):
         assert sizes(plan(range(10), 4, spare=1)) == [3, 3, 3, 2]
@@ -191,14 +191,14 @@ class TestPlan:
 
     @settings(max_examples=80)
     @given(st.data(), st.lists(st.integers(0, 5), min_size=1, max_size=5).filter(any))
-    def test_from_any_placement_the_seats_and_the_balance_are_kept(self, data, room):
-        experts = data.draw(st.integers(1, sum(room)))
-        extra = [data.draw(st.integers(-1, experts - 1)) for _ in range(sum(room) - experts)]
+    def test_from_any_placement_the_seats_and_the_balance_are_kept(self, data, seats):
+        experts = data.draw(st.integers(1, sum(seats)))
+        extra = [data.draw(st.integers(-1, experts - 1)) for _ in range(sum(seats) - experts)]
         order = iter(data.draw(st.permutations([*range(experts), *extra])))
-        current = Placement(experts, [list(itertools.islice(order, size)) for size in room])
+        current = Placement(experts, [list(itertools.islice(order, size)) for size in seats])
         loads = [data.draw(st.integers(1, 100)) for _ in range(experts)]
-        placement, fresh = plan(loads, current=current, tolerance=0), plan(loads, seats=room)
-        assert sizes(placement) == room
+        placement, fresh = plan(loads, current=current, tolerance=0), plan(loads, seats=seats)
+        assert sizes(placement) == seats
         assert peak(placement, loads) <= peak(fresh, loads) + 1e-8
         assert moves(current, placement) <= moves(current, fresh)
         assert plan(loads, current=placement) == placement
