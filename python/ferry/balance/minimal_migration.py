@@ -66,7 +66,8 @@ def _matched_ranks(current: Placement, rows: Rows) -> list[int]:
         old, new = divmod(int(common.argmax()), len(rows))
         matched[old] = new
         common[old, :] = common[:, new] = -1
-    return matched
+    # A greedy match can be worse than none.
+    return min(matched, list(range(len(rows))), key=lambda order: _count_moves(current.seats, [rows[n] for n in order]))
 
 
 def _in_old_seats(old: Sequence[int], new: Sequence[int]) -> list[int]:

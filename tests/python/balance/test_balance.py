@@ -205,6 +205,10 @@ class TestPlan:
         for old, new in zip(current.seats, placement.seats, strict=True):
             assert {a for a, b in zip(old, new, strict=True) if a == b} == set(old) & set(new)
 
+    def test_ranks_keep_their_order_where_matching_them_would_move_more(self):
+        loads, current = [2, 2, 2, 3, 1], Placement(5, [[1, 3, 0], [0, 4], [2, 0, 1]])
+        assert moves(current, plan(loads, current=current)) <= moves(current, plan(loads, seats=[3, 2, 3])) == 3
+
     def test_a_drift_moves_few_experts(self):
         loads = skewed_loads("log-normal", 0)
         current = plan(loads, 32, 32)
