@@ -24,62 +24,62 @@ endif()
 
 add_library(
   ferry STATIC
+  src/bootstrap/bootstrap.cc
+  src/bootstrap/from_env.cc
+  src/bootstrap/group.cc
+  src/bootstrap/listener.cc
+  src/bootstrap/setup_wait.cc
+  src/bootstrap/socket.cc
+  src/bootstrap/tcp.cc
+  src/bootstrap/ticket.cc
+  src/comm/communicator.cc
+  src/comm/cpu/backend.cc
+  src/comm/cpu/step_context.cc
+  src/comm/diagnosis.cc
+  src/comm/health/control_blocks.cc
+  src/comm/health/heartbeat.cc
+  src/comm/health/inspection.cc
+  src/comm/health/recorder.cc
+  src/comm/health/remote_monitor.cc
+  src/comm/health/watchdog.cc
+  src/comm/hooks.cc
+  src/comm/membership/fabric.cc
+  src/comm/membership/gpudirect_setup.cc
+  src/comm/membership/join.cc
+  src/comm/membership/membership.cc
+  src/comm/membership/net_setup.cc
+  src/comm/membership/recovery.cc
+  src/comm/membership/regroup.cc
+  src/comm/membership/shrinking.cc
   src/core/descriptor.cc
   src/core/system.cc
   src/core/tensor.cc
+  src/core/tensor_checks.cc
   src/core/text.cc
-  src/group/from_env.cc
-  src/group/group.cc
-  src/group/lobby.cc
-  src/group/setup_wait.cc
-  src/group/socket.cc
-  src/group/star.cc
-  src/group/tcp.cc
-  src/group/ticket.cc
-  src/network/inbox.cc
-  src/network/nic.cc
-  src/network/port.cc
-  src/network/topology.cc
-  src/window/arena.cc
-  src/window/host_memory.cc
-  src/backends/direct_rows.cc
-  src/backends/gateway.cc
-  src/backends/porter.cc
-  src/backends/cpu/backend.cc
-  src/backends/cpu/manifest_writer.cc
-  src/backends/cpu/meeting.cc
-  src/backends/cpu/plan.cc
-  src/backends/cpu/ring_combine.cc
-  src/backends/cpu/ring_dispatch.cc
-  src/backends/cpu/row_math.cc
-  src/backends/cpu/slot_combine.cc
-  src/backends/cpu/slot_dispatch.cc
-  src/exchange/arguments.cc
-  src/exchange/boards.cc
-  src/exchange/bulletin.cc
-  src/exchange/calls.cc
-  src/exchange/carrying_on.cc
-  src/exchange/correspondent.cc
-  src/exchange/diagnosis.cc
-  src/exchange/docking.cc
-  src/exchange/endpoint.cc
-  src/exchange/exchange.cc
-  src/exchange/extra_arguments.cc
-  src/exchange/fabric.cc
-  src/exchange/hooks.cc
-  src/exchange/inspection.cc
-  src/exchange/joining.cc
-  src/exchange/membership.cc
-  src/exchange/outputs.cc
-  src/exchange/recorder.cc
-  src/exchange/regrouping.cc
-  src/exchange/route_checks.cc
-  src/exchange/seats.cc
-  src/exchange/shrinking.cc
-  src/exchange/spanning.cc
-  src/exchange/step_maker.cc
-  src/exchange/tensor_checks.cc
-  src/exchange/watchdog.cc)
+  src/device/cpu/row_math.cc
+  src/memory/arena.cc
+  src/memory/host_memory.cc
+  src/ops/moe/calls.cc
+  src/ops/moe/checks/arguments.cc
+  src/ops/moe/compat/extra_arguments.cc
+  src/ops/moe/compat/route_checks.cc
+  src/ops/moe/exchange.cc
+  src/ops/moe/latency/combine_cpu.cc
+  src/ops/moe/latency/dispatch_cpu.cc
+  src/ops/moe/latency/metadata_writer_cpu.cc
+  src/ops/moe/outputs.cc
+  src/ops/moe/plan/plan_cpu.cc
+  src/ops/moe/plan/seats.cc
+  src/ops/moe/step_maker.cc
+  src/ops/moe/throughput/combine_cpu.cc
+  src/ops/moe/throughput/dispatch_cpu.cc
+  src/transport/net/endpoint.cc
+  src/transport/net/gateway.cc
+  src/transport/net/message_handler.cc
+  src/transport/net/nic.cc
+  src/transport/net/rdma_puts.cc
+  src/transport/net/send_proxy.cc
+  src/transport/net/topology.cc)
 add_library(ferry::ferry ALIAS ferry)
 set_target_properties(ferry PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(ferry PUBLIC cxx_std_20)
@@ -96,7 +96,7 @@ endif()
 # A multiply and an add that the compiler fused by itself would give other bits than the GPU's.
 set(ferry_flags -ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${FERRY_WERROR}>:-Werror>)
 target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${ferry_flags}>")
-set_source_files_properties(src/backends/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+set_source_files_properties(src/device/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
                             COMPILE_OPTIONS $<IF:$<BOOL:${FERRY_SANITIZE}>,-O1,-O3>)
 foreach(header algorithm atomic chrono functional map memory mutex optional set span sstream string thread vector)
   target_precompile_headers(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")

@@ -12,7 +12,7 @@ endif()
 
 if(NOT FERRY_HAS_CUDA)
   message(STATUS "Ferry: building for CPUs only")
-  target_sources(ferry PRIVATE src/backends/no_cuda.cc)
+  target_sources(ferry PRIVATE src/comm/no_cuda.cc)
   return()
 endif()
 
@@ -28,9 +28,13 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 enable_language(CUDA)
 
-set(ferry_step_kernels empty.cu ring_combine.cu ring_dispatch.cu slot_combine.cu slot_dispatch.cu)
-list(TRANSFORM ferry_step_kernels PREPEND src/backends/cuda/)
-set(ferry_other_kernels src/backends/cuda/express.cu src/backends/cuda/surveying.cu)
+set(ferry_step_kernels
+    src/comm/cuda/barrier.cu
+    src/ops/moe/latency/combine.cu
+    src/ops/moe/latency/dispatch.cu
+    src/ops/moe/throughput/combine.cu
+    src/ops/moe/throughput/dispatch.cu)
+set(ferry_other_kernels src/ops/moe/latency/fast/launch.cu src/ops/moe/compat/survey.cu)
 add_library(ferry_across_nodes OBJECT ${ferry_step_kernels})
 target_compile_definitions(ferry_across_nodes PRIVATE FERRY_ACROSS_NODES)
 target_include_directories(ferry_across_nodes PRIVATE include src)
@@ -38,9 +42,9 @@ target_compile_features(ferry_across_nodes PRIVATE cxx_std_20)
 
 target_sources(
   ferry
-  PRIVATE src/window/cuda_driver.cc
-          src/backends/cuda/backend.cc
-          src/backends/cuda/probe.cc
+  PRIVATE src/memory/cuda_driver.cc
+          src/comm/cuda/backend.cc
+          src/device/cuda/probe.cc
           ${ferry_other_kernels}
           ${ferry_step_kernels}
           $<TARGET_OBJECTS:ferry_across_nodes>)

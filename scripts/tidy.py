@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("bindings", "examples", "src", "tests")
 
 # Compiled only where there is no nvcc or no UCX, so a whole build has no command for them.
-STAND_INS = ROOT / "src/backends/no_cuda.cc", ROOT / "src/network/no_ucx.cc"
+STAND_INS = ROOT / "src/comm/no_cuda.cc", ROOT / "src/transport/net/no_ucx.cc"
 
 # The rest of a command is for one compiler only, or changes nothing that clang-tidy looks at.
 PREPROCESSOR_FLAG = re.compile(r"-(D|I|isystem)")

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -38,13 +39,14 @@ FERRY_HD constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// By value, because device code cannot bind a reference to a host constant.
 template <class T>
-FERRY_HD constexpr T lesser(T a, T b) {
+FERRY_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-FERRY_HD constexpr T greater(T a, T b) {
+FERRY_HD constexpr T max(T a, T b) {
   return b > a ? b : a;
 }
 
@@ -78,8 +80,9 @@ FERRY_HD i32 last_bit(u32 bits) {
 
 FERRY_HD bool has_bit(u32 bits, int position) { return ((bits >> position) & 1U) != 0; }
 
+// `std::bit_cast` for device code too.
 template <class To, class From>
-FERRY_HD To bits_as(From from) {
+FERRY_HD To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   return __builtin_bit_cast(To, from);
 }

@@ -55,21 +55,21 @@ i64 make_room_for_descriptors(i64 wanted) {
     ++room;
     if (raised.rlim_cur < limit.rlim_cur) ++room_now;
   }
-  return lesser(wanted, room > room_now && ::setrlimit(RLIMIT_NOFILE, &raised) == 0 ? room : room_now);
+  return min(wanted, room > room_now && ::setrlimit(RLIMIT_NOFILE, &raised) == 0 ? room : room_now);
 }
 
 void require_descriptors(i64 needed, const std::string& need) {
   const i64 room = make_room_for_descriptors(needed);
   if (room == needed) return;
-  throw ResourceError(text(need, ", and this process may open only ", room,
-                           "; close some, or raise the hard limit (`ulimit -Hn`) by ", needed - room,
-                           " or more"));
+  throw ResourceError(str_cat(need, ", and this process may open only ", room,
+                              "; close some, or raise the hard limit (`ulimit -Hn`) by ", needed - room,
+                              " or more"));
 }
 
 void fail_to(const char* action) {
   const bool out_of_files = errno == EMFILE || errno == ETOOMANYREFS;
-  throw ResourceError(text("cannot ", action, ": ", errno_text(),
-                           out_of_files ? "; close some, or raise the hard limit (`ulimit -Hn`)" : ""));
+  throw ResourceError(str_cat("cannot ", action, ": ", errno_text(),
+                              out_of_files ? "; close some, or raise the hard limit (`ulimit -Hn`)" : ""));
 }
 
 }  // namespace ferry

@@ -28,18 +28,18 @@ int size_of(DType dtype) { return facts_of(dtype).size; }
 
 const char* name_of(DType dtype) { return facts_of(dtype).name; }
 
-std::string Device::name() const { return is_cuda() ? text("cuda:", cuda_index) : "cpu"; }
+std::string Device::name() const { return is_cuda() ? str_cat("cuda:", cuda_index) : "cpu"; }
 
 Tensor Tensor::view(void* data, DType dtype, std::span<const i64> shape, Device device) {
-  if (shape.size() > kMaxDims) throw InvalidValue(text("a tensor has at most ", kMaxDims, " dimensions"));
+  if (shape.size() > kMaxDims) throw InvalidValue(str_cat("a tensor has at most ", kMaxDims, " dimensions"));
   Tensor tensor{.data = data, .dtype = dtype, .device = device, .dims = static_cast<int>(shape.size())};
   i64 stride = 1;
   for (int dim = tensor.dims - 1; dim >= 0; --dim) {
     tensor.shape[dim] = shape[dim];
     tensor.strides[dim] = stride;
-    if (shape[dim] < 0 || __builtin_mul_overflow(stride, greater<i64>(shape[dim], 1), &stride) ||
+    if (shape[dim] < 0 || __builtin_mul_overflow(stride, max<i64>(shape[dim], 1), &stride) ||
         stride > (i64{1} << 56)) {
-      throw InvalidValue(text("a tensor's size ", shape[dim], " is negative or makes it too large"));
+      throw InvalidValue(str_cat("a tensor's size ", shape[dim], " is negative or makes it too large"));
     }
   }
   return tensor;
@@ -55,9 +55,9 @@ i64 Tensor::span_bytes() const {
 }
 
 std::string Tensor::shape_text() const {
-  if (dims > kMaxDims) return text("of ", dims, " dimensions");
+  if (dims > kMaxDims) return str_cat("of ", dims, " dimensions");
   std::string result = "[";
-  for (int dim = 0; dim < dims; ++dim) result += text(dim > 0 ? ", " : "", shape[dim]);
+  for (int dim = 0; dim < dims; ++dim) result += str_cat(dim > 0 ? ", " : "", shape[dim]);
   return result + "]";
 }
 

@@ -24,7 +24,7 @@ std::string ranks_text(const std::vector<int>& ranks) {
 std::string describe_each(const std::vector<int>& ranks, const char* separator,
                           FunctionRef<std::string(int)> describe) {
   std::string result;
-  for (std::size_t i = 0; i < lesser(ranks.size(), kMostDescribed); ++i)
+  for (std::size_t i = 0; i < min(ranks.size(), kMostDescribed); ++i)
     result += (i == 0 ? "" : separator) + describe(ranks[i]);
   if (ranks.size() <= kMostDescribed) return result;
   return result + ", and likewise " + ranks_text({ranks.begin() + kMostDescribed, ranks.end()});
@@ -35,7 +35,7 @@ std::string bytes_text(i64 bytes) {
   auto value = static_cast<double>(bytes);
   std::size_t unit = 0;
   for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
-  return text(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, " ", kUnits[unit]);
+  return str_cat(std::fixed, std::setprecision(unit == 0 ? 0 : 1), value, " ", kUnits[unit]);
 }
 
 std::string host_name() {
@@ -58,7 +58,7 @@ std::optional<double> env_number(const char* name, double least) {
   char* end = nullptr;
   const double number = std::strtod(value->c_str(), &end);
   if (*end != '\0' || !(number >= least)) {
-    throw InvalidValue(text(name, " is \"", *value, "\"; set it to a number of at least ", least));
+    throw InvalidValue(str_cat(name, " is \"", *value, "\"; set it to a number of at least ", least));
   }
   return number;
 }

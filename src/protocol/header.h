@@ -15,7 +15,7 @@ enum class StepKind : i32 {
   kBarrier,
   kAdmission,
   kPlacement,
-  kShrink,  // no step: what a board names while a rank waits in a `ShrinkStep`
+  kShrink,  // no step: what a control block names while a rank waits in a `ShrinkStep`
 };
 
 // What a combine in the expert layout may leave out.
@@ -48,8 +48,8 @@ struct Signature {
     struct Words {
       u64 at[sizeof(Signature) / sizeof(u64)];
     };
-    const auto own = bits_as<Words>(*this);
-    const auto theirs = bits_as<Words>(other);
+    const auto own = ferry::bit_cast<Words>(*this);
+    const auto theirs = ferry::bit_cast<Words>(other);
     // No branches, so that a GPU loads all the fields at once.
     u64 differences = 0;
     for (std::size_t word = 0; word < sizeof(Words) / sizeof(u64); ++word)
@@ -62,7 +62,7 @@ static_assert(sizeof(Signature) == 56, "`matches` would compare any padding too"
 // Why a rank cannot take part in a step.
 enum class Fault : i32 {
   kNone,
-  kRefused,  // `fault_place` is the number of the reason on the rank's board
+  kRefused,  // `fault_place` is the number of the reason on the rank's control block
   kBadId,    // `fault_value` is the id and `fault_place` its token
   // With these the route's tables may hold anything.
   kFailedRoute,  // the route's own dispatch failed, or was in an earlier generation

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/casts.h"
-#include "protocol/slot_layout.h"
+#include "device/casts.h"
+#include "protocol/bank_layout.h"
 
 namespace ferry {
 
@@ -39,7 +39,7 @@ struct RowFormat {
     RowFormat format{hidden, element_bytes, scale_words, bits_for(kColumnStep)};
     while (ceil_div(hidden, 1 << format.word_bits) < scale_words) --format.word_bits;
     format.slot_bytes = round_up(format.whole().bytes(), kFlagSpacing);
-    for (i32 parts = greater(1, hidden * element_bytes / kMaxPanelBytes);; ++parts) {
+    for (i32 parts = max(1, hidden * element_bytes / kMaxPanelBytes);; ++parts) {
       format.panel_columns = round_up(ceil_div(hidden, parts), kColumnStep);
       format.panels = ceil_div(hidden, format.panel_columns);
       if (format.panel(0).bytes() <= kMaxPanelBytes) return format;
@@ -56,15 +56,15 @@ struct RowFormat {
 
   [[nodiscard]] FERRY_HD Panel panel(i32 index) const {
     const i32 first_column = index * panel_columns;
-    const i32 columns = lesser(panel_columns, hidden - first_column);
-    const i32 first_word = lesser(first_column >> word_bits, scale_words);
+    const i32 columns = min(panel_columns, hidden - first_column);
+    const i32 first_word = min(first_column >> word_bits, scale_words);
     return {first_column, columns, columns * element_bytes, first_word,
-            lesser(panel_columns >> word_bits, scale_words - first_word)};
+            min(panel_columns >> word_bits, scale_words - first_word)};
   }
 
   // Of an item in a ring that has `panel_items` for each panel. A peer may have named any item.
   [[nodiscard]] FERRY_HD Panel panel_of_item(i32 item, i32 panel_items) const {
-    return panel(lesser(item / greater(1, panel_items), panels - 1));
+    return panel(min(item / max(1, panel_items), panels - 1));
   }
 
   // A bank's slot holds a row this way, however its sender cut it.

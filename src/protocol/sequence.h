@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/board.h"
+#include "protocol/control_block.h"
 
 // Where a rank's sequence of steps stands, and how each step moves it on.
 //
@@ -9,7 +9,7 @@ namespace ferry {
 
 inline constexpr int kBanks = 2;
 inline constexpr int kMaxHooks = 2;
-inline constexpr int kTicketLanes = 32;
+inline constexpr int kWorkCounters = 32;
 
 // A hooked call runs its step in parts.
 enum class Phase : i32 {
@@ -47,25 +47,25 @@ struct Progress {
   u64 messages;             // that have used a bank
   u64 last_hooked[kBanks];  // the last message in each bank that had a hook
   OpenHook hooks[kMaxHooks];
-  u64 crew_call;      // CUDA backend: see `RetryCrew`
+  u64 fallback_call;  // CUDA backend: see `FallbackBlocks`
   Outcome halted;     // how a step failed, until the host has raised the error
   Fault route_fault;  // what the check before a step has found
 
   // Used by the blocks of one kernel, and zero between kernels.
   alignas(128) u32 blocks_in;
   u32 blocks_out;
-  u32 volunteers;
+  u32 fallback_blocks;
   u64 bad_id;  // the inverted position of the first id out of range
   alignas(128) u32 next_home_item;
-  u32 gates_passed;  // in long waits; this one is never reset
+  u32 ready_flags_passed;  // in long waits; this one is never reset
   alignas(128) u32 next_expert_item;
   struct alignas(32) {
     u32 next;
-  } ticket_lanes[kTicketLanes];
+  } work_counters[kWorkCounters];
 };
 
 // What a step learns from `Progress` when it starts.
-struct Standing {
+struct StepState {
   Part part;
   Outcome outcome;
   u64 number;
@@ -75,7 +75,7 @@ struct Standing {
   bool follows_agreement;  // if not, a peer may still be in an earlier step
   bool settled;
 
-  FERRY_HD static Standing at_start(const Progress& progress, Part part) {
+  FERRY_HD static StepState at_start(const Progress& progress, Part part) {
     if (!part.sends()) [[unlikely]] {
       const OpenHook hook = progress.hooks[part.hook];
       const Outcome outcome = hook.step == 0 ? Outcome::kSkipped : Outcome::kFine;
@@ -108,7 +108,7 @@ struct Standing {
 
   [[nodiscard]] FERRY_HD i32 bank() const { return static_cast<i32>(message % kBanks); }
 
-  // An overflow counts, because a slower peer may still be reading the bank's tallies.
+  // An overflow counts, because a slower peer may still be reading the bank's histograms.
   [[nodiscard]] FERRY_HD static bool uses_up_bank(Outcome result) {
     return result == Outcome::kFine || result == Outcome::kOverflowed;
   }
@@ -133,13 +133,13 @@ struct Standing {
   // What the `done` word says: that a rank has finished with the exposed tensor of the word's owner, or that
   // it has been aborted and no longer answers for what is in its own.
   [[nodiscard]] FERRY_HD u64 done_mark() const { return 2 * number; }
-  [[nodiscard]] FERRY_HD u64 withdrawal_mark() const { return 2 * number + 1; }
+  [[nodiscard]] FERRY_HD u64 revoked_mark() const { return 2 * number + 1; }
 
-  FERRY_HD void log(Board& board, StepKind kind, Outcome result, u64 begin, u64 end) const {
+  FERRY_HD void log(ControlBlock& control_block, StepKind kind, Outcome result, u64 begin, u64 end) const {
     if (result == Outcome::kSkipped) return;
     if (part.serial != 0 && !part.sends() && !settled && result == Outcome::kFine)
-      board.agreed_hook = part.serial;
-    board.steps[StepRecord::place_of(number, part.sends())] = {
+      control_block.agreed_hook = part.serial;
+    control_block.steps[StepRecord::place_of(number, part.sends())] = {
         number, static_cast<u8>(kind), static_cast<u8>(part.phase), static_cast<u8>(result), begin, end};
   }
 
@@ -150,7 +150,7 @@ struct Standing {
     if (part.sends()) progress.step = number;
     // A hook's step runs after a failure too, and must not hide one that ends the generation.
     if (is_failure(result))
-      progress.halted = progress.halted < Outcome::kAborted ? result : greater(progress.halted, result);
+      progress.halted = progress.halted < Outcome::kAborted ? result : max(progress.halted, result);
     if (part.phase == Phase::kSend) {
       if (result == Outcome::kFine) progress.hooks[part.hook] = {number, message, 0};
       return;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/slot_layout.h"
+#include "protocol/bank_layout.h"
 
 namespace ferry {
 
@@ -20,7 +20,7 @@ struct Statistics {
 
 // What a count step leaves for the step that follows it. Only the owner touches it.
 struct Counted {
-  i32 bases[kMaxTallyColumns];      // where this rank's first row or token lands, for each column
+  i32 bases[kMaxHistogramColumns];  // where this rank's first row or token lands, for each column
   i32 counts[kMaxExperts];          // rows for each local expert
   i32 offsets[kMaxExperts + 1];     // where each local expert's group starts
   i32 capacities[kMaxRanks];        // each rank's
@@ -32,23 +32,23 @@ struct Counted {
   i32 overflow;
 };
 
-struct MirrorHead;
-struct Outbox;
+struct ForwardBufferHead;
+struct ProxyFifo;
 
 // The addresses at which steps find the other nodes. All is 0 if there are none.
-struct Crossing {
-  std::byte* porch;                // where remote ranks write: on a GPU, a second window in host memory
-  std::byte* landing;              // where their rows go: the porch, or with GPUDirect the window itself
-  Outbox* outbox;                  // on a GPU
-  std::byte* dock;                 // with GPUDirect
-  MirrorHead* mirrors[kMaxRanks];  // null unless the rank is remote
+struct NetDeviceState {
+  std::byte* staging_window;  // where remote ranks write: on a GPU, a second window in host memory
+  std::byte* recv_region;     // where their rows go: the staging window, or with GPUDirect the window itself
+  ProxyFifo* fifo;            // on a GPU
+  std::byte* send_region;     // with GPUDirect
+  ForwardBufferHead* forward_buffers[kMaxRanks];  // null unless the rank is remote
   u8 nodes[kMaxRanks];
-  u8 gateways[kMaxRanks];    // on each remote rank's node, for this rank's rows
-  alignas(128) u64 letters;  // that kernels have begun
-  u64 letters_taken;         // as far as they know
+  u8 gateways[kMaxRanks];         // on each remote rank's node, for this rank's rows
+  alignas(128) u64 work_batches;  // that kernels have begun
+  u64 work_batches_taken;         // as far as they know
   alignas(128) u64 sums_drawn;
 };
-static_assert(kMaxRanks <= 256, "`Crossing` holds ranks and nodes in bytes");
+static_assert(kMaxRanks <= 256, "`NetDeviceState` holds ranks and nodes in bytes");
 
 // The start of every window.
 struct WindowHead {
@@ -59,20 +59,20 @@ struct WindowHead {
   Header kept_headers[kMaxHooks][kMaxRanks];  // of hooked calls that later steps have overtaken
   alignas(128) u32 doorbell;                  // CPU backend: 1 while the owner may be asleep
   alignas(128) Header headers[2][kMaxRanks];
-  u64 done[kMaxRanks];             // about exposed tensors; see `Standing::done_mark`
+  u64 done[kMaxRanks];             // about exposed tensors; see `StepState::done_mark`
   u64 credits[kBanks][kMaxRanks];  // the last hooked message that each rank has taken out of its bank
   alignas(128) u64 turns[kMaxSlots];
-  u64 served[kMaxRanks];  // the last step for which all that a remote rank sends has come; with `shrink`, any
-                          // rank
-  u32 is_sending;         // with `shrink`: 1 while the owner may write to its peers' banks
-  u32 is_expelled;        // and 1 once a peer has forbidden that
-  Crossing crossing;
+  u64 end_of_step[kMaxRanks];  // the last step for which all that a remote rank sends has come; with
+                               // `shrink`, any rank
+  u32 is_sending;              // with `shrink`: 1 while the owner may write to its peers' banks
+  u32 is_expelled;             // and 1 once a peer has forbidden that
+  NetDeviceState net_state;
 };
 
 // Where everything lives in a window. It depends on no call's shape, and is the same on all ranks.
 struct WindowLayout {
   i64 signals = 0;
-  i64 tallies = 0;
+  i64 histograms = 0;
   i64 flags = 0;
   i64 ring = 0;  // all before this starts as zero
   i64 ring_bytes = 0;
@@ -84,8 +84,8 @@ struct WindowLayout {
     constexpr i64 kPage = 4096;
     WindowLayout layout{.ring_bytes = ring_bytes, .slots = slots};
     layout.signals = round_up<i64>(sizeof(WindowHead), kPage);
-    layout.tallies = layout.signals + ranks * 2 * kMaxSlots * i64{sizeof(u64)};
-    layout.flags = round_up(layout.tallies + ranks * 2 * kMaxTallyColumns * i64{sizeof(i32)}, kPage);
+    layout.histograms = layout.signals + ranks * 2 * kMaxSlots * i64{sizeof(u64)};
+    layout.flags = round_up(layout.histograms + ranks * 2 * kMaxHistogramColumns * i64{sizeof(i32)}, kPage);
     layout.ring = round_up(layout.flags + kBanks * slots.flags_in_bank() * i64{sizeof(u64)}, kPage);
     layout.banks = round_up(layout.ring + ring_bytes, kPage);
     layout.arena = round_up(layout.banks + kBanks * slots.bank_bytes, kPage);
@@ -102,11 +102,12 @@ class Window {
   [[nodiscard]] FERRY_HD Header& header(u64 step, int from) const { return head().headers[step % 2][from]; }
   [[nodiscard]] FERRY_HD std::byte* ring() const { return base_ + layout_.ring; }
   [[nodiscard]] FERRY_HD u64 offset_of(const void* place) const {
-    return bits_as<u64>(place) - bits_as<u64>(base_);
+    return ferry::bit_cast<u64>(place) - ferry::bit_cast<u64>(base_);
   }
 
-  [[nodiscard]] FERRY_HD const Header* headers(const Standing& standing) const {
-    return standing.settled ? head().kept_headers[standing.part.hook] : head().headers[standing.number % 2];
+  [[nodiscard]] FERRY_HD const Header* headers(const StepState& step_state) const {
+    return step_state.settled ? head().kept_headers[step_state.part.hook]
+                              : head().headers[step_state.number % 2];
   }
 
   [[nodiscard]] FERRY_HD Bank bank(i32 number) const { return bank(number, *this); }
@@ -118,9 +119,9 @@ class Window {
             reinterpret_cast<u64*>(base_ + layout_.flags) + number * slots.flags_in_bank(), slots};
   }
 
-  [[nodiscard]] FERRY_HD i32* tally(u64 step, int from) const {
-    return reinterpret_cast<i32*>(base_ + layout_.tallies) +
-           (2 * i64{from} + static_cast<i64>(step % 2)) * kMaxTallyColumns;
+  [[nodiscard]] FERRY_HD i32* histogram(u64 step, int from) const {
+    return reinterpret_cast<i32*>(base_ + layout_.histograms) +
+           (2 * i64{from} + static_cast<i64>(step % 2)) * kMaxHistogramColumns;
   }
 
   // From a ring's owner: this slot of my ring is yours to read (dispatch) or to write (combine).

@@ -5,7 +5,7 @@ namespace {
 
 // Rank 1 makes a bad dispatch. It gets `Expected`, its peer is told, and the exchange goes on working.
 template <class Expected>
-void expect_refusal(const std::string& words, const std::function<void(Payload&, Routing&)>& spoil) {
+void expect_refusal(const std::string& words, const std::function<void(Payload&, Routing&)>& poison) {
   run_ranks(2, [&](const Group& group) {
     Exchange exchange(group, options());
     Batch batch(group.rank());
@@ -13,7 +13,7 @@ void expect_refusal(const std::string& words, const std::function<void(Payload&,
     Routing routing = batch.routing();
     const auto dispatch = [&] { exchange.dispatch(payload, routing); };
     if (group.rank() == 1) {
-      spoil(payload, routing);
+      poison(payload, routing);
       expect_error<Expected>(words, dispatch);
     } else {
       EXPECT_EQ(expect_error<PeerRefused>("rank 1", dispatch), std::vector{1});

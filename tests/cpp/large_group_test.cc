@@ -4,11 +4,11 @@
 
 #include <memory>
 
+#include "bootstrap/ticket.h"
 #include "core/text.h"
-#include "group/ticket.h"
-#include "network/outbox.h"
-#include "protocol/indexing.h"
-#include "protocol/surveying.h"
+#include "ops/moe/compat/survey.h"
+#include "ops/moe/plan/indexing.h"
+#include "transport/net/proxy_fifo.h"
 
 namespace ferry {
 namespace {
@@ -42,23 +42,24 @@ TEST(LargeGroup, ASurveyTellsEveryRankFromEveryOther) {
   EXPECT_EQ(listed(per_expert), (std::vector{0, 126, 127, 128, 256, 384, 511}));
 }
 
-TEST(LargeGroup, ATilesRecordFitsALetterAndTheLeastRing) {
-  EXPECT_LE(TileRecord::bytes(kMaxRanks, kMaxTopk), Letter::kBytes);
+TEST(LargeGroup, ATilesRecordFitsAWorkBatchAndTheLeastRing) {
+  EXPECT_LE(TileRecord::bytes(kMaxRanks, kMaxTopk), WorkBatch::kBytes);
   for (i32 ranks = 1; ranks <= kMaxRanks; ++ranks)
     EXPECT_GE(Ring::of(least_ring_bytes(ranks), TileRecord::bytes(ranks, kMaxTopk)).slots, 2) << ranks;
 }
 
-TEST(LargeGroup, ATicketKeepsEveryDoorAndItsAbridgementOneThatOtherHostsReach) {
+TEST(LargeGroup, ATicketKeepsEveryRejoinListenerAndItsAbridgementOneThatOtherHostsReach) {
   Ticket ticket = Ticket::random(kMaxRanks);
-  ticket.doors.assign(kMaxRanks, "4000@127.0.0.1");
-  EXPECT_EQ(ticket.abridged().doors, std::vector<std::string>{"4000@127.0.0.1"});
-  ticket.doors[200] = "4001@10.77.0.2";
-  EXPECT_EQ(Ticket::parse(ticket.written()).doors, ticket.doors);
-  EXPECT_EQ(Ticket::parse(ticket.abridged().written()).doors, std::vector<std::string>{"4001@10.77.0.2"});
+  ticket.rejoin_addresses.assign(kMaxRanks, "4000@127.0.0.1");
+  EXPECT_EQ(ticket.abridged().rejoin_addresses, std::vector<std::string>{"4000@127.0.0.1"});
+  ticket.rejoin_addresses[200] = "4001@10.77.0.2";
+  EXPECT_EQ(Ticket::parse(ticket.written()).rejoin_addresses, ticket.rejoin_addresses);
+  EXPECT_EQ(Ticket::parse(ticket.abridged().written()).rejoin_addresses,
+            std::vector<std::string>{"4001@10.77.0.2"});
 }
 
 TEST(LargeGroup, AMessageDescribesEightRanksAndNamesTheRest) {
-  const auto describe = [](int rank) { return text("<", rank, ">"); };
+  const auto describe = [](int rank) { return str_cat("<", rank, ">"); };
   EXPECT_EQ(describe_each({0, 1, 2, 3, 4, 5, 6, 7}, "", describe), "<0><1><2><3><4><5><6><7>");
   EXPECT_EQ(describe_each({0, 1, 2, 3, 4, 5, 6, 7, 80, 255}, "", describe),
             "<0><1><2><3><4><5><6><7>, and likewise ranks 80 and 255");

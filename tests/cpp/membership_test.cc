@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "exchange/seats.h"
+#include "ops/moe/plan/seats.h"
 #include "support.h"
 
 namespace ferry::test {

@@ -8,9 +8,9 @@
 #include <fstream>
 #include <random>
 
-#include "exchange/bulletin.h"
-#include "network/inbox.h"
-#include "network/nic.h"
+#include "comm/health/heartbeat.h"
+#include "transport/net/message_handler.h"
+#include "transport/net/nic.h"
 
 namespace ferry {
 namespace {
@@ -35,19 +35,20 @@ bool is_zero(std::span<const std::byte> bytes) {
 }
 
 // Rank 0, which shares its node with rank 1 and is the gateway of rank 2 but not of rank 3.
-class InboxTest : public testing::Test {
+class HandlerTest : public testing::Test {
  protected:
   static constexpr Key kKey{11, 12};
   static constexpr i64 kRingBytes = 4096;
 
   void open() {
-    inbox = std::make_unique<Inbox>(Inbox::Places{0,
-                                                  topology_of({0, 0, 1, 1}),
-                                                  memory.data(),
-                                                  layout,
-                                                  {{}, {}, mirror, {}},
-                                                  {nullptr, nullptr, boards.data(), &boards[1]}},
-                                    kKey);
+    handler = std::make_unique<MessageHandler>(
+        MessageHandler::Places{0,
+                               topology_of({0, 0, 1, 1}),
+                               memory.data(),
+                               layout,
+                               {{}, {}, forward_buffer, {}},
+                               {nullptr, nullptr, control_blocks.data(), &control_blocks[1]}},
+        kKey);
   }
 
   void SetUp() override { open(); }
@@ -57,129 +58,134 @@ class InboxTest : public testing::Test {
     return static_cast<const std::byte*>(place) - memory.data();
   }
 
-  static Bytes sealed(Parcel& parcel, u32 source = 2, u32 sequence = 0, Key key = kKey) {
-    parcel.seal({key, source, sequence});
-    Bytes bytes(parcel.bytes().begin(), parcel.bytes().end());
-    parcel.clear();
+  static Bytes sealed(ActiveMessage& message, u32 source = 2, u32 sequence = 0, Key key = kKey) {
+    message.seal({key, source, sequence});
+    Bytes bytes(message.bytes().begin(), message.bytes().end());
+    message.clear();
     return bytes;
   }
 
-  static void put(Parcel& parcel, Record kind, u64 offset, std::size_t bytes) {
-    std::memset(parcel.add_bytes(kind, offset, bytes), 'x', bytes);
+  static void put(ActiveMessage& message, WireOp kind, u64 offset, std::size_t bytes) {
+    std::memset(message.add_bytes(kind, offset, bytes), 'x', bytes);
   }
 
   // One of every kind of record, at the very end of what it may reach.
   Bytes every_record() {
-    Parcel parcel;
-    put(parcel, Record::kPut, layout.ring + kRingBytes - 5, 5);
-    put(parcel, Record::kPut, offset_of(&window().header(1, 2)), offsetof(Header, step));
-    parcel.add(Record::kSignal, offset_of(&window().reply(2, kMaxSlots - 1)), 7);
-    put(parcel, Record::kRelay, kRingBytes - 9, 9);
-    parcel.add({5, 1, false, true, 0x80000001});
-    parcel.add(Errand{});
-    put(parcel, Record::kReason, sizeof(Board::reasons) - 3, 3);
-    parcel.add(Record::kServed, 8);
-    parcel.add(Record::kAsk, 9);
-    parcel.add(Record::kAnswer, 10);
-    return sealed(parcel);
+    ActiveMessage message;
+    put(message, WireOp::kPut, layout.ring + kRingBytes - 5, 5);
+    put(message, WireOp::kPut, offset_of(&window().header(1, 2)), offsetof(Header, step));
+    message.add(WireOp::kSignal, offset_of(&window().reply(2, kMaxSlots - 1)), 7);
+    put(message, WireOp::kForward, kRingBytes - 9, 9);
+    message.add({5, 1, false, true, 0x80000001});
+    message.add(ForwardRequest{});
+    put(message, WireOp::kReason, sizeof(ControlBlock::reasons) - 3, 3);
+    message.add(WireOp::kEndOfStep, 8);
+    message.add(WireOp::kFlush, 9);
+    message.add(WireOp::kAck, 10);
+    return sealed(message);
   }
 
   WindowLayout layout = WindowLayout::of(4, kRingBytes, SlotLayout::of(4, 1, 8, 1));
   std::vector<Line> window_lines = std::vector<Line>(layout.arena / sizeof(Line));
   std::span<std::byte> memory = std::as_writable_bytes(std::span(window_lines));
-  MirrorLayout mirror_layout{3, kRingBytes};
-  std::vector<Line> mirror_lines = std::vector<Line>(mirror_layout.bytes() / sizeof(Line));
-  Mirror mirror{mirror_lines[0].bytes.data(), mirror_layout};
-  std::vector<Board> boards = std::vector<Board>(2);
-  std::unique_ptr<Inbox> inbox;
+  ForwardBufferLayout forward_buffer_layout{3, kRingBytes};
+  std::vector<Line> forward_buffer_lines = std::vector<Line>(forward_buffer_layout.bytes() / sizeof(Line));
+  ForwardBuffer forward_buffer{forward_buffer_lines[0].bytes.data(), forward_buffer_layout};
+  std::vector<ControlBlock> control_blocks = std::vector<ControlBlock>(2);
+  std::unique_ptr<MessageHandler> handler;
 };
 
-TEST_F(InboxTest, EveryKindOfRecordTakesEffect) {
-  inbox->take(every_record());
-  EXPECT_FALSE(inbox->sender(2).garbled);
+TEST_F(HandlerTest, EveryKindOfRecordTakesEffect) {
+  handler->take(every_record());
+  EXPECT_FALSE(handler->sender(2).garbled);
   EXPECT_EQ(window().ring()[kRingBytes - 1], std::byte{'x'});
   EXPECT_EQ(window().reply(2, kMaxSlots - 1), 7);
-  EXPECT_EQ(mirror.ring()[kRingBytes - 1], std::byte{'x'});
-  EXPECT_EQ(mirror.head().errands_come, 2);
-  const Errand first = mirror.errand(0);
+  EXPECT_EQ(forward_buffer.ring()[kRingBytes - 1], std::byte{'x'});
+  EXPECT_EQ(forward_buffer.head().forward_requests_come, 2);
+  const ForwardRequest first = forward_buffer.forward_request(0);
   EXPECT_EQ(std::tuple(first.item, first.rank, first.ends_run, first.side_columns),
             std::tuple(5, 1, false, 0x80000001));
-  EXPECT_EQ(mirror.errand(1).rank, Errand::kEnd);
-  EXPECT_EQ(std::tuple(window().head().served[2], inbox->sender(2).asked, inbox->sender(2).answered),
+  EXPECT_EQ(forward_buffer.forward_request(1).rank, ForwardRequest::kEnd);
+  EXPECT_EQ(std::tuple(window().head().end_of_step[2], handler->sender(2).asked, handler->sender(2).answered),
             std::tuple(8, 9, 10));
 }
 
-TEST_F(InboxTest, ParcelsTakeEffectInTheOrderOfTheirSending) {
-  Parcel parcel;
+TEST_F(HandlerTest, MessagesTakeEffectInTheOrderOfTheirSending) {
+  ActiveMessage message;
   for (const u32 sequence : {2, 1, 0}) {
     EXPECT_EQ(window().reply(2, 0), 0);
-    parcel.add(Record::kSignal, offset_of(&window().reply(2, 0)), 100 + sequence);
-    inbox->take(sealed(parcel, 2, sequence));
+    message.add(WireOp::kSignal, offset_of(&window().reply(2, 0)), 100 + sequence);
+    handler->take(sealed(message, 2, sequence));
   }
   EXPECT_EQ(window().reply(2, 0), 102);
 }
 
-TEST_F(InboxTest, AStrangersParcelIsDroppedAndDisturbsNothing) {
-  Parcel parcel;
+TEST_F(HandlerTest, AStrangersMessageIsDroppedAndDisturbsNothing) {
+  ActiveMessage message;
   for (const auto& [source, key] : {std::pair{2, Key{11, 13}}, {1, kKey}, {0, kKey}, {4, kKey}, {-1, kKey}}) {
-    parcel.add(Record::kServed, 99);
-    inbox->take(sealed(parcel, source, 0, key));
+    message.add(WireOp::kEndOfStep, 99);
+    handler->take(sealed(message, source, 0, key));
   }
-  inbox->take(every_record());
-  const u64* served = &window().head().served[0];
-  EXPECT_EQ(std::vector(served, served + 4), (std::vector<u64>{0, 0, 8, 0}));
+  handler->take(every_record());
+  const u64* end_of_step = &window().head().end_of_step[0];
+  EXPECT_EQ(std::vector(end_of_step, end_of_step + 4), (std::vector<u64>{0, 0, 8, 0}));
 }
 
-TEST_F(InboxTest, ARecordThatReachesTooFarEndsItsSendersLine) {
-  const auto is_refused = [&](const std::function<void(Parcel&)>& add, int source = 2) {
+TEST_F(HandlerTest, ARecordThatReachesTooFarEndsItsSendersLine) {
+  const auto is_refused = [&](const std::function<void(ActiveMessage&)>& add, int source = 2) {
     open();
-    Parcel parcel;
-    add(parcel);
-    inbox->take(sealed(parcel, source));
-    return inbox->sender(source).garbled;
+    ActiveMessage message;
+    add(message);
+    handler->take(sealed(message, source));
+    return handler->sender(source).garbled;
   };
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, layout.ring + kRingBytes - 4, 5); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, offset_of(&window().header(0, 3)), 8); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kPut, offset_of(&window().head().tables), 8); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kPut, layout.ring, ~u64{0}); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Record::kSignal, offset_of(&window().reply(3, 0)), 1); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { put(p, WireOp::kPut, layout.ring + kRingBytes - 4, 5); }));
   EXPECT_TRUE(
-      is_refused([&](Parcel& p) { p.add(Record::kSignal, offset_of(&window().reply(2, 0)) + 4, 1); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kRelay, kRingBytes, 1); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kRelay, 0, 1); }, 3));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { put(p, Record::kReason, sizeof(Board::reasons), 1); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Errand{0, 3}); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(Errand{-1, 0}); }));
-  EXPECT_TRUE(is_refused([&](Parcel& p) { p.add(std::bit_cast<Record>(u8{0}), 0); }));
+      is_refused([&](ActiveMessage& p) { put(p, WireOp::kPut, offset_of(&window().header(0, 3)), 8); }));
+  EXPECT_TRUE(
+      is_refused([&](ActiveMessage& p) { put(p, WireOp::kPut, offset_of(&window().head().tables), 8); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { p.add(WireOp::kPut, layout.ring, ~u64{0}); }));
+  EXPECT_TRUE(
+      is_refused([&](ActiveMessage& p) { p.add(WireOp::kSignal, offset_of(&window().reply(3, 0)), 1); }));
+  EXPECT_TRUE(
+      is_refused([&](ActiveMessage& p) { p.add(WireOp::kSignal, offset_of(&window().reply(2, 0)) + 4, 1); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { put(p, WireOp::kForward, kRingBytes, 1); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { put(p, WireOp::kForward, 0, 1); }, 3));
+  EXPECT_TRUE(
+      is_refused([&](ActiveMessage& p) { put(p, WireOp::kReason, sizeof(ControlBlock::reasons), 1); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { p.add(ForwardRequest{0, 3}); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { p.add(ForwardRequest{-1, 0}); }));
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) { p.add(std::bit_cast<WireOp>(u8{0}), 0); }));
   EXPECT_TRUE(is_zero(memory));
-  EXPECT_TRUE(is_refused([&](Parcel& p) {
-    for (i64 count = 0; count <= mirror_layout.errands; ++count) p.add(Errand{});
+  EXPECT_TRUE(is_refused([&](ActiveMessage& p) {
+    for (i64 count = 0; count <= forward_buffer_layout.forward_requests; ++count) p.add(ForwardRequest{});
   }));
 }
 
 // The sanitizers see any step outside the buffers, and the test any into what is not the sender's.
-TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
+TEST_F(HandlerTest, FuzzedMessagesWriteOnlyWhereTheirSenderMay) {
   const Bytes good = every_record();
-  std::ranges::fill(std::as_writable_bytes(std::span(boards)), std::byte{});
+  std::ranges::fill(std::as_writable_bytes(std::span(control_blocks)), std::byte{});
   std::mt19937_64 random(6);  // NOLINT(*-random-generator-seed,cert-msc*): a failure must repeat
   int garbled = 0;
   constexpr int kRounds = 20000;
   for (int round = 0; round < kRounds; ++round) {
-    Bytes parcel = good;
+    Bytes message = good;
     for (u64 changes = 1 + random() % 3; changes > 0; --changes) {
-      const std::size_t at = sizeof(Envelope) + random() % ((good.size() - sizeof(Envelope)) / 8) * 8;
+      const std::size_t at =
+          sizeof(MessageHeader) + random() % ((good.size() - sizeof(MessageHeader)) / 8) * 8;
       u64 word = 0;
-      std::memcpy(&word, &parcel[at], sizeof(word));
+      std::memcpy(&word, &message[at], sizeof(word));
       const std::array<u64, 5> changed{word ^ u64{1} << random() % 64, word + (random() % 33 - 16),
-                                       word + ((random() % 33 - 16) << kRecordKindBits), random(),
-                                       random() % memory.size() << kRecordKindBits | random() % 10};
-      std::memcpy(&parcel[at], &changed.at(random() % changed.size()), sizeof(word));
+                                       word + ((random() % 33 - 16) << kWireOpBits), random(),
+                                       random() % memory.size() << kWireOpBits | random() % 10};
+      std::memcpy(&message[at], &changed.at(random() % changed.size()), sizeof(word));
     }
     if (random() % 4 == 0)
-      parcel = Bytes(parcel.begin(), parcel.begin() + static_cast<i64>(random() % parcel.size()));
-    mirror.head().errands_done = mirror.head().errands_come;
-    inbox->take(parcel);
-    garbled += inbox->sender(2).garbled ? 1 : 0;
+      message = Bytes(message.begin(), message.begin() + static_cast<i64>(random() % message.size()));
+    forward_buffer.head().forward_requests_done = forward_buffer.head().forward_requests_come;
+    handler->take(message);
+    garbled += handler->sender(2).garbled ? 1 : 0;
     open();
   }
   EXPECT_GT(garbled, kRounds / 4);
@@ -187,34 +193,34 @@ TEST_F(InboxTest, FuzzedParcelsWriteOnlyWhereTheirSenderMay) {
 
   const auto wipe = [](void* place, i64 bytes) { std::memset(place, 0, bytes); };
   wipe(window().ring(), kRingBytes);
-  wipe(&window().head().served[2], sizeof(u64));
+  wipe(&window().head().end_of_step[2], sizeof(u64));
   wipe(&window().reply(2, 0), kMaxSlots * sizeof(u64));
   wipe(&memory[layout.flags], kBanks * layout.slots.flags_in_bank() * i64{sizeof(u64)});
   for (i32 turn = 0; turn < kBanks; ++turn) {
     wipe(&window().header(turn, 2), sizeof(Header));
-    wipe(window().tally(turn, 2), kMaxTallyColumns * sizeof(i32));
+    wipe(window().histogram(turn, 2), kMaxHistogramColumns * sizeof(i32));
     wipe(&window().head().credits[turn][2], sizeof(u64));
     wipe(window().bank(turn).term(0, 0).data, layout.slots.row_bytes);
-    wipe(window().bank(turn).manifest(2).tally, layout.slots.manifest_bytes);
+    wipe(window().bank(turn).metadata(2).histogram, layout.slots.metadata_bytes);
   }
   EXPECT_TRUE(is_zero(memory));
-  wipe(&boards[0].reasons, sizeof(Board::reasons));
-  EXPECT_TRUE(is_zero(std::as_bytes(std::span(boards))));
+  wipe(&control_blocks[0].reasons, sizeof(ControlBlock::reasons));
+  EXPECT_TRUE(is_zero(std::as_bytes(std::span(control_blocks))));
 }
 
-TEST(Bulletin, AnyBytesAreRefusedOrLeaveACopyThatCanBeDescribed) {
+TEST(Heartbeat, AnyBytesAreRefusedOrLeaveACopyThatCanBeDescribed) {
   std::mt19937_64 random(7);  // NOLINT(*-random-generator-seed,cert-msc*): a failure must repeat
-  const auto copy = std::make_unique<Board>(Board{.ranks = kMaxRanks});
+  const auto copy = std::make_unique<ControlBlock>(ControlBlock{.ranks = kMaxRanks});
   int taken = 0;
   for (int round = 0; round < 2000; ++round) {
-    std::string bytes(sizeof(Bulletin) + (round % 10 == 0 ? 1 : 0), '\0');
+    std::string bytes(sizeof(Heartbeat) + (round % 10 == 0 ? 1 : 0), '\0');
     for (u64 changes = random() % 200; changes > 0; --changes)
-      bytes[random() % (round % 3 == 0 ? bytes.size() : offsetof(Bulletin, presence))] =
+      bytes[random() % (round % 3 == 0 ? bytes.size() : offsetof(Heartbeat, peer_state))] =
           static_cast<char>(random());
-    const std::optional<Bulletin> bulletin = Bulletin::parse(bytes);
-    if (!bulletin) continue;
-    bulletin->describe_on(*copy);
-    bulletin->conclude_on(*copy);
+    const std::optional<Heartbeat> heartbeat = Heartbeat::parse(bytes);
+    if (!heartbeat) continue;
+    heartbeat->describe_on(*copy);
+    heartbeat->conclude_on(*copy);
     EXPECT_TRUE(describe({copy.get()}, {0}).starts_with("rank 0 ("));
     ++taken;
   }

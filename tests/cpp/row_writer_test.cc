@@ -6,9 +6,9 @@
 #include <random>
 #include <vector>
 
-#include "backends/cpu/lines.h"
-#include "backends/cpu/row_math.h"
-#include "backends/cpu/staging.h"
+#include "device/cpu/lines.h"
+#include "device/cpu/row_math.h"
+#include "device/cpu/staging.h"
 
 namespace ferry::cpu {
 namespace {
@@ -29,7 +29,7 @@ constexpr std::array kRowBytes = {0, 4, 60, 64, 124, 128, 132, 192, 316, 320, 32
 
 void for_each_writer_and_row(FunctionRef<void(const RowWriter&, i32 offset, i32 bytes)> check) {
   for (const RowMath& math : RowMath::runnable_here()) {
-    for (const RowWriter* writer : {&math.cached, &math.streamed}) {
+    for (const RowWriter* writer : {&math.cached, &math.non_temporal}) {
       for (const i32 offset : {0, 4, 16, 32, 60}) {
         for (const i32 bytes : kRowBytes) {
           SCOPED_TRACE(testing::Message()
@@ -81,13 +81,13 @@ TEST(RowWriter, SumsAsColumnByColumnEvenIntoAnAddend) {
 }
 
 // Runs one trial and the writes up to the next on a clock of its own, and counts those that were streamed.
-i32 streamed_writes(Staging& staging, bool warm, FunctionRef<i64(i32 turn, bool streamed)> cost) {
+i32 non_temporal_writes(Staging& staging, bool warm, FunctionRef<i64(i32 turn, bool non_temporal)> cost) {
   i64 clock = 0;
   i32 count = 0;
   for (i32 turn = 0; turn < Staging::kTurns; ++turn) {
-    const auto write = [&](bool streamed) {
-      clock += cost(turn, streamed);
-      count += streamed ? 1 : 0;
+    const auto write = [&](bool non_temporal) {
+      clock += cost(turn, non_temporal);
+      count += non_temporal ? 1 : 0;
     };
     staging.stage(warm, write, [&] { return clock; });
   }
@@ -95,19 +95,19 @@ i32 streamed_writes(Staging& staging, bool warm, FunctionRef<i64(i32 turn, bool 
 }
 
 TEST(Staging, FollowsRanksThatMoveApartAndTogether) {
-  const auto apart = [](i32 /*turn*/, bool streamed) { return i64{streamed ? 2 : 9}; };
-  const auto together = [](i32 /*turn*/, bool streamed) { return i64{streamed ? 2 : 3}; };
+  const auto apart = [](i32 /*turn*/, bool non_temporal) { return i64{non_temporal ? 2 : 9}; };
+  const auto together = [](i32 /*turn*/, bool non_temporal) { return i64{non_temporal ? 2 : 3}; };
   Staging staging;
-  EXPECT_EQ(streamed_writes(staging, false, apart), 0);
-  EXPECT_EQ(streamed_writes(staging, true, apart), Staging::kTurns - Staging::kPairs);
-  EXPECT_EQ(streamed_writes(staging, false, together), Staging::kTurns);
-  EXPECT_EQ(streamed_writes(staging, true, together), Staging::kPairs);
+  EXPECT_EQ(non_temporal_writes(staging, false, apart), 0);
+  EXPECT_EQ(non_temporal_writes(staging, true, apart), Staging::kTurns - Staging::kPairs);
+  EXPECT_EQ(non_temporal_writes(staging, false, together), Staging::kTurns);
+  EXPECT_EQ(non_temporal_writes(staging, true, together), Staging::kPairs);
 }
 
 TEST(Staging, IsNotMisledByOneInterruptedWrite) {
   Staging staging;
-  const auto cost = [](i32 turn, bool /*streamed*/) { return i64{turn == 2 ? 1000000 : 2}; };
-  EXPECT_EQ(streamed_writes(staging, true, cost), Staging::kPairs);
+  const auto cost = [](i32 turn, bool /*non_temporal*/) { return i64{turn == 2 ? 1000000 : 2}; };
+  EXPECT_EQ(non_temporal_writes(staging, true, cost), Staging::kPairs);
 }
 
 }  // namespace

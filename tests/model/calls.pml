@@ -1,4 +1,4 @@
-/* Hosts that run ahead of their streams, with calls that are refused or do not match. Mirrors `Endpoint`.
+/* Hosts that run ahead of their streams, with calls that are refused or do not match. ForwardBuffers `Communicator`.
  * Each call is one step, and moves no rows.
  *
  *   STEPS   steps that each rank takes
@@ -10,7 +10,7 @@
 bool calls_meet_their_counterparts = true;
 
 #define RANKS_ARE_ALIKE  /* so the death of rank 0 stands for any */
-#include "meeting.pml"
+#include "step.pml"
 
 #define CALLS_IN_FLIGHT 2
 

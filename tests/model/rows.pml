@@ -1,4 +1,4 @@
-/* Steps that move rows, through rings and exposed tensors. Mirrors ring_dispatch.cuh and ring_combine.cuh.
+/* Steps that move rows, through rings and exposed tensors. ForwardBuffers ring_dispatch.cuh and ring_combine.cuh.
  *
  *   SCENARIO    an inline of scenarios.pml
  *   HOME_WARPS  1, or 2 warps that share rank 0's tokens and may end them out of order; other lists have one
@@ -12,7 +12,7 @@ bool signals_only_grow = true;
 bool success_has_every_row = true;
 bool tensors_are_touched_only_while_exposed = true;
 
-#include "meeting.pml"
+#include "step.pml"
 
 #ifndef HOME_WARPS
 #define HOME_WARPS 1
@@ -335,9 +335,9 @@ inline make_header() {
 #define HAS_WITHDRAWN(peer) (window[me].done[peer] == WITHDRAWN)
 #endif
 
-inline abort_if(withdrawn) {
+inline abort_if(revoked) {
   if
-  :: MOVES && (withdrawn) -> abort_step()
+  :: MOVES && (revoked) -> abort_step()
   :: else
   fi
 }
@@ -433,7 +433,7 @@ inline withdraw_and_end() {
   end_step()
 }
 
-/* A peer may withdraw after its word has passed and before the other's has come, so each wait is a transition. Reads
+/* A peer may revoke after its word has passed and before the other's has come, so each wait is a transition. Reads
  * with no wait can share one: if both pass, both would have passed at the time of the first. */
 inline await_in_order(first, second) {
   d_step { AWAITS_DONE && IS_DONE(first) -> check_done(first) };

@@ -65,7 +65,7 @@ inline direct_between_laps() {
   add_step(Combine, 1, R2)
 }
 
-/* Every rank both owns a tensor and uses its peers', so a withdrawal may replace a release, or end a wait for one. */
+/* Every rank both owns a tensor and uses its peers', so a revocation may replace a release, or end a wait for one. */
 inline all_exposed() {
   busy_route();
   add_step(Dispatch, 2, R0 | R1 | R2);

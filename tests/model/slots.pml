@@ -1,22 +1,22 @@
-/* Messages through the two banks of slots, with and without hooks. Mirrors `Standing`, `OpenHooks` and the slot steps.
+/* Messages through the two banks of slots, with and without hooks. ForwardBuffers `StepState`, `OpenHooks` and the slot steps.
  *
  *   STEPS   steps that each rank takes. Each is a whole message, a hooked one, or a step that uses no bank
  *   FAULTS  how many of them overflow, or are refused or of another kind on one rank
  *   DEATH   one rank may die
  *
- * Every message has manifests and rows, as a dispatch does; a combine has only the rows. Hosts raise errors at once
+ * Every message has metadata_blocks and rows, as a dispatch does; a combine has only the rows. Hosts raise errors at once
  * here, and calls.pml has those that are late.
  */
 
 bool banks_are_read_before_reuse = true;
 bool receives_get_their_rows = true;
-bool receives_get_their_manifests = true;
+bool receives_get_their_metadata = true;
 bool receives_get_their_headers = true;
 
 #if FAULTS == 0
 #define RANKS_ARE_ALIKE
 #endif
-#include "meeting.pml"
+#include "step.pml"
 
 #define BANKS 2
 
@@ -34,7 +34,7 @@ byte faults_left = FAULTS;
 
 /* Each place holds the step that last wrote it, which for a row is also its flag. */
 typedef Bank {
-  byte manifests[RANKS];
+  byte metadata_blocks[RANKS];
   byte rows[RANKS];
   byte credits[RANKS];
   byte last_hooked
@@ -138,13 +138,13 @@ inline start_step() {
 #define STILL_OPEN(owner, number) \
     (rank[owner].step < number || window[owner].hooks[0].step == number || window[owner].hooks[1].step == number)
 #define ROWS_WANTED(owner, number) (plan[number].verdict == Fine && STILL_OPEN(owner, number))
-#define TALLY_WANTED(owner, number) (plan[number].verdict == Overflowed && STILL_OPEN(owner, number))
+#define HISTOGRAM_WANTED(owner, number) (plan[number].verdict == Overflowed && STILL_OPEN(owner, number))
 
-inline write_manifests() {
+inline write_metadata() {
   for (i : 0 .. RANKS - 1) {
-    j = BANK(i).manifests[me];
-    require(banks_are_read_before_reuse, !ROWS_WANTED(i, j) && !TALLY_WANTED(i, j));
-    BANK(i).manifests[me] = NUMBER
+    j = BANK(i).metadata_blocks[me];
+    require(banks_are_read_before_reuse, !ROWS_WANTED(i, j) && !HISTOGRAM_WANTED(i, j));
+    BANK(i).metadata_blocks[me] = NUMBER
   }
 }
 
@@ -170,7 +170,7 @@ inline note_sending() {
 
 inline publish_to(ranks) {
   if
-  :: NOTHING_PUBLISHED && MAY_WRITE_BANKS -> write_manifests()
+  :: NOTHING_PUBLISHED && MAY_WRITE_BANKS -> write_metadata()
   :: else
   fi;
   for (i : 0 .. RANKS - 1) {
@@ -202,8 +202,8 @@ inline send_rows() {
     (ROW_IS_IN(bank, 0, number) && ROW_IS_IN(bank, 1, number) && ROW_IS_IN(bank, 2, number))
 #endif
 
-inline read_manifests(bank, number) {
-  for (i : 0 .. RANKS - 1) { require(receives_get_their_manifests, window[me].banks[bank].manifests[i] == number) }
+inline read_metadata(bank, number) {
+  for (i : 0 .. RANKS - 1) { require(receives_get_their_metadata, window[me].banks[bank].metadata_blocks[i] == number) }
 }
 
 inline read_rows(bank, number) {
@@ -216,7 +216,7 @@ inline give_credit(bank, number) {
 
 #define MAY_RETRY(peer) (HEADER_OF(peer).kind == Whole || HEADER_OF(peer).kind == Rings)
 
-inline judge() {
+inline validate() {
   if
   :: KIND == Refusal -> verdict = Disagreed
 #ifdef BUG_NO_SETTLING
@@ -228,7 +228,7 @@ inline judge() {
   fi;
   if
   :: verdict == Fine && IN_SLOTS(KIND) ->
-     read_manifests(BANK_OF(MESSAGE), NUMBER);
+     read_metadata(BANK_OF(MESSAGE), NUMBER);
      verdict = (plan[NUMBER].verdict == Overflowed -> Overflowed : Fine)
   :: else
   fi
@@ -244,7 +244,7 @@ inline judge() {
 
 /* Ends a whole step, or settles a hooked one. A receive that comes first does the same before its own work. */
 inline end_step() {
-  judge();
+  validate();
   if
   :: KIND == Whole && verdict == Fine -> read_rows(BANK_OF(MESSAGE), NUMBER)
   :: KIND == Hooked && verdict == Fine ->
@@ -293,15 +293,15 @@ inline close_hook(bank) {
 
 inline receive() {
   require(receives_get_their_headers, ALL(IS_OF_HOOK));
-  read_manifests(CHOSEN, HOOK(CHOSEN).step);
+  read_metadata(CHOSEN, HOOK(CHOSEN).step);
   read_rows(CHOSEN, HOOK(CHOSEN).step);
   give_credit(CHOSEN, HOOK(CHOSEN).message);
   close_hook(CHOSEN)
 }
 
-/* Adds up the tallies like any receive, but does not wait for the rows. */
+/* Adds up the histograms like any receive, but does not wait for the rows. */
 inline discard(bank) {
-  read_manifests(bank, HOOK(bank).step);
+  read_metadata(bank, HOOK(bank).step);
 #ifndef BUG_DISCARD_GIVES_NO_CREDIT
   give_credit(bank, HOOK(bank).message);
 #endif

@@ -74,21 +74,21 @@ def kernels_of_decoding(me):
 
 
 @pytest.mark.gpu
-def test_decoding_takes_the_express_kernels_and_dependent_launch_where_the_code_is_for_sm90(pools):
+def test_decoding_takes_the_fast_kernels_and_dependent_launch_where_the_code_is_for_sm90(pools):
     info = ferry._native.cuda_info()
     built = [int(number) // 10 for number in re.findall(r"sm_(\d+)", info.architectures)]
     is_sm90 = max(major for major in built if major <= info.gpus[0].major) >= 9
-    kind = "express" if is_sm90 else "slot"
+    kind = "fast" if is_sm90 else "slot"
     expected = [(f"{kind}_combine_kernel", is_sm90), (f"{kind}_dispatch_kernel", False)]
     assert pools["cuda"].run(2, kernels_of_decoding) == [expected, expected]
 
 
 BULK_LOAD = """
-#include "backends/cuda/device/memory.cuh"
+#include "device/cuda/memory.cuh"
 using namespace ferry::gpu;
 __global__ void load(const std::byte* from) {
   extern __shared__ __align__(128) std::byte to[];
-  bulk_load(to + 128, from, 1024, reinterpret_cast<ferry::u64*>(to), CachePolicy::of(Keep::kNormal));
+  bulk_load(to + 128, from, 1024, reinterpret_cast<ferry::u64*>(to), CachePolicy::of(L2Policy::kNormal));
 }
 """
 

@@ -184,7 +184,7 @@ def stopped_at_the_door(me, log):
         ep.mask([1])
         if me.rank == 1:
             serving_exchange(me.replacing(1, ep.ticket))
-        await_address(pids[1], f"ferry-{ep.name}-door-1")
+        await_address(pids[1], f"ferry-{ep.name}-rejoin-1")
         os.kill(pids[1], signal.SIGSTOP)
         while process_state(pids[1]) != "T":
             time.sleep(0.01)

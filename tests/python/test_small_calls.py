@@ -25,7 +25,7 @@ def some_ranks_unaligned(me, case, unaligned):
     [{}, {"cast": "fp8", "scale_order": "column"}, {"hooked": True}, {"arena": frozenset({0, 3})}, {"hidden": 7168}],
     ids=["plain", "cast", "hooked", "arena", "wide"],
 )
-def test_express_kernels_meet_the_general_ones(pools, changes, unaligned):
+def test_fast_kernels_meet_the_general_ones(pools, changes, unaligned):
     pools["cuda"].run(4, some_ranks_unaligned, dataclasses.replace(DECODING, **changes), unaligned)
 
 

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/descriptor.h"
+#include "core/timeouts.h"
+
+// TCP connections between hosts. They carry set-up and signs of life, and never rows.
+namespace ferry {
+
+// Written as "PORT@HOST,HOST". Any one of the hosts will do.
+struct TcpAddress {
+  int port = 0;
+  std::vector<std::string> hosts;
+
+  // Empty for any other text, such as the name of a Unix socket.
+  static std::optional<TcpAddress> parse(const std::string& written);
+
+  // This host with any port: by the interface that FERRY_INTERFACE names, or by all that are up.
+  static TcpAddress of_this_host();
+  static TcpAddress loopback() { return {0, {"127.0.0.1"}}; }
+
+  [[nodiscard]] std::string written() const;
+};
+
+bool is_loopback(const std::string& host);
+
+// Takes a written `TcpAddress`.
+bool is_on_loopback(const std::string& address);
+
+// How long a peer's host may be silent before its connections count as cut.
+double link_timeout_seconds();
+
+// The same text for processes that reach one another over loopback.
+std::string network_identity();
+
+// How many connections the kernel keeps for a listener that has not accepted them yet.
+int longest_backlog();
+
+// Listens at the address if that is on loopback, and otherwise on every interface. Throws `ResourceError`.
+Descriptor listen_tcp(const TcpAddress& address);
+
+// Calls all the hosts of an address at once, and takes the first that answers.
+class Dialler {
+ public:
+  explicit Dialler(const TcpAddress& address);
+
+  // Empty if none has answered yet.
+  Descriptor wait(std::chrono::milliseconds timeouts);
+
+  // True once all have refused, or have been silent for a few seconds.
+  [[nodiscard]] bool has_failed() const;
+
+ private:
+  std::vector<Descriptor> attempts_;
+  Clock::time_point start_ = Clock::now();
+};
+
+// Sends at once, and has the kernel notice a silent host. A stopped process is not silent: its kernel
+// answers.
+void tune_connection(int fd);
+
+// About this end of a socket.
+int port_of(int fd);
+std::string interface_of(int fd);
+
+std::string peer_host_of(int fd);
+
+}  // namespace ferry

@@ -1,0 +1,46 @@
+#include "comm/membership/fabric.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "core/text.h"
+#include "ferry/error.h"
+
+namespace ferry {
+namespace {
+
+// Descriptors take the place of the driver's handles, so that one machine can stand in for a domain.
+constexpr std::string_view kStandIn = "local";
+
+Descriptor descriptor_of_another_process(const std::string& handle) {
+  pid_t pid = 0;
+  int fd = -1;
+  std::istringstream(handle) >> pid >> fd;
+  const Descriptor process(static_cast<int>(::syscall(SYS_pidfd_open, pid, 0)));
+  Descriptor copy(process ? static_cast<int>(::syscall(SYS_pidfd_getfd, process.get(), fd, 0)) : -1);
+  if (!copy) throw ResourceError(str_cat("cannot take a window from process ", pid, ": ", errno_text()));
+  return copy;
+}
+
+}  // namespace
+
+FabricOffer FabricOffer::of(const Mapping& window, const std::string& node) {
+  const std::string setting = env_text("FERRY_FABRIC").value_or("1");
+  if (setting == kStandIn) return {setting, str_cat(::getpid(), " ", window.handle.get())};
+  if (setting != "0" && setting != "1")
+    throw InvalidValue(str_cat("FERRY_FABRIC is \"", setting, "\"; set it to 0, 1 or local"));
+  if (setting == "0" || window.fabric_handle.empty()) return {};
+  std::string handle;
+  for (const u8 byte : window.fabric_handle) handle += str_cat(int{byte}, " ");
+  return {"NVLink " + node, handle};
+}
+
+std::shared_ptr<std::byte> FabricOffer::map(Backend& backend, i64 bytes) const {
+  if (domain == kStandIn) return backend.map_window(descriptor_of_another_process(handle), bytes);
+  std::vector<u8> opaque;
+  std::istringstream numbers(handle);
+  for (int byte = 0; numbers >> byte;) opaque.push_back(static_cast<u8>(byte));
+  return backend.map_fabric_window(opaque, bytes);
+}
+
+}  // namespace ferry

@@ -1,0 +1,89 @@
+#include "comm/membership/gpudirect_setup.h"
+
+#include "ferry/error.h"
+
+namespace ferry {
+
+void GpuDirectSetup::try_to_open(const MessageHandler::Places& places,
+                                 const std::vector<std::shared_ptr<void>>& memory) {
+  NetContext& net = *next_.net;
+  const std::string setting = env_text("FERRY_GPUDIRECT").value_or("1");
+  on_gpu_ = setting != "pinned";
+  const bool forced = setting == "force" || !on_gpu_;
+  if (!forced && setting != "0" && setting != "1")
+    throw InvalidValue(str_cat("FERRY_GPUDIRECT is \"", setting, "\"; set it to 0, 1, force or pinned"));
+  if (member_.backend->runs_on_host() || next_.on_fabric) return;
+  if (member_.comm.shrinks) {
+    net.why_staged = "the exchange shrinks, and the puts of a rank that it leaves out could not be stopped";
+    return;
+  }
+  if (setting == "0" || !(forced || net.nic.is_rdma())) {
+    net.why_staged = setting == "0" ? "FERRY_GPUDIRECT is 0" : net.nic.name + " is not an RDMA port";
+    return;
+  }
+  try {
+    net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory, take_memory(forced));
+  } catch (const ResourceError& error) {
+    if (forced) throw ResourceError(str_cat(error.what(), "; so FERRY_GPUDIRECT cannot be ", setting));
+    send_region_ = {};
+    net.why_staged = error.what();
+    net.is_staged_unasked = true;
+  }
+}
+
+// The window gets a mapping of its own, because the next generation takes over its address while rows still
+// come.
+DirectMemory GpuDirectSetup::take_memory(bool may_emulate) {
+  const WindowLayout& layout = member_.comm.layout;
+  const i64 send_region_bytes =
+      SendRegionLayout::ring(std::ssize(next_.net->homes_served), layout.ring_bytes);
+  Backend& backend = *member_.backend;
+  send_region_ = on_gpu_ ? backend.create_window(send_region_bytes)
+                         : create_host_memory("ferry-send", send_region_bytes);
+  const auto window =
+      on_gpu_ ? backend.map_window(next_.window.handle, next_.window.bytes) : next_.net->staging_window;
+  return {.regions = {{{send_region_.memory, send_region_bytes},
+                       {{window, window.get() + layout.ring}, layout.arena - layout.ring}}},
+          .on_gpu = on_gpu_,
+          .may_emulate = may_emulate};
+}
+
+void GpuDirectSetup::agree(const std::map<int, PeerInfo>& endpoints) {
+  NetContext& net = *next_.net;
+  for (const auto& [rank, endpoint] : endpoints) {
+    if (!net.why_staged.empty() || endpoint.get("staged").empty()) continue;
+    net.why_staged = str_cat("on rank ", rank, ", ", endpoint.get("staged"));
+    net.is_staged_unasked = true;
+  }
+  if (!send_region_.memory || !net.why_staged.empty()) return;
+  net.send_region = send_region_.memory.get();
+  net.ring_in_send_region_of.resize(member_.comm.ranks);
+  for (const int peer : net.remote) {
+    if (net.gateway_to(peer) != peer) continue;
+    const std::vector<int> homes = net.topology.homes_served_by(peer);
+    net.ring_in_send_region_of[peer] = SendRegionLayout::ring(
+        std::ranges::find(homes, net.rank) - homes.begin(), member_.comm.layout.ring_bytes);
+  }
+}
+
+void GpuDirectSetup::map_local_peer(int gateway, const Descriptor& handle, i64 bytes) const {
+  (void)place_rings(
+      gateway, on_gpu_ ? member_.backend->map_window(handle, bytes) : map_host_memory(handle, bytes), bytes);
+}
+
+void GpuDirectSetup::prepare_steps() const {
+  NetDeviceState& net_state = next_.net->net_state;
+  net_state.send_region = place_rings(member_.comm.rank, send_region_.memory, send_region_.bytes);
+  if (on_gpu_) net_state.recv_region = member_.comm.base;
+}
+
+std::byte* GpuDirectSetup::place_rings(int gateway, std::shared_ptr<std::byte> send_region, i64 bytes) const {
+  NetContext& net = *next_.net;
+  std::byte* first = net.forward_buffers_memory.emplace_back(std::move(send_region)).get();
+  if (!on_gpu_) first = net.pinned.emplace_back(member_.backend->pin(first, bytes)).get();
+  for (i64 place = 0; const int home : net.topology.homes_served_by(gateway))
+    net.forward_buffer_rings[home] = first + SendRegionLayout::ring(place++, member_.comm.layout.ring_bytes);
+  return first;
+}
+
+}  // namespace ferry

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "comm/membership/membership.h"
+#include "ferry/error.h"
+
+namespace ferry {
+
+// A peer lacks something of its own, such as memory or descriptors, whoever else is joining.
+struct PeerLacksResources : PeerRefused {
+  using PeerRefused::PeerRefused;
+};
+
+// True for the error that such a peer raises itself.
+bool is_own_lack(const std::exception& error);
+
+// Collective. Checks the options, creates this rank's window and maps every peer's. If that fails on any
+// rank, it throws on all.
+Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting);
+
+// The same for a rank that is a member already, and stays in its present generation until it enters the
+// result. The group's all-gather gives an empty blob for each rank that is left out. Those of `awaited` that
+// do not join are named to every member.
+Generation join_again(const Group& group, const Membership& member, const char* call,
+                      const Timeouts& timeouts, const InterruptCheck& interrupt_check,
+                      const std::vector<int>& awaited = {});
+
+}  // namespace ferry

@@ -1,0 +1,220 @@
+#include "comm/membership/membership.h"
+
+#include <unistd.h>
+
+#include <bit>
+
+#include "comm/health/heartbeat.h"
+#include "core/atomic.h"
+#include "ferry/system.h"
+#include "ops/moe/checks/arguments.h"
+#include "transport/net/send_proxy.h"
+
+namespace ferry {
+namespace {
+
+PeerInfo settings_of(const ExchangeOptions& options, i64 ring_bytes) {
+  PeerInfo info;
+  info.set("the version of Ferry", version());
+  info.set("device", options.device.is_cuda() ? "cuda" : "cpu");
+  info.set("num_experts", options.num_experts);
+  info.set("hidden", options.hidden);
+  info.set("topk", options.topk);
+  info.set("max_tokens", options.max_tokens);
+  info.set("ring_bytes", ring_bytes);
+  info.set("shrink", options.shrink ? "on" : "off");
+  return info;
+}
+
+}  // namespace
+
+Peer Peer::with_control_block(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid,
+                              Device device) {
+  Peer peer{.control_block = as_control_block(mapping.memory),
+            .control_block_handle = std::move(mapping.handle)};
+  ControlBlock& control_block = *peer.control_block;
+  put_text(control_block.host, host);
+  control_block.pid = pid;
+  control_block.rank = rank;
+  control_block.ranks = ranks;
+  control_block.cuda_index = device.cuda_index;
+  control_block.clock_offset = device.is_cuda() ? kUnknownOffset : 0;
+  return peer;
+}
+
+Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
+  check_options(options, ranks);
+  timeouts = Timeouts::from_env();
+  timeouts.limit_seconds = options.timeout_seconds.value_or(timeouts.limit_seconds);
+  timeouts.setting = "timeout= or FERRY_TIMEOUT";
+  backend = options.device.is_cuda() ? make_cuda_backend(options.device.cuda_index, options.num_sms)
+                                     : make_cpu_backend();
+  seats = SeatPlan(seats_of(options, ranks));
+  const i64 ring_bytes =
+      options.ring_bytes.value_or(max(backend->default_ring_bytes(), 2 * least_ring_bytes(ranks)));
+  settings = settings_of(options, ring_bytes);
+  ticket = Ticket::random(ranks);
+
+  const WindowLayout layout = WindowLayout::of(
+      ranks, ring_bytes, SlotLayout::of(ranks, options.max_tokens, options.hidden, options.topk));
+  Mapping first = backend->create_window(layout.arena + options.arena_bytes);
+  window_bytes = first.bytes - options.arena_bytes;
+  arena = std::make_shared<Arena>(first.memory.get() + layout.arena, options.arena_bytes);
+  peers.resize(ranks);
+  peers[rank] = Peer::with_control_block(create_host_memory(kControlBlockName, kControlBlockBytes), rank,
+                                         ranks, host_name(), ::getpid(), options.device);
+  store_release(peers[rank].control_block->format, ControlBlock::kFormat);
+  node = env_text("FERRY_NODE").value_or("");
+  comm = {rank, ranks, first.memory.get(), layout, peers[rank].control_block.get(), 0, options.shrink};
+  return first;
+}
+
+void Membership::init_window(const Generation& next) const {
+  std::byte* pages = next.window.memory.get();
+  const Window fresh(pages, comm.layout);
+  backend->fill(pages, 0, comm.layout.ring);
+
+  const auto tables = std::make_unique<Tables>();
+  fill_table(seats.after(next.placings), next.members, tables->placement);
+  for (int rank = 0; rank < comm.ranks; ++rank) {
+    tables->windows[rank] = rank == comm.rank ? comm.base : next.peers[rank].window.get();
+    // Of a remote rank's window only the ring is here, as its forwarding buffer. Other places in it serve as
+    // offsets.
+    if (!next.on_fabric && next.topology.are_apart(comm.rank, rank)) {
+      tables->windows[rank] = std::bit_cast<std::byte*>(
+          std::bit_cast<i64>(next.net->forward_buffer_rings[rank]) - comm.layout.ring);
+    }
+    if (!std::ranges::binary_search(next.members, rank))
+      mark_absent(rank, fresh, comm.layout.slots,
+                  [&](void* first, u8 value, i64 bytes) { backend->fill(first, value, bytes); });
+  }
+  backend->copy(&fresh.head().tables, tables.get(), sizeof(Tables));
+  if (next.net) backend->copy(&fresh.head().net_state, &next.net->net_state, sizeof(NetDeviceState));
+  const Progress progress{
+      .step = next.origin, .origin = next.origin, .admission = admission_in(next), .agreed = next.origin};
+  backend->copy(&fresh.head().progress, &progress, sizeof(progress));
+
+  if (!window.memory) return;
+  backend->copy(&fresh.head().statistics, &comm.window().head().statistics, sizeof(Statistics));
+  if (const i64 used = arena->used_bytes(); used > 0)
+    backend->copy(pages + comm.layout.arena, comm.base + comm.layout.arena, used);
+}
+
+u64 Membership::admission_in(const Generation& next) const {
+  return std::ranges::includes(members, next.members) ? admission : next.origin;
+}
+
+void Membership::enter(Generation next) {
+  admission = admission_in(next);
+  if (window.memory) {
+    backend->replace_pages(window, std::move(next.window));
+  } else {
+    window = std::move(next.window);
+    window.handle = {};
+  }
+  // A member that stays keeps its link, which must outlast any attempt at a new generation.
+  for (int rank = 0; rank < comm.ranks; ++rank) {
+    Peer& joined = next.peers[rank];
+    if (rank == comm.rank) continue;
+    const bool stays = std::ranges::binary_search(next.members, rank);
+    if (stays && !is_member(rank)) {
+      peers[rank] = std::move(joined);
+      continue;
+    }
+    peers[rank].window = joined.window;
+    if (!stays) peers[rank].link = {};
+  }
+  members = std::move(next.members);
+  calls = 0;
+  calls_differed = next.calls_differed;
+  awaited = std::move(next.awaited);
+  seats.advance_to(next.placings);
+  ticket = next.ticket;
+  comm.tag = static_cast<u32>(std::hash<std::string>{}(ticket.name));
+  topology = std::move(next.topology);
+  why_apart = std::move(next.why_apart);
+  on_fabric = next.on_fabric;
+  rejoin_listener = std::move(next.rejoin_listener);
+  rejoin_addresses = std::move(next.rejoin_addresses);
+  std::swap(net, next.net);  // the old one closes after the notification that explains it
+  backend->use_network(on_fabric ? nullptr : net.get(), runs_across_nodes());
+
+  for (const int member : members) {
+    ControlBlock& each = control_block(member);
+    if (member != comm.rank && each.is_copy == 0) continue;
+    put_text(each.exchange, ticket.name);
+    for (int rank = 0; rank < comm.ranks; ++rank) each.members[rank] = is_member(rank) ? 1 : 0;
+    if (member == comm.rank) continue;
+    raise_to(each.finished, next.origin);
+    store_release(each.regrouping, 0);
+    store_release(each.heartbeat, nanoseconds_now());
+    raise_to(each.generation, next.number);
+  }
+  ControlBlock& own = own_control_block();
+  store_release(own.finished, next.origin);
+  store_release(own.waiting_in, 0);
+  store_release(own.gated, 0);
+  store_release(own.abort_from, kNever);
+  for (Exclusion& exclusion : own.exclusions) store_release(exclusion, Exclusion::kNone);
+  store_release(own.failure, Outcome::kFine);
+  store_release(own.regrouping, 0);
+  store_release(own.heartbeat, nanoseconds_now());
+  store_release(own.generation, next.number);
+  if (net || next.net) notify_peers();
+}
+
+void Membership::take_proposed_seats() {
+  const auto table = std::make_unique<PlacementTable>();
+  fill_table(seats.proposed(), members, *table);
+  backend->copy(&comm.window().head().tables.placement, table.get(), sizeof(PlacementTable));
+  seats.advance_to(seats.changes() + 1);
+}
+
+ControlBlocks Membership::control_blocks() const {
+  ControlBlocks result(comm.ranks);
+  for (const int rank : members) result[rank] = &control_block(rank);
+  return result;
+}
+
+void Membership::notify_peers() const {
+  const std::string heartbeat = net ? Heartbeat::of(control_blocks(), own_control_block()).bytes() : "";
+  for (const Peer& peer : peers) {
+    if (peer.link) peer.link.offer(peer.link.is_tcp() ? heartbeat : "");
+  }
+}
+
+void Membership::send_reason(i32 number) const {
+  if (!net) return;
+  const std::string_view reason = &own_control_block().reasons[number][0];
+  for (const int peer : net->remote) {
+    ActiveMessage message;
+    std::memcpy(
+        message.add_bytes(WireOp::kReason, u64{ControlBlock::kReasonBytes} * number, reason.size() + 1),
+        reason.data(), reason.size() + 1);
+    net->endpoint->send_at_once(peer, message);
+  }
+  // The step would overtake it. A peer that is stopped reads it on waking.
+  if (on_fabric) net->endpoint->get_acks_briefly();
+}
+
+void Membership::await_delivery(const InterruptCheck& interrupt_check) const {
+  if (!net) return;
+  if (on_fabric) return notify_peers();  // the rows are there, and only a heartbeat can say so
+  const u64 generation = own_control_block().generation;
+  const auto goes_on = [&](int rank) {
+    return is_present(control_block(rank)) && !has_halted(control_block(rank), generation);
+  };
+  // It finds the rows in its socket when it continues.
+  const auto is_stopped = [&](int rank) { return silent_seconds(control_block(rank)) > kSilentSeconds; };
+  if (net->send_proxy) net->send_proxy->catch_up();
+  net->endpoint->ask_for_acks();
+  SetupWait wait(comm.rank, "take in this rank's last rows", timeouts, interrupt_check);
+  while (goes_on(comm.rank)) {
+    std::vector<int> owing = net->endpoint->await_acks();
+    std::erase_if(owing, [&](int rank) { return !goes_on(rank) || is_stopped(rank); });
+    if (owing.empty()) return;
+    wait.tick({owing, describe(control_blocks(), owing)});
+  }
+}
+
+}  // namespace ferry

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "bootstrap/peer_info.h"
+#include "bootstrap/ticket.h"
+#include "comm/backend.h"
+#include "comm/health/control_blocks.h"
+#include "memory/arena.h"
+#include "ops/moe/plan/seats.h"
+#include "transport/net/context.h"
+
+namespace ferry {
+
+// What a rank holds of one member. Of itself, it holds only the control block. Of one on another node, it
+// holds no window, and a copy of the control block.
+struct Peer {
+  std::shared_ptr<std::byte> window;
+  std::shared_ptr<ControlBlock> control_block;
+  Descriptor control_block_handle;  // kept open, because that is how `ferry status` finds control blocks
+  Socket link;
+
+  // The caller ends by writing the control block's format.
+  static Peer with_control_block(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid,
+                                 Device device);
+};
+
+// A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
+struct Generation {
+  u64 number = 0;
+  u64 origin = 0;    // its steps are numbered from the next
+  u64 placings = 0;  // changes of placement so far
+  Ticket ticket;
+  std::vector<int> members;
+  std::vector<Peer> peers;  // by rank
+  Mapping window;           // this rank's, not yet at its lasting address
+  Topology topology;
+  std::string why_apart;
+  bool on_fabric = false;           // all map one another's windows, and the network carries no rows
+  std::unique_ptr<NetContext> net;  // null on one node
+  std::shared_ptr<Listener> rejoin_listener;  // null if the exchange has never spanned nodes
+  std::vector<std::string> rejoin_addresses;  // by rank
+  std::vector<int> awaited;                   // ranks that all members go on to wait for, the newcomers too
+  bool calls_differed = false;                // some members had gone past a call that others had not
+};
+
+// What a rank holds while it takes part in an exchange. `comm` stays the same from the first generation on,
+// because CUDA graphs capture it.
+struct Membership {
+  DeviceComm comm;
+  Timeouts timeouts{};
+  SeatPlan seats;
+  PeerInfo settings;  // what all members must agree on
+  Position position;  // as of the last `take_back`
+  Ticket ticket;
+  Mapping window;
+  i64 window_bytes = 0;
+  std::shared_ptr<Arena> arena;
+  std::vector<int> members;
+  std::vector<Peer> peers;      // by rank; of a masked rank, only its last control block is kept
+  u64 admission = 0;            // see `Progress`
+  u64 calls = 0;                // in this generation, less any that a halt has ended
+  std::vector<int> awaited;     // see `Generation`
+  bool calls_differed = false;  // likewise
+  std::string node;             // what FERRY_NODE was
+  Topology topology;
+  std::string why_apart;
+  bool on_fabric = false;
+  std::unique_ptr<NetContext> net;
+  std::shared_ptr<Listener> rejoin_listener;
+  std::vector<std::string> rejoin_addresses;
+  std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
+
+  // Checks the options and takes what this rank needs by itself. Returns the window for its first generation.
+  Mapping open(int rank, int ranks, const ExchangeOptions& options);
+
+  // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
+  void init_window(const Generation& next) const;
+
+  [[nodiscard]] u64 admission_in(const Generation& next) const;
+
+  // No step may be queued, and no watchdog running.
+  void enter(Generation next);
+
+  // No step may be queued.
+  void take_proposed_seats();
+
+  [[nodiscard]] ControlBlock& control_block(int rank) const { return *peers[rank].control_block; }
+  [[nodiscard]] ControlBlock& own_control_block() const { return control_block(comm.rank); }
+  [[nodiscard]] ControlBlocks control_blocks() const;
+  [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
+
+  // On a GPU this outlasts the masking of every remote rank, so that graphs can serve their replacements.
+  [[nodiscard]] bool runs_across_nodes() const {
+    return !on_fabric && (net || (rejoin_listener && !backend->runs_on_host()));
+  }
+
+  // Makes the members' watchdogs look at the control blocks.
+  void notify_peers() const;
+
+  // Copies a reason for a refusal from this rank's control block to the other nodes, ahead of the step that
+  // names it.
+  void send_reason(i32 number) const;
+
+  // Waits until what this rank has sent over the network has arrived, at the peers that can still want it.
+  void await_delivery(const InterruptCheck& interrupt_check) const;
+};
+
+}  // namespace ferry

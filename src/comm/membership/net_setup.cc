@@ -1,0 +1,241 @@
+#include "comm/membership/net_setup.h"
+
+#include "core/atomic.h"
+#include "ferry/error.h"
+#include "transport/net/send_proxy.h"
+
+namespace ferry {
+
+NetSetup::NetSetup(const Membership& member, const PeerInfos& infos, Generation& next)
+    : member_(member),
+      infos_(infos),
+      next_(next),
+      rank_(member.comm.rank),
+      layout_(ForwardBufferLayout::of(std::ssize(next.topology.ranks_of(next.topology.node_of(rank_))),
+                                      member.comm.layout.ring_bytes)),
+      links_(member.comm.ranks),
+      gpudirect_(member, next) {}
+
+// Nothing listens beyond loopback unless the job needs it.
+TcpAddress NetSetup::own_address() const {
+  const auto is_here = [&](const auto& each) {
+    return each.second.get("network") == infos_.at(rank_).get("network");
+  };
+  return std::ranges::all_of(infos_, is_here) &&
+                 std::ranges::all_of(next_.ticket.rejoin_addresses, is_on_loopback) &&
+                 !env_text("FERRY_INTERFACE")
+             ? TcpAddress::loopback()
+             : TcpAddress::of_this_host();
+}
+
+// Says at once what would otherwise show as a closed firewall. UCX aborts if it runs out of descriptors.
+void NetSetup::make_room_for_links() const {
+  constexpr i64 kKeptForEach = 3;  // a link, a control block and a connection of UCX's
+  constexpr i64 kForLocalPeer = 2;
+  constexpr i64 kForUcx = 32;  // its own over TCP, with the listeners and memory of the later stages
+  constexpr i64 kForRdmaPort = 4;
+  const std::vector<int> remote = next_.topology.remote_from(rank_);
+  if (remote.empty()) return;
+  const i64 kept = kKeptForEach * std::ssize(remote);
+  // Two ranks that connect at the same time hold two connections for a moment.
+  const i64 others = std::ssize(remote) + kForUcx + kForRdmaPort * std::ssize(rdma_ports()) +
+                     kForLocalPeer * (std::ssize(next_.members) - std::ssize(remote) - 1);
+  require_descriptors(kept + others,
+                      str_cat("the group's ", remote.size(), " ranks on other nodes need ", kept,
+                              " more open files, connecting them needs another ", others));
+  if (const i64 callers = remote.end() - std::ranges::upper_bound(remote, rank_);
+      callers > longest_backlog()) {
+    throw ResourceError(str_cat(callers, " of the group's ranks call this one at once, and ", host_name(),
+                                " queues only ", longest_backlog(),
+                                " connections; run `sysctl net.core.somaxconn=4096` there"));
+  }
+}
+
+PeerInfo NetSetup::open_rejoin_listener() {
+  make_room_for_links();
+  const TcpAddress any_port = own_address();
+  const auto address_of = [&](const Listener& listener) {
+    return TcpAddress{port_of(listener.fd()), any_port.hosts}.written();
+  };
+  next_.rejoin_listener = member_.rejoin_listener
+                              ? member_.rejoin_listener
+                              : std::make_shared<Listener>(any_port.written(), next_.ticket.token);
+  PeerInfo info;
+  info.set("rejoin listener",
+           member_.rejoin_listener ? member_.rejoin_addresses[rank_] : address_of(*next_.rejoin_listener));
+  info.set("listener", address_of(listener_.emplace(any_port.written(), infos_.at(rank_).get("token"))));
+  return info;
+}
+
+void NetSetup::note_rejoin_addresses(const PeerInfos& rejoin_addresses) {
+  next_.rejoin_addresses.resize(member_.comm.ranks);
+  next_.ticket.rejoin_addresses.clear();
+  for (const auto& [rank, info] : rejoin_addresses)
+    next_.ticket.rejoin_addresses.push_back(next_.rejoin_addresses[rank] = info.get("rejoin listener"));
+}
+
+// A connection is queued even before it is accepted, so no rank waits for another in this stage.
+void NetSetup::call_lower_ranks(const PeerInfos& rejoin_addresses) {
+  for (const int peer : next_.topology.remote_from(rank_)) {
+    if (peer > rank_) break;
+    const std::string address = rejoin_addresses.at(peer).get("listener");
+    links_[peer] = Listener::call(address, infos_.at(peer).get("token"), rank_);
+    if (links_[peer]) continue;
+    throw ResourceError(
+        str_cat("no TCP connection leads from ", host_name(), " to rank ", peer, " on ",
+                infos_.at(peer).get("host"), " (port and addresses: ", address,
+                "); open the firewall between the hosts, or name an interface in FERRY_INTERFACE"),
+        {rank_, peer});
+  }
+}
+
+PeerInfo NetSetup::open_endpoint(SetupWait& wait) {
+  const Topology& topology = next_.topology;
+  const std::vector<int> remote = topology.remote_from(rank_);
+  listener_.value().fill(links_, {std::ranges::upper_bound(remote, rank_), remote.end()},
+                         [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
+  // Nodes that are parts of one host meet over loopback, which would lead to no other.
+  std::string interface = "lo";
+  for (const int peer : remote) {
+    if (interface == "lo") interface = interface_of(links_[peer].fd());
+  }
+  next_.net = std::make_unique<NetContext>(
+      NetContext{.rank = rank_,
+                 .topology = topology,
+                 .remote = remote,
+                 .homes_served = topology.homes_served_by(rank_),
+                 .forward_buffers = std::vector<ForwardBuffer>(links_.size()),
+                 .nic = choose_nic(topology.place_of(rank_), rdma_ports(),
+                                   Locality::of_rank(member_.backend->pci_address()), interface)});
+  NetContext& net = *next_.net;
+
+  forward_buffers_ = create_host_memory("ferry-forward", forward_buffers_bytes(rank_));
+  place_forward_buffers(rank_, forward_buffers_.memory);
+  // Even a host's window gets a mapping of its own here, because the next generation takes over its address
+  // while active messages still come.
+  const i64 staging_window_bytes = member_.comm.layout.arena;
+  net.staging_window = member_.backend->runs_on_host()
+                           ? map_host_memory(next_.window.handle, staging_window_bytes)
+                           : create_host_memory("ferry-staging", staging_window_bytes).memory;
+  std::vector<std::shared_ptr<void>> memory{net.staging_window, forward_buffers_.memory};
+  std::vector<ControlBlock*> control_blocks(links_.size());
+  for (const int peer : remote) {
+    copy_control_block(peer);
+    control_blocks[peer] = next_.peers[peer].control_block.get();
+    memory.push_back(next_.peers[peer].control_block);
+    next_.peers[peer].link = std::move(links_[peer]);
+  }
+  const MessageHandler::Places places{
+      rank_, topology, net.staging_window.get(), member_.comm.layout, net.forward_buffers, control_blocks};
+  net.forward_buffer_rings.resize(links_.size());
+  gpudirect_.try_to_open(places, memory);
+  try {
+    if (!net.endpoint) net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory);
+  } catch (const ResourceError&) {
+    if (net.nic.origin != Nic::Origin::kNearest) throw;
+    net.nic = {interface, str_cat("UCX cannot use ", net.nic.name, " (`ucx_info -d` lists what it can)"),
+               Nic::Origin::kFallback};
+    net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory);
+  }
+  PeerInfo info;
+  info.set("endpoint", net.endpoint->address());
+  info.set("staged", net.why_staged);
+  info.set("send region", gpudirect_.bytes());
+  return info;
+}
+
+void NetSetup::choose_way_for_rows(const PeerInfos& endpoints) { gpudirect_.agree(endpoints); }
+
+void NetSetup::prepare_steps() const {
+  NetContext& net = *next_.net;
+  const WindowLayout& layout = member_.comm.layout;
+  Backend& backend = *member_.backend;
+  const auto for_steps = [&](std::byte* memory, i64 bytes) {
+    return backend.runs_on_host() ? memory : net.pinned.emplace_back(backend.pin(memory, bytes)).get();
+  };
+  NetDeviceState& net_state = net.net_state;
+  net_state.recv_region = net_state.staging_window = for_steps(net.staging_window.get(), layout.arena);
+  for (const int rank : next_.members) net_state.nodes[rank] = static_cast<u8>(net.topology.node_of(rank));
+  for (const int peer : net.remote) {
+    const ForwardBuffer forward_buffer{for_steps(net.forward_buffers[peer].base, layout_.bytes()), layout_};
+    net_state.forward_buffers[peer] = &forward_buffer.head();
+    if (net.send_region == nullptr) net.forward_buffer_rings[peer] = forward_buffer.ring();
+    net_state.gateways[peer] = static_cast<u8>(net.gateway_to(peer));
+  }
+  if (backend.runs_on_host()) return;
+  const i64 fifo_bytes = ProxyFifo::bytes(member_.comm.ranks, layout.slots);
+  net.fifo = create_host_memory("ferry-fifo", fifo_bytes).memory;
+  net_state.fifo = reinterpret_cast<ProxyFifo*>(for_steps(net.fifo.get(), fifo_bytes));
+  if (net.send_region != nullptr) gpudirect_.prepare_steps();
+  net.send_proxy = std::make_shared<SendProxy>(net, layout, *reinterpret_cast<ProxyFifo*>(net.fifo.get()),
+                                               member_.own_control_block(), member_.timeouts.limit_seconds);
+}
+
+void NetSetup::connect(const PeerInfos& endpoints) {
+  const NetContext& net = *next_.net;
+  for (const int peer : net.remote) {
+    try {
+      net.endpoint->connect(peer, endpoints.at(peer).get("endpoint"));
+    } catch (const ResourceError& error) {
+      throw ResourceError(error.what(), {rank_, peer});  // the fault may be either's
+    }
+  }
+  if (!next_.on_fabric && net.topology.place_of(rank_) == 0) warn_of_slow_ways();
+}
+
+void NetSetup::warn_of_slow_ways() const {
+  const NetContext& net = *next_.net;
+  const bool uses_tcp = net.nic.origin == Nic::Origin::kFallback;
+  static std::atomic_flag has_warned;
+  if (!(uses_tcp || net.is_staged_unasked) || has_warned.test_and_set()) return;
+  if (!uses_tcp) {
+    return warn(str_cat("rank ", rank_,
+                        ": rows to other nodes pass through host memory, which is slow, because ",
+                        net.why_staged, ". To accept that without this warning, set FERRY_GPUDIRECT=0"));
+  }
+  warn(str_cat("rank ", rank_, ": rows to other nodes go over TCP, which is slow, because ", net.nic.reason,
+               ". The ranks are on ", net.topology.nodes(), " nodes: ", next_.why_apart,
+               ". To accept TCP without this warning, set FERRY_NIC=", net.nic.name));
+}
+
+i64 NetSetup::forward_buffers_bytes(int gateway) const {
+  return max<i64>(1, std::ssize(next_.topology.homes_served_by(gateway)) * layout_.bytes());
+}
+
+std::vector<int> NetSetup::forward_buffer_handles() const {
+  std::vector handles{forward_buffers_.handle.get()};
+  if (next_.net->send_region != nullptr) handles.push_back(gpudirect_.handle().get());
+  return handles;
+}
+
+void NetSetup::map_forward_buffers(int gateway, std::span<const Descriptor> handles,
+                                   const PeerInfo& endpoint) {
+  place_forward_buffers(gateway, map_host_memory(handles.front(), forward_buffers_bytes(gateway)));
+  if (next_.net->send_region != nullptr)
+    gpudirect_.map_local_peer(gateway, handles.back(), static_cast<i64>(endpoint.number("send region")));
+}
+
+void NetSetup::place_forward_buffers(int gateway, std::shared_ptr<std::byte> memory) {
+  NetContext& net = *next_.net;
+  for (i64 number = 0; const int home : net.topology.homes_served_by(gateway))
+    net.forward_buffers[home] = {memory.get() + number++ * layout_.bytes(), layout_};
+  net.forward_buffers_memory.push_back(std::move(memory));
+}
+
+// A member that stays keeps its copy, as it does its link.
+void NetSetup::copy_control_block(int rank) {
+  Peer& peer = next_.peers[rank];
+  if (member_.is_member(rank)) {
+    peer.control_block = member_.peers[rank].control_block;
+    return;
+  }
+  const PeerInfo& info = infos_.at(rank);
+  // Heartbeats fill only a few pages of a copy, and a rank may hold hundreds.
+  peer = Peer::with_control_block(create_sparse_host_memory(kControlBlockName, kControlBlockBytes), rank,
+                                  member_.comm.ranks, info.get("host"), static_cast<i32>(info.number("pid")),
+                                  {});
+  peer.control_block->is_copy = 1;
+  store_release(peer.control_block->format, ControlBlock::kFormat);
+}
+
+}  // namespace ferry

@@ -1,0 +1,138 @@
+// What an endpoint does once its generation has halted, and how it starts another.
+
+#include "comm/communicator.h"
+#include "comm/diagnosis.h"
+#include "ops/moe/checks/arguments.h"
+
+namespace ferry {
+
+void Communicator::throw_halt(void* stream) {
+  const Cause cause = watchdog_->halt();
+  told_of_halt_ = true;
+  const bool carries_on = masks_lost_ranks_ && is_present(control_block());
+  if (carries_on) mask_members(member_, cause.ranks, false);
+  const std::exception_ptr error = error_for(cause, false);
+  hooks_.fail(error);
+  if (!carries_on || !is_present(control_block())) std::rethrow_exception(error);
+  drain_all(stream);
+  reconfigure();
+  std::rethrow_exception(error_for(cause, true));
+}
+
+std::exception_ptr Communicator::error_for(const Cause& cause, bool carried_on) const {
+  const int rank = comm().rank;
+  std::string list;
+  for (const int each : cause.ranks) list += str_cat(list.empty() ? "" : ", ", each);
+  const bool is_out = !is_present(control_block()) || std::ranges::count(cause.ranks, rank) != 0;
+  const std::string cure =
+      carried_on                  ? str_cat("The exchange goes on without ", ranks_text(masked()),
+                                            "; unfinished calls and all routes are void, so start again from a dispatch")
+      : comm().shrinks && !is_out ? "To go on, call take_back on all ranks"
+      : is_out              ? "To go on, close this Exchange, and create another or rejoin with its ticket"
+      : cause.ranks.empty() ? "To go on, call mask([]) on all ranks"
+                            : str_cat("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
+                                      "]) on all other ranks, or create a new Exchange");
+  const std::string message = str_cat("rank ", rank, ", ", call_name_, ": ", cause.text, ". ", cure);
+  if (failure() == Outcome::kMisordered) return std::make_exception_ptr(InvalidValue(message, cause.ranks));
+  if (own_fault_) return std::make_exception_ptr(Error(message, cause.ranks));
+  if (cause.timed_out) return std::make_exception_ptr(PeerTimeout(message, cause.ranks));
+  return std::make_exception_ptr(PeerLost(message, cause.ranks));
+}
+
+void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
+  try {
+    check_ranks_to_mask(ranks, comm().ranks);
+    refuse_capture(stream);
+  } catch (const Error&) {
+    rethrow_naming(std::current_exception(), comm().rank, call_name_);
+  }
+  const bool leaves = std::ranges::count(ranks, comm().rank) != 0;
+  const auto await_delivery = [&] { member_.await_delivery([this] { check_for_interrupt(); }); };
+  if (leaves) {
+    backend().drain(stream);
+    await_delivery();
+  }
+  const std::vector<int> masking =
+      leaves ? std::vector{comm().rank} : std::vector<int>(ranks.begin(), ranks.end());
+  if (comm().shrinks && !leaves && (!has_halted() || is_left_out())) return leave_out(masking, stream);
+  mask_members(member_, masking, !leaves && !has_halted());
+  if (!watchdog_->sees_trouble()) return;
+
+  drain_all(stream);
+  await_delivery();  // or this rank's halt could overtake its rows, and abort a step that it has finished
+  const Cause cause = watchdog_->halt();
+  const bool poisoned_untold =
+      !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());
+  const std::exception_ptr agreed = is_agreed_failure(failure()) ? diagnose(member_) : nullptr;
+  hooks_.fail(agreed ? agreed : error_for(cause, false));
+  if (!leaves && !is_present(control_block())) std::rethrow_exception(error_for(cause, false));
+  if (!leaves) reconfigure();
+  // On CPUs a caller that shrinks repeats the call in hand, which must then be the same call on all ranks.
+  const bool cannot_repeat = !leaves && comm().shrinks && !device_.is_cuda() && member_.calls_differed;
+  if (poisoned_untold || cannot_repeat) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
+}
+
+// The barrier finds ranks that make another call, and leaves no step of any rank in progress.
+void Communicator::meet_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks) {
+  const Launch launch{.stream = stream};
+  call(launch, [&] {
+    prepare(launch, [&] {
+      refuse_capture(stream);
+      if (hooks_.any_open()) throw InvalidValue("a hooked call is open; call its hook first");
+      checks();
+    });
+    run(EmptyStep{comm(), {.signature = signature}}, launch);
+  });
+  check(stream);
+}
+
+std::vector<int> Communicator::admit(void* stream) {
+  meet_at_rest({.kind = StepKind::kAdmission}, stream, [] {});
+  std::vector<int> admitted = masked();
+  if (admitted.empty()) return admitted;
+  backend().drain_window();
+  if (auto next =
+          admit_replacements(member_, admitted, false, unanswered_, [this] { check_for_interrupt(); }))
+    enter(std::move(*next));
+  std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
+  return admitted;
+}
+
+std::vector<int> Communicator::masked() const {
+  const std::lock_guard lock(members_mutex_);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < comm().ranks; ++rank) {
+    if (rank == comm().rank ? !is_present(control_block()) : !member_.is_member(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Communicator::refuse_capture(void* stream) const {
+  if (backend().is_captured(stream))
+    throw InvalidValue("members and seats cannot change during CUDA graph capture; do it after the capture");
+}
+
+void Communicator::drain_all(void* stream) const {
+  backend().drain(stream);
+  backend().drain_window();
+}
+
+// Nothing may be queued.
+void Communicator::reconfigure() {
+  enter(regroup(member_, call_name_, masks_lost_ranks_, [this] { check_for_interrupt(); }));
+}
+
+void Communicator::enter(Generation next) {
+  watchdog_->stop();
+  try {
+    const std::lock_guard lock(members_mutex_);
+    member_.enter(std::move(next));
+    watchdog_ = std::make_unique<Watchdog>(member_);
+  } catch (...) {
+    give_up("its window could not be renewed");
+    throw;
+  }
+  told_of_halt_ = false;
+}
+
+}  // namespace ferry

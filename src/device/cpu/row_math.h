@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cfenv>
+#include <span>
+
+#include "ops/moe/peer_view.h"
+
+namespace ferry::cpu {
+
+// Callers may have turned on flush-to-zero, which would change the bits of sums.
+class IeeeArithmetic {
+ public:
+  IeeeArithmetic() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  IeeeArithmetic(const IeeeArithmetic&) = delete;
+  IeeeArithmetic& operator=(const IeeeArithmetic&) = delete;
+  ~IeeeArithmetic() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+};
+
+struct RowWriter {
+  // `cached_out`, unless it is null, is one more place, which is never non-temporal.
+  void (*copy)(std::span<std::byte* const> outs, std::byte* cached_out, const std::byte* in, i64 bytes);
+
+  // Starts at +0, does one FP32 fused multiply-add for each addend in order, and rounds once.
+  void (*sum)(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out);
+};
+
+// The arithmetic on rows, compiled once for each instruction set. All sets give the same bits.
+struct RowMath {
+  const char* instruction_set;
+  RowWriter cached;
+  RowWriter non_temporal;  // see `StepWriter`
+
+  void (*cast)(DType dtype, const Addend& row, i32 columns, const CastSpec& spec, std::byte* values,
+               std::byte* scales);
+
+  void (*encode_log)(const std::byte* row, const RowFormat& format, std::byte* slot);
+  void (*sum_log)(std::span<const Addend> slots, const RowFormat& format, std::byte* out);
+
+  // Best first.
+  static std::span<const RowMath> runnable_here();
+
+  // The best that this processor runs, or the one that FERRY_CPU_ISA names.
+  static const RowMath& choose();
+};
+
+}  // namespace ferry::cpu

@@ -1,0 +1,329 @@
+#include "ferry/exchange.h"
+
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "comm/diagnosis.h"
+#include "ops/moe/calls.h"
+#include "ops/moe/compat/extra_arguments.h"
+
+namespace ferry {
+
+// Guards an endpoint against other threads, signal handlers, use after `close`, and forked children.
+class Exchange::Impl {
+ public:
+  Impl(const Group& group, const ExchangeOptions& options)
+      : communicator_(std::make_unique<Communicator>(group, options)),
+        interrupt_check_(options.interrupt_check),
+        rank_(group.rank()),
+        num_sms_(communicator_->backend().num_sms()),
+        window_bytes_(communicator_->window_bytes()),
+        name_(communicator_->ticket().name),
+        seats_(communicator_->shared_seats()) {
+    renew_ticket(*communicator_);
+  }
+
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+
+  ~Impl() {
+    try {
+      close();
+    } catch (const ResourceError&) {
+      return;  // CUDA has shut down already, as it may at exit
+    } catch (const std::exception& error) {
+      warn(error.what());
+    }
+  }
+
+  // For what neither waits nor belongs in the flight recorder.
+  template <class Use>
+  auto use(const char* name, const Use& use) {
+    refuse_if_forked(name);
+    if (in_own_call()) {
+      throw InvalidValue(
+          str_cat("rank ", rank_, ", ", name, ": this thread is inside another call of the Exchange, as a ",
+                  "signal handler may be; only close() can be called there"),
+          {rank_});
+    }
+    const CallLock lock(*this);
+    return use(open_communicator(name));
+  }
+
+  // For what the endpoint lets any thread read, even while another is in a call.
+  template <class Read>
+  auto peek(const char* name, const Read& read) {
+    refuse_if_forked(name);
+    const std::lock_guard lock(lifetime_mutex_);
+    return read(open_communicator(name));
+  }
+
+  void record(const CallFacts& facts, FunctionRef<void(Communicator&)> work) {
+    use(facts.name,
+        [&](Communicator& communicator) { communicator.record(facts, [&] { work(communicator); }); });
+  }
+
+  template <class Result, class Body>
+  Result call(CallFacts facts, const Launch& launch, const Body& body) {
+    Result result;
+    facts.hooked = launch.hook != nullptr;
+    record(facts, [&](Communicator& communicator) {
+      communicator.call(launch, [&] { result = body(communicator); });
+      if (launch.hook != nullptr) communicator.hooks().hand_out(*launch.hook);
+    });
+    return result;
+  }
+
+  // `check` makes the job, for tensors on the device that it is given.
+  template <class Check>
+  void run_alone(const char* name, const Tensor& input, const Launch& launch, const Check& check) {
+    use(name, [&](Communicator& communicator) {
+      try {
+        check_launch(launch);
+        Backend& backend = communicator.backend();
+        if (!input.device.is_cuda())
+          return backend.Backend::run_alone(check(communicator, input.device), launch);
+        backend.run_alone(check(communicator, communicator.device()), launch);
+      } catch (const Error&) {
+        rethrow_naming(std::current_exception(), rank_, name);
+      }
+    });
+  }
+
+  void close() {
+    if (forked()) {
+      // Its thread and its GPU context exist only in the parent.
+      [[maybe_unused]] const Communicator* left = communicator_.release();
+      return;
+    }
+    // The interrupted call is still using the resources, so they go at the next close, or with this object.
+    if (in_own_call()) return communicator_->give_up("the Exchange was closed during a call");
+    const CallLock lock(*this);
+    if (!communicator_) return;
+    try {
+      communicator_->record({"close"}, [&] { communicator_->finish_queued_calls(); });
+    } catch (...) {
+      release_communicator();
+      throw;
+    }
+    release_communicator();
+  }
+
+  // It lists where the members of an exchange that spans nodes take calls.
+  void renew_ticket(const Communicator& communicator) {
+    ticket_ = &*tickets_.insert(communicator.ticket().written()).first;
+  }
+
+  [[nodiscard]] bool is_idle() const { return !forked() && caller_ == std::thread::id() && communicator_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] const std::string& ticket() const { return *ticket_; }
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int num_sms() const { return num_sms_; }
+  [[nodiscard]] i64 window_bytes() const { return window_bytes_; }
+  [[nodiscard]] std::shared_ptr<const Seats> seats() const { return seats_->get(); }
+
+ private:
+  // One thread's use of the endpoint. Waiting for it can be interrupted, since the other may wait for a peer.
+  class CallLock {
+   public:
+    explicit CallLock(Impl& impl) : impl_(impl), lock_(impl.mutex_, std::try_to_lock) {
+      while (!lock_ && !lock_.try_lock_for(kWaitSlice)) {
+        if (impl.interrupt_check_) impl.interrupt_check_();
+      }
+      impl.caller_ = std::this_thread::get_id();
+    }
+    CallLock(const CallLock&) = delete;
+    CallLock& operator=(const CallLock&) = delete;
+    ~CallLock() { impl_.caller_ = std::thread::id(); }
+
+   private:
+    Impl& impl_;
+    std::unique_lock<std::timed_mutex> lock_;
+  };
+
+  void refuse_if_forked(const char* name) const {
+    if (!forked()) return;
+    throw Error(str_cat("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"),
+                {rank_});
+  }
+
+  [[nodiscard]] Communicator& open_communicator(const char* name) const {
+    if (communicator_) return *communicator_;
+    throw InvalidValue(str_cat("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
+                       {rank_});
+  }
+
+  void release_communicator() {
+    std::unique_ptr<Communicator> closing;  // goes after the lock
+    const std::lock_guard lock(lifetime_mutex_);
+    closing.swap(communicator_);
+  }
+
+  [[nodiscard]] bool forked() const { return ::getpid() != process_; }
+  [[nodiscard]] bool in_own_call() const { return caller_ == std::this_thread::get_id(); }
+
+  std::timed_mutex mutex_;
+  std::mutex lifetime_mutex_;  // of the endpoint
+  std::atomic<std::thread::id> caller_;
+  std::unique_ptr<Communicator> communicator_;
+  InterruptCheck interrupt_check_;
+  pid_t process_ = ::getpid();
+  int rank_;
+  int num_sms_;
+  i64 window_bytes_;
+  std::string name_;
+  std::set<std::string> tickets_;  // callers may hold references to earlier ones
+  std::atomic<const std::string*> ticket_;
+  std::shared_ptr<const SharedSeats> seats_;
+};
+
+Exchange::Exchange(const Group& group, const ExchangeOptions& options)
+    : impl_(std::make_unique<Impl>(group, options)) {}
+Exchange::Exchange(Exchange&&) noexcept = default;
+Exchange& Exchange::operator=(Exchange&&) noexcept = default;
+Exchange::~Exchange() = default;
+
+Dispatched Exchange::dispatch(const Payload& payload, const Routing& routing, const Launch& launch) {
+  return impl_->call<Dispatched>(
+      {"dispatch", &payload.x, routing.layout, payload.x.shape[0]}, launch,
+      [&](Communicator& communicator) { return plan_and_dispatch(communicator, payload, routing, launch); });
+}
+
+Dispatched Exchange::dispatch(const Payload& payload, const Route& route, const Launch& launch) {
+  return impl_->call<Dispatched>(
+      {"dispatch", &payload.x, route.layout, route.tokens}, launch,
+      [&](Communicator& communicator) { return dispatch_along(communicator, payload, route, launch); });
+}
+
+Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
+                         const Launch& launch) {
+  return impl_->call<Tensor>(
+      {"combine", &rows, route.layout, route.tokens}, launch,
+      [&](Communicator& communicator) { return combine_along(communicator, rows, route, options, launch); });
+}
+
+void Exchange::receive(const Hook& hook, const Launch& launch) {
+  impl_->record({"hook"}, [&](Communicator& communicator) { communicator.receive(hook, launch); });
+}
+
+void Exchange::barrier(const Launch& launch) {
+  impl_->record({"barrier"}, [&](Communicator& communicator) {
+    const auto flags = static_cast<u8>(static_cast<i32>(launch.gradients) << kGradientsShift);
+    const EmptyStep step{communicator.comm(), {.signature = {.kind = StepKind::kBarrier, .flags = flags}}};
+    communicator.call(launch, [&] { communicator.run(step, launch); });
+  });
+}
+
+void Exchange::follow(const Launch& launch) {
+  impl_->use("follow", [&](Communicator& communicator) { communicator.backend().call(launch, [] {}); });
+}
+
+void Exchange::survey(const Tensor& topk_ids, const Survey& results, const Launch& launch) {
+  impl_->run_alone("survey", topk_ids, launch, [&](const Communicator& communicator, Device device) {
+    return checked_survey(topk_ids, results, communicator.comm().ranks, device);
+  });
+}
+
+void Exchange::list_experts(const ExpertLists& lists, const Launch& launch) {
+  impl_->run_alone("list_experts", lists.map, launch,
+                   [&](const Communicator&, Device device) { return checked_listing(lists, device); });
+}
+
+Counters Exchange::counters() const {
+  return impl_->peek("counters", [](Communicator& communicator) { return communicator.counters(); });
+}
+
+Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
+  return impl_->use("empty", [&](Communicator& communicator) {
+    try {
+      Tensor tensor = Tensor::view(nullptr, dtype, shape, communicator.device());
+      tensor.owner = communicator.take_from_arena(tensor.span_bytes());
+      tensor.data = tensor.owner.get();
+      return tensor;
+    } catch (const Error&) {
+      rethrow_naming(std::current_exception(), impl_->rank(), "empty");
+    }
+  });
+}
+
+i64 Exchange::arena_room() const {
+  return impl_->use("arena_room",
+                    [](const Communicator& communicator) { return communicator.arena().room(); });
+}
+
+bool Exchange::in_arena(const Tensor& tensor) const {
+  return impl_->peek("in_arena",
+                     [&](const Communicator& communicator) { return communicator.in_arena(tensor); });
+}
+
+void Exchange::check(void* stream) {
+  impl_->record({"check"}, [&](Communicator& communicator) { communicator.check(stream); });
+}
+
+void Exchange::finish_if_idle() {
+  if (impl_->is_idle())
+    impl_->record({"exit"}, [&](Communicator& communicator) { communicator.finish_queued_calls(); });
+}
+
+void Exchange::mask(const std::vector<i64>& ranks, void* stream) {
+  impl_->record({"mask"}, [&](Communicator& communicator) { communicator.mask(ranks, stream); });
+}
+
+std::vector<int> Exchange::admit(void* stream) {
+  std::vector<int> admitted;
+  impl_->record({"admit"}, [&](Communicator& communicator) {
+    admitted = communicator.admit(stream);
+    impl_->renew_ticket(communicator);
+  });
+  return admitted;
+}
+
+void Exchange::mark_left_out(const Tensor& status, const Launch& launch) {
+  impl_->record({"mark_left_out"},
+                [&](Communicator& communicator) { communicator.mark_left_out(status, launch); });
+}
+
+std::vector<int> Exchange::left_out(void* stream) {
+  std::vector<int> ranks;
+  impl_->record({"left_out"}, [&](Communicator& communicator) { ranks = communicator.left_out(stream); });
+  return ranks;
+}
+
+void Exchange::take_back(const std::vector<i64>& ranks, Position position, void* stream) {
+  impl_->record({"take_back"}, [&](Communicator& communicator) {
+    communicator.take_back(ranks, position, stream);
+    impl_->renew_ticket(communicator);
+  });
+}
+
+void Exchange::place(const Seats& placement, void* stream) {
+  impl_->record({"place"}, [&](Communicator& communicator) { communicator.place(placement, stream); });
+}
+
+std::vector<int> Exchange::masked() const {
+  return impl_->peek("masked", [](const Communicator& communicator) { return communicator.masked(); });
+}
+
+NetworkReport Exchange::network() const {
+  return impl_->peek("network", [](const Communicator& communicator) { return communicator.network(); });
+}
+
+void Exchange::refuse(const std::string& reason, void* stream) {
+  const Launch launch{.stream = stream};
+  impl_->record({"a refused call"}, [&](Communicator& communicator) {
+    communicator.call(launch, [&] { communicator.refuse(reason, launch); });
+  });
+}
+
+void Exchange::close() { impl_->close(); }
+std::vector<i32> Exchange::local_experts() const { return impl_->seats()->experts[impl_->rank()]; }
+Seats Exchange::placement() const { return *impl_->seats(); }
+const std::string& Exchange::name() const { return impl_->name(); }
+const std::string& Exchange::ticket() const { return impl_->ticket(); }
+int Exchange::num_sms() const { return impl_->num_sms(); }
+i64 Exchange::window_bytes() const { return impl_->window_bytes(); }
+
+}  // namespace ferry

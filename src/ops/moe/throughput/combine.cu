@@ -1,0 +1,76 @@
+#include "device/cuda/load_kernel.cuh"
+#include "ops/moe/kernels.h"
+#include "ops/moe/throughput/combine.cuh"
+
+namespace ferry::gpu {
+namespace {
+
+struct RingCombineState {
+  StepShared context;
+  RingCombineShared rings;
+};
+
+template <class Format, Extras kExtras>
+__global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
+    ring_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
+                        const CombineRoles roles) {
+  auto& shared = in_shared_memory<RingCombineState>();
+  extern __shared__ __align__(128) std::byte buffers[];
+  const StepContext context(step.comm, shared.context, static_cast<i32>(gridDim.x));
+  pdl_wait();
+  if (context.begin([&] { return header_of(step, *step.route.head, 0); })) {
+    combine_through_rings<Format, kExtras>(step, tuning, roles, context, shared.rings, buffers);
+  }
+  if (context.leave(Wrote::kOnlyRows)) finish_combine(step, context);
+}
+
+// Extras are usual only with bfloat16. Across nodes one kernel has them all, to save on compiling.
+template <bool kHasAllExtras = kAcrossNodes>
+auto* kernel_for(DType dtype, Extras extras) {
+  if constexpr (!kHasAllExtras) {
+    if (dtype == DType::kBFloat16) {
+      if (extras == Extras::kSideByRank) return ring_combine_kernel<BFloat16, Extras::kSideByRank>;
+      if (extras == Extras::kSideByExpert) return ring_combine_kernel<BFloat16, Extras::kSideByExpert>;
+      if (extras == Extras::kSideBySlot) return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
+    }
+    if (extras == Extras::kNone) {
+      return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kNone>,
+                       ring_combine_kernel<Float16, Extras::kNone>,
+                       ring_combine_kernel<Float32, Extras::kNone>);
+    }
+  }
+  return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kAll>,
+                   ring_combine_kernel<Float16, Extras::kAll>, ring_combine_kernel<Float32, Extras::kAll>);
+}
+
+}  // namespace
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_ring_combine(i32 shared_bytes) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (const Extras extras :
+         {Extras::kNone, Extras::kSideByRank, Extras::kSideByExpert, Extras::kSideBySlot, Extras::kAll}) {
+      if (const cudaError_t result = load_kernels(shared_bytes, kernel_for(dtype, extras));
+          result != cudaSuccess)
+        return result;
+    }
+  }
+  return cudaSuccess;
+}
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const LaunchConfig& config,
+                                                   cudaStream_t stream) {
+  constexpr i32 kManyTerms = 4;
+  const Tuning tuning =
+      min(step.route.topk, step.comm.ranks) < kManyTerms
+          ? config.tuning
+          : config.tuning.for_narrow_rows(step.format.panel(0).value_bytes, config.sms, step.side.width != 0);
+  const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kForwardRequestWarps,
+                                        dynamic_shared_bytes<RingCombineState>(config.shared_bytes));
+  return launch_overlapped(kernel_for(step.header.signature.dtype, extras_of(step)), config, config.sms,
+                           kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream, step,
+                           tuning, roles);
+}
+
+}  // namespace ferry::gpu

@@ -1,0 +1,69 @@
+#include "device/cuda/load_kernel.cuh"
+#include "ops/moe/kernels.h"
+#include "ops/moe/plan/count.cuh"
+#include "ops/moe/plan/index.cuh"
+#include "ops/moe/throughput/dispatch.cuh"
+
+// The three steps of a dispatch through the rings.
+namespace ferry::gpu {
+namespace {
+
+__global__ void __launch_bounds__(kPlannerWarps* kWarpLanes)
+    count_kernel(const __grid_constant__ CountStep step, const i32 warps) {
+  extern __shared__ __align__(128) std::byte scratch[];
+  pdl_wait();
+  take_count_step(step, warps, BlockGroup::whole_grid(), in_shared_memory<StepShared>(), scratch);
+}
+
+__global__ void __launch_bounds__(kIndexWarps* kWarpLanes, 1)
+    index_kernel(const __grid_constant__ IndexStep step) {
+  pdl_wait();
+  if (was_guessed_short(step)) return;
+  take_index_step(step, BlockGroup::whole_grid(), in_shared_memory<IndexShared>());
+}
+
+__global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
+    dispatch_kernel(const __grid_constant__ DispatchStep step, const __grid_constant__ Tuning tuning,
+                    const DispatchRoles roles) {
+  extern __shared__ __align__(128) std::byte scratch[];
+  pdl_wait();
+  if (was_guessed_short(step)) return;
+  dispatch_through_rings(step, tuning, roles, BlockGroup::whole_grid(),
+                         in_shared_memory<RingDispatchShared>(), scratch);
+}
+
+}  // namespace
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::load_ring_dispatch(i32 shared_bytes) {
+  return load_kernels(shared_bytes, count_kernel, index_kernel, dispatch_kernel);
+}
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const LaunchConfig& config,
+                                          cudaStream_t stream) {
+  const i32 warps = counting_warps(step, dynamic_shared_bytes<StepShared>(config.shared_bytes));
+  const i32 blocks = min(config.sms, max(1, ceil_div(step.route.segments, 4)));
+  const i32 shared_bytes =
+      max<i32>(4 * warps * SegmentCounter::words(step.placement), CountScratch::bytes(step));
+  return launch_overlapped(count_kernel, config, blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream,
+                           step, warps);
+}
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const LaunchConfig& config,
+                                          cudaStream_t stream) {
+  return launch_overlapped(index_kernel, config, config.sms, kIndexWarps * kWarpLanes, 0, stream, step);
+}
+
+template <>
+cudaError_t Kernels<kAcrossNodes>::launch(const DispatchStep& step, const LaunchConfig& config,
+                                          cudaStream_t stream) {
+  const auto roles = DispatchRoles::deal(step, config.tuning, kMoverWarps,
+                                         dynamic_shared_bytes<RingDispatchShared>(config.shared_bytes));
+  const i32 threads = max(roles.warps * kWarpLanes, StepContext::kLeastThreads);
+  return launch_overlapped(dispatch_kernel, config, config.sms, threads, roles.warps * step.ring.slot_bytes,
+                           stream, step, config.tuning, roles);
+}
+
+}  // namespace ferry::gpu

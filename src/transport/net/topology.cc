@@ -1,0 +1,42 @@
+#include "transport/net/topology.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ferry {
+
+Topology::Topology(int ranks, const std::vector<int>& members, FunctionRef<bool(int, int)> apart)
+    : node_of_(ranks, -1), place_of_(ranks, -1) {
+  for (const int rank : members) {
+    auto node = std::ranges::find_if(ranks_of_, [&](const std::vector<int>& others) {
+      return std::ranges::none_of(others, [&](int other) { return apart(other, rank); });
+    });
+    if (node == ranks_of_.end()) node = ranks_of_.emplace(node);
+    node_of_[rank] = static_cast<int>(node - ranks_of_.begin());
+    place_of_[rank] = static_cast<int>(node->size());
+    node->push_back(rank);
+  }
+  for (int before = 0; const std::vector<int>& node : ranks_of_)
+    ranks_before_.push_back(std::exchange(before, before + static_cast<int>(node.size())));
+}
+
+std::vector<int> Topology::remote_from(int rank) const {
+  std::vector<int> ranks;
+  for (int peer = 0; peer < std::ssize(node_of_); ++peer) {
+    if (are_apart(rank, peer)) ranks.push_back(peer);
+  }
+  return ranks;
+}
+
+int Topology::gateway(int home, int node) const {
+  const std::vector<int>& ranks = ranks_of_[node];
+  return ranks[(ranks_before_[node_of_[home]] + place_of_[home]) % ranks.size()];
+}
+
+std::vector<int> Topology::homes_served_by(int rank) const {
+  std::vector<int> homes = remote_from(rank);
+  std::erase_if(homes, [&](int home) { return gateway(home, node_of_[rank]) != rank; });
+  return homes;
+}
+
+}  // namespace ferry
