@@ -4,42 +4,44 @@ ferry run -n 8 benchmarks/combine_arguments.py --peer python
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import typer
 
 from ferry._hardware import DeviceChoice
-from ferry.bench.baseline_trials import torch_world
-from ferry.bench.peer_decode_trials import open_buffer
-from ferry.bench.peer_trials import PeerBuffer, import_peer
+from ferry.bench.case import Case, Run
+from ferry.bench.libraries.deep_ep_elastic_hybrid import open_elastic_buffer
+from ferry.bench.libraries.deep_ep_low_latency import open_buffer
+from ferry.bench.libraries.deep_ep_normal import NormalBuffer
+from ferry.bench.settings import DEEP_EP
 from ferry.bench.workload import Workload
-from harness import SMS, TOPK, Device, Harness, Hidden, Iterations, Peer, Tokens, torch_inputs
+from ferry.cli.bench_options import Device
+from harness import SMS, TUNING_CALLS, Baseline, Harness, Hidden, Iterations, Tokens
 
 _DECODING_TOKENS = 128
 
 # A line's name, the plain call, and the call with the argument.
-Lines = Iterator[tuple[str, Callable[[], Any], Callable[[], Any]]]
+Lines = Iterator[tuple[str, Run, Run]]
 
 
 def _normal(work: Workload) -> Lines:
     settings = work.settings
-    peer = PeerBuffer(str(settings.peer), settings.hidden, settings.experts, SMS)
-    config = next(iter(peer.configs.values()))
-    x, ids, weights = torch_inputs(work)
-    rows, _, row_weights, _, handle, _ = peer.plan_and_dispatch(x, ids, weights, config)
+    baseline = NormalBuffer(str(settings.peer), settings.hidden, settings.experts, SMS)
+    config = baseline.first_config
+    x, ids, weights = work.torch_inputs()
+    rows, _, row_weights, _, handle, _ = baseline.plan_and_dispatch(x, ids, weights, config)
     rows = rows.clone()  # out of the arena
-    combine = functools.partial(peer.buffer.combine, rows, handle, config=config)
+    combine = functools.partial(baseline.buffer.combine, rows, handle, config=config)
     yield "Buffer.combine, topk_weights", combine, functools.partial(combine, topk_weights=row_weights)
-    peer.buffer.destroy()
+    baseline.buffer.destroy()
 
 
 def _expanded(work: Workload) -> Lines:
     settings = work.settings
-    x, ids, weights = torch_inputs(work)
-    buffer = import_peer(str(settings.peer), "ElasticBuffer").ElasticBuffer(
-        torch_world(), num_max_tokens_per_rank=work.tokens, hidden=settings.hidden, num_topk=TOPK, deterministic=True
-    )
+    x, ids, weights = work.torch_inputs()
+    buffer = open_elastic_buffer(work)
     rows, _, row_weights, handle, _ = buffer.dispatch(
         x, topk_idx=ids, topk_weights=weights, num_experts=settings.experts, num_sms=SMS, do_expand=True
     )
@@ -49,12 +51,12 @@ def _expanded(work: Workload) -> Lines:
 
 def _low_latency(work: Workload) -> Lines:
     settings = work.settings
-    x, ids, weights = torch_inputs(work)
+    x, ids, weights = work.torch_inputs()
     buffer, _ = open_buffer(settings)
     rows, _, handle, *_ = buffer.low_latency_dispatch(x, ids, settings.max_tokens, settings.experts, use_fp8=False)
     in_place = buffer.get_next_low_latency_combine_buffer(handle).copy_(rows)
 
-    def combine(results: Any, **arguments: bool) -> Callable[[], Any]:
+    def combine(results: Any, **arguments: bool) -> Run:
         return lambda: buffer.low_latency_combine(results, ids, weights, handle, **arguments)
 
     yield "low_latency_combine, use_logfmt", combine(rows), combine(rows, use_logfmt=True)
@@ -63,7 +65,7 @@ def _low_latency(work: Workload) -> Lines:
 
 
 def main(
-    peer: Peer,
+    peer: Baseline,
     tokens: Tokens = 4096,
     hidden: Hidden = 7168,
     iterations: Iterations = 20,
@@ -75,7 +77,8 @@ def main(
     for lines, work in ((_normal, large), (_expanded, large), (_low_latency, small)):
         for name, plain, varied in lines(work):
             harness.compare(f"{name} changes the sums", varied()[0], plain()[0])
-            times = [harness.microseconds(run, iterations, in_graph=work is small) for run in (plain, varied)]
+            cases = (Case(name, DEEP_EP, run, is_right=bool) for run in (plain, varied))  # checked above
+            times = [np.median(harness.time(case, iterations, TUNING_CALLS, in_graph=work is small)) for case in cases]
             rows.append([name, str(work.tokens), *(f"{each:,.0f}" for each in times)])
     title = f"Microseconds at hidden size {hidden}: the median of {iterations} runs, on the slowest rank of each"
     harness.report(title, ["call, argument", "tokens", "plain", "with the argument"], rows)

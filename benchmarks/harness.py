@@ -1,54 +1,44 @@
-"""One rank of a benchmark that `ferry run` has started."""
+"""What the scripts add to the driver of `ferry bench`: their options, inputs and table."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
-from rich import box
-from rich.table import Table
 
 import ferry
-from ferry._hardware import DeviceChoice, choose_device, describe, hardware_for
+from ferry._hardware import DeviceChoice, choose_device, describe
+from ferry.bench.driver import Driver
 from ferry.bench.replay import Replay
-from ferry.bench.report import plain_console
+from ferry.bench.report import new_table, plain_console
 from ferry.bench.settings import DECODE_SHAPE, PRESET_SHAPES, Layout, Preset, Routing, Settings
-from ferry.bench.timer import Timer
-from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload
-from ferry.cli.bench_options import peer_folder, sharing_notes
+from ferry.cli.bench_options import baseline_folder, sharing_notes
 
-Peer = Annotated[Path, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package.")]
-Device = Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")]
+Baseline = Annotated[Path, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package.")]
 Tokens = Annotated[int, typer.Option(min=1, help="On each rank.")]
 Hidden = Annotated[int, typer.Option(min=1, help="The rows' width.")]
 Iterations = Annotated[int, typer.Option(min=1, help="Timed runs for each figure.")]
 
 SMS = 16
 TOPK = 8
+TUNING_CALLS = 7
 _WARM_UP_CALLS = 2
-_TUNING_CALLS = 7
 _TOLERANCE = 0.02  # of the norm: several BF16 roundings, or LogFMT's
 
 
-def torch_inputs(work: Workload) -> list[Any]:
-    """The rows, ids and weights."""
-    return [work.hardware.to_torch(each) for each in (work.x, work.ids, work.weights)]
+class Harness(Driver):
+    """One rank of a script that `ferry run` has started."""
 
-
-class Harness:
-    def __init__(self, device: DeviceChoice, peer: Path | None = None) -> None:
-        self.peer, self._device = peer_folder(peer) if peer else "", choose_device(device)
-        self.group = ferry.Group.from_env()
-        self.hardware = hardware_for(self._device, self.group.rank)
-        self.timer = Timer(self.hardware, self.group, _WARM_UP_CALLS)
+    def __init__(self, device: DeviceChoice, baseline: Path | None = None) -> None:
+        self.baseline, chosen = baseline_folder(baseline) if baseline else "", choose_device(device)
+        super().__init__(ferry.Group.from_env(), chosen, _WARM_UP_CALLS)
         self._wrong: list[str] = []
 
     def workload(self, tokens: int, hidden: int, decode: bool = False) -> Workload:
         """The inputs of `ferry bench`."""
         settings = Settings(
-            device=self._device,
+            device=self.device,
             ranks=self.group.size,
             batches=[tokens],
             decode=decode,
@@ -61,44 +51,24 @@ class Harness:
             iterations=1,
             seed=0,
             baselines=[],
-            peer=self.peer,
+            peer=self.baseline,
         )
-        return Workload(settings, Replay(), self.hardware, self.group.rank, tokens, settings.layout)
-
-    def finish_work(self) -> None:
-        if self._device == "cuda":
-            self.hardware.xp.cuda.synchronize()
-
-    def line_up(self) -> None:
-        self.finish_work()
-        self.timer.gather([0])
-
-    def microseconds(self, run: Callable[[], Any], iterations: int, in_graph: bool = False) -> float:
-        """Timed as `ferry bench` times a call."""
-        trial = Trial("", "", run, bool)
-        if in_graph:
-            self.timer.put_in_graphs(trial)
-        return float(np.median(self.timer.time(trial, _TUNING_CALLS, iterations)))
-
-    def quickest(self, variants: dict[str, Callable[[], Any]]) -> str:
-        return self.timer.quickest(Trial("", "", bool, bool, variants=variants), _TUNING_CALLS)
+        return Workload(self, settings, Replay(), tokens, settings.layout)
 
     def compare(self, what: str, got: Any, expected: Any) -> None:
         """A difference on any rank makes `report` fail."""
         is_near = (got.float() - expected.float()).norm() <= _TOLERANCE * expected.float().norm()
-        if not self.timer.gather([bool(is_near)]).all():
+        if not self.on_all_ranks(bool(is_near)):
             self._wrong.append(what)
 
     def report(self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        table = Table(headings[0], box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in headings[1:]:
-            table.add_column(heading, justify="right")
+        table = new_table(headings[:1], headings[1:])
         for row in rows:
             table.add_row(*row)
         if self.group.rank > 0:
             return
         console, ranks = plain_console(), self.group.size
-        console.print(f"{ranks} ranks on {describe(self._device, ranks)}", title, table, sep="\n")
-        for note in (*sharing_notes(ranks, self._device == "cuda"), *(f"WRONG: {what}" for what in self._wrong)):
+        console.print(f"{ranks} ranks on {describe(self.device, ranks)}", title, table, sep="\n")
+        for note in (*sharing_notes(ranks, self.device == "cuda"), *(f"WRONG: {what}" for what in self._wrong)):
             console.print(note)
         raise typer.Exit(1 if self._wrong else 0)

@@ -11,10 +11,11 @@ import numpy as np
 import typer
 
 from ferry._hardware import Cpu, DeviceChoice
-from ferry.bench.peer_decode_trials import open_buffer
-from ferry.bench.peer_trials import PeerBuffer
+from ferry.bench.libraries.deep_ep_low_latency import open_buffer
+from ferry.bench.libraries.deep_ep_normal import NormalBuffer
 from ferry.bench.workload import Workload
-from harness import SMS, Device, Harness, Hidden, Iterations, Peer, Tokens, torch_inputs
+from ferry.cli.bench_options import Device
+from harness import SMS, Baseline, Harness, Hidden, Iterations, Tokens
 
 _CALLS_IN_A_ROW = 25  # too few to fill a GPU's queue
 
@@ -24,9 +25,9 @@ Calls = Iterator[tuple[str, Callable[..., Any], int]]
 
 def _normal_calls(work: Workload) -> Calls:
     settings = work.settings
-    x, ids, weights = torch_inputs(work)
-    peer = PeerBuffer(str(settings.peer), settings.hidden, settings.experts, SMS)
-    buffer, config = peer.buffer, next(iter(peer.configs.values()))
+    x, ids, weights = work.torch_inputs()
+    baseline = NormalBuffer(str(settings.peer), settings.hidden, settings.experts, SMS)
+    buffer, config = baseline.buffer, baseline.first_config
     layout = functools.partial(buffer.get_dispatch_layout, ids, settings.experts)
     per_rank, _, per_expert, in_rank, _ = layout()
     counts = {"num_tokens_per_rank": per_rank, "is_token_in_rank": in_rank, "num_tokens_per_expert": per_expert}
@@ -41,7 +42,7 @@ def _normal_calls(work: Workload) -> Calls:
 
 def _low_latency_calls(work: Workload) -> Calls:
     settings = work.settings
-    x, ids, weights = torch_inputs(work)
+    x, ids, weights = work.torch_inputs()
     buffer, _ = open_buffer(settings)
     dispatch = functools.partial(buffer.low_latency_dispatch, x, ids, settings.max_tokens, settings.experts)
     yield "low_latency_dispatch", dispatch, 3
@@ -57,13 +58,14 @@ def _awaited(call: Callable[..., Any], event_at: int) -> None:
 def _host_microseconds(harness: Harness, run: Callable[[], object], iterations: int) -> float:
     times = []
     for _ in range(iterations):
-        harness.line_up()
+        harness.hardware.synchronize()
+        harness.barrier()
         times += Cpu().time_each(run, _CALLS_IN_A_ROW)
-    return float(harness.timer.gather([np.median(times)]).max())
+    return harness.largest(float(np.median(times)))
 
 
 def main(
-    peer: Peer,
+    peer: Baseline,
     tokens: Tokens = 4,
     hidden: Hidden = 7168,
     iterations: Iterations = 7,

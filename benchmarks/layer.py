@@ -5,11 +5,9 @@ ferry run -n 8 benchmarks/layer.py --peer DIR
 
 import gc
 import itertools
-import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 import typer
 from torch import Tensor
@@ -17,17 +15,19 @@ from torch import Tensor
 import ferry
 import ferry.torch
 from ferry._hardware import DeviceChoice
-from ferry.bench.peer_trials import PeerBuffer
-from ferry.cli.bench_options import numbers
-from harness import SMS, TOPK, Device, Harness, Iterations, Peer, Tokens
+from ferry.bench.driver import in_turns
+from ferry.bench.libraries.deep_ep_normal import NormalBuffer
+from ferry.cli.bench_options import Device, numbers
+from harness import SMS, TOPK, TUNING_CALLS, Baseline, Harness, Iterations, Tokens
 
 _SHAPES = ["2048,768,128", "4096,1536,128"]
-_ALONE, _PEER, _FERRY, _ARENA, _OVERLAP = COLUMNS = ("experts alone", "on deep_ep", "on Ferry", "use_arena", "overlap")
+COLUMNS = ("experts alone", "on deep_ep", "on Ferry", "use_arena", "overlap")
+_ALONE, _BASELINE, _FERRY, _ARENA, _OVERLAP = COLUMNS
 
 
 class _Dispatch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: "PeerLayer", x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, layer: "BaselineLayer", x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         ctx.layer = layer
         return layer.dispatch(x, ids, weights)
 
@@ -39,7 +39,7 @@ class _Dispatch(torch.autograd.Function):
 
 class _Combine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: "PeerLayer", rows: Tensor) -> Any:
+    def forward(ctx: Any, layer: "BaselineLayer", rows: Tensor) -> Any:
         ctx.layer = layer
         return layer.combine(rows)[0]
 
@@ -48,33 +48,33 @@ class _Combine(torch.autograd.Function):
         return None, ctx.layer.dispatch_again(out)
 
 
-class PeerLayer:
+class BaselineLayer:
     """The router and experts of `moe`, with the permutes of Megatron's unfused path, tuned for `x`."""
 
     def __init__(self, harness: Harness, moe: ferry.torch.MoE, x: Tensor) -> None:
         self._moe, self._experts = moe, moe.experts.exchange.num_experts
-        self._peer = peer = PeerBuffer(harness.peer, x.shape[1], self._experts, SMS)
+        self._baseline = baseline = NormalBuffer(harness.baseline, x.shape[1], self._experts, SMS)
 
         def best_config(run: Callable[[Any], Any]) -> Any:
-            return peer.configs[harness.quickest(peer.variants(run))]
+            return baseline.configs[harness.quickest(baseline.variants(run), TUNING_CALLS)]
 
         with torch.no_grad():
             routing = moe.router(x)
         inputs = x.detach(), routing.topk_ids, routing.topk_weights.float()
-        self._there = best_config(lambda config: peer.plan_and_dispatch(*inputs, config))
+        self._there = best_config(lambda config: baseline.plan_and_dispatch(*inputs, config))
         rows, _ = self.dispatch(*inputs)
-        self._back = best_config(lambda config: peer.buffer.combine(rows, self._handle, config=config))
+        self._back = best_config(lambda config: baseline.buffer.combine(rows, self._handle, config=config))
 
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        got = self._peer.plan_and_dispatch(x, ids, weights, self._there)
+        got = self._baseline.plan_and_dispatch(x, ids, weights, self._there)
         rows, self._row_ids, row_weights, self._counts, self._handle, _ = got
         return rows, row_weights
 
     def dispatch_again(self, x: Tensor) -> Any:
-        return self._peer.buffer.dispatch(x.contiguous(), handle=self._handle, config=self._there)[0]
+        return self._baseline.buffer.dispatch(x.contiguous(), handle=self._handle, config=self._there)[0]
 
     def combine(self, rows: Tensor, **more: Any) -> Any:
-        return self._peer.buffer.combine(rows.contiguous(), self._handle, config=self._back, **more)
+        return self._baseline.buffer.combine(rows.contiguous(), self._handle, config=self._back, **more)
 
     def __call__(self, x: Tensor) -> Any:
         dispatch: Any = _Dispatch.apply  # which has no annotations
@@ -93,7 +93,7 @@ class PeerLayer:
         return combine(self, torch.zeros_like(rows).scatter_add_(0, tokens[:, None].expand_as(results), results))
 
     def close(self) -> None:
-        self._peer.buffer.destroy()
+        self._baseline.buffer.destroy()
 
 
 class Trainer:
@@ -106,17 +106,15 @@ class Trainer:
         self._gradient = torch.randn_like(self._x)
 
     def milliseconds(self, iterations: int, plain_only: bool) -> dict[str, float]:
-        peer = PeerLayer(self._harness, self._moe, self._x)
-        layers = {_FERRY: self._on_ferry(), _PEER: lambda: peer(self._x)}
+        baseline = BaselineLayer(self._harness, self._moe, self._x)
+        layers = {_FERRY: self._on_ferry(), _BASELINE: lambda: baseline(self._x)}
         if not plain_only:
             layers |= {_ARENA: self._on_ferry(use_arena=True), _OVERLAP: self._on_ferry(overlap=True)}
         self._warm_up_and_compare(layers)
-        # In turns, because a GPU's clock falls as it warms.
-        turns = [[self._step(layer, self._gradient)[0] for layer in layers.values()] for _ in range(iterations)]
-        times = dict(zip(layers, map(list, zip(*turns, strict=True)), strict=True))
+        times = in_turns(layers, lambda layer: self._step(layer, self._gradient)[0], iterations)
         times[_ALONE] = self._time_experts(iterations)
-        peer.close()
-        return {name: float(np.median(self._harness.timer.gather(each).max(0))) for name, each in times.items()}
+        baseline.close()
+        return self._harness.medians(times)
 
     def _on_ferry(self, use_arena: bool = False, overlap: bool = False) -> Callable[[], Any]:
         def layer() -> Any:
@@ -149,14 +147,15 @@ class Trainer:
         return [self._step(experts, rows.detach())[0] for _ in range(iterations)]
 
     def _step(self, layer: Callable[[], Any], gradient: Tensor) -> tuple[float, Tensor]:
+        def forward_and_backward() -> Any:
+            out = layer()
+            out.backward(gradient)
+            return out
+
         self._moe.zero_grad()
         self._x.grad = None
-        self._harness.line_up()
-        start = time.perf_counter()
-        out = layer()
-        out.backward(gradient)
-        self._harness.finish_work()
-        return 1e3 * (time.perf_counter() - start), out.detach()
+        microseconds, out = self._harness.wall_time(forward_and_backward)
+        return microseconds / 1e3, out.detach()
 
 
 def _shape(given: str) -> tuple[int, int, int]:
@@ -167,7 +166,7 @@ def _shape(given: str) -> tuple[int, int, int]:
 
 
 def main(
-    peer: Peer,
+    peer: Baseline,
     shape: Annotated[list[str], typer.Option(help="Hidden, intermediate, experts. Repeat it for several.")] = _SHAPES,
     plain_only: Annotated[bool, typer.Option("--plain-only", help="No use_arena or overlap: less memory.")] = False,
     tokens: Tokens = 4096,
@@ -183,8 +182,8 @@ def main(
         ) as ep:
             times = Trainer(harness, ep, intermediate, tokens).milliseconds(iterations, plain_only)
         cells = {name: f"{each:,.1f}" for name, each in times.items()}
-        for name in times.keys() - {_ALONE, _PEER}:
-            cells[name] += f" ({times[_PEER] / times[name]:.2f}x)"
+        for name in times.keys() - {_ALONE, _BASELINE}:
+            cells[name] += f" ({times[_BASELINE] / times[name]:.2f}x)"
         rows.append([f"{hidden}, {intermediate}, {experts}", *(cells.get(name, "") for name in COLUMNS)])
         gc.collect()
         harness.hardware.free_cache()

@@ -4,11 +4,9 @@ ferry run -n 4 benchmarks/transformers_layer.py
 """
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import typer
@@ -20,9 +18,11 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import ferry.torch  # noqa: F401 - registers "ferry"
 from ferry._hardware import DeviceChoice
-from harness import TOPK, Device, Harness, Hidden, Iterations, Tokens
+from ferry.bench.driver import in_turns
+from ferry.cli.bench_options import Device
+from harness import TOPK, Harness, Hidden, Iterations, Tokens
 
-_PEER, _UNLINKED, _FERRY, _GRAPH = COLUMNS = ("all_to_all", "with no transfer", "ferry", "in a graph")
+_BASELINE, _UNLINKED, _FERRY, _GRAPH = COLUMNS = ("all_to_all", "with no transfer", "ferry", "in a graph")
 _PLAN = {"experts.gate_up_proj": "grouped_gemm", "experts.down_proj": "grouped_gemm", "experts": "ep_dispatch_experts"}
 _DECODING_TOKENS = (128, 16, 1)
 _STEPS_IN_A_ROW = 10
@@ -41,7 +41,7 @@ class Layers:
         self._alone = DeviceMesh.from_group(dist.new_subgroups(1, backend=native)[0], self._device.type)
         self._shape, own = shape, shape["num_experts"] // ranks
         self.blocks = {
-            _PEER: self._block(everyone, "all_to_all"),
+            _BASELINE: self._block(everyone, "all_to_all"),
             _UNLINKED: self._block(self._alone, "all_to_all", own),
             _FERRY: self._block(everyone, "ferry"),
         }
@@ -83,33 +83,22 @@ class Layers:
         steps: dict[str, Callable[[], Any]] = {name: functools.partial(each, x) for name, each in self.blocks.items()}
         if x.is_cuda:
             steps[_FERRY]()
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                out = steps[_FERRY]()
-
-            def replay() -> Any:
-                graph.replay()
-                return out
-
-            steps[_GRAPH] = replay
+            steps[_GRAPH] = self._harness.hardware.replayable(steps[_FERRY], counts=[1])[1]
         return self._microseconds(steps, iterations, _STEPS_IN_A_ROW)
 
     def _microseconds(self, steps: dict[str, Callable[[], Any]], iterations: int, in_a_row: int) -> dict[str, float]:
         results = {name: step().clone() for name, step in steps.items()}
         for name in (each for each in (_FERRY, _GRAPH) if each in results):
-            self._harness.compare(f"{name!r} differs from {_PEER!r}", results[name], results[_PEER])
+            self._harness.compare(f"{name!r} differs from {_BASELINE!r}", results[name], results[_BASELINE])
 
-        def timed(step: Callable[[], Any]) -> float:
-            self._harness.line_up()
-            start = time.perf_counter()
+        def repeat(step: Callable[[], Any]) -> None:
             for _ in range(in_a_row):
                 step()
-            self._harness.finish_work()
-            return 1e6 * (time.perf_counter() - start) / in_a_row
 
-        # In turns, because a GPU's clock falls as it warms.
-        turns = zip(*([timed(step) for step in steps.values()] for _ in range(iterations)), strict=True)
-        slowest = (self._harness.timer.gather(list(each)).max(0) for each in turns)
-        return {name: float(np.median(each)) for name, each in zip(steps, slowest, strict=True)}
+        def timed(step: Callable[[], Any]) -> float:
+            return self._harness.wall_time(lambda: repeat(step))[0] / in_a_row
+
+        return self._harness.medians(in_turns(steps, timed, iterations))
 
 
 def main(
@@ -127,7 +116,7 @@ def main(
     times |= {f"decoding, {count}": layers.decoding(count, iterations) for count in _DECODING_TOKENS}
     dist.destroy_process_group()
     rows = [[case, *(f"{each[name]:,.0f}" if name in each else "" for name in COLUMNS)] for case, each in times.items()]
-    title = f"Microseconds for a step in BF16, top-{TOPK}; {_PEER} goes through {layers.backend}"
+    title = f"Microseconds for a step in BF16, top-{TOPK}; {_BASELINE} goes through {layers.backend}"
     harness.report(title, ["tokens a rank", *COLUMNS], rows)
 
 

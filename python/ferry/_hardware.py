@@ -7,7 +7,7 @@ import os
 import platform
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,11 @@ from ferry import _native
 from ferry._arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from ferry._cards import local_rank
 from ferry.errors import ResourceError
+
+_Call = Callable[[], Any]
+
+# Starting a graph takes up to 100 us when ranks share a GPU, but some libraries are slower in a long one.
+_GRAPH_LENGTHS = (20, 100)
 
 
 class DeviceChoice(str, enum.Enum):
@@ -80,11 +85,11 @@ class Cpu:
         flat = tensor.reshape(-1).view(torch.uint8).numpy()
         return flat.view(self.dtype(str(tensor.dtype).removeprefix("torch."))).reshape(tensor.shape)
 
-    def replayable(self, call: Callable[[], Any]) -> dict[int, Callable[[], Any]]:
-        """For one or more counts, a function that makes the call so many times; on a GPU, from a CUDA graph."""
+    def replayable(self, call: _Call, counts: Sequence[int] = _GRAPH_LENGTHS) -> dict[int, _Call]:
+        """For each count, a CUDA graph that makes the call so many times. A CPU has only the call itself."""
         return {1: call}
 
-    def time_each(self, call: Callable[[], object], count: int) -> list[float]:
+    def time_each(self, call: _Call, count: int) -> list[float]:
         """Microseconds from the end of each of `count` back-to-back calls to the end of the next."""
         call()
         ends = [time.perf_counter()]
@@ -93,7 +98,7 @@ class Cpu:
             ends.append(time.perf_counter())
         return [1e6 * (later - earlier) for earlier, later in itertools.pairwise(ends)]
 
-    def peak_bytes(self, call: Callable[[], object]) -> int:
+    def peak_bytes(self, call: _Call) -> int:
         """The most that the call has allocated at once."""
         tracemalloc.start()
         try:
@@ -104,6 +109,9 @@ class Cpu:
 
     def free_cache(self) -> None:
         """Gives memory back for ranks that share the device."""
+
+    def synchronize(self) -> None:
+        """Waits until the device is idle."""
 
 
 class Gpu(Cpu):
@@ -129,11 +137,10 @@ class Gpu(Cpu):
     def from_torch(self, tensor: Array) -> Array:
         return tensor
 
-    def replayable(self, call: Callable[[], Any]) -> dict[int, Callable[[], Any]]:
-        # Starting a graph takes up to 100 us when ranks share a GPU, but some libraries are slower in a long one.
-        return {repeats: self._captured(call, repeats) for repeats in (20, 100)}
+    def replayable(self, call: _Call, counts: Sequence[int] = _GRAPH_LENGTHS) -> dict[int, _Call]:
+        return {repeats: self._captured(call, repeats) for repeats in counts}
 
-    def _captured(self, call: Callable[[], Any], repeats: int) -> Callable[[], Any]:
+    def _captured(self, call: _Call, repeats: int) -> _Call:
         graph = self.xp.cuda.CUDAGraph()
         with self.xp.cuda.graph(graph):
             for _ in range(repeats - 1):
@@ -146,7 +153,7 @@ class Gpu(Cpu):
 
         return replay
 
-    def time_each(self, call: Callable[[], object], count: int) -> list[float]:
+    def time_each(self, call: _Call, count: int) -> list[float]:
         ends = [self.xp.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         for end in ends:
             call()
@@ -154,7 +161,7 @@ class Gpu(Cpu):
         ends[-1].synchronize()
         return [1e3 * earlier.elapsed_time(later) for earlier, later in itertools.pairwise(ends)]
 
-    def peak_bytes(self, call: Callable[[], object]) -> int:
+    def peak_bytes(self, call: _Call) -> int:
         self.xp.cuda.reset_peak_memory_stats()
         before = self.xp.cuda.memory_allocated()
         call()
@@ -162,6 +169,9 @@ class Gpu(Cpu):
 
     def free_cache(self) -> None:
         self.xp.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        self.xp.cuda.synchronize()
 
 
 def hardware_for(device: str, rank: int) -> Cpu:

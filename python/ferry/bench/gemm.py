@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ferry.bench.timer import Timer
+from ferry.bench.driver import Driver
 
 _SIDE = 8192  # of the square BF16 matrices
 _LEAST_PRODUCTS = 4
@@ -39,14 +39,14 @@ class _Chain:
 
 
 def time_beside_gemm(
-    round_trip: Callable[[], object], microseconds: float, timer: Timer, rank: int, iterations: int
+    driver: Driver, round_trip: Callable[[], object], microseconds: float, iterations: int
 ) -> dict[str, float]:
     """`microseconds` is what the round trip takes alone. The chain takes at least twice that."""
-    chain = _Chain(rank)
+    chain = _Chain(driver.group.rank)
 
     def slowest(length: int, beside: Callable[[], object] = lambda: None) -> list[float]:
-        timer.gather([0])
-        return list(timer.gather(chain.time(length, beside)).max(0))
+        driver.barrier()
+        return list(driver.gather(chain.time(length, beside)).max(0))
 
     slowest(1)
     length = max(_LEAST_PRODUCTS, math.ceil(2 * microseconds / slowest(1)[0]))

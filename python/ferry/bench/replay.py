@@ -1,9 +1,7 @@
 """A real model's routing, or its loads, in place of a made-up routing; and a placement to try on it."""
 
 import functools
-import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -16,19 +14,6 @@ class Replay:
     loads: Array | None = None  # [experts]
     ids: Array | None = None  # [tokens, topk]
     placement: Placement | None = None
-
-    def save(self, path: Path) -> None:
-        parts = {"loads": self.loads, "ids": self.ids}
-        if self.placement:
-            parts["placement"] = json.dumps([self.placement.num_experts, self.placement.seats, self.placement.shares])
-        arrays: dict[str, Array] = {name: part for name, part in parts.items() if part is not None}
-        np.savez(path, **arrays)
-
-    @classmethod
-    def load(cls, path: Path) -> "Replay":
-        with np.load(path) as parts:
-            placement = Placement(*json.loads(parts["placement"].item())) if "placement" in parts else None
-            return cls(parts.get("loads"), parts.get("ids"), placement)
 
     @functools.cached_property
     def most_repeats(self) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,25 +25,27 @@ def plain_console() -> Console:
     return console
 
 
+def new_table(labels: Iterable[str], figures: Iterable[str]) -> Table:
+    """Given the headings of the columns that align left, and of those that align right."""
+    table = Table(*labels, box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    return table
+
+
 def versioned_json(hardware: str, notes: list[str], **parts: Any) -> str:
     """Dataclasses among the `parts` become objects."""
     report = {"version": FORMAT_VERSION, "ferry": ferry.__version__, "hardware": hardware, **parts, "notes": notes}
     return json.dumps(report, indent=2, default=dataclasses.asdict)
 
 
-def as_json(settings: Settings, hardware: str, measurements: list[Measurement], notes: list[str]) -> str:
-    return versioned_json(hardware, notes, settings=settings, measurements=measurements)
-
-
 def _table(settings: Settings, measurements: list[Measurement]) -> Table:
-    rival = names.PEER if settings.peer else next(iter(settings.baselines), None)
+    baseline = names.DEEP_EP if settings.peer else next(iter(settings.baselines), None)
     on_gpu = settings.device == "cuda"
     spans_nodes = any(each.network for each in measurements)
     headings = ["us", *["host us"] * on_gpu, "floor us", "MB crossed", *["network MB"] * spans_nodes]
-    headings += [*([f"vs {rival}"] if rival else []), "checked"]
-    table = Table("call", "library", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ["SMs"] * bool(settings.sms) + headings:
-        table.add_column(heading, justify="right")
+    headings += [*([f"vs {baseline}"] if baseline else []), "checked"]
+    table = new_table(["call", "library"], ["SMs"] * bool(settings.sms) + headings)
 
     digits = 1 if settings.decode else 0
     ordered = sorted(
@@ -52,7 +54,7 @@ def _table(settings: Settings, measurements: list[Measurement]) -> Table:
     )
     for (sms, call), grouped in itertools.groupby(ordered, lambda each: (each.sms, each.call)):
         lines = list(grouped)
-        theirs = next((each.microseconds for each in lines if each.library == rival), None)
+        theirs = next((each.microseconds for each in lines if each.library == baseline), None)
         for each in lines:
             cells = [call if each is lines[0] else "", each.library, *([str(sms)] if sms else [])]
             cells += [
@@ -62,7 +64,7 @@ def _table(settings: Settings, measurements: list[Measurement]) -> Table:
                 f"{each.bytes_crossed / 1e6:,.1f}",
                 *["" if each.network_bytes is None else f"{each.network_bytes / 1e6:,.1f}"] * spans_nodes,
             ]
-            if rival:
+            if baseline:
                 cells.append(f"{theirs / each.microseconds:.2f}x" if theirs else "")
             table.add_row(*cells, "ok" if each.correct else "WRONG", end_section=each is lines[-1])
     return table
@@ -75,7 +77,7 @@ def _decode_notes(settings: Settings, measurements: list[Measurement]) -> Iterat
         if each.call == names.BARRIER:
             yield f"The latency floor, an exchange of signals and no rows, is {each.microseconds:.1f} us."
     windows = {each.library: each.window_bytes for each in measurements if each.window_bytes}
-    for library in (names.FERRY, names.PEER):
+    for library in (names.FERRY, names.DEEP_EP):
         if library in windows:
             size = f"{windows[library] / 1e6:,.0f} MB"
             yield f"{library} holds {size} a rank for up to {settings.max_tokens} tokens, any arena aside."

@@ -1,58 +1,69 @@
-"""Starts the benchmark's ranks and collects what they measured."""
+"""Starts a benchmark's ranks, and collects their records. Each of those ranks runs this module."""
 
-import dataclasses
-import importlib.util
-import json
 import os
-import shutil
+import pickle
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
-from ferry.bench import settings as names
-from ferry.bench.replay import Replay
-from ferry.bench.settings import Measurement, Settings
+import ferry
 from ferry.launch import run_ranks
+from ferry.launch.failures import be_a_rank
 from ferry.launch.supervisor import Job, supervise
 
 
-def available_baselines(joined: bool, nodes: int) -> tuple[list[str], list[str]]:
-    """The CPU baselines that can run here, and a note for each that cannot."""
-    if importlib.util.find_spec("torch") is None:
-        return [], ["No baselines: they permute with PyTorch. Run `pip install torch`."]
-    if joined and "MASTER_ADDR" not in os.environ:
-        return [], [f"No {names.TORCH} baseline: it needs MASTER_ADDR and the rest of what torchrun sets."]
-    if joined or nodes > 1:  # a new MPI job would be on one node
-        return [names.TORCH], []
-    if importlib.util.find_spec("mpi4py") is None or shutil.which("mpirun") is None:
-        return [names.TORCH], [f"No {names.MPI} baseline: install Open MPI, and run `pip install mpi4py`."]
-    return [names.TORCH, names.MPI], []
+class _Checked(Protocol):
+    @property
+    def correct(self) -> bool: ...
 
 
-def measure(settings: Settings, replay: Replay, joined: bool = False) -> tuple[list[Measurement], bool]:
-    """What was measured, and whether every rank got to the end. Of ranks that have `joined` a job, only 0 learns."""
-    with tempfile.TemporaryDirectory(prefix="ferry-bench-") as folder:
-        results, replayed = Path(folder, "results"), Path(folder, "replay.npz")
-        replay.save(replayed)
-        results.touch()
-        worker = [sys.executable, "-m", "ferry.bench.worker", json.dumps(dataclasses.asdict(settings))]
-        worker += [str(results), str(replayed)]
-        libraries = [names.FERRY, *[names.FERRY_PLACED] * bool(replay.placement)]
-        libraries += [*[names.PEER] * bool(settings.peer), *(set(settings.baselines) - {names.MPI})]
-        code = 0
-        if joined:
-            from ferry.bench.worker import main
+_Record = TypeVar("_Record", bound=_Checked)
 
-            main(settings, libraries, results, replay)
-        else:
-            on_gpu = settings.device == "cuda"
-            code = run_ranks(settings.ranks, worker + libraries, mps=on_gpu, stdout=sys.stderr, nodes=settings.nodes)
-        if code == 0 and names.MPI in settings.baselines:
-            code = _run_under_mpi(settings.ranks, [*worker, names.MPI])
-        return [Measurement(**json.loads(line)) for line in results.read_text().splitlines()], code == 0
+# What each rank runs. It and its records must be picklable.
+Benchmark = Callable[[ferry.Group], Iterator[_Record]]
 
 
-def _run_under_mpi(ranks: int, command: list[str]) -> int:
+class Runner(Generic[_Record]):
+    """After a failure it keeps the records so far, and starts nothing more."""
+
+    def __init__(self) -> None:
+        self.records: list[_Record] = []
+        self._failed = False
+
+    @property
+    def notes(self) -> list[str]:
+        return ["The run ended early; the messages above say why."] if self._failed else []
+
+    @property
+    def exit_code(self) -> int:
+        return int(self._failed or not all(each.correct for each in self.records))
+
+    def run(self, benchmark: Benchmark[_Record], ranks: int, device: str, nodes: int = 1) -> None:
+        on_gpu = device == "cuda"
+        self._collect(benchmark, lambda command: run_ranks(ranks, command, mps=on_gpu, stdout=sys.stderr, nodes=nodes))
+
+    def run_under_mpi(self, benchmark: Benchmark[_Record], ranks: int) -> None:
+        self._collect(benchmark, lambda command: _mpirun(ranks, command))
+
+    def run_joined(self, benchmark: Benchmark[_Record]) -> None:
+        """As one rank of a job that another launcher has started."""
+        self.records += benchmark(ferry.Group.from_env())
+
+    def _collect(self, benchmark: Benchmark[_Record], launch: Callable[[list[str]], int]) -> None:
+        if self._failed:
+            return
+        with tempfile.TemporaryDirectory(prefix="ferry-bench-") as folder:
+            Path(folder, "benchmark").write_bytes(pickle.dumps(benchmark))
+            Path(folder, "records").touch()
+            self._failed = launch([sys.executable, "-m", __name__, folder]) != 0
+            with Path(folder, "records").open("rb") as records:
+                while records.peek():
+                    self.records.append(pickle.load(records))
+
+
+def _mpirun(ranks: int, command: list[str]) -> int:
     cores = len(os.sched_getaffinity(0))
     # Open MPI reads these, and other MPIs ignore them.
     defaults = {
@@ -65,3 +76,15 @@ def _run_under_mpi(ranks: int, command: list[str]) -> int:
     }
     launch = ["mpirun", "-n", str(ranks), "--bind-to", "none", *command]
     return supervise(Job(launch, {"mpirun": defaults | dict(os.environ)}), sys.stderr)
+
+
+def _run_rank(folder: Path) -> None:
+    group, benchmark = ferry.Group.from_env(), pickle.loads((folder / "benchmark").read_bytes())
+    for record in benchmark(group):
+        if group.rank == 0:
+            with (folder / "records").open("ab") as records:
+                records.write(pickle.dumps(record))
+
+
+if __name__ == "__main__":
+    be_a_rank(lambda: _run_rank(Path(sys.argv[1])))

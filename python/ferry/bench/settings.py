@@ -55,10 +55,10 @@ FERRY_ARENA = "Ferry, arena"
 FERRY_HOOKS = "Ferry, hooks"
 FERRY_EXPERT = "Ferry, expert layout"
 FERRY_RANK = "Ferry, rank layout"
-PEER = "deep_ep"
+DEEP_EP = "deep_ep"
 TORCH = "all_to_all_single"
 MPI = "MPI_Alltoallv"
-LIBRARIES = (FERRY, FERRY_PLACED, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, PEER, TORCH, MPI)
+LIBRARIES = (FERRY, FERRY_PLACED, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, DEEP_EP, TORCH, MPI)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Settings:
     iterations: int
     seed: int
     baselines: list[str]
-    peer: str | None
+    peer: str | None  # the folder of the deep_ep baseline, under the name that the flag and the JSON give it
     api: str = Api.BUFFER.value
     nodes: int = 1  # that this host stands in for
     # The files that are replayed, by name.

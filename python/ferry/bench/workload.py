@@ -1,13 +1,14 @@
 """Every library's inputs, and the outputs that it must give. Any rank can make any other's from the seed."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ferry._arrays import Array
-from ferry._hardware import Cpu
 from ferry.bench import settings as names
+from ferry.bench.driver import Driver
 from ferry.bench.replay import Replay
 from ferry.bench.seating import owners_of_seats, seats_chosen
 from ferry.bench.settings import Layout, Routing, Settings
@@ -30,8 +31,8 @@ def choose_experts(settings: Settings, replay: Replay, tokens: int, rank: int) -
         groups = min(_GROUPS, experts)
         group_of = np.arange(experts) * groups // experts
         best = np.stack([scores[:, group_of == group].max(1) for group in range(groups)], 1)
-        standing = (-best).argsort(1).argsort(1)
-        scores -= 1000 * (standing >= max(1, groups // 2))[:, group_of]
+        group_order = (-best).argsort(1).argsort(1)
+        scores -= 1000 * (group_order >= max(1, groups // 2))[:, group_of]
     return np.ascontiguousarray((-scores).argsort(1)[:, :topk])
 
 
@@ -43,16 +44,16 @@ def is_near_sum(settings: Settings, got: Array, exact: Array) -> bool:
 
 class Workload:
     def __init__(
-        self,
-        settings: Settings,
-        replay: Replay,
-        hardware: Cpu,
-        rank: int,
-        tokens: int,
-        layout: str,
-        placed: bool = False,
+        self, driver: Driver, settings: Settings, replay: Replay, tokens: int, layout: str, placed: bool = False
     ) -> None:
-        self.settings, self.hardware, self.rank, self.tokens = settings, hardware, rank, tokens
+        hardware, rank = driver.hardware, driver.group.rank
+        self.settings, self.hardware, self.group, self.rank, self.tokens = (
+            settings,
+            hardware,
+            driver.group,
+            rank,
+            tokens,
+        )
         self.xp: Any = hardware.xp
         self.by_expert = layout != Layout.RANK
         self.placement = replay.placement if placed else None
@@ -81,6 +82,10 @@ class Workload:
         self._source_tokens = [hardware.put(tokens) for tokens, _ in arrivals]
         self._order = hardware.put(np.concatenate([experts for _, experts in arrivals]).argsort(kind="stable"))
         self.num_rows = len(self._order)
+
+    def torch_inputs(self) -> list[Any]:
+        """The rows, ids and weights."""
+        return [self.hardware.to_torch(each) for each in (self.x, self.ids, self.weights)]
 
     def _rows_of(self, source: int) -> Array:
         return self.xp.roll(self._values, source, 1)
@@ -120,15 +125,15 @@ class Workload:
             scales, self._arranged(lambda source: self._scales + source)
         )
 
-    def is_dispatched_cast(self, rows: Array, scales: Array, places: Array) -> bool:
+    def is_dispatched_cast(self, rows: Array, scales: Array, indices: Array) -> bool:
         """E4M3 keeps four significant bits, down to 2^-6 of a scale."""
         convert, hidden = self.hardware.convert, self.settings.hidden
-        if len(places) != self.num_rows:
+        if len(indices) != self.num_rows:
             return False
         if not self.num_rows:
             return True
-        values = rows.view(self.hardware.dtype("uint8")).reshape(-1, hidden)[places].view(rows.dtype)
-        scale = scales.reshape(-1, scales.shape[-1])[places][:, self.hardware.put(np.arange(hidden) // 128)]
+        values = rows.view(self.hardware.dtype("uint8")).reshape(-1, hidden)[indices].view(rows.dtype)
+        scale = scales.reshape(-1, scales.shape[-1])[indices][:, self.hardware.put(np.arange(hidden) // 128)]
         expected = convert(self._received, "float32")
         return bool((abs(convert(values, "float32") * scale - expected) <= abs(expected) / 15 + scale / 500).all())
 
@@ -171,3 +176,7 @@ class Workload:
         pairs, slots = sum(int(each.any(1).sum()) for each in away), sum(int(each.sum()) for each in away)
         there, back = self.row_bytes(call)
         return there * (slots if slots_out else pairs) + back * (slots if slots_back else pairs)
+
+
+# Gives the workload for a number of tokens and a layout; with `placed=True`, under the user's placement.
+Workloads = Callable[..., Workload]

@@ -7,10 +7,21 @@ import typer
 
 import ferry
 from ferry._hardware import DeviceChoice, choose_device, describe
-from ferry.bench import report, runner
+from ferry.bench import report
+from ferry.bench.libraries import available_baselines
+from ferry.bench.measure import run_bench
 from ferry.bench.plot import plot as draw
 from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
-from ferry.cli.bench_options import Peer, check_topk, numbers, peer_folder, sharing_notes, sm_budgets
+from ferry.cli.bench_options import (
+    Baseline,
+    Device,
+    Seed,
+    baseline_folder,
+    check_topk,
+    numbers,
+    sharing_notes,
+    sm_budgets,
+)
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Join, Nodes, check_nodes, joined_group
 from ferry.cli.replay_options import ReplayOptions, shape_of
@@ -56,12 +67,12 @@ def bench(
     layout: Annotated[
         Layout | None, typer.Option(case_sensitive=False, help="By default rank. --decode times every layout.")
     ] = None,
-    device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
+    device: Device = DeviceChoice.AUTO,
     sms: Annotated[str, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4.")] = "16",
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
-    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
+    seed: Seed = 0,
     baselines: Annotated[bool, typer.Option(help="On CPUs, time all_to_all_single and MPI_Alltoallv too.")] = True,
-    peer: Peer = None,
+    peer: Baseline = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
     plot: Plot = None,
@@ -98,7 +109,7 @@ def bench(
     check_topk(shape[2], shape[1])
     ranks_here = _ranks_on_this_host(group) if group else ranks
     budgets = sm_budgets(sms, ranks_here, on_gpu)
-    libraries, notes = runner.available_baselines(join, nodes) if baselines and not (on_gpu or decode) else ([], [])
+    libraries, notes = available_baselines(join, nodes) if baselines and not (on_gpu or decode) else ([], [])
     notes += sharing_notes(ranks_here, on_gpu)
     settings = Settings(
         device=chosen,
@@ -114,7 +125,7 @@ def bench(
         iterations=iterations,
         seed=seed,
         baselines=libraries,
-        peer=peer_folder(peer) if peer else None,
+        peer=baseline_folder(peer) if peer else None,
         api=api.value,
         nodes=nodes,
         beside_gemm=beside_gemm,
@@ -128,20 +139,20 @@ def bench(
 
     if not join:
         print(f"Starting {ranks} ranks", file=sys.stderr)
-    measurements, complete = runner.measure(settings, replay, join)
+    runner = run_bench(settings, replay, join)
+    measurements = runner.records
     if group and group.rank > 0:
         return
     notes += dict.fromkeys(each.network for each in measurements if each.network)
-    if not complete:
-        notes.append("The run ended early; the messages above say why.")
+    notes += runner.notes
     if as_json:
-        print(report.as_json(settings, hardware, measurements, notes))
+        print(report.versioned_json(hardware, notes, settings=settings, measurements=measurements))
     elif measurements:
         report.print_table(settings, hardware, measurements, notes)
     if plot and any(each.call != BARRIER for each in measurements):
         draw(settings, hardware, measurements, plot)
         print(f"Wrote {plot}", file=sys.stderr)
-    raise typer.Exit(0 if complete and all(each.correct for each in measurements) else 1)
+    raise typer.Exit(runner.exit_code)
 
 
 def _ranks_on_this_host(group: ferry.Group) -> int:

@@ -1,4 +1,4 @@
-"""What `ferry bench` and `ferry sweep` read alike."""
+"""What `ferry bench` and the other benchmarks read alike."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,11 @@ from typing import Annotated
 import typer
 
 from ferry import _native
+from ferry._hardware import DeviceChoice
 
-Peer = Annotated[
+Device = Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")]
+Seed = Annotated[int, typer.Option(min=0, help="For the routing and the rows.")]
+Baseline = Annotated[
     Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
 ]
 
@@ -34,12 +37,12 @@ def sm_budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
     return sorted({min(each, most) for each in wanted}, reverse=True)
 
 
-def peer_folder(peer: Path) -> str:
-    for folder in (peer.resolve(), peer.resolve().parent):
-        if (folder / "deep_ep" / "__init__.py").is_file() and peer.resolve() in (folder, folder / "deep_ep"):
+def baseline_folder(given: Path) -> str:
+    for folder in (given.resolve(), given.resolve().parent):
+        if (folder / "deep_ep" / "__init__.py").is_file() and given.resolve() in (folder, folder / "deep_ep"):
             return str(folder)
     raise typer.BadParameter(
-        f"{peer} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer"
+        f"{given} holds no deep_ep/__init__.py; name the folder where it was built", param_hint="--peer"
     )
 
 

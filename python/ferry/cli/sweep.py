@@ -6,9 +6,19 @@ import typer
 from ferry._hardware import DeviceChoice, choose_device, describe
 from ferry.bench.report import versioned_json
 from ferry.bench.settings import Routing
-from ferry.bench.sweep import report, runner
+from ferry.bench.sweep import report
 from ferry.bench.sweep.grid import Grid
-from ferry.cli.bench_options import Peer, check_topk, numbers, peer_folder, sharing_notes, sm_budgets
+from ferry.bench.sweep.measure import run_sweep
+from ferry.cli.bench_options import (
+    Baseline,
+    Device,
+    Seed,
+    baseline_folder,
+    check_topk,
+    numbers,
+    sharing_notes,
+    sm_budgets,
+)
 from ferry.cli.files import Plot, check_outputs
 from ferry.launch import MAX_NODE_RANKS
 
@@ -25,11 +35,11 @@ def sweep(
     ] = None,
     experts: Annotated[int, typer.Option(min=1, max=4096, help="Decoding uses at most 128 of them.")] = 256,
     topk: Annotated[int, typer.Option(min=1, max=32, help="Experts for each token.")] = 8,
-    device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
+    device: Device = DeviceChoice.AUTO,
     sms: Annotated[int, typer.Option(min=1, help="SMs for each rank on a GPU.")] = 16,
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls; small batches get more.")] = 7,
-    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
-    peer: Peer = None,
+    seed: Seed = 0,
+    peer: Baseline = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON, with memory too, in place of the tables.")
     ] = False,
@@ -57,12 +67,12 @@ def sweep(
         sms=sm_budgets(str(sms), max(sizes), on_gpu),
         iterations=iterations,
         seed=seed,
-        peer=peer_folder(peer) if peer else None,
+        peer=baseline_folder(peer) if peer else None,
     )
     hardware, notes = describe(chosen, max(sizes)), sharing_notes(max(sizes), on_gpu)
-    points, complete = runner.measure(grid)
-    if not complete:
-        notes.append("The run ended early; the messages above say why.")
+    runner = run_sweep(grid)
+    points = runner.records
+    notes += runner.notes
     if as_json:
         print(versioned_json(hardware, notes, grid=grid, points=points))
     elif points:
@@ -70,4 +80,4 @@ def sweep(
     if plot and points:
         report.plot(grid, hardware, points, plot)
         print(f"Wrote {plot}", file=sys.stderr)
-    raise typer.Exit(0 if complete and all(each.correct for each in points) else 1)
+    raise typer.Exit(runner.exit_code)

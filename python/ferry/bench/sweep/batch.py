@@ -1,5 +1,6 @@
 """Inputs that are quick to make at any size, and calls that are checked by a whole round trip."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -7,22 +8,23 @@ import numpy as np
 
 import ferry
 from ferry._arrays import Array
-from ferry._hardware import Cpu
 from ferry.bench import settings as names
+from ferry.bench.case import Case
+from ferry.bench.driver import Driver
 from ferry.bench.seating import owners_of_seats
 from ferry.bench.settings import Settings
-from ferry.bench.trial import Trial
 from ferry.bench.workload import is_near_sum
 from ferry.placement import Placement
 
 if TYPE_CHECKING:
-    from ferry.bench.peer_trials import PeerBuffer
+    from ferry.bench.libraries.deep_ep_normal import NormalBuffer
 
 _CHECKED_AT_ONCE = 2048  # tokens, which keeps the check's own memory small
 
 
 class Batch:
-    def __init__(self, settings: Settings, hardware: Cpu, rank: int, ids: Array) -> None:
+    def __init__(self, driver: Driver, settings: Settings, ids: Array) -> None:
+        hardware, rank = driver.hardware, driver.group.rank
         self.settings, self.hardware, self._rank = settings, hardware, rank
         rng = np.random.default_rng([settings.seed, 2, rank])
         of_token, of_column = (
@@ -54,7 +56,7 @@ class Batch:
         )
 
 
-def ferry_trials(batch: Batch, ep: ferry.Exchange) -> Iterator[Trial]:
+def ferry_cases(batch: Batch, ep: ferry.Exchange) -> Iterator[Case]:
     sms = batch.settings.budgets[0]
 
     def dispatch() -> ferry.Dispatched:
@@ -64,30 +66,26 @@ def ferry_trials(batch: Batch, ep: ferry.Exchange) -> Iterator[Trial]:
         rows = batch.run_experts(got.rows)
         return lambda: ep.combine(rows, got.route, num_sms=sms)
 
-    def trial(call: str, run: Callable[[], Any], is_right: Callable[[Any], bool]) -> Trial:
-        return Trial(call, names.FERRY, run, is_right, window_bytes=ep.window_bytes)
+    def case(call: str, run: Callable[[], Any], is_right: Callable[[Any], bool]) -> Case:
+        return Case(call, names.FERRY, run, is_right, window_bytes=ep.window_bytes)
 
-    yield trial(names.DISPATCH, dispatch, lambda got: batch.is_combined(combine_of(got)()))
-    yield trial(names.COMBINE, combine_of(dispatch()), batch.is_combined)
+    yield case(names.DISPATCH, dispatch, lambda got: batch.is_combined(combine_of(got)()))
+    yield case(names.COMBINE, combine_of(dispatch()), batch.is_combined)
 
 
-def peer_trials(batch: Batch, peer: "PeerBuffer") -> Iterator[Trial]:
+def baseline_cases(batch: Batch, baseline: "NormalBuffer") -> Iterator[Case]:
     x, ids, weights = map(batch.hardware.to_torch, (batch.x, batch.ids, batch.weights))
-    any_config = next(iter(peer.configs.values()))
+    any_config, case = baseline.first_config, functools.partial(baseline.case, window_bytes=baseline.bytes)
 
     def dispatch(config: Any) -> Any:
-        return peer.plan_and_dispatch(x, ids, weights, config)
+        return baseline.plan_and_dispatch(x, ids, weights, config)
 
     def combine_of(got: Any) -> Callable[[Any], Any]:
         rows = batch.run_experts(got[0])
-        return lambda config: peer.buffer.combine(rows, got[4], config=config)
+        return lambda config: baseline.buffer.combine(rows, got[4], config=config)
 
     def is_combined(got: Any) -> bool:
         return batch.is_combined(batch.hardware.from_torch(got[0]))
 
-    def trial(call: str, run: Callable[[Any], Any], is_right: Callable[[Any], bool]) -> Trial:
-        variants = peer.variants(run)
-        return Trial(call, names.PEER, lambda: run(any_config), is_right, window_bytes=peer.bytes, variants=variants)
-
-    yield trial(names.DISPATCH, dispatch, lambda got: is_combined(combine_of(got)(any_config)))
-    yield trial(names.COMBINE, combine_of(dispatch(any_config)), is_combined)
+    yield case(names.DISPATCH, dispatch, lambda got: is_combined(combine_of(got)(any_config)))
+    yield case(names.COMBINE, combine_of(dispatch(any_config)), is_combined)

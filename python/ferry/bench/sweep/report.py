@@ -5,12 +5,9 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich import box
-from rich.table import Table
-
 from ferry._plots import new_figure, save_figure
 from ferry.bench import settings as names
-from ferry.bench.report import plain_console
+from ferry.bench.report import new_table, plain_console
 from ferry.bench.sweep.grid import Grid, Point
 
 _TITLES = {names.DISPATCH: "Dispatch", names.COMBINE: "Combine", names.ROUND_TRIP_CAST: "Decoding round trip"}
@@ -37,7 +34,7 @@ def _series(points: list[Point], call: str) -> Iterator[tuple[tuple[int, int, st
         return point.ranks, point.hidden, point.routing
 
     lines = [each for each in points if each.call == call]
-    theirs = {(shape(each), each.tokens): each for each in lines if each.library == names.PEER}
+    theirs = {(shape(each), each.tokens): each for each in lines if each.library == names.DEEP_EP}
     for key, ours in itertools.groupby((each for each in lines if each.library == names.FERRY), shape):
         yield key, [_Cell(each, theirs.get((key, each.tokens))) for each in ours]
 
@@ -46,14 +43,14 @@ def print_tables(grid: Grid, hardware: str, points: list[Point], notes: list[str
     console = plain_console()
     if not console.is_terminal:
         console.width = 40 + 30 * len(grid.tokens)
-    console.print(f"On {hardware}: Ferry's microseconds" + (f", and {names.PEER}'s time over that" * bool(grid.peer)))
+    console.print(
+        f"On {hardware}: Ferry's microseconds" + (f", and {names.DEEP_EP}'s time over that" * bool(grid.peer))
+    )
     for call, title in _TITLES.items():
         series = list(_series(points, call))
         if not series:
             continue
-        table = Table("ranks", "hidden", "routing", box=box.SIMPLE_HEAD, pad_edge=False)
-        for cell in series[0][1]:
-            table.add_column(f"{cell.ours.tokens:,}", justify="right")
+        table = new_table(["ranks", "hidden", "routing"], (f"{cell.ours.tokens:,}" for cell in series[0][1]))
         for key, cells in series:
             table.add_row(*map(str, (*key, *cells)))
         console.print(f"{title}, by tokens a rank", table)
@@ -65,10 +62,10 @@ def print_tables(grid: Grid, hardware: str, points: list[Point], notes: list[str
 
 
 def plot(grid: Grid, hardware: str, points: list[Point], path: Path) -> None:
-    """Ratios if there is a peer, and times if not."""
+    """Ratios if there is a baseline, and times if not."""
     calls = [call for call in _TITLES if any(each.call == call for each in points)]
     figure = new_figure(1 + 3.3 * len(calls), 1.2 + 2.4 * len(grid.ranks))
-    what = f"{names.PEER}'s time over Ferry's" if grid.peer else "Ferry's microseconds"
+    what = f"{names.DEEP_EP}'s time over Ferry's" if grid.peer else "Ferry's microseconds"
     figure.suptitle(f"{what}, on {hardware}", parse_math=False)
     panels = figure.subplots(len(grid.ranks), len(calls), squeeze=False, sharex="col", sharey=True)
     legend = {}

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ferry.bench import settings as names
-from ferry.bench.baseline_trials import torch_world
-from ferry.bench.peer_trials import import_peer
+from ferry.bench.case import Case
+from ferry.bench.libraries.loading import import_deep_ep, torch_world
 from ferry.bench.settings import Api
-from ferry.bench.trial import Trial
 from ferry.bench.workload import Workload
 
 # Takes an earlier handle or None, and returns the rows, their weights and a handle.
@@ -15,16 +14,19 @@ Dispatch = Callable[[Any], tuple[Any, Any, Any]]
 Combine = Callable[[Any, Any], Any]
 
 
-def _elastic(work: Workload, sms: int | None) -> tuple[Dispatch, Combine]:
+def open_elastic_buffer(work: Workload) -> Any:
     settings = work.settings
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
-    buffer = import_peer(str(settings.peer), "ElasticBuffer").ElasticBuffer(
+    return import_deep_ep(str(settings.peer), "ElasticBuffer").ElasticBuffer(
         torch_world(),
         num_max_tokens_per_rank=settings.max_tokens or work.tokens,
         hidden=settings.hidden,
         num_topk=settings.topk,
         deterministic=True,
     )
+
+
+def _elastic(work: Workload, sms: int | None) -> tuple[Dispatch, Combine]:
+    settings, (x, ids, weights), buffer = work.settings, work.torch_inputs(), open_elastic_buffer(work)
 
     def dispatch(handle: Any) -> tuple[Any, Any, Any]:
         routing = (
@@ -40,10 +42,10 @@ def _elastic(work: Workload, sms: int | None) -> tuple[Dispatch, Combine]:
 
 def _hybrid(work: Workload, sms: int | None) -> tuple[Dispatch, Combine]:
     settings = work.settings
-    x, ids, weights = map(work.hardware.to_torch, (work.x, work.ids, work.weights))
+    x, ids, weights = work.torch_inputs()
     probs = weights.new_zeros(work.tokens, settings.experts).scatter(1, ids, weights)
     routing_map = probs.bool().scatter(1, ids, True)
-    buffer = import_peer(str(settings.peer), "HybridEPBuffer").HybridEPBuffer(
+    buffer = import_deep_ep(str(settings.peer), "HybridEPBuffer").HybridEPBuffer(
         torch_world(),
         settings.hidden,
         work.tokens,
@@ -62,13 +64,13 @@ def _hybrid(work: Workload, sms: int | None) -> tuple[Dispatch, Combine]:
     return dispatch, lambda rows, handle: buffer.combine_with_unpermute(hidden=rows, handle=handle)[0]
 
 
-def later_peer_trials(work: Workload) -> Iterator[Trial]:
+def cases(work: Workload) -> Iterator[Case]:
     for sms in work.settings.budgets:
         dispatch, combine = (_elastic if work.settings.api == Api.ELASTIC else _hybrid)(work, sms)
-        yield from _trials(work, dispatch, combine, sms)
+        yield from _cases(work, dispatch, combine, sms)
 
 
-def _trials(work: Workload, dispatch: Dispatch, combine: Combine, sms: int | None) -> Iterator[Trial]:
+def _cases(work: Workload, dispatch: Dispatch, combine: Combine, sms: int | None) -> Iterator[Case]:
     from_torch, used = work.hardware.from_torch, slice(work.num_rows)
     expert_rows, weights, handle = dispatch(None)
     # These combines apply no weights, so the experts do.
@@ -80,8 +82,8 @@ def _trials(work: Workload, dispatch: Dispatch, combine: Combine, sms: int | Non
     def is_combined(out: Any) -> bool:
         return work.is_combined(from_torch(out))
 
-    yield Trial(names.DISPATCH, names.PEER, lambda: dispatch(None), is_dispatched, sms)
-    yield Trial(names.COMBINE, names.PEER, lambda: combine(expert_rows, handle), is_combined, sms)
+    yield Case(names.DISPATCH, names.DEEP_EP, lambda: dispatch(None), is_dispatched, sms)
+    yield Case(names.COMBINE, names.DEEP_EP, lambda: combine(expert_rows, handle), is_combined, sms)
     if not work.settings.decode:
-        yield Trial(names.DISPATCH_REUSED, names.PEER, lambda: dispatch(handle), is_dispatched, sms)
-        yield Trial(names.ROUND_TRIP, names.PEER, lambda: combine(expert_rows, dispatch(None)[2]), is_combined, sms)
+        yield Case(names.DISPATCH_REUSED, names.DEEP_EP, lambda: dispatch(handle), is_dispatched, sms)
+        yield Case(names.ROUND_TRIP, names.DEEP_EP, lambda: combine(expert_rows, dispatch(None)[2]), is_combined, sms)

@@ -1,21 +1,21 @@
-"""Ferry, with ordinary tensors and with arena tensors."""
+"""Ferry's large batches, with ordinary tensors and with arena tensors."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import ferry
 from ferry.bench import settings as names
-from ferry.bench.trial import Trial
+from ferry.bench.case import Case
 from ferry.bench.workload import Workload
 
 
-def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
+def cases(work: Workload) -> Iterator[Case]:
     settings = work.settings
     # Only the rank layout has anything to gain from the arena.
     with_arena = not (work.by_expert or work.placement)
     arena_bytes = work.num_rows * (6 * settings.hidden + 8) + 4096 if with_arena else 0
     with ferry.Exchange(
-        group,
+        work.group,
         settings.experts,
         settings.hidden,
         settings.topk,
@@ -25,12 +25,12 @@ def ferry_trials(work: Workload, group: ferry.Group) -> Iterator[Trial]:
         placement=work.placement,
     ) as ep:
         for sms in settings.budgets:
-            yield from _trials(work, ep, sms, in_arena=False)
+            yield from _cases(work, ep, sms, in_arena=False)
             if with_arena:
-                yield from _trials(work, ep, sms, in_arena=True)
+                yield from _cases(work, ep, sms, in_arena=True)
 
 
-def _trials(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool) -> Iterator[Trial]:
+def _cases(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool) -> Iterator[Case]:
     def empty(width: int, dtype: str) -> Any:
         return ep.empty((work.num_rows, width), work.hardware.dtype(dtype)) if in_arena else None
 
@@ -75,5 +75,5 @@ def _trials(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool)
     library = names.FERRY_ARENA if in_arena else names.FERRY_PLACED if work.placement else names.FERRY
     for call, (run, is_right) in calls.items():
         if in_arena:
-            out[...] = 0  # or the check would pass on what the last trial left
-        yield Trial(call, library, run, is_right, sms, exchange=ep)
+            out[...] = 0  # or the check would pass on what the last case left
+        yield Case(call, library, run, is_right, sms, exchange=ep)

@@ -6,21 +6,22 @@ from typing import Any
 
 import ferry
 
+Run = Callable[[], Any]
+
 
 @dataclass
-class Trial:
+class Case:
     """One call of one library, as a user would make it."""
 
     call: str
     library: str
-    run: Callable[[], Any]
+    run: Run
     is_right: Callable[[Any], bool]
     sms: int | None = None
     bytes_crossed: int | None = None  # by default a row for each token and other rank that it goes to
     window_bytes: int | None = None
     exchange: ferry.Exchange | None = None  # to count what goes over the network
 
-    # Other ways to make the same call, by name. Measuring puts the quickest in `run`, and its name in `chosen`.
-    variants: dict[str, Callable[[], Any]] = field(default_factory=dict)
+    # Other ways to make the same call, by name. Timing puts the quickest in `run`, and its name in `chosen`.
+    variants: dict[str, Run] = field(default_factory=dict)
     chosen: str = ""
-    repeats: dict[str, int] = field(default_factory=dict)  # for each variant that makes the call more than once

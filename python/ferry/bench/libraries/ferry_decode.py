@@ -1,5 +1,6 @@
 """Small batches, as a serving engine sends them: cast on the way, with static shapes, in a CUDA graph."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 import ferry
 from ferry._arrays import Array
 from ferry.bench import settings as names
-from ferry.bench.trial import Trial
-from ferry.bench.workload import Workload
+from ferry.bench.case import Case
+from ferry.bench.settings import Settings
+from ferry.bench.workload import Workload, Workloads
 
 # The layout that each of Ferry's lines uses.
-LAYOUTS = {
+_LAYOUTS = {
     names.FERRY: "padded",
     names.FERRY_PLACED: "padded",
     names.FERRY_ARENA: "padded",
@@ -22,22 +24,22 @@ LAYOUTS = {
 }
 
 
-def flat(rows: Array) -> Array:
+def _flat(rows: Array) -> Array:
     return rows.reshape(-1, rows.shape[-1])
 
 
-def scattered(work: Workload, rows: Array, places: Array) -> Array:
-    """Fills `rows` with what the experts give back for the tokens at `places`."""
+def scattered(work: Workload, rows: Array, indices: Array) -> Array:
+    """Fills `rows` with what the experts give back for the tokens at `indices`."""
     rows[...] = 0
-    flat(rows)[places] = work.expert_rows
+    _flat(rows)[indices] = work.expert_rows
     return rows
 
 
-def open_exchange(work: Workload, group: ferry.Group, with_arena: bool = True) -> ferry.Exchange:
+def open_exchange(work: Workload, with_arena: bool) -> ferry.Exchange:
     settings = work.settings
     padded_rows = work.local_experts * settings.ranks * settings.max_tokens * work.most_repeats
     return ferry.Exchange(
-        group,
+        work.group,
         settings.experts,
         settings.hidden,
         settings.topk,
@@ -48,12 +50,12 @@ def open_exchange(work: Workload, group: ferry.Group, with_arena: bool = True) -
     )
 
 
-def barrier_trial(ep: ferry.Exchange) -> Trial:
+def _barrier_case(ep: ferry.Exchange) -> Case:
     def is_right(_: None) -> bool:
         ep.check()
         return True
 
-    return Trial(names.BARRIER, names.FERRY, ep.barrier, is_right, bytes_crossed=0)
+    return Case(names.BARRIER, names.FERRY, ep.barrier, is_right, bytes_crossed=0)
 
 
 class _Calls:
@@ -63,24 +65,26 @@ class _Calls:
         self._work, self._ep, self._sms = work, ep, sms
         self._hooked = library == names.FERRY_HOOKS
         self._in_arena = library == names.FERRY_ARENA
-        layout = LAYOUTS[library]
+        layout = _LAYOUTS[library]
         # Room for the worst case, as an engine must leave.
         rows_a_token = {"expert": work.settings.topk, "padded": work.most_repeats, "rank": 1}[layout]
-        self._room = work.settings.ranks * work.settings.max_tokens * rows_a_token
-        self._plan: dict[str, Any] = {"layout": layout, "capacity": self._room}
-        self._shape = (work.local_experts, self._room) if layout == "padded" else (self._room,)
+        self._capacity = work.settings.ranks * work.settings.max_tokens * rows_a_token
+        self._plan: dict[str, Any] = {"layout": layout, "capacity": self._capacity}
+        self._shape = (work.local_experts, self._capacity) if layout == "padded" else (self._capacity,)
 
         self._plain: dict[str, Any] = {"out": self._arena(work.settings.hidden, "bfloat16")}
         self._cast: dict[str, Any] = {"cast": "fp8", "scale_order": "column"}
         if self._in_arena:
             self._cast["out"] = self._arena(work.settings.hidden, "float8_e4m3fn")
-            columns = ep.empty((work.local_experts, work.scales.shape[1], self._room), work.hardware.dtype("float32"))
+            columns = ep.empty(
+                (work.local_experts, work.scales.shape[1], self._capacity), work.hardware.dtype("float32")
+            )
             self._cast["out_scales"] = columns.swapaxes(1, 2)
 
         first = self.dispatch()
         self.route = first.route
         rows = self._arena(work.settings.hidden, "bfloat16") if self._in_arena else first.rows
-        self._expert_rows = scattered(work, rows, self._places(first))
+        self._expert_rows = scattered(work, rows, self._used_rows(first))
 
     def dispatch(self) -> ferry.Dispatched:
         return self._dispatch(self._plain)
@@ -93,13 +97,13 @@ class _Calls:
 
     def is_dispatched(self, got: ferry.Dispatched) -> bool:
         self._ep.check()
-        places = self._places(got)
+        indices = self._used_rows(got)
         if got.scales is None:
-            return self._work.is_dispatched(flat(got.rows)[places])
-        return self._work.is_dispatched_cast(got.rows, got.scales, places)
+            return self._work.is_dispatched(_flat(got.rows)[indices])
+        return self._work.is_dispatched_cast(got.rows, got.scales, indices)
 
     def clear(self) -> None:
-        """Or a check would pass on what the last trial left."""
+        """Or a check would pass on what the last case left."""
         for options in (self._plain, self._cast):
             if options.get("out") is not None:
                 options["out"].view(self._work.hardware.dtype("uint8"))[...] = 0
@@ -121,16 +125,18 @@ class _Calls:
         hook()
         return result
 
-    def _places(self, got: ferry.Dispatched) -> Array:
+    def _used_rows(self, got: ferry.Dispatched) -> Array:
         """The rows in use."""
         if len(self._shape) == 1:
             return self._work.hardware.put(np.arange(int(got.used)))
-        return self._work.hardware.put(np.flatnonzero(np.arange(self._room) < np.array(got.counts.tolist())[:, None]))
+        return self._work.hardware.put(
+            np.flatnonzero(np.arange(self._capacity) < np.array(got.counts.tolist())[:, None])
+        )
 
 
-def ferry_decode_trials(work: Workload, ep: ferry.Exchange, library: str, sms: int | None) -> Iterator[Trial]:
+def cases(work: Workload, ep: ferry.Exchange, library: str, sms: int | None) -> Iterator[Case]:
     calls = _Calls(work, ep, library, sms)
-    padded = LAYOUTS[library] == "padded"
+    padded = _LAYOUTS[library] == "padded"
     runs: dict[str, tuple[Callable[[], Any], Callable[[Any], bool]]] = {
         names.DISPATCH: (calls.dispatch, calls.is_dispatched),
         names.DISPATCH_CAST: (calls.dispatch_cast, calls.is_dispatched),
@@ -140,4 +146,17 @@ def ferry_decode_trials(work: Workload, ep: ferry.Exchange, library: str, sms: i
     for call, (run, is_right) in runs.items():
         calls.clear()
         crossed = work.bytes_crossed(call, slots_out=library == names.FERRY_ARENA, slots_back=padded)
-        yield Trial(call, library, run, is_right, sms, crossed, ep.window_bytes, ep)
+        yield Case(call, library, run, is_right, sms, crossed, ep.window_bytes, ep)
+
+
+def all_cases(settings: Settings, workload: Workloads) -> Iterator[tuple[Workload, Case]]:
+    """Every batch, budget and line, on one exchange."""
+    first = workload(settings.batches[0], "padded")
+    placed = first.placement is not None
+    lines = [line for line in _LAYOUTS if (line == names.FERRY_PLACED) == placed]
+    with open_exchange(first, with_arena=not placed) as ep:
+        if not placed:
+            yield first, _barrier_case(ep)
+        for tokens, sms, line in itertools.product(settings.batches, settings.budgets, lines):
+            work = workload(tokens, _LAYOUTS[line])
+            yield from ((work, case) for case in cases(work, ep, line, sms))

@@ -1,4 +1,4 @@
-"""The low-latency calls of any `deep_ep` package that has DeepEP's first API."""
+"""The low-latency calls of any `deep_ep.Buffer`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,17 +7,16 @@ import numpy as np
 
 from ferry._arrays import Array
 from ferry.bench import settings as names
-from ferry.bench.baseline_trials import torch_world
-from ferry.bench.decode_trials import scattered
-from ferry.bench.peer_trials import import_peer
+from ferry.bench.case import Case
+from ferry.bench.libraries.ferry_decode import scattered
+from ferry.bench.libraries.loading import import_deep_ep, torch_world
 from ferry.bench.settings import Settings
-from ferry.bench.trial import Trial
-from ferry.bench.workload import Workload
+from ferry.bench.workload import Workload, Workloads
 
 
 def open_buffer(settings: Settings) -> tuple[Any, int]:
     """The buffer, and its size."""
-    buffer_class = import_peer(str(settings.peer)).Buffer
+    buffer_class = import_deep_ep(str(settings.peer)).Buffer
     size = buffer_class.get_low_latency_rdma_size_hint(
         settings.max_tokens, settings.hidden, settings.ranks, settings.experts
     )
@@ -27,21 +26,21 @@ def open_buffer(settings: Settings) -> tuple[Any, int]:
     ), size
 
 
-def _places(work: Workload, handle: Any) -> Array:
+def _used_rows(work: Workload, handle: Any) -> Array:
     """The rows in use, by expert, source rank and token. In the buffer their order changes from call to call."""
     tokens, ranges = (each.cpu().numpy() for each in handle[:2])
-    places = [
+    indices = [
         expert * tokens.shape[1] + first + np.argsort(tokens[expert, first : first + count], kind="stable")
         for expert, runs in enumerate(ranges.tolist())
         for first, count in (divmod(run, 1 << 32) for run in runs)
     ]
-    return work.hardware.put(np.concatenate(places))
+    return work.hardware.put(np.concatenate(indices))
 
 
-def peer_decode_trials(work: Workload, buffer: Any, size: int) -> Iterator[Trial]:
+def cases(work: Workload, buffer: Any, size: int) -> Iterator[Case]:
     settings = work.settings
-    to_torch, from_torch = work.hardware.to_torch, work.hardware.from_torch
-    x, ids, weights = map(to_torch, (work.x, work.ids, work.weights))
+    from_torch = work.hardware.from_torch
+    x, ids, weights = work.torch_inputs()
 
     def dispatch(cast: bool) -> Any:
         return buffer.low_latency_dispatch(x, ids, settings.max_tokens, settings.experts, use_fp8=cast)
@@ -54,19 +53,19 @@ def peer_decode_trials(work: Workload, buffer: Any, size: int) -> Iterator[Trial
         return combine(handle), handle
 
     def is_dispatched(got: Any) -> bool:
-        return work.is_dispatched(from_torch(got[0].flatten(0, 1))[_places(work, got[2])])
+        return work.is_dispatched(from_torch(got[0].flatten(0, 1))[_used_rows(work, got[2])])
 
     def is_dispatched_cast(got: Any) -> bool:
         rows, scales = (from_torch(each.contiguous()) for each in got[0])
-        return work.is_dispatched_cast(rows, scales, _places(work, got[2]))
+        return work.is_dispatched_cast(rows, scales, _used_rows(work, got[2]))
 
     def is_round_trip(got: Any) -> bool:
         # The experts' rows must follow the order that this dispatch happened to give.
-        scattered(work, from_torch(expert_rows), _places(work, got[1]))
+        scattered(work, from_torch(expert_rows), _used_rows(work, got[1]))
         return work.is_combined(from_torch(combine(got[1])))
 
     expert_rows, _, first_handle, *_ = dispatch(False)
-    scattered(work, from_torch(expert_rows), _places(work, first_handle))
+    scattered(work, from_torch(expert_rows), _used_rows(work, first_handle))
     runs: dict[str, tuple[Any, Any]] = {
         names.DISPATCH: (lambda: dispatch(False), is_dispatched),
         names.DISPATCH_CAST: (lambda: dispatch(True), is_dispatched_cast),
@@ -76,4 +75,12 @@ def peer_decode_trials(work: Workload, buffer: Any, size: int) -> Iterator[Trial
     for call, (run, is_right) in runs.items():
         crossed = work.bytes_crossed(call, slots_out=True, slots_back=True)
         # These calls take no SM budget, so they go beside Ferry's largest.
-        yield Trial(call, names.PEER, run, is_right, settings.budgets[0], crossed, size)
+        yield Case(call, names.DEEP_EP, run, is_right, settings.budgets[0], crossed, size)
+
+
+def all_cases(settings: Settings, workload: Workloads) -> Iterator[tuple[Workload, Case]]:
+    """Every batch, on one buffer."""
+    buffer, size = open_buffer(settings)
+    for work in (workload(tokens, "padded") for tokens in settings.batches):
+        yield from ((work, case) for case in cases(work, buffer, size))
+    buffer.destroy()

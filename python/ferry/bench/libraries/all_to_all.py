@@ -1,33 +1,18 @@
 """What people write without a library: permute with PyTorch, swap with a general all-to-all, and permute back."""
 
-import atexit
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ferry.bench import settings as names
-from ferry.bench.trial import Trial
+from ferry.bench.case import Case
+from ferry.bench.libraries.loading import torch_world
 from ferry.bench.workload import Workload
 
 # Fills its first argument from its second, given the rows to come from each rank and to go to each.
 AllToAll = Callable[[torch.Tensor, torch.Tensor, list[int], list[int]], object]
-
-
-def _end_torch_world() -> None:
-    """A thread of gloo's that outlives the interpreter aborts the process."""
-    torch_world.cache_clear()
-    dist.destroy_process_group()
-
-
-@functools.cache
-def torch_world() -> Any:
-    dist.init_process_group("gloo")
-    atexit.register(_end_torch_world)
-    return dist.group.WORLD
 
 
 def _gloo_all_to_all(out: torch.Tensor, rows: torch.Tensor, coming: list[int], going: list[int]) -> None:
@@ -93,7 +78,7 @@ class _Baseline:
         )
 
 
-def baseline_trials(work: Workload, library: str) -> Iterator[Trial]:
+def cases(library: str, work: Workload) -> Iterator[Case]:
     baseline = _Baseline(work, _mpi_all_to_all if library == names.MPI else _gloo_all_to_all)
     from_torch = work.hardware.from_torch
     handle = baseline.dispatch()
@@ -101,6 +86,6 @@ def baseline_trials(work: Workload, library: str) -> Iterator[Trial]:
     def is_combined(out: torch.Tensor) -> bool:
         return work.is_combined(from_torch(out))
 
-    yield Trial(names.DISPATCH, library, baseline.dispatch, lambda got: work.is_dispatched(from_torch(got.rows)))
-    yield Trial(names.COMBINE, library, lambda: baseline.combine(handle), is_combined)
-    yield Trial(names.ROUND_TRIP, library, lambda: baseline.combine(baseline.dispatch()), is_combined)
+    yield Case(names.DISPATCH, library, baseline.dispatch, lambda got: work.is_dispatched(from_torch(got.rows)))
+    yield Case(names.COMBINE, library, lambda: baseline.combine(handle), is_combined)
+    yield Case(names.ROUND_TRIP, library, lambda: baseline.combine(baseline.dispatch()), is_combined)
