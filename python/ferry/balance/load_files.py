@@ -8,10 +8,11 @@ import numpy as np
 from ferry import placement
 from ferry._arguments import choice
 from ferry._files import AnyPath, check_version, write_layers
-from ferry.balance.documents import as_table
-from ferry.balance.load_tables import LoadTable, check_size
+from ferry.balance.data_files import open_data
+from ferry.balance.json_reader import json_table
+from ferry.balance.load_tables import check_size, table_loads
 from ferry.balance.packing import Floats
-from ferry.balance.tables import Table, open_data, parse
+from ferry.balance.tables import Table
 from ferry.errors import InvalidType, InvalidValue
 from ferry.placement import MAX_SEATS, as_loads, in_range
 
@@ -48,46 +49,41 @@ def read_loads(
     choice("decimal", decimal, list(_DECIMALS))
     if not isinstance(column, str | None):
         raise InvalidType(f"column is {column!r}; pass a name")
-    content = open_data(path)
-    try:
-        loads = _read(path, parse(content, column), None if transpose else experts, column, _DECIMALS[decimal])
-        layers = loads.layers.T if transpose else loads.layers
+    notes: list[str] = []
+    with open_data(path, column) as data:
+        layers = _read(data, None if transpose else experts, column, _DECIMALS[decimal], notes)
+        layers = layers.T if transpose else layers
         check_size(*layers.shape)
         if experts not in (None, layers.shape[1]):
             hint = "pass --transpose" if experts == len(layers) else "check --experts"
             raise InvalidValue(f"it has {len(layers)} layers of {layers.shape[1]} experts, not {experts}; {hint}")
-    except (InvalidValue, InvalidType) as error:
-        raise InvalidValue(str(error) if str(error).startswith(f"{path} ") else f"{path}: {error}") from None
-    return Loads(layers, loads.notes)
+    return Loads(layers, notes)
 
 
-def _read(path: AnyPath, data: Any, experts: int | None, column: str | None, mark: str | None) -> Loads:
+def _read(data: Any, experts: int | None, column: str | None, mark: str | None, notes: list[str]) -> Floats:
     if isinstance(data, dict) and data.get("format") == placement.FORMAT:
         raise InvalidValue("it is a placement; pass a file of loads")
     if isinstance(data, dict) and data.get("format") == _FORMAT:
-        check_version(path, data, _VERSION)
-        return _from_array(np.atleast_2d(as_loads(data.get("layers"))))
+        check_version("it", data, _VERSION)
+        return _from_array(np.atleast_2d(as_loads(data.get("layers"))), notes)
     if isinstance(data, np.ndarray):
-        return _from_array(data.T if data.shape[1:] == (1,) else data)
-    table = data if isinstance(data, Table) else as_table(data, column)
+        return _from_array(data.T if data.shape[1:] == (1,) else data, notes)
     if isinstance(data, Table):
-        if column and column.lower() not in (table.header or []):
-            raise InvalidValue(f"it has no column {column!r}, but {table.header or 'no header'!s:.200}; check --column")
-        _drop_name_of_series(table, experts)
-    reader = LoadTable(table, experts, column and column.lower(), mark)
-    return Loads(reader.read(), reader.notes)
+        if column and column.lower() not in (data.header or []):
+            raise InvalidValue(f"it has no column {column!r}, but {data.header or 'no header'!s:.200}; check --column")
+        _drop_name_of_series(data, experts)
+    table = data if isinstance(data, Table) else json_table(data, column)
+    return table_loads(table, experts, column and column.lower(), mark, notes)
 
 
-def _from_array(array: Any) -> Loads:
+def _from_array(array: Any, notes: list[str]) -> Floats:
     if array.ndim not in (1, 2, 3):
         raise InvalidValue(f"its array has shape {array.shape}; save [experts] or [layers, experts]")
     check_size(array.shape[-2] if array.ndim > 1 else 1, array.shape[-1])
     loads = as_loads(array)
     if array.ndim == 3:
-        return Loads(
-            loads.sum(0), [f"The array is taken as {len(array)} steps of [layers, experts], which are added up."]
-        )
-    return Loads(np.atleast_2d(loads), [])
+        notes.append(f"The array is taken as {len(array)} steps of [layers, experts], which are added up.")
+    return np.atleast_2d(loads.sum(0) if array.ndim == 3 else loads)
 
 
 def _drop_name_of_series(table: Table, experts: int | None) -> None:

@@ -48,7 +48,6 @@ FORMS = {
     "ids as floats": ([{"expert": float(n), "load": load} for n, load in enumerate(ONE[0])], ONE),
     "a Series": (",0\n0,1200\n1,35\n2,0\n3,410\n", ONE),
     "a sorted Series": (",count\n0,1200\n3,410\n1,35\n2,0\n", ONE),
-    "a share beside": ("expert,tokens,share\n0,1200,73%\n1,35,2%\n2,0,0%\n3,410,25%\n", ONE),
     "steps": ("step,expert,load\n1,0,1000\n1,1,35\n1,2,0\n1,3,400\n2,0,200\n2,3,10\n", ONE),
     "decimal commas": ("expert;load\n0;1.200,0\n1;35,0\n2;0\n3;410,0\n", ONE),
     "thousands": ('expert,load\n0,"1,200.0"\n1,35\n2,0\n3,410\n', ONE),
@@ -57,6 +56,8 @@ FORMS = {
     "a matrix": (lines(THREE), THREE),
     "savetxt": (saved(np.savetxt, THREE, header="loads of run 7"), THREE),
     "savetxt with names": (saved(np.savetxt, LONG, "%d", header="layer expert load"), THREE),
+    "savetxt with ranks": (saved(np.savetxt, [(0, *row) for row in LONG], header="rank layer expert n"), THREE),
+    "a printed DataFrame": ("      0   1     2    3\n" + lines(((n, *r) for n, r in enumerate(THREE)), "  "), THREE),
     "wide": (WIDE, THREE),
     "a DataFrame": (WIDE.replace("layer", "").replace("e", ""), THREE),
     "a DataFrame without its index": ("0,1,2,3\n" + lines(THREE), THREE),
@@ -70,14 +71,15 @@ FORMS = {
     "Markdown": ("| expert | load |\n|---|---|\n| 0 | 1200 |\n| 1 | 35 |\n| 2 | 0 |\n| 3 | 410 |\n", ONE),
     "UTF-16": (WIDE.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"), THREE),
     "a BOM": (WIDE.encode("utf-8-sig"), THREE),
-    "a report": (f"Läufe 2026,,,,\nSteps,500\n\n{WIDE},,,,\nTotal,1267,93,2540,449\nBy Jo\n".encode("cp1252"), THREE),
+    "a report": (f"Läufe 2026,,,,\nSteps,500\n\n{WIDE},,,,\nTotal,1267,93,2540,449\n# By Jo\n", THREE),
+    "totals on top": (WIDE.replace("\n", "\nTotal,1267,93,2540,449\n", 1), THREE),
     "a column of totals": ("e0,e1,e2,e3,Total\n1200,35,0,410,1645\n", ONE),
     "a JSON list": (ONE[0], ONE),
     "JSON lists": (THREE, THREE),
     "a Counter": ({"3": 410, "0": 1200.0, "1": 35}, ONE),
     "JSON by layer": ({f"layer_{n}": row for n, row in enumerate(THREE)}, THREE),
     "JSON by layer and expert": ({n: dict(enumerate(row)) for n, row in enumerate(THREE)}, THREE),
-    "JSON with other members": ({"model": "m", "top8": True, "shape": [3, 4], "expert_counts": THREE}, THREE),
+    "JSON with other members": ({"model": "m", "top8": True, "expert_counts": THREE}, THREE),
     "JSON columns": ({"expert": dict(enumerate(range(4))), "load": dict(enumerate(ONE[0]))}, ONE),
     "JSON records": ([dict(zip(("layer", "expert", "tokens"), row, strict=True)) for row in LONG], THREE),
     "JSON lines": ("\n".join(json.dumps({"layer": n, "loads": row}) for n, row in enumerate(THREE)), THREE),
@@ -100,7 +102,9 @@ def test_loads(file, form):
         ("expert,a,b\n0,1,1200\n1,1,35\n2,1,0\n3,1,410\n", "choose one with --column", {"column": "B"}),
         ("0\n1200\n35\n0\n410\n", "pass --experts 4 or --experts 5", {"experts": 4}),
         (saved(np.savez, a=[1], b=ONE), "choose one with --column", {"column": "b"}),
-        ({"a": [1], "b": ONE}, "choose one with --column", {"column": "b"}),
+        ("expert,tokens,share\n0,1200,73%\n1,35,2%\n2,0,0%\n3,410,25%\n", "with --column", {"column": "tokens"}),
+        ({"shape": [1, 4], "counts": ONE}, "choose one with --column", {"column": "counts"}),
+        ([{"shape": [4], "counts": ONE[0]}], "choose one with --column", {"column": "counts"}),
     ],
 )
 def test_a_doubt_is_settled_by_the_option_that_the_message_names(file, content, words, options):
@@ -123,6 +127,9 @@ def test_what_is_taken_for_granted_is_said(file):
         "2 of 4 experts are not listed, and are taken to have no load.",
         "The file's layers '3' to '4' are counted from 0.",
     ]
+    assert read_loads(file(lines(LONG))).notes == [
+        "There is no header, and the columns before column 3 are taken as ids."
+    ]
 
 
 @pytest.mark.parametrize(
@@ -144,6 +151,12 @@ def test_what_is_taken_for_granted_is_said(file):
         ("e0,e1,e2\n5,7,\n", "line 2, column 3: '' is not a load"),
         ("expert,load\n#DIV/0!,5\n1,7\n2,9\n", "'#DIV/0!' is not an expert's id"),
         ("layer,expert,load\nNaN,0,5\n0,1,7\n", "'NaN' is not a layer's number"),
+        ("layer,expert,load\n0,0,5\n,1,7\n", "'' is not a layer's number; give every row"),
+        (WIDE + "By Jo,,,,\n", "line 5 has only 'By Jo'; remove it, or start it with #"),
+        ("1 200\n3 500\n35\n", "line 3 has 1 cells, of 2"),
+        (f"Läufe\n{WIDE}".encode("cp1252"), "not UTF-8; save it as CSV or JSON in UTF-8"),
+        (WIDE.encode("utf-16-le"), "not UTF-8"),
+        ({"columns": ["expert", "load"], "data": [[0, 5]]}, "save records"),
         ("expert,load\n0,1\n1,2\n0,3\n", "line 2 and line 4 give the load of the same expert"),
         ("expert,load\n0,1\n-1,2\n", "'-1' is not an expert's id"),
         ("expert,load\n0,1\n999999999,2\n", "1 to 4096 experts"),
@@ -187,7 +200,7 @@ IDS = [[6, 1, 2], [5, 3, -1], [7, 0, 4]]
         ({"topk_ids": [IDS, IDS]}, [IDS, IDS]),
         ([{"token": n, "experts": row} for n, row in enumerate(IDS)], [IDS]),
     ],
-    ids=range(9),
+    ids=lambda value: ascii(value)[:30],
 )
 def test_recordings(file, content, expected):
     assert [ids.tolist() for ids in read_recording(file(content))] == expected
@@ -197,12 +210,16 @@ def test_recordings(file, content, expected):
     ("content", "words"),
     [
         ("3,4\n0.5,1\n", "line 2, column 1: '0.5' is not an expert's id"),
+        ("a,b,remark\n3,4,checked\n", "line 2, column 3: 'checked' is not an expert's id; keep only whole numbers"),
+        ("layer,a,b\n0,3,4\nNaN,1,2\n", "'NaN' is not a layer's number"),
+        ({"0": IDS, "1": IDS}, "is not an expert's id"),
+        ({"ids": [IDS], "shape": [1, 3, 3]}, "choose one with --column"),
         (saved(np.save, [[0.25]]), "token 0 chose 0.25"),
         ("3,4\n-2,1\n", "token 1 chose -2"),
         (saved(np.save, np.zeros((2, 33))), "33 ids a token"),
         (saved(np.save, [1, 2]), r"shape \(2,\)"),
     ],
-    ids=range(5),
+    ids=lambda value: ascii(value)[:30],
 )
 def test_bad_recordings(file, content, words):
     with pytest.raises(ferry.InvalidValue, match=words):

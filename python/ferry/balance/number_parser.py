@@ -1,10 +1,11 @@
-"""Numbers as people and spreadsheets write them."""
+"""Numbers with a decimal point or comma, and perhaps a thousands separator."""
 
 import re
 from collections.abc import Iterable
 
 from ferry.errors import InvalidValue
 
+# What means the same with either mark: a space or an apostrophe between thousands, and a percent sign.
 _DECORATION = re.compile(r"(?<=\d)[ \xa0\u202f\u2009'\u2019](?=\d{3}(?!\d))|\s*%$")
 
 
@@ -24,7 +25,7 @@ def is_number(cell: str) -> bool:
     return (cell.isdigit() and cell.isascii()) or any(each.fullmatch(_bare(cell)) for each in _WITH_MARK.values())
 
 
-def to_number(cell: str, mark: str) -> float | None:
+def to_number(cell: str, mark: str = ".") -> float | None:
     if cell.isdigit() and cell.isascii():
         return float(cell)
     if not _WITH_MARK[mark].fullmatch(bare := _bare(cell)):
@@ -33,7 +34,7 @@ def to_number(cell: str, mark: str) -> float | None:
 
 
 def decimal_mark(cells: Iterable[tuple[str, str]]) -> str:
-    """The one that all cells agree on. Each comes with its place, for the message."""
+    """That of the first cell which can be read only one way. Each comes with its place, for the message."""
     doubtful, has_whole_numbers = None, False
     for place, cell in cells:
         if cell.isdigit():
