@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from ferry import _native
 from ferry.launch.mps import share_gpus
 from support.commands import at_startup, run
-from support.ranks import SPREADS, Pool, preload
+from support.ranks import SPREADS, Pool, pools_with, preload
 
 settings.register_profile(
     "ferry", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -63,18 +63,6 @@ def pytest_collection_finish():
 def mps_variables():
     with share_gpus(8) as variables:
         yield variables
-
-
-@contextlib.contextmanager
-def pools_with(variables):
-    """By backend: "cpu" (NumPy), "torch" (PyTorch on the CPU) or "cuda". Or by spread: "2x2", "2x2 cuda"."""
-    made = {backend: Pool(backend, variables) for backend in ("cpu", "torch", "cuda")}
-    for spread in SPREADS:
-        made[spread] = Pool("cpu", spread=spread)
-        made |= {f"{spread} {backend}": Pool(backend, variables, spread=spread) for backend in ("torch", "cuda")}
-    yield made
-    for pool in made.values():
-        pool.close()
 
 
 def with_torch(name):

@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 FERRY = (sys.executable, "-m", "ferry")
+ROOT = Path(__file__).parents[3]  # of the checkout
 
 # Whatever started the tests must not pass for the launcher of their ranks.
 _LAUNCHER_PREFIXES = ("FERRY_", "RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMPI_COMM_", "PMI", "SLURM_")

@@ -234,3 +234,15 @@ class Pool:
             process.kill()
             process.join()
             pipe.close()
+
+
+@contextlib.contextmanager
+def pools_with(variables):
+    """By backend: "cpu" (NumPy), "torch" (PyTorch on the CPU) or "cuda". Or by spread: "2x2", "2x2 cuda"."""
+    made = {backend: Pool(backend, variables) for backend in ("cpu", "torch", "cuda")}
+    for spread in SPREADS:
+        made[spread] = Pool("cpu", spread=spread)
+        made |= {f"{spread} {backend}": Pool(backend, variables, spread=spread) for backend in ("torch", "cuda")}
+    yield made
+    for pool in made.values():
+        pool.close()

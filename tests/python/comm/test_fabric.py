@@ -13,6 +13,7 @@ from support.cases import Case, run_case
 from support.faults import assert_soon_after, blames, die_leaving_a_child
 from support.ranks import Pool
 from support.serving import run_every_style, serving_exchange, warm_up
+
 from test_deaths import takes_its_rows_back
 from test_replacing import graphs_across_changes, killed_and_replaced, ranks_take_turns_to_leave
 from test_teardown import leaves_after_its_send

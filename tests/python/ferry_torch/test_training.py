@@ -3,7 +3,6 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,14 +11,14 @@ import torch.distributed as dist
 
 import ferry
 import ferry.torch
-from support.commands import run
+from support.commands import ROOT, run
 from support.dense_moe import EXPERTS, HIDDEN, TOPK, DenseMoE, seeded_moe, whole_state
 from support.gradients import close
 from support.meshes import SYMBOLS, Model, process_group
 
 pytestmark = pytest.mark.one_node("training makes only calls that are tested across nodes")
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 STEPS, BATCH = 200, 64
 
 

@@ -25,7 +25,7 @@ from deep_ep import Buffer, Config, EventHandle, EventOverlap
 from support.commands import run
 from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_buffer, opened, same
 from support.faults import blames
-from test_stream_races import overwrite_freed_memory, side_stream
+from support.streams import overwrite_freed_memory, side_stream
 
 EVENTS = "EventHandle EventOverlap"
 NATIVE = "Config EventHandle topk_idx_t"

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from support.serving import HIDDEN, STYLES, Batch, serving_exchange
+from support.streams import overwrite_freed_memory, side_stream
 
 
 @contextlib.contextmanager
@@ -26,15 +27,6 @@ def late_fills(me):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-def side_stream(me):
-    import torch
-
-    if not me.on_gpu:
-        return contextlib.nullcontext()
-    torch.cuda.synchronize()
-    return torch.cuda.stream(torch.cuda.Stream())
 
 
 def now(me):
@@ -100,20 +92,6 @@ def out_made_after_the_event(me):
 @pytest.mark.gpu
 def test_no_fill_lands_on_an_out_that_is_younger_than_the_event(gpu_ranks):
     gpu_ranks.run(2, out_made_after_the_event)
-
-
-def overwrite_freed_memory(me):
-    """Takes the small blocks that the allocator has free for the current stream. Bytes of all ones are NaN, or -1."""
-    import torch
-
-    stream = torch.cuda.current_stream().cuda_stream
-    parts = [
-        part for part in torch.cuda.memory_snapshot() if (part["stream"], part["segment_type"]) == (stream, "small")
-    ]
-    free = [block["size"] for part in parts for block in part["blocks"] if block["state"] == "inactive"]
-    piece = 1 << 19  # a larger request would go to the pool of large blocks
-    sizes = sorted((min(piece, size - at) for size in free for at in range(0, size, piece)), reverse=True)
-    return [torch.full((size,), 255, dtype=torch.uint8, device=me.device) for size in sizes]
 
 
 def dropped_while_another_stream_needs_it(me, dropped):

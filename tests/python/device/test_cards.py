@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,11 +11,11 @@ import pytest
 
 import ferry
 from support.cases import Case, World, assert_same_bits, prove_usable, run_case
+from support.commands import ROOT
 from support.faults import blames
 from support.graphs import captured_and_replayed
 from support.reference import FP8
 
-ROOT = Path(__file__).parents[2]
 SMALLEST_CARD = 101_376  # an L40S, an A10 or an RTX card
 FP32 = np.dtype(np.float32)
 

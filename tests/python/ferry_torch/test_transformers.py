@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -537,7 +536,7 @@ def save_with_tokenizer(me, folder, texts):
 def test_the_example_generates_what_one_process_does(pools, tmp_path):
     texts = ["w1 w2 w3", "w4", "w5 w6"]
     [expected] = pools["torch"].run(1, save_with_tokenizer, tmp_path, texts)
-    example = Path(__file__).parents[2] / "examples" / "generate.py"
+    example = commands.ROOT / "examples" / "generate.py"
     options = ["--model", tmp_path, "--max-new-tokens", 5, "--device", "cpu"]
     done = commands.run(*commands.FERRY, "run", "-n", 2, example, *options, *texts)
     assert sorted(done.stdout.splitlines()) == sorted(f"rank {n % 2}: {text!r}" for n, text in enumerate(expected))

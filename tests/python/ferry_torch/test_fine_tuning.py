@@ -5,7 +5,6 @@ import functools
 import os
 import re
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -18,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ferry
 import ferry.torch
-from support.commands import run
+from support.commands import ROOT, run
 from support.families import HAS_EP_INTERFACE, tiny
 from support.meshes import mesh_of, process_group, shard
 
@@ -324,7 +323,7 @@ def test_the_example_resumes_on_another_number_of_ranks(pools, tmp_path):
 
     def losses(ranks, steps, out):
         torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", ranks
-        example = Path(__file__).parents[2] / "examples" / "finetune.py"
+        example = ROOT / "examples" / "finetune.py"
         options = "--model", tmp_path / "model", "--text", tmp_path / "text", "--length", 16, "--device", "cpu"
         printed = run(*torchrun, example, *options, "--steps", steps, "--out", tmp_path / out).stdout
         return [float(each) for each in re.findall(r"loss (\S+)", printed)]
@@ -339,7 +338,7 @@ def real_checkpoint(me, folder, name):
     import peft
     import transformers
 
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    text = (ROOT / "LICENSE").read_text()
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :128].view(4, 32)
     with as_under_torchrun(me, folder / f"store{me.size}"):
         if me.size == 1:

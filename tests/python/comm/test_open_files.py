@@ -8,7 +8,7 @@ import time
 import pytest
 
 import ferry
-from conftest import pools_with
+from support.ranks import pools_with
 from support.serving import Batch, serving_exchange
 from support.shrinking import Engine, impatient
 
