@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-# The call whose result is spoilt on the last rank, if any.
-SPOILT = None
+# The call whose result is corrupted on the last rank, if any.
+CORRUPTED = None
 
 
 class Config:
@@ -37,12 +37,12 @@ class Buffer:
         _, sent, coming, going = handle
         if isinstance(x, tuple):
             return tuple(self._swap(part, coming, going, sent) for part in x), None, None, None, handle, None
-        return self._spoil("dispatch", self._swap(x, coming, going, sent)), None, None, None, handle, None
+        return self._corrupt("dispatch", self._swap(x, coming, going, sent)), None, None, None, handle, None
 
     def combine(self, rows, handle, config):
         tokens, sent, coming, going = handle
         out = torch.zeros((tokens, rows.shape[1])).index_add_(0, sent, self._swap(rows, going, coming).float())
-        return self._spoil("combine", out.to(rows.dtype)), None, None
+        return self._corrupt("combine", out.to(rows.dtype)), None, None
 
     def low_latency_dispatch(self, x, ids, max_tokens, experts, use_fp8):
         """Like DeepEP's, in an order of its own: sources and tokens are both reversed."""
@@ -58,7 +58,7 @@ class Buffer:
         if use_fp8:
             groups = rows.float().unflatten(2, (-1, 128))
             scales = groups.abs().amax(3).clamp(min=1e-4) / 448
-            rows = ((groups / scales[..., None]).flatten(2).to(torch.float8_e4m3fn), self._spoil("cast", scales))
+            rows = ((groups / scales[..., None]).flatten(2).to(torch.float8_e4m3fn), self._corrupt("cast", scales))
         return rows, torch.tensor(counts), (tokens, ranges), None, None
 
     def low_latency_combine(self, rows, ids, weights, handle):
@@ -68,7 +68,7 @@ class Buffer:
                 mine = slice(run >> 32, (run >> 32) + run % 2**32)
                 weight = (weights * (ids == rank * len(rows) + expert)).sum(1)[tokens[expert, mine], None]
                 out.index_add_(0, tokens[expert, mine], weight * theirs[expert, mine])
-        return self._spoil("combine", out.to(rows.dtype)), None, None
+        return self._corrupt("combine", out.to(rows.dtype)), None, None
 
     def _gather(self, value):
         values = [None] * self.ranks
@@ -81,7 +81,7 @@ class Buffer:
         dist.all_to_all_single(out, sent, coming, going, group=self.group)
         return out.view(rows.dtype)
 
-    def _spoil(self, call, rows):
-        if call == SPOILT and self.group.rank() == self.ranks - 1:
+    def _corrupt(self, call, rows):
+        if call == CORRUPTED and self.group.rank() == self.ranks - 1:
             rows[-1, 0 if call == "cast" else -1] += 1
         return rows

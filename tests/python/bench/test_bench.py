@@ -7,26 +7,38 @@ from pathlib import Path
 
 import pytest
 
-from support.commands import run_ferry
+from support.commands import at_startup, run_ferry
 
 pytestmark = pytest.mark.command
 
 TINY = ("--device=cpu", "--tokens=16", "--iterations=2")
 CALLS = {"dispatch", "dispatch, route reused", "dispatch FP8", "combine", "round trip"}
 
+FAILS_TO_DECODE_ON_TWO_RANKS = """
+import os, ferry
+
+def dispatch(self, *arguments, plain=ferry.Exchange.dispatch, **options):
+    got = plain(self, *arguments, **options)  # first, so that rank 0 has got this far too
+    if options["layout"] == "padded" and os.environ["WORLD_SIZE"] == "2":
+        raise MemoryError
+    return got
+
+ferry.Exchange.dispatch = dispatch
+"""
+
 
 def bench(*arguments, **options):
     return json.loads(run_ferry("bench", "--json", *TINY, *arguments, **options).stdout)
 
 
-def verdicts(report, library):
+def checks(report, library):
     return {each["call"]: each["correct"] for each in report["measurements"] if each["library"] == library}
 
 
-def write_peer(folder, spoilt=None):
-    source = (Path(__file__).parent / "support" / "fake_deep_ep.py").read_text()
+def write_baseline(folder, corrupted=None):
+    source = (Path(__file__).parents[1] / "support" / "fake_deep_ep.py").read_text()
     (folder / "deep_ep").mkdir()
-    (folder / "deep_ep" / "__init__.py").write_text(f"{source}\nSPOILT = {spoilt!r}\n")
+    (folder / "deep_ep" / "__init__.py").write_text(f"{source}\nCORRUPTED = {corrupted!r}\n")
     return f"--peer={folder}"
 
 
@@ -40,10 +52,11 @@ class TestBench:
             ("gpt-oss", "uniform", [2880, 128, 4]),
         ],
     )
+    @pytest.mark.slow
     def test_presets_and_routings(self, preset, routing, shape):
         report = bench(f"--preset={preset}", f"--routing={routing}", "--no-baselines")
         assert [report["settings"][name] for name in ("hidden", "experts", "topk", "routing")] == [*shape, routing]
-        assert verdicts(report, "Ferry") == verdicts(report, "Ferry, arena") == dict.fromkeys(CALLS, True)
+        assert checks(report, "Ferry") == checks(report, "Ferry, arena") == dict.fromkeys(CALLS, True)
 
     def test_the_bytes_that_crossed(self):
         report = bench("--ranks=3", "--hidden=256", "--experts=3", "--topk=3", "--no-baselines")
@@ -54,11 +67,12 @@ class TestBench:
         assert crossed["round trip"] == rows * 1024
 
     @pytest.mark.parametrize("layout", ["rank", "expert"])
+    @pytest.mark.slow
     def test_both_baselines(self, layout):
         report = bench("--hidden=128", f"--layout={layout}")
-        assert verdicts(report, "Ferry") == dict.fromkeys(CALLS, True)
+        assert checks(report, "Ferry") == dict.fromkeys(CALLS, True)
         for library in ("all_to_all_single", "MPI_Alltoallv"):
-            assert verdicts(report, library) == dict.fromkeys(("dispatch", "combine", "round trip"), True)
+            assert checks(report, library) == dict.fromkeys(("dispatch", "combine", "round trip"), True)
 
     def test_the_table_without_torch(self, without_torch):
         result = run_ferry("bench", *TINY, "--hidden=128", **without_torch)
@@ -67,24 +81,27 @@ class TestBench:
         assert "Ferry: round trip" in result.stderr
 
     @pytest.mark.parametrize(("api", "calls"), [("buffer", 5), ("elastic", 4), ("hybrid", 4)])
-    def test_ferry_as_its_own_peer(self, api, calls):
+    @pytest.mark.slow
+    def test_ferry_as_its_own_baseline(self, api, calls):
         own = Path(find_spec("deep_ep").origin).parent
         report = bench("--hidden=128", "--no-baselines", f"--peer={own}", f"--api={api}")
-        assert list(verdicts(report, "deep_ep").values()) == [True] * calls
+        assert list(checks(report, "deep_ep").values()) == [True] * calls
 
     @pytest.mark.parametrize(
-        ("spoilt", "lines"),
+        ("corrupted", "lines"),
         [("dispatch", ["dispatch", "dispatch, route reused"]), ("combine", ["combine", "round trip"])],
     )
-    def test_a_peer_with_one_wrong_value(self, tmp_path, spoilt, lines):
-        peer = write_peer(tmp_path, spoilt)
-        table = run_ferry("bench", *TINY, "--hidden=128", "--no-baselines", peer, code=1).stdout
-        # A call is named on the first of its three lines, and the peer has the last.
+    @pytest.mark.slow
+    def test_a_baseline_with_one_wrong_value(self, tmp_path, corrupted, lines):
+        baseline = write_baseline(tmp_path, corrupted)
+        table = run_ferry("bench", *TINY, "--hidden=128", "--no-baselines", baseline, code=1).stdout
+        # A call is named on the first of its three lines, and deep_ep has the last.
         assert re.findall(r"^ *(\S.*?)  +Ferry .* ok *\n.* ok *\n +deep_ep .* WRONG", table, re.MULTILINE) == lines
         assert table.count("WRONG") == len(lines)
 
+    @pytest.mark.slow
     def test_decoding(self, tmp_path):
-        report = bench("--decode", "--hidden=128", "--experts=2", "--topk=2", "--tokens=5,1", write_peer(tmp_path))
+        report = bench("--decode", "--hidden=128", "--experts=2", "--topk=2", "--tokens=5,1", write_baseline(tmp_path))
         lines = {(each["tokens"], each["call"], each["library"]): each for each in report["measurements"]}
         assert len(lines) == 1 + 2 * 4 * 6  # the floor; then sizes, calls, libraries
         assert all(line["correct"] for line in lines.values())
@@ -92,10 +109,12 @@ class TestBench:
         assert lines[5, "combine", "deep_ep"]["window_bytes"] == 7_000_000
 
     @pytest.mark.parametrize(
-        ("spoilt", "lines"), [("cast", ["dispatch, cast to FP8"]), ("combine", ["combine", "round trip, cast to FP8"])]
+        ("corrupted", "lines"),
+        [("cast", ["dispatch, cast to FP8"]), ("combine", ["combine", "round trip, cast to FP8"])],
     )
-    def test_decoding_beside_a_peer_with_one_wrong_value(self, tmp_path, spoilt, lines):
-        arguments = ["--decode", "--hidden=128", "--experts=2", "--topk=2", write_peer(tmp_path, spoilt)]
+    @pytest.mark.slow
+    def test_decoding_beside_a_baseline_with_one_wrong_value(self, tmp_path, corrupted, lines):
+        arguments = ["--decode", "--hidden=128", "--experts=2", "--topk=2", write_baseline(tmp_path, corrupted)]
         table = run_ferry("bench", *TINY, *arguments, code=1).stdout
         assert re.findall(r"^ *(\S.*?)  +Ferry  (?:.* ok *\n)+ +deep_ep .* WRONG", table, re.MULTILINE) == lines
         assert re.search(r"The latency floor, .* is [\d.]+ us.*\nFerry holds \d+ MB.*\ndeep_ep holds 7 MB", table)
@@ -119,6 +138,7 @@ class TestBench:
         assert words in run_ferry("bench", *TINY, *arguments, code=2).stderr
 
     @pytest.mark.gpu
+    @pytest.mark.slow
     def test_beside_products(self):
         report = bench("--device=cuda", "--ranks=2", "--hidden=128", "--beside-gemm")
         timed = {(each["library"], each["call"]): each["beside_gemm"] for each in report["measurements"]}
@@ -141,12 +161,20 @@ class TestSweep:
         assert large["rows"] == 400  # every token goes to both ranks
         assert 400 * 256 < large["peak_bytes"] < 2 * 400 * 256
 
-    def test_a_peer_with_one_wrong_value(self, tmp_path):
+    @pytest.mark.slow
+    def test_a_baseline_with_one_wrong_value(self, tmp_path):
         picture = tmp_path / "ratios.svg"
-        arguments = ["--tokens=3", "--routing=uniform", write_peer(tmp_path, "combine"), f"--plot={picture}"]
+        arguments = ["--tokens=3", "--routing=uniform", write_baseline(tmp_path, "combine"), f"--plot={picture}"]
         tables = run_ferry(*self.SHAPE, *arguments, code=1).stdout
         assert len(re.findall(r"2 +128 +uniform +[\d,]+ [\d.]+x deep_ep WRONG", tables)) == 3
         assert "Decoding round trip, 2 ranks" in picture.read_text()
+
+    def test_a_failure_keeps_the_points_so_far_and_ends_the_sweep(self, tmp_path):
+        variables = at_startup(tmp_path, FAILS_TO_DECODE_ON_TWO_RANKS)
+        arguments = ["--ranks=2,1", "--tokens=3", "--routing=uniform", "--json"]
+        report = json.loads(run_ferry(*self.SHAPE, *arguments, code=1, **variables).stdout)
+        assert [(each["ranks"], each["call"]) for each in report["points"]] == [(2, "dispatch"), (2, "combine")]
+        assert report["notes"] == ["The run ended early; the messages above say why."]
 
     @pytest.mark.parametrize(
         ("argument", "words"),

@@ -1,4 +1,4 @@
-"""The scripts in benchmarks/, with Ferry's own `deep_ep` as the peer."""
+"""The scripts in benchmarks/, with Ferry's own `deep_ep` as the baseline."""
 
 import re
 from importlib.util import find_spec
@@ -11,13 +11,13 @@ from support.families import HAS_EP_INTERFACE
 
 pytestmark = pytest.mark.command
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 OWN = Path(find_spec("deep_ep").origin).parent
 
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
-# Runs a script on a peer whose `Buffer.combine` is a tenth too large on the last rank, when it is given weights.
-SPOILER = """
+# Runs a script on a baseline whose `Buffer.combine` is a tenth too large on the last rank, when it is given weights.
+CORRUPTER = """
 import runpy, sys
 import deep_ep
 
@@ -42,15 +42,17 @@ def test_the_layers_agree(device):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_the_host_times_every_call_both_ways(device):
     table = benchmark(BENCHMARKS / "host_time.py", "--hidden=128", device=device)
     assert len(re.findall(r"^ [a-z_ ]*(?:dispatch|combine)[a-z_ ]* [\d,]+ +[\d,]+ *$", table, re.MULTILINE)) == 6
 
 
 @on_each_device
+@pytest.mark.slow
 def test_a_wrong_sum_on_one_rank_fails_its_line_alone(device, tmp_path):
-    (spoiler := tmp_path / "spoiler.py").write_text(SPOILER)
-    command = [spoiler, BENCHMARKS / "combine_arguments.py", "--hidden=512", "--tokens=16"]
+    (corrupter := tmp_path / "corrupter.py").write_text(CORRUPTER)
+    command = [corrupter, BENCHMARKS / "combine_arguments.py", "--hidden=512", "--tokens=16"]
     table = benchmark(*command, device=device, code=1, PYTHONPATH=BENCHMARKS)
     assert len(re.findall(r" 16 +[\d,]+ +[\d,]+ *$", table, re.MULTILINE)) == 4
     assert re.findall("WRONG: (.*)", table) == ["Buffer.combine, topk_weights changes the sums"]
@@ -59,6 +61,7 @@ def test_a_wrong_sum_on_one_rank_fails_its_line_alone(device, tmp_path):
 if HAS_EP_INTERFACE:
 
     @on_each_device
+    @pytest.mark.slow
     def test_transformers_implementations_agree(device):
         options = "--hidden=64", "--intermediate=32", "--experts=16", "--tokens=16", "--iterations=1"
         table = run_ferry("run", BENCHMARKS / "transformers_layer.py", *options, f"--device={device}").stdout
