@@ -1,7 +1,8 @@
 # Every target does its own set-up, in .venv and build/, and rebuilds only what has changed.
 #
 #   make demo              run a real MoE layer over several ranks
-#   make test              run Ferry's own tests; PYTEST_ARGS='-m "not large"' leaves out the slowest
+#   make test              run the C++ tests, and Python tests of every feature, in a few minutes
+#   make test-full         run all of Ferry's own tests: every spread over nodes, the soaks and the models' seeded bugs
 #   make test-frameworks   install Megatron-Core and torchtitan, and train each on Ferry
 #   make sanitize          run the CPU tests under ASan and UBSan
 #   make lint              clang-format, clang-tidy, ruff and mypy
@@ -42,10 +43,14 @@ EDITABLE := --no-deps --reinstall-package ferry-ep --editable .
 
 # The tests spend much of their time waiting for late and dead ranks.
 PYTEST := -m pytest --numprocesses=3 --dist=worksteal
+# pyproject.toml describes the markers.
+QUICK_TESTS := not (slow or large or other_spread or (spread and not quick_across_nodes))
+SANITIZED_TESTS := not (gpu or large or command or unsanitized or other_spread or (spread and sanitized_on_one_node))
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-frameworks sanitize sanitized-build lint lint-quick tidy wheel clean build test-tools gtest ucx
+.PHONY: demo test test-full test-frameworks sanitize sanitized-build lint lint-quick tidy wheel clean
+.PHONY: build test-tools gtest ucx
 
 demo: $(VENV)/.build
 	$(if $(HAS_GPU),@echo "There is a GPU: installing PyTorch"; $(INSTALL) -r pyproject.toml --extra torch)
@@ -54,26 +59,23 @@ demo: $(VENV)/.build
 
 test: build test-tools
 	$(CTEST) build/release
+	$(VENV)/bin/python $(PYTEST) -m "$(QUICK_TESTS)" $(PYTEST_ARGS)
+
+test-full: build test-tools
+	$(CTEST) build/release
 	$(VENV)/bin/python $(PYTEST) $(PYTEST_ARGS)
 
 test-frameworks: build $(VENV)/.test $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks $(PYTEST_ARGS)
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
-# Python also frees little at exit, so only the C++ tests look for leaks. The longest tests add time and no new path.
-LONG_TESTS := real or batch] or torch_tensors or two_hundred or two_jobs or (test_any_case and cpu) or test_groups or the_wire
-MOSTLY_PYTHON := autograd balance balance_commands checkpoints families fine_tuning load_files meshes moe routers training \
-	transformers
-SPREAD_AGAIN := 3+1 or 4x1 or (2x2 and (named_case or bad_input or deep_ep or stream_races)) or (named_case and -rank)
-# UBSan needs a free descriptor to check a virtual call, and test_open_files.py leaves none.
+# Python also frees little at exit, so only the C++ tests look for leaks.
 # ASan holds back 256 MB of freed memory in each process by default, and the tests keep dozens of processes alive.
 sanitize: test-tools sanitized-build
 	$(CTEST) build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 UBSAN_OPTIONS=print_stacktrace=1 \
-	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "not large and not gpu and not command" \
-		--ignore=tests/python/test_open_files.py \
-		$(MOSTLY_PYTHON:%=--ignore=tests/python/test_%.py) -k "not ($(LONG_TESTS) or $(SPREAD_AGAIN))" $(PYTEST_ARGS)
+	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "$(SANITIZED_TESTS)" $(PYTEST_ARGS)
 
 sanitized-build: $(VENV)/.build gtest ucx build/sanitize-venv
 	@echo "Building Ferry with ASan and UBSan"

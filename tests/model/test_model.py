@@ -112,6 +112,7 @@ def test_every_property_holds(tmp_path, configuration):
     search(tmp_path, configuration)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("configuration", "broken"), SEEDED_BUGS)
 def test_seeded_bug_is_found(tmp_path, configuration, broken):
     with pytest.raises(Violation, match=f"^{broken}$"):

@@ -10,16 +10,22 @@ from hypothesis import HealthCheck, settings
 from ferry import _native
 from ferry.launch.mps import share_gpus
 from support.commands import at_startup, run
-from support.ranks import SPREADS, Pool, pools_with, preload
+from support.ranks import SPREADS, USUAL_SPREAD, Pool, pools_with, preload
 
 settings.register_profile(
     "ferry", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("ferry")
 
+
+def marks_of(spread):
+    unusual = [] if spread == USUAL_SPREAD else [pytest.mark.other_spread]
+    return [pytest.mark.network, pytest.mark.spread(spread), *unusual]
+
+
 BACKENDS = [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]
-BACKENDS += [pytest.param(spread, marks=[pytest.mark.cpu, pytest.mark.network]) for spread in SPREADS]
-BACKENDS += [pytest.param("2x2 cuda", marks=[pytest.mark.gpu, pytest.mark.network])]
+BACKENDS += [pytest.param(spread, marks=[pytest.mark.cpu, *marks_of(spread)]) for spread in SPREADS]
+BACKENDS += [pytest.param("2x2 cuda", marks=[pytest.mark.gpu, *marks_of(USUAL_SPREAD)])]
 
 
 @functools.cache
@@ -35,19 +41,22 @@ def pytest_report_header():
     return "GPU tests: " + ("included" if has_gpu() else "left out, because there is no GPU that Ferry can use")
 
 
-def has_the_turn(spread, name, layout, **_):
-    return (list(SPREADS).index(spread) + len(name)) % 3 == ["padded", "expert", "rank"].index(layout)
+def pytest_itemcollected(item):
+    if item.path.parent.name == "balance":
+        item.add_marker(pytest.mark.unsanitized("the planner is Python"))
 
 
 def is_left_out(item):
-    marks = {mark.name for mark in item.iter_markers()}
-    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    spread = next((name for name in SPREADS for value in values if str(value) in (name, f"{name} cuda")), None)
-    if spread and ("one_node" in marks or ("one_spread" in marks and spread != "2x2")):
+    """Whether no run takes this case. The Makefile chooses among the rest."""
+    if item.get_closest_marker("gpu") and not has_gpu():
         return True
-    if spread and "layouts_in_turn" in marks and "cpu" in marks and not has_the_turn(spread, **item.callspec.params):
+    spread = item.get_closest_marker("spread")
+    if spread is None:
+        return False
+    if item.get_closest_marker("one_node"):
         return True
-    return "gpu" in marks and not has_gpu()
+    chosen = {mark.args[0] if mark.args else USUAL_SPREAD for mark in item.iter_markers("one_spread")}
+    return not item.get_closest_marker("gpu") and bool(chosen - {spread.args[0]})
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,6 +13,8 @@ import ferry
 from ferry import _native
 from support.commands import FERRY, environment, finish, run, start
 
+pytestmark = pytest.mark.unsanitized("it starts many processes, and adds no new path")
+
 JOB = (sys.executable, "-m", "support.group_jobs")
 
 LAUNCHERS = {

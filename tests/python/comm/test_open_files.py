@@ -12,6 +12,8 @@ from support.ranks import pools_with
 from support.serving import Batch, serving_exchange
 from support.shrinking import Engine, impatient
 
+pytestmark = pytest.mark.unsanitized("UBSan needs a free descriptor to check a virtual call")
+
 LIMIT = 512
 TIMEOUT = 30
 

@@ -15,6 +15,8 @@ from support.elastic_trips import EXPERTS, HIDDEN, MIB, MODES, RANKS, TOPK, Trip
 from support.faults import blames
 from support.ranks import nodes_of
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 def test_the_reference_gives_the_documented_example_and_tells_the_orders_of_summation_apart():
     side = Routing([np.array([[0, 2]] * 3 + [[2, -1]] * 2)], experts=3, alignment=4).sides[0]

@@ -16,6 +16,8 @@ from support.deep_ep_v2 import Routing, any_bits, distinct_ids, finish, refuses,
 from support.ranks import nodes_of
 from support.reference import BF16, FP8
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 RANKS, EXPERTS, HIDDEN = 3, 12, 64
 
 

@@ -27,6 +27,8 @@ from support.deep_ep_v1 import (
 )
 from support.reference import BF16, round_to
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 FORMS = [{}, {"async_finish": True}, {"return_recv_hook": True}]
 
 

@@ -20,6 +20,8 @@ from support.faults import ctrl_c_after, die, process_state, signal_at
 from support.ranks import trials
 from support.shrinking import Engine, batch_without, impatient, masked
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 def leaves_before(me, call, note=None):
     """The last rank dies if it has a `note` to leave, and otherwise destroys its buffer."""

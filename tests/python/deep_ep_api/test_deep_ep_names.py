@@ -7,6 +7,8 @@ import deep_ep
 import hybrid_ep_cpp
 from support.ranks import nodes_of
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 def test_alignments_and_token_types():
     assert deep_ep.get_num_rdma_alignment() == deep_ep._C.get_num_rdma_alignment() == 64

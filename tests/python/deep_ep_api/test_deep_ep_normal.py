@@ -24,6 +24,8 @@ from support.deep_ep_v1 import (
 from support.ranks import Pool
 from support.reference import FP8
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 def layout_alone(me):
     with opened(Buffer(me.group)) as buffer:

@@ -9,6 +9,8 @@ import ferry
 from support.deep_ep_v1 import NormalBatch, fails, low_latency_buffer, opened
 from support.shrinking import Engine, batch_without, impatient, masked
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 def masked_by_hand(me):
     with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:

@@ -27,6 +27,8 @@ from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_
 from support.faults import blames
 from support.streams import overwrite_freed_memory, side_stream
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 EVENTS = "EventHandle EventOverlap"
 NATIVE = "Config EventHandle topk_idx_t"
 MODULES = {

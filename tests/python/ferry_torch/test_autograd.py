@@ -17,6 +17,8 @@ import ferry.torch
 from support.cases import prove_usable
 from support.gradients import EXPERTS, HIDDEN, TOPK, Trial, close, compiled, compiled_on_rank_0, poisoned_memory
 
+pytestmark = pytest.mark.unsanitized("it is mostly Python")
+
 LAYOUTS = ["expert", "rank", "padded"]
 ROOMY = {"expert": 40, "rank": 16, "padded": 12}
 TIGHT = {"expert": 6, "rank": 5, "padded": 3}

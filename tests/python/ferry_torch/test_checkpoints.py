@@ -33,7 +33,10 @@ from support.meshes import (
     with_fsdp,
 )
 
-pytestmark = pytest.mark.one_node("training makes only calls that are tested across nodes")
+pytestmark = [
+    pytest.mark.one_node("training makes only calls that are tested across nodes"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 SHUFFLED = ferry.Placement(EXPERTS, [[7, 0, -1, 2, 4, 1], [3, 5, 6]])
 ONE_IS_EMPTY = ferry.Placement(EXPERTS, [[4, 3, 2, 1, 0], [], [5, 6, 7]])

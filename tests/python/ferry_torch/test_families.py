@@ -9,7 +9,10 @@ import pytest
 from support.families import output_of, tiny, with_interface, without_interface
 from support.ranks import trials
 
-pytestmark = pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again")
+pytestmark = [
+    pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 SAMPLE = sorted(random.Random(0).sample(with_interface(), len(with_interface()))[: trials(10)])
 # Between them they have biases, transposed weights, no gate and a norm after the experts.

@@ -21,7 +21,10 @@ from support.commands import ROOT, run
 from support.families import HAS_EP_INTERFACE, tiny
 from support.meshes import mesh_of, process_group, shard
 
-pytestmark = pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again")
+pytestmark = [
+    pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 ADAPTERS = {

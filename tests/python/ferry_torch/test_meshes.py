@@ -29,7 +29,10 @@ from support.meshes import (
     with_fsdp,
 )
 
-pytestmark = pytest.mark.one_node("training makes only calls that are tested across nodes")
+pytestmark = [
+    pytest.mark.one_node("training makes only calls that are tested across nodes"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 REPLICAS = ferry.Placement(EXPERTS, [[7, 0, 2, 4, 1, 0], [3, -1, 5, 6, 7]])
 

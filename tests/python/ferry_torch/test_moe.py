@@ -14,7 +14,10 @@ from support.cases import prove_usable
 from support.dense_moe import EXPERTS, HIDDEN, INTERMEDIATE, NAMES, TOPK, DenseMoE, seeded_moe, whole_state
 from support.gradients import close, compiled, compiled_on_rank_0, poisoned_memory
 
-pytestmark = pytest.mark.one_node("the layer makes only calls that are tested across nodes")
+pytestmark = [
+    pytest.mark.one_node("the layer makes only calls that are tested across nodes"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 SEATS = [(5, -1, 0, 2), (0, 1, 7, 0, 3), (4, 6, 5)]
 

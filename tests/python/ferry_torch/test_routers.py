@@ -12,7 +12,10 @@ from support.dense_moe import EXPERTS, HIDDEN, INTERMEDIATE, TOPK, DenseMoE, see
 from support.gradients import close
 from support.meshes import exchange_on, lone_state, mesh_of, process_group
 
-pytestmark = pytest.mark.one_node("a layer makes only calls that are tested across nodes")
+pytestmark = [
+    pytest.mark.one_node("a layer makes only calls that are tested across nodes"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 
 def chosen_for(logits, bias, topk, normalize=True, scores="softmax", groups=1, topk_groups=None, scale=1):

@@ -16,7 +16,10 @@ from support.dense_moe import EXPERTS, HIDDEN, TOPK, DenseMoE, seeded_moe, whole
 from support.gradients import close
 from support.meshes import SYMBOLS, Model, process_group
 
-pytestmark = pytest.mark.one_node("training makes only calls that are tested across nodes")
+pytestmark = [
+    pytest.mark.one_node("training makes only calls that are tested across nodes"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 EXAMPLES = ROOT / "examples"
 STEPS, BATCH = 200, 64

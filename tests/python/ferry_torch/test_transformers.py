@@ -13,7 +13,10 @@ import pytest
 import ferry
 from support import commands
 
-pytestmark = pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again")
+pytestmark = [
+    pytest.mark.one_node("a model makes only ordinary calls, and each pool would import transformers again"),
+    pytest.mark.unsanitized("it is mostly Python"),
+]
 
 VOCABULARY = 64
 SHAPE = {

@@ -83,6 +83,7 @@ def deep_ep_calls(me, is_deterministic):
         torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.sanitized_on_one_node
 @pytest.mark.parametrize("is_deterministic", [False, True])
 def test_the_same_holds_for_deep_ep_and_in_deterministic_mode_within_the_shapes_too(torch_ranks, is_deterministic):
     torch_ranks.run(2, deep_ep_calls, is_deterministic)

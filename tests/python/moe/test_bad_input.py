@@ -13,6 +13,8 @@ import ferry
 from support.cases import GUARD, Case, RoundTrip, World, assert_same_bits, guarded, prove_usable
 from support.reference import BF16, FP8
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 def good(me, **changes):
     arguments = {

@@ -47,6 +47,7 @@ def repeated_runs(me, layout, runs):
     return seen, fingerprint(*expected, np.int32(plan.counts), world.combined(me.rank)), fingerprint(rows, *rest, out)
 
 
+@pytest.mark.unsanitized("it adds time and no new path")
 @pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
 def test_two_hundred_runs_give_the_same_bytes_in_the_same_order(ranks, layout):
     for seen, expected, swapped in ranks.run(4, repeated_runs, layout, 200):

@@ -68,7 +68,20 @@ NAMED_CASES = {
     for dtype, cast in [(BF16, "fp8"), (FP16, "fp8_pow2"), (FP32, "fp8_ue8m0"), (BF16, "mxfp8"), (FP16, "nvfp4")]
 }
 
-NAMES = [pytest.param(name, marks=[pytest.mark.one_spread] * ("real width" in name)) for name in NAMED_CASES]
+LAYOUTS = ["padded", "expert", "rank"]
+LONG = pytest.mark.unsanitized("it adds time and no new path")
+
+
+def named(name, layout, *marks):
+    is_wide = "real width" in name
+    return pytest.param(
+        name, layout, marks=[*marks, *[pytest.mark.one_spread] * is_wide, *[LONG] * (is_wide or layout == "rank")]
+    )
+
+
+def in_turn(name, layout):
+    """Each spread over nodes takes each name in one of the layouts."""
+    return pytest.mark.one_spread(list(SPREADS)[(LAYOUTS.index(layout) - len(name)) % 3])
 
 
 def in_slots(case, **changes):
@@ -77,19 +90,20 @@ def in_slots(case, **changes):
     return dataclasses.replace(case, room=room, max_tokens=max(case.tokens), **changes)
 
 
-@pytest.mark.parametrize("layout", ["expert", "rank"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sanitized_on_one_node
+@pytest.mark.parametrize(("name", "layout"), [named(name, layout) for name in NAMED_CASES for layout in LAYOUTS[1:]])
 def test_named_case(ranks, name, layout):
     case = dataclasses.replace(NAMED_CASES[name], layout=layout)
     ranks.run(case.ranks, run_case, case)
 
 
-@pytest.mark.layouts_in_turn
-@pytest.mark.parametrize("layout", ["padded", "expert", "rank"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sanitized_on_one_node
+@pytest.mark.parametrize(
+    ("name", "layout"), [named(name, layout, in_turn(name, layout)) for name in NAMED_CASES for layout in LAYOUTS]
+)
 def test_named_case_in_the_slots(ranks, name, layout):
     # The layouts share the code for hooks, so each name tries them with one layout.
-    hooked = ["padded", "expert", "rank"][len(name) % 3] == layout
+    hooked = LAYOUTS[len(name) % 3] == layout
     case = in_slots(NAMED_CASES[name], layout=layout, hooked=hooked)
     ranks.run(case.ranks, run_case, case)
 
@@ -110,7 +124,9 @@ SLOT_CASES = {
 }
 
 
-@pytest.mark.parametrize("name", SLOT_CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[LONG] * (name == "a full decode batch")) for name in SLOT_CASES]
+)
 def test_case_of_the_slots_alone(ranks, name):
     ranks.run(SLOT_CASES[name].ranks, run_case, SLOT_CASES[name])
 
@@ -170,6 +186,7 @@ def for_cases(ranks, count, strategy):
     run()
 
 
+@LONG
 def test_any_case(ranks):
     for_cases(ranks, 200, cases().filter(lambda case: case.ranks > 1 or not ranks.spread))
 
@@ -181,10 +198,12 @@ def cases_with_ranks_masked(draw):
     return dataclasses.replace(case, masked=masked)
 
 
+@LONG
 def test_any_case_with_ranks_masked(ranks):
     for_cases(ranks, 80, cases_with_ranks_masked())
 
 
+@LONG
 @pytest.mark.cpu
 @settings(max_examples=25)
 @given(case=cases().filter(lambda case: case.ranks <= 3))

@@ -72,6 +72,7 @@ def short_guesses_in_other_calls(me):
             batch.verify()
 
 
+@pytest.mark.sanitized_on_one_node
 @pytest.mark.one_spread
 def test_a_short_guess_in_deep_ep_on_another_stream_and_beside_a_refusal(torch_ranks):
     torch_ranks.run(2, short_guesses_in_other_calls)

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 import torch
 
 import deep_ep
@@ -400,6 +401,7 @@ def deep_ep_history(me, seed):
                 history.receive()
 
 
+@pytest.mark.sanitized_on_one_node
 def test_any_history_of_deep_ep_buffers_matches_the_reference(torch_ranks):
     for seed in range(trials(2 if torch_ranks.spread else 4)):
         torch_ranks.run(RANKS, deep_ep_history, seed)

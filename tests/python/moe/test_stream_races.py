@@ -8,6 +8,8 @@ import pytest
 from support.serving import HIDDEN, STYLES, Batch, serving_exchange
 from support.streams import overwrite_freed_memory, side_stream
 
+pytestmark = pytest.mark.sanitized_on_one_node
+
 
 @contextlib.contextmanager
 def late_fills(me):

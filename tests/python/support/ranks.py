@@ -32,6 +32,7 @@ SPREADS = {
     "3+1": lambda rank, size: int(rank == 1),
     "4x1": lambda rank, size: rank % 4,
 }
+USUAL_SPREAD = "2x2"
 
 
 def trials(usual):

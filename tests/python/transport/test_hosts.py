@@ -80,6 +80,7 @@ def counts_bytes(me, hosts):
     return excess
 
 
+@pytest.mark.unsanitized("it adds time and no new path")
 def test_bytes_on_the_wire_are_within_three_percent_of_the_least(newborn, hosts):
     excess = newborn.run(4, counts_bytes, hosts)[0]
     print(excess)
