@@ -12,7 +12,7 @@ import pytest
 import ferry
 from support import containers
 from support.cases import Case, RoundTrip, World, prove_usable
-from support.faults import die, soon_lost
+from support.faults import die, loses
 from support.ranks import Rank
 from support.reference import BF16
 from support.serving import run_every_style, serving_exchange
@@ -61,7 +61,7 @@ def same_pid(me, backend, note):
         if me.rank == 1:
             time.sleep(0.2)
             die(note)
-        with soon_lost(1, note):
+        with loses(1, note):
             ep.dispatch(*inputs)
     return True
 

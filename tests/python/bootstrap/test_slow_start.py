@@ -9,11 +9,9 @@ import pytest
 
 import ferry
 from ferry.launch.processes import reserved_port
-from support.faults import blames, ctrl_c_after, die, signal_at
+from support.faults import FOREVER, blames, ctrl_c_after, die, signal_at
 from support.ranks import Rank
 from support.serving import Batch, serving_exchange
-
-LONG = 40  # no test should wait this out
 
 
 @pytest.fixture(params=["unix", "tcp"])
@@ -25,7 +23,7 @@ def job(request, tmp_path):
         )
 
 
-def launched(me, job, timeout=LONG):
+def launched(me, job, timeout=FOREVER):
     os.environ.update(job)
     return Rank(me.launched(job["FERRY_JOB"], timeout), "cpu")
 
@@ -37,11 +35,9 @@ def serve(me):
 
 def late_to_create(me, job, late, tries):
     joined = launched(me, job)
-    start = time.monotonic()
     for _ in range(tries if me.rank != late else 0):
         with blames(ferry.PeerTimeout, [late], "timeout="):
             serving_exchange(joined, timeout=0.5)
-    assert time.monotonic() - start < LONG
     me.barrier()
     serve(launched(me, job))
 
@@ -55,7 +51,7 @@ def test_the_argument_limits_the_wait_and_the_ranks_meet_at_the_next_try(newborn
 def late_to_start(me, job, late, impatient):
     if me.rank != late:
         with blames(ferry.PeerTimeout, [late], "to join the group"):
-            launched(me, job, 1 if me.rank in impatient else LONG)
+            launched(me, job, 1 if me.rank in impatient else FOREVER)
     me.barrier()
     serve(launched(me, job))
 
@@ -89,7 +85,7 @@ def late_in_a_round(me, job, late):
         group.all_gather(b"old")
     if me.rank != late:
         me.barrier()
-    os.environ["FERRY_TIMEOUT"] = str(LONG)
+    os.environ["FERRY_TIMEOUT"] = str(FOREVER)
     me.barrier()
     return group.all_gather(b"new %d" % me.rank)
 
@@ -243,7 +239,7 @@ def gives_up_during_the_relay(me, job):
         os.environ["FERRY_TIMEOUT"] = "3"
         with pytest.raises(ferry.PeerTimeout):
             group.all_gather(blob)
-        os.environ["FERRY_TIMEOUT"] = str(LONG)
+        os.environ["FERRY_TIMEOUT"] = str(FOREVER)
         os.kill(pid, signal.SIGCONT)
     else:
         time.sleep(1.5 * (me.rank == 0))

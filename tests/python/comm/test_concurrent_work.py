@@ -12,7 +12,7 @@ import pytest
 import ferry
 from support import reference
 from support.cases import Case, World, assert_same_bits, flat_rows, prove_usable
-from support.faults import die, soon_lost
+from support.faults import die, loses
 from support.ranks import Pool
 
 
@@ -176,7 +176,7 @@ def first_launch_during_a_wait(me, note):
             side.start(trip.dispatch)
             assert side.is_busy()
             me.barrier()
-            with soon_lost(1, note) if note else contextlib.nullcontext():
+            with loses(1, note) if note else contextlib.nullcontext():
                 negated = -values  # the process has launched none of PyTorch's kernels so far
                 side.finish()
                 ep.check()

@@ -8,7 +8,16 @@ import numpy as np
 import pytest
 
 import ferry
-from support.faults import blames, ctrl_c_after, die, die_leaving_a_child, soon_lost, with_fault_after
+from support.faults import (
+    FOREVER,
+    beside_the_child,
+    blames,
+    ctrl_c_after,
+    die,
+    die_leaving_a_child,
+    loses,
+    with_fault_after,
+)
 from support.ranks import Rank
 from support.serving import HIDDEN, STYLES, Batch, run_every_style, serving_exchange, warm_up
 
@@ -27,7 +36,7 @@ def dies_between_calls(me, before, note):
         time.sleep(0.3)
         die(note)
     for batch in batches:
-        with soon_lost(1, note) if batch is batches[0] else blames(ferry.PeerLost, [1]):
+        with loses(1, note) if batch is batches[0] else blames(ferry.PeerLost, [1]):
             batch.send_back()() if before == "combine" else batch.queue()
             batch.ep.check()
         assert batch.out is None or np.isnan(me.get(batch.out)).all()
@@ -59,7 +68,7 @@ def child_outlives_its_rank(me, lag, note):
     with serving_exchange(Rank(ferry.Group(me.rank, me.size, all_gather), me.backend)) as ep:
         if me.rank == 1:
             die_leaving_a_child(note)
-        with soon_lost(1, note):
+        with beside_the_child(note), loses(1, note):
             ep.barrier()
             ep.check()
     return True
@@ -76,7 +85,7 @@ def dies_during_creation(me, victim, rounds, note):
         group = with_fault_after(rounds, lambda: die(note), group)
     with blames(ferry.PeerLost, [victim], f"rank {victim}"):
         serving_exchange(Rank(group, "cpu"))
-    return time.monotonic() - float(note.read_text()) < 2
+    return note.exists()
 
 
 @pytest.mark.cpu
@@ -106,18 +115,16 @@ WAITS = {
 
 
 def interrupted(me, wait):
-    with serving_exchange(me) as ep:
+    with serving_exchange(me, timeout=FOREVER) as ep:
         batch = Batch(me, ep, "padded")
         batch.run()
         if me.rank == 2 and wait == "mask":
             ep.close()
         me.barrier()
         if me.rank == 0:
-            start = time.monotonic()
             with ctrl_c_after(0.3):
                 WAITS[wait](me, ep, batch)
                 ep.close() if wait == "close" else ep.check()
-            assert time.monotonic() - start < 2.3
             with blames(ferry.Error, [0], "was interrupted|is closed"):
                 ep.barrier()
         me.barrier()

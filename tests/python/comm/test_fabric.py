@@ -10,7 +10,7 @@ import pytest
 
 import ferry
 from support.cases import Case, run_case
-from support.faults import assert_soon_after, blames, die_leaving_a_child
+from support.faults import beside_the_child, blames, die_leaving_a_child
 from support.ranks import Pool
 from support.serving import run_every_style, serving_exchange, warm_up
 
@@ -69,15 +69,18 @@ def refuses_a_call_beside_a_dead_rank(me, note):
         me.barrier()
         if me.rank == 1:
             die_leaving_a_child(note)
-        while not note.exists():
-            time.sleep(0.01)
-        time.sleep(0.05)
-        with pytest.raises((ferry.InvalidValue, ferry.PeerLost)):
-            ep.dispatch(x, ids, layout="none")
-        assert_soon_after(float(note.read_text()))
-        with blames(ferry.PeerLost, [1]):
-            ep.barrier()
-            ep.check()
+        with beside_the_child(note):
+            while not note.exists():
+                time.sleep(0.01)
+            time.sleep(0.05)
+            start = time.monotonic()
+            with pytest.raises((ferry.InvalidValue, ferry.PeerLost)):
+                ep.dispatch(x, ids, layout="none")
+            # Only the clock shows it: a wait for an ack gives up after 2 s, whatever the timeout, and says nothing.
+            assert time.monotonic() - start < 2
+            with blames(ferry.PeerLost, [1]):
+                ep.barrier()
+                ep.check()
 
 
 def test_a_refusal_waits_for_no_receipt_from_a_dead_ranks_child(domain, tmp_path):

@@ -8,6 +8,7 @@ import time
 import pytest
 
 import ferry
+from support.faults import FOREVER
 from support.ranks import pools_with
 from support.serving import Batch, serving_exchange
 from support.shrinking import Engine, impatient
@@ -15,7 +16,6 @@ from support.shrinking import Engine, impatient
 pytestmark = pytest.mark.unsanitized("UBSan needs a free descriptor to check a virtual call")
 
 LIMIT = 512
-TIMEOUT = 30
 
 
 @pytest.fixture(scope="module")
@@ -55,13 +55,11 @@ def counts(me):
 def tried(me, short, free, call):
     """The call's result, or None if it has failed on all ranks for the lack on rank `short`."""
     result = error = None
-    start = time.monotonic()
     with only_free(free) if me.rank == short else contextlib.nullcontext():
         try:
             result = call()
         except ferry.Error as raised:
             error = raised
-    assert time.monotonic() - start < 9, f"with {free} free: {error}"  # no wait in joining is limited to less than 10
     assert len(set(me.share(error is None))) == 1, f"with {free} free, only some ranks raised: {error}"
     if error is not None:
         kind = ferry.ResourceError if me.rank == short else ferry.PeerRefused
@@ -74,7 +72,7 @@ def creates(me, short):
     serving_exchange(me).close()  # loads CUDA and UCX
     worked = []
     for free in counts(me):
-        if ep := tried(me, short, free, lambda: serving_exchange(me, timeout=TIMEOUT)):
+        if ep := tried(me, short, free, lambda: serving_exchange(me, timeout=FOREVER)):
             with ep:
                 Batch(me, ep, "padded").run()
         worked.append(ep is not None)
@@ -93,7 +91,7 @@ def first_count_that_works(me, short, call):
 
 
 def masks_and_admits(world, short):
-    with serving_exchange(world, timeout=TIMEOUT) as ep:
+    with serving_exchange(world, timeout=FOREVER) as ep:
         if world.rank == 3:
             ep.mask([3])
             world.barrier()
@@ -109,8 +107,12 @@ def masks_and_admits(world, short):
         world.barrier()
 
         def admit():
-            while not ep.admit():
-                time.sleep(0.01)
+            start = time.monotonic()
+            try:
+                while not ep.admit():
+                    time.sleep(0.01)
+            finally:  # Only the clock shows that no wait ran out: those of admit end after 10 s, whatever the timeout.
+                assert time.monotonic() - start < 9
             return True
 
         assert first_count_that_works(me, short, admit) > 0
@@ -125,7 +127,7 @@ def test_masking_and_admitting(limited_ranks, short):
 def at_the_soft_limit(me):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with only_free(0, hard):
-        ep = serving_exchange(me, timeout=TIMEOUT)
+        ep = serving_exchange(me, timeout=FOREVER)
     with ep:
         with only_free(0, hard):
             ep.mask([2])

@@ -11,7 +11,7 @@ import pytest
 
 import ferry
 from support.descriptors import await_address
-from support.faults import blames, die, process_state, soon_lost, stderr_into, with_fault_after
+from support.faults import blames, die, loses, process_state, stderr_into, with_fault_after
 from support.ranks import Rank
 from support.serving import STYLES, Batch, run_every_style, serving_exchange
 
@@ -39,7 +39,7 @@ def killed_and_replaced(world, victim, auto_mask, note):
         assert ep.admit() == []  # the replacement is at the door, but its rank is taken
         if me.rank == victim:
             die(note)
-        with soon_lost(victim, note):
+        with loses(victim, note):
             batch.run()
         if not auto_mask:
             with blames(ferry.PeerLost, [victim], rf"call mask\(\[{victim}\]\) on all other ranks"):

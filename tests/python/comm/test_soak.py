@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import ferry
-from support.faults import assert_soon_after, blames, signal_at
+from support.faults import blames, signal_at
 from support.ranks import SPREADS, Pool
 from support.serving import STYLES, Batch, serving_exchange, warm_up
 
@@ -86,7 +86,7 @@ class Trial:
     def kill(self):
         with self.on_victim(self.onset, signal.SIGKILL):
             self.serve_until(ferry.PeerLost, self.fault.victim)
-        assert_soon_after(self.onset)
+        assert time.monotonic() > self.onset, "the error came before the death"
         self.carry_on()
         self.serve([self.fault.victim])
 

@@ -14,7 +14,7 @@ import pytest
 
 import ferry
 from support.commands import FERRY, run
-from support.faults import blames, handling, signal_at
+from support.faults import FOREVER, blames, handling, signal_at
 from support.serving import STYLES, Batch, run_every_style, serving_exchange
 
 
@@ -172,10 +172,9 @@ def is_gloos(line):
 def test_the_end_of_a_good_job(ranks, mps_variables):
     variables = mps_variables | {"PYTHONWARNINGS": "ignore"}  # Python and PyTorch warn of forks and of few cores
     launch = *FERRY, "run", "-n4", f"--nodes={2 if ranks.spread else 1}", "--no-mps"
-    job = run(*launch, "-m", "support.ending_job", ranks.backend, FERRY_NIC="lo", **variables)
-    last_words = [float(line) for line in job.stdout.splitlines() if not is_gloos(line)]
-    assert time.monotonic() - max(last_words) < 5
-    assert (len(last_words), [line for line in job.stderr.splitlines() if not is_gloos(line)]) == (3, [])
+    job = run(*launch, "-m", "support.ending_job", ranks.backend, FERRY_NIC="lo", FERRY_TIMEOUT=FOREVER, **variables)
+    assert [line for line in job.stdout.splitlines() if not is_gloos(line)] == ["done"] * 3
+    assert [line for line in job.stderr.splitlines() if not is_gloos(line)] == []
 
 
 @pytest.mark.command

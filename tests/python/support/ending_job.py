@@ -38,4 +38,4 @@ if me.rank > 0:
     time.sleep(3)
     ep.check()
     dist.destroy_process_group()
-    os.write(1, f"{time.monotonic()}\n".encode())
+    os.write(1, b"done\n")

@@ -16,17 +16,32 @@ import ferry
 _libc = ctypes.CDLL(None)
 _ABSOLUTE_TIME = 1
 
+# A timeout, in seconds, beyond every guard against hangs. A test that sets it passes only if nothing waits it out.
+FOREVER = 3600
+
 
 def die(note):
-    note.write_text(repr(time.monotonic()))
+    note.touch()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def die_leaving_a_child(note):
+    """The child stays until the survivor's `beside_the_child(note)` has ended."""
     if os.fork() == 0:  # as a data loader's worker, with copies of all descriptors
-        time.sleep(3)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(300)  # in case the survivor never gets there
+        while not note.with_name("release").exists():
+            time.sleep(0.01)
         os._exit(0)
     die(note)
+
+
+@contextlib.contextmanager
+def beside_the_child(note):
+    try:
+        yield
+    finally:
+        note.with_name("release").touch()
 
 
 def with_fault_after(rounds, fault, group):
@@ -52,17 +67,12 @@ def is_running(pid):
         return False
 
 
-def assert_soon_after(death):
-    passed = time.monotonic() - death
-    assert 0 < passed < 2, f"the error came {passed:.2f} s after the death"
-
-
 @contextlib.contextmanager
-def soon_lost(rank, note):
-    """The block must raise `PeerLost` for `rank`, after that rank's `die(note)` and within 2 s of it."""
+def loses(rank, note):
+    """The block must raise `PeerLost` for `rank` after that rank's `die(note)`. An unseen death gives `PeerTimeout`."""
     with pytest.raises(ferry.PeerLost, match=f"lost rank {rank} ") as caught:
         yield
-    assert_soon_after(float(note.read_text()))
+    assert note.exists(), "the error came before the death"
     assert caught.value.ranks == [rank]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import ferry
 from support.commands import FERRY, finish, start
-from support.faults import blames, die, soon_lost, stderr_into
+from support.faults import blames, die, loses, stderr_into
 from support.hosts import hosts_on_a_switch
 from support.reference import BF16
 from support.serving import Batch, run_every_style, serving_exchange
@@ -192,7 +192,7 @@ def host_is_replaced(me, hosts, note):
     if me.rank == 0:
         die(note)
     if me.rank == 1:
-        with soon_lost(0, note):
+        with loses(0, note):
             ep.barrier()
         ep.mask([0])
         with stderr_into(note.with_name("warnings")):
