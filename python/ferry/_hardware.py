@@ -80,6 +80,8 @@ class Cpu:
         return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
 
     def from_torch(self, tensor: Array) -> Array:
+        if isinstance(tensor, np.ndarray):
+            return tensor
         import torch
 
         flat = tensor.reshape(-1).view(torch.uint8).numpy()

@@ -6,24 +6,17 @@ from typing import Any
 
 from ferry._plots import new_figure, save_figure
 from ferry.bench import settings as names
-from ferry.bench.report import describe_batches
+from ferry.bench.report import describe_batches, in_order
 from ferry.bench.settings import Measurement, Settings
 
 _FLOOR = "copy floor"
-_COLOURS = dict(
-    zip(
-        names.LIBRARIES,
-        ("#2b6ca3", "#3f9b6d", "#74add1", "#8e7cc3", "#a6cee3", "#5b4b8a", "#c9803b", "#999999", "#d6b656"),
-        strict=True,
-    )
-)
+_PALETTE = ("#2b6ca3", "#3f9b6d", "#74add1", "#8e7cc3", "#a6cee3", "#5b4b8a", "#c9803b", "#999999", "#d6b656")
+_COLOURS = dict(zip(names.LIBRARIES, itertools.cycle(_PALETTE)))
 
 
 def plot(settings: Settings, hardware: str, measurements: list[Measurement], path: Path) -> None:
     panels: dict[tuple[int, int | None], list[Measurement]] = {}
-    for each in sorted(
-        measurements, key=lambda each: (names.CALLS.index(each.call), names.LIBRARIES.index(each.library))
-    ):
+    for each in in_order(measurements):
         if each.call != names.BARRIER:
             panels.setdefault((each.tokens, each.sms), []).append(each)
     order = [key for key in itertools.product(settings.batches, settings.budgets) if key in panels]

@@ -39,6 +39,10 @@ def versioned_json(hardware: str, notes: list[str], **parts: Any) -> str:
     return json.dumps(report, indent=2, default=dataclasses.asdict)
 
 
+def in_order(measurements: list[Measurement]) -> list[Measurement]:
+    return sorted(measurements, key=lambda each: (names.CALLS.index(each.call), names.LIBRARIES.index(each.library)))
+
+
 def _table(settings: Settings, measurements: list[Measurement]) -> Table:
     baseline = names.DEEP_EP if settings.peer else next(iter(settings.baselines), None)
     on_gpu = settings.device == "cuda"
@@ -48,10 +52,7 @@ def _table(settings: Settings, measurements: list[Measurement]) -> Table:
     table = new_table(["call", "library"], ["SMs"] * bool(settings.sms) + headings)
 
     digits = 1 if settings.decode else 0
-    ordered = sorted(
-        measurements,
-        key=lambda each: (-(each.sms or 0), names.CALLS.index(each.call), names.LIBRARIES.index(each.library)),
-    )
+    ordered = sorted(in_order(measurements), key=lambda each: -(each.sms or 0))
     for (sms, call), grouped in itertools.groupby(ordered, lambda each: (each.sms, each.call)):
         lines = list(grouped)
         theirs = next((each.microseconds for each in lines if each.library == baseline), None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+import ferry
 from ferry._arrays import Array
 from ferry.bench import settings as names
 from ferry.bench.driver import Driver
@@ -43,17 +44,14 @@ def is_near_sum(settings: Settings, got: Array, exact: Array) -> bool:
 
 
 class Workload:
+    """Its checks of plain and FP8 rows also take PyTorch tensors."""
+
     def __init__(
         self, driver: Driver, settings: Settings, replay: Replay, tokens: int, layout: str, placed: bool = False
     ) -> None:
         hardware, rank = driver.hardware, driver.group.rank
-        self.settings, self.hardware, self.group, self.rank, self.tokens = (
-            settings,
-            hardware,
-            driver.group,
-            rank,
-            tokens,
-        )
+        self.settings, self.hardware, self.rank, self.tokens = settings, hardware, rank, tokens
+        self._group = driver.group
         self.xp: Any = hardware.xp
         self.by_expert = layout != Layout.RANK
         self.placement = replay.placement if placed else None
@@ -82,6 +80,13 @@ class Workload:
         self._source_tokens = [hardware.put(tokens) for tokens, _ in arrivals]
         self._order = hardware.put(np.concatenate([experts for _, experts in arrivals]).argsort(kind="stable"))
         self.num_rows = len(self._order)
+
+    def open_exchange(self, arena_rows: int | None = None) -> ferry.Exchange:
+        """For each row, the arena holds a BF16 output, an FP8 one with its scales, and an expert's result."""
+        settings = self.settings
+        shape = settings.experts, settings.hidden, settings.topk, settings.max_tokens
+        arena = 0 if arena_rows is None else arena_rows * (6 * settings.hidden + 8) + 4096
+        return ferry.Exchange(self._group, *shape, self.hardware.device, arena_bytes=arena, placement=self.placement)
 
     def torch_inputs(self) -> list[Any]:
         """The rows, ids and weights."""
@@ -114,7 +119,7 @@ class Workload:
         return self.hardware.convert(self.hardware.convert(rows, "float32") * factor, "bfloat16")
 
     def _same_bits(self, got: Array, expected: Array) -> bool:
-        as_bytes = self.hardware.dtype("uint8")
+        got, as_bytes = self.hardware.from_torch(got), self.hardware.dtype("uint8")
         return bool(got.shape == expected.shape and (got.view(as_bytes) == expected.view(as_bytes)).all())
 
     def is_dispatched(self, rows: Array) -> bool:
@@ -149,7 +154,8 @@ class Workload:
         return total
 
     def is_combined(self, out: Array) -> bool:
-        return is_near_sum(self.settings, self.hardware.convert(out, "float32"), self._combined)
+        got = self.hardware.convert(self.hardware.from_torch(out), "float32")
+        return is_near_sum(self.settings, got, self._combined)
 
     def row_bytes(self, call: str) -> tuple[int, int]:
         """Of a row on its way to the experts, and on its way back."""

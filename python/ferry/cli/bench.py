@@ -12,16 +12,7 @@ from ferry.bench.libraries import available_baselines
 from ferry.bench.measure import run_bench
 from ferry.bench.plot import plot as draw
 from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
-from ferry.cli.bench_options import (
-    Baseline,
-    Device,
-    Seed,
-    baseline_folder,
-    check_topk,
-    numbers,
-    sharing_notes,
-    sm_budgets,
-)
+from ferry.cli.bench_options import Baseline, Device, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Join, Nodes, check_nodes, joined_group
 from ferry.cli.replay_options import ReplayOptions, shape_of
@@ -70,7 +61,7 @@ def bench(
     device: Device = DeviceChoice.AUTO,
     sms: Annotated[str, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4.")] = "16",
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
-    seed: Seed = 0,
+    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
     baselines: Annotated[bool, typer.Option(help="On CPUs, time all_to_all_single and MPI_Alltoallv too.")] = True,
     peer: Baseline = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,

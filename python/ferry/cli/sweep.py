@@ -9,16 +9,7 @@ from ferry.bench.settings import Routing
 from ferry.bench.sweep import report
 from ferry.bench.sweep.grid import Grid
 from ferry.bench.sweep.measure import run_sweep
-from ferry.cli.bench_options import (
-    Baseline,
-    Device,
-    Seed,
-    baseline_folder,
-    check_topk,
-    numbers,
-    sharing_notes,
-    sm_budgets,
-)
+from ferry.cli.bench_options import Baseline, Device, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
 from ferry.cli.files import Plot, check_outputs
 from ferry.launch import MAX_NODE_RANKS
 
@@ -38,7 +29,7 @@ def sweep(
     device: Device = DeviceChoice.AUTO,
     sms: Annotated[int, typer.Option(min=1, help="SMs for each rank on a GPU.")] = 16,
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls; small batches get more.")] = 7,
-    seed: Seed = 0,
+    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
     peer: Baseline = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON, with memory too, in place of the tables.")

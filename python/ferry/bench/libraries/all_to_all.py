@@ -80,12 +80,7 @@ class _Baseline:
 
 def cases(library: str, work: Workload) -> Iterator[Case]:
     baseline = _Baseline(work, _mpi_all_to_all if library == names.MPI else _gloo_all_to_all)
-    from_torch = work.hardware.from_torch
     handle = baseline.dispatch()
-
-    def is_combined(out: torch.Tensor) -> bool:
-        return work.is_combined(from_torch(out))
-
-    yield Case(names.DISPATCH, library, baseline.dispatch, lambda got: work.is_dispatched(from_torch(got.rows)))
-    yield Case(names.COMBINE, library, lambda: baseline.combine(handle), is_combined)
-    yield Case(names.ROUND_TRIP, library, lambda: baseline.combine(baseline.dispatch()), is_combined)
+    yield Case(names.DISPATCH, library, baseline.dispatch, lambda got: work.is_dispatched(got.rows))
+    yield Case(names.COMBINE, library, lambda: baseline.combine(handle), work.is_combined)
+    yield Case(names.ROUND_TRIP, library, lambda: baseline.combine(baseline.dispatch()), work.is_combined)

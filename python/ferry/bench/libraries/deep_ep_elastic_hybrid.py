@@ -71,16 +71,13 @@ def cases(work: Workload) -> Iterator[Case]:
 
 
 def _cases(work: Workload, dispatch: Dispatch, combine: Combine, sms: int | None) -> Iterator[Case]:
-    from_torch, used = work.hardware.from_torch, slice(work.num_rows)
+    used, is_combined = slice(work.num_rows), work.is_combined
     expert_rows, weights, handle = dispatch(None)
     # These combines apply no weights, so the experts do.
     expert_rows[used] = work.hardware.to_torch(work.expert_rows) * (weights[used, None] if work.by_expert else 1)
 
     def is_dispatched(got: Any) -> bool:
-        return work.is_dispatched(from_torch(got[0][used]))
-
-    def is_combined(out: Any) -> bool:
-        return work.is_combined(from_torch(out))
+        return work.is_dispatched(got[0][used])
 
     yield Case(names.DISPATCH, names.DEEP_EP, lambda: dispatch(None), is_dispatched, sms)
     yield Case(names.COMBINE, names.DEEP_EP, lambda: combine(expert_rows, handle), is_combined, sms)

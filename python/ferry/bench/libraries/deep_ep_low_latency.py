@@ -62,14 +62,14 @@ def cases(work: Workload, buffer: Any, size: int) -> Iterator[Case]:
     def is_round_trip(got: Any) -> bool:
         # The experts' rows must follow the order that this dispatch happened to give.
         scattered(work, from_torch(expert_rows), _used_rows(work, got[1]))
-        return work.is_combined(from_torch(combine(got[1])))
+        return work.is_combined(combine(got[1]))
 
     expert_rows, _, first_handle, *_ = dispatch(False)
     scattered(work, from_torch(expert_rows), _used_rows(work, first_handle))
     runs: dict[str, tuple[Any, Any]] = {
         names.DISPATCH: (lambda: dispatch(False), is_dispatched),
         names.DISPATCH_CAST: (lambda: dispatch(True), is_dispatched_cast),
-        names.COMBINE: (lambda: combine(first_handle), lambda out: work.is_combined(from_torch(out))),
+        names.COMBINE: (lambda: combine(first_handle), work.is_combined),
         names.ROUND_TRIP_CAST: (round_trip, is_round_trip),
     }
     for call, (run, is_right) in runs.items():

@@ -55,29 +55,26 @@ def cases(work: Workload) -> Iterator[Case]:
 
 def _cases(work: Workload, baseline: NormalBuffer, sms: int | None) -> Iterator[Case]:
     buffer, case = baseline.buffer, functools.partial(baseline.case, sms=sms)
-    to_torch, from_torch = work.hardware.to_torch, work.hardware.from_torch
-    x, x_fp8, scales, ids, weights, expert_rows = map(
-        to_torch, (work.x, work.x_fp8, work.scales, work.ids, work.weights, work.expert_rows)
-    )
+    x, ids, weights = work.torch_inputs()
+    x_fp8, scales, expert_rows = map(work.hardware.to_torch, (work.x_fp8, work.scales, work.expert_rows))
 
     def dispatch(rows: Any, config: Any) -> Any:
         return baseline.plan_and_dispatch(rows, ids, weights, config)
 
     def is_dispatched(got: Any) -> bool:
-        return work.is_dispatched(from_torch(got[0]))
+        return work.is_dispatched(got[0])
+
+    def is_dispatched_fp8(got: Any) -> bool:
+        return work.is_dispatched_fp8(*got[0])
 
     def is_combined(got: Any) -> bool:
-        return work.is_combined(from_torch(got[0]))
+        return work.is_combined(got[0])
 
     handle = dispatch(x, baseline.first_config)[4]
     yield (there := case(names.DISPATCH, lambda config: dispatch(x, config), is_dispatched))
     yield case(names.DISPATCH_REUSED, lambda config: buffer.dispatch(x, handle=handle, config=config), is_dispatched)
     if work.settings.hidden % 128 == 0:
-        yield case(
-            names.DISPATCH_FP8,
-            lambda config: dispatch((x_fp8, scales), config),
-            lambda got: work.is_dispatched_fp8(*map(from_torch, got[0])),
-        )
+        yield case(names.DISPATCH_FP8, lambda config: dispatch((x_fp8, scales), config), is_dispatched_fp8)
     yield (back := case(names.COMBINE, lambda config: buffer.combine(expert_rows, handle, config=config), is_combined))
 
     # By now each half has been tuned by itself.

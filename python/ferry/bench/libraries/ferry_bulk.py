@@ -10,21 +10,10 @@ from ferry.bench.workload import Workload
 
 
 def cases(work: Workload) -> Iterator[Case]:
-    settings = work.settings
     # Only the rank layout has anything to gain from the arena.
     with_arena = not (work.by_expert or work.placement)
-    arena_bytes = work.num_rows * (6 * settings.hidden + 8) + 4096 if with_arena else 0
-    with ferry.Exchange(
-        work.group,
-        settings.experts,
-        settings.hidden,
-        settings.topk,
-        settings.max_tokens,
-        device=work.hardware.device,
-        arena_bytes=arena_bytes,
-        placement=work.placement,
-    ) as ep:
-        for sms in settings.budgets:
+    with work.open_exchange(work.num_rows if with_arena else None) as ep:
+        for sms in work.settings.budgets:
             yield from _cases(work, ep, sms, in_arena=False)
             if with_arena:
                 yield from _cases(work, ep, sms, in_arena=True)

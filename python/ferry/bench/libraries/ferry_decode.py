@@ -35,21 +35,6 @@ def scattered(work: Workload, rows: Array, indices: Array) -> Array:
     return rows
 
 
-def open_exchange(work: Workload, with_arena: bool) -> ferry.Exchange:
-    settings = work.settings
-    padded_rows = work.local_experts * settings.ranks * settings.max_tokens * work.most_repeats
-    return ferry.Exchange(
-        work.group,
-        settings.experts,
-        settings.hidden,
-        settings.topk,
-        settings.max_tokens,
-        work.hardware.device,
-        arena_bytes=padded_rows * (6 * settings.hidden + 8) + 4096 if with_arena else 0,
-        placement=work.placement,
-    )
-
-
 def _barrier_case(ep: ferry.Exchange) -> Case:
     def is_right(_: None) -> bool:
         ep.check()
@@ -154,7 +139,8 @@ def all_cases(settings: Settings, workload: Workloads) -> Iterator[tuple[Workloa
     first = workload(settings.batches[0], "padded")
     placed = first.placement is not None
     lines = [line for line in _LAYOUTS if (line == names.FERRY_PLACED) == placed]
-    with open_exchange(first, with_arena=not placed) as ep:
+    padded_rows = first.local_experts * settings.ranks * settings.max_tokens * first.most_repeats
+    with first.open_exchange(None if placed else padded_rows) as ep:
         if not placed:
             yield first, _barrier_case(ep)
         for tokens, sms, line in itertools.product(settings.batches, settings.budgets, lines):

@@ -93,7 +93,7 @@ class _Sweep:
         ]
         if not works:
             return
-        with ferry_decode.open_exchange(works[0], with_arena=False) as ep:
+        with works[0].open_exchange() as ep:
             for work in works:
                 sms = work.settings.budgets[0]
                 yield self._round_trip(work, ferry_decode.cases(work, ep, names.FERRY, sms))
