@@ -5,7 +5,7 @@ import numpy as np
 from ferry._arrays import Array
 from ferry.placement import EMPTY, Placement
 
-# As in src/core/placement.h.
+# As in src/ops/moe/plan/placement.h.
 _TOKEN_STEP, _RANK_STEP = 0x9E37_79B9, 0x6A09_E667
 
 
