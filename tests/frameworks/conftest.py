@@ -1,6 +1,6 @@
 from importlib.metadata import distributions
 
-from ferry import _native
+from support import internals
 
 
 def pytest_report_header():
@@ -13,6 +13,6 @@ def pytest_report_header():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not _native.cuda_info().gpus:
+    if not internals.cuda_info().gpus:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]

@@ -7,8 +7,8 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ferry import _native
 from ferry.launch.mps import share_gpus
+from support import internals
 from support.commands import at_startup, run
 from support.ranks import SPREADS, USUAL_SPREAD, Pool, pools_with, preload
 
@@ -30,7 +30,7 @@ BACKENDS += [pytest.param("2x2 cuda", marks=[pytest.mark.gpu, *marks_of(USUAL_SP
 
 @functools.cache
 def has_gpu():
-    return bool(_native.cuda_info().gpus) and importlib.util.find_spec("torch") is not None
+    return bool(internals.cuda_info().gpus) and importlib.util.find_spec("torch") is not None
 
 
 def pytest_configure():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ferry
-from support import containers
+from support import containers, internals
 from support.cases import Case, RoundTrip, World, prove_usable
 from support.faults import die, loses
 from support.ranks import Rank
@@ -73,7 +73,7 @@ def test_a_death_is_seen_between_ranks_with_the_same_pid(ranks, newborn, tmp_pat
 def own_visible_card(me, uuids):
     os.environ["CUDA_VISIBLE_DEVICES"] = uuids[me.rank]
     me = Rank(me.group, "cuda")
-    (card,) = ferry._native.cuda_info().gpus
+    (card,) = internals.cuda_info().gpus
     with me.exchange(num_sms=1000) as ep:
         assert (ep.device, card.uuid) == ("cuda:0", uuids[me.rank])
         assert ep.num_sms == card.sms // uuids.count(card.uuid)  # only ranks on one card split its SMs
@@ -82,7 +82,7 @@ def own_visible_card(me, uuids):
 
 @pytest.mark.gpu
 def test_each_rank_calls_its_own_card_zero(newborn):
-    gpus = ferry._native.cuda_info().gpus
+    gpus = internals.cuda_info().gpus
     newborn.run(2, own_visible_card, [gpus[rank % len(gpus)].uuid for rank in range(2)])
 
 

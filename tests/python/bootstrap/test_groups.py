@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import ferry
-from ferry import _native
+from support import internals
 from support.commands import FERRY, environment, finish, run, start
 
 pytestmark = pytest.mark.unsanitized("it starts many processes, and adds no new path")
@@ -85,7 +85,7 @@ def test_from_torch_with_the_gloo_world_and_subgroups_that_overlap(launch):
 
 @pytest.mark.gpu
 def test_from_torch_with_nccl(launch):
-    gpus = len(_native.cuda_info().gpus)  # NCCL refuses two ranks on one GPU
+    gpus = len(internals.cuda_info().gpus)  # NCCL refuses two ranks on one GPU
     assert launch("ferry run", gpus, "from_nccl", NCCL_SOCKET_IFNAME="lo") == [[[rank, gpus]] for rank in range(gpus)]
 
 

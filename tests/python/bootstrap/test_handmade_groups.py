@@ -11,7 +11,7 @@ import torch.distributed as dist
 import deep_ep
 import ferry
 import ferry.torch
-from ferry.torch._agreement import as_group
+from support import internals
 from support.cases import prove_usable
 from support.ranks import Rank
 
@@ -37,7 +37,7 @@ def every_user(me, path, make, has_world):
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         members = ferry.Group.from_torch(group)
-        assert (members.rank, members.size, as_group(group, "shard_experts").rank) == (me.rank, 2, me.rank)
+        assert (members.rank, members.size, internals.as_group(group, "shard_experts").rank) == (me.rank, 2, me.rank)
         assert members.all_gather(b"\0 \xff" * me.rank) == [b"", b"\0 \xff"]
         assert members.all_gather(b"") == [b"", b""]
         with Rank(members, me.backend).exchange() as ep:

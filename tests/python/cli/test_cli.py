@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import ferry
-from ferry import _native
 from ferry.cli.rivals import deep_ep_problem
+from support import internals
 from support.commands import FERRY, at_startup, finish, run_ferry, start
 from support.faults import is_running
 
@@ -67,7 +67,7 @@ class TestDemo:
     @pytest.mark.gpu
     def test_uses_the_gpu(self):
         output = run_ferry("demo").stdout
-        assert _native.cuda_info().gpus[0].name in output
+        assert internals.cuda_info().gpus[0].name in output
         assert MATCHES in output
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ferry import _native
+from support import internals
 from support.commands import finish, run
 
 pytestmark = pytest.mark.command
@@ -45,7 +45,7 @@ def test_the_package_loads_before_and_after_pytorch_in_a_bare_environment():
 @pytest.mark.cpu
 def test_the_native_module_needs_only_the_system_libraries():
     """A machine that builds Ferry has a toolkit, so an import there would find CUDA's libraries in any case."""
-    listing = run("readelf", "--dynamic", _native.__file__, LC_ALL="C").stdout
+    listing = run("readelf", "--dynamic", internals.NATIVE_FILE, LC_ALL="C").stdout
     needed = set(re.findall(r"\(NEEDED\).*\[(ld|[^.]+)", listing))
     assert "libc" in needed
     assert needed <= {"ld", "libc", "libm", "libdl", "librt", "libpthread", "libgcc_s", "libstdc++"}
@@ -56,6 +56,6 @@ def test_a_card_that_the_build_has_no_code_for_is_named():
     # The driver must ignore the machine code, and may neither compile the PTX nor find it compiled.
     no_code = {"CUDA_FORCE_PTX_JIT": 1, "CUDA_DISABLE_PTX_JIT": 1, "CUDA_CACHE_DISABLE": 1}
     message = run(sys.executable, "-c", CREATE_ON_THE_GPU, **no_code).stdout
-    info = _native.cuda_info()
+    info = internals.cuda_info()
     assert info.gpus[0].name in message
     assert f"this build has code for {info.architectures}" in message

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-import ferry
-from support import reference
+from support import internals, reference
 from support.cases import Case, World, assert_same_bits, flat_rows, prove_usable
 from support.faults import die, loses
 from support.ranks import Pool
@@ -158,7 +157,7 @@ def test_a_round_trip_ends_while_another_collective_waits(ranks, mps_variables):
         pool.run(2, beside_a_collective, None)
         budgets = pool.run(2, beside_a_collective, 1000)
     if ranks.backend == "cuda":
-        assert all(16 < budget <= ferry._native.cuda_info().gpus[0].sms for budget in budgets)
+        assert all(16 < budget <= internals.cuda_info().gpus[0].sms for budget in budgets)
 
 
 def first_launch_during_a_wait(me, note):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import ferry
+from support import internals
 from support.commands import FERRY, run
 from support.descriptors import descriptors_of
 from support.serving import Batch, serving_exchange
@@ -68,7 +68,7 @@ def test_nothing_takes_the_number_of_a_closed_stream(ranks):
 
 def starts_as_a_daemon(me, job):
     with streams_kept():
-        assert not as_a_daemon(ferry._native.ucx_info).problem
+        assert not as_a_daemon(internals.ucx_info).problem
         return as_a_daemon(lambda: me.launched(job)).all_gather(b"%d" % me.rank)
 
 
@@ -80,11 +80,11 @@ def test_nor_does_a_group_or_ucx(newborn, tmp_path):
 @pytest.mark.command
 def test_a_job_that_is_launched_with_no_streams_survives_a_warning(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import ferry, time\n"
+        "import ferry.recorder, os, time\n"
         "with ferry.Exchange(ferry.Group.from_env(), 2, 8, 1) as ep:\n"
         "    time.sleep(ep.group.rank)\n"
         "    ep.barrier()\n"
-        "    assert len(ferry._native.inspect_exchanges(__import__('os').getpid())[0]['ranks']) == 2\n"
+        "    assert len(ferry.recorder.find_exchanges(os.getpid())[0]['ranks']) == 2\n"
     )
     run(
         "sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *FERRY, "run", "--no-mps", tmp_path / "job.py", FERRY_WARN_AFTER=0.1

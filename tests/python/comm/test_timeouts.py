@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ferry
+from support import internals
 from support.cases import prove_usable
 from support.faults import blames, process_state
 from support.ranks import trials
@@ -103,7 +104,7 @@ def rows_that_never_come(me):
     with me.exchange(2, 16, 1, timeout=0.5 + TIMEOUT) as ep:
         x, ids = me.put(np.ones((2, 16), np.float32)), me.put(np.array([[0], [1]]))
         got = ep.dispatch(x, ids, layout="padded", capacity=2)
-        got.route._tables[1][...] = 0  # only a bug could do this
+        internals.tables_of(got.route)[1][...] = 0  # only a bug could do this
         with blames((ferry.PeerTimeout, ferry.PeerLost), []):
             ep.combine_with_hook(got.rows, got.route)[1]()
             ep.check()

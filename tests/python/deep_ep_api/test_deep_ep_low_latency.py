@@ -4,7 +4,6 @@ import functools
 import hashlib
 import itertools
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import torch
 
 import ferry
 from deep_ep import Buffer
-from support import reference
+from support import internals, reference
 from support.cases import assert_same_bits
 from support.deep_ep_v1 import (
     CAST_OPTIONS,
@@ -96,7 +95,7 @@ def test_results_and_handles_outlast_later_calls_of_other_shapes_and_modes(torch
 
 
 def through_python_alone(me):
-    with mock.patch("deep_ep._tensors.USES_C_FUNCTIONS", False):
+    with internals.with_c_functions(False):
         changing_shapes(me)
         casts(me)
 

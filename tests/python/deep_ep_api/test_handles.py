@@ -7,7 +7,7 @@ import torch
 
 import deep_ep
 import ferry
-from support import elastic_trips
+from support import elastic_trips, internals
 from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_buffer, opened
 from support.deep_ep_v2 import finish
 from support.elastic_trips import MODES, RANKS, Trip, batch
@@ -305,7 +305,7 @@ def hybrid_handles(me, in_inference):
                 handle[field].zero_()
             with refused_by(me, 1, rf"handle\[{field}\] has been changed"):
                 combine(hidden=rows, handle=handle)
-                buffer._link.exchange.check()
+                internals.exchange_of(buffer).check()
 
 
 @pytest.mark.parametrize("in_inference", [False, True])

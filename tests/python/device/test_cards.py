@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ferry
+from support import internals
 from support.cases import Case, World, assert_same_bits, prove_usable, run_case
 from support.commands import ROOT
 from support.faults import blames
@@ -74,7 +75,7 @@ def kernels_of_decoding(me):
 
 @pytest.mark.gpu
 def test_decoding_takes_the_fast_kernels_and_dependent_launch_where_the_code_is_for_sm90(pools):
-    info = ferry._native.cuda_info()
+    info = internals.cuda_info()
     built = [int(number) // 10 for number in re.findall(r"sm_(\d+)", info.architectures)]
     is_sm90 = max(major for major in built if major <= info.gpus[0].major) >= 9
     kind = "fast" if is_sm90 else "slot"

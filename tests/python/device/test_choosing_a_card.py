@@ -18,12 +18,8 @@ pytestmark = [
 # An Exchange cannot open on the stand-in, so this reads the card that it asks for.
 REPORT = """
 import ctypes, json, os
-from unittest import mock
-with mock.patch.object(ferry._native, "Exchange", side_effect=InterruptedError) as native:
-    try:
-        ferry.Exchange(ferry.Group(0, 1, list), 8, 16, 2, device="cuda")
-    except InterruptedError:
-        card = native.call_args.args[1].cuda_index
+from support import internals
+card = internals.card_asked_for(lambda: ferry.Exchange(ferry.Group(0, 1, list), 8, 16, 2, device="cuda"))
 contexts = ctypes.c_int.in_dll(ctypes.CDLL(None), "contexts").value
 cards = [card, x.device.index, torch.empty(1, device="cuda").device.index]
 os.write(1, json.dumps([cards, [each for each in range(4) if contexts >> each & 1]]).encode() + b"\\n")

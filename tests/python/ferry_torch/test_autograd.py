@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ferry
 import ferry.torch
+from support import internals
 from support.cases import prove_usable
 from support.gradients import EXPERTS, HIDDEN, TOPK, Trial, close, compiled, compiled_on_rank_0, poisoned_memory
 
@@ -95,7 +96,7 @@ def operators_checked(me, layout, capacity):
     given = Trial(tokens=(5,)).inputs(me)
     with exchange(me) as ep:
         got = ep.dispatch(given["x"], given["ids"], given["weights"], layout=layout, capacity=capacity)
-        key, route, tokens = ep._key, got.route._handle, len(given["x"])
+        (key, route), tokens = internals.operator_handles(ep, got.route), len(given["x"])
         rows, weights = (each.detach().requires_grad_() for each in (got.rows, got.topk_weights))
         inputs = given["x"], given["weights"], given["ids"], operators.number_route()
         factors = None if layout == "rank" else weights
@@ -294,7 +295,7 @@ def other_numbers_and_counters(me):
         more = compiled_on_rank_0(me, lambda: ep.dispatch(x, ids, weights, layout="padded", num_experts=7).rows + 0)()
         assert more.shape == (4 - me.rank, 16, HIDDEN)
         assert ep.expert_load.tolist() == got.counts.tolist()
-        table = weakref.ref(got.route._tables[0])
+        table = weakref.ref(internals.tables_of(got.route)[0])
         gc.disable()
         del got
         gc.enable()
@@ -373,8 +374,7 @@ def test_both_passes_can_be_captured_in_a_cuda_graph(cuda_ranks, layout):
 
 def with_an_older_pytorch(me):
     x, ids = torch.ones(2, 16, device=me.device), torch.zeros(2, 2, dtype=torch.int64, device=me.device)
-    no_operators = mock.patch("ferry.exchange._with_operators", side_effect=ImportError)
-    with me.exchange() as ep, mock.patch("torch.__version__", "2.4.1+cu121"), no_operators:
+    with me.exchange() as ep, mock.patch("torch.__version__", "2.4.1+cu121"), internals.without_operators():
         with torch.autocast(x.device.type):
             got = ep.dispatch(x, ids)
             assert ep.combine(got.rows, got.route).equal(2 * x)

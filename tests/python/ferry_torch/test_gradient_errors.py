@@ -8,9 +8,9 @@ import torch
 
 import ferry
 import ferry.torch
-from ferry.torch._swiglu import unfused_swiglu, weighted_swiglu
+from support import internals
 from support.cases import prove_usable
-from support.gradients import close, without_triton
+from support.gradients import close
 
 pytestmark = pytest.mark.one_spread
 
@@ -95,7 +95,7 @@ def failing_layers(me):
         for options in {}, {"overlap": True}, {"use_arena": True}:
             torch.manual_seed(0)
             layer = ferry.torch.MoE(ep, intermediate=8, **options)
-            with without_triton():
+            with internals.without_triton():
                 for part in layer.router, layer.experts:
                     failure = mock.patch.object(part, "forward", side_effect=MemoryError("no room"))
                     with failure if me.rank == 0 else contextlib.nullcontext():  # noqa: SIM117
@@ -131,7 +131,7 @@ def second_derivative_of_the_activation(me):
         (slope,) = torch.autograd.grad(loss, gate_up, create_graph=True)
         return torch.autograd.grad(slope.sum(), gate_up)[0]
 
-    close(curvature(weighted_swiglu), curvature(unfused_swiglu).cpu())
+    close(curvature(internals.weighted_swiglu), curvature(internals.unfused_swiglu).cpu())
 
 
 @pytest.mark.one_node("it makes no call")

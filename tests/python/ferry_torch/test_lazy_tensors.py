@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +10,9 @@ from torch.autograd import forward_ad
 import deep_ep
 import ferry
 import ferry.torch
+from support import internals
 from support.deep_ep_v1 import MOST_TOKENS, low_latency_buffer, opened
 from support.deep_ep_v2 import finish
-from support.gradients import without_triton
 
 pytestmark = pytest.mark.one_node("it tests how PyTorch takes the calls")
 
@@ -121,7 +120,7 @@ def first_api(me, kind):
             (functools.partial(buffer.dispatch, handle=handle), {"x": x.double()}),
             (functools.partial(buffer.combine, handle=handle), {"x": rows, "topk_weights": row_weights, "bias": x}),
         ]
-        each_argument_is_refused(me, kind, lambda: buffer._link.exchange.check(), calls)
+        each_argument_is_refused(me, kind, lambda: internals.exchange_of(buffer).check(), calls)
 
         sizes = {"num_max_dispatch_tokens_per_rank": MOST_TOKENS, "num_experts": 8}
         rows, _, handle, *_ = buffer.low_latency_dispatch(x, ids, **sizes, use_fp8=False)
@@ -129,7 +128,7 @@ def first_api(me, kind):
             (functools.partial(buffer.low_latency_dispatch, **sizes), {"x": x, "topk_idx": ids}),
             (functools.partial(buffer.low_latency_combine, handle=handle), routed | {"x": rows, "out": x.clone()}),
         ]
-        each_argument_is_refused(me, kind, buffer._slots.exchange.check, calls)
+        each_argument_is_refused(me, kind, internals.exchange_of(buffer, low_latency=True).check, calls)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -200,7 +199,7 @@ def tangents_in_training(me):
             out.backward(on_rank_1(torch.ones_like(out)))
 
         layer = ferry.torch.MoE(ep, intermediate=8)
-        with torch.no_grad(), without_triton(), refused():
+        with torch.no_grad(), internals.without_triton(), refused():
             torch.func.functional_call(layer, {"experts.down_proj": on_rank_1(layer.experts.down_proj.detach())}, x)
 
 
@@ -253,7 +252,7 @@ def test_the_tensors_of_torch_func_are_refused(torch_ranks):
 
 def usual_tensors(me):
     x, ids, weights = batch(me)
-    with me.exchange(hidden=HIDDEN) as ep, mock.patch("ferry._arrays.address_of", side_effect=AssertionError):
+    with me.exchange(hidden=HIDDEN) as ep, internals.forbidding_addresses_from_python():
         got = ep.dispatch(x[1:], ids[1:], weights[1:])
         assert ep.combine(got.rows, got.route, bias=x[1:]).equal(1.5 * x[1:])
 

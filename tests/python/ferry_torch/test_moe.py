@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ferry
 import ferry.torch
-from ferry.torch import _grouped
+from support import internals
 from support.cases import prove_usable
 from support.dense_moe import EXPERTS, HIDDEN, INTERMEDIATE, NAMES, TOPK, DenseMoE, seeded_moe, whole_state
 from support.gradients import close, compiled, compiled_on_rank_0, poisoned_memory
@@ -239,7 +239,7 @@ def grouped_products(me):
     expected = torch.cat([rows[:3] @ weights[1].T, rows[3:] @ weights[3].T])
     slope = torch.randint_like(expected, -2, 3)
     with poisoned_memory():
-        got = _grouped.grouped_linear(rows, weights, ends)
+        got = internals.grouped_linear(rows, weights, ends)
         results = [(each, *torch.autograd.grad(each, inputs, slope)) for each in (got, expected)]
     torch.testing.assert_close(*results, rtol=0, atol=0)
     torch.library.opcheck(torch.ops.ferry.grouped_product, (rows, weights, ends, True))
@@ -310,8 +310,7 @@ def test_with_a_capacity_the_host_never_waits(cuda_ranks, overlap):
 def streams_of_both_passes(me):
     x = torch.randn(40, HIDDEN, device=me.device, dtype=torch.bfloat16, requires_grad=True)
     with exchange(me) as ep:
-        layer, launch, streams = seeded_moe(ep, dtype=torch.bfloat16, overlap=True), ep._launch, []
-        ep._launch = lambda call, place, *kept: streams.append(place.stream) or launch(call, place, *kept)
+        layer, streams = seeded_moe(ep, dtype=torch.bfloat16, overlap=True), internals.record_streams(ep)
         layer(x).sum().backward()
         return [stream != torch.cuda.current_stream().cuda_stream for stream in streams]
 
@@ -334,15 +333,13 @@ def test_it_works_in_the_compilers_reduce_overhead_mode(cuda_ranks):
 
 
 def fused_activation(me):
-    from ferry.torch._swiglu import weighted_swiglu
-
     for rows, width, dtype in ((0, 8, torch.bfloat16), (5, 1, torch.float32), (33, 2500, torch.float16)):
         gate_up = (4 * torch.randn(rows, 2 * width)).to(dtype)
         weights, slope = torch.rand(rows), torch.randn(width, rows).to(dtype).T
         results = []
         for device, precision in ((me.device, dtype), ("cpu", torch.float64)):
             inputs = [each.requires_grad_() for each in (gate_up.to(device, precision, copy=True), weights.to(device))]
-            out = weighted_swiglu(*inputs)
+            out = internals.weighted_swiglu(*inputs)
             assert ("FusedSwiGLU" in out.grad_fn.name()) == (device != "cpu")
             results.append([out, *torch.autograd.grad(out, inputs, slope.to(device, precision))])
         for got, expected in zip(*results, strict=True):

@@ -1,7 +1,5 @@
 """Weights and gradients follow their experts, through `ferry.torch` and through `deep_ep.EPBuffer`."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ import torch
 import deep_ep
 import ferry
 from ferry.torch.replicas import copy_to_replicas, move_experts, sum_replica_gradients
+from support import internals
 from support.cases import assert_same_bits
 from support.deep_ep_v2 import any_bits, finish, refuses
 from support.faults import blames
@@ -25,16 +24,11 @@ def random_placement(rng, seats_by_rank):
     return ferry.Placement(EXPERTS, np.split(shuffled, np.cumsum(seats_by_rank)[:-1]))
 
 
-def in_pieces():
-    """Small ones, and few ranks at a time, as large experts and large groups have."""
-    return mock.patch.multiple("ferry._transfer", _STAGED_BYTES=2048, _MOST_TOPK=2)
-
-
 def moves(me, seats_by_rank):
     rng = np.random.default_rng(1)
     placement = random_placement(rng, seats_by_rank)
     weights = [any_bits(rng, EXPERTS + 1, 330, dtype) for dtype in (BF16, FP8, np.float32, np.int64)]
-    with me.exchange(EXPERTS, placement=placement) as ep, in_pieces():
+    with me.exchange(EXPERTS, placement=placement) as ep, internals.transfers_in_pieces():
         tensors = [me.put(each[ep.local_experts]).view(-1, 10, 33) for each in weights]
         tensors[0] = torch.nn.Parameter(tensors[0])
         for _ in range(3):
@@ -54,7 +48,7 @@ def test_moved_experts_keep_every_bit(torch_ranks, seats_by_rank):
 
 def replicas(me, seats_by_rank, masked):
     rng = np.random.default_rng(2)
-    with me.exchange(EXPERTS, placement=random_placement(rng, seats_by_rank)) as ep, in_pieces():
+    with me.exchange(EXPERTS, placement=random_placement(rng, seats_by_rank)) as ep, internals.transfers_in_pieces():
         ep.mask(masked)
         if me.rank in masked:
             return

@@ -1,12 +1,12 @@
 """Tensors that a call writes in place: autograd must refuse a backward pass that needs their old values."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
 
 import deep_ep
+from support import internals
 from support.deep_ep_v1 import MOST_TOKENS, low_latency_buffer, opened
 
 pytestmark = pytest.mark.one_node("it tests how PyTorch takes the calls")
@@ -96,22 +96,20 @@ def test_a_hook_writes_its_results_once(torch_ranks):
 
 def expert_load(me):
     x, ids = batch(me)
-    with me.exchange(hidden=HIDDEN) as ep:
-        lend = ep._arena.lend_counters
-        with mock.patch.object(ep._arena, "lend_counters", lambda block: torch.as_tensor(lend(block))):  # as on a GPU
-            with writes(ep.expert_load, ep.expert_load[:1]):
-                got = ep.dispatch(x, ids)
-            with writes(ep.expert_load):
-                ep.dispatch_async(x, ids)[1].wait()
-            factor = torch.ones((), device=me.device, requires_grad=True)
-            loss = (ep.expert_load * factor).sum()
-            ep.combine(ep.dispatch(x, route=got.route).rows, got.route)
-            loss.backward()
-            assert factor.grad == 4
-            with torch.inference_mode():
-                ep.expert_load.zero_()
-                ep.dispatch(x, ids)
-            assert ep.expert_load.tolist() == [2, 0, 0, 0]
+    with me.exchange(hidden=HIDDEN) as ep, internals.counters_as_on_a_gpu(ep):
+        with writes(ep.expert_load, ep.expert_load[:1]):
+            got = ep.dispatch(x, ids)
+        with writes(ep.expert_load):
+            ep.dispatch_async(x, ids)[1].wait()
+        factor = torch.ones((), device=me.device, requires_grad=True)
+        loss = (ep.expert_load * factor).sum()
+        ep.combine(ep.dispatch(x, route=got.route).rows, got.route)
+        loss.backward()
+        assert factor.grad == 4
+        with torch.inference_mode():
+            ep.expert_load.zero_()
+            ep.dispatch(x, ids)
+        assert ep.expert_load.tolist() == [2, 0, 0, 0]
 
 
 def test_expert_load_is_written_by_the_dispatches_that_count(torch_ranks):
@@ -122,7 +120,7 @@ def low_latency(me, uses_c_functions):
     x, ids = batch(me, torch.bfloat16)
     weights, out = torch.ones(2, 1, device=me.device), torch.zeros_like(x)
     counts = torch.zeros(4, dtype=torch.int32, device=me.device)
-    with mock.patch("deep_ep._tensors.USES_C_FUNCTIONS", uses_c_functions), opened(low_latency_buffer(me)) as buffer:
+    with internals.with_c_functions(uses_c_functions), opened(low_latency_buffer(me)) as buffer:
         for form in {}, {"async_finish": True}, {"return_recv_hook": True}:
             with writes(counts):
                 rows, _, handle, event, hook = buffer.low_latency_dispatch(

@@ -28,8 +28,8 @@ fi
 """
 
 ONE_GPU = """
-    import types, ferry
-    ferry._native.cuda_info = lambda: types.SimpleNamespace(gpus=[types.SimpleNamespace(uuid="GPU-0")])
+    from support import internals
+    internals.pretend_one_gpu()
 """
 
 # A shell that stays, a rank that ignores SIGTERM, and a worker in a session of its own.

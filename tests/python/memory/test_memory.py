@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ferry
-from support import reference
+from support import internals, reference
 from support.cases import Case, World, assert_same_bits
 from support.ranks import Pool
 from support.reference import BF16
@@ -125,6 +125,6 @@ def train_and_generate(me):
 
 @pytest.mark.one_spread
 def test_old_outputs_and_routes_do_not_keep_a_window(ranks):
-    own_cards = ranks.backend == "cuda" and len(ferry._native.cuda_info().gpus) > 1
+    own_cards = ranks.backend == "cuda" and len(internals.cuda_info().gpus) > 1
     for windows_freed in ranks.run(2, train_and_generate):
         assert windows_freed > (1 if own_cards or ranks.spread else 2) - 0.25

@@ -15,14 +15,13 @@ import torch
 
 import deep_ep
 import ferry
-from deep_ep._arena import ArenaOutputs
-from support import fake_cuda
+from support import fake_cuda, internals
 from support.deep_ep_v1 import NormalBatch, opened, same
 from support.ranks import Rank
 
 MIB = 1 << 20
 
-with_small_outputs = mock.patch.object(ArenaOutputs, "least_bytes", 4 * MIB)
+with_small_outputs = internals.arena_outputs_from(4 * MIB)
 
 
 def alone(**options):
@@ -142,7 +141,7 @@ def on_fake_cuda():
 
     def exchange(mebibytes):
         ep = alone(arena_bytes=mebibytes * MIB)
-        ep._cuda_index = ep._arena._cuda_index = 0
+        internals.pretend_on_a_gpu(ep)
         return ep
 
     for rule in POOL_RULES:
@@ -153,28 +152,22 @@ def on_fake_cuda():
     assert ep.in_arena(tensor)
     tensor.record_stream(torch.cuda.Stream())
     busy.value, tensor = 1, None
-    assert ep._open_pool().empty((2, MIB), (MIB, 1), torch.uint8) is None
+    assert internals.pool_of(ep).empty((2, MIB), (MIB, 1), torch.uint8) is None
     busy.value = 0
-    assert ep._open_pool().empty((32, MIB), (MIB, 1), torch.uint8) is not None
+    assert internals.pool_of(ep).empty((32, MIB), (MIB, 1), torch.uint8) is not None
     capturing.value = 1
     assert not ep.in_arena(made_in(ep, 2))
     capturing.value = 0
 
-    open_pool = ferry.Exchange._open_pool
-
-    def as_on_a_gpu(self):
-        with mock.patch.object(self._arena, "_cuda_index", 0):
-            return open_pool(self)
-
     me = Rank(ep.group, "torch")
-    with mock.patch("deep_ep._link.has_gpu", bool), mock.patch.object(ferry.Exchange, "_open_pool", as_on_a_gpu):
+    with internals.buffers_as_on_a_gpu():
         first, second = deep_ep.Buffer(me.group), deep_ep.ElasticBuffer(me.group, 2 * MIB)
         batch = NormalBatch(me, tokens=[600], hidden=4096, topk=2)
         for buffer, dispatch in [
             (first, lambda x: first.dispatch(x, **batch.layout, **batch.topk)[0]),
             (second, lambda x: second.dispatch(x, **batch.topk, num_experts=2, num_max_tokens_per_rank=600)[0]),
         ]:
-            buffer._link._open("cpu", 12 * MIB)
+            internals.open_with_cpu_arena(buffer, 12 * MIB)
             held = [dispatch(batch.x) for _ in range(3)]
             assert [buffer.in_arena(each) for each in held] == [True, True, False]
             assert len({ctypes.string_at(each.data_ptr(), each.nbytes) for each in held}) == 1
@@ -332,7 +325,7 @@ def test_deep_ep_outputs_come_from_the_arena_while_it_has_room(pools):
 
 def across_nodes(me):
     with opened(deep_ep.Buffer(me.group, 48 * MIB * me.rank)) as buffer:
-        assert buffer._link.exchange.arena_bytes == 0
+        assert internals.exchange_of(buffer).arena_bytes == 0
         NormalBatch(me).run(buffer)
 
 
@@ -362,20 +355,13 @@ def layer_bits(me):
         torch.manual_seed(0)
         plain, direct = (ferry.torch.MoE(ep, 16, use_arena=each, dtype=torch.bfloat16) for each in (False, True))
         direct.load_state_dict(plain.state_dict())
-        seen, run = [], ep._run_as_operator
-
-        def watched(call):
-            seen.append(call.name == "combine" and ep.in_arena(call.first))
-            return run(call)
-
         for tokens, trains in [((40, 70), True), ((0, 3), True), ((0, 0), True), ((9, 5), False)]:
             expected = results(plain, tokens[me.rank], trains)
-            seen.clear()
-            with mock.patch.object(ep, "_run_as_operator", watched):
+            with internals.recording_combines(ep) as in_arena:
                 got = results(direct, tokens[me.rank], trains)
             assert [each.tobytes() for each in got] == [each.tobytes() for each in expected]
             if min(tokens):
-                assert sum(seen) == (1 + trains if me.on_gpu and me.rank == 1 else 0)
+                assert sum(in_arena) == (1 + trains if me.on_gpu and me.rank == 1 else 0)
         with pytest.raises(ferry.InvalidValue, match="use_arena does not go with capacity"):
             ferry.torch.MoE(ep, 16, use_arena=True, capacity=64)
 

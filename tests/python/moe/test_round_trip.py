@@ -13,6 +13,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import ferry
+from support import internals
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case, run_world
 from support.ranks import SPREADS, Pool
 from support.reference import BF16, BYTES, FP8
@@ -217,7 +218,7 @@ def run_case_with(me, variables, case):
 
 
 def instruction_sets():
-    best = ferry._native.cpu_instruction_set()
+    best = internals.cpu_instruction_set()
     every = ["avx512", "avx2", "portable"]
     return every[every.index(best) :]
 

@@ -1,13 +1,13 @@
 """The short cuts that small calls take on GPUs change no result."""
 
 import dataclasses
-from unittest import mock
 
 import pytest
 import torch
 
 import ferry
 from deep_ep import Buffer
+from support import internals
 from support.cases import Case, RoundTrip, World, prove_usable, run_case
 from support.deep_ep_v1 import NormalBatch, opened
 
@@ -94,7 +94,7 @@ def by_both_ways(me, options):
 
     with me.exchange(8, 256, 2) as ep:
         converted = outputs(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
-        with mock.patch.object(ep, "_run", side_effect=AssertionError("Python converted the call")):
+        with internals.forbidding_converted_calls(ep):
             assert outputs(lambda tensor: tensor) == converted
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ferry
-from support import reference
+from support import internals, reference
 from support.cases import Case, World, assert_same_bits, prove_usable
 from support.graphs import captured_and_replayed
 
@@ -165,6 +165,6 @@ def blocks_launched(me, asked, cap):
 
 @pytest.mark.gpu
 def test_the_sm_budget_bounds_every_launch(pools):
-    whole_card = ferry._native.cuda_info().gpus[0].sms
+    whole_card = internals.cuda_info().gpus[0].sms
     for asked, cap, expected in [(None, "", 16), (6, "", 6), (20, "3", 3), (1000, "", whole_card)]:
         assert pools["cuda"].run(1, blocks_launched, asked, cap) == [(expected, expected)]

@@ -13,8 +13,7 @@ import torch
 
 import deep_ep
 import ferry
-from deep_ep._errors import translated
-from support import reference
+from support import internals, reference
 from support.cases import assert_same_bits
 from support.reference import BF16, round_to
 
@@ -44,12 +43,9 @@ def fails(me, buffer, kind, words, ranks=None):
     """The block's call must fail. A GPU's queued call would tell a later one, so here it is asked at once."""
     with pytest.raises(kind, match=words) as caught:  # noqa: PT012
         yield
-        for link in (buffer._slots, buffer._link):
-            if me.on_gpu and link is not None:
-                try:
-                    link.exchange.check()
-                except ferry.Error as error:
-                    raise translated(error) from None
+        if me.on_gpu:
+            for exchange in internals.exchanges_of(buffer):
+                internals.check_as_deep_ep(exchange)
     assert isinstance(caught.value, RuntimeError), repr(caught.value)
     assert re.match(rf"rank {me.rank}\b", str(caught.value)), caught.value
     assert ranks is None or caught.value.ranks == ranks, caught.value

@@ -6,7 +6,7 @@
 import numpy as np
 
 import ferry
-from deep_ep._errors import translated
+from support import internals
 from support.faults import blames
 from support.reference import BF16
 
@@ -167,10 +167,7 @@ def with_unused_rows(values, rows):
 
 def finish(buffer):
     """Raises the error of an earlier call. On a GPU, a call that does not wait leaves that to a later one."""
-    try:
-        buffer.runtime.exchange.check()
-    except ferry.Error as error:
-        raise translated(error) from None
+    internals.check_as_deep_ep(buffer.runtime.exchange)
 
 
 def refuses(me, buffer, name, good, bad, words):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 import torch._dynamo.backends.debugging  # before the ranks are forked, which would each take seconds over it
@@ -25,16 +24,6 @@ def poisoned_memory():
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-@contextlib.contextmanager
-def without_triton():
-    """Its kernels take seconds to compile."""
-    with (
-        mock.patch("ferry.torch._swiglu.has_triton", return_value=False),
-        mock.patch("ferry.torch._presums.has_triton", return_value=False),
-    ):
-        yield
 
 
 def compiled(function, backend="aot_eager", **options):

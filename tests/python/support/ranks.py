@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 import ferry
+from support import internals
 
 _SHOW_STACKS = signal.SIGUSR2
 
@@ -148,7 +149,7 @@ def _serve(pipe, variables):
 
 def _quickest_start(backend):
     """A fork of this process spares a rank the import of PyTorch, but could not start CUDA."""
-    if backend != "torch" or ferry._native.cuda_info().gpus:
+    if backend != "torch" or internals.cuda_info().gpus:
         return "forkserver"
     importlib.import_module("torch").set_num_threads(1)  # a fork would wait for threads that it does not have
     importlib.import_module("torch._inductor.config")  # deterministic mode would import it in every rank

@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 
 import ferry
+from support import internals
 from support.cases import Case, prove_usable, run_case
 from support.faults import stderr_into
 from support.ranks import Pool
@@ -50,7 +51,7 @@ def then_idle(call):
 
     def call_and_wait(self, *arguments, **options):
         result = call(self, *arguments, **options)
-        (self._exchange if isinstance(self, ferry.Hook) else self).check()
+        (internals.exchange_of_hook(self) if isinstance(self, ferry.Hook) else self).check()
         return result
 
     return call_and_wait
