@@ -59,17 +59,22 @@ add_library(
   src/device/cpu/row_math.cc
   src/memory/arena.cc
   src/memory/host_memory.cc
+  src/ops/collectives/all_gather.cc
+  src/ops/collectives/all_gather_cpu.cc
   src/ops/moe/calls.cc
   src/ops/moe/checks/arguments.cc
+  src/ops/moe/checks/errors.cc
   src/ops/moe/compat/extra_arguments.cc
   src/ops/moe/compat/route_checks.cc
   src/ops/moe/exchange.cc
   src/ops/moe/latency/combine_cpu.cc
   src/ops/moe/latency/dispatch_cpu.cc
   src/ops/moe/latency/metadata_writer_cpu.cc
+  src/ops/moe/moe.cc
   src/ops/moe/outputs.cc
   src/ops/moe/plan/plan_cpu.cc
   src/ops/moe/plan/seats.cc
+  src/ops/moe/runner_cpu.cc
   src/ops/moe/step_maker.cc
   src/ops/moe/throughput/combine_cpu.cc
   src/ops/moe/throughput/dispatch_cpu.cc

@@ -30,6 +30,8 @@ enable_language(CUDA)
 
 set(ferry_step_kernels
     src/comm/cuda/barrier.cu
+    src/ops/collectives/all_gather.cu
+    src/ops/moe/compat/shrink.cu
     src/ops/moe/latency/combine.cu
     src/ops/moe/latency/dispatch.cu
     src/ops/moe/throughput/combine.cu
@@ -45,6 +47,7 @@ target_sources(
   PRIVATE src/memory/cuda_driver.cc
           src/comm/cuda/backend.cc
           src/device/cuda/probe.cc
+          src/ops/moe/runner_cuda.cc
           ${ferry_other_kernels}
           ${ferry_step_kernels}
           $<TARGET_OBJECTS:ferry_across_nodes>)
@@ -57,7 +60,7 @@ endif()
 
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)
 list(JOIN ferry_architectures " " ferry_architectures)
-target_compile_definitions(ferry PRIVATE FERRY_CUDA_ARCHITECTURES="${ferry_architectures}")
+target_compile_definitions(ferry PRIVATE FERRY_HAS_CUDA FERRY_CUDA_ARCHITECTURES="${ferry_architectures}")
 
 set(ferry_cuda_flags -std=c++20 $<$<BOOL:${FERRY_WERROR}>:-Werror=all-warnings>)
 target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ferry_cuda_flags}>")

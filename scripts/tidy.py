@@ -41,11 +41,12 @@ def sources_in(compiled: Path) -> list[Path]:
 
 
 def in_units(sources: list[Path], commands: dict[Path, str]) -> list[list[Path]]:
-    """Headers take most of the time, so the sources of a folder that have the same flags are read as one."""
+    """Headers take most of the time, so the sources of a layer that have the same flags are read as one."""
     units: dict[tuple[Path | str, ...], list[Path]] = defaultdict(list)
     for source in sorted(sources):
-        alone = source in STAND_INS or (source.parent / ".clang-tidy").exists()
-        units[(source if alone else source.parent, *clang_flags(commands[source], source))].append(source)
+        alone = source in STAND_INS or source.suffix == ".cu"
+        layer = Path(*source.relative_to(ROOT).parent.parts[:2])
+        units[(source if alone else layer, *clang_flags(commands[source], source))].append(source)
     # The slowest first, so that no core idles at the end.
     return sorted(units.values(), key=lambda unit: sum(source.stat().st_size for source in unit), reverse=True)
 
@@ -55,7 +56,8 @@ def is_clean(unit: list[Path], command: str) -> bool:
     with tempfile.NamedTemporaryFile("w", prefix="UnifiedSource", suffix=".cc") as unified:
         unified.writelines(f'#include "{source}"  // NOLINT(bugprone-suspicious-include)\n' for source in unit)
         unified.flush()
-        target = [f"--config-file={ROOT / '.clang-tidy'}", unified.name] if len(unit) > 1 else [str(unit[0])]
+        config = ROOT / (".clang-tidy-cuda" if unit[0].suffix == ".cu" else ".clang-tidy")
+        target = [f"--config-file={config}", unified.name if len(unit) > 1 else str(unit[0])]
         tidy = ["clang-tidy", "--quiet", *target, "--", *clang_flags(command, unit[0])]
         result = subprocess.run(tidy, capture_output=True, text=True, check=False)
     if result.returncode != 0:

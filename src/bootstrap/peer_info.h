@@ -42,4 +42,6 @@ class PeerInfo {
   std::map<std::string, std::string> fields_;
 };
 
+using PeerInfos = std::map<int, PeerInfo>;  // by rank
+
 }  // namespace ferry

@@ -4,20 +4,18 @@
 #include <span>
 #include <string>
 
-#include "comm/shrink_step.h"
 #include "core/function_ref.h"
 #include "ferry/error.h"
 #include "ferry/exchange.h"
 #include "memory/mapping.h"
-#include "ops/moe/compat/route_check_jobs.h"
-#include "ops/moe/compat/survey.h"
-#include "ops/moe/steps.h"
+#include "protocol/device_comm.h"
 
 namespace ferry {
 
 struct NetContext;
 
-// Runs steps on one kind of device. A backend reports a failed step on the control block, not by throwing.
+// The memory, streams and waits of one kind of device. A failed step is reported in the control block, and
+// not thrown.
 class Backend {
  public:
   Backend() = default;
@@ -59,23 +57,8 @@ class Backend {
   // Runs `steps`, ordered after this exchange's earlier calls.
   virtual void call(const Launch& launch, FunctionRef<void()> steps) = 0;
 
-  // Calls that need no peer. By default they run on the host.
-  virtual void run_alone(const SurveyJob& job, const Launch& /*launch*/) {
-    SurveyCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init): the survey clears what it uses
-    survey({}, job, counts);
-  }
-  virtual void run_alone(const ListingJob& job, const Launch& /*launch*/) { list_experts({}, job); }
-
   // Only inside `call`.
-  virtual void run(const EmptyStep& step, const Launch& launch) = 0;
-  virtual void run(const SlotDispatchStep& step, const Launch& launch) = 0;
-  virtual void run(const CountStep& step, const Launch& launch) = 0;
-  virtual void run(const IndexStep& step, const Launch& launch) = 0;
-  virtual void run(const DispatchStep& step, const Launch& launch) = 0;
-  virtual void run(const CombineStep& step, const Launch& launch) = 0;
-  virtual void run(const ShrinkStep& step, const Launch& launch) = 0;
-  virtual void run(const ChecksumJob& job, const Launch& launch) = 0;
-  virtual void run(const ArrivalsJob& job, const Launch& launch) = 0;
+  virtual void run(const BarrierStep& step, const Launch& launch) = 0;
   // Zeroes `bytes` in each of `runs` places that lie `pitch` bytes apart.
   virtual void zero(void* first, i64 pitch, i64 bytes, i64 runs, const Launch& launch) = 0;
   virtual void allocate(Tensor& tensor, const Launch& launch) = 0;

@@ -1,30 +1,18 @@
 #include "comm/communicator.h"
 
+#include "comm/checks.h"
 #include "comm/diagnosis.h"
 #include "comm/membership/join.h"
 #include "core/atomic.h"
-#include "ops/moe/checks/arguments.h"
 
 namespace ferry {
-namespace {
 
-u64 next_identity() {
-  static std::atomic<u64> exchanges{0};
-  return ++exchanges;
-}
-
-}  // namespace
-
-Communicator::Communicator(const Group& group, const ExchangeOptions& options)
+Communicator::Communicator(const Group& group, const CommOptions& options, Operation& operation)
     : interrupt_check_(options.interrupt_check),
-      member_(join(group, options, [this] { check_for_interrupt(); })),
+      member_(join(group, options, operation, [this] { check_for_interrupt(); })),
       watchdog_(std::make_unique<Watchdog>(member_)),
-      hooks_(*member_.backend, member_.comm),
+      hooks_(operation, *member_.backend, member_.comm),
       device_(options.device),
-      identity_(next_identity()),
-      num_experts_(static_cast<i32>(options.num_experts)),
-      num_seats_(count_of(*seats())),
-      own_seats_(static_cast<i32>(seats()->experts[comm().rank].size())),
       masks_lost_ranks_(options.auto_mask) {
   call_name_ = "Exchange";
   await_return_of(member_.awaited);
@@ -110,14 +98,10 @@ NetworkReport Communicator::network() const {
   return {nodes};
 }
 
-Counters Communicator::counters() {
-  const auto view = [&](i64* first, i64 count) {
-    Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
-    tensor.owner = retained_window();
-    return tensor;
-  };
-  Statistics& statistics = comm().window().head().statistics;
-  return {view(&statistics.expert_load[0], own_seats_), view(&statistics.wait_nanoseconds[0], comm().ranks)};
+Tensor Communicator::view_of_counters(i64* first, i64 count) {
+  Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
+  tensor.owner = retained_window();
+  return tensor;
 }
 
 void Communicator::prepare(const Launch& launch, FunctionRef<void()> work) {
@@ -140,19 +124,17 @@ void Communicator::refuse(const std::string& reason, const Launch& launch) {
   const auto place = static_cast<i32>(refusals_ % ControlBlock::kReasons);
   put_text(control_block().reasons[place], reason);
   member_.send_reason(place);
-  run(EmptyStep{comm(), {.fault = Fault::kRefused, .fault_place = place}}, launch);
+  run(BarrierStep{comm(), {.fault = Fault::kRefused, .fault_place = place}}, launch);
 }
 
-void Communicator::run(const EmptyStep& step, const Launch& launch) const {
-  if (comm().shrinks) backend().run(ShrinkStep{comm()}, {.stream = launch.stream});
+void Communicator::run(const BarrierStep& step, const Launch& launch) const {
+  if (comm().shrinks) member_.operation->run_shrink(ShrinkStep{comm()}, {.stream = launch.stream});
   backend().run(step, {.stream = launch.stream});
 }
 
-const ControlBlock& Communicator::await_count(u64 serial, const Launch& launch) {
-  const auto counted = [&] { return load_acquire(control_block().count_serial) == serial; };
-  backend().wait_for([&] { return counted() || failure() != Outcome::kFine; }, launch);
+void Communicator::wait_for(FunctionRef<bool()> ready, const Launch& launch) {
+  backend().wait_for([&] { return ready() || failure() != Outcome::kFine; }, launch);
   throw_failure(launch.stream);
-  return control_block();
 }
 
 void Communicator::settle_hooks(void* stream) {
@@ -165,26 +147,6 @@ void Communicator::check(void* stream) {
   backend().drain(stream);
   align_clocks(control_block());
   throw_failure(stream);
-}
-
-void Communicator::place(const Seats& placement, void* stream) {
-  meet_at_rest({.kind = StepKind::kPlacement, .route = checksum_of(placement)}, stream, [&] {
-    if (comm().shrinks) throw InvalidValue("an Exchange that shrinks keeps its placement; create another");
-    check_seats(placement, num_experts_, comm().ranks);
-    check_same_room(placement, *seats());
-    member_.seats.propose(placement);
-  });
-  backend().drain_window();
-  member_.take_proposed_seats();
-}
-
-// Steps tell the exchange's own placement from consecutive blocks by the number of seats alone.
-i32 Communicator::seats_for(std::optional<i64> experts) const {
-  if (!experts || *experts == num_experts_) return num_seats_;
-  if (*experts != num_seats_) return static_cast<i32>(*experts);
-  throw InvalidValue(str_cat("num_experts is ", *experts,
-                             ", the number of seats in this Exchange's placement; ", "leave it out for the ",
-                             num_experts_, " experts there, or pass another number"));
 }
 
 void Communicator::finish_queued_calls() {

@@ -10,10 +10,12 @@
 
 namespace ferry {
 
-// An open exchange as one rank holds it: its resources, and the rules by which a call starts and fails.
+// One rank's membership, windows and health, and the rules by which a call starts and fails. What its steps
+// move is the business of the `Operation`, which must outlive it.
 class Communicator {
  public:
-  Communicator(const Group& group, const ExchangeOptions& options);
+  // Collective.
+  Communicator(const Group& group, const CommOptions& options, Operation& operation);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
@@ -33,14 +35,16 @@ class Communicator {
   void refuse(const std::string& reason, const Launch& launch);
 
   // Inside `call`.
-  void run(const EmptyStep& step, const Launch& launch) const;
+  void run(const BarrierStep& step, const Launch& launch) const;
 
-  // Inside `call`: waits for the count step that has this serial number.
-  const ControlBlock& await_count(u64 serial, const Launch& launch);
+  // Inside `call`: waits until a queued step has made `ready` true. Throws if a step has failed.
+  void wait_for(FunctionRef<bool()> ready, const Launch& launch);
+
+  // A whole call. It finds ranks that make another, and leaves no step of any rank in progress.
+  void barrier_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks);
 
   void receive(const Hook& hook, const Launch& launch);
   void check(void* stream);
-  void place(const Seats& placement, void* stream);
 
   // Waits until no kernel uses the windows and all rows have arrived, and throws an error that has not been
   // thrown yet.
@@ -49,47 +53,29 @@ class Communicator {
   // Ends the call in progress, and takes this rank out of the exchange.
   void give_up(const char* reason);
 
-  // In carrying_on.cc.
+  // In membership/recovery.cc.
   void mask(const std::vector<i64>& ranks, void* stream);
   std::vector<int> admit(void* stream);
   [[nodiscard]] std::vector<int> masked() const;
 
-  // In shrinking.cc.
+  // In membership/shrinking.cc.
   void mark_left_out(const Tensor& status, const Launch& launch);
   std::vector<int> left_out(void* stream);
   void take_back(const std::vector<i64>& ranks, Position position, void* stream);
 
-  [[nodiscard]] u64 next_count_serial() { return ++counts_awaited_; }
   [[nodiscard]] const DeviceComm& comm() const { return member_.comm; }
   [[nodiscard]] Backend& backend() const { return *member_.backend; }
   [[nodiscard]] OpenHooks& hooks() { return hooks_; }
   [[nodiscard]] const Arena& arena() const { return *member_.arena; }
   [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] u64 identity() const { return identity_; }
   [[nodiscard]] i64 window_bytes() const { return member_.window_bytes; }
   [[nodiscard]] bool runs_across_nodes() const { return member_.runs_across_nodes(); }
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
-  [[nodiscard]] std::shared_ptr<const Seats> seats() const { return member_.seats.current(); }
-  [[nodiscard]] std::shared_ptr<const SharedSeats> shared_seats() const { return member_.seats.shared(); }
-  [[nodiscard]] i32 num_seats() const { return num_seats_; }
-  [[nodiscard]] i32 local_experts_of(i32 seats) const {
-    return seats == num_seats_ ? own_seats_ : placement_of(seats).experts_on(comm().rank);
-  }
-  [[nodiscard]] Counters counters();
+  [[nodiscard]] const Membership& membership() const { return member_; }
+  [[nodiscard]] Tensor view_of_counters(i64* first, i64 count);  // in the window, which it keeps mapped
   [[nodiscard]] std::shared_ptr<void> take_from_arena(i64 bytes);
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
-
-  // What a route counts as its experts. Throws `InvalidValue`.
-  [[nodiscard]] i32 seats_for(std::optional<i64> experts) const;
-
-  // For steps. The table covers the exchange's own seats. Another number of them is dealt in consecutive
-  // blocks.
-  [[nodiscard]] Placement placement_of(i32 seats) const {
-    const PlacementTable& table = comm().window().head().tables.placement;
-    const bool own = seats == num_seats_;
-    return {own ? &table : nullptr, seats, comm().ranks, own ? seats - num_experts_ : 0, &table.masked[0]};
-  }
 
  private:
   void throw_own_failure(const Launch& launch);
@@ -102,16 +88,15 @@ class Communicator {
   [[nodiscard]] bool has_halted() const { return failure() >= Outcome::kAborted || watchdog_->halted(); }
   [[nodiscard]] ControlBlock& control_block() const { return member_.own_control_block(); }
 
-  // In carrying_on.cc.
+  // In membership/recovery.cc.
   [[noreturn]] void throw_halt(void* stream);
   [[nodiscard]] std::exception_ptr error_for(const Cause& cause, bool carried_on) const;
   void refuse_capture(void* stream) const;
-  void meet_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks);
   void drain_all(void* stream) const;
   void reconfigure();
   void enter(Generation next);
 
-  // In shrinking.cc.
+  // In membership/shrinking.cc.
   void require_shrink() const;
   [[nodiscard]] bool is_left_out();
   void leave_out(const std::vector<int>& ranks, void* stream);
@@ -127,13 +112,8 @@ class Communicator {
   Unanswered unanswered_;
   std::shared_ptr<std::byte> retained_window_;
   Device device_;
-  u64 identity_;
-  i32 num_experts_;
-  i32 num_seats_;
-  i32 own_seats_;
   bool masks_lost_ranks_;
   const char* call_name_ = "";
-  u64 counts_awaited_ = 0;
   i64 refusals_ = 0;
   bool told_of_halt_ = false;
   bool own_fault_ = false;  // the rank gave up because it was interrupted or closed

@@ -12,7 +12,8 @@ bool is_later(u32 serial, u32 other) { return static_cast<i32>(serial - other) >
 
 }  // namespace
 
-OpenHooks::OpenHooks(Backend& backend, const DeviceComm& comm) : backend_(backend), comm_(comm) {
+OpenHooks::OpenHooks(Operation& operation, Backend& backend, const DeviceComm& comm)
+    : operation_(operation), backend_(backend), comm_(comm) {
   std::generate_n(std::back_inserter(states_), 2 * kMaxHooks, [] { return std::make_shared<Hook::State>(); });
 }
 
@@ -64,6 +65,18 @@ bool OpenHooks::need_settling() const {
   });
 }
 
+void OpenHooks::run(const Launch& launch, FunctionRef<void(Part)> run_part) {
+  free_next_bank(launch);
+  if (launch.hook == nullptr && !comm_.shrinks) return run_part({.needs_bank = true});
+  const bool captured = backend_.capturing();
+  const Part part{Phase::kSend, calls_[0].open ? 1 : 0, true, captured ? 0 : next_serial()};
+  if (comm_.shrinks) operation_.run_shrink({comm_, ShrinkStage::kBeforeSend, part}, launch);
+  run_part(part);
+  latest_ = &calls_.at(part.hook);
+  *latest_ = {.part = part, .open = true, .captured = captured};
+  if (launch.hook == nullptr) resume(*latest_, Phase::kReceive, launch);
+}
+
 void OpenHooks::hand_out(Hook& hook) {
   hook = Hook();
   auto state = std::ranges::find(states_, 1, &std::shared_ptr<Hook::State>::use_count);
@@ -113,14 +126,10 @@ void OpenHooks::resume(Call& call, Phase phase, const Launch& launch) {
   const bool was_settled = std::exchange(call.settled, true);
   call.open = phase == Phase::kSettle;
   if (!call.open) call.hook.reset();
-  std::visit(
-      [&](auto& step) {
-        step.part.phase = phase;
-        if (comm_.shrinks && !was_settled)
-          backend_.run(ShrinkStep{comm_, ShrinkStage::kBeforeReceive, step.part}, launch);
-        backend_.run(step, launch);
-      },
-      call.step);
+  call.part.phase = phase;
+  if (comm_.shrinks && !was_settled)
+    operation_.run_shrink({comm_, ShrinkStage::kBeforeReceive, call.part}, launch);
+  operation_.resume(call.part, launch);
 }
 
 }  // namespace ferry

@@ -1,9 +1,8 @@
 #pragma once
 
 #include <array>
-#include <variant>
 
-#include "comm/backend.h"
+#include "comm/operation.h"
 
 namespace ferry {
 
@@ -17,7 +16,7 @@ struct Hook::State {
 // The hooked calls that have sent and not yet received, and what must be queued for them before other steps.
 class OpenHooks {
  public:
-  OpenHooks(Backend& backend, const DeviceComm& comm);
+  OpenHooks(Operation& operation, Backend& backend, const DeviceComm& comm);
 
   // These throw `InvalidValue`, and queue nothing.
   void check_capture();
@@ -29,20 +28,9 @@ class OpenHooks {
   [[nodiscard]] bool need_settling() const;
   [[nodiscard]] bool any_open() const { return calls_[0].wanted() || calls_[1].wanted(); }
 
-  // Runs a step that may use the slots, or only its send if the launch has a hook.
-  template <class Step>
-  void run(Step step, const Launch& launch) {
-    free_next_bank(launch);
-    step.part = {.needs_bank = true};
-    if (launch.hook == nullptr && !comm_.shrinks) return backend_.run(step, launch);
-    const bool captured = backend_.capturing();
-    step.part = {Phase::kSend, calls_[0].open ? 1 : 0, true, captured ? 0 : next_serial()};
-    if (comm_.shrinks) backend_.run(ShrinkStep{comm_, ShrinkStage::kBeforeSend, step.part}, launch);
-    backend_.run(step, launch);
-    latest_ = &calls_.at(step.part.hook);
-    *latest_ = {.step = step, .open = true, .captured = captured};
-    if (launch.hook == nullptr) resume(*latest_, Phase::kReceive, launch);
-  }
+  // Has `run_part` run a step that may use the slots, or only its send if the launch has a hook. The
+  // operation then keeps the step for `Operation::resume`.
+  void run(const Launch& launch, FunctionRef<void(Part)> run_part);
 
   // Until this, the latest call counts as dropped, so one that throws leaves nothing to receive.
   void hand_out(Hook& hook);
@@ -63,7 +51,7 @@ class OpenHooks {
 
  private:
   struct Call {
-    std::variant<SlotDispatchStep, CombineStep> step;
+    Part part;
     std::shared_ptr<Hook::State> hook;  // while it is open; `states_` and its `Hook` are the other owners
     bool open = false;
     bool settled = false;
@@ -78,6 +66,7 @@ class OpenHooks {
   void free_next_bank(const Launch& launch);
   void resume(Call& call, Phase phase, const Launch& launch);
 
+  Operation& operation_;
   Backend& backend_;
   const DeviceComm& comm_;
   std::array<Call, kMaxHooks> calls_;

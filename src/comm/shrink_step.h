@@ -5,16 +5,16 @@
 // be left out. The phases themselves then never meet a lost rank, or half of its message.
 #pragma once
 
-#include <atomic>
-
-#include "ops/moe/steps.h"
+#include "core/thread_group.h"
+#include "protocol/device_comm.h"
+#include "transport/signals.h"
 
 namespace ferry {
 
 // A masked rank has joined every step, sent nothing, and finished with everything, so no wait tests a mask.
 // `fill(address, byte, count)` writes to the window.
 template <class Fill>
-FERRY_HD void mark_absent(i32 rank, const Window& window, const SlotLayout& slots, Fill fill) {
+FERRY_HD void mark_absent(i32 rank, const Window& window, const BankLayout& slots, Fill fill) {
   const auto raise_for_good = [&](u64& first, i64 count) { fill(&first, 0xFF, count * i64{sizeof(u64)}); };
   const auto mark_masked = [&](Header& header) {
     fill(&header, 0, sizeof(Header));
@@ -27,7 +27,7 @@ FERRY_HD void mark_absent(i32 rank, const Window& window, const SlotLayout& slot
   for (i32 turn = 0; turn < 2; ++turn) {
     mark_masked(window.header(turn, rank));
     mark_masked(window.head().kept_headers[turn][rank]);
-    fill(window.bank(turn).metadata(rank).histogram, 0, slots.shares);
+    fill(window.bank(turn).metadata(rank), 0, slots.sections[0]);
     raise_for_good(window.head().credits[turn][rank], 1);
   }
   raise_for_good(window.reply(rank, 0), kMaxSlots);
@@ -68,28 +68,31 @@ class Shrinking {
     if (peer == comm_.rank || !comm_.reaches(peer)) return true;
     if (step_.stage == ShrinkStage::kLeaveOut) return peer != step_.rank;
     const u64 number = step_state_.number;
-    const u64 end_of_step = read(from.head().end_of_step[peer]);
+    const u64 end_of_step = read_relaxed(from.head().end_of_step[peer]);
     if (step_.stage == ShrinkStage::kBeforeReceive) return end_of_step >= number;
     const bool has_bank = !step_.part.needs_bank ||
-                          read(from.head().credits[step_state_.bank()][peer]) >= step_state_.credit ||
-                          read(from.header(number, peer).step) >= number;
+                          read_relaxed(from.head().credits[step_state_.bank()][peer]) >= step_state_.credit ||
+                          read_relaxed(from.header(number, peer).step) >= number;
     return has_bank && (end_of_step >= number - 1 || number - 1 == comm_.progress().origin);
   }
 
   // One turn of a long wait. True once the wait for this peer is over.
-  [[nodiscard]] FERRY_HD bool try_to_leave_out(i32 peer, const Window& from, bool is_remote) const {
-    const Exclusion exclusion = read(comm_.control_block->exclusions[peer]);
+  // `forget(peer)` takes it out of the operation's state.
+  template <class Forget>
+  [[nodiscard]] FERRY_HD bool try_to_leave_out(i32 peer, const Window& from, bool is_remote,
+                                               Forget forget) const {
+    const Exclusion exclusion = read_relaxed(comm_.control_block->exclusions[peer]);
     if (exclusion == Exclusion::kNone) return false;
     // The host has shut a remote rank out. A local peer that wakes could overwrite the rows of later steps.
     if (!is_remote) {
       WindowHead& theirs = comm_.window_of(peer).head();
-      write(theirs.is_expelled, 1U);
-      fence();  // pairs with that in `end`
-      if (exclusion == Exclusion::kOnceIdle && read(theirs.is_sending) != 0) return false;
-      fence();
+      signal_relaxed(theirs.is_expelled, 1U);
+      fence_system();  // pairs with that in `end`
+      if (exclusion == Exclusion::kOnceIdle && read_relaxed(theirs.is_sending) != 0) return false;
+      fence_system();
     }
     // If it has served this rank after all, it has served the others too, and they will count it in.
-    if (!needs_no_more(peer, from)) leave_out(peer);
+    if (!needs_no_more(peer, from)) leave_out(peer, forget);
     return true;
   }
 
@@ -97,15 +100,15 @@ class Shrinking {
   FERRY_HD void end(bool aborted) const {
     WindowHead& head = comm_.window().head();
     if (!aborted && step_.stage == ShrinkStage::kBeforeSend) {
-      write(head.is_sending, 1U);
-      fence();
-      aborted = read(head.is_expelled) != 0;
+      signal_relaxed(head.is_sending, 1U);
+      fence_system();
+      aborted = read_relaxed(head.is_expelled) != 0;
     }
     if (!aborted) return;
-    write(head.is_sending, 0U);
+    signal_relaxed(head.is_sending, 0U);
     head.progress.halted = Outcome::kAborted;
     if (step_.stage == ShrinkStage::kBeforeReceive) head.progress.hooks[step_.part.hook] = {};
-    write(comm_.control_block->failure, Outcome::kAborted);
+    signal_relaxed(comm_.control_block->failure, Outcome::kAborted);
   }
 
   // A rank whose own steps have failed lacks its own results.
@@ -114,48 +117,24 @@ class Shrinking {
     threads.for_each(comm_.ranks, [&](i32 rank) {
       const bool lacks =
           !comm_.reaches(rank) ||
-          (failed && (rank == comm_.rank || read(comm_.control_block->exclusions[rank]) != Exclusion::kNone));
+          (failed &&
+           (rank == comm_.rank || read_relaxed(comm_.control_block->exclusions[rank]) != Exclusion::kNone));
       step_.status[rank] = lacks ? 1 : 0;
     });
   }
 
  private:
-#ifdef __CUDA_ARCH__
-  template <class T>
-  __device__ static T read(const T& word) {
-    return *static_cast<const volatile T*>(&word);
-  }
-  template <class T>
-  __device__ static void write(T& word, T value) {
-    *static_cast<volatile T*>(&word) = value;
-  }
-  __device__ static void fence() { __threadfence_system(); }
-#else
-  template <class T>
-  static T read(const T& word) {
-    return std::atomic_ref(const_cast<T&>(word)).load(std::memory_order_acquire);
-  }
-  template <class T>
-  static void write(T& word, T value) {
-    std::atomic_ref(word).store(value, std::memory_order_release);
-  }
-  static void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
-#endif
-
   // Writes what a new generation without the peer would start with.
-  FERRY_HD void leave_out(i32 peer) const {
+  template <class Forget>
+  FERRY_HD void leave_out(i32 peer, Forget forget) const {
     WindowHead& head = comm_.window().head();
     mark_absent(peer, comm_.window(), comm_.layout.slots, [](void* first, u8 value, i64 bytes) {
       for_range<i64>(0, bytes, 1, [&](i64 at) { static_cast<u8*>(first)[at] = value; });
     });
-    PlacementTable& table = head.tables.placement;
-    for_range(0, table.first_seat[comm_.ranks], 1, [&](i32 expert) {
-      if (table.seat_of[expert].rank == peer) table.seat_of[expert] = {};
-    });
-    table.masked[peer] = 1;
-    head.tables.windows[peer] = nullptr;
+    forget(peer);
+    head.windows[peer] = nullptr;
     head.net_state.forward_buffers[peer] = nullptr;
-    write(comm_.control_block->exclusions[peer], Exclusion::kDone);
+    signal_relaxed(comm_.control_block->exclusions[peer], Exclusion::kDone);
   }
 
   const ShrinkStep& step_;

@@ -8,6 +8,17 @@
 
 namespace ferry {
 
+Extent Extent::of(const Tensor& tensor) {
+  const std::byte* first = tensor.as<std::byte>();
+  i64 below = 0;
+  i64 above = 1;
+  for (int dim = 0; dim < tensor.dims; ++dim) {
+    if (tensor.shape[dim] == 0) return {first, first};
+    (tensor.strides[dim] < 0 ? below : above) += (tensor.shape[dim] - 1) * tensor.strides[dim];
+  }
+  return {first + below * size_of(tensor.dtype), first + above * size_of(tensor.dtype)};
+}
+
 void check_range(const char* name, i64 value, i64 least, i64 most) {
   if (value < least || value > most)
     throw InvalidValue(str_cat(name, " is ", value, "; it must be from ", least, " to ", most));

@@ -10,6 +10,14 @@ namespace ferry {
 
 inline constexpr i64 kMostAlign = 1 << 20;
 
+// The bytes that a tensor's elements lie in.
+struct Extent {
+  const std::byte* begin;
+  const std::byte* end;
+
+  static Extent of(const Tensor& tensor);
+};
+
 i64 rows_of(const Tensor& tensor);
 i64 width_of(const Tensor& tensor);
 bool is_empty(const Tensor& tensor);

@@ -61,7 +61,7 @@ struct ControlBlock {
   static constexpr int kReasons = 5;
   static constexpr int kReasonBytes = 512;
 
-  static constexpr u64 kFormat = 0x3330'7972'7265'66;  // "ferry03"; changes with this layout
+  static constexpr u64 kFormat = 0x3430'7972'7265'66;  // "ferry04"; changes with this layout
 
   // Who the rank is. `generation` is written last, each time that it joins one.
   u64 format;
@@ -78,7 +78,7 @@ struct ControlBlock {
   // How far its steps have got.
   alignas(128) u64 finished;  // the last step for which no peer needs anything more from this rank
   u64 waiting_in;             // the step that a long wait is holding up, or 0
-  StepKind waiting_kind;
+  Opcode waiting_opcode;
   u32 gated;             // 1 while that wait is for this rank's own ready signals
   u32 agreed_hook;       // the serial number of the last hooked call on which the ranks have agreed
   u32 items[kMaxRanks];  // changes as each rank gets through a step, as far as this rank's steps have seen
@@ -97,13 +97,10 @@ struct ControlBlock {
   // The status record. `failure` is written last, and cleared by the host when it raises the error.
   alignas(128) Outcome failure;
   Header headers[kMaxRanks];
-  i32 needed[kMaxRanks];
 
-  // The result of a count, for a host that waits for it. `count_serial` is written last.
-  u64 count_serial;
-  i32 arrivals;
-  i32 rows;
-  i32 counts[kMaxExperts];
+  // For what an operation's steps tell its host.
+  static constexpr int kResultBytes = 18 << 10;
+  alignas(8) std::byte results[kResultBytes];
 
   char reasons[kReasons][kReasonBytes];  // why the rank refused its latest calls
 

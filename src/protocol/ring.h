@@ -5,15 +5,6 @@
 
 namespace ferry {
 
-// A ring must hold one panel from every rank that a token can go to, or its sum could wait for its own
-// credit.
-inline i64 least_ring_bytes(int ranks) { return max(min(ranks, kMaxTopk), 2) * i64{kMaxPanelBytes}; }
-
-// A dispatch stages each token once and a combine each term, so a dispatch needs less, and stays in cache.
-inline i64 ring_bytes_for(StepKind kind, i64 ring_bytes) {
-  return kind == StepKind::kDispatch ? max<i64>(ring_bytes / 3, 2 * kMaxPanelBytes) : ring_bytes;
-}
-
 // How one step cuts a ring into slots. Item i of a rank's step passes through slot i % slots of its ring.
 struct Ring {
   i32 slots = 1;
@@ -22,14 +13,6 @@ struct Ring {
   static Ring of(i64 ring_bytes, i32 item_bytes) {
     const i32 slot_bytes = round_up(item_bytes, 128);
     return {static_cast<i32>(min<i64>(ring_bytes / slot_bytes, kMaxSlots)), slot_bytes};
-  }
-
-  // For a combine on the GPUs of one node. Senders that do not sum fill a slot at once, so a part of the ring
-  // keeps them busy, and that much stays in L2. Narrow rows need a larger part. All ranks must cut alike.
-  [[nodiscard]] Ring part_for_l2(i64 ring_bytes) const {
-    const i32 percent = 42 + (232 << 10) / slot_bytes;
-    const i64 enough = max<i64>(ring_bytes * percent / 100 / slot_bytes, kMaxTopk);
-    return {static_cast<i32>(min<i64>(slots, enough)), slot_bytes};
   }
 
   [[nodiscard]] FERRY_HD i32 slot(i32 item) const {

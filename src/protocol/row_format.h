@@ -1,6 +1,5 @@
 #pragma once
 
-#include "device/casts.h"
 #include "protocol/bank_layout.h"
 
 namespace ferry {

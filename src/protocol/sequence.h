@@ -49,16 +49,16 @@ struct Progress {
   OpenHook hooks[kMaxHooks];
   u64 fallback_call;  // CUDA backend: see `FallbackBlocks`
   Outcome halted;     // how a step failed, until the host has raised the error
-  Fault route_fault;  // what the check before a step has found
+  Fault plan_fault;   // what the check before a step has found
 
   // Used by the blocks of one kernel, and zero between kernels.
   alignas(128) u32 blocks_in;
   u32 blocks_out;
   u32 fallback_blocks;
-  u64 bad_id;  // the inverted position of the first id out of range
-  alignas(128) u32 next_home_item;
+  u64 bad_input;  // the inverted position of the first bad value in the input
+  alignas(128) u32 next_own_item;
   u32 ready_flags_passed;  // in long waits; this one is never reset
-  alignas(128) u32 next_expert_item;
+  alignas(128) u32 next_peer_item;
   struct alignas(32) {
     u32 next;
   } work_counters[kWorkCounters];
@@ -106,6 +106,9 @@ struct StepState {
         false};
   }
 
+  // After a failure, a slower peer may still be writing that step's rows to the bank, until its header comes.
+  [[nodiscard]] FERRY_HD bool awaits_headers_before_writing() const { return !follows_agreement; }
+
   [[nodiscard]] FERRY_HD i32 bank() const { return static_cast<i32>(message % kBanks); }
 
   // An overflow counts, because a slower peer may still be reading the bank's histograms.
@@ -135,7 +138,7 @@ struct StepState {
   [[nodiscard]] FERRY_HD u64 done_mark() const { return 2 * number; }
   [[nodiscard]] FERRY_HD u64 revoked_mark() const { return 2 * number + 1; }
 
-  FERRY_HD void log(ControlBlock& control_block, StepKind kind, Outcome result, u64 begin, u64 end) const {
+  FERRY_HD void log(ControlBlock& control_block, Opcode kind, Outcome result, u64 begin, u64 end) const {
     if (result == Outcome::kSkipped) return;
     if (part.serial != 0 && !part.sends() && !settled && result == Outcome::kFine)
       control_block.agreed_hook = part.serial;
@@ -145,7 +148,7 @@ struct StepState {
 
   // `ring_items` is the most that any ring carried.
   FERRY_HD void record(Progress& progress, Outcome result, const Header& own, u64 ring_items) const {
-    if (part.sends()) progress.route_fault = Fault::kNone;
+    if (part.sends()) progress.plan_fault = Fault::kNone;
     if (result == Outcome::kSkipped) return;
     if (part.sends()) progress.step = number;
     // A hook's step runs after a failure too, and must not hide one that ends the generation.

@@ -6,31 +6,8 @@ namespace ferry {
 
 inline constexpr int kMaxSlots = 1024;
 
-// Kept in the window, not in kernel arguments, so that a captured graph holds none of these values.
-struct Tables {
-  std::byte* windows[kMaxRanks];  // every rank's window, as mapped in this process; null if it is masked
-  PlacementTable placement;
-};
-
-// Steps only add to these, and the user may read or zero them.
-struct Statistics {
-  i64 expert_load[kMaxExperts];     // rows that each local expert has received
-  i64 wait_nanoseconds[kMaxRanks];  // spent waiting for each rank to join a step
-};
-
-// What a count step leaves for the step that follows it. Only the owner touches it.
-struct Counted {
-  i32 bases[kMaxHistogramColumns];  // where this rank's first row or token lands, for each column
-  i32 counts[kMaxExperts];          // rows for each local expert
-  i32 offsets[kMaxExperts + 1];     // where each local expert's group starts
-  i32 capacities[kMaxRanks];        // each rank's
-  i32 source_begin[kMaxRanks + 1];  // the first arrival from each rank
-  u32 sum_of_token_bases;
-  u32 sum_of_source_begins;
-  i32 rows;
-  i32 needed;
-  i32 overflow;
-};
+// What a rank may write to a peer ahead of a header.
+inline constexpr i64 kHeaderPayloadBytes = 17 << 10;
 
 struct ForwardBufferHead;
 struct ProxyFifo;
@@ -52,10 +29,12 @@ static_assert(kMaxRanks <= 256, "`NetDeviceState` holds ranks and nodes in bytes
 
 // The start of every window.
 struct WindowHead {
-  Tables tables;
+  // Every rank's window, as mapped in this process; null if it is masked. A captured graph holds none of
+  // these.
+  std::byte* windows[kMaxRanks];
   Progress progress;
-  Counted counted;
-  alignas(128) Statistics statistics;
+  alignas(128) i64
+      wait_nanoseconds[kMaxRanks];  // spent waiting for each rank to join a step; the user may zero it
   Header kept_headers[kMaxHooks][kMaxRanks];  // of hooked calls that later steps have overtaken
   alignas(128) u32 doorbell;                  // CPU backend: 1 while the owner may be asleep
   alignas(128) Header headers[2][kMaxRanks];
@@ -72,20 +51,21 @@ struct WindowHead {
 // Where everything lives in a window. It depends on no call's shape, and is the same on all ranks.
 struct WindowLayout {
   i64 signals = 0;
-  i64 histograms = 0;
+  i64 payloads = 0;
   i64 flags = 0;
   i64 ring = 0;  // all before this starts as zero
   i64 ring_bytes = 0;
   i64 banks = 0;
   i64 arena = 0;
-  SlotLayout slots;
+  BankLayout slots;
 
-  static WindowLayout of(i64 ranks, i64 ring_bytes, const SlotLayout& slots) {
+  // The operation's state follows the head, where a kernel needs no argument to find it.
+  static WindowLayout of(i64 ranks, i64 ring_bytes, const BankLayout& slots, i64 state_bytes = 0) {
     constexpr i64 kPage = 4096;
     WindowLayout layout{.ring_bytes = ring_bytes, .slots = slots};
-    layout.signals = round_up<i64>(sizeof(WindowHead), kPage);
-    layout.histograms = layout.signals + ranks * 2 * kMaxSlots * i64{sizeof(u64)};
-    layout.flags = round_up(layout.histograms + ranks * 2 * kMaxHistogramColumns * i64{sizeof(i32)}, kPage);
+    layout.signals = round_up(i64{sizeof(WindowHead)} + state_bytes, kPage);
+    layout.payloads = layout.signals + ranks * 2 * kMaxSlots * i64{sizeof(u64)};
+    layout.flags = round_up(layout.payloads + ranks * 2 * kHeaderPayloadBytes, kPage);
     layout.ring = round_up(layout.flags + kBanks * slots.flags_in_bank() * i64{sizeof(u64)}, kPage);
     layout.banks = round_up(layout.ring + ring_bytes, kPage);
     layout.arena = round_up(layout.banks + kBanks * slots.bank_bytes, kPage);
@@ -114,14 +94,15 @@ class Window {
 
   // With this window's flags, and all else in another.
   [[nodiscard]] FERRY_HD Bank bank(i32 number, const Window& of_rows) const {
-    const SlotLayout& slots = layout_.slots;
+    const BankLayout& slots = layout_.slots;
     return {of_rows.base_ + layout_.banks + number * slots.bank_bytes,
             reinterpret_cast<u64*>(base_ + layout_.flags) + number * slots.flags_in_bank(), slots};
   }
 
-  [[nodiscard]] FERRY_HD i32* histogram(u64 step, int from) const {
-    return reinterpret_cast<i32*>(base_ + layout_.histograms) +
-           (2 * i64{from} + static_cast<i64>(step % 2)) * kMaxHistogramColumns;
+  [[nodiscard]] FERRY_HD std::byte* operation_state() const { return base_ + sizeof(WindowHead); }
+
+  [[nodiscard]] FERRY_HD std::byte* header_payload(u64 step, int from) const {
+    return base_ + layout_.payloads + (2 * i64{from} + static_cast<i64>(step % 2)) * kHeaderPayloadBytes;
   }
 
   // From a ring's owner: this slot of my ring is yours to read (dispatch) or to write (combine).

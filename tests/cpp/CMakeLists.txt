@@ -1,8 +1,8 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-add_executable(ferry_tests decoding_test.cc rdma_puts_test.cc errors_test.cc large_group_test.cc membership_test.cc
-                           memory_test.cc network_test.cc round_trip_test.cc row_writer_test.cc)
+add_executable(ferry_tests all_gather_test.cc decoding_test.cc errors_test.cc large_group_test.cc membership_test.cc
+                           memory_test.cc network_test.cc rdma_puts_test.cc round_trip_test.cc row_writer_test.cc)
 target_include_directories(ferry_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_precompile_headers(ferry_tests PRIVATE <gtest/gtest.h>)
 target_link_libraries(ferry_tests PRIVATE ferry::ferry GTest::gtest_main Threads::Threads)

@@ -85,7 +85,7 @@ class HandlerTest : public testing::Test {
     return sealed(message);
   }
 
-  WindowLayout layout = WindowLayout::of(4, kRingBytes, SlotLayout::of(4, 1, 8, 1));
+  WindowLayout layout = WindowLayout::of(4, kRingBytes, BankLayout::of(4, 4 * kFlagSpacing, 512, 1024));
   std::vector<Line> window_lines = std::vector<Line>(layout.arena / sizeof(Line));
   std::span<std::byte> memory = std::as_writable_bytes(std::span(window_lines));
   ForwardBufferLayout forward_buffer_layout{3, kRingBytes};
@@ -143,7 +143,7 @@ TEST_F(HandlerTest, ARecordThatReachesTooFarEndsItsSendersLine) {
   EXPECT_TRUE(
       is_refused([&](ActiveMessage& p) { put(p, WireOp::kPut, offset_of(&window().header(0, 3)), 8); }));
   EXPECT_TRUE(
-      is_refused([&](ActiveMessage& p) { put(p, WireOp::kPut, offset_of(&window().head().tables), 8); }));
+      is_refused([&](ActiveMessage& p) { put(p, WireOp::kPut, offset_of(&window().head().windows), 8); }));
   EXPECT_TRUE(is_refused([&](ActiveMessage& p) { p.add(WireOp::kPut, layout.ring, ~u64{0}); }));
   EXPECT_TRUE(
       is_refused([&](ActiveMessage& p) { p.add(WireOp::kSignal, offset_of(&window().reply(3, 0)), 1); }));
@@ -198,10 +198,10 @@ TEST_F(HandlerTest, FuzzedMessagesWriteOnlyWhereTheirSenderMay) {
   wipe(&memory[layout.flags], kBanks * layout.slots.flags_in_bank() * i64{sizeof(u64)});
   for (i32 turn = 0; turn < kBanks; ++turn) {
     wipe(&window().header(turn, 2), sizeof(Header));
-    wipe(window().histogram(turn, 2), kMaxHistogramColumns * sizeof(i32));
+    wipe(window().header_payload(turn, 2), kHeaderPayloadBytes);
     wipe(&window().head().credits[turn][2], sizeof(u64));
-    wipe(window().bank(turn).term(0, 0).data, layout.slots.row_bytes);
-    wipe(window().bank(turn).metadata(2).histogram, layout.slots.metadata_bytes);
+    wipe(window().bank(turn).row(0, 0).data, layout.slots.row_bytes);
+    wipe(window().bank(turn).metadata(2), layout.slots.metadata_bytes);
   }
   EXPECT_TRUE(is_zero(memory));
   wipe(&control_blocks[0].reasons, sizeof(ControlBlock::reasons));

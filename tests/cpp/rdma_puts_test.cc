@@ -107,7 +107,7 @@ struct Side {
 
   int peer;
   u64 work_batches = 0;
-  WindowLayout layout = WindowLayout::of(2, kRingBytes, SlotLayout::of(2, 0, 8, 1));
+  WindowLayout layout = WindowLayout::of(2, kRingBytes, BankLayout::of(2, 0));
   ForwardBufferLayout forward_buffer_layout = ForwardBufferLayout::of(1, kRingBytes);
   std::shared_ptr<std::byte> send_region = zeroed(SendRegionLayout::ring(1, kRingBytes));
   std::shared_ptr<std::byte> recv_region = zeroed(kRingBytes);

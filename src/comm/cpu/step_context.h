@@ -4,10 +4,11 @@
 #include <bitset>
 
 #include "comm/shrink_step.h"
+#include "comm/step_rules.h"
 #include "core/atomic.h"
 #include "core/function_ref.h"
 #include "ferry/group.h"
-#include "ops/moe/peer_view.h"
+#include "transport/channel.h"
 #include "transport/net/gateway.h"
 
 namespace ferry::cpu {
@@ -36,14 +37,8 @@ class StepContext {
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
 
   [[nodiscard]] const NetContext* net() const { return waiting_.net; }
-  [[nodiscard]] bool is_remote(int peer) const { return net() != nullptr && net()->is_remote(peer); }
-
-  // Where to write what belongs at `place` in a peer's window. For a remote peer that is in an active
-  // message, and must be filled before anything else is sent to it.
-  template <class T>
-  T* writable(int peer, T* place, i64 count) const {
-    return is_remote(peer) ? reinterpret_cast<T*>(put(peer, place, count * i64{sizeof(T)})) : place;
-  }
+  [[nodiscard]] bool is_remote(int peer) const { return channels_.is_remote(peer); }
+  [[nodiscard]] Channel channel(int peer) const { return channels_[peer]; }
 
   // Sends a part of this rank's ring to its forwarding buffer on the node of a remote `peer`.
   void forward(int peer, const void* part, i64 bytes) const;
@@ -54,7 +49,7 @@ class StepContext {
   // Tells remote peers that this step has nothing more for them.
   void send_end_of_step();
 
-  // Waits until peers have no more use for the places that this step's header and histogram go to.
+  // Waits until peers have no more use for the places that this step's header and its payload go to.
   bool await_turn();
 
   // Also waits until every peer has emptied the bank, or has shown that this step cannot succeed.
@@ -65,8 +60,8 @@ class StepContext {
   // Waits for all headers, and is true if they agree with this rank's.
   bool collect();
 
-  template <class Step>
-  bool collect_peers(const Step& step, PeerView* peers) {
+  template <class Step, class View>
+  bool collect_peers(const Step& step, View* peers) {
     if (!collect()) return false;
     for (int peer = 0; peer < comm_.ranks; ++peer) peers[peer] = view_of(step, peer, headers()[peer]);
     return true;
@@ -95,7 +90,7 @@ class StepContext {
   void give_back(int home, const Ring& ring, i32 item, i32 panels);
 
   // For a bank's slot. Pairs with `is_raised`.
-  void raise_flag(int peer, u64& flag) { raise(peer, flag, number()); }
+  void raise_flag(int peer, u64& flag) { channel(peer).signal(flag, number()); }
   [[nodiscard]] bool is_raised(const u64& flag) const { return load_acquire(flag) >= number(); }
 
   // Handles items in order, sleeping while it is blocked. False if the step was aborted. No peer wakes a wait
@@ -106,22 +101,22 @@ class StepContext {
   struct RingWork {
     const Ring& ring;
     RowFormat format;
-    i32 home_items;
-    ItemHandler home;
-    i32 expert_items;
-    ItemHandler expert;
-    FunctionRef<bool()> send_forward_requests;  // those that `home` does not; true when all have left
+    i32 own_items;
+    ItemHandler own;
+    i32 peer_items;
+    ItemHandler peer;
+    FunctionRef<bool()> send_forward_requests;  // those that `own` does not; true when all have left
+    NodeSums node_sums = {};
   };
 
   // Is also the gateway of remote homes.
   void drive_rings(const RingWork& work, const RowMath& math);
 
-  // Says that this rank has finished with the peers' exposed tensors, and waits until they have with its own.
-  // If `mutual`, only ranks that expose a tensor themselves have used any.
+  // See `Release`.
   void release_exposed(bool mutual);
 
   // In place of all the rest.
-  void take(const ShrinkStep& step);
+  void take(const ShrinkStep& step, FunctionRef<void(i32)> forget);
 
   // Tells the watchdog that the step advances.
   void note_progress() const;
@@ -136,25 +131,21 @@ class StepContext {
   void revoke();
   bool await_headers(u64 step);
   bool await_peers(ItemHandler has_arrived);
-  void raise(int peer, u64& word, u64 value);
   void raise_held();
-  void wake_signalled();
   bool await_end_of_step(u64 step);
   void end_forward_requests() const;
   [[nodiscard]] GatewayArgs gateway_args_in(const RingWork& work) const;
-  [[nodiscard]] u64 offset_of(int peer, const void* place) const;
-  [[nodiscard]] std::byte* put(int peer, const void* place, i64 bytes) const;
 
   const DeviceComm& comm_;
   const Waiting& waiting_;
   StepState step_state_;
   Outcome outcome_;
-  StepKind kind_;
+  Opcode opcode_;
   bool exposes_;
   i64 began_;
   bool may_write_banks_ = false;
   bool sent_end_of_step_ = false;
-  std::bitset<kMaxRanks> signalled_;
+  mutable Channels channels_;
 
   struct Held {
     u64* word;

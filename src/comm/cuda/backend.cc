@@ -1,4 +1,4 @@
-#include "comm/backend.h"
+#include "comm/cuda/backend.h"
 
 #include <future>
 #include <thread>
@@ -8,7 +8,6 @@
 #include "ferry/error.h"
 #include "ferry/system.h"
 #include "memory/cuda_driver.h"
-#include "ops/moe/kernels.h"
 
 namespace ferry {
 namespace gpu {
@@ -26,7 +25,8 @@ Event make_event() {
 // All that a kernel's static variables may take.
 constexpr double kLeastSharedBytes = 48 << 10;
 
-cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
+constexpr int kDefaultSms = 16;
+constexpr i64 kDefaultRingBytes = 9 << 19;
 
 cudaError_t synchronize(const CudaContext& context) {
   const CudaContext::Scope scope(context);
@@ -45,30 +45,30 @@ GpuInfo usable_gpu(int device) {
   return gpu;
 }
 
-class CudaBackend final : public Backend {
+class DeviceBackend final : public CudaBackend {
  public:
-  CudaBackend(int device, std::optional<i64> num_sms)
+  DeviceBackend(int device, std::optional<i64> num_sms)
       : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)) {
     const CudaContext::Scope scope(*context_);
     wanted_sms_ = num_sms.value_or(kDefaultSms);
-    config_.tuning.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
+    config_.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
     check_cuda(cudaDeviceGetAttribute(&config_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                "read the GPU's shared memory size");
     if (const auto cap = env_number("FERRY_TEST_SHARED_BYTES", kLeastSharedBytes))
       config_.shared_bytes = static_cast<i32>(min<double>(*cap, config_.shared_bytes));
-    load_all_kernels();
-    config_.has_dependent_launch = kernels_are_for_sm90();
-    config_.has_fast = config_.tuning.bulk && config_.has_dependent_launch;
+    load(BarrierKernel<false>::load);
+    load(BarrierKernel<true>::load);
+    config_.has_dependent_launch = BarrierKernel<false>::is_for_sm90();
     cudaStream_t stream = nullptr;
     check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream);
     for (Event* event : {&last_call_, &last_captured_call_, &marker_}) *event = make_event();
   }
 
-  CudaBackend(const CudaBackend&) = delete;
-  CudaBackend& operator=(const CudaBackend&) = delete;
+  DeviceBackend(const DeviceBackend&) = delete;
+  DeviceBackend& operator=(const DeviceBackend&) = delete;
 
-  ~CudaBackend() override {
+  ~DeviceBackend() override {
     const CudaContext::Scope scope(*context_);
     control_block_.reset();
     own_stream_.reset();
@@ -165,29 +165,15 @@ class CudaBackend final : public Backend {
     check_cuda(cudaEventRecord(last, stream), "record the end of a call");
   }
 
-  void run(const EmptyStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const SlotDispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const CountStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const IndexStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const CombineStep& step, const Launch& launch) override {
-    CombineStep sized = step;
-    if (!across_nodes_ && !step.route.sums_on_each_rank())
-      sized.ring = step.ring.part_for_l2(step.comm.layout.ring_bytes);
-    enqueue(sized, launch);
+  void run(const BarrierStep& step, const Launch& launch) override {
+    auto* start_kernel = needs_network_kernels() ? BarrierKernel<true>::launch : BarrierKernel<false>::launch;
+    check_cuda(start_kernel(step, config_for(launch), as_stream(launch.stream)), "launch a kernel");
   }
-
-  void run(const ShrinkStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const ChecksumJob& job, const Launch& launch) override { enqueue_job(job, launch); }
-  void run(const ArrivalsJob& job, const Launch& launch) override { enqueue_job(job, launch); }
 
   void zero(void* first, i64 pitch, i64 bytes, i64 runs, const Launch& launch) override {
     check_cuda(cudaMemset2DAsync(first, pitch, 0, bytes, runs, as_stream(launch.stream)),
                "zero an output's padding");
   }
-
-  void run_alone(const SurveyJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
-  void run_alone(const ListingJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
 
   void allocate(Tensor& tensor, const Launch& launch) override {
     cudaStream_t stream = as_stream(launch.stream);
@@ -245,22 +231,30 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] int num_sms() const override { return static_cast<int>(min<i64>(wanted_sms_, most_sms_)); }
 
- private:
-  void load_all_kernels() const {
-    for (auto* load : {Kernels<false>::load, Kernels<true>::load, load_fast_kernels, load_survey_kernels}) {
-      const cudaError_t result = load(config_.shared_bytes);
-      if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
-          result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
-          result == cudaErrorJitCompilerNotFound) {
-        (void)cudaGetLastError();
-        throw ResourceError(str_cat(gpu_.name, " is sm_", gpu_.major, gpu_.minor,
-                                    ", and this build has code for ", FERRY_CUDA_ARCHITECTURES,
-                                    "; install Ferry again with CUDAARCHS=", gpu_.major, gpu_.minor));
-      }
-      check_cuda(result, "load Ferry's kernels");
+  void load(cudaError_t (*load_kernels)(i32)) const override {
+    const CudaContext::Scope scope(*context_);
+    const cudaError_t result = load_kernels(config_.shared_bytes);
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
+        result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
+        result == cudaErrorJitCompilerNotFound) {
+      (void)cudaGetLastError();
+      throw ResourceError(str_cat(gpu_.name, " is sm_", gpu_.major, gpu_.minor,
+                                  ", and this build has code for ", FERRY_CUDA_ARCHITECTURES,
+                                  "; install Ferry again with CUDAARCHS=", gpu_.major, gpu_.minor));
     }
+    check_cuda(result, "load Ferry's kernels");
   }
 
+  [[nodiscard]] LaunchConfig config_for(const Launch& launch) const override {
+    LaunchConfig config = config_;
+    config.sms = static_cast<i32>(min<i64>(launch.num_sms.value_or(wanted_sms_), most_sms_));
+    return config;
+  }
+
+  [[nodiscard]] bool runs_across_nodes() const override { return across_nodes_; }
+  [[nodiscard]] bool needs_network_kernels() const override { return across_nodes_ || is_large_; }
+
+ private:
   // 0 if the stream is not being captured.
   static u64 capture_of(cudaStream_t stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -302,38 +296,6 @@ class CudaBackend final : public Backend {
     }
   }
 
-  const LaunchConfig& config_for(const Launch& where) {
-    config_.sms = static_cast<i32>(min<i64>(where.num_sms.value_or(wanted_sms_), most_sms_));
-    config_.tuning = Tuning::for_sms(config_.sms, config_.tuning.bulk);
-    return config_;
-  }
-
-  template <class Step>
-  void enqueue(const Step& step, const Launch& where) {
-    const LaunchConfig& config = config_for(where);
-    cudaStream_t stream = as_stream(where.stream);
-    if constexpr (requires { suits_fast(step, config); }) {
-      if (config.has_fast && !across_nodes_ && suits_fast(step, config))
-        return check_cuda(launch_fast(step, config, stream), "launch a kernel");
-    }
-    check_cuda(across_nodes_ || is_large_ ? Kernels<true>::launch(step, config, stream)
-                                          : Kernels<false>::launch(step, config, stream),
-               "launch a kernel");
-  }
-
-  template <class Job>
-  void enqueue_job(const Job& job, const Launch& where) {
-    check_cuda(launch(job, config_for(where), as_stream(where.stream)), "launch a kernel");
-  }
-
-  template <class Job>
-  void enqueue_alone(const Job& job, const Launch& where) {
-    call(where, [&] {
-      follow_allocations(where);
-      enqueue_job(job, where);
-    });
-  }
-
   GpuInfo gpu_;
   std::shared_ptr<CudaContext> context_;
   i64 wanted_sms_ = 0;
@@ -355,17 +317,10 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-void require_shared_memory(i32 needed_bytes, i32 room) {
-  if (needed_bytes <= room) return;
-  throw ResourceError(str_cat("a kernel needs ", needed_bytes,
-                              " bytes of shared memory where this GPU leaves it ", max(room, 0),
-                              "; use a lower num_experts, or fewer ranks"));
-}
-
 }  // namespace gpu
 
 std::unique_ptr<Backend> make_cuda_backend(int device, std::optional<i64> num_sms) {
-  return std::make_unique<gpu::CudaBackend>(device, num_sms);
+  return std::make_unique<gpu::DeviceBackend>(device, num_sms);
 }
 
 }  // namespace ferry

@@ -4,8 +4,8 @@
 
 #include "comm/cuda/remote_signals.cuh"
 #include "comm/shrink_step.h"
-#include "device/cuda/chunk_shift.cuh"
-#include "ops/moe/peer_view.h"
+#include "comm/step_rules.h"
+#include "transport/channel.cuh"
 
 namespace ferry::gpu {
 
@@ -27,7 +27,7 @@ struct StepShared {
   bool is_leader;  // the first block in (in the slots block 0, which always is), and later the last out
   bool last_out;
   bool stalled;     // the control block says that this step is waiting
-  bool will_abort;  // a peer has gone into another kind of step with its bank still full
+  bool will_abort;  // see `BankState::kNeverFree`
   bool any_exposes;
   bool exposes[kKernelRanks];
   i32 piece_columns[kKernelRanks];
@@ -36,11 +36,13 @@ struct StepShared {
 
 // This rank's part in one step: its header, its signals, its waits and its ending. Methods marked "block" are
 // called by every thread of a block, and those marked "warp" by every lane of a warp.
-class StepContext {
+// `Op` is `PlainOp`, or adds to it.
+template <class Op>
+class BasicStepContext {
  public:
   static constexpr i32 kLeastThreads = round_up(kKernelRanks, 128);  // one for each peer
 
-  __device__ StepContext(const DeviceComm& comm, StepShared& state, i32 blocks)
+  __device__ BasicStepContext(const DeviceComm& comm, StepShared& state, i32 blocks)
       : comm_(comm), state_(state), blocks_(blocks) {}
 
   [[nodiscard]] __device__ const StepState& step_state() const { return state_.step_state; }
@@ -78,8 +80,7 @@ class StepContext {
   template <class MakeHeader>
   __device__ void open(MakeHeader make_header, Part part) const {
     Progress& progress = comm_.progress();
-    if (deals_with_peer())
-      state_.windows[this_thread()] = comm_.window().head().tables.windows[this_thread()];
+    if (deals_with_peer()) state_.windows[this_thread()] = comm_.window().head().windows[this_thread()];
     // Each of these waits for memory, so each has its own warp.
     if (this_thread() == kWarpLanes) {
       state_.step_state = StepState::at_start(progress, part);
@@ -108,7 +109,7 @@ class StepContext {
     return step_state().outcome == Outcome::kFine;
   }
 
-  // Block. Waits until peers have no more use for the places that this step's header and histogram go to.
+  // Block. Waits until peers have no more use for the places that this step's header and its payload go to.
   __device__ bool await_turn() const {
     return step_state().follows_agreement || cold_path([*this] { return await_earlier_steps(false); });
   }
@@ -121,7 +122,7 @@ class StepContext {
   }
 
   [[nodiscard]] __device__ bool may_write_banks() const {
-    return !state_.will_abort && state_.own.has_usable_route();
+    return !state_.will_abort && state_.own.has_usable_plan();
   }
 
   // Block. Releases the header and all that the block wrote before its last barrier.
@@ -133,11 +134,11 @@ class StepContext {
     for (i32 i = 0; i < kWords / 2; ++i)
       reinterpret_cast<uint4*>(&copy)[i] = reinterpret_cast<const uint4*>(&state_.own)[i];
     reinterpret_cast<u64*>(&copy)[kWords - 1] = reinterpret_cast<const u64*>(&state_.own)[kWords - 1];
-    system_word(copy.step).store(number(), cuda::memory_order_release);
+    signal_release(copy.step, number());
   }
 
   // Warp. False if the step was aborted. Across nodes, the first warp of the leader block must be among
-  // those that call this, and if there are metadata blocks, so must all of that block's.
+  // those that call this, and if the payloads are large, so must all of that block's.
   __device__ bool await_headers() const {
     if (step_state().settled) return true;
     const u64 step = number();
@@ -177,8 +178,8 @@ class StepContext {
   }
 
   // Block. Also fills `peers`.
-  template <class Step>
-  __device__ bool collect_peers(const Step& step, PeerView* peers) const {
+  template <class Step, class View>
+  __device__ bool collect_peers(const Step& step, View* peers) const {
     return collect([&](i32 peer, const Header& header) { peers[peer] = view_of(step, peer, header); });
   }
 
@@ -193,24 +194,22 @@ class StepContext {
   // By the first warp, at least, of a step through the rings, once the headers agree.
   __device__ void become_gateway(const Ring& ring, const RowFormat& format, i32 summing_warps = 0) const {
     if (nodes().are_several() && is_leader() && this_warp() == 0)
-      post_gateway_args(comm_, step_state(), ring, format, summing_warps);
+      post_gateway_args<Op>(comm_, step_state(), ring, format, summing_warps);
   }
 
   // Says that a ring's slot has been written. Releases; pairs with `wait`.
   __device__ void signal_written(u64& word, i32 item) const {
-    system_word(word).store(sequence_value(step_state().epoch, item), cuda::memory_order_release);
+    signal_release(word, sequence_value(step_state().epoch, item));
   }
 
   // Says that a ring's slot has been read. The values have arrived by then, so there is nothing left to
   // order.
   __device__ void signal_read(u64& word, i32 item) const {
-    system_word(word).store(sequence_value(step_state().epoch, item), cuda::memory_order_relaxed);
+    signal_relaxed(word, sequence_value(step_state().epoch, item));
   }
 
   // Says that a piece of a bank has been written. Releases; pairs with `await_flag`.
-  __device__ void raise_flag(u64& flag) const {
-    system_word(flag).store(number(), cuda::memory_order_release);
-  }
+  __device__ void raise_flag(u64& flag) const { signal_release(flag, number()); }
 
   // These acquire, and are false if the step was aborted.
   __device__ bool wait_for(u64& word, u64 value) const {
@@ -239,8 +238,7 @@ class StepContext {
   }
 
   __device__ bool await_ready(i32& signal, i32 threshold) const {
-    const bool opened =
-        wait_until([&] { return system_word(signal).load(cuda::memory_order_acquire) >= threshold; }, true);
+    const bool opened = wait_until([&] { return read_acquire(signal) >= threshold; }, true);
     // The last rows are all taken from the work counter while they wait, and so show no progress.
     if (state_.stalled) atomicAdd(&comm_.progress().ready_flags_passed, 1);
     return opened;
@@ -285,26 +283,23 @@ class StepContext {
     return state_.last_out;
   }
 
-  // Last block. Says that it has finished with the peers' exposed tensors, and waits until they have with its
-  // own.
-  // If `mutual`, only ranks that expose a tensor themselves have used any.
+  // Last block. See `Release`.
   __device__ bool release_exposed(bool mutual) const {
-    const bool exposed = state_.own.exposure.exposed();
+    const Release release{state_.own.exposure.exposed(), mutual};
     if (outcome() != Outcome::kFine) [[unlikely]]
       return false;
-    if (!state_.any_exposes || (mutual && !exposed)) [[likely]]
+    if (!state_.any_exposes || !release.is_needed()) [[likely]]
       return true;
     __syncthreads();
     if (const i32 peer = this_thread(); deals_with_peer() && peer != comm_.rank) {
       if (exposes(peer)) {
-        system_word(window_of(peer).head().done[comm_.rank])
-            .store(step_state().done_mark(), cuda::memory_order_release);
+        signal_release(window_of(peer).head().done[comm_.rank], step_state().done_mark());
       }
       // Every block's rows have arrived by now, so one that was overwritten comes with its revocation.
-      const u64 awaited = exposed && (!mutual || exposes(peer)) ? step_state().done_mark() : 0;
+      const u64 awaited = release.awaited_mark(step_state(), exposes(peer));
       u64 mark = 0;
       wait_until([&] {
-        mark = system_word(comm_.window().head().done[peer]).load(cuda::memory_order_acquire);
+        mark = read_acquire(comm_.window().head().done[peer]);
         return mark >= awaited;
       });
       if (mark == step_state().revoked_mark()) fail(Outcome::kAborted);
@@ -313,18 +308,19 @@ class StepContext {
   }
 
   // By a block of `kLeastThreads`, in place of all the rest.
-  __device__ void take(const ShrinkStep& step) const {
+  template <class Forget>
+  __device__ void take(const ShrinkStep& step, Forget forget) const {
     if (this_thread() == 0) {
       state_.step_state = StepState::at_start(comm_.progress(), step.part);
       state_.outcome = Outcome::kFine;
-      state_.own.signature.kind = StepKind::kShrink;
+      state_.own.signature.opcode = Opcode::kShrink;
       state_.last_abort_check = 0;
       state_.stalled = false;
     }
     const i32 peer = this_thread();
     // A remote rank that this step leaves out is remote no more, and must not pass for a local peer.
     if (deals_with_peer())
-      state_.windows[peer] = is_remote(peer) ? nullptr : comm_.window().head().tables.windows[peer];
+      state_.windows[peer] = is_remote(peer) ? nullptr : comm_.window().head().windows[peer];
     __syncthreads();
     const Shrinking shrinking(step, step_state());
     if (step.stage == ShrinkStage::kReport) shrinking.report(this_block());
@@ -339,15 +335,14 @@ class StepContext {
             // That reads host memory too.
             if (period == abort_check_period()) return false;
             period = abort_check_period();
-            return shrinking.try_to_leave_out(peer, from, is_remote(peer));
+            return shrinking.try_to_leave_out(peer, from, is_remote(peer), forget);
           });
     }
     __syncthreads();
     pdl_launch_dependents();
     if (this_thread() != 0) return;
     shrinking.end(outcome() == Outcome::kAborted);
-    if (state_.stalled && outcome() == Outcome::kFine)
-      system_word(comm_.control_block->waiting_in).store(0, cuda::memory_order_relaxed);
+    if (state_.stalled && outcome() == Outcome::kFine) signal_relaxed(comm_.control_block->waiting_in, 0);
   }
 
   // Last block. Records the outcome. `panels` is how many times `panel_items` passed through each ring.
@@ -358,7 +353,7 @@ class StepContext {
     if (this_thread() < kWorkCounters) progress.work_counters[this_thread()].next = 0;
     // In a warp of its own, so that the recorder runs beside the rest.
     if (this_thread() == kWarpLanes) {
-      step_state().log(*comm_.control_block, state_.own.signature.kind, outcome(), state_.began,
+      step_state().log(*comm_.control_block, state_.own.signature.opcode, outcome(), state_.began,
                        cuda::ptx::get_sreg_globaltimer());
     }
     if (outcome() != Outcome::kFine || step_state().part.phase != Phase::kWhole || state_.stalled ||
@@ -369,21 +364,19 @@ class StepContext {
     StepState whole = step_state();
     whole.part.phase = Phase::kWhole;  // lets the compiler drop the rest
     whole.settled = false;
-    record(whole, Outcome::kFine, panels);
+    record({comm_, whole, Outcome::kFine}, panels);
   }
 
  private:
   [[nodiscard]] __device__ bool deals_with_peer() const { return this_thread() < comm_.ranks; }
   [[nodiscard]] __device__ u32* outcome_word() const { return reinterpret_cast<u32*>(&state_.outcome); }
 
-  __device__ void record(const StepState& step_state, Outcome result, i32 panels) const {
+  __device__ void record(const Commit& commit, i32 panels) const {
+    commit.record(state_.own, static_cast<u64>(most_items()) * panels);
     Progress& progress = comm_.progress();
-    if (step_state.serves_peers(result))
-      system_word(comm_.control_block->finished).store(step_state.number, cuda::memory_order_relaxed);
     progress.blocks_in = progress.blocks_out = 0;
-    progress.next_home_item = progress.next_expert_item = 0;
-    progress.bad_id = 0;
-    step_state.record(progress, result, state_.own, static_cast<u64>(most_items()) * panels);
+    progress.next_own_item = progress.next_peer_item = 0;
+    progress.bad_input = 0;
   }
 
   // Block. Rows that this rank does not wait for may still be on their way from one node, and must not land
@@ -395,7 +388,7 @@ class StepContext {
       const StepState& now = step_state();
       bool fine = true;
       if (used_rings && result == Outcome::kFine) {
-        if (state_.own.signature.kind != StepKind::kCombine) post_last_forward_requests(comm_);
+        if (!Op::node_sums(state_.own).wanted) post_last_forward_requests(comm_);
         fine = in_all_lanes(this_lane() != 0 || wait_for(nodes().fifo().gateway_done, number()));
       }
       if (fine && now.serves_peers(result)) post_end_of_step(comm_, number());
@@ -419,48 +412,25 @@ class StepContext {
   // Warp.
   __device__ bool await_remote_headers() const {
     if (!nodes().are_several() || !is_leader()) return true;
-    const i32 warps = has_metadata(state_.own) ? static_cast<i32>(blockDim.x) / kWarpLanes : 1;
+    const i32 warps = Op::has_large_payload(state_.own) ? static_cast<i32>(blockDim.x) / kWarpLanes : 1;
     if (this_warp() >= warps) return true;
     if (!await_headers_of(number())) return false;
-    fetch_headers(comm_, step_state(), state_.own, warps);
+    fetch_headers<Op>(comm_, step_state(), state_.own, warps);
     return true;
   }
 
   __device__ void finish_in_full(i32 panels) const {
-    const Outcome result = outcome();
-    ControlBlock& control_block = *comm_.control_block;
+    const Commit commit{comm_, step_state(), outcome()};
     if (const i32 peer = this_thread(); deals_with_peer()) {
-      if (is_agreed_failure(result)) control_block.headers[peer] = headers()[peer];
-      if (step_state().keeps_headers(result))
-        comm_.window().head().kept_headers[step_state().part.hook][peer] = headers()[peer];
-      if (step_state().gives_credit(result) && is_local(peer)) {
-        system_word(window_of(peer).head().credits[step_state().bank()][comm_.rank])
-            .store(step_state().message, cuda::memory_order_release);
-      }
-      if (comm_.shrinks && step_state().serves_peers(result) && is_local(peer))
-        system_word(window_of(peer).head().end_of_step[comm_.rank])
-            .store(number(), cuda::memory_order_release);
-      // The caller gets its exposed tensor back while peers may still be reading it, so their steps must
-      // fail.
-      if (result == Outcome::kAborted && state_.own.exposure.exposed() && reaches(peer)) {
-        system_word(window_of(peer).head().done[comm_.rank])
-            .store(step_state().revoked_mark(), cuda::memory_order_relaxed);
-        __threadfence_system();
-      }
+      commit.keep_header(peer);
+      if (is_local(peer))
+        commit.signal(Channel<Path::kMapped>(window_of(peer)), state_.own.exposure.exposed());
     }
     __syncthreads();
     if (this_thread() != 0) return;
-    if (comm_.shrinks && step_state().part.sends())
-      system_word(comm_.window().head().is_sending).store(0, cuda::memory_order_release);
-    record(step_state(), result, panels);
-    if (state_.stalled && result != Outcome::kAborted) {
-      system_word(control_block.waiting_in).store(0, cuda::memory_order_relaxed);
-      system_word(control_block.gated).store(0, cuda::memory_order_relaxed);
-    }
-    if (is_failure(result)) {
-      system_word(reinterpret_cast<u32&>(control_block.failure))
-          .store(static_cast<u32>(comm_.progress().halted), cuda::memory_order_release);
-    }
+    commit.end_sending();
+    record(commit, panels);
+    commit.report(state_.stalled);
   }
 
   __device__ bool await_earlier_steps(bool for_bank) const {
@@ -469,17 +439,10 @@ class StepContext {
     };
     if (this_warp() == 0 && (step_state().follows_agreement || await_last_step()) && for_bank &&
         step_state().credit != 0) {
-      // A rank that was left out may still give a credit, which then takes the place of its stand-in's.
-      const auto credited = [&](i32 peer) {
-        return !reaches(peer) ||
-               has_reached(nodes().window_from(peer).head().credits[step_state().bank()][peer],
-                           step_state().credit);
-      };
       await_each_peer([&](i32 peer) {
-        return credited(peer) || has_reached(nodes().window_from(peer).header(number(), peer).step, number());
-      });
-      for_range(this_lane(), comm_.ranks, kWarpLanes, [&](i32 peer) {
-        if (!credited(peer)) state_.will_abort = true;
+        const BankState bank = bank_state(step_state(), nodes().window_from(peer), peer, reaches(peer));
+        if (bank == BankState::kNeverFree) state_.will_abort = true;
+        return bank != BankState::kInUse;
       });
     }
     return all_fine();
@@ -510,8 +473,7 @@ class StepContext {
       return false;
     });
     if (seen != start && keeps_count() && peer != comm_.rank)
-      ThreadGroup::add(comm_.window().head().statistics.wait_nanoseconds[peer],
-                       static_cast<i64>(seen - start));
+      ThreadGroup::add(comm_.window().head().wait_nanoseconds[peer], static_cast<i64>(seen - start));
     return came;
   }
 
@@ -543,24 +505,23 @@ class StepContext {
     if (!is_local(rank)) return;
     const volatile Progress& progress = window_of(rank).head().progress;
     comm_.control_block->items[rank] =
-        progress.next_home_item + progress.next_expert_item + progress.ready_flags_passed;
+        progress.next_own_item + progress.next_peer_item + progress.ready_flags_passed;
   }
 
   // One turn of a long wait; false if the step is aborted. Reads of one word of host memory are served one
   // after another. If every waiting lane made them, they would queue for milliseconds, so a block makes one
   // in each period.
-  __device__ __noinline__ static bool check_abort(StepContext context, bool for_ready) {
+  __device__ __noinline__ static bool check_abort(BasicStepContext context, bool for_ready) {
     const u32 period = abort_check_period();
     if (atomicExch(&context.state_.last_abort_check, period) != period) {
       ControlBlock& control_block = *context.comm_.control_block;
       // Not in the first turn, which ordinary calls take too.
       if (context.state_.stalled) context.note_progress(period);
       context.state_.stalled = true;
-      control_block.waiting_kind = context.state_.own.signature.kind;
-      system_word(control_block.waiting_in).store(context.number(), cuda::memory_order_relaxed);
-      if (for_ready) system_word(control_block.gated).store(1, cuda::memory_order_relaxed);
-      if (system_word(control_block.abort_from).load(cuda::memory_order_relaxed) <= context.number())
-        context.fail(Outcome::kAborted);
+      control_block.waiting_opcode = context.state_.own.signature.opcode;
+      signal_relaxed(control_block.waiting_in, context.number());
+      if (for_ready) signal_relaxed(control_block.gated, 1);
+      if (read_relaxed(control_block.abort_from) <= context.number()) context.fail(Outcome::kAborted);
     }
     __nanosleep(250);
     return context.outcome() != Outcome::kAborted;
@@ -570,12 +531,5 @@ class StepContext {
   StepShared& state_;
   i32 blocks_;
 };
-
-// Called by a whole warp.
-__device__ inline bool any_needs_ring(const PeerView* peers, i32 ranks) {
-  bool needed = false;
-  for_range(this_lane(), ranks, kWarpLanes, [&](i32 peer) { needed |= !peers[peer].direct; });
-  return __any_sync(kAllLanes, needed);
-}
 
 }  // namespace ferry::gpu

@@ -28,7 +28,7 @@ Heartbeat Heartbeat::of(const ControlBlocks& members, const ControlBlock& own) {
   heartbeat.finished = load_acquire(own.finished);
   heartbeat.activity = load_acquire(own.activity);
   heartbeat.waiting_in = load_acquire(own.waiting_in);
-  heartbeat.waiting_kind = load_acquire(own.waiting_kind);
+  heartbeat.waiting_opcode = load_acquire(own.waiting_opcode);
   heartbeat.gated = load_acquire(own.gated);
   heartbeat.regrouping = load_acquire(own.regrouping);
   heartbeat.failed_rendezvous = load_acquire(own.failed_rendezvous);
@@ -70,7 +70,7 @@ void Heartbeat::describe_on(ControlBlock& copy) const {
     store_release(copy.calls_made, last_call.serial);
   }
   store_release(copy.activity, activity);
-  store_release(copy.waiting_kind, waiting_kind);
+  store_release(copy.waiting_opcode, waiting_opcode);
   store_release(copy.waiting_in, waiting_in);
   store_release(copy.gated, gated);
   store_release(copy.regrouping, regrouping);

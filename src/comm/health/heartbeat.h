@@ -14,7 +14,7 @@ struct Heartbeat {
   u64 activity;
   u64 waiting_in;
   u64 failed_rendezvous;
-  StepKind waiting_kind;
+  Opcode waiting_opcode;
   u32 gated;
   u32 regrouping;
   Halt halt;

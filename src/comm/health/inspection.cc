@@ -14,6 +14,7 @@
 #include "core/descriptor.h"
 #include "core/folders.h"
 #include "core/timeouts.h"
+#include "ferry/tensor.h"
 #include "protocol/sequence.h"
 
 namespace ferry {
@@ -63,12 +64,6 @@ const char* one_of(std::initializer_list<const char*> names, std::size_t index) 
   return index < names.size() ? std::data(names)[index] : "unknown";
 }
 
-const char* step_name(std::size_t kind) {
-  return one_of({"refusal", "dispatch", "dispatch index", "dispatch rows", "combine", "barrier", "admission",
-                 "placement", "padded call"},
-                kind);
-}
-
 std::vector<CallEvent> calls_on(const ControlBlock& control_block) {
   std::vector<CallEvent> events;
   for (const CallRecord& call : control_block.calls) {
@@ -93,7 +88,7 @@ std::vector<StepEvent> steps_on(const ControlBlock& control_block) {
       continue;
     events.push_back(
         {step.number,
-         str_cat(step_name(step.kind),
+         str_cat(names_of(Opcode{step.kind}).in_trace,
                  one_of({"", " (send)", " (settle)", " (receive)", " (discard)"}, step.phase)),
          one_of({"fine", "retried", "disagreed", "overflowed", "aborted", "misordered"}, step.outcome),
          static_cast<i64>(step.begin + control_block.clock_offset),
@@ -125,7 +120,7 @@ RankReport report_on(const ControlBlock& control_block, const ControlBlocks& mem
                     .steps = steps_on(control_block)};
   if (report.state == "waiting") {
     report.waiting_in = control_block.waiting_in;
-    report.waiting_step = step_name(static_cast<std::size_t>(control_block.waiting_kind));
+    report.waiting_step = names_of(control_block.waiting_opcode).in_trace;
     report.gated = control_block.gated != 0;
     report.waits_for = ranks_holding_up(members, control_block.waiting_in, kSilentSeconds);
   } else if (report.state == "halted") {

@@ -152,7 +152,7 @@ bool Watchdog::exclude(int peer) {
   // A barrier waits for headers by itself, and so does the first send after an error.
   const u64 step = load_acquire(own_.waiting_in);
   const bool is_in_step =
-      load_acquire(own_.waiting_kind) != StepKind::kShrink && load_acquire(own_.gated) == 0;
+      load_acquire(own_.waiting_opcode) != Opcode::kShrink && load_acquire(own_.gated) == 0;
   return !is_in_step || load_acquire(own_.finished) >= step ||
          load_acquire(control_blocks_[peer]->finished) >= step || step != load_acquire(own_.waiting_in) ||
          exclusion.load() == Exclusion::kDone;

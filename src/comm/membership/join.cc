@@ -117,7 +117,8 @@ class Join {
   PeerInfo introduce(Mapping window) {
     next_.window = std::move(window);
     const ControlBlock& control_block = member_.own_control_block();
-    PeerInfo info = member_.settings;
+    PeerInfo info;
+    for (const auto& [name, value] : member_.settings) info.set(name, value);
     info.set("address", "ferry-" + random_digits(32));
     info.set("token", random_digits(32));
     info.set("ticket", member_.ticket.abridged().written());
@@ -131,9 +132,10 @@ class Join {
     std::string awaited;
     for (const int rank : awaited_) awaited += str_cat(rank, " ");
     info.set("awaited", awaited);
-    info.set("placings", member_.seats.changes());
-    info.set("seats", describe_seats(checksum_of(*member_.seats.current())));
-    info.set("proposed seats", describe_seats(checksum_of(member_.seats.proposed())));
+    const SharedState state = member_.operation->shared_state();
+    info.set("state version", state.version);
+    info.set("state", state.current);
+    info.set("proposed state", state.proposed);
     info.set("host", host_name());
     info.set("pid", ::getpid());
     info.set("network", network_identity());
@@ -190,12 +192,12 @@ class Join {
       if (const auto mismatch = find_mismatch(rank_, call_, name, values, old_member))
         throw Mismatch(*mismatch);
     };
-    for (const char* name : {"the version of Ferry", "device", "num_experts", "hidden", "topk", "max_tokens",
-                             "ring_bytes", "shrink"})
-      require_same(name, [&](const PeerInfo& info) { return info.get(name); });
-    for (const auto& [peer, info] : infos_) next_.placings = max(next_.placings, info.number("placings"));
-    require_same("expert_ranks or placement", [&](const PeerInfo& info) {
-      return info.get(info.number("placings") < next_.placings ? "proposed seats" : "seats");
+    for (const auto& setting : member_.settings)
+      require_same(setting.first, [&](const PeerInfo& info) { return info.get(setting.first); });
+    for (const auto& [peer, info] : infos_)
+      next_.state_version = max(next_.state_version, info.number("state version"));
+    require_same(member_.operation->shared_state().name, [&](const PeerInfo& info) {
+      return info.get(info.number("state version") < next_.state_version ? "proposed state" : "state");
     });
     for (const auto& [peer, info] : infos_) {
       if (info.number("generation") >= next_.number) {
@@ -445,9 +447,10 @@ bool is_own_lack(const std::exception& error) {
   return lack != nullptr && lack->ranks().size() <= 1;
 }
 
-Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting) {
+Membership join(const Group& group, const CommOptions& options, Operation& operation,
+                const InterruptCheck& while_waiting) {
   const Creation creation(options.timeout_seconds);
-  Membership member;
+  Membership member{.operation = &operation};
   member.enter(
       Join(group, member, "Exchange", std::nullopt, options.interrupt_check)
           .run([&] { return member.open(group.rank(), group.size(), options); },

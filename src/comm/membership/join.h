@@ -15,7 +15,8 @@ bool is_own_lack(const std::exception& error);
 
 // Collective. Checks the options, creates this rank's window and maps every peer's. If that fails on any
 // rank, it throws on all.
-Membership join(const Group& group, const ExchangeOptions& options, const InterruptCheck& while_waiting);
+Membership join(const Group& group, const CommOptions& options, Operation& operation,
+                const InterruptCheck& while_waiting);
 
 // The same for a rank that is a member already, and stays in its present generation until it enters the
 // result. The group's all-gather gives an empty blob for each rank that is left out. Those of `awaited` that

@@ -4,29 +4,13 @@
 
 #include <bit>
 
+#include "comm/checks.h"
 #include "comm/health/heartbeat.h"
 #include "core/atomic.h"
 #include "ferry/system.h"
-#include "ops/moe/checks/arguments.h"
 #include "transport/net/send_proxy.h"
 
 namespace ferry {
-namespace {
-
-PeerInfo settings_of(const ExchangeOptions& options, i64 ring_bytes) {
-  PeerInfo info;
-  info.set("the version of Ferry", version());
-  info.set("device", options.device.is_cuda() ? "cuda" : "cpu");
-  info.set("num_experts", options.num_experts);
-  info.set("hidden", options.hidden);
-  info.set("topk", options.topk);
-  info.set("max_tokens", options.max_tokens);
-  info.set("ring_bytes", ring_bytes);
-  info.set("shrink", options.shrink ? "on" : "off");
-  return info;
-}
-
-}  // namespace
 
 Peer Peer::with_control_block(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid,
                               Device device) {
@@ -42,21 +26,25 @@ Peer Peer::with_control_block(Mapping mapping, int rank, int ranks, const std::s
   return peer;
 }
 
-Mapping Membership::open(int rank, int ranks, const ExchangeOptions& options) {
+Mapping Membership::open(int rank, int ranks, const CommOptions& options) {
   check_options(options, ranks);
+  const Requirements needs = operation->requirements(ranks);
+  if (options.ring_bytes) check_range("ring_bytes", *options.ring_bytes, needs.least_ring_bytes, kMostBytes);
   timeouts = Timeouts::from_env();
   timeouts.limit_seconds = options.timeout_seconds.value_or(timeouts.limit_seconds);
   timeouts.setting = "timeout= or FERRY_TIMEOUT";
   backend = options.device.is_cuda() ? make_cuda_backend(options.device.cuda_index, options.num_sms)
                                      : make_cpu_backend();
-  seats = SeatPlan(seats_of(options, ranks));
+  operation->start(*backend);
   const i64 ring_bytes =
-      options.ring_bytes.value_or(max(backend->default_ring_bytes(), 2 * least_ring_bytes(ranks)));
-  settings = settings_of(options, ring_bytes);
+      options.ring_bytes.value_or(max(backend->default_ring_bytes(), 2 * needs.least_ring_bytes));
+  settings = {{"the version of Ferry", version()}, {"device", options.device.is_cuda() ? "cuda" : "cpu"}};
+  settings.insert(settings.end(), needs.settings.begin(), needs.settings.end());
+  settings.insert(settings.end(),
+                  {{"ring_bytes", str_cat(ring_bytes)}, {"shrink", options.shrink ? "on" : "off"}});
   ticket = Ticket::random(ranks);
 
-  const WindowLayout layout = WindowLayout::of(
-      ranks, ring_bytes, SlotLayout::of(ranks, options.max_tokens, options.hidden, options.topk));
+  const WindowLayout layout = WindowLayout::of(ranks, ring_bytes, needs.banks, needs.state_bytes);
   Mapping first = backend->create_window(layout.arena + options.arena_bytes);
   window_bytes = first.bytes - options.arena_bytes;
   arena = std::make_shared<Arena>(first.memory.get() + layout.arena, options.arena_bytes);
@@ -74,28 +62,30 @@ void Membership::init_window(const Generation& next) const {
   const Window fresh(pages, comm.layout);
   backend->fill(pages, 0, comm.layout.ring);
 
-  const auto tables = std::make_unique<Tables>();
-  fill_table(seats.after(next.placings), next.members, tables->placement);
+  std::array<std::byte*, kMaxRanks> windows{};
   for (int rank = 0; rank < comm.ranks; ++rank) {
-    tables->windows[rank] = rank == comm.rank ? comm.base : next.peers[rank].window.get();
+    windows[rank] = rank == comm.rank ? comm.base : next.peers[rank].window.get();
     // Of a remote rank's window only the ring is here, as its forwarding buffer. Other places in it serve as
     // offsets.
     if (!next.on_fabric && next.topology.are_apart(comm.rank, rank)) {
-      tables->windows[rank] = std::bit_cast<std::byte*>(
-          std::bit_cast<i64>(next.net->forward_buffer_rings[rank]) - comm.layout.ring);
+      windows[rank] = std::bit_cast<std::byte*>(std::bit_cast<i64>(next.net->forward_buffer_rings[rank]) -
+                                                comm.layout.ring);
     }
     if (!std::ranges::binary_search(next.members, rank))
       mark_absent(rank, fresh, comm.layout.slots,
                   [&](void* first, u8 value, i64 bytes) { backend->fill(first, value, bytes); });
   }
-  backend->copy(&fresh.head().tables, tables.get(), sizeof(Tables));
+  backend->copy(&fresh.head().windows, windows.data(), sizeof(windows));
   if (next.net) backend->copy(&fresh.head().net_state, &next.net->net_state, sizeof(NetDeviceState));
   const Progress progress{
       .step = next.origin, .origin = next.origin, .admission = admission_in(next), .agreed = next.origin};
   backend->copy(&fresh.head().progress, &progress, sizeof(progress));
 
+  operation->init_window(*this, next);
+
   if (!window.memory) return;
-  backend->copy(&fresh.head().statistics, &comm.window().head().statistics, sizeof(Statistics));
+  backend->copy(&fresh.head().wait_nanoseconds, &comm.window().head().wait_nanoseconds,
+                sizeof(WindowHead::wait_nanoseconds));
   if (const i64 used = arena->used_bytes(); used > 0)
     backend->copy(pages + comm.layout.arena, comm.base + comm.layout.arena, used);
 }
@@ -128,7 +118,6 @@ void Membership::enter(Generation next) {
   calls = 0;
   calls_differed = next.calls_differed;
   awaited = std::move(next.awaited);
-  seats.advance_to(next.placings);
   ticket = next.ticket;
   comm.tag = static_cast<u32>(std::hash<std::string>{}(ticket.name));
   topology = std::move(next.topology);
@@ -138,6 +127,7 @@ void Membership::enter(Generation next) {
   rejoin_addresses = std::move(next.rejoin_addresses);
   std::swap(net, next.net);  // the old one closes after the notification that explains it
   backend->use_network(on_fabric ? nullptr : net.get(), runs_across_nodes());
+  operation->enter(*this, next.state_version);
 
   for (const int member : members) {
     ControlBlock& each = control_block(member);
@@ -161,13 +151,6 @@ void Membership::enter(Generation next) {
   store_release(own.heartbeat, nanoseconds_now());
   store_release(own.generation, next.number);
   if (net || next.net) notify_peers();
-}
-
-void Membership::take_proposed_seats() {
-  const auto table = std::make_unique<PlacementTable>();
-  fill_table(seats.proposed(), members, *table);
-  backend->copy(&comm.window().head().tables.placement, table.get(), sizeof(PlacementTable));
-  seats.advance_to(seats.changes() + 1);
 }
 
 ControlBlocks Membership::control_blocks() const {

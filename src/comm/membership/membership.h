@@ -5,13 +5,25 @@
 
 #include "bootstrap/peer_info.h"
 #include "bootstrap/ticket.h"
-#include "comm/backend.h"
 #include "comm/health/control_blocks.h"
+#include "comm/operation.h"
 #include "memory/arena.h"
-#include "ops/moe/plan/seats.h"
 #include "transport/net/context.h"
 
 namespace ferry {
+
+// See `ExchangeOptions` for what each means.
+struct CommOptions {
+  Device device;
+  std::optional<i64> ring_bytes;
+  i64 arena_bytes = 0;
+  std::optional<i64> num_sms;
+  std::optional<double> timeout_seconds;
+  InterruptCheck interrupt_check;
+  std::string refusal;
+  bool auto_mask = false;
+  bool shrink = false;
+};
 
 // What a rank holds of one member. Of itself, it holds only the control block. Of one on another node, it
 // holds no window, and a copy of the control block.
@@ -29,8 +41,8 @@ struct Peer {
 // A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
 struct Generation {
   u64 number = 0;
-  u64 origin = 0;    // its steps are numbered from the next
-  u64 placings = 0;  // changes of placement so far
+  u64 origin = 0;         // its steps are numbered from the next
+  u64 state_version = 0;  // see `SharedState`
   Ticket ticket;
   std::vector<int> members;
   std::vector<Peer> peers;  // by rank
@@ -50,8 +62,8 @@ struct Generation {
 struct Membership {
   DeviceComm comm;
   Timeouts timeouts{};
-  SeatPlan seats;
-  PeerInfo settings;  // what all members must agree on
+  Operation* operation = nullptr;
+  Fields settings;    // what all members must agree on
   Position position;  // as of the last `take_back`
   Ticket ticket;
   Mapping window;
@@ -73,7 +85,7 @@ struct Membership {
   std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
 
   // Checks the options and takes what this rank needs by itself. Returns the window for its first generation.
-  Mapping open(int rank, int ranks, const ExchangeOptions& options);
+  Mapping open(int rank, int ranks, const CommOptions& options);
 
   // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
   void init_window(const Generation& next) const;
@@ -82,9 +94,6 @@ struct Membership {
 
   // No step may be queued, and no watchdog running.
   void enter(Generation next);
-
-  // No step may be queued.
-  void take_proposed_seats();
 
   [[nodiscard]] ControlBlock& control_block(int rank) const { return *peers[rank].control_block; }
   [[nodiscard]] ControlBlock& own_control_block() const { return control_block(comm.rank); }

@@ -7,8 +7,6 @@
 
 namespace ferry {
 
-using PeerInfos = std::map<int, PeerInfo>;
-
 // The stages that joining gains when the members are on several nodes. Each returns what the peers need for
 // the next.
 class NetSetup {

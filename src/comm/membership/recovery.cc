@@ -1,8 +1,8 @@
 // What an endpoint does once its generation has halted, and how it starts another.
 
+#include "comm/checks.h"
 #include "comm/communicator.h"
 #include "comm/diagnosis.h"
-#include "ops/moe/checks/arguments.h"
 
 namespace ferry {
 
@@ -72,8 +72,7 @@ void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
   if (poisoned_untold || cannot_repeat) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
 }
 
-// The barrier finds ranks that make another call, and leaves no step of any rank in progress.
-void Communicator::meet_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks) {
+void Communicator::barrier_at_rest(const Signature& signature, void* stream, FunctionRef<void()> checks) {
   const Launch launch{.stream = stream};
   call(launch, [&] {
     prepare(launch, [&] {
@@ -81,13 +80,13 @@ void Communicator::meet_at_rest(const Signature& signature, void* stream, Functi
       if (hooks_.any_open()) throw InvalidValue("a hooked call is open; call its hook first");
       checks();
     });
-    run(EmptyStep{comm(), {.signature = signature}}, launch);
+    run(BarrierStep{comm(), {.signature = signature}}, launch);
   });
   check(stream);
 }
 
 std::vector<int> Communicator::admit(void* stream) {
-  meet_at_rest({.kind = StepKind::kAdmission}, stream, [] {});
+  barrier_at_rest({.opcode = Opcode::kAdmission}, stream, [] {});
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();

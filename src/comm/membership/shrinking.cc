@@ -2,11 +2,11 @@
 #include <thread>
 
 #include "bootstrap/setup_wait.h"
+#include "comm/checks.h"
 #include "comm/communicator.h"
 #include "comm/diagnosis.h"
 #include "comm/membership/join.h"
 #include "core/tensor_checks.h"
-#include "ops/moe/checks/arguments.h"
 
 namespace ferry {
 namespace {
@@ -45,8 +45,8 @@ void Communicator::leave_out(const std::vector<int>& ranks, void* stream) {
   await_halt_of(member_, to_tell);
   backend().call({.stream = stream}, [&] {
     for (const int rank : ranks)
-      backend().run(ShrinkStep{.comm = comm(), .stage = ShrinkStage::kLeaveOut, .rank = rank},
-                    {.stream = stream});
+      member_.operation->run_shrink(ShrinkStep{.comm = comm(), .stage = ShrinkStage::kLeaveOut, .rank = rank},
+                                    {.stream = stream});
   });
 }
 
@@ -63,8 +63,8 @@ void Communicator::mark_left_out(const Tensor& status, const Launch& launch) {
   }
   backend().call(launch, [&] {
     if (!backend().capturing() && !has_halted()) throw_failure(launch.stream);
-    backend().run(ShrinkStep{.comm = comm(), .stage = ShrinkStage::kReport, .status = status.as<i32>()},
-                  launch);
+    member_.operation->run_shrink(
+        ShrinkStep{.comm = comm(), .stage = ShrinkStage::kReport, .status = status.as<i32>()}, launch);
   });
 }
 

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <span>
 
+#include "device/addend.h"
 #include "device/cpu/formats.h"
 #include "device/log_format.h"
-#include "ops/moe/peer_view.h"
 
 // Rows in the log format. `row_math.cc` compiles these for each instruction set.
 namespace ferry::cpu {

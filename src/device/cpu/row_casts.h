@@ -1,7 +1,8 @@
 #pragma once
 
+#include "device/addend.h"
+#include "device/casts.h"
 #include "device/cpu/formats.h"
-#include "ops/moe/peer_view.h"
 
 // Casts of a row, for `row_math.cc` to compile under each instruction set.
 namespace ferry::cpu {

@@ -3,7 +3,8 @@
 #include <cfenv>
 #include <span>
 
-#include "ops/moe/peer_view.h"
+#include "device/addend.h"
+#include "device/casts.h"
 
 namespace ferry::cpu {
 
@@ -34,7 +35,7 @@ struct RowWriter {
 struct RowMath {
   const char* instruction_set;
   RowWriter cached;
-  RowWriter non_temporal;  // see `StepWriter`
+  RowWriter non_temporal;  // for large steps, whose rows would not stay in the caches
 
   void (*cast)(DType dtype, const Addend& row, i32 columns, const CastSpec& spec, std::byte* values,
                std::byte* scales);

@@ -2,9 +2,9 @@
 
 #include <span>
 
+#include "device/addend.h"
 #include "device/cpu/formats.h"
 #include "device/cpu/lines.h"
-#include "ops/moe/peer_view.h"
 
 // Sums of rows, for `row_math.cc` to compile under each instruction set.
 namespace ferry::cpu {

@@ -2,9 +2,10 @@
 
 #include <cuda_fp8.h>
 
+#include "device/addend.h"
+#include "device/casts.h"
 #include "device/cuda/formats.cuh"
 #include "device/cuda/memory.cuh"
-#include "ops/moe/peer_view.h"
 
 namespace ferry::gpu {
 
@@ -175,18 +176,18 @@ __device__ __forceinline__ void prefetch(const InputPanel& input) {
 }
 
 // A warp casts a panel into its buffer.
-__device__ __forceinline__ void cast_panel(const DispatchStep& step, const InputPanel& input, std::byte* out,
-                                           std::byte* scales) {
-  const float global = step.cast.global();
+__device__ __forceinline__ void cast_panel(const CastSpec& spec, const DType& dtype, const InputPanel& input,
+                                           std::byte* out, std::byte* scales) {
+  const float global = spec.global();
   i32 first = this_lane() * kLaneValues;
   auto raw = detail::RawValues::load(input.row, first, input.columns, input.element_bytes);
 #pragma unroll 1
   for (i32 done = 0; done < input.columns; done += kGrainValues, first += kGrainValues) {
     float values[kLaneValues];
-    raw.widen(step.in_dtype, values);
+    raw.widen(dtype, values);
     raw = detail::RawValues::load(input.row, first + kGrainValues, input.columns, input.element_bytes);
-    detail::cast_grain(values, first, input.columns, step.cast.cast, global)
-        .store(out, scales, step.cast.cast == Cast::kNvFp4);
+    detail::cast_grain(values, first, input.columns, spec.cast, global)
+        .store(out, scales, spec.cast == Cast::kNvFp4);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/moe/tuning.h"
+#include "device/cuda/launch_config.h"
 #include "protocol/row_format.h"
 
 namespace ferry::gpu {

@@ -2,8 +2,8 @@
 
 #include <cuda_runtime.h>
 
+#include "device/cuda/launch_config.h"
 #include "ferry/tensor.h"
-#include "ops/moe/tuning.h"
 
 namespace ferry::gpu {
 

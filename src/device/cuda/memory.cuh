@@ -29,18 +29,6 @@ __device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system
   return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
 }
 
-// An acquiring load if the word has reached `value`. Acquiring empties the SM's L1 cache, which a poll that
-// finds nothing should leave to the warps that work.
-__device__ __forceinline__ bool has_reached(u64& word, u64 value) {
-#if __CUDA_ARCH__ >= 900 && __cccl_ptx_isa >= 860
-  if (system_word(word).load(cuda::memory_order_relaxed) < value) return false;
-  asm volatile("fence.acquire.sys;" ::: "memory");
-  return true;
-#else
-  return system_word(word).load(cuda::memory_order_acquire) >= value;
-#endif
-}
-
 // Starts to bring a sector into the SM's L1 cache.
 __device__ __forceinline__ void prefetch_nearby(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "device/addend.h"
 #include "device/cuda/memory.cuh"
-#include "ops/moe/peer_view.h"
 
 namespace ferry::gpu {
 

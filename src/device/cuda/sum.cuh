@@ -1,8 +1,8 @@
 #pragma once
 
+#include "device/addend.h"
 #include "device/cuda/formats.cuh"
 #include "device/cuda/memory.cuh"
-#include "ops/moe/peer_view.h"
 
 namespace ferry::gpu {
 

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "ops/moe/steps.h"
-#include "ops/moe/tuning.h"
+#include "core/thread_group.h"
+#include "device/cuda/launch_config.h"
+#include "protocol/device_comm.h"
 
 namespace ferry::gpu {
 

@@ -11,14 +11,14 @@
 namespace ferry {
 namespace {
 
+// A row in the log format does not cross the network in pieces.
+constexpr i32 kWidestLogRow = 16384;
+static_assert(2 * kWidestLogRow + 512 <= WorkBatch::kBytes);
+
 class Call {
  public:
-  Call(Communicator& communicator, const Launch& launch)
-      : communicator_(communicator),
-        launch_(launch),
-        comm_(communicator.comm()),
-        outputs_(communicator, launch),
-        steps_(communicator, launch) {}
+  Call(Moe& moe, const Launch& launch)
+      : moe_(moe), launch_(launch), comm_(moe.comm()), outputs_(moe, launch), steps_(moe, launch) {}
 
   Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing) {
     Dispatched got = plan_and_move(payload, routing);
@@ -31,7 +31,7 @@ class Call {
     WireFormat wire;
     prepare([&] {
       check_own(route);
-      wire = check_payload(payload, route.layout, communicator_.device());
+      wire = check_payload(payload, route.layout, moe_.communicator().device());
       check_reuse(payload, route);
       if (needs_slots(route.layout)) check_slots_hold_tokens(comm_, route.tokens, wire);
       outputs_.add_rows(payload, wire, got);
@@ -52,10 +52,11 @@ class Call {
     CombineStep step;
     prepare([&] {
       check_own(route);
-      check_combine(rows, route, options, communicator_.device());
-      check_combine_extras(rows, route, options, launch_, communicator_.device());
-      if (options.extras.log_format && communicator_.device().is_cuda() && communicator_.runs_across_nodes())
-        check_range("the width of rows in the log format", rows.shape[2], 1, WorkBatch::kWidestLogRow);
+      check_combine(rows, route, options, moe_.communicator().device());
+      check_combine_extras(rows, route, options, launch_, moe_.communicator().device());
+      if (options.extras.log_format && moe_.communicator().device().is_cuda() &&
+          moe_.communicator().runs_across_nodes())
+        check_range("the width of rows in the log format", rows.shape[2], 1, kWidestLogRow);
       out = options.out
                 ? *options.out
                 : outputs_.allocate(Output::kRows, rows.dtype, {route.tokens, rows.shape.at(rows.dims - 1)});
@@ -88,8 +89,8 @@ class Call {
     const bool room_known = !syncs || (payload.out && (payload.out_scales || !has_scales(payload)));
     i32 room = 0;
     prepare([&] {
-      wire = check_payload(payload, routing.layout, communicator_.device());
-      check_routing(routing, payload, communicator_.device());
+      wire = check_payload(payload, routing.layout, moe_.communicator().device());
+      check_routing(routing, payload, moe_.communicator().device());
       check_layout(routing.layout);
       if (syncs) check_may_sync();
       if (needs_slots(routing.layout)) check_slots_hold_tokens(comm_, routing.topk_ids.shape[0], wire);
@@ -99,7 +100,7 @@ class Call {
       }
       room = room_for(payload, routing);
       route = outputs_.start_route(routing, padded ? room : 0);
-      check_routing_extras(routing, route, launch_, communicator_.device());
+      check_routing_extras(routing, route, launch_, moe_.communicator().device());
       route.tried_slots = needs_slots(routing.layout) || suits_slots(routing, route, wire);
       if (padded) {
         check_groups(payload, route);
@@ -115,7 +116,7 @@ class Call {
                                                steps_.dispatch(payload, wire, got)));
       return got;
     }
-    count.serial = syncs ? communicator_.next_count_serial() : 0;
+    count.serial = syncs ? moe_.next_count_serial() : 0;
     run(count);
     if (routing.drop_overflow) {
       count.second_count = true;
@@ -123,33 +124,31 @@ class Call {
     }
     if (!room_known) {
       if (try_with_guessed_room(payload, routing, wire, count, got)) return got;
-      const ControlBlock& control_block = communicator_.await_count(count.serial, launch_);
-      prepare([&] {
-        outputs_.add_results(payload, routing, wire, control_block.rows, control_block.arrivals, got);
-      });
+      const MoeResults& counted = moe_.await_count(count.serial, launch_);
+      prepare([&] { outputs_.add_results(payload, routing, wire, counted.rows, counted.arrivals, got); });
     }
     run(steps_.index(routing, count, got));
     run(steps_.dispatch(payload, wire, got));
-    if (syncs) cut_to_counts(communicator_.await_count(count.serial, launch_), got);
+    if (syncs) cut_to_counts(moe_.await_count(count.serial, launch_), got);
     return got;
   }
 
   template <class Work>
   void prepare(const Work& work) {
-    communicator_.prepare(launch_, [&] {
+    moe_.communicator().prepare(launch_, [&] {
       check_launch(launch_);
-      if (hooked()) communicator_.hooks().check_room();
+      if (hooked()) moe_.communicator().hooks().check_room();
       work();
     });
-    communicator_.backend().follow_allocations(launch_);
+    moe_.communicator().backend().follow_allocations(launch_);
     outputs_.zero_padding();
   }
 
   void plan_checks(const Route& route, const RouteTables& tables) {
     const RouteChecks& checks = *route.checks;
-    Fault* fault = &comm_.progress().route_fault;
-    if (checks.checksums) checksum_check_ = checksum_job(route, checks, fault, communicator_.device());
-    if (checks.arrivals) arrivals_check_ = arrivals_job(tables, checks, fault, communicator_.device());
+    Fault* fault = &comm_.progress().plan_fault;
+    if (checks.checksums) checksum_check_ = checksum_job(route, checks, fault, moe_.communicator().device());
+    if (checks.arrivals) arrivals_check_ = arrivals_job(tables, checks, fault, moe_.communicator().device());
   }
 
   void run_checks() {
@@ -160,23 +159,23 @@ class Call {
   void write_checksums(const RoutingExtras& extras, const Dispatched& got) {
     const RouteChecks checks{extras.checksums, extras.ranks.value().chosen, got.row_tokens,
                              extras.provenance.source_ends, extras.provenance.token_rows};
-    communicator_.backend().run(checksum_job(got.route, checks, nullptr, communicator_.device()), launch_);
+    moe_.runner().run(checksum_job(got.route, checks, nullptr, moe_.communicator().device()), launch_);
   }
 
   // A kernel that cannot be launched has taken no step, so a refusal takes its place.
   void queue(FunctionRef<void()> launch_kernels) {
-    if (communicator_.backend().runs_on_host()) return launch_kernels();
-    communicator_.prepare(launch_, launch_kernels);
+    if (moe_.communicator().backend().runs_on_host()) return launch_kernels();
+    moe_.communicator().prepare(launch_, launch_kernels);
   }
 
   template <class Step>
   void run(const Step& step) {
-    queue([&] { communicator_.backend().run(step, launch_); });
+    queue([&] { moe_.runner().run(step, launch_); });
   }
 
   template <class Step>
   void run_in_slots(const Step& step) {
-    queue([&] { communicator_.hooks().run(step, launch_); });
+    queue([&] { moe_.run_in_slots(step, launch_); });
   }
 
   // Queues the steps after `count` without waiting for it. False if they were not taken.
@@ -190,23 +189,23 @@ class Call {
     index.guessed = rows.guessed = true;
     run(index);
     run(rows);
-    const ControlBlock& control_block = communicator_.await_count(count.serial, launch_);
-    if (control_block.rows > guess) return false;
-    cut_to_counts(control_block, got);
+    const MoeResults& counted = moe_.await_count(count.serial, launch_);
+    if (counted.rows > guess) return false;
+    cut_to_counts(counted, got);
     for_each_output_by_rows(got, launch_.shorten);
     return true;
   }
 
   [[nodiscard]] bool hooked() const { return launch_.hook != nullptr; }
   [[nodiscard]] bool needs_slots(Layout layout) const { return layout == Layout::kPadded || hooked(); }
-  [[nodiscard]] i32 most_arrivals() const { return comm_.ranks * comm_.layout.slots.max_tokens; }
+  [[nodiscard]] i32 most_arrivals() const { return comm_.ranks * comm_.layout.slots.max_rows; }
 
   // Another exchange's slots may have held more tokens than these do.
   [[nodiscard]] SlotUse slot_use_for(const Route& route, const CombineStep& step) const {
     if (needs_slots(route.layout)) return SlotUse::kAlways;
-    const bool may = route.tried_slots && route.exchange == communicator_.identity() &&
-                     step.header.signature.scale_words == 0 && step.node_ranks == 0 &&
-                     slots_hold_terms(comm_, comm_.layout.slots.max_tokens, step);
+    const bool may = route.tried_slots && route.exchange == moe_.identity() &&
+                     moe_signature(step.header).scale_words == 0 && step.node_ranks == 0 &&
+                     slots_hold_terms(comm_, comm_.layout.slots.max_rows, step);
     return may ? SlotUse::kIfRouteIsSmall : SlotUse::kNever;
   }
 
@@ -230,8 +229,8 @@ class Call {
     constexpr i64 kLeastTokens = 16;
     constexpr i64 kLargeBytes = 16 << 20;
     constexpr i64 kMostRows = 1 << 13;
-    if (!launch_.shorten || communicator_.backend().runs_on_host() || payload.out || payload.out_scales ||
-        payload.column_major_scales || routing.extras.provenance.source_stride)
+    if (!launch_.shorten || moe_.communicator().backend().runs_on_host() || payload.out ||
+        payload.out_scales || payload.column_major_scales || routing.extras.provenance.source_stride)
       return 0;
     const i64 twice_the_mean = i64{2} * (route.topk == 0 ? comm_.ranks : route.topk);
     const i64 rows_each =
@@ -245,7 +244,7 @@ class Call {
   void check_may_sync() const {
     if (hooked())
       throw InvalidValue(R"(a hooked call cannot wait for the counts; pass capacity, or layout="padded")");
-    if (!communicator_.backend().capturing()) return;
+    if (!moe_.communicator().backend().capturing()) return;
     throw InvalidValue(
         "without capacity the host waits for the counts, which it cannot do during CUDA graph "
         R"(capture; pass capacity, layout="padded", or an earlier route)");
@@ -261,15 +260,15 @@ class Call {
     check_layout(route.layout);
     if (route.by_ranks && hooked()) throw InvalidValue("a route by ranks takes no hook; do without it");
     if (route.portable)
-      return check_portable_route(route, comm_, communicator_.local_experts_of(route.num_experts),
-                                  communicator_.device());
-    if (route.exchange == communicator_.identity()) return;
+      return check_portable_route(route, comm_, moe_.local_experts_of(route.num_experts),
+                                  moe_.communicator().device());
+    if (route.exchange == moe_.identity()) return;
     throw InvalidValue("route was made by another Exchange; use a route from a dispatch on this one");
   }
 
   static bool has_scales(const Payload& payload) { return payload.scales || payload.cast != Cast::kNone; }
 
-  Communicator& communicator_;
+  Moe& moe_;
   const Launch& launch_;
   const DeviceComm& comm_;
   Outputs outputs_;
@@ -281,19 +280,17 @@ class Call {
 
 }  // namespace
 
-Dispatched plan_and_dispatch(Communicator& communicator, const Payload& payload, const Routing& routing,
-                             const Launch& launch) {
-  return Call(communicator, launch).plan_and_dispatch(payload, routing);
+Dispatched plan_and_dispatch(Moe& moe, const Payload& payload, const Routing& routing, const Launch& launch) {
+  return Call(moe, launch).plan_and_dispatch(payload, routing);
 }
 
-Dispatched dispatch_along(Communicator& communicator, const Payload& payload, const Route& route,
-                          const Launch& launch) {
-  return Call(communicator, launch).dispatch_along(payload, route);
+Dispatched dispatch_along(Moe& moe, const Payload& payload, const Route& route, const Launch& launch) {
+  return Call(moe, launch).dispatch_along(payload, route);
 }
 
-Tensor combine_along(Communicator& communicator, const Tensor& rows, const Route& route,
-                     const CombineOptions& options, const Launch& launch) {
-  return Call(communicator, launch).combine_along(rows, route, options);
+Tensor combine_along(Moe& moe, const Tensor& rows, const Route& route, const CombineOptions& options,
+                     const Launch& launch) {
+  return Call(moe, launch).combine_along(rows, route, options);
 }
 
 }  // namespace ferry

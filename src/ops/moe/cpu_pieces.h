@@ -5,6 +5,7 @@
 #include <span>
 
 #include "device/cpu/row_math.h"
+#include "ops/moe/peer_view.h"
 
 // Moves one panel of one row, for the rings and the slots alike.
 namespace ferry::cpu {
@@ -25,7 +26,7 @@ inline Piece pack(const DispatchStep& step, const RowMath& math, i32 token, cons
                   std::byte* image) {
   std::byte* scales = image + panel.scale_offset();
   if (step.cast.cast != Cast::kNone) {
-    const InputPanel input = InputPanel::of(step, token, panel);
+    const InputPanel input = input_panel(step, token, panel);
     std::memset(scales, 0, std::size_t{4} * panel.words);
     math.cast(step.in_dtype, input.row, input.columns, step.cast, image, scales);
     return {image, scales};
@@ -105,7 +106,7 @@ inline void write_term(const CombineStep& step, const RowWriter& writer, i32 ind
     if (each.place >= 0)
       addends[count++] = Addend::of(step.in, each.place, panel, step.weighted ? each.weight : 1.0F);
   }
-  writer.sum(step.header.signature.dtype, std::span(addends.data(), count), panel.columns, out);
+  writer.sum(moe_signature(step.header).dtype, std::span(addends.data(), count), panel.columns, out);
 }
 
 }  // namespace ferry::cpu

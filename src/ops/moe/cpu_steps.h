@@ -3,13 +3,14 @@
 #include "comm/cpu/step_context.h"
 #include "device/cpu/row_math.h"
 #include "device/cpu/staging.h"
+#include "ops/moe/peer_view.h"
 #include "ops/moe/poison.h"
 
 namespace ferry::cpu {
 
 // What steps work with, taken once so that none of them allocates.
 struct Tools {
-  Waiting waiting;
+  const Waiting& waiting;
   const RowMath& math = RowMath::choose();
   CountScratch counts;
   Staging dispatch_staging;

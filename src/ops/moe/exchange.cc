@@ -12,18 +12,18 @@
 
 namespace ferry {
 
-// Guards an endpoint against other threads, signal handlers, use after `close`, and forked children.
+// Guards the communicator against other threads, signal handlers, use after `close`, and forked children.
 class Exchange::Impl {
  public:
   Impl(const Group& group, const ExchangeOptions& options)
-      : communicator_(std::make_unique<Communicator>(group, options)),
+      : moe_(std::make_unique<Moe>(group, options)),
         interrupt_check_(options.interrupt_check),
         rank_(group.rank()),
-        num_sms_(communicator_->backend().num_sms()),
-        window_bytes_(communicator_->window_bytes()),
-        name_(communicator_->ticket().name),
-        seats_(communicator_->shared_seats()) {
-    renew_ticket(*communicator_);
+        num_sms_(moe_->communicator().backend().num_sms()),
+        window_bytes_(moe_->communicator().window_bytes()),
+        name_(moe_->communicator().ticket().name),
+        seats_(moe_->shared_seats()) {
+    renew_ticket(*moe_);
   }
 
   Impl(const Impl&) = delete;
@@ -50,29 +50,28 @@ class Exchange::Impl {
           {rank_});
     }
     const CallLock lock(*this);
-    return use(open_communicator(name));
+    return use(open_moe(name));
   }
 
-  // For what the endpoint lets any thread read, even while another is in a call.
+  // For what the communicator lets any thread read, even while another is in a call.
   template <class Read>
   auto peek(const char* name, const Read& read) {
     refuse_if_forked(name);
     const std::lock_guard lock(lifetime_mutex_);
-    return read(open_communicator(name));
+    return read(open_moe(name));
   }
 
-  void record(const CallFacts& facts, FunctionRef<void(Communicator&)> work) {
-    use(facts.name,
-        [&](Communicator& communicator) { communicator.record(facts, [&] { work(communicator); }); });
+  void record(const CallFacts& facts, FunctionRef<void(Moe&)> work) {
+    use(facts.name, [&](Moe& moe) { moe.communicator().record(facts, [&] { work(moe); }); });
   }
 
   template <class Result, class Body>
   Result call(CallFacts facts, const Launch& launch, const Body& body) {
     Result result;
     facts.hooked = launch.hook != nullptr;
-    record(facts, [&](Communicator& communicator) {
-      communicator.call(launch, [&] { result = body(communicator); });
-      if (launch.hook != nullptr) communicator.hooks().hand_out(*launch.hook);
+    record(facts, [&](Moe& moe) {
+      moe.communicator().call(launch, [&] { result = body(moe); });
+      if (launch.hook != nullptr) moe.communicator().hooks().hand_out(*launch.hook);
     });
     return result;
   }
@@ -80,13 +79,12 @@ class Exchange::Impl {
   // `check` makes the job, for tensors on the device that it is given.
   template <class Check>
   void run_alone(const char* name, const Tensor& input, const Launch& launch, const Check& check) {
-    use(name, [&](Communicator& communicator) {
+    use(name, [&](Moe& moe) {
       try {
         check_launch(launch);
-        Backend& backend = communicator.backend();
-        if (!input.device.is_cuda())
-          return backend.Backend::run_alone(check(communicator, input.device), launch);
-        backend.run_alone(check(communicator, communicator.device()), launch);
+        Runner& runner = moe.runner();
+        if (!input.device.is_cuda()) return runner.Runner::run_alone(check(moe, input.device), launch);
+        runner.run_alone(check(moe, moe.communicator().device()), launch);
       } catch (const Error&) {
         rethrow_naming(std::current_exception(), rank_, name);
       }
@@ -96,28 +94,28 @@ class Exchange::Impl {
   void close() {
     if (forked()) {
       // Its thread and its GPU context exist only in the parent.
-      [[maybe_unused]] const Communicator* left = communicator_.release();
+      [[maybe_unused]] const Moe* left = moe_.release();
       return;
     }
     // The interrupted call is still using the resources, so they go at the next close, or with this object.
-    if (in_own_call()) return communicator_->give_up("the Exchange was closed during a call");
+    if (in_own_call()) return moe_->communicator().give_up("the Exchange was closed during a call");
     const CallLock lock(*this);
-    if (!communicator_) return;
+    if (!moe_) return;
     try {
-      communicator_->record({"close"}, [&] { communicator_->finish_queued_calls(); });
+      moe_->communicator().record({"close"}, [&] { moe_->communicator().finish_queued_calls(); });
     } catch (...) {
-      release_communicator();
+      release_moe();
       throw;
     }
-    release_communicator();
+    release_moe();
   }
 
   // It lists where the members of an exchange that spans nodes take calls.
-  void renew_ticket(const Communicator& communicator) {
-    ticket_ = &*tickets_.insert(communicator.ticket().written()).first;
+  void renew_ticket(const Moe& moe) {
+    ticket_ = &*tickets_.insert(moe.communicator().ticket().written()).first;
   }
 
-  [[nodiscard]] bool is_idle() const { return !forked() && caller_ == std::thread::id() && communicator_; }
+  [[nodiscard]] bool is_idle() const { return !forked() && caller_ == std::thread::id() && moe_; }
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::string& ticket() const { return *ticket_; }
   [[nodiscard]] int rank() const { return rank_; }
@@ -126,7 +124,8 @@ class Exchange::Impl {
   [[nodiscard]] std::shared_ptr<const Seats> seats() const { return seats_->get(); }
 
  private:
-  // One thread's use of the endpoint. Waiting for it can be interrupted, since the other may wait for a peer.
+  // One thread's use of the communicator. Waiting for it can be interrupted, since the other may wait for a
+  // peer.
   class CallLock {
    public:
     explicit CallLock(Impl& impl) : impl_(impl), lock_(impl.mutex_, std::try_to_lock) {
@@ -150,25 +149,25 @@ class Exchange::Impl {
                 {rank_});
   }
 
-  [[nodiscard]] Communicator& open_communicator(const char* name) const {
-    if (communicator_) return *communicator_;
+  [[nodiscard]] Moe& open_moe(const char* name) const {
+    if (moe_) return *moe_;
     throw InvalidValue(str_cat("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
                        {rank_});
   }
 
-  void release_communicator() {
-    std::unique_ptr<Communicator> closing;  // goes after the lock
+  void release_moe() {
+    std::unique_ptr<Moe> closing;  // goes after the lock
     const std::lock_guard lock(lifetime_mutex_);
-    closing.swap(communicator_);
+    closing.swap(moe_);
   }
 
   [[nodiscard]] bool forked() const { return ::getpid() != process_; }
   [[nodiscard]] bool in_own_call() const { return caller_ == std::this_thread::get_id(); }
 
   std::timed_mutex mutex_;
-  std::mutex lifetime_mutex_;  // of the endpoint
+  std::mutex lifetime_mutex_;  // of the communicator
   std::atomic<std::thread::id> caller_;
-  std::unique_ptr<Communicator> communicator_;
+  std::unique_ptr<Moe> moe_;
   InterruptCheck interrupt_check_;
   pid_t process_ = ::getpid();
   int rank_;
@@ -187,60 +186,58 @@ Exchange& Exchange::operator=(Exchange&&) noexcept = default;
 Exchange::~Exchange() = default;
 
 Dispatched Exchange::dispatch(const Payload& payload, const Routing& routing, const Launch& launch) {
-  return impl_->call<Dispatched>(
-      {"dispatch", &payload.x, routing.layout, payload.x.shape[0]}, launch,
-      [&](Communicator& communicator) { return plan_and_dispatch(communicator, payload, routing, launch); });
+  return impl_->call<Dispatched>({"dispatch", &payload.x, routing.layout, payload.x.shape[0]}, launch,
+                                 [&](Moe& moe) { return plan_and_dispatch(moe, payload, routing, launch); });
 }
 
 Dispatched Exchange::dispatch(const Payload& payload, const Route& route, const Launch& launch) {
-  return impl_->call<Dispatched>(
-      {"dispatch", &payload.x, route.layout, route.tokens}, launch,
-      [&](Communicator& communicator) { return dispatch_along(communicator, payload, route, launch); });
+  return impl_->call<Dispatched>({"dispatch", &payload.x, route.layout, route.tokens}, launch,
+                                 [&](Moe& moe) { return dispatch_along(moe, payload, route, launch); });
 }
 
 Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
                          const Launch& launch) {
-  return impl_->call<Tensor>(
-      {"combine", &rows, route.layout, route.tokens}, launch,
-      [&](Communicator& communicator) { return combine_along(communicator, rows, route, options, launch); });
+  return impl_->call<Tensor>({"combine", &rows, route.layout, route.tokens}, launch,
+                             [&](Moe& moe) { return combine_along(moe, rows, route, options, launch); });
 }
 
 void Exchange::receive(const Hook& hook, const Launch& launch) {
-  impl_->record({"hook"}, [&](Communicator& communicator) { communicator.receive(hook, launch); });
+  impl_->record({"hook"}, [&](Moe& moe) { moe.communicator().receive(hook, launch); });
 }
 
 void Exchange::barrier(const Launch& launch) {
-  impl_->record({"barrier"}, [&](Communicator& communicator) {
+  impl_->record({"barrier"}, [&](Moe& moe) {
     const auto flags = static_cast<u8>(static_cast<i32>(launch.gradients) << kGradientsShift);
-    const EmptyStep step{communicator.comm(), {.signature = {.kind = StepKind::kBarrier, .flags = flags}}};
-    communicator.call(launch, [&] { communicator.run(step, launch); });
+    const BarrierStep step{moe.comm(),
+                           {.signature = MoeSignature{.opcode = Opcode::kBarrier, .flags = flags}.opaque()}};
+    moe.communicator().call(launch, [&] { moe.communicator().run(step, launch); });
   });
 }
 
 void Exchange::follow(const Launch& launch) {
-  impl_->use("follow", [&](Communicator& communicator) { communicator.backend().call(launch, [] {}); });
+  impl_->use("follow", [&](Moe& moe) { moe.communicator().backend().call(launch, [] {}); });
 }
 
 void Exchange::survey(const Tensor& topk_ids, const Survey& results, const Launch& launch) {
-  impl_->run_alone("survey", topk_ids, launch, [&](const Communicator& communicator, Device device) {
-    return checked_survey(topk_ids, results, communicator.comm().ranks, device);
+  impl_->run_alone("survey", topk_ids, launch, [&](const Moe& moe, Device device) {
+    return checked_survey(topk_ids, results, moe.comm().ranks, device);
   });
 }
 
 void Exchange::list_experts(const ExpertLists& lists, const Launch& launch) {
   impl_->run_alone("list_experts", lists.map, launch,
-                   [&](const Communicator&, Device device) { return checked_listing(lists, device); });
+                   [&](const Moe&, Device device) { return checked_listing(lists, device); });
 }
 
 Counters Exchange::counters() const {
-  return impl_->peek("counters", [](Communicator& communicator) { return communicator.counters(); });
+  return impl_->peek("counters", [](Moe& moe) { return moe.counters(); });
 }
 
 Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
-  return impl_->use("empty", [&](Communicator& communicator) {
+  return impl_->use("empty", [&](Moe& moe) {
     try {
-      Tensor tensor = Tensor::view(nullptr, dtype, shape, communicator.device());
-      tensor.owner = communicator.take_from_arena(tensor.span_bytes());
+      Tensor tensor = Tensor::view(nullptr, dtype, shape, moe.communicator().device());
+      tensor.owner = moe.communicator().take_from_arena(tensor.span_bytes());
       tensor.data = tensor.owner.get();
       return tensor;
     } catch (const Error&) {
@@ -250,71 +247,67 @@ Tensor Exchange::empty(DType dtype, std::span<const i64> shape) {
 }
 
 i64 Exchange::arena_room() const {
-  return impl_->use("arena_room",
-                    [](const Communicator& communicator) { return communicator.arena().room(); });
+  return impl_->use("arena_room", [](const Moe& moe) { return moe.communicator().arena().room(); });
 }
 
 bool Exchange::in_arena(const Tensor& tensor) const {
-  return impl_->peek("in_arena",
-                     [&](const Communicator& communicator) { return communicator.in_arena(tensor); });
+  return impl_->peek("in_arena", [&](const Moe& moe) { return moe.communicator().in_arena(tensor); });
 }
 
 void Exchange::check(void* stream) {
-  impl_->record({"check"}, [&](Communicator& communicator) { communicator.check(stream); });
+  impl_->record({"check"}, [&](Moe& moe) { moe.communicator().check(stream); });
 }
 
 void Exchange::finish_if_idle() {
-  if (impl_->is_idle())
-    impl_->record({"exit"}, [&](Communicator& communicator) { communicator.finish_queued_calls(); });
+  if (impl_->is_idle()) impl_->record({"exit"}, [&](Moe& moe) { moe.communicator().finish_queued_calls(); });
 }
 
 void Exchange::mask(const std::vector<i64>& ranks, void* stream) {
-  impl_->record({"mask"}, [&](Communicator& communicator) { communicator.mask(ranks, stream); });
+  impl_->record({"mask"}, [&](Moe& moe) { moe.communicator().mask(ranks, stream); });
 }
 
 std::vector<int> Exchange::admit(void* stream) {
   std::vector<int> admitted;
-  impl_->record({"admit"}, [&](Communicator& communicator) {
-    admitted = communicator.admit(stream);
-    impl_->renew_ticket(communicator);
+  impl_->record({"admit"}, [&](Moe& moe) {
+    admitted = moe.communicator().admit(stream);
+    impl_->renew_ticket(moe);
   });
   return admitted;
 }
 
 void Exchange::mark_left_out(const Tensor& status, const Launch& launch) {
-  impl_->record({"mark_left_out"},
-                [&](Communicator& communicator) { communicator.mark_left_out(status, launch); });
+  impl_->record({"mark_left_out"}, [&](Moe& moe) { moe.communicator().mark_left_out(status, launch); });
 }
 
 std::vector<int> Exchange::left_out(void* stream) {
   std::vector<int> ranks;
-  impl_->record({"left_out"}, [&](Communicator& communicator) { ranks = communicator.left_out(stream); });
+  impl_->record({"left_out"}, [&](Moe& moe) { ranks = moe.communicator().left_out(stream); });
   return ranks;
 }
 
 void Exchange::take_back(const std::vector<i64>& ranks, Position position, void* stream) {
-  impl_->record({"take_back"}, [&](Communicator& communicator) {
-    communicator.take_back(ranks, position, stream);
-    impl_->renew_ticket(communicator);
+  impl_->record({"take_back"}, [&](Moe& moe) {
+    moe.communicator().take_back(ranks, position, stream);
+    impl_->renew_ticket(moe);
   });
 }
 
 void Exchange::place(const Seats& placement, void* stream) {
-  impl_->record({"place"}, [&](Communicator& communicator) { communicator.place(placement, stream); });
+  impl_->record({"place"}, [&](Moe& moe) { moe.place(placement, stream); });
 }
 
 std::vector<int> Exchange::masked() const {
-  return impl_->peek("masked", [](const Communicator& communicator) { return communicator.masked(); });
+  return impl_->peek("masked", [](const Moe& moe) { return moe.communicator().masked(); });
 }
 
 NetworkReport Exchange::network() const {
-  return impl_->peek("network", [](const Communicator& communicator) { return communicator.network(); });
+  return impl_->peek("network", [](const Moe& moe) { return moe.communicator().network(); });
 }
 
 void Exchange::refuse(const std::string& reason, void* stream) {
   const Launch launch{.stream = stream};
-  impl_->record({"a refused call"}, [&](Communicator& communicator) {
-    communicator.call(launch, [&] { communicator.refuse(reason, launch); });
+  impl_->record({"a refused call"}, [&](Moe& moe) {
+    moe.communicator().call(launch, [&] { moe.communicator().refuse(reason, launch); });
   });
 }
 

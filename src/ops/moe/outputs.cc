@@ -25,19 +25,19 @@ RouteWords words_of(const Route& route) {
 }
 
 Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
-  const i32 experts = communicator_.seats_for(routing.num_experts);
+  const i32 experts = moe_.seats_for(routing.num_experts);
   Route route{.layout = routing.layout,
               .num_experts = experts,
-              .local_experts = communicator_.local_experts_of(experts),
+              .local_experts = moe_.local_experts_of(experts),
               .topk = static_cast<i32>(routing.topk_ids.shape[1]),
               .align = static_cast<i32>(routing.align),
               .tokens = static_cast<i32>(routing.topk_ids.shape[0]),
               .group_rows = group_rows,
-              .exchange = communicator_.identity(),
+              .exchange = moe_.identity(),
               .portable = routing.extras.portable,
               .by_ranks = routing.extras.ranks.has_value(),
-              .rank = communicator_.comm().rank,
-              .ranks = communicator_.comm().ranks};
+              .rank = moe_.comm().rank,
+              .ranks = moe_.comm().ranks};
   route.sent = allocate(Output::kSent, DType::kInt32, {words_of(route).sent});
   return route;
 }
@@ -87,19 +87,19 @@ void Outputs::zero_padding() {
   const i64 used = scales.shape.at(scales.dims - 2) * size;
   const i64 pitch = scales.strides.at(scales.dims - 1) * size;
   if (used == pitch || scales.span_bytes() < pitch) return;
-  communicator_.backend().zero(scales.as<std::byte>() + used, pitch, pitch - used,
-                               scales.span_bytes() / pitch, launch_);
+  moe_.communicator().backend().zero(scales.as<std::byte>() + used, pitch, pitch - used,
+                                     scales.span_bytes() / pitch, launch_);
 }
 
 Tensor Outputs::allocate(Output output, DType dtype, std::initializer_list<i64> shape) const {
-  return allocate(output, Tensor::view(nullptr, dtype, shape, communicator_.device()));
+  return allocate(output, Tensor::view(nullptr, dtype, shape, moe_.communicator().device()));
 }
 
 Tensor Outputs::allocate(Output output, Tensor tensor) const {
   if (launch_.allocator) {
     launch_.allocator(output, tensor);
   } else {
-    communicator_.backend().allocate(tensor, launch_);
+    moe_.communicator().backend().allocate(tensor, launch_);
   }
   return tensor;
 }
@@ -108,7 +108,7 @@ Tensor Outputs::for_each_row(const Route& route, DType dtype, i64 width) const {
   const bool padded = route.layout == Layout::kPadded;
   const std::array<i64, 3> sizes{route.local_experts, padded ? route.group_rows : route.rows, width};
   const auto shape = std::span(sizes).first(width == 0 ? 2 : 3).subspan(padded ? 0 : 1);
-  return Tensor::view(nullptr, dtype, shape, communicator_.device());
+  return Tensor::view(nullptr, dtype, shape, moe_.communicator().device());
 }
 
 void for_each_output_by_rows(Dispatched& got, FunctionRef<void(Output, Tensor&)> visit) {
@@ -121,11 +121,10 @@ void for_each_output_by_rows(Dispatched& got, FunctionRef<void(Output, Tensor&)>
   }
 }
 
-void cut_to_counts(const ControlBlock& control_block, Dispatched& got) {
-  got.host_counts.emplace(&control_block.counts[0], &control_block.counts[got.route.local_experts]);
-  got.route.rows = control_block.rows;
-  for_each_output_by_rows(got,
-                          [&](Output /*output*/, Tensor& tensor) { tensor.shape[0] = control_block.rows; });
+void cut_to_counts(const MoeResults& counted, Dispatched& got) {
+  got.host_counts.emplace(&counted.counts[0], &counted.counts[got.route.local_experts]);
+  got.route.rows = counted.rows;
+  for_each_output_by_rows(got, [&](Output /*output*/, Tensor& tensor) { tensor.shape[0] = counted.rows; });
 }
 
 }  // namespace ferry

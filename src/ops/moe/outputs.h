@@ -1,15 +1,14 @@
 #pragma once
 
-#include "comm/communicator.h"
 #include "ops/moe/checks/arguments.h"
+#include "ops/moe/moe.h"
 
 namespace ferry {
 
 // Gets a call's outputs from the caller's allocator, or takes the tensors that the caller passed for them.
 class Outputs {
  public:
-  Outputs(const Communicator& communicator, const Launch& launch)
-      : communicator_(communicator), launch_(launch) {}
+  Outputs(const Moe& moe, const Launch& launch) : moe_(moe), launch_(launch) {}
 
   // The part of a route that does not depend on what arrives.
   [[nodiscard]] Route start_route(const Routing& routing, i32 group_rows) const;
@@ -32,7 +31,7 @@ class Outputs {
   // A tensor with `width` elements for each of the route's rows, or one if `width` is 0.
   [[nodiscard]] Tensor for_each_row(const Route& route, DType dtype, i64 width) const;
 
-  const Communicator& communicator_;
+  const Moe& moe_;
   const Launch& launch_;
   std::optional<Tensor> by_columns_;
 };
@@ -40,7 +39,7 @@ class Outputs {
 // Those that have an entry for each row.
 void for_each_output_by_rows(Dispatched& got, FunctionRef<void(Output, Tensor&)> visit);
 
-// Shortens the outputs of a dispatch that had more room than the control block says it needed.
-void cut_to_counts(const ControlBlock& control_block, Dispatched& got);
+// Shortens the outputs of a dispatch that had more room than the count says it needed.
+void cut_to_counts(const MoeResults& counted, Dispatched& got);
 
 }  // namespace ferry

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/addend.h"
 #include "ops/moe/steps.h"
 
 namespace ferry {
@@ -46,34 +47,14 @@ FERRY_HD i32 next_writer(const CombineStep& step, i32 item, i32 terms) {
   return step.route.term(PanelItem::of(next, terms).index).rank;
 }
 
-// One row of a sum, at the first column to be summed.
-struct alignas(16) Addend {
-  const std::byte* data;
-  i32 stride;  // bytes from one column to the next
-  float weight;
-
-  FERRY_HD static Addend of(const Matrix& matrix, i32 row, const Panel& panel, float weight = 1.0F) {
-    return {matrix.row(row) + panel.first_column * matrix.column_stride,
-            static_cast<i32>(matrix.column_stride), weight};
-  }
-};
-
-// The values of a token that go into one panel of its travelling form.
-struct InputPanel {
-  Addend row;
-  i32 columns;
-  i32 element_bytes;
-
-  FERRY_HD static InputPanel of(const DispatchStep& step, i32 token, const Panel& panel) {
-    if (step.cast.cast == Cast::kNone)
-      return {Addend::of(step.in, token, panel), panel.columns, step.format.element_bytes};
-    const i32 packing = CastShape::of(step.cast.cast).values_per_byte;
-    const i32 first = panel.first_column * packing;
-    return {Addend::of(step.in, token, {first}), min(panel.columns * packing, step.cast.columns - first),
-            step.in_dtype == DType::kFloat32 ? 4 : 2};
-  }
-};
-
-inline constexpr int kMaxAddends = kMaxBiases + kMaxTopk;
+// The values of a token that go into one panel.
+FERRY_HD InputPanel input_panel(const DispatchStep& step, i32 token, const Panel& panel) {
+  if (step.cast.cast == Cast::kNone)
+    return {Addend::of(step.in, token, panel), panel.columns, step.format.element_bytes};
+  const i32 packing = CastShape::of(step.cast.cast).values_per_byte;
+  const i32 first = panel.first_column * packing;
+  return {Addend::of(step.in, token, {first}), min(panel.columns * packing, step.cast.columns - first),
+          step.in_dtype == DType::kFloat32 ? 4 : 2};
+}
 
 }  // namespace ferry

@@ -41,7 +41,7 @@ FERRY_HD void poison(const ThreadGroup& threads, const IndexStep& step, Outcome 
   // The overflow may have been found by an earlier step of the same call.
   const bool overflowed =
       outcome == Outcome::kOverflowed || step.comm.progress().halted == Outcome::kOverflowed;
-  write_room(step, 0, overflowed ? step.comm.counted().needed : 0, overflowed ? 1 : 0);
+  write_room(step, 0, overflowed ? moe_state(step.comm).counted.needed : 0, overflowed ? 1 : 0);
 }
 
 FERRY_HD void poison(const ThreadGroup& threads, const DispatchStep& step) {

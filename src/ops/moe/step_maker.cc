@@ -55,7 +55,7 @@ void add_side(const SideValues& side, CombineStep& step) {
 void leave_room_for_side(i32 width, CombineStep& step) {
   step.ring =
       Ring::of(step.comm.layout.ring_bytes, step.format.panel(0).bytes() + width * i32{sizeof(float)});
-  step.header.signature.scale_words = width;
+  moe_signature(step.header).scale_words = width;
   step.header.exposure = {};
 }
 
@@ -67,7 +67,7 @@ void add_extras(const CombineExtras& extras, CombineStep& step) {
   }
   if (extras.by_slot) {
     step.route.by_slot = true;
-    step.header.signature.leaves_out = kLeavesOutRankSums;
+    moe_signature(step.header).leaves_out = kLeavesOutRankSums;
   }
   step.log_format = extras.log_format;
   step.sums_by_node = extras.node_sums;
@@ -79,28 +79,29 @@ void add_extras(const CombineExtras& extras, CombineStep& step) {
 
 }  // namespace
 
-Header StepMaker::header(StepKind kind, const Route& route, const WireFormat& wire) const {
-  return {.signature = {.kind = kind,
-                        .layout = route.layout,
-                        .dtype = wire.dtype,
-                        .hidden = wire.hidden,
-                        .scale_dtype = wire.scale_dtype,
-                        .scale_words = wire.scale_words,
-                        .experts = route.num_experts,
-                        .align = route.align,
-                        .group_rows = route.group_rows,
-                        .topk = static_cast<u8>(route.topk),
-                        .flags = static_cast<u8>((hooked_ ? kHooked : 0) | static_cast<i32>(gradients_)
-                                                                               << kGradientsShift),
-                        .scale_group = wire.scale_group,
-                        .global_scale = wire.global_scale}};
+Header StepMaker::header(Opcode kind, const Route& route, const WireFormat& wire) const {
+  const MoeSignature signature{
+      .opcode = kind,
+      .layout = route.layout,
+      .dtype = wire.dtype,
+      .hidden = wire.hidden,
+      .scale_dtype = wire.scale_dtype,
+      .scale_words = wire.scale_words,
+      .experts = route.num_experts,
+      .align = route.align,
+      .group_rows = route.group_rows,
+      .topk = static_cast<u8>(route.topk),
+      .flags = static_cast<u8>((hooked_ ? kHooked : 0) | static_cast<i32>(gradients_) << kGradientsShift),
+      .scale_group = wire.scale_group,
+      .global_scale = wire.global_scale};
+  return {.signature = signature.opaque()};
 }
 
 CountStep StepMaker::count_without_ids(const Route& route, const WireFormat& wire, i32 room) const {
   CountStep step{.comm = comm_,
-                 .header = header(StepKind::kCount, route, wire),
+                 .header = header(Opcode::kCount, route, wire),
                  .route = RouteTables::of(route, comm_.ranks),
-                 .placement = communicator_.placement_of(route.num_experts)};
+                 .placement = moe_.placement_of(route.num_experts)};
   step.header.capacity = room;
   return step;
 }
@@ -109,13 +110,13 @@ CountStep StepMaker::count(const Payload& payload, const Routing& routing, const
                            const WireFormat& wire, i32 room) const {
   CountStep step = count_without_ids(route, wire, room);
   step.global_scale = data_of<float>(payload.global_scale_tensor);
-  step.header.signature.leaves_out = routing.drop_overflow ? 1 : 0;
+  moe_signature(step.header).leaves_out = routing.drop_overflow ? 1 : 0;
   step.ids = matrix_of(routing.topk_ids);
   step.wide_ids = routing.topk_ids.dtype == DType::kInt64;
   const RoutingExtras& extras = routing.extras;
   step.any_negative_id = extras.any_negative_id || extras.ranks;
   if (route.layout == Layout::kRank)
-    step.header.signature.align = static_cast<i32>(extras.provenance.count_align);
+    moe_signature(step.header).align = static_cast<i32>(extras.provenance.count_align);
   if (extras.ranks) {
     step.chosen_ranks = matrix_of(extras.ranks->chosen);
     step.given_counts = extras.ranks->counts.as<i32>();
@@ -124,7 +125,7 @@ CountStep StepMaker::count(const Payload& payload, const Routing& routing, const
 }
 
 IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const Dispatched& got) const {
-  const bool own_experts = got.route.num_experts == communicator_.num_seats();
+  const bool own_experts = got.route.num_experts == moe_.num_seats();
   IndexStep step{.comm = comm_,
                  .header = count.header,
                  .route = RouteTables::of(got.route, comm_.ranks),
@@ -135,21 +136,21 @@ IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const
                  .wide_ids = count.wide_ids,
                  .out_weights = data_of<float>(got.topk_weights),
                  .summary = data_of<i32>(got.summary),
-                 .expert_load = own_experts ? &comm_.window().head().statistics.expert_load[0] : nullptr,
+                 .expert_load = own_experts ? &moe_state(comm_).expert_load[0] : nullptr,
                  .by_last_slot = routing.extras.by_last_slot,
                  .all_weights = routing.extras.all_weights && got.route.layout == Layout::kRank,
                  .provenance = tables_of(routing.extras.provenance, got)};
   const ProvenanceTables& told = step.provenance;
   step.tells_provenance = told.row_tokens != nullptr || told.arrivals != nullptr ||
                           told.source_ends != nullptr || told.source_runs != nullptr;
-  step.header.signature.kind = StepKind::kIndex;
-  step.header.signature.global_scale = 1.0F;  // the count has compared it
+  step.header.signature.opcode = Opcode::kIndex;
+  moe_signature(step.header).global_scale = 1.0F;  // the count has compared it
   step.header.panel_items = step.route.tiles;
   return step;
 }
 
 template <class Step>
-Step StepMaker::moving(StepKind kind, const Route& route, const WireFormat& wire) const {
+Step StepMaker::moving(Opcode kind, const Route& route, const WireFormat& wire) const {
   const RowFormat format = wire.format();
   RouteTables tables = RouteTables::of(route, comm_.ranks);
   tables.checked = route.checks != nullptr;
@@ -162,7 +163,7 @@ Step StepMaker::moving(StepKind kind, const Route& route, const WireFormat& wire
 
 DispatchStep StepMaker::dispatch(const Payload& payload, const WireFormat& wire,
                                  const Dispatched& got) const {
-  auto step = moving<DispatchStep>(StepKind::kDispatch, got.route, wire);
+  auto step = moving<DispatchStep>(Opcode::kDispatch, got.route, wire);
   step.header.exposure = exposure_of(got.route, got.rows, got.scales);
   step.in_dtype = payload.x.dtype;
   step.cast = {payload.cast, static_cast<i32>(payload.x.shape[1]), payload.global_scale.value_or(1.0F),
@@ -196,7 +197,7 @@ SlotDispatchStep StepMaker::reused_in_slots(const Route& route, const WireFormat
 CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
                                const Tensor& out) const {
   const CombineExtras& extras = options.extras;
-  auto step = moving<CombineStep>(StepKind::kCombine, route, wire_format_of(rows, extras));
+  auto step = moving<CombineStep>(Opcode::kCombine, route, wire_format_of(rows, extras));
   step.weighted = options.weighted;
   if (route.layout == Layout::kPadded && options.weighted) {
     constexpr i64 kSize = sizeof(float);
@@ -204,7 +205,7 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
   }
   // Only in this layout does a rank weight its peers' tokens.
   if (route.layout == Layout::kExpert && !options.weighted)
-    step.header.signature.leaves_out = kLeavesOutWeights;
+    moe_signature(step.header).leaves_out = kLeavesOutWeights;
   step.sums_own_in_place =
       route.layout != Layout::kExpert && !hooked_ && !options.ready && !extras.log_format;
   step.in = matrix_of(rows);
@@ -227,10 +228,10 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
 Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
                                 const std::optional<Tensor>& scales) const {
   const Matrix values = matrix_of(rows);
-  if (route.layout == Layout::kExpert || hooked_ || communicator_.runs_across_nodes() ||
-      !communicator_.in_arena(rows) || values.column_stride != size_of(rows.dtype))
+  if (route.layout == Layout::kExpert || hooked_ || moe_.communicator().runs_across_nodes() ||
+      !moe_.communicator().in_arena(rows) || values.column_stride != size_of(rows.dtype))
     return {};
-  if (scales && !communicator_.in_arena(*scales)) return {};
+  if (scales && !moe_.communicator().in_arena(*scales)) return {};
   const Matrix words = scales ? matrix_of(*scales) : Matrix{comm_.base};
   return {values.data - comm_.base,
           values.row_stride,

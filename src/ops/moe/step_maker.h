@@ -1,16 +1,16 @@
 #pragma once
 
-#include "comm/communicator.h"
 #include "ops/moe/checks/arguments.h"
+#include "ops/moe/moe.h"
 
 namespace ferry {
 
 // Turns a call's checked arguments and its outputs into the plain values that its steps take.
 class StepMaker {
  public:
-  StepMaker(const Communicator& communicator, const Launch& launch)
-      : communicator_(communicator),
-        comm_(communicator.comm()),
+  StepMaker(const Moe& moe, const Launch& launch)
+      : moe_(moe),
+        comm_(moe.comm()),
         hooked_(launch.hook != nullptr || comm_.shrinks),
         gradients_(launch.gradients) {}
 
@@ -29,15 +29,15 @@ class StepMaker {
                                     const Tensor& out) const;
 
  private:
-  [[nodiscard]] Header header(StepKind kind, const Route& route, const WireFormat& wire) const;
+  [[nodiscard]] Header header(Opcode kind, const Route& route, const WireFormat& wire) const;
   [[nodiscard]] CountStep count_without_ids(const Route& route, const WireFormat& wire, i32 room) const;
   [[nodiscard]] Exposure exposure_of(const Route& route, const Tensor& rows,
                                      const std::optional<Tensor>& scales) const;
 
   template <class Step>
-  [[nodiscard]] Step moving(StepKind kind, const Route& route, const WireFormat& wire) const;
+  [[nodiscard]] Step moving(Opcode kind, const Route& route, const WireFormat& wire) const;
 
-  const Communicator& communicator_;
+  const Moe& moe_;
   const DeviceComm& comm_;
   bool hooked_;
   Gradients gradients_;

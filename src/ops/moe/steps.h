@@ -1,44 +1,24 @@
 #pragma once
 
 #include "core/thread_group.h"
+#include "device/casts.h"
 #include "ops/moe/compat/provenance.h"
+#include "ops/moe/latency/metadata.h"
 #include "ops/moe/plan/route_tables.h"
-#include "protocol/control_block.h"
+#include "ops/moe/signature.h"
 #include "protocol/ring.h"
 
 // The arguments of each kind of step: plain values, which a kernel takes as they are.
 namespace ferry {
 
-// This rank's place in the exchange.
-struct DeviceComm {
-  i32 rank = 0;
-  i32 ranks = 1;
-  std::byte* base = nullptr;
-  WindowLayout layout;
-  ControlBlock* control_block = nullptr;  // as the backend addresses it
-  u32 tag = 0;                            // random, and the same on all ranks
-  bool shrinks = false;                   // see `ExchangeOptions::shrink`
+// A ring must hold one panel from every rank that a token can go to, or its sum could wait for its own
+// credit.
+inline i64 least_ring_bytes(int ranks) { return max(min(ranks, kMaxTopk), 2) * i64{kMaxPanelBytes}; }
 
-  [[nodiscard]] FERRY_HD Window window() const { return {base, layout}; }
-  [[nodiscard]] FERRY_HD Progress& progress() const { return window().head().progress; }
-  [[nodiscard]] FERRY_HD Counted& counted() const { return window().head().counted; }
-  [[nodiscard]] FERRY_HD Window window_of(i32 peer) const {
-    return {window().head().tables.windows[peer], layout};
-  }
-
-  // Nothing is written to a masked rank, whose memory may be gone.
-  [[nodiscard]] FERRY_HD bool reaches(i32 peer) const {
-    return window().head().tables.windows[peer] != nullptr;
-  }
-};
-
-// A refusal, a barrier, or the barrier that opens an admission.
-struct EmptyStep {
-  DeviceComm comm;
-  Header header;
-
-  [[nodiscard]] FERRY_HD bool refuses() const { return header.signature.kind == StepKind::kRefusal; }
-};
+// A dispatch stages each token once and a combine each term, so a dispatch needs less, and stays in cache.
+inline i64 ring_bytes_for(Opcode kind, i64 ring_bytes) {
+  return kind == Opcode::kDispatch ? max<i64>(ring_bytes / 3, 2 * kMaxPanelBytes) : ring_bytes;
+}
 
 // Counts the rows bound for each expert and rank, swaps the counts, and finds where this rank's rows start.
 struct CountStep {
@@ -98,7 +78,7 @@ struct DispatchStep {
 // again, and its peers only see it come later.
 template <class Step>
 FERRY_HD bool was_guessed_short(const Step& step) {
-  return step.guessed && step.comm.counted().rows > step.route.rows;
+  return step.guessed && moe_state(step.comm).counted.rows > step.route.rows;
 }
 
 // Plans and moves in one step. If a peer chose the rings, it goes on to take the three steps that it holds.
@@ -183,19 +163,19 @@ struct CombineStep {
 // If `skips_masked`, the step copes with ranks that were masked after the route was made.
 FERRY_HD void name_route(const DeviceComm& comm, const RouteTables& route, const RouteHead& head,
                          Header& header, bool skips_masked = false) {
-  header.signature.route = head.identity;
-  header.signature.route_exchange = head.exchange;
+  moe_signature(header).route = head.identity;
+  moe_signature(header).route_exchange = head.exchange;
   const Progress& progress = comm.progress();
   const u64 void_up_to = route.portable && skips_masked ? progress.admission : progress.origin;
   // Another exchange's steps say nothing of when the route was made.
   if (head.identity <= void_up_to || (head.exchange != comm.tag && void_up_to != 0))
-    header.fault = Fault::kFailedRoute;
-  if (route.checked && progress.route_fault != Fault::kNone) header.fault = progress.route_fault;
+    header.fault = Fault::kFailedPlan;
+  if (route.checked && progress.plan_fault != Fault::kNone) header.fault = progress.plan_fault;
 }
 
 // A scale in a tensor is read when the step runs, too.
 FERRY_HD Header with_global_scale(Header header, const float* scale) {
-  if (scale != nullptr) header.signature.global_scale = *scale;
+  if (scale != nullptr) moe_signature(header).global_scale = *scale;
   return header;
 }
 

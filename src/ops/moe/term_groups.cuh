@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/moe/peer_view.h"
 #include "transport/net/nodes.cuh"
 
 namespace ferry::gpu {

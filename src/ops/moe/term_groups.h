@@ -6,6 +6,7 @@
 
 #include "comm/cpu/step_context.h"
 #include "device/cpu/row_math.h"
+#include "ops/moe/peer_view.h"
 
 namespace ferry::cpu {
 
@@ -49,7 +50,7 @@ class TermGroups {
       }
       std::byte* place = scratch + group * kMaxPanelBytes;
       if (count > 1)
-        math.cached.sum(step.header.signature.dtype, std::span(parts.data(), count), columns, place);
+        math.cached.sum(moe_signature(step.header).dtype, std::span(parts.data(), count), columns, place);
       sums[group] = count > 1 ? Addend{place, step.format.element_bytes, 1.0F} : parts[0];
     }
     std::copy_n(sums.begin(), count_, addends.begin());

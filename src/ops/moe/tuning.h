@@ -1,11 +1,11 @@
 #pragma once
 
+#include "device/cuda/launch_config.h"
 #include "ops/moe/steps.h"
 
 // Choices that change speed and never a result. docs/performance.md has the measurements behind them.
 namespace ferry::gpu {
 
-inline constexpr int kWarpLanes = 32;
 inline constexpr int kMoverWarps = 32;
 inline constexpr int kSlotCombineWarps = 16;
 // So that 15 blocks have a warp for each of 256 pieces while one plans.
@@ -13,11 +13,6 @@ inline constexpr int kSlotDispatchWarps = 18;
 inline constexpr int kFastDispatchWarps = 32;
 inline constexpr int kFastCombineWarps = 24;
 inline constexpr int kPlannerWarps = 16;
-inline constexpr int kDefaultSms = 16;
-inline constexpr i64 kDefaultRingBytes = 9 << 19;
-
-// How long a line should stay in L2.
-enum class L2Policy : i32 { kNormal, kEvictFirst, kEvictLast };
 
 struct Tuning {
   bool bulk = true;  // copy with the TMA engine
@@ -127,16 +122,17 @@ struct Tuning {
   }
 };
 
-// What a launch may use.
-struct LaunchConfig {
-  i32 sms = 1;
-  bool has_dependent_launch = false;
-  bool has_fast = false;
-  i32 shared_bytes = 0;  // for one block
+// For a combine on the GPUs of one node. Senders that do not sum fill a slot at once, so a part of the ring
+// keeps them busy, and that much stays in L2. Narrow rows need a larger part. All ranks must cut alike.
+inline Ring part_for_l2(const Ring& ring, i64 ring_bytes) {
+  const auto [slots, slot_bytes] = ring;
+  const i32 percent = 42 + (232 << 10) / slot_bytes;
+  const i64 enough = max<i64>(ring_bytes * percent / 100 / slot_bytes, kMaxTopk);
+  return {static_cast<i32>(min<i64>(slots, enough)), slot_bytes};
+}
+
+struct TunedConfig : LaunchConfig {
   Tuning tuning;
 };
-
-// For every table and buffer of a launch. Throws `ResourceError`.
-void require_shared_memory(i32 needed_bytes, i32 room);
 
 }  // namespace ferry::gpu

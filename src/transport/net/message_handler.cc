@@ -45,7 +45,7 @@ MessageHandler::MessageHandler(Places places, Key key)
 
 MessageHandler::Rights MessageHandler::rights_of(int source) const {
   const Window own = window();
-  const SlotLayout& slots = places_.layout.slots;
+  const BankLayout& slots = places_.layout.slots;
   const auto range = [&](const void* first, i64 bytes) {
     return Range{own.offset_of(first), static_cast<u64>(bytes)};
   };
@@ -53,12 +53,11 @@ MessageHandler::Rights MessageHandler::rights_of(int source) const {
   Rights rights{{range(own.ring(), places_.layout.ring_bytes)}, {words(own.reply(source, 0), kMaxSlots)}};
   for (i32 turn = 0; turn < kBanks; ++turn) {
     const Bank bank = own.bank(turn);
-    const RowSlot first = bank.term(0, 0);
-    rights.puts.insert(
-        rights.puts.end(),
-        {range(first.data, slots.row_bytes), range(&own.header(turn, source), offsetof(Header, step)),
-         range(own.histogram(turn, source), kMaxHistogramColumns * sizeof(i32)),
-         range(bank.metadata(source).histogram, slots.metadata_bytes)});
+    const RowSlot first = bank.row(0, 0);
+    rights.puts.insert(rights.puts.end(), {range(first.data, slots.row_bytes),
+                                           range(&own.header(turn, source), offsetof(Header, step)),
+                                           range(own.header_payload(turn, source), kHeaderPayloadBytes),
+                                           range(bank.metadata(source), slots.metadata_bytes)});
     rights.signals.insert(rights.signals.end(), {words(*first.flags, slots.flags_in_bank()),
                                                  words(own.header(turn, source).step, 1),
                                                  words(own.head().credits[turn][source], 1)});

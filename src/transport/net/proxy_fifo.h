@@ -1,11 +1,19 @@
 #pragma once
 
+#include "ferry/tensor.h"
 #include "protocol/ring.h"
 #include "transport/net/active_message.h"
 
 // How a kernel sends to other nodes: it posts work batches in pinned host memory, and the send proxy turns
 // them into active messages, in the order of their numbers.
 namespace ferry {
+
+// Whether a gateway sums its node's rows before it sends them back.
+struct NodeSums {
+  bool wanted = false;
+  DType dtype = DType::kFloat32;
+  i32 side_width = 0;
+};
 
 // What a gateway must know about a step through the rings.
 struct GatewayArgs {
@@ -20,15 +28,15 @@ struct GatewayArgs {
   i32 panel_items[kMaxRanks];
   bool sends_side[kMaxRanks];
 
-  FERRY_HD void begin(const StepState& step_state, const Header& own, const Ring& its_ring,
+  FERRY_HD void begin(const StepState& step_state, const NodeSums& node_sums, const Ring& its_ring,
                       const RowFormat& its_format) {
     step = step_state.number;
     epoch = step_state.epoch;
     ring = its_ring;
-    sums = own.signature.kind == StepKind::kCombine;
-    dtype = own.signature.dtype;
+    sums = node_sums.wanted;
+    dtype = node_sums.dtype;
     format = its_format;
-    side_width = own.signature.scale_words;
+    side_width = node_sums.side_width;
   }
 
   FERRY_HD void note(i32 rank, const Header& header) {
@@ -51,18 +59,15 @@ struct WorkBatch {
   static constexpr i32 kMostRequests = 4 * kMaxRanks;
   static constexpr i32 kHoldsGatewayArgs = -1;  // as `num_requests`
 
-  // Neither a row in the log format nor an index step's `TileRecord` is sent in pieces.
-  static constexpr i32 kWidestLogRow = 16384;
-  static constexpr i32 kLargestTileRecord = 8 * (kMaxRanks + (kMaxRanks + kMaxTopk) * kTileTokens);
-  static constexpr i32 kBytes = max(2 * kWidestLogRow + 512, kLargestTileRecord);
+  // An operation checks that whatever it cannot send in pieces fits.
+  static constexpr i32 kBytes = 74 << 10;
 
   u64 posted;  // its number plus 1: written last, with release
   i32 num_requests;
   WorkRequest requests[kMostRequests];
   alignas(128) std::byte content[kBytes];
 };
-static_assert(sizeof(GatewayArgs) <= WorkBatch::kBytes &&
-              kMaxHistogramColumns * sizeof(i32) <= WorkBatch::kBytes);
+static_assert(sizeof(GatewayArgs) <= WorkBatch::kBytes && kHeaderPayloadBytes <= WorkBatch::kBytes);
 
 // With GPUDirect, the send proxy asks the kernel to sum a run of forward requests and send that home.
 struct alignas(128) SumRequest {
@@ -84,15 +89,14 @@ struct ProxyFifo {
   SumRequest sums[kSums];
   WorkBatch work_batches[kWorkBatches];
 
-  static i64 bytes(i64 ranks, const SlotLayout& slots) {
+  static i64 bytes(i64 ranks, const BankLayout& slots) {
     return round_up<i64>(i64{sizeof(ProxyFifo)} + kBanks * ranks * slots.metadata_bytes, 4096);
   }
 
   [[nodiscard]] FERRY_HD std::byte* start() { return reinterpret_cast<std::byte*>(this); }
 
-  [[nodiscard]] FERRY_HD MetadataBlock staged_metadata(i32 bank, i32 rank, const SlotLayout& slots) {
-    return slots.metadata_at(start() + sizeof(ProxyFifo) +
-                             (i64{rank} * kBanks + bank) * slots.metadata_bytes);
+  [[nodiscard]] FERRY_HD std::byte* staged_metadata(i32 bank, i32 rank, const BankLayout& slots) {
+    return start() + sizeof(ProxyFifo) + (i64{rank} * kBanks + bank) * slots.metadata_bytes;
   }
 };
 

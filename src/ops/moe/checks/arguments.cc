@@ -12,8 +12,6 @@
 namespace ferry {
 namespace {
 
-constexpr i64 kMostBytes = i64{1} << 50;
-
 void check_one_group_each(const char* name, const Tensor& tensor, const Route& route) {
   if (route.layout != Layout::kPadded || tensor.shape[0] == route.local_experts) return;
   throw InvalidValue(str_cat(name, " has shape ", tensor.shape_text(),
@@ -142,7 +140,7 @@ void check_ready(const ReadySignals& ready, const Route& route, Device device) {
 }
 
 void check_token_limit(const DeviceComm& comm, i64 tokens) {
-  const i32 most = comm.layout.slots.max_tokens;
+  const i32 most = comm.layout.slots.max_rows;
   if (tokens <= most) return;
   throw InvalidValue(str_cat("there are ", tokens,
                              " tokens, and a padded or hooked call takes at most max_tokens, which is ", most,
@@ -163,36 +161,13 @@ void check_room(const Payload& payload, i64 rows, const char* source) {
 
 }  // namespace
 
-Extent Extent::of(const Tensor& tensor) {
-  const std::byte* first = tensor.as<std::byte>();
-  i64 below = 0;
-  i64 above = 1;
-  for (int dim = 0; dim < tensor.dims; ++dim) {
-    if (tensor.shape[dim] == 0) return {first, first};
-    (tensor.strides[dim] < 0 ? below : above) += (tensor.shape[dim] - 1) * tensor.strides[dim];
-  }
-  return {first + below * size_of(tensor.dtype), first + above * size_of(tensor.dtype)};
-}
-
 void check_options(const ExchangeOptions& options, int ranks) {
   if (options.shrink && (options.auto_mask || !options.placement.experts.empty()))
     throw InvalidValue("shrink is set together with auto_mask or placement; drop one of them");
-  if (!options.refusal.empty()) throw InvalidValue(options.refusal);
-  if (ranks > kMaxRanks) {
-    throw InvalidValue(str_cat("the group's size is ", ranks, "; it must be from 1 to ", kMaxRanks,
-                               ", so pass a group of only the ranks that share these experts"));
-  }
   check_range("num_experts", options.num_experts, 1, kMaxExperts);
   check_range("hidden", options.hidden, 1, kMaxHidden);
   check_range("topk", options.topk, 1, kMaxTopk);
   check_range("max_tokens", options.max_tokens, 0, kMaxSlotTokens);
-  check_range("arena_bytes", options.arena_bytes, 0, kMostBytes);
-  if (options.ring_bytes) check_range("ring_bytes", *options.ring_bytes, least_ring_bytes(ranks), kMostBytes);
-  if (options.num_sms) check_range("num_sms", *options.num_sms, 1, INT32_MAX);
-  if (options.timeout_seconds && !(*options.timeout_seconds > 0)) {
-    throw InvalidValue(
-        str_cat("timeout is ", *options.timeout_seconds, "; it must be a positive number of seconds"));
-  }
   if (!options.expert_ranks.empty() && std::ssize(options.expert_ranks) != options.num_experts) {
     throw InvalidValue(str_cat("expert_ranks has ", options.expert_ranks.size(),
                                " entries; it needs one for each of the ", options.num_experts, " experts"));
@@ -202,14 +177,6 @@ void check_options(const ExchangeOptions& options, int ranks) {
   if (!options.expert_ranks.empty())
     throw InvalidValue("placement and expert_ranks are both given; drop one");
   check_seats(options.placement, options.num_experts, ranks);
-}
-
-void check_ranks_to_mask(const std::vector<i64>& ranks, int size) {
-  for (const i64 rank : ranks) check_range("an entry of ranks", rank, 0, size - 1);
-}
-
-void check_launch(const Launch& launch) {
-  if (launch.num_sms) check_range("num_sms", *launch.num_sms, 1, INT32_MAX);
 }
 
 WireFormat check_payload(const Payload& payload, Layout layout, Device device) {
@@ -290,8 +257,8 @@ void check_combine(const Tensor& rows, const Route& route, const CombineOptions&
 }
 
 bool slots_hold_tokens(const DeviceComm& comm, i64 tokens, const WireFormat& wire) {
-  const SlotLayout& slots = comm.layout.slots;
-  return tokens <= slots.max_tokens && tokens * wire.format().slot_bytes <= slots.source_bytes;
+  const BankLayout& slots = comm.layout.slots;
+  return tokens <= slots.max_rows && tokens * wire.format().slot_bytes <= slots.source_bytes;
 }
 
 bool slots_hold_terms(const DeviceComm& comm, i64 tokens, const CombineStep& step) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "comm/checks.h"
 #include "ferry/exchange.h"
 #include "ops/moe/steps.h"
 
@@ -19,17 +20,7 @@ struct WireFormat {
   [[nodiscard]] RowFormat format() const { return RowFormat::of(hidden, size_of(dtype), scale_words); }
 };
 
-// The bytes that a tensor's elements lie in.
-struct Extent {
-  const std::byte* begin;
-  const std::byte* end;
-
-  static Extent of(const Tensor& tensor);
-};
-
 void check_options(const ExchangeOptions& options, int ranks);
-void check_ranks_to_mask(const std::vector<i64>& ranks, int size);
-void check_launch(const Launch& launch);
 WireFormat check_payload(const Payload& payload, Layout layout, Device device);
 void check_routing(const Routing& routing, const Payload& payload, Device device);
 void check_groups(const Payload& payload, const Route& route);

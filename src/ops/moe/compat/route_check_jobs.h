@@ -85,7 +85,7 @@ FERRY_HD void check_route(const ThreadGroup& threads, const ChecksumJob& job) {
     if (job.fault == nullptr) {
       job.checksums[item] = sum;
     } else if (job.checksums[item] != sum) {
-      *job.fault = Fault::kEditedRoute;
+      *job.fault = Fault::kEditedPlan;
     }
   });
 }
@@ -105,7 +105,7 @@ FERRY_HD void check_route(const ThreadGroup& threads, const ArrivalsJob& job) {
   threads.for_each(route.head->arrivals, [&](i32 position) {
     const Arrival arrival = route.arrivals[position];
     if (arrival.index >= job.table_rows) {
-      *job.fault = Fault::kEditedRoute;
+      *job.fault = Fault::kEditedPlan;
       return;
     }
     const auto cell = [&](i32 column) { return job.table.get<i32>(arrival.index, column); };
@@ -128,14 +128,14 @@ FERRY_HD void check_route(const ThreadGroup& threads, const ArrivalsJob& job) {
     }
     differs |= cell(0) != arrival.source * job.source_stride + arrival.token ||
                cell(1) != arrival.source * route.topk + last_slot;
-    if (differs || lacks_row) *job.fault = differs ? Fault::kEditedRoute : Fault::kBadRow;
+    if (differs || lacks_row) *job.fault = differs ? Fault::kEditedPlan : Fault::kBadRow;
   });
   if (job.followed != nullptr || route.head->identity == 0) return;  // a failed dispatch wrote no table
   // A dispatch's caller spreads the weights by the whole table.
   for_range(route.head->arrivals + threads.index, job.table_rows, threads.size, [&](i32 spare) {
     for_range(0, route.topk, 1, [&](i32 number) {
       if (job.table.get<i32>(spare, ProvenanceTables::kFixedColumns + number) >= 0)
-        *job.fault = Fault::kEditedRoute;
+        *job.fault = Fault::kEditedPlan;
     });
   });
 }

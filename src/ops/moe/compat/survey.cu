@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads) route_check_kernel(const __grid_cons
 }
 
 template <class Job>
-cudaError_t launch_route_check(const Job& job, i32 threads, const LaunchConfig& config, cudaStream_t stream) {
+cudaError_t launch_route_check(const Job& job, i32 threads, const TunedConfig& config, cudaStream_t stream) {
   const i32 blocks = min(config.sms, max(1, ceil_div(threads, kThreads)));
   return launch_overlapped(route_check_kernel<Job>, config, blocks, kThreads, 0, stream, job);
 }
@@ -35,21 +35,21 @@ cudaError_t load_survey_kernels(i32 shared_bytes) {
                       route_check_kernel<ArrivalsJob>);
 }
 
-cudaError_t launch(const SurveyJob& job, const LaunchConfig& /*config*/, cudaStream_t stream) {
+cudaError_t launch(const SurveyJob& job, const TunedConfig& /*config*/, cudaStream_t stream) {
   survey_kernel<<<1, kThreads, 0, stream>>>(job);
   return cudaGetLastError();
 }
 
-cudaError_t launch(const ListingJob& job, const LaunchConfig& config, cudaStream_t stream) {
+cudaError_t launch(const ListingJob& job, const TunedConfig& config, cudaStream_t stream) {
   listing_kernel<<<config.sms, kThreads, 0, stream>>>(job);
   return cudaGetLastError();
 }
 
-cudaError_t launch(const ChecksumJob& job, const LaunchConfig& config, cudaStream_t stream) {
+cudaError_t launch(const ChecksumJob& job, const TunedConfig& config, cudaStream_t stream) {
   return launch_route_check(job, job.items() * kWarpLanes, config, stream);
 }
 
-cudaError_t launch(const ArrivalsJob& job, const LaunchConfig& config, cudaStream_t stream) {
+cudaError_t launch(const ArrivalsJob& job, const TunedConfig& config, cudaStream_t stream) {
   return launch_route_check(job, job.table_rows, config, stream);
 }
 

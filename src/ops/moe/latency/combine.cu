@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
   finish_combine(step, context);
 }
 
-SlotCombineShape shape_of(const CombineStep& step, const LaunchConfig& config, i32 buffer_bytes) {
+SlotCombineShape shape_of(const CombineStep& step, const TunedConfig& config, i32 buffer_bytes) {
   const Tuning& tuning = config.tuning;
   const RowFormat& format = step.format;
   const bool whole = step.part.phase == Phase::kWhole;
@@ -83,8 +83,8 @@ SlotCombineShape shape_of(const CombineStep& step, const LaunchConfig& config, i
 
 auto* kernel_for(const CombineStep& step) {
   if (step.log_format) return slot_combine_kernel<LogBFloat16>;
-  return for_dtype(step.header.signature.dtype, slot_combine_kernel<BFloat16>, slot_combine_kernel<Float16>,
-                   slot_combine_kernel<Float32>);
+  return for_dtype(moe_signature(step.header).dtype, slot_combine_kernel<BFloat16>,
+                   slot_combine_kernel<Float16>, slot_combine_kernel<Float32>);
 }
 
 }  // namespace
@@ -96,7 +96,7 @@ cudaError_t Kernels<kAcrossNodes>::load_slot_combine(i32 shared_bytes) {
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, const LaunchConfig& config,
+cudaError_t Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, const TunedConfig& config,
                                                    cudaStream_t stream) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(config.shared_bytes);
   CombineStep sized = step;

@@ -50,8 +50,7 @@ class SlotCombine {
         buffer_(buffers + this_warp() * shape.buffer_bytes, &shared.mbarrier[this_warp()], tuning.bulk) {}
 
   __device__ void send_terms(WarpWorkCounter& work) {
-    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
-    if (!context_.step_state().follows_agreement &&
+    if (context_.step_state().awaits_headers_before_writing() &&
         !cold_path([context = context_] { return context.handshake(); }))
       return;
     if (!context_.may_write_banks()) return;
@@ -65,8 +64,8 @@ class SlotCombine {
       const Bank bank = context_.bank_of(origin.source);
       const bool sent = origin.row >= 0 && panel.columns > 0 && context_.reaches(origin.source) &&
                         !(origin.source == step_.comm.rank && step_.sums_own_in_place) &&
-                        bank.holds_term(origin.term, step_.format.slot_bytes);
-      if (step_.ready_flags.signals.data != nullptr && !pass_gate(sent ? origin.row : -1)) break;
+                        bank.holds_row(origin.term, step_.format.slot_bytes);
+      if (step_.ready_flags.signals.data != nullptr && !await_ready_row(sent ? origin.row : -1)) break;
       for_each_lane(sent, [&](i32 lane) {
         if (context_.is_remote(origin.source)) {
           raise(unraised);
@@ -75,7 +74,7 @@ class SlotCombine {
                              __shfl_sync(kAllLanes, origin.term, lane)},
                             panel);
         }
-        const RowSlot slot = bank.term(__shfl_sync(kAllLanes, origin.term, lane), step_.format.slot_bytes);
+        const RowSlot slot = bank.row(__shfl_sync(kAllLanes, origin.term, lane), step_.format.slot_bytes);
         send_piece(__shfl_sync(kAllLanes, origin.row, lane), panel,
                    slot.data + panel.first_column * kElementBytes, unraised);
         unraised = &slot.flag(panel.first_column * kElementBytes);
@@ -127,7 +126,7 @@ class SlotCombine {
     return {lane_slot(route, arrival.index).place, arrival.source, arrival.token * route.topk + this_lane()};
   }
 
-  [[nodiscard]] __device__ bool pass_gate(i32 row) const {
+  [[nodiscard]] __device__ bool await_ready_row(i32 row) const {
     return cold_path([&step = step_, context = context_, row] {
       const ReadyFlags& ready_flags = step.ready_flags;
       const bool open =
@@ -162,7 +161,7 @@ class SlotCombine {
   }
 
   __device__ void post_piece(const Origin& origin, const Panel& panel) {
-    const RowSlot slot = context_.own_bank().term(origin.term, step_.format.slot_bytes);
+    const RowSlot slot = context_.own_bank().row(origin.term, step_.format.slot_bytes);
     const i32 offset = panel.first_column * kElementBytes;
     WorkBatchWriter batch(step_.comm);
     RowBuffer::fence_async_proxy();
@@ -223,7 +222,7 @@ class SlotCombine {
                                            context_.headers()[term.rank].exposure, kElementBytes);
         own = Addend::of(rows, term.index, range, listed.weight);
       } else {
-        const RowSlot slot = context_.bank_from(term.rank).term(listed.number, step_.format.slot_bytes);
+        const RowSlot slot = context_.bank_from(term.rank).row(listed.number, step_.format.slot_bytes);
         staged = slot.data + range.first_column * kElementBytes;
         own = {staged, kElementBytes, listed.weight};
         arrived = context_.await_pieces(slot, range.first_column * kElementBytes,

@@ -22,8 +22,7 @@ class SlotCombine {
       if (!context_.await_bank(header)) return;
       context_.publish(header);
     }
-    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
-    const bool meets_first = !sends || !context_.step_state().follows_agreement;
+    const bool meets_first = !sends || context_.step_state().awaits_headers_before_writing();
     if (meets_first && !context_.collect_peers(step_, &tools_.peers[0])) return;
     if (sends && context_.may_write_banks() && !step_.header.exposure.exposed() && !send_terms()) return;
     context_.send_end_of_step();
@@ -53,15 +52,15 @@ class SlotCombine {
     if (!comm_.reaches(origin.source)) return true;
     const Bank bank = context_.bank_of(origin.source);
     const i32 slot_bytes = step_.format.slot_bytes;
-    if ((origin.source == comm_.rank && step_.sums_own_in_place) || !bank.holds_term(origin.term, slot_bytes))
+    if ((origin.source == comm_.rank && step_.sums_own_in_place) || !bank.holds_row(origin.term, slot_bytes))
       return true;
     const ReadyFlags& ready_flags = step_.ready_flags;
     if (ready_flags.signals.data != nullptr &&
         load_acquire(ready_flags.signal(origin.row, route_.group_rows)) < ready_flags.threshold)
       return false;
 
-    const RowSlot slot = bank.term(origin.term, slot_bytes);
-    std::byte* place = context_.writable(origin.source, slot.data, row_.bytes());
+    const RowSlot slot = bank.row(origin.term, slot_bytes);
+    std::byte* place = context_.channel(origin.source).reserve(slot.data, row_.bytes());
     if (step_.log_format) {
       tools_.math.encode_log(step_.in.row(origin.row), step_.format, place);
     } else {
@@ -85,7 +84,7 @@ class SlotCombine {
         addends_[count++] = Addend::of(peer.rows, term.index, row_, weight);
         continue;
       }
-      const RowSlot slot = context_.bank_of(comm_.rank).term(number, step_.format.slot_bytes);
+      const RowSlot slot = context_.bank_of(comm_.rank).row(number, step_.format.slot_bytes);
       if (!context_.is_raised(slot.flag(0))) return false;
       addends_[count++] = {slot.data, step_.format.element_bytes, weight};
     }
@@ -95,7 +94,7 @@ class SlotCombine {
     } else if (context_.net() != nullptr && !route_.by_slot) {
       sum_by_nodes(addends, token);
     } else {
-      tools_.math.cached.sum(step_.header.signature.dtype, addends, row_.columns, step_.out.row(token));
+      tools_.math.cached.sum(moe_signature(step_.header).dtype, addends, row_.columns, step_.out.row(token));
     }
     return true;
   }
@@ -113,7 +112,7 @@ class SlotCombine {
       const std::size_t count =
           groups.sum(tools_.math, step_, std::span(addends).subspan(step_.num_biases, terms), panel.columns,
                      &tools_.node_sums[0]);
-      tools_.math.cached.sum(step_.header.signature.dtype,
+      tools_.math.cached.sum(moe_signature(step_.header).dtype,
                              std::span(addends.data(), step_.num_biases + count), panel.columns,
                              step_.out.at(token, panel.first_column));
     }

@@ -73,7 +73,7 @@ cudaError_t Kernels<kAcrossNodes>::load_slot_dispatch(i32 shared_bytes) {
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const LaunchConfig& config,
+cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const TunedConfig& config,
                                           cudaStream_t stream) {
   const RowFormat& format = step.rows.format;
   const i32 room = dynamic_shared_bytes<Shared>(config.shared_bytes);

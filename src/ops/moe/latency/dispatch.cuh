@@ -101,8 +101,7 @@ class SlotDispatch {
   // the peers, once: after its last piece, or while it holds its first if it must know their headers to send
   // that.
   __device__ bool send_and_meet(WarpWorkCounter& work, i32 items) {
-    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
-    const bool meets_first = pushes_direct() || !context_.step_state().follows_agreement;
+    const bool meets_first = pushes_direct() || context_.step_state().awaits_headers_before_writing();
     const RowFormat pieces = rows_.format.halved(shape_.piece_bits);
     bool met = !meets_first && step_.part.phase == Phase::kSend;
 #pragma unroll 1
@@ -126,7 +125,7 @@ class SlotDispatch {
 
   // Brings a piece to the buffer. Lane k returns the seat of the token's slot k.
   __device__ Seat pack(i32 token, const Panel& panel) {
-    const InputPanel input = InputPanel::of(rows_, token, panel);
+    const InputPanel input = input_panel(rows_, token, panel);
     const bool casts = rows_.cast.cast != Cast::kNone;
     buffer_.wait_store_read();
     if (casts) {
@@ -136,7 +135,8 @@ class SlotDispatch {
     }
     bool bad = false;
     const Seat seat = this_lane() < rows_.route.topk ? chosen_seat(step_, token, this_lane(), bad) : Seat{};
-    if (casts) cast_panel(rows_, input, buffer_.data(), buffer_.data() + panel.scale_offset());
+    if (casts)
+      cast_panel(rows_.cast, rows_.in_dtype, input, buffer_.data(), buffer_.data() + panel.scale_offset());
     buffer_.settle();
     return seat;
   }
@@ -159,12 +159,13 @@ class SlotDispatch {
         count_bits_below(__match_any_sync(kAllLanes, static_cast<i32>(seat.rank)), this_lane()) == 0;
     if (!seat.taken() || context_.is_remote(seat.rank)) return {};
     if (pushes_direct() && context_.exposes(seat.rank)) {
-      const i32 row = reader().row_of(context_.own_bank().picks()[token * rows_.route.topk + this_lane()]);
+      const i32 row = reader().row_of(picks_in(context_.own_bank())[token * rows_.route.topk + this_lane()]);
       if (row < 0 || !(first || rows_.route.padded())) return {};
       return {context_.window_of(seat.rank).exposed_row(context_.headers()[seat.rank].exposure, row)};
     }
     if (!first) return {};
-    const RowSlot slot = context_.bank_of(seat.rank).token(rows_.comm.rank, token, rows_.format.slot_bytes);
+    const RowSlot slot =
+        context_.bank_of(seat.rank).row_from(rows_.comm.rank, token, rows_.format.slot_bytes);
     return {place_of(slot, rows_.format), slot.flags};
   }
 
@@ -182,7 +183,7 @@ class SlotDispatch {
         scales, casts ? buffer_.data() + panel.scale_offset() : rows_.in_scales.at(token, panel.first_word),
         panel.words, casts ? sizeof(u32) : rows_.in_scales.column_stride);
 
-    const RowSlot slot = context_.own_bank().token(rows_.comm.rank, token, rows_.format.slot_bytes);
+    const RowSlot slot = context_.own_bank().row_from(rows_.comm.rank, token, rows_.format.slot_bytes);
     const i32 offset = panel.first_column * rows_.format.element_bytes;
     batch.put_rows(sends, peer, slot.data + offset, batch.send_buffer(), panel.value_bytes);
     batch.put_rows(sends, peer, place_of(slot, rows_.format).scales + panel.first_word * sizeof(u32), scales,
@@ -244,7 +245,7 @@ class SlotDispatch {
                 });
       buffer_.wait_store_read();
     }
-    if (rows_.header.signature.align > 1)
+    if (moe_signature(rows_.header).align > 1)
       cold_path([&rows = rows_, metadata_blocks] { zero_gaps(rows, metadata_blocks); });
   }
 
@@ -270,7 +271,7 @@ class SlotDispatch {
     const TokenMeta entry = *listed.entry;
     const TopkMeta choice = listed.choices[min(this_lane(), route.topk - 1)];
     const RowSlot slot =
-        context_.bank_from(listed.source).token(listed.source, entry.token, format.slot_bytes);
+        context_.bank_from(listed.source).row_from(listed.source, entry.token, format.slot_bytes);
 
     if (!context_.await_row(slot, format, listed.source)) return false;
     RowBuffer::fence_async_proxy();

@@ -22,8 +22,8 @@ class SlotDispatch {
   void run() {
     const bool sends = step_.part.sends();
     if (sends && !plan()) return;
-    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
-    const bool meets_first = !sends || pushes_direct() || !context_.step_state().follows_agreement;
+    const bool meets_first =
+        !sends || pushes_direct() || context_.step_state().awaits_headers_before_writing();
     if (meets_first && !meet()) return;
     for (i32 token = 0; sends && context_.may_write_banks() && token < route_.tokens; ++token) send(token);
     context_.send_end_of_step();
@@ -35,7 +35,7 @@ class SlotDispatch {
       metadata_.write_terms({}, context_.number());
       metadata_.write_summary({});
     }
-    for (i32 expert = 0; expert < route_.local_experts && rows_.header.signature.align > 1; ++expert) {
+    for (i32 expert = 0; expert < route_.local_experts && moe_signature(rows_.header).align > 1; ++expert) {
       zero_gap(rows_, metadata_.gap(expert));
     }
     context_.drive_through(metadata_.arrivals(), [&](i32 arrival) { return receive(arrival); });
@@ -79,15 +79,15 @@ class SlotDispatch {
     std::size_t row_count = 0;
     std::size_t flag_count = 0;
     for (const SentTopk& pick :
-         std::span(context_.bank_of(comm_.rank).picks() + route_.slot_at(token, 0), route_.topk)) {
+         std::span(picks_in(context_.bank_of(comm_.rank)) + route_.slot_at(token, 0), route_.topk)) {
       if (!pick.seat.taken()) continue;
       const bool first_on_rank = pick.term >= 0;
       if (const i32 peer = pick.seat.rank; is_direct(peer)) {
         const i32 row = first_on_rank || route_.padded() ? metadata_.row_of(pick) : -1;
         if (row >= 0) rows[row_count++] = comm_.window_of(peer).exposed_row(exposure_of(peer), row);
       } else if (first_on_rank) {
-        const RowSlot slot = context_.bank_of(pick.seat.rank).token(comm_.rank, token, format_.slot_bytes);
-        std::byte* data = context_.writable(pick.seat.rank, slot.data, format_.whole().bytes());
+        const RowSlot slot = context_.bank_of(pick.seat.rank).row_from(comm_.rank, token, format_.slot_bytes);
+        std::byte* data = context_.channel(pick.seat.rank).reserve(slot.data, format_.whole().bytes());
         rows[row_count++] = place_of({data, slot.flags}, format_);
         flags[flag_count++] = {pick.seat.rank, slot.flags};
       }
@@ -105,7 +105,7 @@ class SlotDispatch {
     const MetadataReader::Listed listed = metadata_.listed(arrival);
     if (is_direct(listed.source)) return true;
     const RowSlot slot =
-        context_.bank_of(comm_.rank).token(listed.source, listed.entry->token, format_.slot_bytes);
+        context_.bank_of(comm_.rank).row_from(listed.source, listed.entry->token, format_.slot_bytes);
     if (!context_.is_raised(slot.flag(0))) return false;
     const RowPlace from = place_of(slot, format_);
     Places places(format_, format_.whole());

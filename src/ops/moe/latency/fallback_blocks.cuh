@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 

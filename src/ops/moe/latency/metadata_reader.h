@@ -23,10 +23,10 @@ class MetadataReader {
         bank_(comm_.window().bank(bank)),
         histograms_{comm_,
                     route_,
-                    step.header.signature,
+                    moe_signature(step.header),
                     seating,
                     headers,
-                    bank_.metadata(0).histogram,
+                    MetadataBlock::in(bank_, 0).histogram,
                     static_cast<i32>(comm_.layout.slots.metadata_bytes / sizeof(i32))} {}
 
   // Comes before all the rest.
@@ -36,7 +36,7 @@ class MetadataReader {
 
   [[nodiscard]] FERRY_HD Listed listed(i32 arrival) const {
     const i32 source = prefix_sums_.source_of(arrival, comm_.ranks);
-    const MetadataBlock metadata = bank_.metadata(source);
+    const MetadataBlock metadata = MetadataBlock::in(bank_, source);
     const i32 entry = arrival - prefix_sums_.source_begin[source];
     return {source, metadata.entries + entry, metadata.choices + route_.slot_at(entry, 0)};
   }
@@ -90,7 +90,7 @@ class MetadataReader {
           1,          comm_.tag};
     }
     threads.for_each(slots, [&](i32 position) {
-      const SentTopk pick = bank_.picks()[position];
+      const SentTopk pick = picks_in(bank_)[position];
       const i32 row = pick.seat.taken() ? row_of(pick) : -1;
       const i32 term = route_.padded() ? position : pick.term;
       copy_id(step_.index, position, pick.seat);
@@ -122,7 +122,7 @@ class MetadataReader {
     for_range(0, comm_.ranks, kBatch, [&](i32 first) {
       for (i32 i = 0; i < kBatch; ++i) {
         const i32 each = min(first + i, comm_.ranks - 1);
-        const TileMask share = bank_.metadata(each).shares[tile.number];
+        const TileMask share = MetadataBlock::in(bank_, each).shares[tile.number];
         const bool has_token = token < histograms_.headers[each].panel_items;
         const i32 earlier = tile.arrivals_before(share, each < source);
         const i32 all = prefix_sums_.source_begin[each + 1] - prefix_sums_.source_begin[each];

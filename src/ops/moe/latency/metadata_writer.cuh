@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "ops/moe/plan/counting.h"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -70,14 +70,15 @@ class MetadataWriter {
   __device__ static MetadataBlock metadata(const SlotDispatchStep& step, const StepContext& context,
                                            i32 rank) {
     if (context.is_remote(rank))
-      return context.nodes().fifo().staged_metadata(context.step_state().bank(), rank,
-                                                    step.rows.comm.layout.slots);
-    return context.bank_of(rank).metadata(step.rows.comm.rank);
+      return MetadataBlock::at(context.nodes().fifo().staged_metadata(context.step_state().bank(), rank,
+                                                                      step.rows.comm.layout.slots),
+                               step.rows.comm.layout.slots);
+    return MetadataBlock::in(context.bank_of(rank), step.rows.comm.rank);
   }
 
   // The column after the histogram's counts the (token, rank) pairs.
   FERRY_HD static i32 pairs_column(const SlotDispatchStep& step) {
-    return step.header.signature.experts + step.rows.comm.ranks;
+    return moe_signature(step.header).experts + step.rows.comm.ranks;
   }
 
   __device__ void set_count(i32 column, u32 lanes) {
@@ -99,7 +100,7 @@ class MetadataWriter {
                               const Choosing& choosing) {
     const RouteTables& route = step.rows.route;
     const i32 ranks = step.rows.comm.ranks;
-    const i32 experts = step.header.signature.experts;
+    const i32 experts = moe_signature(step.header).experts;
     const i32 token = first_token + (this_thread() >> route.slot_bits);
     const i32 slot = this_thread() & ((1 << route.slot_bits) - 1);
     const i32 position = token * route.topk + slot;
@@ -159,7 +160,7 @@ class MetadataWriter {
       });
     }
     if (exists) {
-      context.own_bank().picks()[position] = pick;
+      picks_in(context.own_bank())[position] = pick;
       keep_choice(step, position, seat, weight);
     }
     // From the other end of the block, whose warps have no token in a small batch.
@@ -198,7 +199,7 @@ class MetadataWriter {
     __syncthreads();
     if (this_warp() != 0) return;
     post_metadata(step.rows.comm, context.own_header(), context.step_state().bank(),
-                  [&](i32 rank) { return before(step.header.signature.experts + rank, kPlannerWarps); });
+                  [&](i32 rank) { return before(moe_signature(step.header).experts + rank, kPlannerWarps); });
   }
 
   uint4* counts_;  // for each column

@@ -20,7 +20,7 @@ class MetadataWriter {
         context_(context),
         staged_(staged_metadata),
         histogram_(histogram),
-        entries_(histogram + step.header.signature.experts) {}
+        entries_(histogram + moe_signature(step.header).experts) {}
 
   void write(Header& header) {
     const i32 columns = histogram_columns(step_.count.placement);
@@ -38,18 +38,19 @@ class MetadataWriter {
 
  private:
   [[nodiscard]] MetadataBlock metadata(i32 rank) const {
-    if (!context_.is_remote(rank)) return context_.bank_of(rank).metadata(comm_.rank);
-    const SlotLayout& slots = comm_.layout.slots;
-    return slots.metadata_at(&staged_[rank * slots.metadata_bytes]);
+    if (!context_.is_remote(rank)) return MetadataBlock::in(context_.bank_of(rank), comm_.rank);
+    const BankLayout& slots = comm_.layout.slots;
+    return MetadataBlock::at(&staged_[rank * slots.metadata_bytes], slots);
   }
 
   void send_staged(i32 rank, i32 columns) const {
     const MetadataBlock from = metadata(rank);
-    const MetadataBlock to = context_.bank_of(rank).metadata(comm_.rank);
+    const MetadataBlock to = MetadataBlock::in(context_.bank_of(rank), comm_.rank);
     const auto send = [&]<class T>(const T* part, T* place, i64 count) {
       if (count != 0)
-        std::memcpy(context_.writable(rank, reinterpret_cast<std::byte*>(place), count * i64{sizeof(T)}),
-                    part, count * sizeof(T));
+        std::memcpy(
+            context_.channel(rank).reserve(reinterpret_cast<std::byte*>(place), count * i64{sizeof(T)}), part,
+            count * sizeof(T));
     };
     send(from.histogram, to.histogram, columns);
     send(from.shares, to.shares,
@@ -71,7 +72,7 @@ class MetadataWriter {
 
   void write_token(i32 token) {
     const SlotTile tile = SlotTile::of(token, route_.slot_bits);
-    const std::span picks(context_.bank_of(comm_.rank).picks() + route_.slot_at(token, 0), route_.topk);
+    const std::span picks(picks_in(context_.bank_of(comm_.rank)) + route_.slot_at(token, 0), route_.topk);
     for (i32 slot = 0; slot < route_.topk; ++slot) picks[slot] = write_choice(token, slot);
     if (step_.plans && !route_.padded()) route_.term_begin[token] = terms_;
     const i32 first_term = terms_;

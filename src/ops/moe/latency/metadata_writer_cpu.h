@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/cpu/step_context.h"
+#include "ops/moe/peer_view.h"
 
 namespace ferry::cpu {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "ops/moe/plan/counting.h"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -61,7 +61,7 @@ class SegmentCounter {
   }
 
   __device__ void note_bad(i64 position) const {
-    atomicMax(reinterpret_cast<unsigned long long*>(&step_.comm.progress().bad_id),
+    atomicMax(reinterpret_cast<unsigned long long*>(&step_.comm.progress().bad_input),
               ~static_cast<u64>(position));
   }
 
@@ -111,7 +111,7 @@ __device__ inline void swap_and_settle(const CountStep& step, const StepContext&
   if (!context.await_turn()) return;
   block.for_each_by_lanes(step.comm.ranks, [&](i32 peer) {
     if (!context.is_local(peer)) return;
-    i32* histogram = context.window_of(peer).histogram(context.number(), step.comm.rank);
+    i32* histogram = histogram_in(context.window_of(peer), context.number(), step.comm.rank);
     for_range(this_lane(), histogram_columns(step.placement), kWarpLanes,
               [&](i32 column) { histogram[column] = scratch.prefix_sums.totals()[column]; });
   });
@@ -123,7 +123,8 @@ __device__ inline void swap_and_settle(const CountStep& step, const StepContext&
   if (!context.collect([](i32, const Header&) {})) return;
   context.fail(settle_counts(block, step, context.number(), scratch));
   if (context.all_fine() && block.index == 0 && step.serial != 0) {
-    system_word(step.comm.control_block->count_serial).store(step.serial, cuda::memory_order_release);
+    system_word(moe_results(*step.comm.control_block).count_serial)
+        .store(step.serial, cuda::memory_order_release);
   }
 }
 
@@ -144,7 +145,7 @@ __device__ __forceinline__ void take_count_step(const CountStep& step, i32 warps
   if (!context.all_fine()) return context.finish(0);
 
   auto& scratch = *reinterpret_cast<CountScratch*>(memory);
-  const u64 bad_id = step.comm.progress().bad_id;
+  const u64 bad_id = step.comm.progress().bad_input;
   if (this_thread() == 0 && bad_id != 0) report_bad_id(step, static_cast<i64>(~bad_id), context.own_header());
   scratch.seating.load(this_block(), step.placement);
   scan_segments(this_block(), step, scratch.prefix_sums.totals());

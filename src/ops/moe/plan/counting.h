@@ -50,14 +50,14 @@ FERRY_HD Seat seat_to_count(const CountStep& step, i32 token, i32 slot, bool& ba
   if (!step.second_count) return seat_of_id(step, token, slot, bad);
   const Seat seat = step.route.seats[step.route.slot_at(token, slot)];
   if (!seat.taken()) return seat;
-  const CountNotes first{step.route, step.placement, step.comm.counted()};
+  const CountNotes first{step.route, step.placement, moe_state(step.comm).counted};
   return first.row(token, slot, seat) < first.counted.capacities[seat.rank] ? seat : Seat{};
 }
 
 // `position` counts slots from the first token's first. In a route by ranks it is a token that has too many.
 FERRY_HD void report_bad_id(const CountStep& step, i64 position, Header& header) {
   const RouteTables& route = step.route;
-  header.fault = Fault::kBadId;
+  header.fault = Fault::kBadInput;
   header.fault_place = static_cast<i32>(route.by_ranks ? position : position / route.topk);
   header.fault_value = route.by_ranks ? kTooManyChoices
                                       : id_at(step.ids, step.wide_ids, header.fault_place,
@@ -120,7 +120,7 @@ namespace detail {
 
 FERRY_HD void note_own_totals(const CountStep& step, const PrefixSums& prefix_sums, const i32* before) {
   const DeviceComm& comm = step.comm;
-  Counted& counted = comm.counted();
+  Counted& counted = moe_state(comm).counted;
   u32 sum_of_source_begins = 0;
   u32 sum_of_token_bases = 0;
   for (i32 rank = 0; rank < comm.ranks; ++rank) {
@@ -138,8 +138,8 @@ FERRY_HD void note_own_totals(const CountStep& step, const PrefixSums& prefix_su
     counted.overflow = prefix_sums.overflow;
   }
   if (step.serial != 0) {
-    comm.control_block->arrivals = prefix_sums.source_begin[comm.ranks];
-    comm.control_block->rows = prefix_sums.needed[comm.rank];
+    moe_results(*comm.control_block).arrivals = prefix_sums.source_begin[comm.ranks];
+    moe_results(*comm.control_block).rows = prefix_sums.needed[comm.rank];
   }
 }
 
@@ -153,24 +153,24 @@ FERRY_HD Outcome settle_counts(const ThreadGroup& threads, const CountStep& step
   PrefixSums& prefix_sums = scratch.prefix_sums;
   const Histograms histograms{comm,
                               step.route,
-                              step.header.signature,
+                              moe_signature(step.header),
                               scratch.seating,
                               &own.header(number, 0),
-                              own.histogram(number, 0),
+                              histogram_in(own, number, 0),
                               2 * kMaxHistogramColumns};
   prefix_sums.fill(threads, histograms);
 
   if (threads.index == threads.size - 1)
     detail::note_own_totals(step, prefix_sums, prefix_sums.before(histograms));
   for (i32 column = threads.index; column < histogram_columns(step.placement); column += threads.size) {
-    comm.counted().bases[column] = prefix_sums.before(histograms)[column];
+    moe_state(comm).counted.bases[column] = prefix_sums.before(histograms)[column];
   }
   const i32* own_totals = prefix_sums.totals() + scratch.seating.first[comm.rank];
   for (i32 expert = threads.index; expert <= step.route.local_experts; expert += threads.size) {
-    comm.counted().offsets[expert] = prefix_sums.offsets(histograms)[expert];
+    moe_state(comm).counted.offsets[expert] = prefix_sums.offsets(histograms)[expert];
     if (expert == step.route.local_experts) break;
-    comm.counted().counts[expert] = own_totals[expert];
-    if (step.serial != 0) comm.control_block->counts[expert] = own_totals[expert];
+    moe_state(comm).counted.counts[expert] = own_totals[expert];
+    if (step.serial != 0) moe_results(*comm.control_block).counts[expert] = own_totals[expert];
   }
 
   const Outcome outcome = prefix_sums.outcome;

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "ops/moe/poison.h"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -120,7 +120,7 @@ __device__ inline void read_tile(const IndexStep& step, i32 tile, const TileMask
 
 __device__ inline void describe_tiles(const IndexStep& step, const StepContext& context, TileMask* shares) {
   const DeviceComm& comm = step.comm;
-  WorkCounter work(comm.progress().next_home_item, step.route.tiles);
+  WorkCounter work(comm.progress().next_own_item, step.route.tiles);
   for (i32 tile = 0; work.take(tile); work.draw_next()) {
     const i32 slot = step.ring.slot(tile);
     bool free = true;
@@ -147,7 +147,7 @@ __device__ inline void read_tiles(const IndexStep& step, const StepContext& cont
   const DeviceComm& comm = step.comm;
   const i32 tiles = context.most_items();
   const i32 parts = tiles > step.ring.slots ? 1 : max(1, min(warps / max(1, tiles), comm.ranks));
-  WorkCounter work(comm.progress().next_expert_item, tiles * parts);
+  WorkCounter work(comm.progress().next_peer_item, tiles * parts);
   for (i32 item = 0; work.take(item); work.draw_next()) {
     const i32 tile = item / parts;
     const i32 part = item % parts;

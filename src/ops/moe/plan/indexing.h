@@ -78,7 +78,8 @@ FERRY_HD void copy_id(const IndexStep& step, i64 position, Seat seat) {
 
 // The share that this rank sends to `rank`, which also goes into the record.
 FERRY_HD TileMask describe_share(const IndexStep& step, i32 tile, i32 rank) {
-  const TileMask share = CountNotes{step.route, step.placement, step.comm.counted()}.share(tile, rank);
+  const TileMask share =
+      CountNotes{step.route, step.placement, moe_state(step.comm).counted}.share(tile, rank);
   TileRecord(step, step.comm.rank, tile).share(rank) = share;
   return share;
 }
@@ -89,9 +90,9 @@ FERRY_HD void describe_slot(const IndexStep& step, const TileRecord& record, i32
   const Seat seat = route.seats[route.slot_at(token, number)];
   Slot slot{-1, step.weights.data == nullptr ? 1.0F : step.weights.get<float>(token, number)};
   if (seat.taken()) {
-    slot.place = route.by_expert()
-                     ? CountNotes{route, step.placement, step.comm.counted()}.row(token, number, seat)
-                     : seat.number - step.placement.first_seat(seat.rank);
+    slot.place = route.by_expert() ? CountNotes{route, step.placement, moe_state(step.comm).counted}.row(
+                                         token, number, seat)
+                                   : seat.number - step.placement.first_seat(seat.rank);
   }
   record.slot(token % kTileTokens, number) = slot;
   copy_id(step, route.slot_at(token, number), seat);
@@ -117,7 +118,7 @@ FERRY_HD void describe_token(const IndexStep& step, const TileRecord& record, i3
     if (has_bit(shares[rank].tokens, lane)) last_slots |= 1U << last_bit(slots_on(rank));
   });
   const i32 first_term =
-      detail::pairs_before(shares, step.comm.ranks, lane, step.comm.counted().sum_of_token_bases);
+      detail::pairs_before(shares, step.comm.ranks, lane, moe_state(step.comm).counted.sum_of_token_bases);
   route.term_begin[token] = first_term;
   i32 term = first_term;
   for_range(0, step.comm.ranks, 1, [&](i32 rank) {
@@ -137,13 +138,14 @@ FERRY_HD void describe_token(const IndexStep& step, const TileRecord& record, i3
 
 // The share that `source` sends to this rank. `source_tiles` is how many tiles it has.
 FERRY_HD TileMask read_share(const IndexStep& step, i32 tile, i32 source, i32 source_tiles) {
-  if (tile >= source_tiles) return {0, step.comm.counted().source_begin[source + 1]};
+  if (tile >= source_tiles) return {0, moe_state(step.comm).counted.source_begin[source + 1]};
   return TileRecord(step, source, tile).share(step.comm.rank);
 }
 
 // Where the arrivals of one token number start in the route's list. `shares` come from `read_share`.
 FERRY_HD i32 first_position(const IndexStep& step, i32 lane, const TileMask* shares) {
-  return detail::pairs_before(shares, step.comm.ranks, lane, step.comm.counted().sum_of_source_begins);
+  return detail::pairs_before(shares, step.comm.ranks, lane,
+                              moe_state(step.comm).counted.sum_of_source_begins);
 }
 
 FERRY_HD void write_arrival(const IndexStep& step, const RouteTables& route, i32 position,
@@ -227,7 +229,7 @@ FERRY_HD void write_totals(const ThreadGroup& threads, const IndexStep& step, co
 // Writes everything that no token's lane does.
 FERRY_HD void write_head_and_totals(const ThreadGroup& threads, const IndexStep& step, u64 number) {
   const RouteTables& route = step.route;
-  const Counted& counted = step.comm.counted();
+  const Counted& counted = moe_state(step.comm).counted;
   write_totals(threads, step,
                {counted.counts, counted.offsets, counted.rows, counted.needed, counted.overflow});
   step.provenance.note_sources(threads, route, counted.source_begin, step.comm.ranks);

@@ -135,8 +135,8 @@ Outcome count_once(const CountStep& step, Tools& tools) {
     for (i32 peer = 0; peer < step.comm.ranks; ++peer) {
       if (!step.comm.reaches(peer)) continue;
       const i32 columns = histogram_columns(step.placement);
-      i32* place = step.comm.window_of(peer).histogram(context.number(), step.comm.rank);
-      std::copy_n(totals, columns, context.writable(peer, place, columns));
+      i32* place = histogram_in(step.comm.window_of(peer), context.number(), step.comm.rank);
+      std::copy_n(totals, columns, context.channel(peer).reserve(place, columns));
     }
     context.publish(header);
     context.send_end_of_step();

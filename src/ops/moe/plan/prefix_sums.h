@@ -19,7 +19,7 @@ struct Seating {
 struct Histograms {
   const DeviceComm& comm;
   const RouteTables& route;
-  const Signature& signature;
+  const MoeSignature& signature;
   const Seating& seating;
   const Header* headers;
   const i32* first;
@@ -73,9 +73,10 @@ class PrefixSums {
 
   // Leaves what the error and the poisoned outputs will say.
   FERRY_HD void report_overflow(const ThreadGroup& threads, const DeviceComm& comm) const {
-    threads.for_each(comm.ranks, [&](i32 rank) { comm.control_block->needed[rank] = needed[rank]; });
+    threads.for_each(comm.ranks,
+                     [&](i32 rank) { moe_results(*comm.control_block).needed[rank] = needed[rank]; });
     if (threads.index != 0) return;
-    comm.counted().needed = needed[comm.rank];
+    moe_state(comm).counted.needed = needed[comm.rank];
   }
 
   [[nodiscard]] FERRY_HD i32 source_of(i32 arrival, i32 ranks) const {

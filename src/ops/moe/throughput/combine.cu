@@ -59,7 +59,7 @@ cudaError_t Kernels<kAcrossNodes>::load_ring_combine(i32 shared_bytes) {
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const LaunchConfig& config,
+cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const TunedConfig& config,
                                                    cudaStream_t stream) {
   constexpr i32 kManyTerms = 4;
   const Tuning tuning =
@@ -68,7 +68,7 @@ cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, cons
           : config.tuning.for_narrow_rows(step.format.panel(0).value_bytes, config.sms, step.side.width != 0);
   const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kForwardRequestWarps,
                                         dynamic_shared_bytes<RingCombineState>(config.shared_bytes));
-  return launch_overlapped(kernel_for(step.header.signature.dtype, extras_of(step)), config, config.sms,
+  return launch_overlapped(kernel_for(moe_signature(step.header).dtype, extras_of(step)), config, config.sms,
                            kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream, step,
                            tuning, roles);
 }

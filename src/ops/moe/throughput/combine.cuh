@@ -1,10 +1,10 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "device/cuda/row_buffer.cuh"
 #include "device/cuda/sum.cuh"
 #include "ops/moe/compat/combine_extras.cuh"
 #include "ops/moe/poison.h"
+#include "ops/moe/step_context.cuh"
 #include "ops/moe/throughput/forward_requests.cuh"
 #include "ops/moe/throughput/node_sums.cuh"
 
@@ -81,7 +81,7 @@ __device__ void send_terms(const CombineStep& step, const Tuning& tuning, const 
   const bool by_slot = kExtras == Extras::kSideBySlot || (kExtras == Extras::kAll && route.by_slot);
   const bool sums =
       kExtras == Extras::kSideByExpert || (kExtras != Extras::kSideByRank && !by_slot && route.by_expert());
-  WorkCounter work(comm.progress().next_expert_item, arrivals * step.format.panels);
+  WorkCounter work(comm.progress().next_peer_item, arrivals * step.format.panels);
   for (i32 item = 0; work.take(item);) {
     const PanelItem at = PanelItem::of(item, arrivals);
     const Arrival arrival = route.arrivals[at.index];
@@ -248,7 +248,7 @@ __device__ void sum_tokens(const CombineStep& step, const Tuning& tuning, const 
   const CachePolicy stores = CachePolicy::of(tuning.outputs);
   const bool leads = threads.index < kWarpLanes;
   GroupLead<kExtras> lead(step, context, peers, ring_used);
-  WorkCounter work(step.comm.progress().next_home_item, step.route.tokens * step.format.panels, leads);
+  WorkCounter work(step.comm.progress().next_own_item, step.route.tokens * step.format.panels, leads);
   while (true) {
     if (i32 item = 0; leads && !(work.take(item) && lead.prepare(item, sum)) && this_lane() == 0)
       sum.count = -1;

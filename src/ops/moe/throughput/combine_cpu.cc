@@ -23,7 +23,8 @@ class Combine {
     const i32 arrivals = step_.header.exposure.exposed() ? 0 : route_.head->arrivals;
     context_.drive_rings({step_.ring, step_.format, route_.tokens * step_.format.panels,
                           [&](i32 item) { return sum_token(item); }, arrivals * step_.format.panels,
-                          [&](i32 item) { return send_term(item); }, [&] { return send_forward_requests(); }},
+                          [&](i32 item) { return send_term(item); }, [&] { return send_forward_requests(); },
+                          node_sums_of(step_.header)},
                          math_);
   }
 
@@ -211,8 +212,9 @@ class Combine {
       addends_[bias] = Addend::of(step_.biases[bias], at.index, panel);
     if (at.panel == 0 && step_.side.width != 0) sum_side(at.index, terms, groups);
     const std::size_t count = groups.sum(math_, step_, addends, panel.columns, node_sums_);
-    writer_.outputs().sum(step_.header.signature.dtype, std::span(addends_.data(), step_.num_biases + count),
-                          panel.columns, step_.out.at(at.index, panel.first_column));
+    writer_.outputs().sum(moe_signature(step_.header).dtype,
+                          std::span(addends_.data(), step_.num_biases + count), panel.columns,
+                          step_.out.at(at.index, panel.first_column));
 
     for (; freed_items_ < terms.end_item; ++freed_items_) {
       const i32 writer = next_writer(step_, freed_items_, peers_[comm_.rank].panel_items);

@@ -5,6 +5,7 @@
 #include "device/cpu/lines.h"
 #include "device/cpu/row_math.h"
 #include "device/cpu/staging.h"
+#include "ops/moe/peer_view.h"
 
 namespace ferry::cpu {
 

@@ -40,7 +40,7 @@ cudaError_t Kernels<kAcrossNodes>::load_ring_dispatch(i32 shared_bytes) {
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const LaunchConfig& config,
+cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const TunedConfig& config,
                                           cudaStream_t stream) {
   const i32 warps = counting_warps(step, dynamic_shared_bytes<StepShared>(config.shared_bytes));
   const i32 blocks = min(config.sms, max(1, ceil_div(step.route.segments, 4)));
@@ -51,13 +51,13 @@ cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const LaunchCon
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const LaunchConfig& config,
+cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const TunedConfig& config,
                                           cudaStream_t stream) {
   return launch_overlapped(index_kernel, config, config.sms, kIndexWarps * kWarpLanes, 0, stream, step);
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const DispatchStep& step, const LaunchConfig& config,
+cudaError_t Kernels<kAcrossNodes>::launch(const DispatchStep& step, const TunedConfig& config,
                                           cudaStream_t stream) {
   const auto roles = DispatchRoles::deal(step, config.tuning, kMoverWarps,
                                          dynamic_shared_bytes<RingDispatchShared>(config.shared_bytes));

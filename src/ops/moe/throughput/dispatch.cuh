@@ -1,9 +1,9 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "device/cuda/cast.cuh"
 #include "device/cuda/row_buffer.cuh"
 #include "ops/moe/poison.h"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -39,7 +39,7 @@ class DispatchWarp {
   // rest.
   __device__ void send(bool ring_used) {
     const RouteTables& route = step_.route;
-    WorkCounter work(step_.comm.progress().next_home_item, route.tokens * step_.format.panels);
+    WorkCounter work(step_.comm.progress().next_own_item, route.tokens * step_.format.panels);
     for (i32 item = 0; work.take(item);) {
       const PanelItem at = PanelItem::of(item, route.tokens);
       const Panel panel = step_.format.panel(at.panel);
@@ -65,7 +65,7 @@ class DispatchWarp {
   __device__ void receive() {
     const RouteTables& route = step_.route;
     const i32 arrivals = route.head->arrivals;
-    WorkCounter work(step_.comm.progress().next_expert_item, arrivals * step_.format.panels);
+    WorkCounter work(step_.comm.progress().next_peer_item, arrivals * step_.format.panels);
     for (i32 item = 0; work.take(item);) {
       const PanelItem at = PanelItem::of(item, arrivals);
       const Arrival arrival = route.arrivals[at.index];
@@ -112,7 +112,7 @@ class DispatchWarp {
 
   // Zeroes every `stride`th of the rows that a guess has to spare, which stay in the outputs' storage.
   __device__ void zero_spare_rows(i32 first, i32 stride) {
-    const Gap spare{step_.comm.counted().rows + first, step_.route.rows};
+    const Gap spare{moe_state(step_.comm).counted.rows + first, step_.route.rows};
     if (spare.begin >= spare.end) return;
     zero_buffer();
     zero_rows(spare, stride);
@@ -149,10 +149,11 @@ class DispatchWarp {
 
   // Starts to bring a panel into its travelling form in the buffer.
   __device__ void pack(i32 token, const Panel& panel) {
-    const InputPanel input = InputPanel::of(step_, token, panel);
+    const InputPanel input = input_panel(step_, token, panel);
     if (step_.cast.cast != Cast::kNone) {
       prefetch(input);
-      return cast_panel(step_, input, buffer_.data(), buffer_.data() + panel.scale_offset());
+      return cast_panel(step_.cast, step_.in_dtype, input, buffer_.data(),
+                        buffer_.data() + panel.scale_offset());
     }
     buffer_.load(input.row, input.columns, input.element_bytes, CachePolicy::of(tuning_.inputs));
     copy_words<u32, 2>(buffer_.data() + panel.scale_offset(), step_.in_scales.at(token, panel.first_word),
@@ -244,7 +245,7 @@ __device__ __forceinline__ void dispatch_through_rings(const DispatchStep& step,
     } else {
       warp.receive();
     }
-    if (step.header.signature.align > 1)
+    if (moe_signature(step.header).align > 1)
       warp.zero_gaps(index * block_group.blocks + block_group.block, roles.warps * block_group.blocks);
   }
   if (!context.leave(Wrote::kToPeers)) return;

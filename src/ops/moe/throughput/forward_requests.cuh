@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
+#include "ops/moe/step_context.cuh"
 #include "ops/moe/term_groups.cuh"
 
 // A home's forward requests in a combine through the rings.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "device/cuda/sum.cuh"
+#include "ops/moe/step_context.cuh"
 
 // With GPUDirect a forwarding buffer's ring is on its gateway's GPU, so the gateway's kernel sums what the
 // send proxy orders.
@@ -29,7 +29,7 @@ __device__ void send_node_sum(const CombineStep& step, const StepContext& contex
   const ForwardRequest term = order.terms[this_lane()];
   const i32 item = __shfl_sync(kAllLanes, term.item, count - 1);
   const Panel panel = step.format.panel_of_item(item, context.headers()[home].panel_items);
-  const i32 side_width = panel.first_column == 0 ? step.header.signature.scale_words : 0;
+  const i32 side_width = panel.first_column == 0 ? moe_signature(step.header).scale_words : 0;
   const std::byte* image = step.ring.memory(context.window_of(home), term.item);
 
   WorkBatchWriter batch(step.comm);

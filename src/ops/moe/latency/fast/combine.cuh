@@ -1,9 +1,9 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "device/cuda/bulk_buffer.cuh"
 #include "device/cuda/divisor.cuh"
 #include "device/cuda/formats.cuh"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -69,8 +69,7 @@ class FastCombine {
 
   // Lane k sends the row of an arrival's top-k slot k. Its flag is raised while the next is being loaded.
   __device__ void send_terms(WarpWorkCounter& work, BulkBuffer buffer) const {
-    // After a failure, a slower peer may still be writing that step's rows, until its header comes.
-    if (!context_.step_state().follows_agreement &&
+    if (context_.step_state().awaits_headers_before_writing() &&
         !cold_path([context = context_] { return context.handshake(); })) [[unlikely]]
       return;
     const i32 bits = shared_.piece_bits;
@@ -86,10 +85,10 @@ class FastCombine {
       const i32 bytes = min(piece_bytes, step_.format.whole().value_bytes - offset);
       const Bank bank = context_.bank_of(arrival.source);
       const i32 term = arrival.token * route_.topk + this_lane();
-      const RowSlot slot = bank.term(term, step_.format.slot_bytes);
+      const RowSlot slot = bank.row(term, step_.format.slot_bytes);
       const bool sent = row >= 0 && bytes > 0 && context_.reaches(arrival.source) &&
                         !(arrival.source == step_.comm.rank && step_.sums_own_in_place) &&
-                        bank.holds_term(term, step_.format.slot_bytes);
+                        bank.holds_row(term, step_.format.slot_bytes);
       for_each_lane(sent, [&](i32 lane) {
         buffer.load(step_.in.data + __shfl_sync(kAllLanes, row, lane) * step_.in.row_stride + offset, bytes,
                     CachePolicy::of(tuning_.inputs));
@@ -159,7 +158,7 @@ class FastCombine {
                   .row(term.index);
       } else {
         const RowSlot slot =
-            context_.own_bank().term(token * route_.topk + this_lane(), step_.format.slot_bytes);
+            context_.own_bank().row(token * route_.topk + this_lane(), step_.format.slot_bytes);
         row = slot.data;
         is_staged = true;
         arrived = context_.await_pieces(slot, begin, end, context_.piece_columns(term.rank) * kElementBytes);

@@ -95,9 +95,8 @@ class FastDispatch {
     return step_.part.sends() ? rows_.route.tokens * shape_.sent_pieces.value : 0;
   }
 
-  // After a failure, a slower peer may still be writing that step's rows, until its header comes.
   [[nodiscard]] __device__ bool meets_first() const {
-    return pushes_direct() || !context_.step_state().follows_agreement;
+    return pushes_direct() || context_.step_state().awaits_headers_before_writing();
   }
 
   // Every warp calls this once, if the block meets the peers at all.
@@ -180,7 +179,7 @@ class FastDispatch {
     const i32 bytes = min(shape_.buffer_bytes, format.whole().value_bytes - offset);
     const FastOffsets::Listed listed = offsets_.listed(arrival);
     const bool is_staged = !(pushes_direct() && context_.exposes(listed.source));
-    const RowSlot slot = context_.own_bank().token(listed.source, listed.entry.token, format.slot_bytes);
+    const RowSlot slot = context_.own_bank().row_from(listed.source, listed.entry.token, format.slot_bytes);
     if (is_staged) [[likely]] {
       if (!context_.await_row(slot, format, listed.source)) return false;
       buffer.load(slot.data + offset, bytes, CachePolicy::of(tuning_.inputs));

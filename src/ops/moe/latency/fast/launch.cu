@@ -68,19 +68,13 @@ cudaError_t load_fast_kernels(i32 shared_bytes) {
                       fast_combine_kernel);
 }
 
-bool kernels_are_for_sm90() {
-  cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, fast_combine_kernel) == cudaSuccess &&
-         attributes.ptxVersion >= 90;
-}
-
-bool suits_fast(const SlotDispatchStep& step, const LaunchConfig& config) {
+bool suits_fast(const SlotDispatchStep& step, const TunedConfig& config) {
   const i32 room = dynamic_shared_bytes<FastDispatchShared>(config.shared_bytes);
   const DispatchStep& rows = step.rows;
   const RowFormat& format = rows.format;
   const ProvenanceTables& provenance = step.index.provenance;
   const bool casts = rows.cast.cast != Cast::kNone;
-  return is_usual(rows.comm, rows.route, step.part) && step.plans && rows.header.signature.align == 1 &&
+  return is_usual(rows.comm, rows.route, step.part) && step.plans && moe_signature(rows.header).align == 1 &&
          (casts ? is_usual_cast(rows.cast.cast) && rows.in_dtype == DType::kBFloat16
                 : format.scale_words == 0) &&
          has_vector_rows(rows.in, format.hidden, casts ? 2 : format.element_bytes) &&
@@ -89,14 +83,14 @@ bool suits_fast(const SlotDispatchStep& step, const LaunchConfig& config) {
          FastPlanner::shared_bytes(step) <= room * 3 / 4;
 }
 
-bool suits_fast(const CombineStep& step, const LaunchConfig& /*config*/) {
+bool suits_fast(const CombineStep& step, const TunedConfig& /*config*/) {
   return step.slot_use == SlotUse::kAlways && is_usual(step.comm, step.route, step.part) &&
-         step.header.signature.dtype == DType::kBFloat16 && !step.log_format && step.num_biases == 0 &&
+         moe_signature(step.header).dtype == DType::kBFloat16 && !step.log_format && step.num_biases == 0 &&
          step.ready_flags.signals.data == nullptr && step.in.group_rows == 0 &&
          has_vector_rows(step.in, step.format.hidden, 2) && has_vector_rows(step.out, step.format.hidden, 2);
 }
 
-cudaError_t launch_fast(const SlotDispatchStep& step, const LaunchConfig& config, cudaStream_t stream) {
+cudaError_t launch_fast(const SlotDispatchStep& step, const TunedConfig& config, cudaStream_t stream) {
   constexpr i32 kRowWarps = FastDispatchShape::kRowWarps;
   const DispatchStep& rows = step.rows;
   const i32 blocks = config.tuning.fast_blocks(rows.route.tokens, config.sms);
@@ -124,7 +118,7 @@ cudaError_t launch_fast(const SlotDispatchStep& step, const LaunchConfig& config
       blocks, kDispatchThreads, room, stream, shape, config.tuning, sized);
 }
 
-cudaError_t launch_fast(const CombineStep& step, const LaunchConfig& config, cudaStream_t stream) {
+cudaError_t launch_fast(const CombineStep& step, const TunedConfig& config, cudaStream_t stream) {
   const Tuning& tuning = config.tuning;
   const i32 blocks = tuning.fast_blocks(step.route.tokens, config.sms);
   const i32 room = dynamic_shared_bytes<FastCombineShared>(config.shared_bytes);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "ops/moe/plan/indexing.h"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -73,7 +73,7 @@ class FastOffsets {
   }
 
   [[nodiscard]] __device__ bool lacks_room() const {
-    return shared_.overflows && step_.header.signature.leaves_out == 0;
+    return shared_.overflows && moe_signature(step_.header).leaves_out == 0;
   }
 
   [[nodiscard]] __device__ i32 arrivals() const { return shared_.source_begin[kWarpLanes]; }
@@ -115,7 +115,7 @@ class FastOffsets {
     if (!seat.taken()) return -1;
     return row_at(
         {seat.number - shared_.seating.first[seat.rank],
-         earlier_[comm_.rank * seats() + seat.number] + context_.own_bank().picks()[position].place});
+         earlier_[comm_.rank * seats() + seat.number] + picks_in(context_.own_bank())[position].place});
   }
 
   // By a warp.
@@ -179,9 +179,9 @@ class FastOffsets {
       i32 needed = 0;
       for_range(shared_.seating.first[rank], shared_.seating.first[rank + 1], 1,
                 [&](i32 seat) { needed = max(needed, earlier_[comm_.ranks * seats() + seat]); });
-      comm_.control_block->needed[rank] = needed;
+      moe_results(*comm_.control_block).needed[rank] = needed;
     });
-    if (this_thread() == 0) comm_.counted().needed = shared_.fullest;
+    if (this_thread() == 0) moe_state(comm_).counted.needed = shared_.fullest;
   }
 
  private:
@@ -189,7 +189,7 @@ class FastOffsets {
   [[nodiscard]] __device__ i32 first_seat() const { return shared_.seating.first[comm_.rank]; }
   [[nodiscard]] __device__ i32 count_of(i32 expert) const { return offsets_[expert + 1] - offsets_[expert]; }
   [[nodiscard]] __device__ MetadataBlock metadata_of(i32 source) const {
-    return context_.own_bank().metadata(source);
+    return MetadataBlock::in(context_.own_bank(), source);
   }
 
   // Calls `note(what the lower sources add up to)` for each source in turn.

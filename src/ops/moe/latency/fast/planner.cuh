@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/cuda/step_context.cuh"
 #include "ops/moe/plan/counting.h"
+#include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
 
@@ -37,7 +37,7 @@ class FastPlanner {
   }
 
  private:
-  static constexpr std::int16_t kBadId = -2;  // as the number of a seat that is not taken
+  static constexpr std::int16_t kBadInput = -2;  // as the number of a seat that is not taken
 
   struct alignas(16) Chosen {
     Seat seat;
@@ -67,7 +67,7 @@ class FastPlanner {
   [[nodiscard]] __device__ i32 position_at(i32 at) const { return token_at(at) * route_.topk + slot_at(at); }
 
   [[nodiscard]] __device__ MetadataBlock metadata_for(const StepContext& context, i32 rank) const {
-    return context.bank_of(rank).metadata(step_.rows.comm.rank);
+    return MetadataBlock::in(context.bank_of(rank), step_.rows.comm.rank);
   }
 
   __device__ void count_tile(i32 tile) const {
@@ -99,7 +99,7 @@ class FastPlanner {
     chosen.led_slots = leads ? slots_on_rank : 0;
     chosen.place = count_bits_below(same_seat, this_lane());
     chosen.entry = __popc(leaders & bits.before_token);
-    if (bad) chosen.seat.number = kBadId;
+    if (bad) chosen.seat.number = kBadInput;
     chosen_[at] = chosen;
   }
 
@@ -123,7 +123,7 @@ class FastPlanner {
   [[nodiscard]] __device__ bool list_slot(const StepContext& context, i32 at) const {
     const Chosen chosen = chosen_[at];
     const Seat seat = chosen.seat;
-    if (!seat.taken()) return seat.number == kBadId;
+    if (!seat.taken()) return seat.number == kBadInput;
     const u32* earlier = row_of(at >> 5);
     const SentTopk pick{seat, static_cast<i32>(earlier[seat.number] + chosen.place),
                         static_cast<i32>(earlier[column_of(seat.rank)] + chosen.entry), -1};
@@ -131,7 +131,7 @@ class FastPlanner {
     metadata.choices[pick.entry * route_.topk + slot_at(at)] = {seat.number, pick.place, chosen.weight};
     if (chosen.led_slots != 0)
       metadata.entries[pick.entry] = {token_at(at), token_at(at) * route_.topk, chosen.led_slots};
-    context.own_bank().picks()[position_at(at)] = pick;
+    picks_in(context.own_bank())[position_at(at)] = pick;
     return false;
   }
 
@@ -147,7 +147,7 @@ class FastPlanner {
   __device__ void report_first_bad_id(Header& header) const {
     if (this_thread() == 0) {
       i32 at = 0;
-      while (chosen_[at].seat.number != kBadId) ++at;
+      while (chosen_[at].seat.number != kBadInput) ++at;
       report_bad_id(step_.count, position_at(at), header);
     }
     __syncthreads();

@@ -101,7 +101,7 @@ class FastSender {
     }
     if (!first) return {};
     const RowSlot slot =
-        context_.bank_of(seat.rank).token(rows_.comm.rank, piece.token, rows_.format.slot_bytes);
+        context_.bank_of(seat.rank).row_from(rows_.comm.rank, piece.token, rows_.format.slot_bytes);
     return {place_of(slot, rows_.format), &slot.flag(kCasts ? piece.begin / 2 : piece.begin)};
   }
 

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <variant>
+
+#include "comm/communicator.h"
+#include "ops/moe/plan/seats.h"
+#include "ops/moe/runner.h"
+
+namespace ferry {
+
+// The MoE operations on a communicator of their own: the placement of the experts, and what runs the steps.
+class Moe final : public Operation {
+ public:
+  Moe(const Group& group, const ExchangeOptions& options);
+
+  [[nodiscard]] Communicator& communicator() { return communicator_; }
+  [[nodiscard]] const Communicator& communicator() const { return communicator_; }
+  [[nodiscard]] const DeviceComm& comm() const { return communicator_.comm(); }
+  [[nodiscard]] Runner& runner() const { return *runner_; }
+  [[nodiscard]] u64 identity() const { return identity_; }
+  [[nodiscard]] std::shared_ptr<const SharedSeats> shared_seats() const { return seats_.shared(); }
+  [[nodiscard]] i32 num_seats() const { return num_seats_; }
+  [[nodiscard]] i32 local_experts_of(i32 seats) const {
+    return seats == num_seats_ ? own_seats_ : placement_of(seats).experts_on(comm().rank);
+  }
+
+  // What a route counts as its experts. Throws `InvalidValue`.
+  [[nodiscard]] i32 seats_for(std::optional<i64> experts) const;
+
+  // For steps. The table covers the exchange's own seats. Another number of them is dealt in consecutive
+  // blocks.
+  [[nodiscard]] Placement placement_of(i32 seats) const {
+    const PlacementTable& table = moe_state(comm()).placement;
+    const bool own = seats == num_seats_;
+    return {own ? &table : nullptr, seats, comm().ranks,
+            own ? seats - static_cast<i32>(options_.num_experts) : 0, &table.masked[0]};
+  }
+
+  void place(const Seats& placement, void* stream);
+  [[nodiscard]] Counters counters();
+
+  // These are for inside `Communicator::call`. The second waits for the count step with that serial number.
+  [[nodiscard]] u64 next_count_serial() { return ++counts_awaited_; }
+  const MoeResults& await_count(u64 serial, const Launch& launch);
+
+  template <class Step>
+  void run_in_slots(Step step, const Launch& launch) {
+    communicator_.hooks().run(launch, [&](Part part) {
+      step.part = part;
+      runner_->run(step, launch);
+      if (part.phase == Phase::kSend) hooked_steps_.at(part.hook) = step;
+    });
+  }
+
+  Requirements requirements(int ranks) override;
+  void start(Backend& backend) override;
+  [[nodiscard]] SharedState shared_state() const override;
+  void init_window(const Membership& member, const Generation& next) const override;
+  void enter(const Membership& member, u64 state_version) override;
+  void resume(Part part, const Launch& launch) override;
+  void run_shrink(const ShrinkStep& step, const Launch& launch) override { runner_->run(step, launch); }
+
+  // In checks/errors.cc.
+  [[nodiscard]] Fields fields_of(const Signature& opaque) const override;
+  [[nodiscard]] std::string describe_fault(const Header& header) const override;
+  void throw_if_overflowed(const Membership& member, const std::string& call) const override;
+
+ private:
+  ExchangeOptions options_;
+  u64 identity_;
+  int rank_;
+  SeatPlan seats_;
+  i32 num_seats_ = 0;
+  i32 own_seats_ = 0;
+  u64 counts_awaited_ = 0;
+  std::unique_ptr<Runner> runner_;
+  std::array<std::variant<SlotDispatchStep, CombineStep>, kMaxHooks> hooked_steps_;
+  Communicator communicator_;  // last, because creating it calls the methods above
+};
+
+}  // namespace ferry
