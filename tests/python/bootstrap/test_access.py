@@ -47,7 +47,7 @@ def pester(address, pid):
     return silent
 
 
-def strays_at_every_door(me, job):
+def strays_at_every_listener(me, job):
     """Rank 1 pesters rank 0 while that waits for it: to form the group, to create the exchange, and to admit it."""
     pid = me.share(os.getpid())[0]
     silent = pester(await_address(pid, "ferry-job"), pid) if me.rank == 1 else []
@@ -73,7 +73,7 @@ def strays_at_every_door(me, job):
 
 
 def test_stray_and_garbled_connections_are_dropped_and_disturb_nothing(newborn):
-    newborn.run(2, strays_at_every_door, secrets.token_hex(16))
+    newborn.run(2, strays_at_every_listener, secrets.token_hex(16))
 
 
 def what_is_open(me):

@@ -48,18 +48,18 @@ def test_the_argument_limits_the_wait_and_the_ranks_meet_at_the_next_try(newborn
     newborn.run(3, late_to_create, job, late, tries)
 
 
-def late_to_start(me, job, late, impatient):
+def late_to_start(me, job, late, giving_up):
     if me.rank != late:
         with blames(ferry.PeerTimeout, [late], "to join the group"):
-            launched(me, job, 1 if me.rank in impatient else FOREVER)
+            launched(me, job, 1 if me.rank in giving_up else FOREVER)
     me.barrier()
     serve(launched(me, job))
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("late", "impatient"), [(0, [1, 2]), (2, [0]), (2, [0, 1])])
-def test_a_group_can_be_asked_for_again(newborn, job, late, impatient):
-    newborn.run(3, late_to_start, job, late, impatient)
+@pytest.mark.parametrize(("late", "giving_up"), [(0, [1, 2]), (2, [0]), (2, [0, 1])])
+def test_a_group_can_be_asked_for_again(newborn, job, late, giving_up):
+    newborn.run(3, late_to_start, job, late, giving_up)
 
 
 def one_asks_again(me, job):
@@ -231,7 +231,7 @@ def test_a_forked_child_knows_its_rank_and_is_not_told_that_its_peers_have_exite
     newborn.run(2, forks, {"FERRY_JOB": str(tmp_path)})
 
 
-def gives_up_during_the_relay(me, job):
+def gives_up_while_the_root_forwards(me, job):
     """Rank 1 stops after it has sent its blob, and so holds up those for rank 2, which times out."""
     pid, group, blob = me.share(os.getpid())[1], launched(me, job).group, bytes(1 << 16)
     me.barrier()
@@ -254,4 +254,4 @@ def gives_up_during_the_relay(me, job):
 
 @pytest.mark.cpu
 def test_a_gather_that_is_tried_again_does_not_meet_the_next_one_of_the_others(newborn, tmp_path):
-    newborn.run(8, gives_up_during_the_relay, {"FERRY_JOB": str(tmp_path)}, seconds=60)
+    newborn.run(8, gives_up_while_the_root_forwards, {"FERRY_JOB": str(tmp_path)}, seconds=60)

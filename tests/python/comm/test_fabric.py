@@ -83,7 +83,7 @@ def refuses_a_call_beside_a_dead_rank(me, note):
                 ep.check()
 
 
-def test_a_refusal_waits_for_no_receipt_from_a_dead_ranks_child(domain, tmp_path):
+def test_a_refusal_waits_for_no_ack_from_a_dead_ranks_child(domain, tmp_path):
     domain.run(2, refuses_a_call_beside_a_dead_rank, tmp_path / "death", may_die={1})
 
 

@@ -113,7 +113,7 @@ def test_a_second_death_during_a_mask_is_masked_too(lone_ranks, tmp_path):
     assert lone_ranks.run(4, second_death, tmp_path / "death", may_die={0, 3}) == [None, True, True, None]
 
 
-def open_hook_is_spoilt(me):
+def open_hook_is_poisoned(me):
     with serving_exchange(me) as ep:
         if me.rank == 1:
             return ep.mask([1])
@@ -129,7 +129,7 @@ def open_hook_is_spoilt(me):
 
 
 def test_a_mask_says_so_if_it_spoils_an_open_call(ranks):
-    ranks.run(3, open_hook_is_spoilt)
+    ranks.run(3, open_hook_is_poisoned)
 
 
 def loss_met_in_different_exchanges(me):

@@ -11,7 +11,7 @@ import ferry
 from support.faults import FOREVER
 from support.ranks import pools_with
 from support.serving import Batch, serving_exchange
-from support.shrinking import Engine, impatient
+from support.shrinking import Engine, short_timeout_buffer
 
 pytestmark = pytest.mark.unsanitized("UBSan needs a free descriptor to check a virtual call")
 
@@ -141,7 +141,7 @@ def test_a_soft_limit_is_raised(newborn):
 
 
 def rejoins(me):
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         engine = Engine(me, buffer)
         if me.rank == 1:
             buffer.low_latency_update_mask_buffer(0, True)

@@ -36,7 +36,7 @@ def killed_and_replaced(world, victim, auto_mask, note):
         world.share(ep.ticket)
         batch = Batch(me, ep, "padded")
         batch.run()
-        assert ep.admit() == []  # the replacement is at the door, but its rank is taken
+        assert ep.admit() == []  # the replacement is at the rejoin listener, but its rank is taken
         if me.rank == victim:
             die(note)
         with loses(victim, note):
@@ -178,7 +178,7 @@ def test_a_replacement_that_dies_or_stalls_on_its_way_in_costs_a_warning(pools, 
     assert re.match(r"ferry: rank 0 admitted no replacement.* for rank 2 ", warning)
 
 
-def stopped_at_the_door(me, log):
+def stopped_before_admission(me, log):
     pids = me.share(os.getpid())
     with serving_exchange(me) as ep:
         ep.mask([1])
@@ -197,7 +197,7 @@ def stopped_at_the_door(me, log):
 
 @pytest.mark.cpu
 def test_a_replacement_that_does_not_answer_is_not_called_again_at_once(pools, tmp_path):
-    pools["cpu"].run(2, stopped_at_the_door, tmp_path / "log", may_die={1})
+    pools["cpu"].run(2, stopped_before_admission, tmp_path / "log", may_die={1})
     assert (tmp_path / "log").read_text().count("does not answer") == 1
 
 

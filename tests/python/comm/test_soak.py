@@ -24,7 +24,7 @@ from support.serving import STYLES, Batch, serving_exchange, warm_up
 
 pytestmark = pytest.mark.large
 
-PATIENCE = 1  # seconds, for the faults that outlast it
+TIMEOUT = 1  # seconds, for the faults that outlast it
 
 MISTAKES = {
     "another call": lambda ep, x, ids: ep.barrier(),
@@ -72,8 +72,8 @@ class Trial:
         with blames(kind, [blamed]):
             for batch in itertools.cycle(self.batches):
                 batch.queue()
-                batch.verify_unless_spoilt()
-        batch.verify_unless_spoilt()
+                batch.verify_unless_poisoned()
+        batch.verify_unless_poisoned()
 
     def carry_on(self):
         if not self.fault.auto_mask:
@@ -140,10 +140,10 @@ TRIALS = ("kill", "short_stop", "long_stop", "short_delay", "long_delay", "misma
 
 
 def suffer(me, fault):
-    patience = {"timeout": PATIENCE} if fault.kind.startswith("long") else {}
-    if patience:
+    options = {"timeout": TIMEOUT} if fault.kind.startswith("long") else {}
+    if options:
         warm_up(me)
-    with serving_exchange(me, auto_mask=fault.auto_mask, **patience) as ep:
+    with serving_exchange(me, auto_mask=fault.auto_mask, **options) as ep:
         getattr(Trial(me, ep, fault), fault.kind)()
     return True
 

@@ -18,7 +18,7 @@ from deep_ep import Buffer
 from support.deep_ep_v1 import fails, low_latency_buffer, opened, same
 from support.faults import ctrl_c_after, die, process_state, signal_at
 from support.ranks import trials
-from support.shrinking import Engine, batch_without, impatient, masked
+from support.shrinking import Engine, batch_without, masked, short_timeout_buffer
 
 pytestmark = pytest.mark.sanitized_on_one_node
 
@@ -130,7 +130,7 @@ def test_a_replay_completes_without_a_rank_that_has_left(cuda_ranks):
 
 
 def late_once(me, count):
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         engine = Engine(me, buffer)
         for turn in range(count):
             late = (turn + 2) % me.size
@@ -218,7 +218,7 @@ def test_nor_is_a_rank_that_pauses_while_the_other_dies(lone_torch_ranks):
 def stopped_at_any_moment(me, seed):
     """Rank 2 wakes while the others are serving, and may then be in the middle of writing to them."""
     pid, rng = me.share(os.getpid())[2], random.Random(seed)
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         engine = Engine(me, buffer)
         me.barrier()
         if me.rank == 2:
@@ -256,7 +256,7 @@ def hanging_halfway(rows):
 def stuck_in_a_send(me):
     """Whether the pass had to be made again."""
     pid, pair = me.share(os.getpid())[1], me.among([0, 2]) if me.rank != 1 else None
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         engine, raised = Engine(me, buffer), False
         for mistake in ({"num_experts": -1}, {"no_such_argument": 1}):  # these put no rank ahead
             with fails(me, buffer, ferry.Error, next(iter(mistake)), [0]):

@@ -7,7 +7,7 @@ import torch
 
 import ferry
 from support.deep_ep_v1 import NormalBatch, fails, low_latency_buffer, opened
-from support.shrinking import Engine, batch_without, impatient, masked
+from support.shrinking import Engine, batch_without, masked, short_timeout_buffer
 
 pytestmark = pytest.mark.sanitized_on_one_node
 
@@ -42,7 +42,7 @@ def test_a_rank_masked_by_hand_stays_in_normal_mode_and_rejoins_when_cleared(tor
 
 
 def too_late(me):
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         batch_without(me).run(buffer)
         if me.rank != 1:
             batch_without(me, [1]).run(buffer)
@@ -58,7 +58,7 @@ def test_a_rank_that_is_too_late_is_masked_and_rejoins_when_cleared(torch_ranks)
 
 
 def cleared_though_gone(me):
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         batch_without(me).run(buffer)
         if me.rank == 0:
             return
@@ -74,7 +74,7 @@ def test_a_rank_that_is_cleared_but_does_not_come_back_is_masked_again(torch_ran
 
 
 def late_for_a_combine(me, clears_too):
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         whole, part = batch_without(me), batch_without(me, seed=1)
         whole.dispatch(buffer)
         whole.verify_dispatch()
@@ -100,7 +100,7 @@ def test_a_rank_that_is_late_for_a_combine_comes_back_at_the_next_dispatch(torch
 
 def back_only_between_steps(me):
     """The late rank must not join the others' first layer with its second."""
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         batch, part = batch_without(me), batch_without(me, [1])
         assert masked(me, buffer) == []
         batch.run(buffer)
@@ -124,7 +124,7 @@ def test_a_rank_that_was_masked_half_way_through_a_step_ends_that_step_first(tor
 
 def late_in_the_first_step(me, layers, by_hand):
     """Rank 1 has made no query yet, and so cannot tell where a step ends."""
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         batch, part = batch_without(me), batch_without(me, [1])
         batch.run(buffer)
         if me.rank != 1:
@@ -194,7 +194,7 @@ def test_clearing_one_mask_lets_in_no_other_rank(torch_ranks):
 
 def two_cleared(me, second_comes):
     """Rank 0 is back while rank 1 is still waiting for rank 2."""
-    with impatient(me) as buffer:
+    with short_timeout_buffer(me) as buffer:
         engine = Engine(me, buffer)
         if me.rank == 1:
             for rank in (0, 2):

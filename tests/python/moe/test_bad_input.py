@@ -228,8 +228,8 @@ def overflow_without_sync(me, layout, in_arena, max_tokens):
             ep.dispatch(**arguments, out=out[:3])
 
         if me.on_gpu:  # where a call that fails in another way still returns its outputs
-            spoilt = ep.dispatch(**arguments, capacity=9, num_experts=8 + me.rank)
-            assert (int(spoilt.overflow), int(spoilt.needed)) == (0, 0)
+            poisoned = ep.dispatch(**arguments, capacity=9, num_experts=8 + me.rank)
+            assert (int(poisoned.overflow), int(poisoned.needed)) == (0, 0)
             raises_by_check(ep, ferry.Mismatch, "num_experts", int)
 
 
@@ -342,7 +342,7 @@ SETUP_MISTAKES = {
     "an unknown device": Mistake({"device": "tpu"}, ValueError, "device is 'tpu'"),
     "a card that is not there": Mistake({"device": "cuda:99"}, ferry.Error, "(cuda:99|CUDA)"),
     "a tiny ring": Mistake({"ring_bytes": 100}, ValueError, "ring_bytes is 100; it must be from 49152"),
-    "no patience": Mistake({"timeout": 0}, ValueError, "timeout is 0"),
+    "no time to wait": Mistake({"timeout": 0}, ValueError, "timeout is 0"),
     "an expert on no rank": Mistake({"expert_ranks": [3] * 8}, ValueError, "expert_ranks is 3"),
     "no memory": Mistake({"arena_bytes": 1 << 45}, ferry.ResourceError, "no memory for a window of 32.0 TiB"),
 }

@@ -231,8 +231,8 @@ def test_every_instruction_set_gives_the_same_bits(pools, instruction_set, name)
     pools["cpu"].run(case.ranks, run_case_with, {"FERRY_CPU_ISA": instruction_set}, case)
 
 
-# Every rank moves over 8 MiB, but for the unchosen one, which does not stream.
-STREAMED_CASES = {
+# Every rank moves over 8 MiB, but for the unchosen one, which makes no non-temporal stores.
+NON_TEMPORAL_CASES = {
     "ragged rows": Case(tokens=(900, 800, 20), hidden=2881, unchosen=2, biases=2, wild=True, strides="shifted"),
     "some ranks in the arena": Case(tokens=(600,) * 3, hidden=2880, topk=3, arena=frozenset({1}), small_ring=True),
     "scales and two panels": Case(tokens=(200, 180), hidden=20000, dtype=FP8, scale_words=157, scale_order="column"),
@@ -242,9 +242,9 @@ STREAMED_CASES = {
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("layout", ["expert", "rank"])
-@pytest.mark.parametrize("name", STREAMED_CASES)
+@pytest.mark.parametrize("name", NON_TEMPORAL_CASES)
 def test_a_step_that_streams_past_the_caches(pools, name, layout):
-    case = dataclasses.replace(STREAMED_CASES[name], layout=layout)
+    case = dataclasses.replace(NON_TEMPORAL_CASES[name], layout=layout)
     pools["cpu"].run(case.ranks, run_case, case)
 
 

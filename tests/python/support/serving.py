@@ -99,7 +99,7 @@ class Batch:
     def verify(self, masked=()):
         assert_same_bits("combined", self.me.get(self.out), self.expected(masked))
 
-    def verify_unless_spoilt(self):
+    def verify_unless_poisoned(self):
         """A call that could not raise leaves nothing but NaN."""
         if self.out is not None and not np.isnan(self.me.get(self.out)).all():
             self.verify()

@@ -24,7 +24,7 @@ def masked(me, buffer):
 
 
 @contextlib.contextmanager
-def impatient(me):
+def short_timeout_buffer(me):
     """A buffer that masks a rank after 2 s."""
     with opened(low_latency_buffer(me, enable_shrink=True)) as buffer:
         batch_without(me).run(buffer)  # a new process may take longer than that to load its kernels

@@ -87,9 +87,9 @@ def test_bytes_on_the_wire_are_within_three_percent_of_the_least(newborn, hosts)
     assert all(0 < each < 0.03 for each in excess.values()), excess
 
 
-def cut_in_mid_call(me, hosts, patient):
-    """The `patient` ranks hear of the cut from a neighbour, before their own links time out."""
-    os.environ["FERRY_LINK_TIMEOUT"] = str(600 if me.rank in patient else LINK_SECONDS)
+def cut_in_mid_call(me, hosts, second_hand):
+    """The ranks in `second_hand` hear of the cut from a local peer, before their own links time out."""
+    os.environ["FERRY_LINK_TIMEOUT"] = str(600 if me.rank in second_hand else LINK_SECONDS)
     hosts.move_to(me.rank // 2)
     far = [rank for rank in range(4) if rank // 2 != me.rank // 2]
     x, ids = np.ones((4000, 1024), np.float32), np.tile([0, 11], (4000, 1))  # seconds at this rate
@@ -106,9 +106,9 @@ def cut_in_mid_call(me, hosts, patient):
         run_every_style(me, ep, far)
 
 
-@pytest.mark.parametrize("patient", [(), (0, 3)], ids=["first hand", "second hand"])
-def test_a_link_cut_in_mid_call_names_the_other_side_and_each_side_can_go_on(newborn, hosts, patient):
-    newborn.run(4, cut_in_mid_call, hosts, patient, seconds=60)
+@pytest.mark.parametrize("second_hand", [(), (0, 3)], ids=["first hand", "second hand"])
+def test_a_link_cut_in_mid_call_names_the_other_side_and_each_side_can_go_on(newborn, hosts, second_hand):
+    newborn.run(4, cut_in_mid_call, hosts, second_hand, seconds=60)
 
 
 def one_link_of_three(me, hosts):
@@ -213,8 +213,8 @@ def test_a_replacement_may_be_on_a_host_that_had_no_rank(newborn, hosts, tmp_pat
     newborn.run(3, host_is_replaced, hosts, tmp_path / "death", may_die={0})
 
 
-def ticket_lacks_the_centre(me, hosts):
-    """Process 3 replaces rank 0, whose door the first ticket therefore lacks. Process 4 then replaces rank 2."""
+def ticket_lacks_the_root(me, hosts):
+    """Process 3 replaces rank 0, whose address the first ticket therefore lacks. Process 4 then replaces rank 2."""
     hosts.move_to([0, 1, 1, 2, 0][me.rank])
     ep = serving_exchange(me.among([0, 1, 2])) if me.rank < 3 else None
     ticket = me.share(ep and ep.ticket)[0]
@@ -232,7 +232,7 @@ def ticket_lacks_the_centre(me, hosts):
 
 
 def test_an_old_ticket_serves_while_any_of_its_members_is_left(newborn, hosts):
-    newborn.run(5, ticket_lacks_the_centre, hosts, seconds=60)
+    newborn.run(5, ticket_lacks_the_root, hosts, seconds=60)
 
 
 def wrong_nic(me, hosts, log):

@@ -183,7 +183,7 @@ def mappings_of_the_window(me):
         return sum(fields[4] == inode for fields in maps)
 
 
-def test_parcels_land_through_an_address_that_no_later_window_takes_over(pools):
+def test_active_messages_land_through_an_address_that_no_later_window_takes_over(pools):
     assert pools["2x2"].run(2, mappings_of_the_window) == [2, 2]
 
 
@@ -198,7 +198,7 @@ def test_closing_before_any_call_prints_nothing(pools, tmp_path):
     assert pools["4x1"].run(4, closes_unused, tmp_path) == [""] * 4
 
 
-def strays_at_the_door(me):
+def strays_at_the_listener(me):
     with serving_exchange(me) as ep, contextlib.ExitStack() as strays:
         assert {address for address, _ in own_listeners()} == {"0100007F"}
         port = int(ep.ticket.split()[5 + me.rank].partition("@")[0])
@@ -213,7 +213,7 @@ def strays_at_the_door(me):
 
 
 def test_nodes_on_one_host_listen_on_loopback_alone_and_strays_disturb_nothing(pools):
-    pools["4x1"].run(3, strays_at_the_door)
+    pools["4x1"].run(3, strays_at_the_listener)
 
 
 def moves_to_another_node(me):
@@ -257,7 +257,7 @@ def test_graphs_from_one_node_keep_out_a_rank_from_another(pools, tmp_path):
     pools["cuda"].run(2, captured_on_one_node, tmp_path / "warnings")
 
 
-def too_wide_for_a_letter(me):
+def too_wide_for_a_work_batch(me):
     import torch
 
     import deep_ep
@@ -275,7 +275,7 @@ def too_wide_for_a_letter(me):
 
 @pytest.mark.gpu
 def test_rows_too_wide_for_the_log_format_across_nodes_are_refused(pools):
-    pools["2x2 cuda"].run(2, too_wide_for_a_letter)
+    pools["2x2 cuda"].run(2, too_wide_for_a_work_batch)
 
 
 def closes_at_once(me):
@@ -313,7 +313,7 @@ def ctrl_c_in_close(me):
     ep.close()
 
 
-def test_ctrl_c_ends_the_wait_for_a_receipt(pools):
+def test_ctrl_c_ends_the_wait_for_an_ack(pools):
     pools["2x2"].run(2, ctrl_c_in_close)
 
 
