@@ -167,6 +167,7 @@ def is_gloos(line):
     return not line.strip() or any(word in line for word in ("Gloo", "peer ranks")) or line.strip().isdecimal()
 
 
+@pytest.mark.slow
 @pytest.mark.command
 @pytest.mark.one_spread
 def test_the_end_of_a_good_job(ranks, mps_variables):

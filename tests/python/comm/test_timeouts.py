@@ -63,6 +63,7 @@ def long_dispatch(me):
         assert ep.masked == []
 
 
+@pytest.mark.slow
 @pytest.mark.one_spread
 def test_a_call_that_makes_progress_does_not_time_out(ranks):
     ranks.run(3, long_dispatch)
@@ -110,6 +111,7 @@ def rows_that_never_come(me):
             ep.check()
 
 
+@pytest.mark.slow
 @pytest.mark.one_spread
 def test_a_wait_for_which_no_rank_is_late_times_out_too(ranks):
     ranks.run(2, rows_that_never_come)

@@ -147,6 +147,7 @@ def late_once(me, count):
             assert engine.step() == ({engine.everyone}, [])
 
 
+@pytest.mark.slow
 def test_an_engine_sees_a_late_rank_in_the_mask_and_its_retry_is_exact_with_no_new_capture(torch_ranks):
     torch_ranks.run(3, late_once, trials(1 if torch_ranks.spread else 3), seconds=7200)
 
@@ -210,6 +211,7 @@ def killed_during_a_pause(me, last):
                 return mask
 
 
+@pytest.mark.slow
 def test_nor_is_a_rank_that_pauses_while_the_other_dies(lone_torch_ranks):
     for last in range(1, 2 if lone_torch_ranks.backend == "cuda" else 6 if lone_torch_ranks.spread else 20):
         assert lone_torch_ranks.run(3, killed_during_a_pause, last, may_die={2}, seconds=30) == [[2], [2], None]
@@ -238,6 +240,7 @@ def stopped_at_any_moment(me, seed):
         assert engine.step() == ({7}, [])
 
 
+@pytest.mark.slow
 @pytest.mark.one_node("across nodes a stop in the middle of a send can raise, which the next test covers")
 def test_a_rank_that_is_stopped_and_wakes_spoils_no_later_step(lone_torch_ranks):
     for seed in range(trials(1 if lone_torch_ranks.backend == "cuda" else 4)):
@@ -276,6 +279,7 @@ def stuck_in_a_send(me):
         return raised
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("pool", "raises"), [("torch", False), pytest.param("2x2 torch", True, marks=pytest.mark.network)]
@@ -298,6 +302,7 @@ def interrupted(me):
             assert engine.step() == ({3}, [2])
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.parametrize("pool", ["torch", pytest.param("4x1 torch", marks=pytest.mark.network)])
 def test_a_rank_that_is_interrupted_is_masked_and_stops_nobody(pools, pool):

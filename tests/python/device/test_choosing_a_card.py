@@ -58,6 +58,7 @@ def test_each_rank_of_ferry_run_takes_its_own_card(program, four_cards):
 UNDER_FERRY_RUN = {"FERRY_RANK": 0, "FERRY_WORLD_SIZE": 1, "LOCAL_RANK": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "code", "card"),
     [

@@ -92,6 +92,7 @@ RESUMES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "wrapper", "options"),
     [

@@ -295,6 +295,7 @@ if HAS_EP_INTERFACE:
     def test_an_adapter_has_its_whole_gradient_under_tensor_parallelism(pools, tmp_path):
         pools["torch"].run(2, adapting_with_tensor_parallelism, tmp_path)
 
+    @pytest.mark.slow
     @pytest.mark.cpu
     @pytest.mark.parametrize(
         ("family", "sizes", "implementation"),
@@ -318,6 +319,7 @@ def save_with_tokenizer(_, folder):
     tiny("qwen3_moe").save_pretrained(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.command
 def test_the_example_resumes_on_another_number_of_ranks(pools, tmp_path):

@@ -202,6 +202,7 @@ def compiled(me, store):
         assert_follows(me, train(me, wrapped := DistributedDataParallel(model), adamw(wrapped), range(2)))
 
 
+@pytest.mark.slow
 def test_a_layer_on_a_mesh_compiles(torch_ranks, tmp_path):
     torch_ranks.run(2, compiled, tmp_path / "store")
 

@@ -47,6 +47,7 @@ def training_run(me, store):
         return first, losses, b"".join(each.detach().cpu().numpy().tobytes() for each in model.parameters())
 
 
+@pytest.mark.slow
 def test_four_ranks_follow_one_process_for_200_steps_and_repeat_bit_for_bit(torch_ranks, tmp_path):
     first, second = (torch_ranks.run(4, training_run, tmp_path / name) for name in ("first", "second"))
     dense = DenseMoE({key: torch.from_numpy(value) for key, value in first[0][0].items()})
@@ -93,6 +94,7 @@ def test_a_distributed_checkpoint_loads_on_another_number_of_ranks(torch_ranks, 
     np.testing.assert_allclose(loaded[0], saved[0], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.command
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -534,6 +534,7 @@ def save_with_tokenizer(me, folder, texts):
     return [tokenizer.decode(model.generate(ids, max_new_tokens=5)[0]) for ids in batches]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @pytest.mark.command
 def test_the_example_generates_what_one_process_does(pools, tmp_path):

@@ -138,6 +138,7 @@ def test_the_ranks_parent_imports_from_where_the_launcher_does(tmp_path):
     assert run(sys.executable, "-c", launcher, "run", "echo", "ran", **variables).stdout.split() == ["ran"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaver", [0, 2])
 def test_a_rank_that_exits_before_it_joins_is_named_at_once(tmp_path, leaver):
     code = f"""
@@ -171,6 +172,7 @@ def messages_in(errors):
     return [line for line in errors.splitlines() if not line.startswith("Starting")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_an_error_on_all_ranks_is_one_message(command):
     [message] = messages_in(run_ferry(*COMMANDS[command], "-n3", code=1, FERRY_FABRIC="maybe").stderr)
@@ -183,6 +185,7 @@ def test_so_is_a_lack_of_ucx():
     assert re.match(r"ferry: rank \d, Exchange: ranks on several nodes need UCX", message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [[0, 1, 2], [2]])
 def test_any_other_error_is_one_message_that_names_the_cause(tmp_path, ranks):
     [message] = messages_in(run_ferry(*COMMANDS["bench"], "-n3", code=1, **breaking(tmp_path, ranks)).stderr)
@@ -197,6 +200,7 @@ def test_a_killed_rank_is_one_message(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_doctor_quotes_that_message(tmp_path):
     report = run_ferry("doctor", code=1, CUDA_VISIBLE_DEVICES="", **breaking(tmp_path, [1])).stdout
     assert re.search(r"broken +two ranks on cpu +rank 1: MemoryError: no room", report)

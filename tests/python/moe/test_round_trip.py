@@ -187,6 +187,7 @@ def for_cases(ranks, count, strategy):
     run()
 
 
+@pytest.mark.slow
 @LONG
 def test_any_case(ranks):
     for_cases(ranks, 200, cases().filter(lambda case: case.ranks > 1 or not ranks.spread))
@@ -199,6 +200,7 @@ def cases_with_ranks_masked(draw):
     return dataclasses.replace(case, masked=masked)
 
 
+@pytest.mark.slow
 @LONG
 def test_any_case_with_ranks_masked(ranks):
     for_cases(ranks, 80, cases_with_ranks_masked())
