@@ -8,9 +8,9 @@
 
 #include <algorithm>
 
+#include "call.h"
 #include "interpreter_lock.h"
 #include "python_objects.h"
-#include "torch_port.h"
 
 namespace nb = nanobind;
 
@@ -21,8 +21,6 @@ using i64 = std::int64_t;
 using MaybeInt = std::optional<i64>;
 
 constexpr int kNodeRanks = 8;
-constexpr i64 kMostTopk = 32;
-constexpr i64 kMostExperts = 4096;
 
 i64 round_up(i64 value, i64 multiple) { return (value + multiple - 1) / multiple * multiple; }
 
@@ -31,29 +29,29 @@ int within(i64 value, i64 least, i64 most) { return static_cast<int>(std::clamp(
 
 class BufferCalls {
  public:
-  BufferCalls(nb::handle exchange, nb::handle tools, nb::handle translated, int rank, int ranks,
-              int cuda_index, int max_tokens, nb::handle arena)
+  BufferCalls(nb::handle exchange, nb::handle adapter, nb::handle translated, int rank, int ranks,
+              int max_tokens, nb::handle arena)
       : owner_(nb::borrow(exchange)),
         exchange_(nb::cast<Exchange&>(exchange)),
         translated_(nb::borrow(translated)),
         arena_(arena.is_none() ? nb::object() : nb::borrow(arena)),
-        is_inference_mode_(tools.attr("torch").attr("is_inference_mode_enabled")),
-        inference_mode_(tools.attr("torch").attr("_C").attr("_InferenceMode")),
-        port_(tools, {cuda_index}),
+        is_inference_mode_(nb::module_::import_("torch").attr("is_inference_mode_enabled")),
+        inference_mode_(nb::module_::import_("torch").attr("_C").attr("_InferenceMode")),
+        adapter_(nb::cast<const TensorAdapter&>(adapter)),
         rank_(rank),
         ranks_(ranks),
         max_tokens_(max_tokens) {}
 
   // Returns the tokens for each rank and node, the slots for each expert, and each token's ranks.
-  nb::tuple survey(nb::handle topk_idx, i64 experts, i64 nodes, nb::handle flight) {
-    const Tensor ids = port_.view("topk_idx", topk_idx);
-    TorchCall call(port_, flight, std::nullopt);
+  nb::tuple survey(nb::handle topk_idx, i64 experts, i64 nodes, nb::handle scope) {
+    const Tensor ids = adapter_.view("topk_idx", topk_idx);
+    Call call(adapter_, scope, std::nullopt);
     if (!ids.device.is_cuda()) call.device = ids.device;
-    const Made per_rank = call.empty(DType::kInt32, {ranks_});
-    const Made per_expert = call.empty(DType::kInt32, {experts});
-    const Made chosen = call.empty(DType::kUInt8, {ids.shape[0], ranks_}, true);
+    const NewTensor per_rank = call.empty(DType::kInt32, {ranks_});
+    const NewTensor per_expert = call.empty(DType::kInt32, {experts});
+    const NewTensor chosen = call.empty(DType::kUInt8, {ids.shape[0], ranks_}, true);
     Survey results{chosen.tensor, per_rank.tensor, per_expert.tensor};
-    Made per_node{nb::none(), {}};
+    NewTensor per_node{nb::none(), {}};
     if (nodes > 1) results.tokens_per_node = (per_node = call.empty(DType::kInt32, {nodes})).tensor;
     unlocked([&] { exchange_.survey(ids, results, call.launch); });
     return nb::make_tuple(per_rank.object, per_node.object, per_expert.object, chosen.object);
@@ -62,31 +60,31 @@ class BufferCalls {
   // Returns the rows, scales, ids, weights, counts and handle.
   nb::tuple dispatch(nb::handle x, nb::handle scales, nb::handle in_rank, nb::handle per_expert,
                      nb::handle topk_idx, nb::handle topk_weights, MaybeInt capacity, bool by_nodes,
-                     MaybeInt num_sms, nb::handle flight) {
+                     MaybeInt num_sms, nb::handle scope) {
     const Payload payload = payload_of(x, scales);
-    const RankChoice choice{port_.view("is_token_in_rank", in_rank),
-                            port_.view("num_tokens_per_expert", per_expert)};
+    const RankChoice choice{adapter_.view("is_token_in_rank", in_rank),
+                            adapter_.view("num_tokens_per_expert", per_expert)};
     const i64 tokens = payload.x.shape[0];
     Routing routing{
-        .topk_ids = port_.maybe_view("topk_idx", topk_idx)
-                        .value_or(Tensor::view(nullptr, DType::kInt32, {tokens, 0}, port_.device())),
-        .topk_weights = port_.maybe_view("topk_weights", topk_weights),
+        .topk_ids = adapter_.maybe_view("topk_idx", topk_idx)
+                        .value_or(Tensor::view(nullptr, DType::kInt32, {tokens, 0}, adapter_.device())),
+        .topk_weights = adapter_.maybe_view("topk_weights", topk_weights),
         .layout = Layout::kRank,
         .capacity = capacity,
         .num_experts = choice.counts.shape[0],
         .extras = {.ranks = choice, .portable = true, .provenance = {.row_tokens = true}}};
-    TorchCall call(port_, flight, num_sms);
+    Call call(adapter_, scope, num_sms);
     call.arena = arena_;
-    const int experts = within(choice.counts.shape[0], 1, kMostExperts);
-    const int topk = within(routing.topk_ids.shape[1], 0, kMostTopk);
+    const int experts = within(choice.counts.shape[0], 1, kMaxExperts);
+    const int topk = within(routing.topk_ids.shape[1], 0, kMaxTopk);
     routing.extras.checksums =
-        place_first_table(call, route_by_ranks(experts, topk, within(tokens, 0, INT32_MAX / kMostTopk), 0));
+        place_first_table(call, route_by_ranks(experts, topk, within(tokens, 0, INT32_MAX / kMaxTopk), 0));
 
     Provenance& provenance = routing.extras.provenance;
-    const Made sums =
+    const NewTensor sums =
         by_nodes ? call.empty(DType::kInt32, {ranks_}) : call.empty(DType::kInt32, {ranks_, ranks_});
     provenance.source_ends = own_column(sums.tensor);
-    const Made token_rows = call.empty(DType::kInt32, {by_nodes ? 0 : tokens, ranks_});
+    const NewTensor token_rows = call.empty(DType::kInt32, {by_nodes ? 0 : tokens, ranks_});
     if (!by_nodes) provenance.token_rows = token_rows.tensor;
 
     const Dispatched got = plan_and_dispatch(payload, routing, call);
@@ -103,10 +101,10 @@ class BufferCalls {
 
   // Returns the rows and scales.
   nb::tuple dispatch_along(nb::handle x, nb::handle scales, nb::handle handle, MaybeInt num_sms,
-                           nb::handle flight) {
+                           nb::handle scope) {
     const Payload payload = payload_of(x, scales);
     const Route route = route_in(handle, true);
-    TorchCall call(port_, flight, num_sms);
+    Call call(adapter_, scope, num_sms);
     call.arena = arena_;
     unlocked([&] { exchange_.dispatch(payload, route, call.launch); });
     return nb::make_tuple(call.output(Output::kRows), call.output(Output::kScales));
@@ -114,17 +112,17 @@ class BufferCalls {
 
   // Returns the sums of the rows and of the weights.
   nb::tuple combine(nb::handle x, nb::handle handle, nb::handle topk_weights, nb::handle biases,
-                    MaybeInt num_sms, nb::handle flight) {
-    const Tensor rows = port_.view("x", x);
+                    MaybeInt num_sms, nb::handle scope) {
+    const Tensor rows = adapter_.view("x", x);
     const Route route = route_in(handle, false);
     CombineOptions options{
         .weighted = false,
         .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0, .node_sums = false}};
-    for (const nb::handle bias : biases) options.biases.push_back(port_.view("bias", bias));
-    TorchCall call(port_, flight, num_sms);
-    Made weights{nb::none(), {}};
-    if (const auto given = port_.maybe_view("topk_weights", topk_weights)) {
-      weights = call.empty(DType::kFloat32, {route.tokens, within(given->shape[1], 0, kMostTopk)});
+    for (const nb::handle bias : biases) options.biases.push_back(adapter_.view("bias", bias));
+    Call call(adapter_, scope, num_sms);
+    NewTensor weights{nb::none(), {}};
+    if (const auto given = adapter_.maybe_view("topk_weights", topk_weights)) {
+      weights = call.empty(DType::kFloat32, {route.tokens, within(given->shape[1], 0, kMaxTopk)});
       options.extras.side = {*given, weights.tensor};
     }
     unlocked([&] { exchange_.combine(rows, route, options, call.launch); });
@@ -134,48 +132,48 @@ class BufferCalls {
   // Returns the rows, scales, counts, handle and receiver. The sizes have been checked.
   nb::tuple dispatch_padded(nb::handle x, nb::handle topk_idx, int most_tokens, int experts, int cast,
                             nb::handle global_scale, nb::handle out_scales, nb::handle load, bool hooked,
-                            nb::handle flight) {
-    const Payload payload{.x = port_.view("x", x),
+                            nb::handle scope) {
+    const Payload payload{.x = adapter_.view("x", x),
                           .cast = static_cast<Cast>(cast),
                           .column_major_scales = true,
-                          .out_scales = port_.maybe_view("the scales", out_scales),
-                          .global_scale_tensor = port_.maybe_view("x_global_scale", global_scale)};
+                          .out_scales = adapter_.maybe_view("the scales", out_scales),
+                          .global_scale_tensor = adapter_.maybe_view("x_global_scale", global_scale)};
     const int local = experts_here(experts);
     const int capacity = ranks_ * most_tokens;
     Routing routing{
-        .topk_ids = port_.view("topk_idx", topk_idx),
+        .topk_ids = adapter_.view("topk_idx", topk_idx),
         .layout = Layout::kPadded,
         .capacity = capacity,
         .num_experts = experts,
         .extras = {.any_negative_id = true, .portable = true, .provenance = {.row_tokens = true}}};
-    routing.extras.provenance.load = port_.maybe_view("cumulative_local_expert_recv_stats", load);
-    TorchCall call(port_, flight, std::nullopt);
+    routing.extras.provenance.load = adapter_.maybe_view("cumulative_local_expert_recv_stats", load);
+    Call call(adapter_, scope, std::nullopt);
     const auto [sources, runs] = with_versions([&] {
       return std::pair(call.empty(DType::kInt32, {local, capacity}),
                        call.empty(DType::kInt64, {local, ranks_}));
     });
     routing.extras.provenance.source_runs = runs.tensor;
     call.place(Output::kRowTokens, sources.tensor.data);
-    const Made totals = call.empty(DType::kInt32, {summary_words(local)});
+    const NewTensor totals = call.empty(DType::kInt32, {summary_words(local)});
     call.place(Output::kSummary, totals.tensor.data);
 
     // The route's tables share one block, which no caller sees.
     const RouteWords words = words_of({.layout = Layout::kPadded,
                                        .num_experts = experts,
                                        .local_experts = local,
-                                       .topk = within(routing.topk_ids.shape[1], 1, kMostTopk),
+                                       .topk = within(routing.topk_ids.shape[1], 1, kMaxTopk),
                                        .tokens = within(routing.topk_ids.shape[0], 0, most_tokens),
                                        .rows = local * capacity,
                                        .max_arrivals = ranks_ * max_tokens_,
                                        .ranks = ranks_});
     const i64 received_at = round_up(words.sent, kLineWords);
-    const Made tables = call.empty(DType::kInt32, {received_at + words.received});
+    const NewTensor tables = call.empty(DType::kInt32, {received_at + words.received});
     call.place(Output::kSent, tables.tensor.data);
     call.place(Output::kReceived, tables.tensor.as<int>() + received_at);
 
     Hook hook;
     if (hooked) call.launch.hook = &hook;
-    port_.bump_version(load);
+    adapter_.bump_version(load);
     Dispatched got = plan_and_dispatch(payload, routing, call);
     nb::setattr(storage_of(sources.object), route_attribute(),
                 nb::make_tuple(std::move(got.route), runs.object, version_of(runs.object), tables.object));
@@ -184,7 +182,7 @@ class BufferCalls {
     const nb::tuple handle =
         nb::make_tuple(sources.object, runs.object, most_tokens, payload.x.shape[1], experts);
     return nb::make_tuple(
-        rows, scales, port_.part_of(totals, {local}, summary::kCounts), handle,
+        rows, scales, adapter_.part_of(totals, {local}, summary::kCounts), handle,
         hooked
             ? receiver(hook, call, nb::make_tuple(rows, scales, load, out_scales, handle, totals.object), 3)
             : nb::none());
@@ -193,19 +191,19 @@ class BufferCalls {
   // Returns the sums and the receiver.
   nb::tuple combine_padded(nb::handle x, nb::handle topk_idx, nb::handle topk_weights, nb::handle handle,
                            bool log_format, nb::handle out, const std::optional<ReadySignals>& ready,
-                           MaybeInt num_sms, bool hooked, nb::handle flight) {
-    const Tensor rows = port_.view("x", x);
-    const CombineOptions options{.out = port_.maybe_view("out", out),
+                           MaybeInt num_sms, bool hooked, nb::handle scope) {
+    const Tensor rows = adapter_.view("x", x);
+    const CombineOptions options{.out = adapter_.maybe_view("out", out),
                                  .ready = ready,
-                                 .extras = {.topk_ids = port_.view("topk_idx", topk_idx),
-                                            .topk_weights = port_.view("topk_weights", topk_weights),
+                                 .extras = {.topk_ids = adapter_.view("topk_idx", topk_idx),
+                                            .topk_weights = adapter_.view("topk_weights", topk_weights),
                                             .log_format = log_format && rows.shape[2] % kLogBlock == 0}};
     const nb::object route = padded_route(handle);
     const auto& plan = nb::cast<const Route&>(route);
-    TorchCall call(port_, flight, num_sms);
+    Call call(adapter_, scope, num_sms);
     Hook hook;
     if (hooked) call.launch.hook = &hook;
-    port_.bump_version(out);
+    adapter_.bump_version(out);
     unlocked([&] { exchange_.combine(rows, plan, options, call.launch); });
     const nb::object sums = out.is_none() ? call.output(Output::kRows) : nb::borrow(out);
     return nb::make_tuple(
@@ -219,7 +217,7 @@ class BufferCalls {
       const nb::object kept = storage_of(handle[0]).attr(route_attribute());
       const auto& route = nb::cast<const Route&>(kept[0]);
       const auto is_as_made = [&](nb::handle tensor, i64 columns) {
-        const Tensor view = port_.view("handle", tensor);
+        const Tensor view = adapter_.view("handle", tensor);
         return view.dims == 2 && view.shape[0] == route.local_experts && view.shape[1] == columns &&
                version_of(tensor).equal(kept[2]);
       };
@@ -234,7 +232,7 @@ class BufferCalls {
   }
 
   void follow() {
-    const Launch launch{.stream = port_.current_stream()};
+    const Launch launch{.stream = adapter_.current_stream()};
     unlocked([&] { exchange_.follow(launch); });
   }
 
@@ -254,8 +252,8 @@ class BufferCalls {
     void operator()() {
       if (!in_use_.is_valid()) return;
       for (int index = 0; index < written_; ++index)
-        calls_.port_.bump_version(PyTuple_GetItem(in_use_.ptr(), index));
-      const Launch current{.stream = calls_.port_.current_stream()};
+        calls_.adapter_.bump_version(PyTuple_GetItem(in_use_.ptr(), index));
+      const Launch current{.stream = calls_.adapter_.current_stream()};
       try {
         unlocked([&] {
           calls_.exchange_.receive(hook_, launch_);
@@ -332,7 +330,7 @@ class BufferCalls {
   }
 
   [[nodiscard]] Payload payload_of(nb::handle x, nb::handle scales) const {
-    return {.x = port_.view("x", x), .scales = port_.maybe_view("the scales of x", scales)};
+    return {.x = adapter_.view("x", x), .scales = adapter_.maybe_view("the scales of x", scales)};
   }
 
   [[nodiscard]] Route route_by_ranks(int experts, int topk, int tokens, int rows) const {
@@ -351,10 +349,10 @@ class BufferCalls {
 
   // A handle is only tensors, so this one's shape is [any, experts, topk + 1]. The checksums follow the
   // table, and the summary follows them. Returns the checksums.
-  static Tensor place_first_table(TorchCall& call, const Route& route) {
+  static Tensor place_first_table(Call& call, const Route& route) {
     const i64 summary_at = checksums_at(route) + kChecksums;
     const i64 plane = i64{route.num_experts} * (route.topk + 1);
-    Made sent =
+    NewTensor sent =
         call.empty(DType::kInt32, {round_up(summary_at + summary_words(route.local_experts), plane) / plane,
                                    route.num_experts, route.topk + 1});
     const Tensor checksums = checksums_in(sent.tensor, route);
@@ -383,22 +381,22 @@ class BufferCalls {
   [[nodiscard]] Route route_in(nb::handle handle, bool dispatches) const {
     try {
       const bool by_nodes = is_by_nodes(handle);
-      const Tensor in_rank = port_.view("handle", handle[by_nodes ? 0 : 4]);
-      const Tensor sources = port_.view("handle", handle[by_nodes ? 7 : 3]);
-      const Tensor sums = port_.view("handle", handle[by_nodes ? 6 : 0]);
-      const Tensor sent = port_.view("handle", handle[1]);
+      const Tensor in_rank = adapter_.view("handle", handle[by_nodes ? 0 : 4]);
+      const Tensor sources = adapter_.view("handle", handle[by_nodes ? 7 : 3]);
+      const Tensor sums = adapter_.view("handle", handle[by_nodes ? 6 : 0]);
+      const Tensor sent = adapter_.view("handle", handle[1]);
       if (in_rank.dims == 2 && sources.dims == 1 && sent.dims == 3 && sent.shape[1] > 0 &&
           sent.shape[2] > 0 && (sums.dims != 2 || sums.shape[1] == in_rank.shape[1])) {
         Route route = route_by_ranks(
-            within(sent.shape[1], 1, kMostExperts), within(sent.shape[2] - 1, 0, kMostTopk),
-            within(in_rank.shape[0], 0, INT32_MAX / kMostTopk), within(sources.shape[0], 0, INT32_MAX));
+            within(sent.shape[1], 1, kMaxExperts), within(sent.shape[2] - 1, 0, kMaxTopk),
+            within(in_rank.shape[0], 0, INT32_MAX / kMaxTopk), within(sources.shape[0], 0, INT32_MAX));
         route.ranks = within(in_rank.shape[1], 0, INT32_MAX);
         route.sent = sent;
-        route.received = port_.view("handle", handle[2]);
+        route.received = adapter_.view("handle", handle[2]);
         RouteChecks checks{
             .checksums = checksums_in(sent, route), .row_tokens = sources, .source_ends = own_column(sums)};
         if (dispatches || by_nodes) checks.chosen = in_rank;
-        if (!by_nodes) checks.token_rows = port_.view("handle", handle[5]);
+        if (!by_nodes) checks.token_rows = adapter_.view("handle", handle[5]);
         route.checks = std::make_shared<RouteChecks>(std::move(checks));
         if (route.ranks != ranks_ ||
             sent.span_bytes() >= i64{sizeof(int)} * (checksums_at(route) + kChecksums))
@@ -410,7 +408,7 @@ class BufferCalls {
     refuse_handle("a normal dispatch");
   }
 
-  Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing, const TorchCall& call) {
+  Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing, const Call& call) {
     const Unlocked unlocked;
     Dispatched got = exchange_.dispatch(payload, routing, call.launch);
     if (routing.capacity && call.launch.hook == nullptr) raise_overflow_now();
@@ -419,10 +417,10 @@ class BufferCalls {
 
   // On a CPU the call has ended, and Ferry would still put that error off until the next.
   void raise_overflow_now() {
-    if (!port_.device().is_cuda()) exchange_.check();
+    if (!adapter_.device().is_cuda()) exchange_.check();
   }
 
-  nb::object receiver(Hook& hook, const TorchCall& call, nb::object in_use, int written) {
+  nb::object receiver(Hook& hook, const Call& call, nb::object in_use, int written) {
     return nb::cast(Receiver(*this, std::move(in_use), written, std::move(hook), call.launch));
   }
 
@@ -432,7 +430,7 @@ class BufferCalls {
   nb::object arena_;
   nb::object is_inference_mode_;
   nb::object inference_mode_;
-  TorchPort port_;
+  TensorAdapter adapter_;
   int rank_;
   int ranks_;
   int max_tokens_;
@@ -444,8 +442,8 @@ void bind_buffer_calls(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<BufferCalls::Receiver>(module, "Receiver").def("__call__", &BufferCalls::Receiver::operator());
   nb::class_<BufferCalls>(module, "BufferCalls")
-      .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, int, int, nb::handle>(), any, any, any, any,
-           any, any, any, any)
+      .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, int, nb::handle>(), any, any, any, any, any,
+           any, any)
       .def("survey", &BufferCalls::survey, any, any, any, any)
       .def("dispatch", &BufferCalls::dispatch, any, any, any, any, any, any, any, any, any, any)
       .def("dispatch_along", &BufferCalls::dispatch_along, any, any, any, any, any)

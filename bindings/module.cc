@@ -11,10 +11,11 @@
 #include <bit>
 
 #include "buffer_calls.h"
+#include "call.h"
+#include "constants.h"
 #include "extras.h"
 #include "ferry/ferry.h"
 #include "interpreter_lock.h"
-#include "launch.h"
 #include "plain_calls.h"
 #include "python_objects.h"
 #include "reports.h"
@@ -194,39 +195,39 @@ void bind_exchange(nb::module_& module) {
              new (self) Exchange(group, options);
            })
       .def("dispatch",
-           [](Exchange& self, const Payload& payload, const Routing& routing, nb::handle place) {
-             const Launch launch = launch_of(place);
+           [](Exchange& self, const Payload& payload, const Routing& routing, nb::handle scope) {
+             const Call call(scope);
              const Unlocked unlocked;
-             Dispatched got = self.dispatch(payload, routing, launch);
+             Dispatched got = self.dispatch(payload, routing, call.launch);
              return std::pair(std::move(got.route), std::move(got.host_counts));
            })
       .def("dispatch_along",
-           [](Exchange& self, const Payload& payload, const Route& route, nb::handle place) {
-             const Launch launch = launch_of(place);
+           [](Exchange& self, const Payload& payload, const Route& route, nb::handle scope) {
+             const Call call(scope);
              const Unlocked unlocked;
-             self.dispatch(payload, route, launch);
+             self.dispatch(payload, route, call.launch);
            })
       .def("combine",
            [](Exchange& self, const Tensor& rows, const Route& route, const CombineOptions& options,
-              nb::handle place) {
-             const Launch launch = launch_of(place);
+              nb::handle scope) {
+             const Call call(scope);
              const Unlocked unlocked;
-             self.combine(rows, route, options, launch);
+             self.combine(rows, route, options, call.launch);
            })
       .def(
           "list_experts",
           [](Exchange& self, const Tensor& map, const MaybeTensor& probs, const Tensor& ids,
-             const MaybeTensor& weights, nb::handle place) {
-            const Launch launch = launch_of(place);
+             const MaybeTensor& weights, nb::handle scope) {
+            const Call call(scope);
             const Unlocked unlocked;
-            self.list_experts({map, probs, ids, weights}, launch);
+            self.list_experts({map, probs, ids, weights}, call.launch);
           },
-          "map"_a, "probs"_a.none(), "ids"_a, "weights"_a.none(), "place"_a)
+          "map"_a, "probs"_a.none(), "ids"_a, "weights"_a.none(), "scope"_a)
       .def("receive",
-           [](Exchange& self, nb::handle place) {
-             const Launch launch = launch_of(place);
+           [](Exchange& self, nb::handle scope) {
+             const Call call(scope);
              const Unlocked unlocked;
-             self.receive(*launch.hook, launch);
+             self.receive(*call.launch.hook, call.launch);
            })
       .def(
           "barrier",
@@ -311,7 +312,9 @@ void bind_exchange(nb::module_& module) {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // an exchange in a module global rightly lives until exit
   nb::register_exception_translator(ferry::translate_error);
+  ferry::bind_constants(module);
   ferry::bind_group(module);
+  nb::class_<ferry::TensorAdapter>(module, "TensorAdapter").def(nb::init<nb::handle, int, bool>());
   ferry::bind_route(module);
   ferry::bind_extras(module);
   ferry::bind_arguments(module);

@@ -6,8 +6,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include "call.h"
 #include "interpreter_lock.h"
-#include "torch_port.h"
 
 namespace nb = nanobind;
 
@@ -38,19 +38,19 @@ bool read_choice(nb::handle value, nb::handle names, Enum& choice) {
 
 class PlainCalls {
  public:
-  PlainCalls(nb::handle exchange, nb::handle tools, int cuda_index)
+  PlainCalls(nb::handle exchange, const TensorAdapter& adapter)
       : owner_(nb::borrow(exchange)),
         exchange_(nb::cast<Exchange&>(exchange)),
-        port_(tools, {cuda_index}),
-        layouts_(tools.attr("LAYOUTS")),
-        casts_(tools.attr("CASTS")) {}
+        adapter_(adapter),
+        layouts_(nb::module_::import_("ferry._native").attr("LAYOUTS")),
+        casts_(nb::module_::import_("ferry._native").attr("CASTS")) {}
 
   // Returns the rows, scales, ids and weights, and then the arguments of a `ferry.Route`.
   nb::object dispatch(nb::handle x, nb::handle ids, nb::handle weights, const nb::dict& options) {
     Payload payload;
     Routing routing;
     MaybeInt num_sms;
-    if (!port_.read_plain(x, payload.x) || !port_.read_plain(ids, routing.topk_ids) ||
+    if (!adapter_.read_plain(x, payload.x) || !adapter_.read_plain(ids, routing.topk_ids) ||
         !read_optional(weights, routing.topk_weights))
       return nb::none();
     for (const auto [key, value] : options) {
@@ -63,7 +63,7 @@ class PlainCalls {
                                   : is_named(key, "scales") && read_optional(value, payload.scales);
       if (!understood) return nb::none();
     }
-    TorchCall call(port_, nb::none(), num_sms);
+    Call call(adapter_, nb::none(), num_sms);
     Dispatched got;
     {
       const Unlocked unlocked;
@@ -80,11 +80,11 @@ class PlainCalls {
   nb::object combine(nb::handle x, const Route& route, const nb::dict& options) {
     Tensor rows;
     MaybeInt num_sms;
-    if (!port_.read_plain(x, rows)) return nb::none();
+    if (!adapter_.read_plain(x, rows)) return nb::none();
     for (const auto [key, value] : options) {
       if (!is_named(key, "num_sms") || !read(value, num_sms)) return nb::none();
     }
-    TorchCall call(port_, nb::none(), num_sms);
+    Call call(adapter_, nb::none(), num_sms);
     {
       const Unlocked unlocked;
       exchange_.combine(rows, route, {}, call.launch);
@@ -94,16 +94,16 @@ class PlainCalls {
 
  private:
   bool read_optional(nb::handle value, std::optional<Tensor>& view) const {
-    return value.is_none() || port_.read_plain(value, view.emplace());
+    return value.is_none() || adapter_.read_plain(value, view.emplace());
   }
 
-  static std::uintptr_t stream_of(const TorchCall& call) {
+  static std::uintptr_t stream_of(const Call& call) {
     return reinterpret_cast<std::uintptr_t>(call.launch.stream);
   }
 
   nb::object owner_;
   Exchange& exchange_;
-  TorchPort port_;
+  TensorAdapter adapter_;
   nb::object layouts_;
   nb::object casts_;
 };
@@ -113,7 +113,7 @@ class PlainCalls {
 void bind_plain_calls(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<PlainCalls>(module, "PlainCalls")
-      .def(nb::init<nb::handle, nb::handle, int>())
+      .def(nb::init<nb::handle, const TensorAdapter&>())
       .def("dispatch", &PlainCalls::dispatch, any, any, any, nb::arg())
       .def("combine", &PlainCalls::combine, any, nb::arg(), nb::arg());
 }

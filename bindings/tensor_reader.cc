@@ -56,7 +56,7 @@ TensorReader::TensorReader(nb::handle torch, bool uses_c_functions)
   const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
   if (!uses_c_functions || PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
   const auto* api = static_cast<const DlpackApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (api->major == 1 && api->view_of != nullptr && shims_ && shims_->knows_objects()) dlpack_ = api;
+  if (api->major == 1 && api->view_of != nullptr && c_api_ && c_api_->knows_objects()) dlpack_ = api;
 }
 
 bool TensorReader::is_quick(nb::handle tensor) const {
@@ -87,12 +87,12 @@ bool TensorReader::read(nb::handle tensor, Tensor& view, bool takes_bool) const 
   view.dims = found.ndim;
   std::copy_n(found.shape, found.ndim, view.shape.begin());
   std::copy_n(found.strides, found.ndim, view.strides.begin());
-  return shims_.value().holds_values(tensor, view) && (found.dtype.code <= kUInt || !may_have_tangents());
+  return c_api_.value().holds_values(tensor, view) && (found.dtype.code <= kUInt || !may_have_tangents());
 }
 
 void TensorReader::bump_version(nb::handle array) const {
   if (is_quick(array)) {
-    shims_.value().bump_version(array);
+    c_api_.value().bump_version(array);
   } else if (!array.is_none() && nb::isinstance(array, tensor_type_) &&
              !nb::cast<bool>(array.attr("is_inference")())) {
     autograd_.attr("graph").attr("increment_version")(array);

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "ferry/tensor.h"
-#include "torch_shims.h"
+#include "torch_c_api.h"
 
 namespace ferry {
 
@@ -28,8 +28,8 @@ class TensorReader {
   [[nodiscard]] bool is_quick(nanobind::handle tensor) const;
   [[nodiscard]] bool may_have_tangents() const;
 
-  const DlpackApi* dlpack_ = nullptr;  // null before PyTorch 2.10, and without the shims
-  std::optional<TorchShims> shims_ = TorchShims::find();
+  const DlpackApi* dlpack_ = nullptr;  // null before PyTorch 2.10, and without the C functions
+  std::optional<TorchCApi> c_api_ = TorchCApi::find();
   nanobind::object tensor_type_;
   nanobind::object autograd_;
   nanobind::object forward_ad_;  // the globals of `torch.autograd.forward_ad`

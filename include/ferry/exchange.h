@@ -10,6 +10,7 @@
 #include "ferry/extras.h"
 #include "ferry/group.h"
 #include "ferry/hook.h"
+#include "ferry/limits.h"
 #include "ferry/route.h"
 #include "ferry/tensor.h"
 

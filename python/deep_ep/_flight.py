@@ -10,7 +10,7 @@ import torch
 from typing_extensions import Self
 
 from deep_ep._arena import ArenaOutputs
-from deep_ep._errors import InvalidType, InvalidValue
+from deep_ep._errors import InvalidType
 from deep_ep._link import Link
 from deep_ep._streams import Stream, current_stream, order, set_stream, wait
 from deep_ep._tensors import DTYPES, Tensor
@@ -18,7 +18,7 @@ from deep_ep._watched import counting_changes
 from deep_ep.utils.event import CallEnd, EventHandle, EventOverlap
 from ferry import _native
 from ferry._arrays import View
-from ferry._launch import Output
+from ferry._native import Output
 
 ROWS, SCALES, TOPK_IDS, TOPK_WEIGHTS, SUMMARY, SENT, RECEIVED, ROW_TOKENS, ARRIVALS = map(int, Output)
 
@@ -38,7 +38,7 @@ def _event_of(name: str, given: Any) -> torch.cuda.Event | None:
 
 
 class Flight:
-    """A context around a call's native calls, which take it as their place.
+    """A context around a call's native calls, which take it as their `_native.Scope`.
 
     The work runs on the current stream unless `detour` moves it.
     """
@@ -47,7 +47,6 @@ class Flight:
     arena: ArenaOutputs | None = None  # if set, large rows and their scales come from it while it has room
     gradients = 0
     hook = None
-    torch_outputs = None
     num_sms: int | None = None
     reshape: Callable[[int, Shape], Shape] | None = None  # may give an output more room than it needs
     has_begun = False  # the peers have seen the call, so an error is no longer a refusal
@@ -59,7 +58,7 @@ class Flight:
     def __init__(self, link: Link, rows: Any = None) -> None:
         if not link.is_settled:
             link.settle(rows)
-        self.link = link
+        self.link, self.adapter = link, link.adapter
         self.stream = torch._C._cuda_getCurrentRawStream(link.cuda_index) if link.cuda_index >= 0 else 0
         self.outputs: list[Any] = [None] * _OUTPUTS
         self.made: list[Any] = []
@@ -145,36 +144,15 @@ class Flight:
         self.made.append(tensor)
         return tensor
 
-    def allocate(self, output: int, code: int, shape: Shape, strides: Shape) -> int | str | InvalidValue:
-        """Called by the native library. The new output's address, or the reason why there is none."""
-        try:
-            if self.reshape is not None and (roomier := self.reshape(output, shape)) is not shape:
-                tensor = torch.empty(roomier, dtype=DTYPES[code], device=self.link.device)
-            elif output == ARRIVALS:
-                with counting_changes():
-                    tensor = torch.empty_strided(shape, strides, dtype=DTYPES[code], device=self.link.device)
-            elif (
-                self.arena is not None
-                and (direct := self._in_arena(self.arena, output, code, shape, strides)) is not None
-            ):
-                tensor = direct
-            else:
+    def supply(self, output: int, code: int, shape: Shape, strides: Shape) -> tuple[Tensor, int] | None:
+        if self.reshape is not None and (roomier := self.reshape(output, shape)) is not shape:
+            tensor = torch.empty(roomier, dtype=DTYPES[code], device=self.link.device)
+        elif output == ARRIVALS:
+            with counting_changes():
                 tensor = torch.empty_strided(shape, strides, dtype=DTYPES[code], device=self.link.device)
-        except InvalidValue as error:
-            return error
-        except (MemoryError, RuntimeError) as error:
-            return f"no memory for an output of shape {list(shape)}; free some, or send fewer rows: {error}"
-        self.outputs[output] = tensor
-        self.made.append(tensor)
-        return tensor.data_ptr()
-
-    def _in_arena(self, arena: ArenaOutputs, output: int, code: int, shape: Shape, strides: Shape) -> Tensor | None:
-        """The rows come first. Scales gain nothing without them."""
-        is_large = output == ROWS and shape[0] * shape[1] * DTYPES[code].itemsize >= arena.least_bytes
-        tensor = arena(code, shape, strides) if is_large or output == SCALES else None
-        if output == ROWS and tensor is None:
-            self.arena = None
-        return tensor
+        else:
+            return None
+        return tensor, tensor.data_ptr()
 
     def dispatch(self, payload: _native.Payload, routing: _native.Routing) -> tuple[_native.Route, list[int] | None]:
         self.has_begun = True

@@ -113,9 +113,9 @@ class Link:
         pool = self.exchange._open_pool() if pooled_bytes else None
         own_stream = functools.partial(self._stream_of, self.cuda_index)
         self.arena = None if pool is None else ArenaOutputs(pool, own_stream)
-        place = self.rank, self.ranks, self.cuda_index
+        self.adapter = _native.TensorAdapter(_tensors.view, self.cuda_index, _tensors.USES_C_FUNCTIONS)
         self.calls = _native.BufferCalls(
-            self.native, _tensors, translated, *place, self.exchange.max_tokens, self.arena
+            self.native, self.adapter, translated, self.rank, self.ranks, self.exchange.max_tokens, self.arena
         )
         self._waits: torch.Tensor | None = None
 

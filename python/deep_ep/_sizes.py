@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from deep_ep._tensors import count, round_up
+from ferry import _native
 
 MIB = 1 << 20
 ELASTIC_ALIGNMENT = 2 * MIB
 
-MOST_TOPK = 32
-MOST_EXPERTS = 4096
+MOST_TOPK = _native.MAX_TOPK
+MOST_EXPERTS = _native.MAX_EXPERTS
 
 # The rings carry any batch in the same few megabytes.
 RING_BYTES = 8 * MIB
@@ -16,7 +17,6 @@ RING_BYTES = 8 * MIB
 NODE_RANKS = 8
 _USUAL_TOKENS = 4096
 
-_MOST_SLOT_TOKENS = 1 << 16
 _LEAST_SLOT_ROW_BYTES = 4096  # so that the slots' tables, which grow with the tokens, stay small beside the rows
 _SLOTS_SHARE = 4  # a low-latency buffer gives a quarter of its bytes to the slots, and the rest to the arena
 
@@ -57,12 +57,16 @@ class LowLatencyRoom(NamedTuple):
 
     @property
     def max_tokens(self) -> int:
-        return min(self.units, _MOST_SLOT_TOKENS)
+        return min(self.units, _native.MAX_SLOT_TOKENS)
 
     @property
     def slot_hidden(self) -> int:
         """An exchange sizes its slots for rows of FP32."""
-        return _LEAST_SLOT_ROW_BYTES // 4 * max(1, round_up(self.units, _MOST_SLOT_TOKENS) // _MOST_SLOT_TOKENS)
+        return (
+            _LEAST_SLOT_ROW_BYTES
+            // 4
+            * max(1, round_up(self.units, _native.MAX_SLOT_TOKENS) // _native.MAX_SLOT_TOKENS)
+        )
 
     @property
     def arena_bytes(self) -> int:

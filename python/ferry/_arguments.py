@@ -4,12 +4,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from ferry import _native
 from ferry._cards import current_card
 from ferry.errors import InvalidType, InvalidValue
 
-# Each in the order of its C++ enum.
-LAYOUTS = ("expert", "rank", "padded")
-CASTS = (None, "fp8", "fp8_pow2", "fp8_ue8m0", "mxfp8", "nvfp4")
+LAYOUTS, CASTS = _native.LAYOUTS, _native.CASTS
 NO_CAST = CASTS.index(None)
 SCALE_ORDERS = ("row", "column")
 OVERFLOWS = ("error", "drop")

@@ -16,9 +16,7 @@ Array: TypeAlias = Any
 # Address, dtype code, CUDA index or -1, shape, strides in elements.
 View: TypeAlias = tuple[int, int, int, tuple[int, ...], tuple[int, ...]]
 
-# In the order of the C++ enum.
-DTYPE_NAMES = ("bfloat16", "float16", "float32", "float8_e4m3fn", "int32", "int64", "uint8")
-
+DTYPE_NAMES = _native.DTYPE_NAMES
 NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPE_NAMES)
 _NUMPY_CODES = {dtype: code for code, dtype in enumerate(NUMPY_DTYPES)}
 

@@ -18,7 +18,8 @@ from ferry._arguments import (
     real,
 )
 from ferry._arrays import Array, has_gradient, optional_view, output_view, view_of
-from ferry._launch import Gradients, Launch, Output
+from ferry._launch import Launch
+from ferry._native import Gradients, Output
 from ferry.errors import InvalidType, InvalidValue
 from ferry.results import Dispatched, Route
 

@@ -1,8 +1,37 @@
-from collections.abc import Sequence
+import enum
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import ferry
 from ferry._arrays import View
+
+MAX_RANKS: int
+MAX_NODE_RANKS: int
+MAX_TOPK: int
+MAX_EXPERTS: int
+MAX_HIDDEN: int
+MAX_SLOT_TOKENS: int
+
+# The native library takes a name's position.
+DTYPE_NAMES: tuple[str, ...]
+LAYOUTS: tuple[str, ...]
+CASTS: tuple[str | None, ...]
+
+class Gradients(enum.IntEnum):
+    NONE = ...
+    ROWS = ...
+    ROWS_AND_WEIGHTS = ...
+
+class Output(enum.IntEnum):
+    ROWS = ...
+    SCALES = ...
+    TOPK_IDS = ...
+    TOPK_WEIGHTS = ...
+    SUMMARY = ...
+    SENT = ...
+    RECEIVED = ...
+    ROW_TOKENS = ...
+    ARRIVALS = ...
 
 class Group:
     @staticmethod
@@ -97,19 +126,34 @@ class CombineOptions:
         node_sums: bool = True,
     ) -> None: ...
 
-class Place(Protocol):
-    """Where a call runs, as in `ferry._launch.Launch`."""
+class TensorAdapter:
+    """Reads and makes PyTorch's tensors. See bindings/tensor_adapter.h."""
+
+    def __init__(self, view: Callable[[str, Any], View], cuda_index: int, uses_c_functions: bool, /) -> None: ...
+
+class Scope(Protocol):
+    """Where a call runs, and where its outputs come from."""
 
     stream: int
     allocation_stream: int | None
     gradients: int
     num_sms: int | None
+    outputs: list[Any]  # filled by the call, by `Output`
 
     @property
     def hook(self) -> Hook | None: ...
     @property
-    def torch_outputs(self) -> list[Any] | None: ...
-    def allocate(self, output: int, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> object: ...
+    def adapter(self) -> TensorAdapter | None:
+        """Makes the outputs that `supply` does not."""
+    @property
+    def supply(self) -> Callable[[int, int, tuple[int, ...], tuple[int, ...]], tuple[Any, int] | None] | None:
+        """Is shown each output, with its dtype, shape and strides. It may return an array for it and its address."""
+    @property
+    def arena(self) -> object:
+        """A `deep_ep._arena.ArenaOutputs` for large rows, or None."""
+    @property
+    def made(self) -> list[Any] | None:
+        """Gains every tensor that the call makes."""
 
 class Route:
     layout: int
@@ -132,12 +176,12 @@ class Exchange:
     name: str
     ticket: str
     def __init__(self, group: ferry.Group, options: ExchangeOptions, /) -> None: ...
-    def dispatch(self, payload: Payload, routing: Routing, place: Place, /) -> tuple[Route, list[int] | None]: ...
-    def dispatch_along(self, payload: Payload, route: Route, place: Place, /) -> None: ...
-    def combine(self, rows: View, route: Route, options: CombineOptions, place: Place, /) -> None: ...
-    def list_experts(self, map: View, probs: View | None, ids: View, weights: View | None, place: Place) -> None: ...
+    def dispatch(self, payload: Payload, routing: Routing, scope: Scope, /) -> tuple[Route, list[int] | None]: ...
+    def dispatch_along(self, payload: Payload, route: Route, scope: Scope, /) -> None: ...
+    def combine(self, rows: View, route: Route, options: CombineOptions, scope: Scope, /) -> None: ...
+    def list_experts(self, map: View, probs: View | None, ids: View, weights: View | None, scope: Scope) -> None: ...
     def in_arena(self, tensor: View, /) -> bool: ...
-    def receive(self, place: Place, /) -> None: ...
+    def receive(self, scope: Scope, /) -> None: ...
     def barrier(self, stream: int, gradients: int = 0) -> None: ...
     def expert_load(self) -> Any: ...
     def wait_nanoseconds(self) -> Any: ...
@@ -182,26 +226,25 @@ class TensorReader:
 class PlainCalls:
     """See bindings/plain_calls.cc."""
 
-    def __init__(self, exchange: Exchange, tools: object, cuda_index: int, /) -> None: ...
+    def __init__(self, exchange: Exchange, adapter: TensorAdapter, /) -> None: ...
     def dispatch(self, x: Any, ids: Any, weights: Any, options: object, /) -> tuple[Any, ...] | None: ...
     def combine(self, rows: Any, route: Route, options: object, /) -> tuple[Any, int] | None: ...
 
 class BufferCalls:
-    """See bindings/buffer_calls.cc. Tensors are PyTorch's, and `flight` is None for the current stream."""
+    """See bindings/buffer_calls.cc. Tensors are PyTorch's, and `scope` is None for the current stream."""
 
     def __init__(
         self,
         exchange: Exchange,
-        tools: object,
+        adapter: TensorAdapter,
         translated: object,
         rank: int,
         ranks: int,
-        cuda_index: int,
         max_tokens: int,
         arena: object,
         /,
     ) -> None: ...
-    def survey(self, topk_idx: Any, experts: int, nodes: int, flight: Place | None, /) -> tuple[Any, Any, Any, Any]: ...
+    def survey(self, topk_idx: Any, experts: int, nodes: int, scope: Scope | None, /) -> tuple[Any, Any, Any, Any]: ...
     def dispatch(
         self,
         x: Any,
@@ -213,11 +256,11 @@ class BufferCalls:
         capacity: int | None,
         by_nodes: bool,
         num_sms: int | None,
-        flight: Place | None,
+        scope: Scope | None,
         /,
     ) -> tuple[Any, Any, Any, Any, list[int], Any]: ...
     def dispatch_along(
-        self, x: Any, scales: Any, handle: Any, num_sms: int | None, flight: Place | None, /
+        self, x: Any, scales: Any, handle: Any, num_sms: int | None, scope: Scope | None, /
     ) -> tuple[Any, Any]: ...
     def combine(
         self,
@@ -226,7 +269,7 @@ class BufferCalls:
         topk_weights: Any,
         biases: Sequence[Any],
         num_sms: int | None,
-        flight: Place | None,
+        scope: Scope | None,
         /,
     ) -> tuple[Any, Any]: ...
     def dispatch_padded(
@@ -240,7 +283,7 @@ class BufferCalls:
         out_scales: Any,
         load: Any,
         hooked: bool,
-        flight: Place | None,
+        scope: Scope | None,
         /,
     ) -> tuple[Any, Any, Any, Any, Receiver | None]: ...
     def combine_padded(
@@ -254,7 +297,7 @@ class BufferCalls:
         ready: ReadySignals | None,
         num_sms: int | None,
         hooked: bool,
-        flight: Place | None,
+        scope: Scope | None,
         /,
     ) -> tuple[Any, Receiver | None]: ...
     def padded_route(self, handle: Any, /) -> Route: ...
@@ -291,7 +334,7 @@ class NicInfo:
 def reserve_standard_streams() -> None: ...
 def ucx_info() -> UcxInfo: ...
 def set_spare_ucx(path: str, /) -> None: ...
-def nic_for(place: int, /) -> NicInfo: ...
+def nic_for(scope: int, /) -> NicInfo: ...
 def cuda_info() -> CudaInfo: ...
 def cpu_instruction_set() -> str: ...
 def inspect_exchanges(pid: int, /) -> list[dict[str, Any]]: ...

@@ -1,11 +1,9 @@
 """A short way for the usual calls on plain PyTorch tensors. Each returns None if the general one must be taken."""
 
 import sys
-from types import SimpleNamespace
 
 from ferry import _native
-from ferry._arguments import CASTS, LAYOUTS
-from ferry._arrays import Array, SharedVersion, bump_versions, has_gradient, has_operators, torch_dtypes, view_of
+from ferry._arrays import Array, SharedVersion, bump_versions, has_gradient, has_operators, view_of
 from ferry._calls import CombineOptions, DispatchOptions
 from ferry._streams import ArenaStreams
 from ferry.results import Dispatched, Route
@@ -17,6 +15,7 @@ class PlainCalls:
     def __init__(self, exchange: _native.Exchange, cuda_index: int, arena_streams: ArenaStreams) -> None:
         self._exchange, self._cuda_index, self._arena_streams = exchange, cuda_index, arena_streams
         self._native: _native.PlainCalls | None = None
+        self._adapter: _native.TensorAdapter | None = None
         self.load_version = SharedVersion()  # of `Exchange.expert_load`
 
     def dispatch(
@@ -51,8 +50,14 @@ class PlainCalls:
     def _open(self, first: Array) -> _native.PlainCalls | None:
         torch = sys.modules.get("torch")
         if torch is not None and type(first) is torch.Tensor and has_operators(torch):
-            tools = SimpleNamespace(
-                torch=torch, view=view_of, DTYPES=torch_dtypes(), USES_C_FUNCTIONS=True, LAYOUTS=LAYOUTS, CASTS=CASTS
-            )
-            self._native = _native.PlainCalls(self._exchange, tools, self._cuda_index)
+            self._native = _native.PlainCalls(self._exchange, self._torch_adapter())
         return self._native
+
+    def adapter_for(self, first: Array) -> _native.TensorAdapter | None:
+        torch = sys.modules.get("torch")
+        return self._torch_adapter() if torch is not None and isinstance(first, torch.Tensor) else None
+
+    def _torch_adapter(self) -> _native.TensorAdapter:
+        if self._adapter is None:
+            self._adapter = _native.TensorAdapter(view_of, self._cuda_index, True)
+        return self._adapter

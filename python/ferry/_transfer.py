@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
+from ferry import _native
 from ferry._arrays import NOT_DENSE, address_of
 from ferry.errors import InvalidType, InvalidValue
 from ferry.exchange import Exchange
 from ferry.results import Route
 
-_MOST_TOPK = 32
-_MOST_COLUMNS = 1 << 24
+_MOST_TOPK = _native.MAX_TOPK
+_MOST_COLUMNS = _native.MAX_HIDDEN
 _STAGED_BYTES = 1 << 27
 
 _SUMMED = (torch.float32, torch.bfloat16, torch.float16)

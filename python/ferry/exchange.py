@@ -467,7 +467,7 @@ class Exchange:
         return self._communication
 
     def _prepare(self, call: Call[Any], after: Any = None) -> Launch:
-        launch = Launch(call.first, current_stream(self._cuda_index))
+        launch = Launch(call.first, current_stream(self._cuda_index), self._plain.adapter_for(call.first))
         try:
             call.convert(launch)
             if after is not None:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ferry import _native
 from ferry._arguments import integer, integers
 from ferry._files import AnyPath, check_version, read_bytes, write_layers
 from ferry.errors import InvalidType, InvalidValue
 
-MAX_RANKS = 256
-MAX_SEATS = 4096
-MOST_SHARES = 4096
+MAX_RANKS = _native.MAX_RANKS
+MAX_SEATS = MOST_SHARES = _native.MAX_EXPERTS
 EMPTY = -1
 
 FORMAT = "ferry-placement"

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ferry/limits.h"
+
 // Marks code that both backends compile.
 #ifdef __CUDACC__
 #define FERRY_HD __host__ __device__ __forceinline__
@@ -19,15 +21,6 @@ using u8 = std::uint8_t;
 using u16 = std::uint16_t;
 using u32 = std::uint32_t;
 using u64 = std::uint64_t;
-
-inline constexpr int kMaxRanks = 256;
-inline constexpr int kMaxNodeRanks = 72;  // the kernels for one node size their shared memory by it
-inline constexpr int kMaxTopk = 32;
-inline constexpr int kMaxExperts = 4096;
-inline constexpr int kMaxBiases = 2;
-inline constexpr i32 kMaxHidden = 1 << 24;
-inline constexpr i32 kMaxSlotTokens = 1 << 16;
-inline constexpr i32 kMaxRows = (1 << 30) - 1;
 
 template <class T>
 FERRY_HD constexpr T ceil_div(T value, T divisor) {

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ferry._files import AnyPath
+from ferry._native import MAX_TOPK
 from ferry.balance.data_files import open_data
 from ferry.balance.json_reader import json_table, unwrap
 from ferry.balance.load_tables import layer_ids
@@ -15,7 +16,6 @@ from ferry.balance.tables import Row, Table
 from ferry.errors import InvalidValue
 from ferry.placement import MAX_SEATS
 
-_MAX_TOPK = 32
 _NOT_AN_ID = re.compile(
     r"|unnamed: \d+|index|(token|pos|position|step|rank|batch|seq|row)s?[ _]?(id|idx|index)?"
     r"|.*(weight|prob|score|gate).*"
@@ -69,8 +69,8 @@ def _id(row: Row, index: int) -> int:
 
 
 def _checked(ids: Any) -> Integers:
-    if not 1 <= ids.shape[1] <= _MAX_TOPK:
-        raise InvalidValue(f"it has {ids.shape[1]} ids a token; save a row of 1 to {_MAX_TOPK} for each token")
+    if not 1 <= ids.shape[1] <= MAX_TOPK:
+        raise InvalidValue(f"it has {ids.shape[1]} ids a token; save a row of 1 to {MAX_TOPK} for each token")
     if len(wrong := np.argwhere(~((ids >= -1) & (ids < MAX_SEATS) & (ids == np.floor(ids))))):
         token, slot = wrong[0]
         raise InvalidValue(

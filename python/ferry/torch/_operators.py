@@ -12,7 +12,8 @@ from torch import Tensor
 from ferry import _native
 from ferry._arrays import check_no_tangent, view_of
 from ferry._calls import CombineCall, DispatchCall, DispatchOptions
-from ferry._launch import Gradients, Launch
+from ferry._launch import Launch
+from ferry._native import Gradients
 from ferry.errors import InvalidValue
 from ferry.exchange import Exchange, exchanges_by_key
 from ferry.results import COUNTS_AT, OVERFLOW_AT, Route

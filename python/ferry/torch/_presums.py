@@ -10,7 +10,8 @@ from torch import Tensor
 from ferry import _native
 from ferry._arguments import LAYOUTS
 from ferry._calls import CombineCall, DispatchCall
-from ferry._launch import Gradients, Launch, Output
+from ferry._launch import Launch
+from ferry._native import Gradients, Output
 from ferry._streams import current_stream
 from ferry.exchange import Exchange
 from ferry.results import Dispatched, Route

@@ -11,10 +11,10 @@ namespace ferry {
 
 // Makes tensors through PyTorch's C functions, at half the cost of its Python ones. They are looked up in the
 // libraries that the process has loaded, so Ferry links none. A result that is not valid means: ask Python.
-class TorchShims {
+class TorchCApi {
  public:
   // Empty if this PyTorch lacks any of them.
-  static std::optional<TorchShims> find();
+  static std::optional<TorchCApi> find();
 
   // A new tensor with the dtype, shape, strides and device of `like`, whose `data` it sets.
   [[nodiscard]] nanobind::object empty_like(Tensor& like, bool as_bool, std::shared_ptr<void>& kept) const;
