@@ -1,6 +1,5 @@
-#include "constants.h"
-
 #include "ferry/exchange.h"
+#include "module.h"
 
 namespace nb = nanobind;
 

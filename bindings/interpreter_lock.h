@@ -36,6 +36,12 @@ class Unlocked {
   ~Unlocked() { detail::take_lock(std::exchange(detail::released_state, nullptr)); }
 };
 
+template <class Work>
+auto unlocked(const Work& work) {
+  const Unlocked released;
+  return work();
+}
+
 // For a callback. It does nothing if the thread holds the lock already.
 class Locked {
  public:

@@ -1,5 +1,7 @@
 // The private module `ferry._native`. It translates; python/ferry is the API.
 
+#include "module.h"
+
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -8,23 +10,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include <bit>
-
-#include "buffer_calls.h"
-#include "call.h"
-#include "constants.h"
-#include "extras.h"
 #include "ferry/ferry.h"
 #include "interpreter_lock.h"
-#include "plain_calls.h"
 #include "python_objects.h"
-#include "reports.h"
-#include "segments.h"
 #include "tensor_caster.h"
-#include "tensor_reader.h"
 
 namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ferry {
 namespace {
@@ -70,8 +61,7 @@ void bind_group(nb::module_& module) {
       .def_static("from_env",
                   [] {
                     const InterruptCheck check = signal_check();
-                    const Unlocked unlocked;
-                    return Group::from_env(check);
+                    return unlocked([&] { return Group::from_env(check); });
                   })
       .def_static("from_ticket", [](const std::string& ticket,
                                     int rank) { return Group::from_ticket(ticket, rank, signal_check()); })
@@ -79,13 +69,9 @@ void bind_group(nb::module_& module) {
       .def_prop_ro("size", &Group::size)
       .def("all_gather", [](const Group& group, const nb::bytes& blob) {
         const std::string own(blob.c_str(), blob.size());
-        std::vector<std::string> blobs;
-        {
-          const Unlocked unlocked;
-          blobs = group.all_gather(own);
-        }
         nb::list result;
-        for (const std::string& each : blobs) result.append(nb::bytes(each.data(), each.size()));
+        for (const std::string& each : unlocked([&] { return group.all_gather(own); }))
+          result.append(nb::bytes(each.data(), each.size()));
         return result;
       });
 }
@@ -117,66 +103,33 @@ void bind_arguments(nb::module_& module) {
           "cuda_index", [](const ExchangeOptions& self) { return self.device.cuda_index; },
           [](ExchangeOptions& self, int index) { self.device = {index}; });
 
-  nb::class_<Payload>(module, "Payload")
-      .def(
-          "__init__",
-          [](Payload* self, const Tensor& x, const MaybeTensor& scales, int cast, bool column_major,
-             const MaybeTensor& out, const MaybeTensor& out_scales, std::optional<float> global_scale,
-             const MaybeTensor& global_scale_tensor) {
-            new (self) Payload{x,          scales,       static_cast<Cast>(cast), column_major, out,
-                               out_scales, global_scale, global_scale_tensor};
-          },
-          "x"_a, "scales"_a.none(), "cast"_a, "column_major"_a, "out"_a.none(), "out_scales"_a.none(),
-          "global_scale"_a.none(), "global_scale_tensor"_a.none());
-
-  nb::class_<ReadySignals>(module, "ReadySignals")
-      .def(
-          "__init__",
-          [](ReadySignals* self, const Tensor& signals, MaybeInt block_rows, std::int64_t threshold) {
-            new (self) ReadySignals{signals, block_rows, threshold};
-          },
-          "signals"_a, "block_rows"_a.none(), "threshold"_a);
-
-  nb::class_<Hook>(module, "Hook").def(nb::init<>());
-
-  nb::class_<Routing>(module, "Routing")
-      .def(
-          "__init__",
-          [](Routing* self, const Tensor& ids, const MaybeTensor& weights, int layout, std::int64_t align,
-             MaybeInt capacity, bool drop, MaybeInt num_experts, const RoutingExtras* extras) {
-            new (self) Routing{ids,
-                               weights,
-                               static_cast<Layout>(layout),
-                               align,
-                               capacity,
-                               drop,
-                               num_experts,
-                               extras == nullptr ? RoutingExtras{} : *extras};
-          },
-          "ids"_a, "weights"_a.none(), "layout"_a, "align"_a, "capacity"_a.none(), "drop"_a,
-          "num_experts"_a.none(), "extras"_a.none() = nb::none());
-
-  nb::class_<CombineOptions>(module, "CombineOptions")
-      .def(
-          "__init__",
-          [](CombineOptions* self, std::vector<Tensor> biases, bool weighted, const MaybeTensor& out,
-             const std::optional<ReadySignals>& ready, const CombineExtras* extras, bool node_sums) {
-            new (self) CombineOptions{std::move(biases), weighted, out, ready,
-                                      extras == nullptr ? CombineExtras{} : *extras};
-            self->extras.node_sums = node_sums;
-          },
-          "biases"_a, "weighted"_a, "out"_a.none(), "ready"_a.none(), "extras"_a.none() = nb::none(),
-          "node_sums"_a = true);
+  nb::class_<Route>(module, "Route")
+      .def(nb::init<const Route&>())
+      .def_prop_ro("layout", [](const Route& self) { return static_cast<int>(self.layout); })
+      .def_ro("local_experts", &Route::local_experts)
+      .def_ro("topk", &Route::topk)
+      .def_ro("tokens", &Route::tokens)
+      .def_rw("rows", &Route::rows)
+      .def_ro("group_rows", &Route::group_rows)
+      .def_ro("max_arrivals", &Route::max_arrivals)
+      .def("by_token",
+           [](Route route, int tokens) {
+             route.layout = Layout::kRank;
+             route.align = 1;
+             route.rows = tokens;
+             return route;
+           })
+      .def("following", [](Route route, const Tensor& arrivals, std::int64_t source_stride) {
+        route.checks =
+            std::make_shared<RouteChecks>(RouteChecks{.arrivals = arrivals, .source_stride = source_stride});
+        return route;
+      });
 }
 
 // Bytes of the window: a NumPy array on the CPU, a DLPack capsule on a GPU.
 template <class Find>
 nb::object window_bytes(const Find& find) {
-  Tensor block;
-  {
-    const Unlocked unlocked;
-    block = find();
-  }
+  const Tensor block = unlocked(find);
   const nb::capsule owner(new Tensor(block), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
   const auto size = static_cast<std::size_t>(block.span_bytes());
   if (!block.device.is_cuda())
@@ -185,57 +138,44 @@ nb::object window_bytes(const Find& find) {
                                             nb::device::cuda::value, block.device.cuda_index));
 }
 
+// Binds a method that takes a stream last, which Python passes as a number. It releases the interpreter lock.
+template <class... Argument, class Method>
+auto on_stream(Method method) {
+  return [method](Exchange& self, const Argument&... arguments, std::uintptr_t stream) {
+    return unlocked([&] { return std::invoke(method, self, arguments..., as_stream(stream)); });
+  };
+}
+
 void bind_exchange(nb::module_& module) {
+  using Ranks = std::vector<std::int64_t>;
   const nb::call_guard<Unlocked> unlocked_call;
+  const auto any = nb::arg().none();
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__",
            [](Exchange* self, nb::handle python_group, const ExchangeOptions& options) {
              const Group group = group_of(python_group);
-             const Unlocked unlocked;
-             new (self) Exchange(group, options);
-           })
-      .def("dispatch",
-           [](Exchange& self, const Payload& payload, const Routing& routing, nb::handle scope) {
-             const Call call(scope);
-             const Unlocked unlocked;
-             Dispatched got = self.dispatch(payload, routing, call.launch);
-             return std::pair(std::move(got.route), std::move(got.host_counts));
-           })
-      .def("dispatch_along",
-           [](Exchange& self, const Payload& payload, const Route& route, nb::handle scope) {
-             const Call call(scope);
-             const Unlocked unlocked;
-             self.dispatch(payload, route, call.launch);
-           })
-      .def("combine",
-           [](Exchange& self, const Tensor& rows, const Route& route, const CombineOptions& options,
-              nb::handle scope) {
-             const Call call(scope);
-             const Unlocked unlocked;
-             self.combine(rows, route, options, call.launch);
+             unlocked([&] { new (self) Exchange(group, options); });
            })
       .def(
           "list_experts",
           [](Exchange& self, const Tensor& map, const MaybeTensor& probs, const Tensor& ids,
-             const MaybeTensor& weights, nb::handle scope) {
-            const Call call(scope);
-            const Unlocked unlocked;
-            self.list_experts({map, probs, ids, weights}, call.launch);
+             const MaybeTensor& weights, MaybeInt num_sms, std::uintptr_t stream) {
+            self.list_experts({map, probs, ids, weights}, {.stream = as_stream(stream), .num_sms = num_sms});
           },
-          "map"_a, "probs"_a.none(), "ids"_a, "weights"_a.none(), "scope"_a)
-      .def("receive",
-           [](Exchange& self, nb::handle scope) {
-             const Call call(scope);
-             const Unlocked unlocked;
-             self.receive(*call.launch.hook, call.launch);
-           })
+          any, any, any, any, any, any, unlocked_call)
       .def(
-          "barrier",
-          [](Exchange& self, std::uintptr_t stream, int gradients) {
-            self.barrier(
-                {.stream = std::bit_cast<void*>(stream), .gradients = static_cast<Gradients>(gradients)});
+          "receive",
+          [](Exchange& self, const Hook& hook, MaybeInt num_sms, std::uintptr_t stream) {
+            self.receive(hook, {.stream = as_stream(stream), .num_sms = num_sms});
           },
-          "stream"_a, "gradients"_a = 0, unlocked_call)
+          nb::arg(), any, nb::arg(), unlocked_call)
+      .def("reduce", on_stream<Tensor, Route, Tensor, Tensor>(
+                         [](Exchange& self, const Tensor& rows, const Route& route, const Tensor& arrivals,
+                            const Tensor& out,
+                            void* stream) { self.reduce(rows, route, arrivals, out, {.stream = stream}); }))
+      .def("barrier", on_stream<Gradients>([](Exchange& self, Gradients gradients, void* stream) {
+             self.barrier({.stream = stream, .gradients = gradients});
+           }))
       .def("arena_bytes",
            [](Exchange& self, std::int64_t bytes) {
              return window_bytes([&] { return self.empty(DType::kUInt8, {bytes}); });
@@ -246,53 +186,23 @@ void bind_exchange(nb::module_& module) {
       .def(
           "wait_nanoseconds",
           [](const Exchange& self) { return window_bytes([&] { return self.counters().wait_nanoseconds; }); })
-      .def(
-          "check", [](Exchange& self, std::uintptr_t stream) { self.check(std::bit_cast<void*>(stream)); },
-          unlocked_call)
-      .def(
-          "refuse",
-          [](Exchange& self, const std::string& reason, std::uintptr_t stream) {
-            self.refuse(reason, std::bit_cast<void*>(stream));
-          },
-          unlocked_call)
-      .def(
-          "mask",
-          [](Exchange& self, const std::vector<std::int64_t>& ranks, std::uintptr_t stream) {
-            self.mask(ranks, std::bit_cast<void*>(stream));
-          },
-          unlocked_call)
-      .def(
-          "admit",
-          [](Exchange& self, std::uintptr_t stream) { return self.admit(std::bit_cast<void*>(stream)); },
-          unlocked_call)
-      .def(
-          "place",
-          [](Exchange& self, const Seats& placement, std::uintptr_t stream) {
-            self.place(placement, std::bit_cast<void*>(stream));
-          },
-          unlocked_call)
-      .def(
-          "mark_left_out",
-          [](Exchange& self, const Tensor& status, std::uintptr_t stream) {
-            self.mark_left_out(status, {.stream = std::bit_cast<void*>(stream)});
-          },
-          unlocked_call)
-      .def(
-          "left_out",
-          [](Exchange& self, std::uintptr_t stream) { return self.left_out(std::bit_cast<void*>(stream)); },
-          unlocked_call)
-      .def(
-          "take_back",
-          [](Exchange& self, const std::vector<std::int64_t>& ranks, std::uint64_t reached,
-             std::uint64_t required, std::uintptr_t stream) {
-            self.take_back(ranks, {reached, required}, std::bit_cast<void*>(stream));
-          },
-          unlocked_call)
+      .def("check", on_stream<>(&Exchange::check))
+      .def("refuse", on_stream<std::string>(&Exchange::refuse))
+      .def("mask", on_stream<Ranks>(&Exchange::mask))
+      .def("admit", on_stream<>(&Exchange::admit))
+      .def("place", on_stream<Seats>(&Exchange::place))
+      .def("mark_left_out", on_stream<Tensor>([](Exchange& self, const Tensor& status, void* stream) {
+             self.mark_left_out(status, {.stream = stream});
+           }))
+      .def("left_out", on_stream<>(&Exchange::left_out))
+      .def("take_back",
+           on_stream<Ranks, std::uint64_t, std::uint64_t>(
+               [](Exchange& self, const Ranks& ranks, std::uint64_t reached, std::uint64_t required,
+                  void* stream) { self.take_back(ranks, {reached, required}, stream); }))
       .def("masked", &Exchange::masked, unlocked_call)
       .def("network",
            [](const Exchange& self) {
-             const Unlocked unlocked;
-             const NetworkReport report = self.network();
+             const NetworkReport report = unlocked([&] { return self.network(); });
              return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent, report.is_rdma,
                                report.uses_gpudirect, report.why_staged);
            })
@@ -314,13 +224,11 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(ferry::translate_error);
   ferry::bind_constants(module);
   ferry::bind_group(module);
-  nb::class_<ferry::TensorAdapter>(module, "TensorAdapter").def(nb::init<nb::handle, int, bool>());
-  ferry::bind_route(module);
+  ferry::bind_tensor_adapter(module);
   ferry::bind_extras(module);
   ferry::bind_arguments(module);
   ferry::bind_exchange(module);
-  ferry::bind_tensor_reader(module);
-  ferry::bind_plain_calls(module);
+  ferry::bind_calls(module);
   ferry::bind_buffer_calls(module);
   ferry::bind_segments(module);
   ferry::bind_reports(module);

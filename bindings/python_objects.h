@@ -3,6 +3,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "ferry/error.h"
 #include "ferry/tensor.h"
 
@@ -21,6 +23,8 @@ inline void set_python_error(const nanobind::object& error) {
 
 // Looking an attribute up by a C string would first make a Python string of it. Never freed.
 inline nanobind::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
+inline void* as_stream(std::uintptr_t stream) { return std::bit_cast<void*>(stream); }
 
 // The first `dims` of a shape, or of strides.
 inline nanobind::object tuple_of(const Tensor::Extents& extents, int dims) {

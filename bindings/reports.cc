@@ -1,10 +1,9 @@
-#include "reports.h"
-
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "ferry/inspection.h"
 #include "ferry/system.h"
+#include "module.h"
 
 namespace nb = nanobind;
 

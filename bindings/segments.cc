@@ -1,9 +1,7 @@
-// The allocator under a `torch.cuda.MemPool` over an arena; python/ferry/_pool.py is the pool.
+// The allocator under a `torch.cuda.MemPool` over an arena; python/ferry/_runtime/pool.py is the pool.
 //
 // PyTorch asks it for segments, and cuts tensors from them. It passes no pointer of ours, so the thread that
 // is about to allocate says where a new segment may come from.
-
-#include "segments.h"
 
 #include <dlfcn.h>
 #include <nanobind/stl/optional.h>
@@ -17,6 +15,7 @@
 
 #include "ferry/exchange.h"
 #include "interpreter_lock.h"
+#include "module.h"
 
 namespace nb = nanobind;
 
@@ -58,10 +57,10 @@ struct ArenaSegments {
   }
 };
 
-using Spill = std::pair<std::uintptr_t, std::size_t>;  // the address and size of an ordinary segment
+using Fallback = std::pair<std::uintptr_t, std::size_t>;  // the address and size of an ordinary segment
 
 thread_local std::optional<ArenaBlock> only_source;
-thread_local std::vector<Spill> new_spills;
+thread_local std::vector<Fallback> new_fallbacks;
 
 void* allocate_segment(std::size_t bytes, int /*device*/, void* /*stream*/) {
   if (only_source) {
@@ -75,7 +74,7 @@ void* allocate_segment(std::size_t bytes, int /*device*/, void* /*stream*/) {
   void* memory = nullptr;
   const auto allocate = CudaRuntime::of_torch().allocate;
   if (allocate == nullptr || allocate(&memory, bytes) != 0) return nullptr;
-  new_spills.emplace_back(std::bit_cast<std::uintptr_t>(memory), bytes);
+  new_fallbacks.emplace_back(std::bit_cast<std::uintptr_t>(memory), bytes);
   return memory;
 }
 
@@ -112,11 +111,11 @@ void bind_segments(nb::module_& module) {
     return std::pair(std::bit_cast<std::uintptr_t>(&allocate_segment),
                      std::bit_cast<std::uintptr_t>(&release_segment));
   });
-  module.def("can_spill", [] { return CudaRuntime::of_torch().allocate != nullptr; });
+  module.def("can_fall_back", [] { return CudaRuntime::of_torch().allocate != nullptr; });
   module.def(
       "limit_segments", [](std::optional<ArenaBlock> source) { only_source = std::move(source); },
       nb::arg().none());
-  module.def("take_spills", [] { return std::exchange(new_spills, {}); });
+  module.def("take_fallback_segments", [] { return std::exchange(new_fallbacks, {}); });
 }
 
 }  // namespace ferry

@@ -2,9 +2,7 @@
 
 #include <nanobind/stl/optional.h>
 
-#include <bit>
-#include <span>
-
+#include "module.h"
 #include "python_objects.h"
 #include "tensor_caster.h"
 
@@ -12,46 +10,43 @@ namespace nb = nanobind;
 
 namespace ferry {
 
-namespace {
-
-nb::object checked(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
+std::optional<NewTensor> made_by_python(nb::handle make, Tensor like, int detail, bool as_bool) {
+  try {
+    const nb::object made = make(detail, as_bool ? -1 : static_cast<int>(like.dtype),
+                                 tuple_of(like.shape, like.dims), tuple_of(like.strides, like.dims));
+    if (made.is_none()) return std::nullopt;
+    like.data = std::bit_cast<void*>(nb::cast<std::uintptr_t>(made[1]));
+    return NewTensor{made[0], std::move(like)};
+  } catch (const nb::python_error& error) {
+    const nb::str reason(error.value());
+    if (error.matches(nb::module_::import_("ferry.errors").attr("InvalidValue")))
+      throw InvalidValue(reason.c_str());
+    if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_MemoryError)) throw;
+    throw ResourceError("no memory for an output of shape " + like.shape_text() +
+                        "; free some, or send fewer rows: " + reason.c_str());
+  }
 }
 
-}  // namespace
+TensorAdapter::TensorAdapter(nb::object view, nb::object empty, nb::object current_stream, int cuda_index,
+                             std::optional<TensorReader> reader, bool is_strict)
+    : slow_view_(std::move(view)),
+      slow_empty_(std::move(empty)),
+      current_stream_(std::move(current_stream)),
+      device_{cuda_index},
+      reader_(std::move(reader)),
+      c_api_(reader_ ? reader_->c_api() : std::nullopt),
+      is_strict_(is_strict) {}
 
-void throw_if_out_of_memory(const nb::python_error& error, const Tensor& output) {
-  if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_MemoryError)) return;
-  throw ResourceError("no memory for an output of shape " + output.shape_text() +
-                      "; free some, or send fewer rows: " + nb::str(error.value()).c_str());
-}
-
-TensorAdapter::TensorAdapter(nb::handle view, int cuda_index, bool uses_c_functions)
-    : device_{cuda_index},
-      reader_(nb::module_::import_("torch"), uses_c_functions),
-      slow_view_(nb::borrow(view)) {
-  const nb::object torch = nb::module_::import_("torch");
-  empty_strided_ = torch.attr("empty_strided");
-  keywords_ = nb::make_tuple(interned("dtype"), interned("device"));
-  nb::list dtypes;
-  for (const nb::handle name : nb::module_::import_("ferry._native").attr("DTYPE_NAMES"))
-    dtypes.append(torch.attr(name));
-  dtypes_ = nb::tuple(dtypes);
-  bool_dtype_ = torch.attr("bool");
-  devices_ = {torch.attr("device")("cpu"), torch.attr("device")(device_.name().c_str())};
-  if (device_.is_cuda()) raw_stream_ = torch.attr("_C").attr("_cuda_getCurrentRawStream");
-  if (!uses_c_functions) c_api_.reset();
-}
-
-Tensor TensorAdapter::view(const char* name, nb::handle tensor) const {
+Tensor TensorAdapter::view(const char* name, nb::handle array, bool is_written) const {
   Tensor view;
-  return reader_.read(tensor, view, true) ? view : nb::cast<Tensor>(slow_view_(name, tensor));
+  return reader_ && reader_->read(array, view, is_strict_)
+             ? view
+             : nb::cast<Tensor>(slow_view_(name, array, is_written));
 }
 
-std::optional<Tensor> TensorAdapter::maybe_view(const char* name, nb::handle tensor) const {
-  if (tensor.is_none()) return std::nullopt;
-  return view(name, tensor);
+std::optional<Tensor> TensorAdapter::maybe_view(const char* name, nb::handle array, bool is_written) const {
+  if (array.is_none()) return std::nullopt;
+  return view(name, array, is_written);
 }
 
 NewTensor TensorAdapter::empty_like(Tensor tensor, bool as_bool) const {
@@ -60,29 +55,7 @@ NewTensor TensorAdapter::empty_like(Tensor tensor, bool as_bool) const {
       return {std::move(made), std::move(tensor)};
     tensor.owner.reset();
   }
-  const nb::object shape = tuple_of(tensor.shape, tensor.dims);
-  const nb::object strides = tuple_of(tensor.strides, tensor.dims);
-  const std::array arguments{
-      shape.ptr(), strides.ptr(),
-      as_bool ? bool_dtype_.ptr() : PyTuple_GetItem(dtypes_.ptr(), static_cast<int>(tensor.dtype)),
-      devices_.at(tensor.device.is_cuda() ? 1 : 0).ptr()};
-  try {
-    nb::object made =
-        checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, keywords_.ptr()));
-    tensor.data = view("an output", made).data;
-    return {std::move(made), std::move(tensor)};
-  } catch (const nb::python_error& error) {
-    throw_if_out_of_memory(error, tensor);
-    throw;
-  }
-}
-
-std::optional<NewTensor> TensorAdapter::empty_in(nb::handle arena, Tensor tensor) const {
-  nb::object made = arena(static_cast<int>(tensor.dtype), tuple_of(tensor.shape, tensor.dims),
-                          tuple_of(tensor.strides, tensor.dims));
-  if (made.is_none()) return std::nullopt;
-  tensor.data = view("an output", made).data;
-  return NewTensor{std::move(made), std::move(tensor)};
+  return made_by_python(slow_empty_, tensor, tensor.device.cuda_index, as_bool).value();
 }
 
 nb::object TensorAdapter::part_of(const NewTensor& whole, std::initializer_list<std::int64_t> shape,
@@ -99,12 +72,34 @@ nb::object TensorAdapter::shortened(const NewTensor& whole, const Tensor& like) 
   if (c_api_ && whole.tensor.owner) {
     if (nb::object made = c_api_->part_of(whole.tensor.owner, like, 0); made.is_valid()) return made;
   }
-  return cut_short(whole.object, like);
+  return whole.object.attr("resize_")(tuple_of(like.shape, like.dims)).attr("data");
 }
 
 void* TensorAdapter::current_stream() const {
-  if (!device_.is_cuda()) return nullptr;
-  return std::bit_cast<void*>(nb::cast<std::uintptr_t>(raw_stream_(device_.cuda_index)));
+  return device_.is_cuda() ? as_stream(nb::cast<std::uintptr_t>(current_stream_(device_.cuda_index)))
+                           : nullptr;
+}
+
+void bind_tensor_adapter(nb::module_& module) {
+  nb::class_<TensorReader>(module, "TensorReader")
+      .def(nb::init<nb::handle, bool>())
+      .def(
+          "read",
+          [](const TensorReader& self, nb::handle tensor) -> nb::object {
+            Tensor view;
+            if (!self.read(tensor, view, false) || view.dims == 0) return nb::none();
+            return nb::make_tuple(reinterpret_cast<std::uintptr_t>(view.data), static_cast<int>(view.dtype),
+                                  view.device.cuda_index, tuple_of(view.shape, view.dims),
+                                  tuple_of(view.strides, view.dims));
+          },
+          nb::arg().none())
+      .def("bump_versions", [](const TensorReader& self, const nb::tuple& arrays) {
+        for (const nb::handle array : arrays) self.bump_version(array);
+      });
+  const auto any = nb::arg().none();
+  nb::class_<TensorAdapter>(module, "TensorAdapter")
+      .def(nb::init<nb::object, nb::object, nb::object, int, std::optional<TensorReader>, bool>(), any, any,
+           any, any, any, any);
 }
 
 }  // namespace ferry

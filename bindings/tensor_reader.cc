@@ -1,62 +1,42 @@
 #include "tensor_reader.h"
 
-#include <nanobind/ndarray.h>
-
 #include <algorithm>
-#include <array>
 
 #include "python_objects.h"
 
 namespace nb = nanobind;
 
 namespace ferry {
-
-// The table behind `torch.Tensor.__dlpack_c_exchange_api__`, as DLPack 1.2 fixes it.
-struct DlpackApi {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const void* earlier_api;
-  std::array<const void*, 3> owning_functions;
-  int (*view_of)(void* object, nb::dlpack::dltensor* view);
-};
-
 namespace {
 
-enum DlpackCode : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10 };
-
-std::optional<DType> dtype_of(nb::dlpack::dtype dtype, bool takes_bool) {
-  if (dtype.lanes != 1 || (dtype.code == kBool && !takes_bool)) return std::nullopt;
-  switch (dtype.code << 8 | dtype.bits) {
-    case kBFloat << 8 | 16:
-      return DType::kBFloat16;
-    case kFloat << 8 | 16:
-      return DType::kFloat16;
-    case kFloat << 8 | 32:
-      return DType::kFloat32;
-    case kE4M3 << 8 | 8:
-      return DType::kFloat8E4M3;
-    case kInt << 8 | 32:
-      return DType::kInt32;
-    case kInt << 8 | 64:
-      return DType::kInt64;
-    case kUInt << 8 | 8:
-    case kBool << 8 | 8:
-      return DType::kUInt8;
-    default:
-      return std::nullopt;
-  }
+std::optional<DType> dtype_of(DLDataType dtype, bool takes_bool) {
+  const auto is = [&](DLDataTypeCode code, int bits) { return dtype.code == code && dtype.bits == bits; };
+  if (dtype.lanes != 1) return std::nullopt;
+  if (is(kDLBfloat, 16)) return DType::kBFloat16;
+  if (is(kDLFloat, 16)) return DType::kFloat16;
+  if (is(kDLFloat, 32)) return DType::kFloat32;
+  if (is(kDLFloat8_e4m3fn, 8)) return DType::kFloat8E4M3;
+  if (is(kDLInt, 32)) return DType::kInt32;
+  if (is(kDLInt, 64)) return DType::kInt64;
+  if (is(kDLUInt, 8) || (takes_bool && is(kDLBool, 8))) return DType::kUInt8;
+  return std::nullopt;
 }
 
 }  // namespace
 
 TensorReader::TensorReader(nb::handle torch, bool uses_c_functions)
-    : tensor_type_(torch.attr("Tensor")),
+    : c_api_(uses_c_functions ? TorchCApi::find() : std::nullopt),
+      tensor_type_(torch.attr("Tensor")),
+      is_grad_enabled_(torch.attr("is_grad_enabled")),
       autograd_(torch.attr("autograd")),
       forward_ad_(autograd_.attr("forward_ad").attr("__dict__")) {
   const nb::object capsule = nb::getattr(tensor_type_, "__dlpack_c_exchange_api__", nb::none());
-  if (!uses_c_functions || PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
-  const auto* api = static_cast<const DlpackApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (api->major == 1 && api->view_of != nullptr && c_api_ && c_api_->knows_objects()) dlpack_ = api;
+  if (!c_api_ || PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return;
+  const auto* api =
+      static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (api->header.version.major == DLPACK_MAJOR_VERSION && api->dltensor_from_py_object_no_sync != nullptr &&
+      c_api_->knows_objects())
+    dlpack_ = api;
 }
 
 bool TensorReader::is_quick(nb::handle tensor) const {
@@ -69,17 +49,21 @@ bool TensorReader::may_have_tangents() const {
   return level == nullptr || PyLong_AsLong(level) >= 0;
 }
 
-bool TensorReader::read(nb::handle tensor, Tensor& view, bool takes_bool) const {
-  nb::dlpack::dltensor found;
+bool TensorReader::is_recorded(nb::handle tensor) const {
+  static const nb::handle kRequiresGrad = interned("requires_grad");
+  return nb::cast<bool>(tensor.attr(kRequiresGrad)) && nb::cast<bool>(is_grad_enabled_());
+}
+
+bool TensorReader::read(nb::handle tensor, Tensor& view, bool is_strict) const {
+  DLTensor found{};
   if (!is_quick(tensor)) return false;
-  if (dlpack_->view_of(tensor.ptr(), &found) != 0) {
+  if (dlpack_->dltensor_from_py_object_no_sync(tensor.ptr(), &found) != 0) {
     PyErr_Clear();
     return false;
   }
-  const std::optional<DType> dtype = dtype_of(found.dtype, takes_bool);
-  const bool on_gpu = found.device.device_type == nb::device::cuda::value;
-  if (!dtype || found.ndim > Tensor::kMaxDims ||
-      !(on_gpu || found.device.device_type == nb::device::cpu::value))
+  const std::optional<DType> dtype = dtype_of(found.dtype, !is_strict);
+  const bool on_gpu = found.device.device_type == kDLCUDA;
+  if (!dtype || found.ndim > Tensor::kMaxDims || !(on_gpu || found.device.device_type == kDLCPU))
     return false;
   view.data = static_cast<std::byte*>(found.data) + found.byte_offset;
   view.dtype = *dtype;
@@ -87,7 +71,8 @@ bool TensorReader::read(nb::handle tensor, Tensor& view, bool takes_bool) const 
   view.dims = found.ndim;
   std::copy_n(found.shape, found.ndim, view.shape.begin());
   std::copy_n(found.strides, found.ndim, view.strides.begin());
-  return c_api_.value().holds_values(tensor, view) && (found.dtype.code <= kUInt || !may_have_tangents());
+  if (!c_api_.value().holds_values(tensor, view)) return false;
+  return found.dtype.code <= kDLUInt || !(may_have_tangents() || (is_strict && is_recorded(tensor)));
 }
 
 void TensorReader::bump_version(nb::handle array) const {
@@ -97,24 +82,6 @@ void TensorReader::bump_version(nb::handle array) const {
              !nb::cast<bool>(array.attr("is_inference")())) {
     autograd_.attr("graph").attr("increment_version")(array);
   }
-}
-
-void bind_tensor_reader(nb::module_& module) {
-  nb::class_<TensorReader>(module, "TensorReader")
-      .def(nb::init<nb::handle, bool>())
-      .def(
-          "read",
-          [](const TensorReader& self, nb::handle tensor) -> nb::object {
-            Tensor view;
-            if (!self.read(tensor, view, false) || view.dims == 0) return nb::none();
-            return nb::make_tuple(reinterpret_cast<std::uintptr_t>(view.data), static_cast<int>(view.dtype),
-                                  view.device.cuda_index, tuple_of(view.shape, view.dims),
-                                  tuple_of(view.strides, view.dims));
-          },
-          nb::arg().none())
-      .def("bump_versions", [](const TensorReader& self, const nb::tuple& arrays) {
-        for (const nb::handle array : arrays) self.bump_version(array);
-      });
 }
 
 }  // namespace ferry

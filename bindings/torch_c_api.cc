@@ -4,8 +4,6 @@
 
 #include <string>
 
-#include "python_objects.h"
-
 namespace nb = nanobind;
 
 namespace ferry {
@@ -92,13 +90,6 @@ bool TorchCApi::holds_values(nb::handle tensor, const Tensor& view) const {
 
 void TorchCApi::bump_version(nb::handle tensor) const {
   if (!is_inference_(handle_of(tensor))) bump_version_(handle_of(tensor));
-}
-
-nb::object cut_short(nb::handle tensor, const Tensor& like) {
-  static const nb::handle kResize = interned("resize_");
-  static const nb::handle kData = interned("data");
-  const auto resize = tensor.attr(kResize);
-  return (like.dims == 1 ? resize(like.shape[0]) : resize(like.shape[0], like.shape[1])).attr(kData);
 }
 
 }  // namespace ferry

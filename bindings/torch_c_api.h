@@ -48,7 +48,4 @@ class TorchCApi {
   std::array<int, 2> devices_{};  // CPU, CUDA
 };
 
-// Cuts a PyTorch tensor short in its memory. To autograd the result is neither a view nor changed in place.
-nanobind::object cut_short(nanobind::handle tensor, const Tensor& like);
-
 }  // namespace ferry

@@ -36,7 +36,7 @@ set(ferry_step_kernels
     src/ops/moe/latency/dispatch.cu
     src/ops/moe/throughput/combine.cu
     src/ops/moe/throughput/dispatch.cu)
-set(ferry_other_kernels src/ops/moe/latency/fast/launch.cu src/ops/moe/compat/survey.cu)
+set(ferry_other_kernels src/ops/moe/latency/fast/launch.cu src/ops/moe/compat/survey.cu src/ops/moe/reduce.cu)
 add_library(ferry_across_nodes OBJECT ${ferry_step_kernels})
 target_compile_definitions(ferry_across_nodes PRIVATE FERRY_ACROSS_NODES)
 target_include_directories(ferry_across_nodes PRIVATE include src)

@@ -221,6 +221,11 @@ class Exchange {
   void survey(const Tensor& topk_ids, const Survey& results, const Launch& launch = {});
   void list_experts(const ExpertLists& lists, const Launch& launch = {});
 
+  // Needs no peer, and takes the whole GPU. Sums each token's rows on this rank, unweighted and in the order
+  // of a combine, into `out`. `route` is in the expert layout, and `arrivals` is that of its dispatch.
+  void reduce(const Tensor& rows, const Route& route, const Tensor& arrivals, const Tensor& out,
+              const Launch& launch = {});
+
   // An uninitialised tensor in the arena, which peers can reach. It may outlive the exchange.
   Tensor empty(DType dtype, std::span<const std::int64_t> shape);
   Tensor empty(DType dtype, std::initializer_list<std::int64_t> shape) {

@@ -38,6 +38,7 @@ struct RoutingExtras {
   bool by_last_slot = false;     // sums take a token's ranks in the order of their last top-k slots
   bool all_weights = false;      // rank layout: keeps the weights of experts elsewhere
   bool portable = false;         // see `Route::portable`
+  bool in_blocks = false;        // ignores the placement. Unless `num_experts` is given, an id is a rank
   Provenance provenance;
   // With `ranks`: int32 [kChecksums]. Receives the checksums of the route's tables and of what `RouteChecks`
   // lists.

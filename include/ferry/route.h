@@ -36,7 +36,8 @@ struct Route {
   // A portable route also serves any other exchange in which this rank has the same place and the experts lie
   // alike, until that masks a rank. A padded one can be combined even then, less the masked ranks' rows.
   bool portable = false;
-  bool by_ranks = false;  // it was made from a `RankChoice`
+  bool by_ranks = false;   // it was made from a `RankChoice`
+  bool in_blocks = false;  // its experts were dealt in consecutive blocks, whatever the placement
   std::int32_t rank = 0;
   std::int32_t ranks = 0;
   std::shared_ptr<const RouteChecks> checks;  // see extras.h

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable
 
 from deep_ep._errors import InvalidValue
-from deep_ep._streams import Stream
 from deep_ep._tensors import DTYPES, Tensor
-from ferry._pool import LEAST_SHARE, MIB, ArenaPool, obstacle
+from ferry._runtime.arrays import Shape
+from ferry._runtime.pool import LEAST_SHARE, MIB, ArenaPool, obstacle
+from ferry._runtime.stream_scope import Stream
 
 
 def chosen_bytes() -> int | None:
@@ -31,11 +32,12 @@ class ArenaOutputs:
     def __init__(self, pool: ArenaPool, communication_stream: Callable[[], Stream]) -> None:
         self._pool, self._communication_stream = pool, communication_stream
 
-    def __call__(self, code: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor | None:
+    def __call__(self, _output: int, code: int, shape: Shape, strides: Shape) -> tuple[Tensor, int] | None:
         pool, dtype = self._pool, DTYPES[code]
         if pool.stream() not in pool.shares and (size := shape[0] * shape[1] * dtype.itemsize) <= pool.unshared:
             pool.share(self._share_for(size))
-        return pool.empty(shape, strides, dtype)
+        tensor = pool.empty(shape, strides, dtype)
+        return None if tensor is None else (tensor, tensor.data_ptr())
 
     def _share_for(self, size: int) -> int | None:
         """The communication stream leaves half for the experts' results, which gain more, if it can."""

@@ -4,8 +4,8 @@ import weakref
 from typing import Any
 
 import ferry
+from deep_ep._buffer_runtime import ferry_group
 from deep_ep._errors import translated
-from deep_ep._link import ferry_group
 
 _sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 

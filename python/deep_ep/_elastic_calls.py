@@ -5,29 +5,16 @@ from typing import Any, NamedTuple
 import torch
 
 from deep_ep._errors import InvalidType, InvalidValue
-from deep_ep._flight import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOPK_IDS, TOPK_WEIGHTS, Flight
 from deep_ep._handle import EPHandle, keep_plan, kept_in
 from deep_ep._plan import Plan, combine_unweighted
-from deep_ep._sizes import MOST_EXPERTS
-from deep_ep._tensors import (
-    EXPERT_LAYOUT,
-    RANK_LAYOUT,
-    Payload,
-    Rows,
-    Tensor,
-    biases_of,
-    check_readable,
-    count,
-    experts_on,
-    maybe_view,
-    round_up,
-    shape_of,
-    view,
-)
+from deep_ep._scope import ARRIVALS, RECEIVED, ROWS, SCALES, SENT, SUMMARY, TOPK_IDS, TOPK_WEIGHTS, BufferScope
+from deep_ep._tensors import Payload, Rows, Tensor, check_readable, count, maybe_view, round_up, shape_of, view
 from deep_ep._watched import counting_changes
 from deep_ep.utils.event import EventOverlap
 from ferry import _native
-from ferry._arrays import bump_versions
+from ferry._native import MAX_EXPERTS
+from ferry._runtime.arrays import bump_versions
+from ferry._runtime.runtime import biases_of, experts_on
 from ferry.results import COUNTS_AT
 
 Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]
@@ -46,7 +33,7 @@ class Routing(NamedTuple):
 
 
 def dispatch(
-    flight: Flight,
+    scope: BufferScope,
     payload: Payload,
     weights: Any,
     routing: Routing,
@@ -58,33 +45,33 @@ def dispatch(
     if do_zero_padding and not do_expand:
         raise InvalidValue("do_zero_padding clears the gaps between experts; set do_expand too, or drop it")
     if not do_expand:
-        flight.arena = flight.link.arena
+        scope.arena = scope.runtime.arena
     if handle is None:
-        return _plan_and_dispatch(flight, payload, weights, routing, bool(do_expand), do_handle_copy)
-    return _dispatch_again(flight, payload, weights, routing, bool(do_expand), handle)
+        return _plan_and_dispatch(scope, payload, weights, routing, bool(do_expand), do_handle_copy)
+    return _dispatch_again(scope, payload, weights, routing, bool(do_expand), handle)
 
 
 def _plan_and_dispatch(
-    flight: Flight, payload: Payload, weights: Any, routing: Routing, expands: bool, copies_ids: bool
+    scope: BufferScope, payload: Payload, weights: Any, routing: Routing, expands: bool, copies_ids: bool
 ) -> Dispatched:
-    link, ids = flight.link, routing.topk_idx
+    runtime, ids = scope.runtime, routing.topk_idx
     tokens, topk = shape_of("topk_idx", ids, "tokens", "topk")
-    experts = count("num_experts", routing.num_experts, 1, MOST_EXPERTS)
+    experts = count("num_experts", routing.num_experts, 1, MAX_EXPERTS)
     most_tokens = count("num_max_tokens_per_rank", routing.num_max_tokens_per_rank)
     alignment = 1 if routing.expert_alignment is None else count("expert_alignment", routing.expert_alignment, 1)
     if tokens > most_tokens:
         raise InvalidValue(
             f"x has {tokens} tokens, and num_max_tokens_per_rank is {most_tokens}; raise that on every rank"
         )
-    local = experts_on(link.rank, link.ranks, experts)
-    arrivals = link.ranks * most_tokens
+    local = experts_on(runtime.rank, runtime.ranks, experts)
+    arrivals = runtime.ranks * most_tokens
     expanded_rows = round_up(arrivals * min(topk, local) + (alignment - 1) * local, alignment)
     syncs = routing.do_cpu_sync is None or routing.do_cpu_sync
 
-    id_view = view("topk_idx", ids)
+    view("topk_idx", ids)  # before a copy is made in its dtype
     with counting_changes():
-        source_ends, expert_ends = flight.empty((link.ranks,)), flight.empty((local,))
-        copy = flight.empty((tokens, topk), ids.dtype)
+        source_ends, expert_ends = scope.empty((runtime.ranks,)), scope.empty((local,))
+        copy = scope.empty((tokens, topk), ids.dtype)
     extras = _native.RoutingExtras.listed(
         True,
         most_tokens,
@@ -96,22 +83,19 @@ def _plan_and_dispatch(
     )
     if routing.statistics is not None:
         bump_versions((routing.statistics,))
-    layout, align, capacity = (EXPERT_LAYOUT, alignment, expanded_rows) if expands else (RANK_LAYOUT, 1, arrivals)
-    route, counts = flight.dispatch(
-        payload.native,
-        _native.Routing(
-            id_view,
-            maybe_view("topk_weights", weights),
-            layout,
-            align,
-            None if syncs else capacity,
-            False,
-            experts,
-            extras,
-        ),
+    layout, align, capacity = ("expert", alignment, expanded_rows) if expands else ("rank", 1, arrivals)
+    route, counts = scope.dispatch(
+        payload,
+        ids,
+        weights,
+        extras,
+        layout=layout,
+        align=align,
+        capacity=None if syncs else capacity,
+        num_experts=experts,
     )
 
-    made = flight.outputs
+    made = scope.outputs
     metadata = made[ARRIVALS]
     padded_counts = [round_up(each, alignment) for each in counts or ()]
     handle = EPHandle(
@@ -119,7 +103,7 @@ def _plan_and_dispatch(
         experts,
         alignment,
         most_tokens,
-        flight.num_sms or 0,
+        scope.num_sms or 0,
         copy if copies_ids else ids,
         metadata.shape[0],
         sum(padded_counts) if syncs else expanded_rows,
@@ -128,16 +112,16 @@ def _plan_and_dispatch(
         expert_ends,
         made[SUMMARY][COUNTS_AT : COUNTS_AT + local],
         metadata,
-        flight.empty((0,)),
+        scope.empty((0,)),
     )
     own_ends = made[SUMMARY][COUNTS_AT + local + 1 :] if expands else expert_ends  # which no caller can change
     keep_plan(handle, Plan(route, made[SENT], made[RECEIVED], metadata, own_ends), copy)
-    event = flight.land(*payload.tensors, ids, weights, routing.statistics)
+    event = scope.end(*payload.tensors, ids, weights, routing.statistics)
     return payload.received(made[ROWS], made[SCALES]), made[TOPK_IDS], made[TOPK_WEIGHTS], handle, event
 
 
 def _dispatch_again(
-    flight: Flight, payload: Payload, weights: Any, routing: Routing, expands: bool, handle: EPHandle
+    scope: BufferScope, payload: Payload, weights: Any, routing: Routing, expands: bool, handle: EPHandle
 ) -> Dispatched:
     kept = kept_in(handle, dispatches=True)
     plan = kept.plan_for_dispatch(handle)
@@ -150,15 +134,15 @@ def _dispatch_again(
         if weights.dtype != torch.float32:
             raise InvalidType(f"topk_weights has dtype {weights.dtype}; convert it to float32")
         check_readable("topk_weights", weights)
-    rows = payload.received(*flight.dispatch_along(payload.native, kept.route_for(handle, expands)))
+    rows = payload.received(*scope.dispatch_along(payload, kept.route_for(handle, expands)))
     received_weights = ids = None
     if weights is not None:
-        received_weights = plan.send_weights(flight, Payload(weights), plan.route.rows if expands else None)
+        received_weights = plan.send_weights(scope, Payload(weights), plan.route.rows if expands else None)
     if not expands:
-        flight.run_torch_in_order()
+        scope.make_current()
         local_experts = plan.local_experts()
-        ids = flight.empty(local_experts.shape, handle.topk_idx.dtype).copy_(local_experts)
-    event = flight.land(*payload.tensors, weights, handle.recv_src_metadata, *plan[1:])
+        ids = scope.empty(local_experts.shape, handle.topk_idx.dtype).copy_(local_experts)
+    event = scope.end(*payload.tensors, weights, handle.recv_src_metadata, *plan[1:])
     return rows, ids, received_weights, handle, event
 
 
@@ -175,7 +159,7 @@ def _check_against(handle: EPHandle, routing: Routing) -> None:
 
 
 def combine(
-    flight: Flight, x: Any, handle: EPHandle, weights: Any, bias: Any, sums_on_each_rank: bool, nodes: int
+    scope: BufferScope, x: Any, handle: EPHandle, weights: Any, bias: Any, sums_on_each_rank: bool, nodes: int
 ) -> Combined:
     kept, biases = kept_in(handle, dispatches=False), biases_of(bias)
     plan, expands = kept.plan, bool(handle.do_expand)
@@ -188,7 +172,7 @@ def combine(
         is_alike = weights is None or shape_of("topk_weights", weights, "rows")[0] == rows
         route.rows = rows if is_alike else min(rows, route.rows)
     combined, combined_weights = combine_unweighted(
-        flight,
+        scope,
         route,
         x,
         weights,
@@ -196,4 +180,4 @@ def combine(
         expands and not sums_on_each_rank,
         node_sums=nodes > 1 and bool(sums_on_each_rank),
     )
-    return combined, combined_weights, flight.land(x, weights, handle.recv_src_metadata, *plan[1:], *biases)
+    return combined, combined_weights, scope.end(x, weights, handle.recv_src_metadata, *plan[1:], *biases)

@@ -1,4 +1,8 @@
-"""Ferry's errors as DeepEP's callers expect them: each is also a `RuntimeError`, and speaks of their arguments."""
+"""Ferry's errors as DeepEP's callers expect them: each is also a `RuntimeError`, and speaks of their arguments.
+
+All rewriting of messages is here. tests/python/deep_ep_api/test_deep_ep_errors.py provokes each message, and so
+fails if the library's own words change.
+"""
 
 import re
 
@@ -64,6 +68,9 @@ _OWN_WORDS = (
 )
 
 
+_RANK_AND_CALL = re.compile(r"^(rank \d+, )\w+")
+
+
 def translated(error: ferry.Error, call: str = "") -> Error:
     if isinstance(error, Error):
         return error
@@ -71,5 +78,15 @@ def translated(error: ferry.Error, call: str = "") -> Error:
     for pattern, words in _OWN_WORDS:
         message = re.sub(pattern, words, message)
     if call:
-        message = re.sub(r"^(rank \d+, )\w+", rf"\g<1>{call}", message)
+        message = _RANK_AND_CALL.sub(rf"\g<1>{call}", message)
     return _KINDS.get(type(error).__name__, Error)(message, error.ranks)
+
+
+def unnamed(error: ferry.Error) -> Error:
+    """Without its rank and call, for an error of a native call that is only a part of DeepEP's."""
+    return translated(type(error)(_RANK_AND_CALL.sub("", str(error)).removeprefix(": ")))
+
+
+def rename_arguments(error: Exception, names: dict[str, str]) -> None:
+    for name, own_name in names.items():
+        error.args = (re.sub(rf"\b{name}(?= has| is)", own_name, str(error)),)

@@ -9,15 +9,15 @@ import torch
 
 import ferry
 from deep_ep import _padded
+from deep_ep._buffer_runtime import BufferRuntime, collective
 from deep_ep._errors import InvalidValue
-from deep_ep._flight import Flight
-from deep_ep._link import Link, collective
 from deep_ep._masks import Masks
 from deep_ep._padded import Handle
+from deep_ep._scope import BufferScope
 from deep_ep._sizes import LowLatencyRoom
-from deep_ep._streams import current_stream, order
 from deep_ep._tensors import Rows, Tensor, count, shape_of
 from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry._runtime.stream_scope import current_stream, order
 
 Hook = Callable[[], None]
 
@@ -26,29 +26,31 @@ Dispatched = tuple[Rows, Tensor, Handle, EventOverlap, Hook | None]
 Combined = tuple[Tensor, EventOverlap, Hook | None]
 
 
-def _counting_waits(flight: Flight, name: str, waits: Any) -> list[Step]:
+def _counting_waits(scope: BufferScope, name: str, waits: Any) -> list[Step]:
     """Returns what is to be done once the rows are in."""
     if waits is None:
         return []
-    so_far = flight.link.wait_nanoseconds()
+    so_far = scope.runtime.wait_nanoseconds()
     if shape_of(name, waits, "ranks") != so_far.shape or (waits.dtype, waits.device) != (so_far.dtype, so_far.device):
         raise InvalidValue(
             f"{name} is {waits.dtype} {list(waits.shape)}; pass int64 [{len(so_far)}] on {so_far.device}"
         )
-    flight.link.calls.follow()
-    before = flight.keep(so_far.clone())
+    scope.runtime.calls.follow()
+    before = scope.keep(so_far.clone())
     return [lambda: waits.add_(so_far - before)]
 
 
-def _end(flight: Flight, receiver: Hook | None, steps: list[Step], *inputs: Any) -> tuple[EventOverlap, Hook | None]:
+def _end(
+    scope: BufferScope, receiver: Hook | None, steps: list[Step], *inputs: Any
+) -> tuple[EventOverlap, Hook | None]:
     """Takes `steps` once the rows are in, on the stream that they came on."""
-    flight.has_begun = True
+    scope.has_begun = True
     if receiver is None:
         for step in steps:
-            flight.run_torch_in_order()
+            scope.make_current()
             step()
-        return flight.land(*inputs, holds=True), None
-    index = flight.link.cuda_index
+        return scope.end(*inputs, holds=True), None
+    index = scope.runtime.cuda_index
     sender = current_stream(index) if index >= 0 else None
 
     def receive() -> None:
@@ -76,14 +78,14 @@ def _nothing_to_receive() -> None:
 
 
 class LowLatencyCalls:
-    _slots: Link | None = None
+    _low_latency: BufferRuntime | None = None
     _room: LowLatencyRoom
     _masks: Masks | None = None
 
     _arena: tuple[ferry.Exchange, Tensor] | None = None
     _combine_buffer: Tensor | None = None
 
-    @collective("_slots")
+    @collective("_low_latency")
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -108,9 +110,9 @@ class LowLatencyCalls:
         Returns the rows as [local experts, ranks times the most tokens, hidden], their counts, a handle, an event
         and the hook that receives, if one is asked for.
         """
-        link = self._slots or self._link_for_slots("low_latency_dispatch")
-        if not link.is_settled:
-            link.settle(x)
+        runtime = self._low_latency or self._require_low_latency("low_latency_dispatch")
+        if not runtime.is_settled:
+            runtime.settle(x)
         masks = self._masks
         if masks is not None:
             masks.before_call(starts_afresh=True)
@@ -122,21 +124,21 @@ class LowLatencyCalls:
         most, experts = _padded.checked_sizes(self._room, x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts)
         cast = _padded.cast_for(use_fp8, round_scale, use_ue8m0, use_nvfp4)
         load, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
-        if not async_finish and waits is None and not use_nvfp4 and (masks is None or link.cuda_index >= 0):
-            rows, scales, counts, handle, hook = link.calls.dispatch_padded(
+        if not async_finish and waits is None and not use_nvfp4 and (masks is None or runtime.cuda_index >= 0):
+            rows, scales, counts, handle, hook = runtime.calls.dispatch_padded(
                 x, topk_idx, most, experts, cast, None, None, load, bool(return_recv_hook), None
             )
             return rows if scales is None else (rows, scales), counts, handle, EventOverlap(), hook
 
-        arguments = link, x, topk_idx, most, experts, cast, x_global_scale, waits
-        if masks is None or link.cuda_index >= 0:
+        arguments = runtime, x, topk_idx, most, experts, cast, x_global_scale, waits
+        if masks is None or runtime.cuda_index >= 0:
             return self._dispatch(*arguments, load, async_finish, return_recv_hook)
         got = masks.complete(functools.partial(self._dispatch, *arguments, load, False, False))
         return *got[:3], *_ended(async_finish, return_recv_hook)
 
     @staticmethod
     def _dispatch(
-        link: Link,
+        runtime: BufferRuntime,
         x: Tensor,
         ids: Tensor,
         most: int,
@@ -148,23 +150,23 @@ class LowLatencyCalls:
         asynchronous: Any,
         hooked: Any,
     ) -> Dispatched:
-        with Flight(link) as flight:
-            steps = _counting_waits(flight, "dispatch_wait_recv_cost_stats", waits)
-            flight.detour(asynchronous)
+        with BufferScope(runtime) as scope:
+            steps = _counting_waits(scope, "dispatch_wait_recv_cost_stats", waits)
+            scope.overlap(asynchronous)
             first = by_row = swizzled = None
             if cast == _padded.NVFP4:
                 first = _padded.first_value(global_scale)
-                by_row, swizzled, finish = _padded.nvfp4_scales(flight, experts, most, x.shape[1])
+                by_row, swizzled, finish = _padded.nvfp4_scales(scope, experts, most, x.shape[1])
                 steps.append(finish)
-            rows, scales, counts, handle, receiver = link.calls.dispatch_padded(
-                x, ids, most, experts, cast, first, by_row, load, bool(hooked), flight
+            rows, scales, counts, handle, receiver = runtime.calls.dispatch_padded(
+                x, ids, most, experts, cast, first, by_row, load, bool(hooked), scope
             )
             if swizzled is not None:
                 rows, scales = rows.permute(1, 2, 0), swizzled
-            ending = _end(flight, receiver, steps, x, ids, first, load, waits)
+            ending = _end(scope, receiver, steps, x, ids, first, load, waits)
             return rows if scales is None else (rows, scales), counts, handle, *ending
 
-    @collective("_slots")
+    @collective("_low_latency")
     def low_latency_combine(
         self,
         x: Tensor,
@@ -191,9 +193,9 @@ class LowLatencyCalls:
 
         With `overlap`, rows are taken only once their signal has reached its value.
         """
-        link = self._slots or self._link_for_slots("low_latency_combine")
-        if not link.is_settled:
-            link.settle(x)
+        runtime = self._low_latency or self._require_low_latency("low_latency_combine")
+        if not runtime.is_settled:
+            runtime.settle(x)
         masks = self._masks
         if masks is not None:
             masks.before_call(starts_afresh=False)
@@ -202,63 +204,63 @@ class LowLatencyCalls:
         rows = self._zero_copy_rows(x) if zero_copy else x
         ready = sms = None
         if overlap:
-            route = link.calls.padded_route(handle)
+            route = runtime.calls.padded_route(handle)
             ready = _padded.gate(route, comp_signal, block_m, threshold, src_signals, src_signal_expect_value)
             sms = None if num_sms is None else count("num_sms", num_sms, 1)
         arguments = rows, topk_idx, topk_weights, handle, bool(use_logfmt), out, ready, sms
         waits = combine_wait_recv_cost_stats
-        if not async_finish and waits is None and (masks is None or link.cuda_index >= 0):
-            combined, hook = link.calls.combine_padded(*arguments, bool(return_recv_hook), None)
+        if not async_finish and waits is None and (masks is None or runtime.cuda_index >= 0):
+            combined, hook = runtime.calls.combine_padded(*arguments, bool(return_recv_hook), None)
             return combined, EventOverlap(), hook
 
         signals = comp_signal if src_signals is None else src_signals
-        call = functools.partial(self._combine, link, arguments, waits, signals if overlap else None)
-        if masks is None or link.cuda_index >= 0:
+        call = functools.partial(self._combine, runtime, arguments, waits, signals if overlap else None)
+        if masks is None or runtime.cuda_index >= 0:
             return call(async_finish, return_recv_hook)
         return masks.complete(functools.partial(call, False, False))[0], *_ended(async_finish, return_recv_hook)
 
     @staticmethod
     def _combine(
-        link: Link, arguments: tuple[Any, ...], waits: Any, signals: Any, asynchronous: Any, hooked: Any
+        runtime: BufferRuntime, arguments: tuple[Any, ...], waits: Any, signals: Any, asynchronous: Any, hooked: Any
     ) -> Combined:
         rows, ids, weights, handle, log_format, out, ready, sms = arguments
-        with Flight(link) as flight:
-            steps = _counting_waits(flight, "combine_wait_recv_cost_stats", waits)
-            flight.detour(asynchronous)
-            combined, receiver = link.calls.combine_padded(
-                rows, ids, weights, handle, log_format, out, ready, sms, bool(hooked), flight
+        with BufferScope(runtime) as scope:
+            steps = _counting_waits(scope, "combine_wait_recv_cost_stats", waits)
+            scope.overlap(asynchronous)
+            combined, receiver = runtime.calls.combine_padded(
+                rows, ids, weights, handle, log_format, out, ready, sms, bool(hooked), scope
             )
-            return combined, *_end(flight, receiver, steps, rows, ids, weights, handle[0], out, signals, waits)
+            return combined, *_end(scope, receiver, steps, rows, ids, weights, handle[0], out, signals, waits)
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """The rows that the next combine with `zero_copy` takes. Peers read them in place, if the buffer has room."""
-        link = self._link_for_slots("get_next_low_latency_combine_buffer")
+        runtime = self._require_low_latency("get_next_low_latency_combine_buffer")
         try:
-            route = link.calls.padded_route(handle)
-            link.calls.follow()  # an earlier combine may be reading it on another stream
+            route = runtime.calls.padded_route(handle)
+            runtime.calls.follow()  # an earlier combine may be reading it on another stream
         except ferry.Error as error:
-            raise link.failure(error, "get_next_low_latency_combine_buffer", is_collective=False) from None
+            raise runtime.failure(error, "get_next_low_latency_combine_buffer", is_collective=False) from None
         shape = route.local_experts, route.group_rows, handle[3]
         if 2 * shape[0] * shape[1] * shape[2] > self._room.arena_bytes:
-            self._combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=link.device)
+            self._combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=runtime.device)
             return self._combine_buffer
-        if self._arena is None or self._arena[0] is not link.exchange:
+        if self._arena is None or self._arena[0] is not runtime.exchange:
             with torch.inference_mode(False):
-                self._arena = link.exchange, link.exchange.empty(self._room.arena_bytes // 2, torch.bfloat16)
+                self._arena = runtime.exchange, runtime.exchange.empty(self._room.arena_bytes // 2, torch.bfloat16)
         self._combine_buffer = self._arena[1].detach().as_strided(shape, (shape[1] * shape[2], shape[2], 1))
         return self._combine_buffer
 
-    @collective("_slots")
+    @collective("_low_latency")
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Nothing needs cleaning. With `enable_shrink`, it meets the peers and masks those that do not come."""
-        link = self._link_for_slots("clean_low_latency_buffer")
+        runtime = self._require_low_latency("clean_low_latency_buffer")
         if self._masks is not None:
-            nothing = torch.empty((0, 1), dtype=torch.bfloat16, device=link.device)
-            was_settled, link.is_settled = link.is_settled, True  # only the caller's own rows choose the device
+            nothing = torch.empty((0, 1), dtype=torch.bfloat16, device=runtime.device)
+            was_settled, runtime.is_settled = runtime.is_settled, True  # only the caller's own rows choose the device
             try:
-                self.low_latency_dispatch(nothing, nothing.long(), 0, link.ranks, use_fp8=False)
+                self.low_latency_dispatch(nothing, nothing.long(), 0, runtime.ranks, use_fp8=False)
             finally:
-                link.is_settled = was_settled
+                runtime.is_settled = was_settled
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Sets or clears a rank's mask. All other ranks do the same, between the same two calls."""
@@ -283,10 +285,10 @@ class LowLatencyCalls:
         with self._masks_for("low_latency_clean_mask_buffer") as masks:
             masks.clear(range(self._room.ranks))
 
-    def _link_for_slots(self, call: str) -> Link:
-        if self._slots is None:
+    def _require_low_latency(self, call: str) -> BufferRuntime:
+        if self._low_latency is None:
             raise InvalidValue(f"{call}: the Buffer has no low-latency mode; create it with low_latency_mode=True")
-        return self._slots
+        return self._low_latency
 
     @contextlib.contextmanager
     def _masks_for(self, call: str) -> Iterator[Masks]:
@@ -295,7 +297,7 @@ class LowLatencyCalls:
         try:
             yield self._masks
         except ferry.Error as error:
-            raise self._link_for_slots(call).failure(error, call, is_collective=False) from None
+            raise self._require_low_latency(call).failure(error, call, is_collective=False) from None
 
     def _zero_copy_rows(self, x: Any) -> Tensor:
         if self._combine_buffer is None or shape_of("x", x, "experts", "rows", "hidden") != self._combine_buffer.shape:

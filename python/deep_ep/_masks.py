@@ -12,9 +12,9 @@ from typing import TypeVar
 import torch
 
 import ferry
-from deep_ep._link import Link
+from deep_ep._buffer_runtime import BufferRuntime
 from deep_ep._tensors import Tensor, view
-from ferry._streams import current_stream, is_capturing
+from ferry._runtime.streams import current_stream, is_capturing
 
 Result = TypeVar("Result")
 
@@ -29,8 +29,8 @@ class Masks:
     captured they take effect at once.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, runtime: BufferRuntime) -> None:
+        self._runtime = runtime
         self._to_mask: set[int] = set()
         self._to_clear: set[int] = set()
         self._shown_clear: set[int] = set()  # those of `_to_clear` that no result has lacked since
@@ -53,27 +53,27 @@ class Masks:
             self._apply_masks()
 
     def clear(self, ranks: Iterable[int]) -> None:
-        link, chosen = self._link, set(ranks)
+        runtime, chosen = self._runtime, set(ranks)
         self._to_mask -= chosen
-        left_out = link.native.left_out(current_stream(link.cuda_index))
+        left_out = runtime.native.left_out(current_stream(runtime.cuda_index))
         # A rank whose own calls fail comes back whichever it clears.
-        self._to_clear.update(left_out if link.rank in left_out else chosen.intersection(left_out))
+        self._to_clear.update(left_out if runtime.rank in left_out else chosen.intersection(left_out))
         self._shown_clear = set(self._to_clear)
         self._has_unreported_loss = False
         if self._was_captured:
             self._apply_clears()
 
     def query(self, status: Tensor) -> None:
-        link = self._link
+        runtime = self._runtime
         if not self._is_queried:
             self._is_queried, self._first_step_end = True, self._dispatches
-        is_direct = (status.dtype, status.device) == (torch.int32, link.device) and status.is_contiguous()
-        flags = status if is_direct else torch.empty(link.ranks, dtype=torch.int32, device=link.device)
-        link.native.mark_left_out(view("mask_status", flags), current_stream(link.cuda_index))
-        if not is_capturing(link.cuda_index):
+        is_direct = (status.dtype, status.device) == (torch.int32, runtime.device) and status.is_contiguous()
+        flags = status if is_direct else torch.empty(runtime.ranks, dtype=torch.int32, device=runtime.device)
+        runtime.native.mark_left_out(view("mask_status", flags), current_stream(runtime.cuda_index))
+        if not is_capturing(runtime.cuda_index):
             for rank in self._shown_clear:
                 flags[rank] = 0
-            for rank in self._to_mask | ({link.rank} if self._has_unreported_loss else set()):
+            for rank in self._to_mask | ({runtime.rank} if self._has_unreported_loss else set()):
                 flags[rank] = 1
             self._has_unreported_loss = False
             self._may_rejoin = True
@@ -87,8 +87,8 @@ class Masks:
 
         A rank comes back only in a call that `starts_afresh`, as a dispatch does: it has no route from before.
         """
-        link = self._link
-        if is_capturing(link.cuda_index):
+        runtime = self._runtime
+        if is_capturing(runtime.cuda_index):
             self._was_captured = True
         else:
             self._apply_masks()
@@ -96,7 +96,7 @@ class Masks:
             if starts_afresh:
                 is_unasked = is_masked and self._may_rejoin and not self._to_clear
                 if is_unasked:
-                    self._to_clear.add(link.rank)
+                    self._to_clear.add(runtime.rank)
                 self._apply_clears(is_between_steps=self._is_queried or not is_unasked)
             self._has_unreported_loss |= is_masked and self._is_masked()
         self._dispatches += starts_afresh
@@ -113,24 +113,24 @@ class Masks:
             try:
                 return call()
             except (ferry.PeerLost, ferry.PeerTimeout) as loss:
-                self._link.exchange.mask(loss.ranks)
+                self._runtime.exchange.mask(loss.ranks)
                 if lost.issuperset(loss.ranks):
                     raise
                 lost.update(loss.ranks)
 
     def _apply_masks(self) -> None:
         if self._to_mask:
-            self._link.exchange.mask(self._to_mask)
+            self._runtime.exchange.mask(self._to_mask)
             self._to_mask = set()
 
     def _apply_clears(self, is_between_steps: bool = True) -> None:
         if self._to_clear:
-            link, ranks, self._to_clear = self._link, sorted(self._to_clear), set()
+            runtime, ranks, self._to_clear = self._runtime, sorted(self._to_clear), set()
             self._shown_clear.clear()
             reached = sys.maxsize if is_between_steps else self._dispatches
-            link.native.take_back(ranks, reached, self._first_step_end, current_stream(link.cuda_index))
+            runtime.native.take_back(ranks, reached, self._first_step_end, current_stream(runtime.cuda_index))
             # A wait that was in vain is not made again in every layer.
             self._may_rejoin = not self._is_masked()
 
     def _is_masked(self) -> bool:
-        return self._link.rank in self._link.native.masked()
+        return self._runtime.rank in self._runtime.native.masked()

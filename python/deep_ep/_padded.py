@@ -7,20 +7,14 @@ from typing import Any
 import torch
 
 from deep_ep._errors import InvalidValue
-from deep_ep._flight import Flight
-from deep_ep._sizes import MOST_EXPERTS, MOST_TOPK, LowLatencyRoom, low_latency_bytes
-from deep_ep._tensors import (
-    Tensor,
-    count,
-    experts_on,
-    round_up,
-    shape_of,
-    view,
-)
+from deep_ep._scope import BufferScope
+from deep_ep._sizes import LowLatencyRoom, low_latency_bytes
+from deep_ep._tensors import Tensor, count, round_up, shape_of, view
 from ferry import _native
-from ferry._arguments import CASTS, NO_CAST
+from ferry._native import MAX_EXPERTS, MAX_TOPK
+from ferry._runtime.runtime import experts_on
 
-FP8, FP8_POW2, FP8_UE8M0, NVFP4 = map(CASTS.index, ("fp8", "fp8_pow2", "fp8_ue8m0", "nvfp4"))
+NO_CAST, FP8, FP8_POW2, FP8_UE8M0, NVFP4 = map(_native.CASTS.index, (None, "fp8", "fp8_pow2", "fp8_ue8m0", "nvfp4"))
 
 # Source tokens, source ranges, the most tokens a rank, hidden, experts.
 Handle = tuple[Tensor, Tensor, int, int, int]
@@ -37,9 +31,9 @@ def _checked_sizes(
             f"x has shape {list(x)} and topk_idx {list(ids)}; reshape them to [tokens, hidden] and [tokens, topk]"
         )
     (tokens, hidden), ranks = x, room.ranks
-    topk = count("the width of topk_idx", ids[1], 1, MOST_TOPK)
+    topk = count("the width of topk_idx", ids[1], 1, MAX_TOPK)
     most_tokens = count("num_max_dispatch_tokens_per_rank", most_tokens)
-    experts = count("num_experts", experts, 1, MOST_EXPERTS)
+    experts = count("num_experts", experts, 1, MAX_EXPERTS)
     if tokens > most_tokens:
         raise InvalidValue(
             f"x has {tokens} tokens, and num_max_dispatch_tokens_per_rank is {most_tokens}; raise that on every rank"
@@ -79,13 +73,13 @@ def first_value(global_scale: Any) -> Tensor:
 
 
 def nvfp4_scales(
-    flight: Flight, experts: int, most_tokens: int, hidden: int
+    scope: BufferScope, experts: int, most_tokens: int, hidden: int
 ) -> tuple[Tensor, Tensor, Callable[[], object]]:
     """Ferry's scales by row, the same in the tiles that block-scaled GEMMs read, and the copy between them."""
-    link = flight.link
-    local = experts_on(link.rank, link.ranks, experts)
-    tiles, words = round_up(link.ranks * most_tokens, _SWIZZLE_ROWS) // _SWIZZLE_ROWS, round_up(hidden, 64) // 64
-    plain, tiled = (flight.empty((local * tiles * _SWIZZLE_ROWS * words,)) for _ in range(2))
+    runtime = scope.runtime
+    local = experts_on(runtime.rank, runtime.ranks, experts)
+    tiles, words = round_up(runtime.ranks * most_tokens, _SWIZZLE_ROWS) // _SWIZZLE_ROWS, round_up(hidden, 64) // 64
+    plain, tiled = (scope.empty((local * tiles * _SWIZZLE_ROWS * words,)) for _ in range(2))
 
     def finish() -> object:
         by_row = plain.view(local, tiles, 4, 32, words)

@@ -4,9 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deep_ep._flight import Flight
-from deep_ep._tensors import EXPERT_LAYOUT, RANK_LAYOUT, Payload, Tensor, maybe_view, view
+from deep_ep._scope import BufferScope
+from deep_ep._tensors import Payload, Tensor, maybe_view
 from ferry import _native
+
+EXPERT_LAYOUT = _native.LAYOUTS.index("expert")
 
 
 class Plan(NamedTuple):
@@ -23,11 +25,7 @@ class Plan(NamedTuple):
 
     def by_token(self) -> _native.Route:
         """The same route with a row for each token received."""
-        if not self.is_expanded:
-            return self.route
-        route = _native.Route(self.route)
-        route.layout, route.align, route.rows = RANK_LAYOUT, 1, len(self.arrivals)
-        return route
+        return self.route.by_token(len(self.arrivals)) if self.is_expanded else self.route
 
     def local_experts(self) -> Tensor:
         """[tokens received, topk]; -1 for a slot that is not here."""
@@ -36,21 +34,21 @@ class Plan(NamedTuple):
             return places
         return torch.where(places < 0, -1, torch.bucketize(places.contiguous(), self.expert_ends, right=True))
 
-    def send_weights(self, flight: Flight, weights: Payload, expanded_rows: int | None) -> Tensor:
+    def send_weights(self, scope: BufferScope, weights: Payload, expanded_rows: int | None) -> Tensor:
         """Sends [tokens, topk] along the route: all of a token's to each rank, or each slot's to its row."""
-        by_token, _ = flight.dispatch_along(weights.native, self.by_token())
+        by_token, _ = scope.dispatch_along(weights, self.by_token())
         if expanded_rows is None:
             return by_token
-        flight.run_torch_in_order()
+        scope.make_current()
         places = self.arrivals[:, 2:].flatten()
-        with_spare = flight.keep(by_token.new_zeros(expanded_rows + 1))
+        with_spare = scope.keep(by_token.new_zeros(expanded_rows + 1))
         is_row = (places >= 0) & (places < expanded_rows)  # a caller can reach the table
         with_spare.scatter_(0, torch.where(is_row, places, expanded_rows).long(), by_token.flatten())
         return with_spare[:expanded_rows]
 
 
 def combine_unweighted(
-    flight: Flight,
+    scope: BufferScope,
     route: _native.Route,
     x: Any,
     weights: Any,
@@ -60,12 +58,11 @@ def combine_unweighted(
     node_sums: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """Each of `weights` goes home to its own top-k slot. Rows past the route's are left alone."""
-    combined_weights = None if weights is None else flight.empty((route.tokens, route.topk), torch.float32)
+    combined_weights = None if weights is None else scope.empty((route.tokens, route.topk), torch.float32)
     extras = _native.CombineExtras(
         by_slot, maybe_view("topk_weights", _cut(weights, route)), maybe_view("", combined_weights), peers_may_weigh
     )
-    options = _native.CombineOptions([view("bias", each) for each in biases], False, None, None, extras, node_sums)
-    return flight.combine(view("x", _cut(x, route)), route, options), combined_weights
+    return scope.combine(_cut(x, route), route, biases, extras, node_sums), combined_weights
 
 
 def _cut(tensor: Any, route: _native.Route) -> Any:

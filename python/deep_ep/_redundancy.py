@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import ferry
+from deep_ep._buffer_runtime import BufferRuntime
 from deep_ep._errors import InvalidType, InvalidValue, translated
-from deep_ep._flight import Flight
-from deep_ep._link import Link
+from deep_ep._scope import BufferScope
 from deep_ep._tensors import Tensor
 from deep_ep.utils.event import EventHandle, EventOverlap
 from ferry._transfer import Transfer, bytes_of_each, check_experts
@@ -17,18 +17,25 @@ Pair = tuple[Tensor, Tensor]  # the spare slots, and the rank's own experts
 
 
 def move(
-    link: Link, node_ranks: int, spares: Any, experts: Any, mapping: Any, previous_event: Any, *, adds_back: bool
+    runtime: BufferRuntime,
+    node_ranks: int,
+    spares: Any,
+    experts: Any,
+    mapping: Any,
+    previous_event: Any,
+    *,
+    adds_back: bool,
 ) -> EventOverlap:
     spares, experts = (list(each) if isinstance(each, Sequence) else [each] for each in (spares, experts))
-    with Flight(link, experts) as flight:
-        pairs = _checked(link.exchange, node_ranks, spares, experts, mapping, adds_back)
+    with BufferScope(runtime, experts) as scope:
+        pairs = _checked(runtime.exchange, node_ranks, spares, experts, mapping, adds_back)
         after = getattr(previous_event, "event", previous_event)
-        flight.detour(True, after or EventHandle())
-        flight.has_begun = True
-        transfer = _transfer(link.exchange, mapping, len(experts[0]))
+        scope.overlap(True, after or EventHandle())
+        scope.has_begun = True
+        transfer = _transfer(runtime.exchange, mapping, len(experts[0]))
         for pair in pairs:
             (transfer.add_back if adds_back else transfer.fill)(*pair)
-        return flight.land(mapping, *spares, *experts)
+        return scope.end(mapping, *spares, *experts)
 
 
 def _checked(

@@ -3,13 +3,10 @@
 from typing import Any, NamedTuple
 
 from deep_ep._tensors import count, round_up
-from ferry import _native
+from ferry._native import MAX_SLOT_TOKENS, MAX_TOPK
 
 MIB = 1 << 20
 ELASTIC_ALIGNMENT = 2 * MIB
-
-MOST_TOPK = _native.MAX_TOPK
-MOST_EXPERTS = _native.MAX_EXPERTS
 
 # The rings carry any batch in the same few megabytes.
 RING_BYTES = 8 * MIB
@@ -39,7 +36,7 @@ def normal_bytes(row_bytes: Any, ranks: Any) -> int:
 def low_latency_bytes(tokens: Any, hidden: Any, ranks: Any, experts: Any) -> int:
     tokens, hidden = count("num_max_dispatch_tokens_per_rank", tokens), count("hidden", hidden)
     ranks, experts = count("num_ranks", ranks, 1), count("num_experts", experts)
-    rows = max(ranks, MOST_TOPK)
+    rows = max(ranks, MAX_TOPK)
     bank = round_up(tokens * rows * max(_slot_row_bytes(hidden), _LEAST_SLOT_ROW_BYTES), rows * _LEAST_SLOT_ROW_BYTES)
     combine_buffer = (experts + ranks - 1) * tokens * hidden * 2
     return round_up(max(2 * bank * _SLOTS_SHARE, combine_buffer * _SLOTS_SHARE // (_SLOTS_SHARE - 1) + 4096), 128)
@@ -53,34 +50,30 @@ class LowLatencyRoom(NamedTuple):
 
     @property
     def units(self) -> int:
-        return self.num_bytes // (2 * _SLOTS_SHARE) // (max(self.ranks, MOST_TOPK) * _LEAST_SLOT_ROW_BYTES)
+        return self.num_bytes // (2 * _SLOTS_SHARE) // (max(self.ranks, MAX_TOPK) * _LEAST_SLOT_ROW_BYTES)
 
     @property
     def max_tokens(self) -> int:
-        return min(self.units, _native.MAX_SLOT_TOKENS)
+        return min(self.units, MAX_SLOT_TOKENS)
 
     @property
     def slot_hidden(self) -> int:
         """An exchange sizes its slots for rows of FP32."""
-        return (
-            _LEAST_SLOT_ROW_BYTES
-            // 4
-            * max(1, round_up(self.units, _native.MAX_SLOT_TOKENS) // _native.MAX_SLOT_TOKENS)
-        )
+        return _LEAST_SLOT_ROW_BYTES // 4 * max(1, round_up(self.units, MAX_SLOT_TOKENS) // MAX_SLOT_TOKENS)
 
     @property
     def arena_bytes(self) -> int:
         return self.num_bytes * (_SLOTS_SHARE - 1) // _SLOTS_SHARE // 1024 * 1024
 
     def holds(self, tokens: int, hidden: int, topk: int) -> bool:
-        bank = self.max_tokens * max(self.ranks, MOST_TOPK) * 4 * self.slot_hidden
+        bank = self.max_tokens * max(self.ranks, MAX_TOPK) * 4 * self.slot_hidden
         return tokens <= self.max_tokens and tokens * max(self.ranks, topk) * _slot_row_bytes(hidden) <= bank
 
     def settings(self) -> dict[str, Any]:
         return {
             "max_tokens": self.max_tokens,
             "hidden": self.slot_hidden,
-            "topk": MOST_TOPK,
+            "topk": MAX_TOPK,
             "arena_bytes": self.arena_bytes,
         }
 

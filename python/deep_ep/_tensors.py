@@ -6,24 +6,18 @@ import torch
 
 import ferry
 from deep_ep._errors import InvalidType, InvalidValue, translated
-from ferry import _native
-from ferry._arguments import LAYOUTS, NO_CAST
-from ferry._arrays import NOT_DENSE, View, address_of, tensor_reader, torch_dtypes
+from ferry._runtime.arrays import View, address_of, tensor_reader, torch_codes, torch_dtypes, unusual_view
 
 Tensor = torch.Tensor
 
 # One tensor of rows, or cast rows with their scales.
 Rows = Tensor | tuple[Tensor, Tensor]
 
-EXPERT_LAYOUT, RANK_LAYOUT = map(LAYOUTS.index, ("expert", "rank"))
-
-# Whether the native calls may reach PyTorch through its C functions, where it has them. Read by each new buffer.
-USES_C_FUNCTIONS = True
-
 DTYPES = torch_dtypes()
-CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-CODES[torch.bool] = CODES[torch.uint8]
-CODES[torch.uint32] = INT32 = CODES[torch.int32]
+_CODES = torch_codes() | {torch.bool: torch_codes()[torch.uint8], torch.uint32: torch_codes()[torch.int32]}
+
+# The names that the native calls give to arguments, and DeepEP's.
+_NAMES = {"rows": "x", "scales": "the scales of x", "topk_ids": "topk_idx", "": "an output"}
 
 _read = tensor_reader(torch).read
 
@@ -31,21 +25,20 @@ _SEQUENCES = (tuple, list)
 _ROW_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.uint8})
 
 
-def view(name: str, tensor: Any) -> View:
+def view(name: str, tensor: Any, _is_written: bool = False) -> View:
     if (usual := _read(tensor)) is not None:
         return usual
+    name = _NAMES.get(name, name)
     if not isinstance(tensor, Tensor):
         raise InvalidType(f"{name} is a {type(tensor).__name__}; pass a dense torch.Tensor")
-    try:
-        return address_of(name, tensor), CODES[tensor.dtype], tensor.get_device(), tensor.shape, tensor.stride()
-    except ferry.Error as error:
-        raise translated(error) from None
-    except RuntimeError:
-        raise InvalidType(f"{name or 'an output'} {NOT_DENSE}") from None
-    except KeyError:
+    if tensor.dtype not in _CODES:
         raise InvalidType(
             f"{name} has dtype {tensor.dtype}; convert it: rows are bfloat16, ids int64 or int32, and weights float32"
-        ) from None
+        )
+    try:
+        return unusual_view(name, tensor, _CODES[tensor.dtype])
+    except ferry.Error as error:
+        raise translated(error) from None
 
 
 def check_readable(name: str, tensor: Tensor) -> None:
@@ -81,16 +74,6 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def experts_on(rank: int, ranks: int, experts: int) -> int:
-    return experts // ranks + (rank < experts % ranks)
-
-
-def biases_of(bias: Any) -> list[Any]:
-    if bias is None:
-        return []
-    return [each for each in bias if each is not None] if isinstance(bias, _SEQUENCES) else [bias]
-
-
 def split(x: Any) -> tuple[Any, Any]:
     """The values and scales of `x`. Dtypes that Ferry does not know travel as bytes."""
     scales = None
@@ -123,17 +106,12 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Payload:
-    """What a dispatch sends, as `ferry._native.Exchange` takes it."""
+    """What a dispatch sends."""
 
-    __slots__ = ("given", "native", "tensors")
+    __slots__ = ("given", "scale_order", "tensors")
 
     def __init__(self, x: Any, column_major_scales: bool = False) -> None:
-        values, scales = self.tensors = split(x)
-        self.given = x
-        scale_view = maybe_view("the scales of x", scales)
-        self.native = _native.Payload(
-            view("x", values), scale_view, NO_CAST, column_major_scales, None, None, None, None
-        )
+        self.given, self.tensors, self.scale_order = x, split(x), "column" if column_major_scales else "row"
 
     def received(self, values: Tensor, scales: Tensor | None) -> Rows:
         return like(self.given, values, scales)

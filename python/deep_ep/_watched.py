@@ -6,7 +6,7 @@ import torch
 
 from deep_ep._errors import InvalidValue
 from deep_ep._tensors import Tensor
-from ferry._streams import is_capturing
+from ferry._runtime.streams import is_capturing
 
 
 def counting_changes() -> contextlib.AbstractContextManager[object]:

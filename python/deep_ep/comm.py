@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from deep_ep._streams import has_gpu, shared_communication_stream
 from deep_ep.utils.comm import NCCLCommHandle, destroy_all_managed_nccl_comm, get_nccl_comm_handle
 from deep_ep.utils.envs import get_logical_domain_size, get_physical_domain_size
+from ferry._runtime.stream_scope import shared_communication_stream
 
 __all__ = [
     "NCCLCommHandle",
@@ -23,7 +23,11 @@ def get_comm_stream(buffer: Any = None) -> Any:
     """The stream that all buffers of the second API share on the current card."""
     if buffer is not None:
         return buffer.get_comm_stream()
-    return shared_communication_stream(torch.cuda.current_device()) if has_gpu() else torch.cpu.current_stream()
+    return (
+        shared_communication_stream(torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.cpu.current_stream()
+    )
 
 
 def barrier(buffer: Any, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:

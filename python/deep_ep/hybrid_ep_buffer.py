@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 import ferry
+from deep_ep._buffer_runtime import BufferRuntime, agree, collective, ferry_group
 from deep_ep._errors import InvalidType, InvalidValue
-from deep_ep._flight import ROWS, SCALES, Flight
 from deep_ep._hybrid_config import APP_TOKEN_DATA_TYPE, Configurer, HybridEpConfigInstance
-from deep_ep._hybrid_routes import CrowdedRoute, ListedRoute, Permuted, TokenRoute, on_host
-from deep_ep._link import Link, agree, collective, ferry_group
-from deep_ep._sizes import MOST_EXPERTS, MOST_TOPK
-from deep_ep._streams import new_communication_stream
+from deep_ep._hybrid_routes import DenseRoute, ListedRoute, Permuted, TokenRoute, on_host
+from deep_ep._scope import ROWS, SCALES, BufferScope
 from deep_ep._tensors import Payload, Tensor, check_readable, count, shape_of
 from deep_ep._watched import Watched, counting_changes
+from ferry._native import MAX_EXPERTS, MAX_TOPK
+from ferry._runtime.stream_scope import new_communication_stream
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]
 
@@ -156,7 +156,7 @@ class HybridEPBuffer:
         # Callers compare their batches with this size to decide on a new buffer, which no rank may do alone.
         sizes = members.all_gather(b"%d" % self.configurer.buffer_config.max_num_of_tokens_per_rank)
         self.update_template_config(num_of_tokens_per_rank=max(map(int, sizes)))
-        self.runtime = self._link = Link(members, new_communication_stream)
+        self.runtime = self._runtime = BufferRuntime(members, new_communication_stream)
         # The most experts that a token of any rank has had. All ranks raise it together.
         self._width = _FIRST_WIDTH
         self._may_have_failed = False
@@ -190,7 +190,7 @@ class HybridEPBuffer:
     def empty_jit_cache(self) -> None:
         """Ferry compiles nothing at run time."""
 
-    @collective("_link", _OWN_NAMES)
+    @collective("_runtime", _OWN_NAMES)
     def dispatch(
         self,
         hidden: Tensor,
@@ -206,38 +206,38 @@ class HybridEPBuffer:
         num_of_tokens_per_rank: int | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Handle]:
         """Returns a row for each token with an expert here, its weights for all experts, its scales, and a handle."""
-        with Flight(self._link, hidden) as flight, counting_changes(), torch.no_grad():
-            flight.num_sms = self._dispatch_sms
+        with BufferScope(self._runtime, hidden) as scope, counting_changes(), torch.no_grad():
+            scope.num_sms = self._dispatch_sms
             payload = _payload(hidden, scaling_factor)
             if handle is not None:
                 route = _route_in(handle, TokenRoute, "dispatch")
                 probs = _probs_along(route.experts, hidden, probs, routing_map, topk_idx, topk_weights)
-                rows, scales = flight.dispatch_along(payload.native, route.route)
+                rows, scales = scope.dispatch_along(payload, route.route)
             else:
                 routing_map, probs = self._routing(hidden, routing_map, probs, topk_idx, topk_weights, num_of_experts)
                 tokens, own_tokens = _token_counts(hidden, num_of_tokens_per_rank)
                 config = self._config_for(hidden, tokens, routing_map, None)
-                route = TokenRoute(flight, payload, routing_map)
-                rows, scales = flight.outputs[ROWS], flight.outputs[SCALES]
+                route = TokenRoute(scope, payload, routing_map)
+                rows, scales = scope.outputs[ROWS], scope.outputs[SCALES]
                 spare = max(0, tokens * self.group_size - len(rows))
-                local_map = torch.nn.functional.pad(route.local_map(flight, routing_map), (0, 0, 0, spare))
-                arrived = on_host([len(rows)], torch.int32, flight)
+                local_map = torch.nn.functional.pad(route.local_map(scope, routing_map), (0, 0, 0, spare))
+                arrived = on_host([len(rows)], torch.int32, scope)
                 handle = _handle_of(route, arrived, local_map, tokens, config, *own_tokens, watches=(3, 4))
-            return rows.view(hidden.dtype), None if probs is None else route.send(flight, probs), scales, handle
+            return rows.view(hidden.dtype), None if probs is None else route.send(scope, probs), scales, handle
 
-    @collective("_link", _OWN_NAMES)
+    @collective("_runtime", _OWN_NAMES)
     def combine(
         self, hidden: Tensor, probs: Tensor | None = None, handle: Handle | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Sums each token's rows at its home. `probs` multiplies nothing: it is summed in the same way."""
-        with Flight(self._link, hidden) as flight:
-            flight.num_sms = self._combine_sms
+        with BufferScope(self._runtime, hidden) as scope:
+            scope.num_sms = self._combine_sms
             route: TokenRoute = _route_in(handle, TokenRoute, "dispatch")
             probs = _checked_probs(probs, route.route.rows, route.experts)
-            combined = route.combine(flight, "hidden", hidden)
-            return combined, None if probs is None else route.combine(flight, "probs", probs)
+            combined = route.combine(scope, hidden)
+            return combined, None if probs is None else route.combine(scope, probs)
 
-    @collective("_link", _OWN_NAMES)
+    @collective("_runtime", _OWN_NAMES)
     def dispatch_with_permute(
         self,
         *,
@@ -262,15 +262,15 @@ class HybridEPBuffer:
         """Returns a row for each token and local expert, grouped by expert; its weight and scales; the padded counts;
         and a handle. With `non_blocking`, rows past `num_permuted_tokens` are dropped, and `handle[-1]` says so.
         """
-        with Flight(self._link, hidden) as flight, counting_changes(), torch.no_grad():
-            flight.num_sms = self._dispatch_sms
+        with BufferScope(self._runtime, hidden) as scope, counting_changes(), torch.no_grad():
+            scope.num_sms = self._dispatch_sms
             payload = _payload(hidden, scaling_factor)
             rows = None if num_permuted_tokens is None else count("num_permuted_tokens", num_permuted_tokens, -1)
             rows = None if rows == -1 else rows
             if handle is not None:
-                known = _route_in(handle, ListedRoute | CrowdedRoute, "dispatch_with_permute")
+                known = _route_in(handle, ListedRoute | DenseRoute, "dispatch_with_permute")
                 probs = _probs_along(known.experts, hidden, probs, routing_map, topk_idx, topk_weights)
-                got = known.dispatch(flight, payload, probs, rows)
+                got = known.dispatch(scope, payload, probs, rows)
                 return got.rows.view(hidden.dtype), got.probs, got.scales, None, handle
 
             multiple = count("pad_multiple", pad_multiple or 1, 1)
@@ -289,14 +289,14 @@ class HybridEPBuffer:
                     f"{config.num_of_experts_per_rank} for each rank; drop it"
                 )
             width = topk_idx.shape[1] if listed and topk_idx is not None else None
-            route, got = self._plan_permutation(flight, payload, routing_map, probs, width, multiple, rows, blocks)
+            route, got = self._plan_permutation(scope, payload, routing_map, probs, width, multiple, rows, blocks)
             places = route.places(tokens * self.group_size)
             unfilled = torch.empty_like(places, dtype=torch.bool)
             tensors = route.arrived, unfilled, places.new_empty(0), places, route.counts
             handle = _handle_of(route, *tensors, tokens, config, *own_tokens, route.overflow, watches=(3, 6, 7))
             return got.rows.view(hidden.dtype), got.probs, got.scales, route.padded_counts, handle
 
-    @collective("_link", _OWN_NAMES)
+    @collective("_runtime", _OWN_NAMES)
     def combine_with_unpermute(
         self,
         *,
@@ -308,18 +308,18 @@ class HybridEPBuffer:
         num_dispatched_tokens: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Sums each token's rows at its home. `probs` multiplies nothing: each goes to its token and expert."""
-        with Flight(self._link, hidden) as flight, torch.no_grad():
-            flight.num_sms = self._combine_sms
-            route: ListedRoute | CrowdedRoute = _route_in(handle, ListedRoute | CrowdedRoute, "dispatch_with_permute")
+        with BufferScope(self._runtime, hidden) as scope, torch.no_grad():
+            scope.num_sms = self._combine_sms
+            route: ListedRoute | DenseRoute = _route_in(handle, ListedRoute | DenseRoute, "dispatch_with_permute")
             probs = _checked_probs(probs, shape_of("hidden", hidden, "rows", "hidden")[0])
-            return route.combine(flight, hidden, probs)
+            return route.combine(scope, hidden, probs)
 
     def _routing(
         self, hidden: Tensor, routing_map: Any, probs: Any, ids: Any, weights: Any, experts: Any
     ) -> tuple[Tensor, Tensor | None]:
         if routing_map is None:
             shape_of("routing_map or topk_idx", ids, "tokens", "topk")
-            experts = count("num_of_experts", experts, 1, MOST_EXPERTS)
+            experts = count("num_of_experts", experts, 1, MAX_EXPERTS)
             routing_map, scattered = _checked_map(hidden, ids, weights if probs is None else None, experts)
             probs = scattered if probs is None else probs
         tokens, experts = shape_of("routing_map", routing_map, "tokens", "experts")
@@ -338,7 +338,7 @@ class HybridEPBuffer:
 
     def _plan_permutation(
         self,
-        flight: Flight,
+        scope: BufferScope,
         payload: Payload,
         routing_map: Tensor,
         probs: Tensor | None,
@@ -346,22 +346,22 @@ class HybridEPBuffer:
         multiple: int,
         rows: int | None,
         blocks: bool,
-    ) -> tuple[ListedRoute | CrowdedRoute, Permuted]:
+    ) -> tuple[ListedRoute | DenseRoute, Permuted]:
         """Narrow lists are planned sooner. A call that blocks can find out that they were too narrow."""
         experts = routing_map.shape[1]
         if blocks and self._may_have_failed:
-            self._link.exchange.check()  # or that call's overflow would pass for this one's
+            self._runtime.exchange.check()  # or that call's overflow would pass for this one's
         self._may_have_failed = not blocks
-        while (width := min(experts, known_width or (self._width if blocks else MOST_TOPK))) <= MOST_TOPK or not blocks:
-            route = ListedRoute(flight, routing_map, probs, min(width, MOST_TOPK))
+        while (width := min(experts, known_width or (self._width if blocks else MAX_TOPK))) <= MAX_TOPK or not blocks:
+            route = ListedRoute(scope, routing_map, probs, min(width, MAX_TOPK))
             try:
-                return route, route.plan_and_dispatch(flight, payload, multiple, rows, blocks)
+                return route, route.plan_and_dispatch(scope, payload, multiple, rows, blocks)
             except ferry.Overflow as error:
                 if not blocks or known_width or "chose more than" not in str(error):
                     raise
                 self._width *= 2
-        flight.reshape, self._width = None, MOST_TOPK
-        by_token = TokenRoute(flight, payload, routing_map)
-        received = flight.outputs[ROWS], flight.outputs[SCALES]
-        crowded = CrowdedRoute(flight, by_token, routing_map, multiple)
-        return crowded, crowded.permute(flight, received, probs, rows)
+        scope.reshape, self._width = None, MAX_TOPK
+        by_token = TokenRoute(scope, payload, routing_map)
+        received = scope.outputs[ROWS], scope.outputs[SCALES]
+        dense = DenseRoute(scope, by_token, routing_map, multiple)
+        return dense, dense.permute(scope, received, probs, rows)

@@ -5,7 +5,6 @@ import os
 from types import ModuleType
 
 from ferry import _native
-from ferry._calls import CombineOptions, DispatchOptions
 from ferry._cards import default_to_own_card
 from ferry.errors import (
     Error,
@@ -23,6 +22,7 @@ from ferry.exchange import Exchange
 from ferry.group import Group
 from ferry.hooks import Hook
 from ferry.network import Network, offer_ucx_wheel
+from ferry.options import CombineOptions, DispatchOptions
 from ferry.placement import Placement
 from ferry.results import Dispatched, Route
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ferry import _native
-from ferry._arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from ferry._cards import local_rank
+from ferry._runtime.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array
 from ferry.errors import ResourceError
 
 _Call = Callable[[], Any]

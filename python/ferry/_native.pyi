@@ -1,9 +1,12 @@
 import enum
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import ferry
-from ferry._arrays import View
+from ferry._runtime.arrays import View
+from ferry._runtime.scope import CallScope
+
+Scope: TypeAlias = CallScope | None  # None is the current stream
 
 MAX_RANKS: int
 MAX_NODE_RANKS: int
@@ -65,38 +68,15 @@ class ExchangeOptions:
     shrink: bool
     cuda_index: int
 
-class Payload:
-    def __init__(
-        self,
-        x: View,
-        scales: View | None,
-        cast: int,
-        column_major: bool,
-        out: View | None,
-        out_scales: View | None,
-        global_scale: float | None,
-        global_scale_tensor: View | None,
-    ) -> None: ...
-
 class ReadySignals:
-    def __init__(self, signals: View, block_rows: int | None, threshold: int) -> None: ...
+    def __init__(self, signals: View, block_rows: int | None, threshold: int, /) -> None: ...
 
 class Hook: ...
 
-class Routing:
-    def __init__(
-        self,
-        ids: View,
-        weights: View | None,
-        layout: int,
-        align: int,
-        capacity: int | None,
-        drop: bool,
-        num_experts: int | None,
-        extras: RoutingExtras | None = None,
-    ) -> None: ...
-
 class RoutingExtras:
+    in_blocks: bool
+    @staticmethod
+    def to_ranks() -> RoutingExtras: ...
     @staticmethod
     def by_ranks(chosen: View, counts: View, /) -> RoutingExtras: ...
     @staticmethod
@@ -115,57 +95,58 @@ class RoutingExtras:
 class CombineExtras:
     def __init__(self, by_slot: bool, weights: View | None, weights_out: View | None, leaves_room: bool) -> None: ...
 
-class CombineOptions:
+class TensorAdapter:
     def __init__(
         self,
-        biases: Sequence[View],
-        weighted: bool,
-        out: View | None,
-        ready: ReadySignals | None,
-        extras: CombineExtras | None = None,
-        node_sums: bool = True,
+        view: object,
+        empty: object,
+        stream: object,
+        cuda_index: int,
+        reader: TensorReader | None,
+        is_strict: bool,
+        /,
+    ) -> None:
+        """`view(name, array, is_written)` converts or refuses what `reader` does not read. `empty(cuda_index, code,
+        shape, strides)` returns an array and its address; the code -1 is bool. `stream(cuda_index)` is the current one.
+        """
+
+class DispatchCall:
+    def __init__(
+        self,
+        adapter: TensorAdapter,
+        x: Any,
+        ids: Any,
+        weights: Any,
+        route: Route | None,
+        options: object,
+        extras: RoutingExtras | None,
+        /,
     ) -> None: ...
+    def run(self, exchange: Exchange, scope: Scope, /) -> tuple[list[Any], int, Route | None, list[int] | None]: ...
 
-class TensorAdapter:
-    """Reads and makes PyTorch's tensors. See bindings/tensor_adapter.h."""
-
-    def __init__(self, view: Callable[[str, Any], View], cuda_index: int, uses_c_functions: bool, /) -> None: ...
-
-class Scope(Protocol):
-    """Where a call runs, and where its outputs come from."""
-
-    stream: int
-    allocation_stream: int | None
-    gradients: int
-    num_sms: int | None
-    outputs: list[Any]  # filled by the call, by `Output`
-
-    @property
-    def hook(self) -> Hook | None: ...
-    @property
-    def adapter(self) -> TensorAdapter | None:
-        """Makes the outputs that `supply` does not."""
-    @property
-    def supply(self) -> Callable[[int, int, tuple[int, ...], tuple[int, ...]], tuple[Any, int] | None] | None:
-        """Is shown each output, with its dtype, shape and strides. It may return an array for it and its address."""
-    @property
-    def arena(self) -> object:
-        """A `deep_ep._arena.ArenaOutputs` for large rows, or None."""
-    @property
-    def made(self) -> list[Any] | None:
-        """Gains every tensor that the call makes."""
+class CombineCall:
+    def __init__(
+        self,
+        adapter: TensorAdapter,
+        rows: Any,
+        route: Route,
+        biases: list[Any],
+        options: object,
+        extras: CombineExtras | None,
+        /,
+    ) -> None: ...
+    def run(self, exchange: Exchange, scope: Scope, /) -> tuple[Any, int]: ...
 
 class Route:
     layout: int
-    num_experts: int
     local_experts: int
     topk: int
-    align: int
     tokens: int
     rows: int
     group_rows: int
     max_arrivals: int
     def __init__(self, other: Route, /) -> None: ...
+    def by_token(self, tokens: int, /) -> Route: ...
     def following(self, arrivals: View, source_stride: int, /) -> Route: ...
 
 class Exchange:
@@ -176,13 +157,13 @@ class Exchange:
     name: str
     ticket: str
     def __init__(self, group: ferry.Group, options: ExchangeOptions, /) -> None: ...
-    def dispatch(self, payload: Payload, routing: Routing, scope: Scope, /) -> tuple[Route, list[int] | None]: ...
-    def dispatch_along(self, payload: Payload, route: Route, scope: Scope, /) -> None: ...
-    def combine(self, rows: View, route: Route, options: CombineOptions, scope: Scope, /) -> None: ...
-    def list_experts(self, map: View, probs: View | None, ids: View, weights: View | None, scope: Scope) -> None: ...
+    def list_experts(
+        self, map: View, probs: View | None, ids: View, weights: View | None, num_sms: int | None, stream: int, /
+    ) -> None: ...
+    def reduce(self, rows: View, route: Route, arrivals: View, out: View, stream: int, /) -> None: ...
     def in_arena(self, tensor: View, /) -> bool: ...
-    def receive(self, scope: Scope, /) -> None: ...
-    def barrier(self, stream: int, gradients: int = 0) -> None: ...
+    def receive(self, hook: Hook, num_sms: int | None, stream: int, /) -> None: ...
+    def barrier(self, gradients: Gradients, stream: int, /) -> None: ...
     def expert_load(self) -> Any: ...
     def wait_nanoseconds(self) -> Any: ...
     def arena_bytes(self, count: int, /) -> Any: ...
@@ -211,11 +192,11 @@ class ArenaBlock:
     def part(self, offset: int, size: int, /) -> ArenaBlock: ...
 
 def segment_functions() -> tuple[int, int]: ...
-def can_spill() -> bool: ...
+def can_fall_back() -> bool: ...
 def limit_segments(source: ArenaBlock | None, /) -> None:
     """Until it is given None, this thread gets at most one new segment, from `source`."""
 
-def take_spills() -> list[tuple[int, int]]:
+def take_fallback_segments() -> list[tuple[int, int]]:
     """The address and size of each ordinary segment that this thread has got since the last call."""
 
 class TensorReader:
@@ -223,15 +204,8 @@ class TensorReader:
     def read(self, tensor: Any, /) -> View | None: ...
     def bump_versions(self, arrays: tuple[Any, ...], /) -> None: ...
 
-class PlainCalls:
-    """See bindings/plain_calls.cc."""
-
-    def __init__(self, exchange: Exchange, adapter: TensorAdapter, /) -> None: ...
-    def dispatch(self, x: Any, ids: Any, weights: Any, options: object, /) -> tuple[Any, ...] | None: ...
-    def combine(self, rows: Any, route: Route, options: object, /) -> tuple[Any, int] | None: ...
-
 class BufferCalls:
-    """See bindings/buffer_calls.cc. Tensors are PyTorch's, and `scope` is None for the current stream."""
+    """See bindings/deep_ep/buffer_calls.cc. Tensors are PyTorch's."""
 
     def __init__(
         self,
@@ -244,7 +218,7 @@ class BufferCalls:
         arena: object,
         /,
     ) -> None: ...
-    def survey(self, topk_idx: Any, experts: int, nodes: int, scope: Scope | None, /) -> tuple[Any, Any, Any, Any]: ...
+    def survey(self, topk_idx: Any, experts: int, nodes: int, scope: Scope, /) -> tuple[Any, Any, Any, Any]: ...
     def dispatch(
         self,
         x: Any,
@@ -256,11 +230,11 @@ class BufferCalls:
         capacity: int | None,
         by_nodes: bool,
         num_sms: int | None,
-        scope: Scope | None,
+        scope: Scope,
         /,
     ) -> tuple[Any, Any, Any, Any, list[int], Any]: ...
     def dispatch_along(
-        self, x: Any, scales: Any, handle: Any, num_sms: int | None, scope: Scope | None, /
+        self, x: Any, scales: Any, handle: Any, num_sms: int | None, scope: Scope, /
     ) -> tuple[Any, Any]: ...
     def combine(
         self,
@@ -269,7 +243,7 @@ class BufferCalls:
         topk_weights: Any,
         biases: Sequence[Any],
         num_sms: int | None,
-        scope: Scope | None,
+        scope: Scope,
         /,
     ) -> tuple[Any, Any]: ...
     def dispatch_padded(
@@ -283,7 +257,7 @@ class BufferCalls:
         out_scales: Any,
         load: Any,
         hooked: bool,
-        scope: Scope | None,
+        scope: Scope,
         /,
     ) -> tuple[Any, Any, Any, Any, Receiver | None]: ...
     def combine_padded(
@@ -297,7 +271,7 @@ class BufferCalls:
         ready: ReadySignals | None,
         num_sms: int | None,
         hooked: bool,
-        scope: Scope | None,
+        scope: Scope,
         /,
     ) -> tuple[Any, Receiver | None]: ...
     def padded_route(self, handle: Any, /) -> Route: ...

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ferry import _native
-from ferry._arrays import NOT_DENSE, address_of
+from ferry._runtime.arrays import NOT_DENSE, address_of
 from ferry.errors import InvalidType, InvalidValue
 from ferry.exchange import Exchange
 from ferry.results import Route
@@ -44,11 +44,8 @@ def bytes_of_each(tensor: torch.Tensor) -> int:
 
 
 def route_to_ranks(ep: Exchange, ranks: torch.Tensor, capacity: int) -> Route:
-    """Collective. Sends each token to the ranks in its row of `ranks`, whatever the placement, and counts no load."""
-    size, each = ep.group.size, ep._ids_a_rank
-    ids = torch.where(ranks < 0, -1, ranks * each)
-    nothing = ids.new_zeros((len(ids), 1), dtype=torch.uint8)
-    return ep.dispatch(nothing, ids, layout="rank", num_experts=each * size, capacity=capacity).route
+    """Collective. Each token goes to the ranks in its row of `ranks`."""
+    return ep._runtime.dispatch_to_ranks(ranks.new_zeros((len(ranks), 1), dtype=torch.uint8), ranks, capacity).route
 
 
 def gather_from_ranks(ep: Exchange, value: torch.Tensor) -> torch.Tensor:

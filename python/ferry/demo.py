@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import ferry
-from ferry._arrays import Array
 from ferry._hardware import Cpu, describe, hardware_for
+from ferry._runtime.arrays import Array
 from ferry.launch.failures import be_a_rank
 from ferry.network import describe_network
 

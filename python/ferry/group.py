@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferry import _native
-from ferry._arguments import integer
 from ferry._cards import default_to_own_card
+from ferry._runtime.arguments import integer
 from ferry.errors import Error, InvalidType, InvalidValue
 
 

@@ -1,15 +1,11 @@
 """The receiving half of a call that has only sent."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from ferry._arrays import bump_versions
-from ferry._launch import Launch
-from ferry._streams import current_stream, keep_for
-
-if TYPE_CHECKING:
-    from ferry.exchange import Exchange
+from ferry._runtime.arrays import bump_versions
+from ferry._runtime.scope import CallScope
+from ferry._runtime.streams import current_stream, keep_for
 
 
 class Hook:
@@ -18,25 +14,26 @@ class Hook:
     Calling it again does nothing. Dropping it uncalled gives up the results, and holds up no rank.
     """
 
-    __slots__ = ("__weakref__", "_exchange", "_in_use", "_launch", "_send_stream", "_written")
+    # Slots are cleared in the order of their names. Until `_receive` has gone, another thread may write the tensors.
+    __slots__ = ("__weakref__", "_cuda_index", "_receive", "_send_stream", "_used", "_written")
 
-    def __init__(self, exchange: Exchange, launch: Launch, inputs: list[Any]) -> None:
-        self._exchange = exchange
-        self._launch: Launch | None = launch
-        self._send_stream = launch.stream
-        self._in_use = [*inputs, *launch.outputs]
-        self._written = (*launch.written, launch.outputs[0], launch.outputs[1])  # the rows and scales
+    def __init__(
+        self, receive: Callable[[int], None], scope: CallScope, inputs: list[Any], written: tuple[Any, ...]
+    ) -> None:
+        self._receive: Callable[[int], None] | None = receive
+        self._cuda_index, self._send_stream = scope.cuda_index, scope.stream
+        self._used, self._written = [*inputs, *scope.made], written
 
     def __call__(self) -> None:
-        if self._launch is None:
+        if self._receive is None:
             return
-        self._launch.stream = current_stream(self._exchange._cuda_index)
-        self._keep_for(self._launch.stream)
-        self._exchange._native.receive(self._launch)
-        self._launch, self._in_use, self._written = None, [], ()
+        stream = current_stream(self._cuda_index)
+        self._keep_for(stream)
+        self._receive(stream)
+        self._receive, self._used, self._written = None, [], ()
 
     def _keep_for(self, stream: int) -> None:
         """Before a receive on `stream`: keeps the allocator from reusing the call's tensors, and tells autograd."""
         bump_versions(self._written)
         if stream != self._send_stream:
-            keep_for(stream, self._exchange._cuda_index, self._in_use)
+            keep_for(stream, self._cuda_index, self._used)

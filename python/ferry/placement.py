@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry import _native
-from ferry._arguments import integer, integers
 from ferry._files import AnyPath, check_version, read_bytes, write_layers
+from ferry._runtime.arguments import integer, integers
 from ferry.errors import InvalidType, InvalidValue
 
 MAX_RANKS = _native.MAX_RANKS

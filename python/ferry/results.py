@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from ferry import _native
-from ferry._arguments import LAYOUTS
-from ferry._arrays import Array
+from ferry._runtime.arrays import Array
 
 # Positions in a route's summary; see include/ferry/route.h.
 ROWS_AT, NEEDED_AT, OVERFLOW_AT, COUNTS_AT = 0, 1, 2, 4
@@ -17,7 +16,7 @@ class Route:
     depends on the tensors that it was made from.
     """
 
-    __slots__ = ("_host_counts", "_link", "_native", "_stream", "_summary", "_tables", "_weights")
+    __slots__ = ("_edge", "_host_counts", "_native", "_stream", "_summary", "_tables", "_weights")
 
     def __init__(
         self,
@@ -33,11 +32,11 @@ class Route:
         self._summary = summary
         self._host_counts = host_counts
         self._weights: Array | None = None  # of the rows, for the gradient of a combine
-        self._link: Array | None = None  # leads a backward pass to the dispatch
+        self._edge: Array | None = None  # an edge of the autograd graph, which leads to the dispatch
 
     @property
     def layout(self) -> str:
-        return LAYOUTS[self._native.layout]
+        return _native.LAYOUTS[self._native.layout]
 
     @property
     def num_tokens(self) -> int:

@@ -4,20 +4,20 @@ from typing import Any
 
 import torch
 
+from deep_ep._buffer_runtime import BufferRuntime, BufferWithRuntime, agree, ferry_group, size_of
 from deep_ep._domains import DomainSizes, remember
 from deep_ep._errors import InvalidValue
-from deep_ep._flight import Flight
-from deep_ep._link import Link, LinkedBuffer, agree, ferry_group, size_of
+from deep_ep._scope import BufferScope
 from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_arena_bytes, elastic_bytes, elastic_settings
-from deep_ep._streams import current_stream, order, shared_communication_stream
 from deep_ep._tensors import count
 from deep_ep.utils.event import EventHandle
+from ferry._runtime.stream_scope import current_stream, order, shared_communication_stream
 
 _ADVISED_SMS = 16
 _USUAL_QPS = 17
 
 
-class BufferBase(LinkedBuffer, DomainSizes):
+class BufferBase(BufferWithRuntime, DomainSizes):
     explicitly_destroy = False
 
     def _open(
@@ -47,11 +47,11 @@ class BufferBase(LinkedBuffer, DomainSizes):
         self.allow_multiple_reduction = allow_multiple_reduction
         self.num_allocated_qps = num_allocated_qps or _USUAL_QPS
         slots, spare = elastic_settings(members.size, self.num_bytes), elastic_arena_bytes(self.num_bytes)
-        self._link = Link(members, shared_communication_stream, spare, **slots)
-        physical = self.num_rdma_ranks, self.num_nvlink_ranks = remember(group, self._link.exchange.network.nodes)
+        self._runtime = BufferRuntime(members, shared_communication_stream, spare, **slots)
+        physical = self.num_rdma_ranks, self.num_nvlink_ranks = remember(group, self._runtime.exchange.network.nodes)
         self.num_scaleout_ranks, self.num_scaleup_ranks = physical if allow_hybrid_mode else (1, members.size)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(members.rank, self.num_scaleup_ranks)
-        self.runtime: object | None = self._link
+        self.runtime: object | None = self._runtime
         self.nccl_comm_handle: object | None = members
 
     def destroy(self) -> None:
@@ -61,7 +61,7 @@ class BufferBase(LinkedBuffer, DomainSizes):
                 "destroy: the buffer is freed when it is dropped; or create it with explicitly_destroy=True"
             )
         self.runtime = self.nccl_comm_handle = None
-        self._link.close()
+        self._runtime.close()
 
     @property
     def main_context(self) -> object | None:
@@ -71,7 +71,7 @@ class BufferBase(LinkedBuffer, DomainSizes):
     context = main_context
 
     def print_memory_usage(self) -> None:
-        exchange = self._link.exchange
+        exchange = self._runtime.exchange
         size = exchange.window_bytes + exchange.arena_bytes
         print(f"{type(self).__name__} of rank {self.rank_idx}: {size:,} bytes on {exchange.device}")
 
@@ -112,13 +112,13 @@ class BufferBase(LinkedBuffer, DomainSizes):
         return count("num_sms", num_sms) or getattr(handle, "num_sms", 0) or _ADVISED_SMS
 
     def _barrier(self, after_communication: bool, with_cpu_sync: bool) -> None:
-        link = self._link
-        with Flight(link) as flight:
-            flight.has_begun = True
-            if link.cuda_index >= 0 and with_cpu_sync:
-                torch.cuda.synchronize(link.device)
-            elif link.cuda_index >= 0 and after_communication and not torch.cuda.is_current_stream_capturing():
-                order(link.communication_stream, current_stream(link.cuda_index))
-            link.exchange.barrier()
+        runtime = self._runtime
+        with BufferScope(runtime) as scope:
+            scope.has_begun = True
+            if runtime.cuda_index >= 0 and with_cpu_sync:
+                torch.cuda.synchronize(runtime.device)
+            elif runtime.cuda_index >= 0 and after_communication and not torch.cuda.is_current_stream_capturing():
+                order(runtime.communication_stream, current_stream(runtime.cuda_index))
+            runtime.exchange.barrier()
             if with_cpu_sync:
-                link.exchange.check()
+                runtime.exchange.check()

@@ -4,9 +4,9 @@ from typing import Any
 
 from deep_ep import _elastic_calls as calls
 from deep_ep import _unsupported
-from deep_ep._flight import Flight
+from deep_ep._buffer_runtime import collective
 from deep_ep._handle import EPHandle
-from deep_ep._link import collective
+from deep_ep._scope import BufferScope
 from deep_ep._tensors import Payload, Rows, Tensor
 from deep_ep.buffers.base import BufferBase
 from deep_ep.utils.event import EventHandle
@@ -51,7 +51,7 @@ class ElasticBuffer(BufferBase):
         shape = num_max_tokens_per_rank, hidden, num_topk
         self._open(group, num_bytes, shape, allow_hybrid_mode, allow_multiple_reduction, num_allocated_qps)
 
-    @collective("_link")
+    @collective("_runtime")
     def dispatch(
         self,
         x: Rows,
@@ -79,11 +79,11 @@ class ElasticBuffer(BufferBase):
         Returns a row for each token, or with `do_expand` for each token and local expert; then their local ids and
         weights, a handle and an event. Gaps between experts are always zeros.
         """
-        with Flight(self._link, x) as flight:
-            flight.num_sms = self._sms(num_sms, handle)
-            flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
+        with BufferScope(self._runtime, x) as scope:
+            scope.num_sms = self._sms(num_sms, handle)
+            scope.overlap(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             if previous_event_before_epilogue is not None:
-                flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
+                scope.follow("previous_event_before_epilogue", previous_event_before_epilogue)
             if num_max_tokens_per_rank is None and handle is None:
                 num_max_tokens_per_rank = self.num_max_tokens_per_rank
             routing = calls.Routing(
@@ -96,10 +96,10 @@ class ElasticBuffer(BufferBase):
             )
             payload = Payload(x, bool(use_tma_aligned_col_major_sf))
             return calls.dispatch(
-                flight, payload, topk_weights, routing, handle, do_expand, do_zero_padding, do_handle_copy
+                scope, payload, topk_weights, routing, handle, do_expand, do_zero_padding, do_handle_copy
             )
 
-    @collective("_link")
+    @collective("_runtime")
     def combine(
         self,
         x: Tensor,
@@ -114,16 +114,16 @@ class ElasticBuffer(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> calls.Combined:
         """Sums each token's rows at its home. `topk_weights` multiplies nothing: each goes back to its slot."""
-        with Flight(self._link, x) as flight:
-            flight.num_sms = self._sms(num_sms, handle)
-            flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
+        with BufferScope(self._runtime, x) as scope:
+            scope.num_sms = self._sms(num_sms, handle)
+            scope.overlap(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             if previous_event_before_epilogue is not None:
-                flight.follow("previous_event_before_epilogue", previous_event_before_epilogue)
+                scope.follow("previous_event_before_epilogue", previous_event_before_epilogue)
             return calls.combine(
-                flight, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
+                scope, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
             )
 
-    @collective("_link")
+    @collective("_runtime")
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         """Holds up the current stream until every rank has reached its barrier and ended its earlier calls."""
         self._barrier(use_comm_stream, with_cpu_sync)

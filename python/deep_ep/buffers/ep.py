@@ -7,14 +7,15 @@ import torch
 
 from deep_ep import _elastic_calls as calls
 from deep_ep import _redundancy
+from deep_ep._buffer_runtime import collective
 from deep_ep._errors import InvalidValue
-from deep_ep._flight import Flight
 from deep_ep._handle import EPHandle
-from deep_ep._link import collective
-from deep_ep._tensors import Payload, Rows, Tensor, biases_of
+from deep_ep._scope import BufferScope
+from deep_ep._tensors import Payload, Rows, Tensor
 from deep_ep.buffers.allocator import BufferAllocator
 from deep_ep.buffers.base import BufferBase
 from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry._runtime.runtime import biases_of
 
 __all__ = ["EPBuffer", "EPHandle"]
 
@@ -60,9 +61,9 @@ class EPBuffer(BufferBase):
         plan = lb_allocation_plan_or_num_bytes
         self.num_lb_bytes: int = plan.num_bytes if isinstance(plan, BufferAllocator) else plan
         if isinstance(plan, BufferAllocator):
-            plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._link.device))
+            plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._runtime.device))
 
-    @collective("_link")
+    @collective("_runtime")
     def dispatch(
         self,
         x: Rows,
@@ -85,12 +86,12 @@ class EPBuffer(BufferBase):
         use_tma_aligned_col_major_sf: bool = False,
         defer_epilogue: bool = False,
     ) -> calls.Dispatched | EventOverlap:
-        with Flight(self._link, x) as flight:
+        with BufferScope(self._runtime, x) as scope:
             _check_deferral(defer_epilogue, async_with_compute_stream)
             if do_handle_copy:
                 raise InvalidValue("do_handle_copy is not offered by EPBuffer; drop it")
-            flight.num_sms = self._sms(num_sms, handle)
-            flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
+            scope.num_sms = self._sms(num_sms, handle)
+            scope.overlap(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             if num_max_tokens_per_rank is None and handle is None:
                 num_max_tokens_per_rank = self.num_max_tokens_per_rank
             routing = calls.Routing(
@@ -102,10 +103,10 @@ class EPBuffer(BufferBase):
                 do_cpu_sync,
             )
             payload = Payload(x, bool(use_tma_aligned_col_major_sf))
-            results = calls.dispatch(flight, payload, topk_weights, routing, handle, do_expand, do_zero_padding, False)
+            results = calls.dispatch(scope, payload, topk_weights, routing, handle, do_expand, do_zero_padding, False)
         return _deferred(results) if defer_epilogue else results
 
-    @collective("_link")
+    @collective("_runtime")
     def combine(
         self,
         x: Tensor,
@@ -126,20 +127,20 @@ class EPBuffer(BufferBase):
                 lambda: self.combine(x, handle, topk_weights, bias, num_sms)[:2]  # type: ignore[index]
             )
             return event
-        with Flight(self._link, x) as flight:
+        with BufferScope(self._runtime, x) as scope:
             _check_deferral(defer_epilogue, async_with_compute_stream)
-            flight.num_sms = self._sms(num_sms, handle)
-            flight.detour(async_with_compute_stream, previous_event, allocate_on_comm_stream)
+            scope.num_sms = self._sms(num_sms, handle)
+            scope.overlap(async_with_compute_stream, previous_event, allocate_on_comm_stream)
             results = calls.combine(
-                flight, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
+                scope, x, handle, topk_weights, bias, self.allow_multiple_reduction, self.num_scaleout_ranks
             )
         return _deferred(results) if defer_epilogue else results
 
-    @collective("_link")
+    @collective("_runtime")
     def barrier(self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         self._barrier(wait_comm_stream, with_cpu_sync)
 
-    @collective("_link")
+    @collective("_runtime")
     def lb_prefetch_weights(
         self,
         redundant_expert_weights: Sequence[Tensor] | Tensor,
@@ -150,9 +151,9 @@ class EPBuffer(BufferBase):
     ) -> EventOverlap:
         """Fills each spare slot with the expert of its node that the mapping names."""
         tensors = redundant_expert_weights, expert_weights, redundancy_mapping
-        return _redundancy.move(self._link, self.num_nvlink_ranks, *tensors, previous_event, adds_back=False)
+        return _redundancy.move(self._runtime, self.num_nvlink_ranks, *tensors, previous_event, adds_back=False)
 
-    @collective("_link")
+    @collective("_runtime")
     def lb_reduce_grads(
         self,
         redundant_expert_grads: Tensor,
@@ -163,7 +164,7 @@ class EPBuffer(BufferBase):
     ) -> EventOverlap:
         """Adds the spare slots' gradients to their experts', by rising rank."""
         tensors = redundant_expert_grads, expert_grads, redundancy_mapping
-        return _redundancy.move(self._link, self.num_nvlink_ranks, *tensors, previous_event, adds_back=True)
+        return _redundancy.move(self._runtime, self.num_nvlink_ranks, *tensors, previous_event, adds_back=True)
 
     def lb_get_theoretical_num_sms(self) -> int:
         return self._sms(0, None)

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
+from deep_ep._buffer_runtime import BufferRuntime, agree, ferry_group
 from deep_ep._config import Config, nodes_of
 from deep_ep._errors import InvalidValue
-from deep_ep._link import Link, agree, ferry_group
 from deep_ep._low_latency import LowLatencyCalls
 from deep_ep._masks import Masks, timeout_seconds
 from deep_ep._normal import NormalCalls
 from deep_ep._sizes import NODE_RANKS, RING_BYTES, LowLatencyRoom, low_latency_bytes
-from deep_ep._streams import new_communication_stream
 from deep_ep._tensors import Tensor, count
 from deep_ep.utils.event import EventHandle, EventOverlap
+from ferry._runtime.stream_scope import new_communication_stream
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap", "Runtime"]
 
@@ -25,23 +25,23 @@ _MOST_BYTES = 1 << 50
 class Runtime:
     """What callers ask of `Buffer.runtime`."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, runtime: BufferRuntime) -> None:
+        self._runtime = runtime
 
     def is_available(self) -> bool:
         return True
 
     def get_num_rdma_ranks(self) -> int:
-        return max(1, self._link.ranks // NODE_RANKS)
+        return max(1, self._runtime.ranks // NODE_RANKS)
 
     def get_rdma_rank(self) -> int:
-        return self._link.rank // NODE_RANKS
+        return self._runtime.rank // NODE_RANKS
 
     def get_root_rdma_rank(self, is_global: bool, /) -> int:
-        return self._link.rank % NODE_RANKS if is_global else 0
+        return self._runtime.rank % NODE_RANKS if is_global else 0
 
     def get_local_device_id(self) -> int:
-        return self._link.cuda_index
+        return self._runtime.cuda_index
 
 
 class Buffer(NormalCalls, LowLatencyCalls):
@@ -94,24 +94,24 @@ class Buffer(NormalCalls, LowLatencyCalls):
         # The modes have an exchange each, so that a mask or an open hook in one leaves the other alone.
         stream_of = functools.cache(new_communication_stream)
         granted = int(num_nvl_bytes) if isinstance(num_nvl_bytes, numbers.Real) else 0
-        self._link = Link(members, stream_of, granted - RING_BYTES)
+        self._runtime = BufferRuntime(members, stream_of, granted - RING_BYTES)
         if low_latency_mode:
             timeout = timeout_seconds() if enable_shrink else None
-            self._slots = Link(
+            self._low_latency = BufferRuntime(
                 members, stream_of, shrinks=bool(enable_shrink), timeout=timeout, **self._room.settings()
             )
-            self._masks = Masks(self._slots) if enable_shrink else None
-        self.runtime: Runtime | None = Runtime(self._link)
+            self._masks = Masks(self._low_latency) if enable_shrink else None
+        self.runtime: Runtime | None = Runtime(self._runtime)
 
     def destroy(self) -> None:
         """Lets this rank's calls finish, and frees the memory. Idempotent; ranks may destroy in any order."""
         self.runtime = self._arena = self._combine_buffer = None
         self._scratch = {}
         try:
-            self._link.close()
+            self._runtime.close()
         finally:
-            if self._slots is not None:
-                self._slots.close()
+            if self._low_latency is not None:
+                self._low_latency.close()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -155,7 +155,7 @@ class Buffer(NormalCalls, LowLatencyCalls):
                 "ask for fewer, from a multiple of their size"
             )
         if use_rdma_buffer not in self._scratch:
-            device = (self._slots if use_rdma_buffer and self._slots else self._link).device
+            device = (self._low_latency if use_rdma_buffer and self._low_latency else self._runtime).device
             self._scratch[use_rdma_buffer] = torch.empty(num_bytes, dtype=torch.uint8, device=device)
         flat = self._scratch[use_rdma_buffer][offset : offset + wanted * dtype.itemsize].view(dtype)
         return flat if size is None else flat.view(size)

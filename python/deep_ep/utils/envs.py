@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from deep_ep._buffer_runtime import size_of
 from deep_ep._domains import DomainSizes, domain_size_of
-from deep_ep._link import size_of
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
@@ -33,7 +33,7 @@ def check_fast_rdma_atomic_support(nic_name: str = "") -> bool:
 
 
 def get_nvlink_gbs(factor: float = 0.9) -> float:
-    """0, which stands for unknown: Ferry tunes nothing by the speed of a link."""
+    """0, which stands for unknown: Ferry tunes nothing by the speed of a runtime."""
     return 0.0
 
 

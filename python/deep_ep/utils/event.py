@@ -9,7 +9,7 @@ import torch
 from typing_extensions import Self
 
 from deep_ep._errors import InvalidValue
-from deep_ep._streams import Stream, current_stream, mark, recycle, wait
+from ferry._runtime.stream_scope import Stream, current_card, current_stream, mark, recycle, wait
 
 
 class EventHandle:
@@ -19,13 +19,13 @@ class EventHandle:
 
     def __init__(self) -> None:
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self._stream = current_stream(torch._C._cuda_getDevice())
+            self._stream = current_stream(current_card())
             self._event = mark(self._stream)
 
     def current_stream_wait(self) -> None:
         """Makes the current stream, not the host, wait for the mark."""
         if self._event is not None:
-            wait(self._event, current_stream(torch._C._cuda_getDevice()))
+            wait(self._event, current_stream(current_card()))
 
     def __del__(self, recycle: Callable[[torch.cuda.Event, int], None] = recycle) -> None:
         if self._event is not None:

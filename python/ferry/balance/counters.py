@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ferry._arguments import flag
-from ferry._arrays import Array
+from ferry._runtime.arguments import flag
+from ferry._runtime.arrays import Array
 from ferry.errors import InvalidType
 from ferry.exchange import Exchange
 from ferry.placement import EMPTY
@@ -25,10 +25,8 @@ def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
     mine = np.zeros(ep.num_experts, np.int64)
     np.add.at(mine, experts[experts != EMPTY], counts[experts != EMPTY])
 
-    rows, each = np.tile(mine.view(np.uint8), (ranks, 1)), ep._ids_a_rank
-    got = ep.dispatch(
-        _put(ep, rows), _put(ep, each * np.arange(ranks)[:, None]), layout="rank", num_experts=each * ranks
-    )
+    rows = np.tile(mine.view(np.uint8), (ranks, 1))
+    got = ep._runtime.dispatch_to_ranks(_put(ep, rows), _put(ep, np.arange(ranks)[:, None]))
     ep.check()
     everyones: NDArray[np.uint8] = got.rows if ep.device == "cpu" else got.rows.cpu().numpy()
     if reset:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ferry import placement
-from ferry._arguments import choice
 from ferry._files import AnyPath, check_version, write_layers
+from ferry._runtime.arguments import choice
 from ferry.balance.data_files import open_data
 from ferry.balance.json_reader import json_table
 from ferry.balance.load_tables import check_size, table_loads

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ferry._arguments import integers
+from ferry._runtime.arguments import integers
 from ferry.balance.minimal_migration import rearranged, with_fewest_moves
 from ferry.balance.replicas import best_seating
 from ferry.balance.water_filling import water_fill

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ferry._arrays import Array
+from ferry._runtime.arrays import Array
 from ferry.placement import Placement
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ferry._arrays import Array
+from ferry._runtime.arrays import Array
 from ferry.placement import EMPTY, Placement
 
 # As in src/ops/moe/plan/placement.h.

@@ -1,6 +1,6 @@
 """Ferry for PyTorch models: operators with gradients, a ready MoE layer, and helpers for training."""
 
-from ferry.torch import _operators  # noqa: F401 - declares torch.ops.ferry
+from ferry._operators import definitions  # noqa: F401 - declares torch.ops.ferry
 from ferry.torch.clipping import clip_grad_norm_
 from ferry.torch.experts import Experts
 from ferry.torch.moe import MoE

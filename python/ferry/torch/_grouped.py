@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ferry._arrays import check_no_tangent
+from ferry._runtime.arrays import check_no_tangent
 from ferry.errors import InvalidValue
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)

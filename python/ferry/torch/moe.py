@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ferry._arguments import OVERFLOWS, choice, flag, integer, optional_integer
+from ferry._operators.calls import round_trip_in_arena
+from ferry._runtime.arguments import CHOICES, choice, flag, integer, optional_integer
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.results import Dispatched
-from ferry.torch._calls import presummed_trip
 from ferry.torch._grouped import DTYPES
 from ferry.torch.experts import Experts, SharedExpert
 from ferry.torch.router import Router, Routing
@@ -71,7 +71,7 @@ class MoE(nn.Module):
             self.experts = Experts(exchange, intermediate, device, dtype, mesh=mesh)
             self.shared_experts = _shared(shared_experts, exchange.hidden, intermediate, device, dtype)
         except Error as error:
-            raise exchange._named(error, "MoE") from None
+            raise exchange._runtime.named(error, "MoE") from None
 
     def forward(self, x: Tensor, return_routing: bool = False) -> Any:
         """Takes and returns [..., hidden]. With `return_routing`, also returns the `Routing`, for a balance loss."""
@@ -82,7 +82,7 @@ class MoE(nn.Module):
             routing: Routing = self.router(tokens)
             inputs = tokens.to(dtype), routing.topk_ids, routing.topk_weights.float()
         except Exception as error:  # the peers must not wait for this rank's dispatch
-            self.experts.exchange._refuse(error, "MoE")
+            self.experts.exchange._runtime.refuse(error, "MoE")
         sums = self._in_halves(*inputs) if self.overlap else self._whole(*inputs)
         out = torch.ops.aten._unsafe_view(sums, x.shape)  # FSDP loses its hook if a view is changed in place
         return (out, routing) if return_routing else out
@@ -96,7 +96,7 @@ class MoE(nn.Module):
         ep = self.experts.exchange
         if self.use_arena:
             shared = self._run_shared(x)
-            return _plus(presummed_trip(ep, x, ids, weights, self._compute), shared)
+            return _plus(round_trip_in_arena(ep._runtime, x, ids, weights, self._compute), shared)
         if self.shared_experts is None:
             shared, got = None, ep.dispatch(x, ids, weights, capacity=self.capacity, overflow=self.overflow)
         else:
@@ -143,17 +143,17 @@ class MoE(nn.Module):
         try:
             results: Tensor = self.experts(got.rows, got.offsets, got.topk_weights)
         except Exception as error:  # out of memory, say: the peers must not wait for these rows
-            self.experts.exchange._refuse(error, "MoE")
+            self.experts.exchange._runtime.refuse(error, "MoE")
         return results
 
     def _run_shared(self, x: Tensor) -> Tensor | None:
         try:
             return None if self.shared_experts is None else self.shared_experts(x).to(x.dtype)
         except Exception as error:
-            self.experts.exchange._refuse(error, "MoE")
+            self.experts.exchange._runtime.refuse(error, "MoE")
 
     def _check_settings(self, exchange: Exchange, intermediate: int, router: Any, dtype: Any) -> None:
-        choice("overflow", self.overflow, OVERFLOWS)
+        choice("overflow", self.overflow, CHOICES["overflow"])
         if intermediate < 1:
             raise InvalidValue(f"intermediate is {intermediate}; it must be at least 1")
         if self.capacity is None and self.overflow == "drop":
@@ -173,17 +173,21 @@ class MoE(nn.Module):
         """Refuses what the router would fail on, which would leave the peers waiting."""
         ep, weights = self.experts.exchange, self.experts.down_proj
         if not isinstance(x, Tensor):
-            ep._refuse(InvalidType(f"x is a {type(x).__name__}; pass a PyTorch tensor"), "MoE")
+            ep._runtime.refuse(InvalidType(f"x is a {type(x).__name__}; pass a PyTorch tensor"), "MoE")
         if x.dim() == 0 or x.shape[-1] != ep.hidden:
-            ep._refuse(InvalidValue(f"x has shape {list(x.shape)}; it must be [..., {ep.hidden}]"), "MoE")
+            ep._runtime.refuse(InvalidValue(f"x has shape {list(x.shape)}; it must be [..., {ep.hidden}]"), "MoE")
         # FSDP may move and cast the weights only once the experts are called, and casts x whether or not it has them.
         is_as_used = not any(hasattr(each, "_is_fsdp_managed_module") for each in (self, self.experts))
         if x.device != weights.device and is_as_used:
-            ep._refuse(InvalidValue(f"x is on {x.device}; move it to the layer's device, {weights.device}"), "MoE")
+            ep._runtime.refuse(
+                InvalidValue(f"x is on {x.device}; move it to the layer's device, {weights.device}"), "MoE"
+            )
         if x.dtype in DTYPES and torch.is_autocast_enabled(x.device.type):
             return torch.get_autocast_dtype(x.device.type)
         if x.dtype != weights.dtype and is_as_used:
-            ep._refuse(InvalidType(f"x has dtype {x.dtype}; convert it to {weights.dtype}, or use autocast"), "MoE")
+            ep._runtime.refuse(
+                InvalidType(f"x has dtype {x.dtype}; convert it to {weights.dtype}, or use autocast"), "MoE"
+            )
         return x.dtype
 
 

@@ -76,7 +76,7 @@ def _refusing(ep: Exchange, call: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        ep._refuse(error, call)
+        ep._runtime.refuse(error, call)
 
 
 def _listed(name: str, tensors: Any, ep: Exchange, is_summed: bool = False) -> list[torch.Tensor]:
@@ -120,7 +120,7 @@ def _packed(ep: Exchange, seats: Iterable[Seat]) -> tuple[dict[Seat, Seat], torc
 
 
 def _transfer(ep: Exchange, sources: dict[Seat, Seat], own_rows: int) -> Transfer:
-    stride = max(map(len, ep._native.placement.experts))
+    stride = max(map(len, ep._runtime.native.placement.experts))
     room = max((place + 1 for _, place in sources), default=1)
     wanted = [[-1] * room for _ in range(ep.group.size)]
     for (rank, place), (source_rank, source_place) in sources.items():

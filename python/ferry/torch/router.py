@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ferry._arguments import choice, flag
+from ferry._runtime.arguments import choice, flag
 from ferry.errors import InvalidValue
 from ferry.placement import in_range
 from ferry.torch._initial_values import reset_uniform

@@ -9,8 +9,8 @@ import torch
 import wrapt
 from torch.distributed.device_mesh import DeviceMesh
 
+from ferry._runtime.agreement import agreement, as_group
 from ferry.group import Group
-from ferry.torch._agreement import agreement, as_group
 from ferry.torch._architectures import find_experts, require_transformers, traits_of
 from ferry.torch._expert_module import ExpertMesh
 from ferry.torch._sharded_experts import own_weights

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ferry._arguments import integer
+from ferry._runtime.arguments import integer
 from ferry.errors import InvalidValue
 from ferry.exchange import Exchange
 from ferry.group import Group

@@ -260,8 +260,7 @@ class Call {
     check_layout(route.layout);
     if (route.by_ranks && hooked()) throw InvalidValue("a route by ranks takes no hook; do without it");
     if (route.portable)
-      return check_portable_route(route, comm_, moe_.local_experts_of(route.num_experts),
-                                  moe_.communicator().device());
+      return check_portable_route(route, comm_, moe_.local_experts_of(route), moe_.communicator().device());
     if (route.exchange == moe_.identity()) return;
     throw InvalidValue("route was made by another Exchange; use a route from a dispatch on this one");
   }

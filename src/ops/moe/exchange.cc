@@ -229,6 +229,13 @@ void Exchange::list_experts(const ExpertLists& lists, const Launch& launch) {
                    [&](const Moe&, Device device) { return checked_listing(lists, device); });
 }
 
+void Exchange::reduce(const Tensor& rows, const Route& route, const Tensor& arrivals, const Tensor& out,
+                      const Launch& launch) {
+  impl_->run_alone("reduce", rows, launch, [&](const Moe&, Device device) {
+    return checked_reduce(rows, route, arrivals, out, device);
+  });
+}
+
 Counters Exchange::counters() const {
   return impl_->peek("counters", [](Moe& moe) { return moe.counters(); });
 }

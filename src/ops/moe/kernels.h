@@ -59,4 +59,7 @@ cudaError_t launch(const ListingJob& job, const TunedConfig& config, cudaStream_
 cudaError_t launch(const ChecksumJob& job, const TunedConfig& config, cudaStream_t stream);
 cudaError_t launch(const ArrivalsJob& job, const TunedConfig& config, cudaStream_t stream);
 
+cudaError_t load_reduce_kernels(i32 shared_bytes);
+cudaError_t launch(const ReduceJob& job, const TunedConfig& config, cudaStream_t stream);
+
 }  // namespace ferry::gpu

@@ -106,13 +106,4 @@ const MoeResults& Moe::await_count(u64 serial, const Launch& launch) {
   return results;
 }
 
-// Steps tell the exchange's own placement from consecutive blocks by the number of seats alone.
-i32 Moe::seats_for(std::optional<i64> experts) const {
-  if (!experts || *experts == options_.num_experts) return num_seats_;
-  if (*experts != num_seats_) return static_cast<i32>(*experts);
-  throw InvalidValue(str_cat("num_experts is ", *experts,
-                             ", the number of seats in this Exchange's placement; ", "leave it out for the ",
-                             options_.num_experts, " experts there, or pass another number"));
-}
-
 }  // namespace ferry

@@ -21,20 +21,24 @@ class Moe final : public Operation {
   [[nodiscard]] u64 identity() const { return identity_; }
   [[nodiscard]] std::shared_ptr<const SharedSeats> shared_seats() const { return seats_.shared(); }
   [[nodiscard]] i32 num_seats() const { return num_seats_; }
-  [[nodiscard]] i32 local_experts_of(i32 seats) const {
-    return seats == num_seats_ ? own_seats_ : placement_of(seats).experts_on(comm().rank);
+  [[nodiscard]] i32 local_experts_of(const Route& route) const {
+    return is_placed(route) ? own_seats_ : placement_of(route).experts_on(comm().rank);
   }
 
-  // What a route counts as its experts. Throws `InvalidValue`.
-  [[nodiscard]] i32 seats_for(std::optional<i64> experts) const;
+  // Whether the route follows this exchange's placement. Any other deals its experts in consecutive blocks.
+  [[nodiscard]] bool is_placed(const Route& route) const {
+    return !route.in_blocks && route.num_experts == num_seats_;
+  }
+  [[nodiscard]] bool is_placed(const Routing& routing) const {
+    return !routing.extras.in_blocks &&
+           routing.num_experts.value_or(options_.num_experts) == options_.num_experts;
+  }
 
-  // For steps. The table covers the exchange's own seats. Another number of them is dealt in consecutive
-  // blocks.
-  [[nodiscard]] Placement placement_of(i32 seats) const {
+  [[nodiscard]] Placement placement_of(const Route& route) const {
     const PlacementTable& table = moe_state(comm()).placement;
-    const bool own = seats == num_seats_;
-    return {own ? &table : nullptr, seats, comm().ranks,
-            own ? seats - static_cast<i32>(options_.num_experts) : 0, &table.masked[0]};
+    const bool own = is_placed(route);
+    return {own ? &table : nullptr, route.num_experts, comm().ranks,
+            own ? num_seats_ - static_cast<i32>(options_.num_experts) : 0, &table.masked[0]};
   }
 
   void place(const Seats& placement, void* stream);

@@ -25,10 +25,10 @@ RouteWords words_of(const Route& route) {
 }
 
 Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
-  const i32 experts = moe_.seats_for(routing.num_experts);
+  const bool placed = moe_.is_placed(routing);
   Route route{.layout = routing.layout,
-              .num_experts = experts,
-              .local_experts = moe_.local_experts_of(experts),
+              .num_experts = placed ? moe_.num_seats()
+                                    : static_cast<i32>(routing.num_experts.value_or(moe_.comm().ranks)),
               .topk = static_cast<i32>(routing.topk_ids.shape[1]),
               .align = static_cast<i32>(routing.align),
               .tokens = static_cast<i32>(routing.topk_ids.shape[0]),
@@ -36,8 +36,10 @@ Route Outputs::start_route(const Routing& routing, i32 group_rows) const {
               .exchange = moe_.identity(),
               .portable = routing.extras.portable,
               .by_ranks = routing.extras.ranks.has_value(),
+              .in_blocks = !placed,
               .rank = moe_.comm().rank,
               .ranks = moe_.comm().ranks};
+  route.local_experts = moe_.local_experts_of(route);
   route.sent = allocate(Output::kSent, DType::kInt32, {words_of(route).sent});
   return route;
 }

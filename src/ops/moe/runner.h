@@ -22,6 +22,7 @@ class Runner {
     survey({}, job, counts);
   }
   virtual void run_alone(const ListingJob& job, const Launch& /*launch*/) { list_experts({}, job); }
+  virtual void run_alone(const ReduceJob& job, const Launch& launch);
 
   // Only inside `Backend::call`.
   virtual void run(const SlotDispatchStep& step, const Launch& launch) = 0;

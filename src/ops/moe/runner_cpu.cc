@@ -45,6 +45,19 @@ class CpuRunner final : public Runner {
 }  // namespace
 }  // namespace cpu
 
+void Runner::run_alone(const ReduceJob& job, const Launch& /*launch*/) {
+  const cpu::IeeeArithmetic ieee;
+  const cpu::RowWriter& writer = cpu::RowMath::choose().cached;
+  for (i32 token = 0; token < job.tokens; ++token) {
+    std::array<Addend, kMaxTopk> addends{};
+    std::size_t count = 0;
+    for (i32 slot = 0; slot < job.topk; ++slot) {
+      if (const Addend addend = job.addend(token, slot); addend.data != nullptr) addends.at(count++) = addend;
+    }
+    writer.sum(job.dtype, {addends.data(), count}, job.columns, job.out.row(token));
+  }
+}
+
 std::unique_ptr<Runner> make_cpu_runner(Backend& backend) {
   return std::make_unique<cpu::CpuRunner>(dynamic_cast<cpu::CpuBackend&>(backend));
 }

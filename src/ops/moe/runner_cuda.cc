@@ -10,7 +10,8 @@ namespace {
 class CudaRunner final : public Runner {
  public:
   explicit CudaRunner(CudaBackend& backend) : backend_(backend) {
-    for (auto* load : {Kernels<false>::load, Kernels<true>::load, load_fast_kernels, load_survey_kernels})
+    for (auto* load : {Kernels<false>::load, Kernels<true>::load, load_fast_kernels, load_survey_kernels,
+                       load_reduce_kernels})
       backend.load(load);
   }
 
@@ -23,6 +24,7 @@ class CudaRunner final : public Runner {
   void run(const ArrivalsJob& job, const Launch& launch) override { enqueue_job(job, launch); }
   void run_alone(const SurveyJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
   void run_alone(const ListingJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
+  void run_alone(const ReduceJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
 
   void run(const CombineStep& step, const Launch& launch) override {
     CombineStep sized = step;

@@ -11,7 +11,8 @@ inline constexpr u8 kLeavesOutWeights = 1;
 inline constexpr u8 kLeavesOutRankSums = 2;
 
 inline constexpr i32 kHooked = 1;
-inline constexpr i32 kGradientsShift = 1;
+inline constexpr i32 kPlaced = 2;  // the route follows the exchange's placement
+inline constexpr i32 kGradientsShift = 2;
 
 // What all ranks must agree on in an MoE step.
 struct __attribute__((may_alias)) MoeSignature {
@@ -25,9 +26,9 @@ struct __attribute__((may_alias)) MoeSignature {
   i32 align = 0;
   i32 group_rows = 0;
   u8 topk = 0;
-  u8 leaves_out = 0;          // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
-  u8 flags = 0;               // `kHooked`, and the call's `Gradients` from bit `kGradientsShift` on
-  u8 scale_group = 0;         // the values for each scale, where the width of the scales does not tell
+  u8 leaves_out = 0;   // a dispatch drops the rows that overflow; a combine, see `kLeavesOut...`
+  u8 flags = 0;        // `kHooked`, `kPlaced`, and the call's `Gradients` from bit `kGradientsShift` on
+  u8 scale_group = 0;  // the values for each scale, where the width of the scales does not tell
   float global_scale = 1.0F;  // it does not travel, so a receiver decodes every row with its own
   u32 route_exchange = 0;     // the tag of the exchange that planned the route in use
   u64 route = 0;              // the step that planned it; or the checksum of a new placement

@@ -91,7 +91,8 @@ Header StepMaker::header(Opcode kind, const Route& route, const WireFormat& wire
       .align = route.align,
       .group_rows = route.group_rows,
       .topk = static_cast<u8>(route.topk),
-      .flags = static_cast<u8>((hooked_ ? kHooked : 0) | static_cast<i32>(gradients_) << kGradientsShift),
+      .flags = static_cast<u8>((hooked_ ? kHooked : 0) | (moe_.is_placed(route) ? kPlaced : 0) |
+                               static_cast<i32>(gradients_) << kGradientsShift),
       .scale_group = wire.scale_group,
       .global_scale = wire.global_scale};
   return {.signature = signature.opaque()};
@@ -101,7 +102,7 @@ CountStep StepMaker::count_without_ids(const Route& route, const WireFormat& wir
   CountStep step{.comm = comm_,
                  .header = header(Opcode::kCount, route, wire),
                  .route = RouteTables::of(route, comm_.ranks),
-                 .placement = moe_.placement_of(route.num_experts)};
+                 .placement = moe_.placement_of(route)};
   step.header.capacity = room;
   return step;
 }
@@ -125,7 +126,6 @@ CountStep StepMaker::count(const Payload& payload, const Routing& routing, const
 }
 
 IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const Dispatched& got) const {
-  const bool own_experts = got.route.num_experts == moe_.num_seats();
   IndexStep step{.comm = comm_,
                  .header = count.header,
                  .route = RouteTables::of(got.route, comm_.ranks),
@@ -136,7 +136,7 @@ IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const
                  .wide_ids = count.wide_ids,
                  .out_weights = data_of<float>(got.topk_weights),
                  .summary = data_of<i32>(got.summary),
-                 .expert_load = own_experts ? &moe_state(comm_).expert_load[0] : nullptr,
+                 .expert_load = moe_.is_placed(got.route) ? &moe_state(comm_).expert_load[0] : nullptr,
                  .by_last_slot = routing.extras.by_last_slot,
                  .all_weights = routing.extras.all_weights && got.route.layout == Layout::kRank,
                  .provenance = tables_of(routing.extras.provenance, got)};

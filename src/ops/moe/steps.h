@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/thread_group.h"
+#include "device/addend.h"
 #include "device/casts.h"
 #include "ops/moe/compat/provenance.h"
 #include "ops/moe/latency/metadata.h"
@@ -202,5 +203,23 @@ FERRY_HD Header header_of(const CombineStep& step, const RouteHead& head, i32 pi
   header.piece_columns = step.in_slots(head) ? piece_columns : 0;
   return header;
 }
+
+// See `Exchange::reduce`.
+struct ReduceJob {
+  Matrix in;
+  Matrix slots;  // i32 [tokens, topk]: each slot's row of `in`
+  Matrix out;
+  DType dtype = DType::kFloat32;
+  i32 in_rows = 0;
+  i32 tokens = 0;
+  i32 topk = 0;
+  i32 columns = 0;
+
+  // Null for a slot with no row here.
+  [[nodiscard]] FERRY_HD Addend addend(i32 token, i32 slot) const {
+    const i32 row = reinterpret_cast<const i32*>(slots.row(token))[slot];
+    return row >= 0 && row < in_rows ? Addend::of(in, row, {}) : Addend{};
+  }
+};
 
 }  // namespace ferry

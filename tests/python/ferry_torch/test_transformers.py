@@ -476,8 +476,8 @@ def refusals(me):
     refuse(spoilt(replace), ferry.InvalidValue, "is a ModuleList")
     refuse(ferry.torch.shard_experts(tiny(), me.group), ferry.InvalidValue, "sharded already")
     refuse(tiny(), ferry.InvalidValue, "timeout", timeout=-1)
-    refuse(tiny("olmoe"), ferry.Mismatch, "type is mixtral on rank 0 but olmoe on rank 1")
-    refuse(tiny(num_local_experts=4), ferry.Mismatch, "number of experts is 5 on rank 0 but 4")
+    refuse(tiny("olmoe"), ferry.Mismatch, "type, which is mixtral on rank 0 but olmoe on rank 1")
+    refuse(tiny(num_local_experts=4), ferry.Mismatch, "number of experts, which is 5 on rank 0 but 4")
     refuse(tiny().bfloat16(), ferry.Mismatch, "dtype")
     refuse(tiny(seed=1), ferry.Mismatch, "checksum")
     for version in ("4.57.1", "5.9.0", "6.0.0.dev0"):

@@ -208,8 +208,11 @@ def mistakes(me):
         x, ids = me.put(np.ones((1, 4), np.float32)), me.put(np.array([[EXPERTS]]))
         with blames(ferry.InvalidValue, [me.rank], "holds 6 for token 0; ids run from 0 to 5"):
             ep.dispatch(x, ids)
-        with blames(ferry.InvalidValue, [me.rank], "num_experts is 11, the number of seats"):
-            ep.dispatch(x, ids, num_experts=11)
+        # As many experts as the placement has seats are dealt in blocks, of 4, 4 and 3.
+        in_blocks = ep.dispatch(x, ids, num_experts=11)
+        assert in_blocks.host_counts == [[0] * 4, [0, 0, 3, 0], [0] * 3][me.rank]
+        with blames(ferry.Mismatch, [1], "the ranks disagree on num_experts"):
+            ep.dispatch(x, ids * 0, num_experts=11 if me.rank == 1 else None)
         assert ep.placement == FIRST
         Layer(me, ep).run()
 

@@ -94,7 +94,7 @@ def by_both_ways(me, options):
 
     with me.exchange(8, 256, 2) as ep:
         converted = outputs(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
-        with internals.forbidding_converted_calls(ep):
+        with internals.forbidding_addresses_from_python():
             assert outputs(lambda tensor: tensor) == converted
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 
 import ferry
 from ferry import _native
+from ferry._runtime.agreement import as_group  # noqa: F401
 
 # The build and the machine, which only `ferry doctor` shows to users.
 
@@ -36,51 +37,48 @@ def card_asked_for(create):
 
 def pretend_on_a_gpu(ep):
     """The arena of a CPU exchange then backs a pool of PyTorch's."""
-    ep._cuda_index = ep._arena._cuda_index = 0
+    ep._runtime.cuda_index = ep._runtime.arena._cuda_index = 0
 
 
 @contextlib.contextmanager
 def buffers_as_on_a_gpu():
     """The same for `deep_ep`'s buffers."""
-    open_pool = ferry.Exchange._open_pool
+    from ferry._runtime.arena import Arena
 
-    def as_on_a_gpu(self):
-        with mock.patch.object(self._arena, "_cuda_index", 0):
-            return open_pool(self)
+    open_pool = Arena.open_pool
 
-    with mock.patch("deep_ep._link.has_gpu", bool), mock.patch.object(ferry.Exchange, "_open_pool", as_on_a_gpu):
+    def as_on_a_gpu(self, owner):
+        with mock.patch.object(self, "_cuda_index", 0):
+            return open_pool(self, owner)
+
+    with mock.patch("torch.cuda.is_available", bool), mock.patch.object(Arena, "open_pool", as_on_a_gpu):
         yield
 
 
 def open_with_cpu_arena(buffer, num_bytes):
-    buffer._link._open("cpu", num_bytes)
+    buffer._runtime._open("cpu", num_bytes)
 
 
 def counters_as_on_a_gpu(ep):
     """They are then PyTorch's tensors."""
     import torch
 
-    lend = ep._arena.lend_counters
-    return mock.patch.object(ep._arena, "lend_counters", lambda block: torch.as_tensor(lend(block)))
+    view = ep._runtime.arena.view_counters
+    return mock.patch.object(ep._runtime.arena, "view_counters", lambda block: torch.as_tensor(view(block)))
 
 
 def without_operators():
-    return mock.patch("ferry.exchange._with_operators", side_effect=ImportError)
+    return mock.patch("ferry.exchange._operators", side_effect=ImportError)
 
 
 def with_c_functions(uses_them):
     """Whether `deep_ep` reads tensors through PyTorch's C interface."""
-    return mock.patch("deep_ep._tensors.USES_C_FUNCTIONS", uses_them)
+    return mock.patch("ferry._runtime.arrays.tensor_reader", lambda torch: _native.TensorReader(torch, uses_them))
 
 
-@contextlib.contextmanager
 def without_triton():
     """Its kernels take seconds to compile."""
-    with (
-        mock.patch("ferry.torch._swiglu.has_triton", return_value=False),
-        mock.patch("ferry.torch._presums.has_triton", return_value=False),
-    ):
-        yield
+    return mock.patch("ferry.torch._swiglu.has_triton", return_value=False)
 
 
 # Thresholds, lowered so that small tensors cross them.
@@ -98,32 +96,31 @@ def transfers_in_pieces():
 # Which way a call takes, where all ways give the same result.
 
 
-def forbidding_converted_calls(ep):
-    return mock.patch.object(ep, "_run", side_effect=AssertionError("Python converted the call"))
-
-
 def forbidding_addresses_from_python():
-    return mock.patch("ferry._arrays.address_of", side_effect=AssertionError("Python read the tensor"))
+    return mock.patch("ferry._runtime.arrays.address_of", side_effect=AssertionError("Python read the tensor"))
 
 
 def record_streams(ep):
-    """A list that gains the stream of each later call."""
-    launch, streams = ep._launch, []
-    ep._launch = lambda call, place, *kept: streams.append(place.stream) or launch(call, place, *kept)
+    """A list that gains the stream of each later call that runs as an operator."""
+    runtime, streams = ep._runtime, []
+
+    def watched(call):
+        return lambda *arguments: streams.append(arguments[-1].stream) or call(*arguments)
+
+    runtime.dispatch, runtime.combine = watched(runtime.dispatch), watched(runtime.combine)
     return streams
 
 
 @contextlib.contextmanager
 def recording_combines(ep):
-    """A list that gains, for each combine that runs as an operator, whether its rows lie in the arena."""
-    in_arena, run = [], ep._run_as_operator
+    """A list that gains, for each combine, whether its rows lie in the arena."""
+    in_arena, combine = [], ep._runtime.combine
 
-    def watched(call):
-        if call.name == "combine":
-            in_arena.append(ep.in_arena(call.first))
-        return run(call)
+    def watched(rows, *arguments):
+        in_arena.append(ep.in_arena(rows))
+        return combine(rows, *arguments)
 
-    with mock.patch.object(ep, "_run_as_operator", watched):
+    with mock.patch.object(ep._runtime, "combine", watched):
         yield in_arena
 
 
@@ -136,24 +133,28 @@ def tables_of(route):
 
 def operator_handles(ep, route):
     """What stands for each of them in the arguments of `torch.ops.ferry`."""
-    return ep._key, route._handle
+    return ep._runtime.key, route._handle
 
 
 def pool_of(ep):
     """What `deep_ep` takes its outputs from."""
-    return ep._open_pool()
+    return ep._runtime.arena.open_pool(ep._runtime)
 
 
-def exchange_of_hook(hook):
-    return hook._exchange
+def check_exchange_of(hook):
+    """Returns what checks the hook's exchange, which a called hook forgets."""
+    if hook._receive is None:
+        return lambda: None
+    runtime = hook._receive.func.__self__
+    return lambda: runtime.native.check(runtime.stream())
 
 
 def exchange_of(buffer, low_latency=False):
-    return (buffer._slots if low_latency else buffer._link).exchange
+    return (buffer._low_latency if low_latency else buffer._runtime).exchange
 
 
 def exchanges_of(buffer):
-    return [link.exchange for link in (buffer._slots, buffer._link) if link is not None]
+    return [each.exchange for each in (buffer._low_latency, buffer._runtime) if each is not None]
 
 
 def check_as_deep_ep(exchange):
@@ -173,7 +174,6 @@ def _of_ferry_torch(module, name):
     return lambda *arguments: getattr(importlib.import_module(f"ferry.torch.{module}"), name)(*arguments)
 
 
-as_group = _of_ferry_torch("_agreement", "as_group")
 grouped_linear = _of_ferry_torch("_grouped", "grouped_linear")
 unfused_swiglu = _of_ferry_torch("_swiglu", "unfused_swiglu")
 weighted_swiglu = _of_ferry_torch("_swiglu", "weighted_swiglu")

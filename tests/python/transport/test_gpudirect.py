@@ -50,8 +50,9 @@ def then_idle(call):
     """Nor may that copy meet one of PyTorch's that waits for the kernel."""
 
     def call_and_wait(self, *arguments, **options):
+        check = internals.check_exchange_of(self) if isinstance(self, ferry.Hook) else self.check
         result = call(self, *arguments, **options)
-        (internals.exchange_of_hook(self) if isinstance(self, ferry.Hook) else self).check()
+        check()
         return result
 
     return call_and_wait

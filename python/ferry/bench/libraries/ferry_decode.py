@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import ferry
-from ferry._arrays import Array
+from ferry._runtime.arrays import Array
 from ferry.bench import settings as names
 from ferry.bench.case import Case
 from ferry.bench.settings import Settings

@@ -107,6 +107,7 @@ Fields Moe::fields_of(const Signature& opaque) const {
        str_cat(std::setprecision(std::numeric_limits<float>::max_digits10), signature.global_scale)},
       {"topk", str_cat(+signature.topk)},
       {"num_experts", str_cat(signature.experts)},
+      {"num_experts", (signature.flags & kPlaced) != 0 ? "the Exchange's" : "another"},
       {"align", str_cat(signature.align)},
       {"capacity", str_cat(signature.group_rows)},
       {"overflow", leaves_out && !combines ? R"("drop")" : R"("error")"},

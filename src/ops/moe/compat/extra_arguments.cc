@@ -205,4 +205,19 @@ ListingJob checked_listing(const ExpertLists& lists, Device device) {
   return job;
 }
 
+ReduceJob checked_reduce(const Tensor& rows, const Route& route, const Tensor& arrivals, const Tensor& out,
+                         Device device) {
+  constexpr i64 kFirstSlot = 2;  // see `Dispatched::arrivals`
+  require(route.layout == Layout::kExpert, "route is not in the expert layout; its rows need no reduce");
+  check_combine(rows, route, {}, device);
+  const i64 tokens = arrivals.shape[0];
+  check_dense_table("arrivals", arrivals, DType::kInt32, tokens, kFirstSlot + route.topk, device);
+  check_dense_table("out", out, rows.dtype, tokens, rows.shape[1], device);
+  if (tokens == 0) return {};
+  Tensor slots = arrivals;
+  slots.data = arrivals.as<i32>() + kFirstSlot;
+  return {matrix_of(rows), matrix_of(slots),         matrix_of(out), rows.dtype,
+          route.rows,      static_cast<i32>(tokens), route.topk,     static_cast<i32>(rows.shape[1])};
+}
+
 }  // namespace ferry

@@ -16,5 +16,7 @@ void check_portable_route(const Route& route, const DeviceComm& comm, i32 local_
 
 SurveyJob checked_survey(const Tensor& topk_ids, const Survey& results, i32 ranks, Device device);
 ListingJob checked_listing(const ExpertLists& lists, Device device);
+ReduceJob checked_reduce(const Tensor& rows, const Route& route, const Tensor& arrivals, const Tensor& out,
+                         Device device);
 
 }  // namespace ferry

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from ferry import _native
-from ferry._streams import is_capturing
+from ferry._runtime.streams import is_capturing
 from ferry.errors import Error
 
 _unclosed: set[_native.Exchange] = set()

@@ -1,10 +1,9 @@
-// Routes, and what the later APIs of `deep_ep` need beyond the plain calls.
-
-#include "extras.h"
+// What ferry/extras.h declares, as far as Python asks for it.
 
 #include <nanobind/stl/optional.h>
 
 #include "ferry/exchange.h"
+#include "module.h"
 #include "tensor_caster.h"
 
 namespace nb = nanobind;
@@ -14,33 +13,14 @@ namespace ferry {
 
 using MaybeTensor = std::optional<Tensor>;
 
-void bind_route(nb::module_& module) {
-  nb::class_<Route>(module, "Route")
-      .def(nb::init<const Route&>())
-      .def_prop_rw(
-          "layout", [](const Route& self) { return static_cast<int>(self.layout); },
-          [](Route& self, int layout) { self.layout = static_cast<Layout>(layout); })
-      .def_ro("num_experts", &Route::num_experts)
-      .def_ro("local_experts", &Route::local_experts)
-      .def_ro("topk", &Route::topk)
-      .def_rw("align", &Route::align)
-      .def_ro("tokens", &Route::tokens)
-      .def_rw("rows", &Route::rows)
-      .def_ro("group_rows", &Route::group_rows)
-      .def_ro("max_arrivals", &Route::max_arrivals)
-      .def("following", [](Route route, const Tensor& arrivals, std::int64_t source_stride) {
-        route.checks =
-            std::make_shared<RouteChecks>(RouteChecks{.arrivals = arrivals, .source_stride = source_stride});
-        return route;
-      });
-}
-
 void bind_extras(nb::module_& module) {
   nb::class_<RoutingExtras>(module, "RoutingExtras")
+      .def_ro("in_blocks", &RoutingExtras::in_blocks)
       .def_static("by_ranks",
                   [](const Tensor& chosen, const Tensor& counts) {
                     return RoutingExtras{.ranks = RankChoice{chosen, counts}, .portable = true};
                   })
+      .def_static("to_ranks", [] { return RoutingExtras{.in_blocks = true}; })
       .def_static("with_arrivals", [] { return RoutingExtras{.provenance = {.source_stride = 0}}; })
       .def_static(
           "listed",

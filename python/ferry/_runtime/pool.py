@@ -2,6 +2,9 @@
 
 PyTorch never gives back a segment of a live pool, and keeps each for one stream. Segments of the sizes that it asks for
 would soon cut the arena to pieces, so a stream gets one large segment, its *share*, before its first tensor.
+
+PyTorch has no call for that, so this file steers its allocator with storages that are never used. tests/python/memory
+runs it on the real allocator, with or without a GPU.
 """
 
 import contextlib
@@ -15,7 +18,7 @@ from typing import Any
 import torch
 
 from ferry import _native
-from ferry._arrays import has_operators
+from ferry._runtime.arrays import has_operators
 
 MIB = 1 << 20
 SMALL_BYTES = MIB  # PyTorch cuts tensors up to this size from small segments of their own
@@ -31,7 +34,7 @@ def obstacle() -> str | None:
     if not has_operators(torch):
         return f"this is PyTorch {torch.__version__}; upgrade it to 2.11 or later"
     torch.cuda.init()  # type: ignore[no-untyped-call]
-    if torch.cuda.get_allocator_backend() != "native" or not _native.can_spill():
+    if torch.cuda.get_allocator_backend() != "native" or not _native.can_fall_back():
         return "PyTorch is not using its own caching allocator; choose backend:native in PYTORCH_ALLOC_CONF"
     if torch.cuda.memory_stats().get("max_split_size", -1) > 0:
         return "max_split_size_mb keeps PyTorch from cutting up the arena; take it out of PYTORCH_ALLOC_CONF"
@@ -55,11 +58,11 @@ class ArenaPool:
         self._addresses = range(block.address, block.address + block.bytes)
         self._device = torch.device("cuda", cuda_index)
         self._process = os.getpid()
-        self._turn = threading.RLock()  # PyTorch lets one thread at a time into a pool, and only once
+        self._lock = threading.RLock()  # PyTorch lets one thread at a time into a pool, and only once
         self._depth = 0
-        self._spills: dict[int, int] = {}  # sizes by address, of those that are not plugged yet
-        self._plugs: list[Any] = []
-        self._spilled_bytes = self._needed_room = 0
+        self._fallbacks: dict[int, int] = {}  # sizes by address, of those that are not reserved yet
+        self._reservations: list[Any] = []
+        self._fallback_bytes = self._needed_room = 0
         self._warnings: set[str] = set()
         with torch.cuda.device(cuda_index):
             self.mem_pool: Any = torch.cuda.MemPool(_allocator())
@@ -125,23 +128,23 @@ class ArenaPool:
         """Tensors stay valid. Their segments go at the first `empty_cache` after the last of them."""
         if self.mem_pool is None or self._process != os.getpid():
             return
-        self.mem_pool, self._block, self._plugs = None, _NO_SEGMENT, []
+        self.mem_pool, self._block, self._reservations = None, _NO_SEGMENT, []
         torch._C._cuda_releasePool(self._index, self._id)
         if self.shares:
             torch.cuda.empty_cache()
 
     def _enter(self) -> bool:
         # A graph's memory must stay its own between replays, which only its own pool ensures.
-        if self.mem_pool is None or self._is_capturing() or not self._turn.acquire(blocking=False):
+        if self.mem_pool is None or self._is_capturing() or not self._lock.acquire(blocking=False):
             return False
         try:
             if self._depth == 0:
                 # Only an allocation outside all pools takes back the blocks that other streams have finished with.
                 torch.UntypedStorage(1, device=self._device)  # type: ignore[no-untyped-call]
-                _native.take_spills()  # of a `MemPool` used by hand
+                _native.take_fallback_segments()  # of a `MemPool` used by hand
                 torch._C._cuda_beginAllocateCurrentThreadToPool(self._index, self._id)
         except RuntimeError:  # it is in use by hand, or there is no memory at all
-            self._turn.release()
+            self._lock.release()
             return False
         self._depth += 1
         return True
@@ -152,10 +155,10 @@ class ArenaPool:
             if self._depth == 0:
                 torch._C._cuda_endAllocateToPool(self._index, self._id)
                 torch._C._cuda_releasePool(self._index, self._id)
-                for address, size in _native.take_spills():
-                    self._note_spill(address, size)
+                for address, size in _native.take_fallback_segments():
+                    self._note_fallback(address, size)
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def _request(self, size: int, source: _native.ArenaBlock = _NO_SEGMENT) -> Any:
         """None if it needs a new segment that `source` cannot give."""
@@ -175,29 +178,29 @@ class ArenaPool:
             passed_over.append(storage)
         return storage
 
-    def _note_spill(self, address: int, size: int) -> None:
-        """A *spill* is an ordinary segment, which the pool got because the arena was full, and keeps."""
+    def _note_fallback(self, address: int, size: int) -> None:
+        """A *fallback* is an ordinary segment, which the pool got because the arena was full, and keeps."""
         share = self.shares.get(self.stream(), 0)
         if size <= _SEGMENT_STEP:
             return
         self._needed_room = min(size, share // 2)
-        if size > share or self._spilled_bytes + size > self.bytes:
-            self._warn("spill", f"a tensor of {size:,} bytes did not fit, and is in ordinary memory")
+        if size > share or self._fallback_bytes + size > self.bytes:
+            self._warn("fallback", f"a tensor of {size:,} bytes did not fit, and is in ordinary memory")
         else:
-            self._spilled_bytes += size
-            self._spills[address] = size
+            self._fallback_bytes += size
+            self._fallbacks[address] = size
 
     def _has_room(self) -> bool:
-        """Without room, the ordinary allocator is better than more spills.
+        """Without room, the ordinary allocator is better than more fallbacks.
 
-        PyTorch takes the smallest free block that fits, so a free spill would win over the arena for ever. Each is
-        therefore plugged with a storage that is never used, up to as many bytes as the pool has.
+        PyTorch takes the smallest free block that fits, so a free fallback would win over the arena for ever. Each is
+        therefore reserved by a storage that is never used, up to as many bytes as the pool has.
         """
-        for size in list(self._spills.values()):
+        for size in list(self._fallbacks.values()):
             storage = self._request(size)
-            if storage is not None and storage.data_ptr() in self._spills:
-                del self._spills[storage.data_ptr()]
-                self._plugs.append(storage)
+            if storage is not None and storage.data_ptr() in self._fallbacks:
+                del self._fallbacks[storage.data_ptr()]
+                self._reservations.append(storage)
         return self._find(self._needed_room) is not None
 
     def _is_capturing(self) -> bool:

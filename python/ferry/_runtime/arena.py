@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ferry import _native
-from ferry._arguments import integer, integers
-from ferry._arrays import Array, reinterpret, resolve_dtype
-from ferry._lifetime import pin_with, release_with
-from ferry._streams import ArenaStreams, is_capturing
+from ferry._runtime.arguments import integer, integers
+from ferry._runtime.arrays import Array, reinterpret, resolve_dtype
+from ferry._runtime.lifetime import pin_with, release_with
+from ferry._runtime.streams import ArenaStreams, is_capturing
 from ferry.errors import InvalidValue, ResourceError
 
 if TYPE_CHECKING:
-    from ferry._pool import ArenaPool
+    from ferry._runtime.pool import ArenaPool
 
 
 class Arena:
@@ -38,16 +38,16 @@ class Arena:
         block = self._exchange.arena_bytes(num_bytes)
         self._has_been_used = True
         self.streams.follow()
-        return self._lend(block, dtype, shape)
+        return self._view(block, dtype, shape)
 
-    def lend_counters(self, block: Any) -> Array:
-        return self._lend(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
+    def view_counters(self, block: Any) -> Array:
+        return self._view(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
 
     def open_pool(self, owner: object) -> ArenaPool | None:
         """None if there can be none just now. It is closed when `owner` is collected, at the latest."""
         if self._pool is not None or self._cuda_index < 0 or not self._bytes or is_capturing(self._cuda_index):
             return self._pool
-        from ferry._pool import LEAST_SHARE, ArenaPool, obstacle
+        from ferry._runtime.pool import LEAST_SHARE, ArenaPool, obstacle
 
         if obstacle() is None and (block := _native.ArenaBlock.largest_in(self._exchange)).bytes >= LEAST_SHARE:
             vacated = None
@@ -65,7 +65,7 @@ class Arena:
             raise InvalidValue("device is cpu, for which PyTorch has no memory pools; use empty()")
         if is_capturing(self._cuda_index):
             raise InvalidValue("a pool cannot be set up during CUDA graph capture; call this beforehand")
-        from ferry._pool import obstacle
+        from ferry._runtime.pool import obstacle
 
         if self._pool is None and (reason := obstacle()):
             raise InvalidValue(reason)
@@ -82,7 +82,7 @@ class Arena:
             self._close_pool()
         self._pool = None
 
-    def _lend(self, block: Any, dtype: Any, shape: list[int] | None) -> Array:
+    def _view(self, block: Any, dtype: Any, shape: list[int] | None) -> Array:
         array = reinterpret(block, dtype, shape)
         if self._cuda_index >= 0:
             pin_with(array.untyped_storage(), self._exchange.wait_nanoseconds(), self._cuda_index)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ferry._runtime.runtime import Runtime
 from ferry.errors import InvalidValue
-from ferry.exchange import Exchange
 from ferry.results import COUNTS_AT, Route
 
 
@@ -17,12 +17,12 @@ from ferry.results import COUNTS_AT, Route
 class Held:
     """Nothing in it may have a gradient function, which would keep the handle, and so this, for ever."""
 
-    exchange: Exchange
+    runtime: Runtime
     route: Route
     slots: Tensor | None = None
     """Padded layout: the top-k slot of each row, if the weights need a gradient."""
-    places: Tensor | None = None
-    """Expert layout: the rows of each token received, if unweighted combines are to sum them beforehand."""
+    arrivals: Tensor | None = None
+    """Expert layout: the rows of each token received, if unweighted combines are to reduce them locally first."""
 
 
 _numbers = itertools.count(1)
@@ -57,7 +57,7 @@ class GraphRoute(Route):
         self,
         handle: Tensor,
         weights: Tensor | None,
-        link: Tensor | None,
+        edge: Tensor | None,
         summary: Tensor,
         layout: str,
         tokens: int,
@@ -66,23 +66,23 @@ class GraphRoute(Route):
     ) -> None:
         self._handle = handle
         self._weights = weights
-        self._link = self._first_link = link
-        self._link_for_all: Tensor | None = None  # for ranks whose rows lead to their dispatch by themselves
+        self._edge = self._first_edge = edge
+        self._edge_for_all: Tensor | None = None  # for ranks whose rows lead to their dispatch by themselves
         self._summary = summary
         self._layout = layout
         self._tokens = tokens
         self._shape = shape  # of the rows, less their width
         self._syncs = syncs
 
-    def linked_to(self, rows: Tensor) -> "GraphRoute":
+    def with_edge_to(self, rows: Tensor) -> "GraphRoute":
         """The same route, which also leads a backward pass to the dispatch along it that returned `rows`."""
-        first = self._first_link
+        first = self._first_edge
         route = GraphRoute(
             self._handle, self._weights, first, self._summary, self._layout, self._tokens, self._shape, self._syncs
         )
         parts = [rows] if first is None else [rows, first]
-        route._link = torch.cat([each[..., :0].flatten().float() for each in parts])  # empty, so it keeps no rows
-        route._link_for_all = first  # a rank with no rows cannot know whether the others used the first's
+        route._edge = torch.cat([each[..., :0].flatten().float() for each in parts])  # empty, so it keeps no rows
+        route._edge_for_all = first  # a rank with no rows cannot know whether the others used the first's
         return route
 
     @property
@@ -117,14 +117,14 @@ class GraphRoute(Route):
         return self._summary[COUNTS_AT : COUNTS_AT + self._seats].tolist() if self._syncs else None
 
 
-def graph_route(ep: Exchange, route: Route) -> GraphRoute:
+def graph_route(runtime: Runtime, route: Route) -> GraphRoute:
     """Lets operators use the route of a plain dispatch."""
     if isinstance(route, GraphRoute):
         return route
     summary = torch.as_tensor(route._summary)
     weights = None if route._weights is None else torch.as_tensor(route._weights).detach()
     shape = (route._seats, route._native.group_rows) if route.layout == "padded" else (route.num_rows,)
-    handle = hold(new_number(), Held(ep, route))
+    handle = hold(new_number(), Held(runtime, route))
     return GraphRoute(
         handle, weights, None, summary, route.layout, route.num_tokens, shape, route._host_counts is not None
     )

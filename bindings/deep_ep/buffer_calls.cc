@@ -1,16 +1,16 @@
 // The calls of `deep_ep.Buffer`, from its tensors to its results. In Python they would cost the host twice
 // what DeepEP's do.
 
-#include "buffer_calls.h"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
-#include "call.h"
+#include "call_launch.h"
 #include "interpreter_lock.h"
+#include "module.h"
 #include "python_objects.h"
+#include "tensor_caster.h"
 
 namespace nb = nanobind;
 
@@ -45,7 +45,7 @@ class BufferCalls {
   // Returns the tokens for each rank and node, the slots for each expert, and each token's ranks.
   nb::tuple survey(nb::handle topk_idx, i64 experts, i64 nodes, nb::handle scope) {
     const Tensor ids = adapter_.view("topk_idx", topk_idx);
-    Call call(adapter_, scope, std::nullopt);
+    CallLaunch call(adapter_, scope, std::nullopt);
     if (!ids.device.is_cuda()) call.device = ids.device;
     const NewTensor per_rank = call.empty(DType::kInt32, {ranks_});
     const NewTensor per_expert = call.empty(DType::kInt32, {experts});
@@ -73,7 +73,7 @@ class BufferCalls {
         .capacity = capacity,
         .num_experts = choice.counts.shape[0],
         .extras = {.ranks = choice, .portable = true, .provenance = {.row_tokens = true}}};
-    Call call(adapter_, scope, num_sms);
+    CallLaunch call(adapter_, scope, num_sms);
     call.arena = arena_;
     const int experts = within(choice.counts.shape[0], 1, kMaxExperts);
     const int topk = within(routing.topk_ids.shape[1], 0, kMaxTopk);
@@ -104,7 +104,7 @@ class BufferCalls {
                            nb::handle scope) {
     const Payload payload = payload_of(x, scales);
     const Route route = route_in(handle, true);
-    Call call(adapter_, scope, num_sms);
+    CallLaunch call(adapter_, scope, num_sms);
     call.arena = arena_;
     unlocked([&] { exchange_.dispatch(payload, route, call.launch); });
     return nb::make_tuple(call.output(Output::kRows), call.output(Output::kScales));
@@ -119,7 +119,7 @@ class BufferCalls {
         .weighted = false,
         .extras = {.node_ranks = is_by_nodes(handle) ? kNodeRanks : 0, .node_sums = false}};
     for (const nb::handle bias : biases) options.biases.push_back(adapter_.view("bias", bias));
-    Call call(adapter_, scope, num_sms);
+    CallLaunch call(adapter_, scope, num_sms);
     NewTensor weights{nb::none(), {}};
     if (const auto given = adapter_.maybe_view("topk_weights", topk_weights)) {
       weights = call.empty(DType::kFloat32, {route.tokens, within(given->shape[1], 0, kMaxTopk)});
@@ -147,7 +147,7 @@ class BufferCalls {
         .num_experts = experts,
         .extras = {.any_negative_id = true, .portable = true, .provenance = {.row_tokens = true}}};
     routing.extras.provenance.load = adapter_.maybe_view("cumulative_local_expert_recv_stats", load);
-    Call call(adapter_, scope, std::nullopt);
+    CallLaunch call(adapter_, scope, std::nullopt);
     const auto [sources, runs] = with_versions([&] {
       return std::pair(call.empty(DType::kInt32, {local, capacity}),
                        call.empty(DType::kInt64, {local, ranks_}));
@@ -200,7 +200,7 @@ class BufferCalls {
                                             .log_format = log_format && rows.shape[2] % kLogBlock == 0}};
     const nb::object route = padded_route(handle);
     const auto& plan = nb::cast<const Route&>(route);
-    Call call(adapter_, scope, num_sms);
+    CallLaunch call(adapter_, scope, num_sms);
     Hook hook;
     if (hooked) call.launch.hook = &hook;
     adapter_.bump_version(out);
@@ -280,12 +280,6 @@ class BufferCalls {
   static constexpr i64 kLineWords = 32;
   static constexpr i64 kLogBlock = 512;
 
-  template <class Work>
-  static void unlocked(const Work& work) {
-    const Unlocked unlocked;
-    work();
-  }
-
   // Tensors that are made in inference mode do not count their changes.
   template <class Make>
   [[nodiscard]] auto with_versions(const Make& make) const -> decltype(make()) {
@@ -349,7 +343,7 @@ class BufferCalls {
 
   // A handle is only tensors, so this one's shape is [any, experts, topk + 1]. The checksums follow the
   // table, and the summary follows them. Returns the checksums.
-  static Tensor place_first_table(Call& call, const Route& route) {
+  static Tensor place_first_table(CallLaunch& call, const Route& route) {
     const i64 summary_at = checksums_at(route) + kChecksums;
     const i64 plane = i64{route.num_experts} * (route.topk + 1);
     NewTensor sent =
@@ -408,8 +402,8 @@ class BufferCalls {
     refuse_handle("a normal dispatch");
   }
 
-  Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing, const Call& call) {
-    const Unlocked unlocked;
+  Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing, const CallLaunch& call) {
+    const Unlocked released;
     Dispatched got = exchange_.dispatch(payload, routing, call.launch);
     if (routing.capacity && call.launch.hook == nullptr) raise_overflow_now();
     return got;
@@ -420,7 +414,7 @@ class BufferCalls {
     if (!adapter_.device().is_cuda()) exchange_.check();
   }
 
-  nb::object receiver(Hook& hook, const Call& call, nb::object in_use, int written) {
+  nb::object receiver(Hook& hook, const CallLaunch& call, nb::object in_use, int written) {
     return nb::cast(Receiver(*this, std::move(in_use), written, std::move(hook), call.launch));
   }
 
@@ -440,6 +434,7 @@ class BufferCalls {
 
 void bind_buffer_calls(nb::module_& module) {
   const auto any = nb::arg().none();
+  nb::class_<ReadySignals>(module, "ReadySignals").def(nb::init<Tensor, MaybeInt, i64>(), any, any, any);
   nb::class_<BufferCalls::Receiver>(module, "Receiver").def("__call__", &BufferCalls::Receiver::operator());
   nb::class_<BufferCalls>(module, "BufferCalls")
       .def(nb::init<nb::handle, nb::handle, nb::handle, int, int, int, nb::handle>(), any, any, any, any, any,

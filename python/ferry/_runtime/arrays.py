@@ -20,6 +20,8 @@ DTYPE_NAMES = _native.DTYPE_NAMES
 NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPE_NAMES)
 _NUMPY_CODES = {dtype: code for code, dtype in enumerate(NUMPY_DTYPES)}
 
+Shape: TypeAlias = tuple[int, ...]
+
 NOT_DENSE = "is not a plain dense tensor; convert it to one, or make the call outside torch.func's transforms"
 
 _DTYPE_CURE = "rows are bfloat16, float16, float32 or float8_e4m3fn, ids int32 or int64, and weights float32"
@@ -33,7 +35,7 @@ def torch_dtypes() -> tuple[Any, ...]:
 
 
 @functools.cache
-def _torch_codes() -> dict[Any, int]:
+def torch_codes() -> dict[Any, int]:
     return {dtype: code for code, dtype in enumerate(torch_dtypes())}
 
 
@@ -42,13 +44,14 @@ def tensor_reader(torch: Any) -> _native.TensorReader:
     return _native.TensorReader(torch, True)
 
 
-def view_of(name: str, array: Array) -> View:
+def view_of(name: str, array: Array, is_written: bool = False) -> View:
     if isinstance(array, np.ndarray):
-        return _numpy_view(name, array)
+        return _numpy_view(name, array, is_written)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         raise InvalidType(f"{name} is a {type(array).__name__}; pass a NumPy array or a PyTorch tensor")
-    view = tensor_reader(torch).read(array) or _unusual_view(name, array)
+    code = _code_of(name, array, torch_codes())
+    view = tensor_reader(torch).read(array) or unusual_view(name, array, code)
     if array.requires_grad and torch.is_grad_enabled():
         raise InvalidValue(
             f"{name} requires gradients, which this call would lose; detach it, or use dispatch or combine with no "
@@ -57,14 +60,17 @@ def view_of(name: str, array: Array) -> View:
     return view
 
 
-def _unusual_view(name: str, array: Any) -> View:
-    code = _torch_codes().get(array.dtype)
-    if code is None:
+def _code_of(name: str, array: Array, codes: dict[Any, int]) -> int:
+    if array.dtype not in codes:
         raise InvalidType(f"{name} has dtype {array.dtype}; convert it: {_DTYPE_CURE}")
-    if not (array.is_cuda or array.is_cpu):
-        raise InvalidValue(f"{name} is on {array.device}; move it to the Exchange's device")
+    return codes[array.dtype]
+
+
+def unusual_view(name: str, tensor: Any, code: int) -> View:
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise InvalidValue(f"{name} is on {tensor.device}; move it to the Exchange's device")
     try:
-        return address_of(name, array), code, array.get_device(), array.shape, array.stride()
+        return address_of(name, tensor), code, tensor.get_device(), tensor.shape, tensor.stride()
     except RuntimeError:
         raise InvalidType(f"{name} {NOT_DENSE}") from None
 
@@ -115,7 +121,7 @@ class SharedVersion:
 
 
 def has_operators(torch: Any) -> bool:
-    """An older PyTorch gets plain calls."""
+    """An older PyTorch gets calls without gradients."""
     major, minor, *_ = str(torch.__version__).split(".")
     return (int(major), int(minor)) >= (2, 11)
 
@@ -136,24 +142,30 @@ def is_compiled_or_autocast() -> bool:
     return has_operators(torch)
 
 
-def optional_view(name: str, array: Array | None) -> View | None:
-    return None if array is None else view_of(name, array)
-
-
-def output_view(name: str, array: Array | None) -> View | None:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+def _numpy_view(name: str, array: Array, is_written: bool) -> View:
+    if is_written and not array.flags.writeable:
         raise InvalidValue(f"{name} is read-only; pass an array that can be written")
-    return optional_view(name, array)
-
-
-def _numpy_view(name: str, array: Array) -> View:
-    code = _NUMPY_CODES.get(array.dtype)
-    if code is None:
-        raise InvalidType(f"{name} has dtype {array.dtype}; convert it: {_DTYPE_CURE}")
+    code = _code_of(name, array, _NUMPY_CODES)
     size = array.itemsize
     if any(stride % size for stride in array.strides):
         raise InvalidValue(f"{name} has elements that are not aligned; pass a copy")
     return array.ctypes.data, code, -1, array.shape, tuple(stride // size for stride in array.strides)
+
+
+def numpy_output(_cuda_index: int, code: int, shape: Shape, strides: Shape) -> tuple[Array, int]:
+    if strides[-1] == 1:
+        array = np.empty(shape, NUMPY_DTYPES[code])
+    else:
+        *groups, rows, columns = shape
+        array = np.zeros((*groups, columns, strides[-1]), NUMPY_DTYPES[code]).swapaxes(-1, -2)[..., :rows, :]
+    return array, array.ctypes.data
+
+
+def torch_output(cuda_index: int, code: int, shape: Shape, strides: Shape) -> tuple[Array, int]:
+    torch = sys.modules["torch"]
+    dtype, device = torch.bool if code < 0 else torch_dtypes()[code], "cpu" if cuda_index < 0 else f"cuda:{cuda_index}"
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return tensor, tensor.data_ptr()
 
 
 def resolve_dtype(dtype: Any, on_gpu: bool) -> Any:

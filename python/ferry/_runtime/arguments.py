@@ -1,17 +1,27 @@
 """Converts plain Python arguments for the native library, which checks their values."""
 
+import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from ferry import _native
 from ferry._cards import current_card
 from ferry.errors import InvalidType, InvalidValue
+from ferry.options import CombineOptions, DispatchOptions
 
-LAYOUTS, CASTS = _native.LAYOUTS, _native.CASTS
-NO_CAST = CASTS.index(None)
-SCALE_ORDERS = ("row", "column")
-OVERFLOWS = ("error", "drop")
+# The native library takes a choice's position.
+CHOICES = {
+    "layout": _native.LAYOUTS,
+    "cast": _native.CASTS,
+    "scale_order": ("row", "column"),
+    "overflow": ("error", "drop"),
+}
+
+
+def refuse_keyword(name: str, call: str) -> NoReturn:
+    known = (DispatchOptions if call == "dispatch" else CombineOptions).__optional_keys__
+    raise InvalidType(f"there is no argument {name!r}; the keywords are {', '.join(sorted(known))}")
 
 
 def integer(name: str, value: Any, bits: int = 64) -> int:
@@ -36,9 +46,9 @@ def integers(name: str, values: Any) -> list[int]:
     return [integer(f"an entry of {name}", entry) for entry in entries]
 
 
-def real(name: str, value: Any) -> float:
+def as_number(name: str, value: Any) -> float | None:
     try:
-        return float(value)
+        return float(value) if isinstance(value, numbers.Real) else None
     except OverflowError:
         raise InvalidValue(f"{name} is far out of range; pass a smaller number") from None
 

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ferry._arguments import LAYOUTS, OVERFLOWS
-from ferry._arrays import has_gradient
-from ferry._calls import Call, CombineCall, DispatchCall, biases_in
-from ferry._streams import current_stream, keep_for
-from ferry.errors import Error, InvalidValue
-from ferry.events import CommunicationStream, Event
-from ferry.exchange import Exchange
+from ferry._operators import definitions
+from ferry._operators.library import has_saved_tensor_hooks
+from ferry._operators.routes import GraphRoute, graph_route
+from ferry._runtime.arguments import CHOICES
+from ferry._runtime.arrays import has_gradient
+from ferry._runtime.runtime import Runtime, biases_of, experts_on
+from ferry._runtime.streams import keep_for
+from ferry.errors import InvalidValue
+from ferry.events import Event
 from ferry.results import Dispatched, Route
-from ferry.torch import _operators
-from ferry.torch._routes import GraphRoute, graph_route
 
 _ROUTING = ("layout", "align", "capacity", "overflow", "num_experts")
 _INTEGERS = ("align", "capacity", "num_experts", "num_sms")
@@ -29,71 +29,60 @@ _HALVES = (torch.bfloat16, torch.float16)
 _outside_graph: Any = torch.compiler.disable
 
 
-def dispatch(ep: Exchange, x: Any, ids: Any, weights: Any, options: Any) -> Dispatched:
+def dispatch(runtime: Runtime, x: Any, ids: Any, weights: Any, options: Any) -> Dispatched:
     if _is_autocast(weights) and weights.dtype in _HALVES:
         weights = weights.float()
     if not torch.compiler.is_compiling():
-        return _checked_dispatch(ep, x, ids, weights, options)
+        return _checked_dispatch(runtime, x, ids, weights, options)
     if _can_trace_dispatch(x, ids, weights, options):
-        return _dispatch(ep, x, ids, weights, options)
-    got: Dispatched = _outside_graph(_checked_dispatch)(ep, x, ids, weights, options)
+        return _dispatch(runtime, x, ids, weights, options)
+    got: Dispatched = _outside_graph(_checked_dispatch)(runtime, x, ids, weights, options)
     return got
 
 
-def combine(ep: Exchange, rows: Any, route: Any, options: Any) -> Any:
-    biases = biases_in(options)
+def combine(runtime: Runtime, rows: Any, route: Any, options: Any) -> Any:
+    biases = biases_of(options.get("bias"))
     if _is_autocast(rows):
         biases = [each.to(rows.dtype) if _is_autocast(each) else each for each in biases]
     options = {**options, "bias": biases}
     if not torch.compiler.is_compiling():
-        return _checked_combine(ep, rows, route, options)
+        return _checked_combine(runtime, rows, route, options)
     if _can_trace_combine(rows, route, options):
-        return _combine(ep, rows, route, options)
-    return _outside_graph(_checked_combine)(ep, rows, route, options)
+        return _combine(runtime, rows, route, options)
+    return _outside_graph(_checked_combine)(runtime, rows, route, options)
 
 
-def presummed_trip(
-    ep: Exchange, x: Tensor, ids: Any, weights: Tensor, compute: Callable[[Dispatched], Tensor]
+def round_trip_in_arena(
+    runtime: Runtime, x: Tensor, ids: Any, weights: Tensor, compute: Callable[[Dispatched], Tensor]
 ) -> Tensor:
-    """Dispatch, `compute` and an unweighted combine, with the combines of both passes as in `_presums`."""
+    """Dispatch, `compute` and an unweighted combine, with the combines of both passes as in `local_reduce`."""
     if not torch.compiler.is_compiling():
         x, weights = _resolved(x), _resolved(weights)
-        _check(ep, DispatchCall(x, ids, weights, {}), {}, ())
-    got = _dispatch(ep, x, _tensor(ids), weights, {}, presums=True)
+        _check_dispatch(runtime, x, ids, weights, {})
+    got = _dispatch(runtime, x, _tensor(ids), weights, {}, reduces_locally=True)
     assert isinstance(got.route, GraphRoute)
-    out: Tensor = _combine(ep, compute(got), got.route, {"bias": (), "weighted": False})
+    out: Tensor = _combine(runtime, compute(got), got.route, {"bias": (), "weighted": False})
     return out
 
 
-def beside(ep: Exchange, call: DispatchCall | CombineCall, after: Any) -> tuple[Any, Event]:
+def run_async(
+    runtime: Runtime, name: str, arguments: tuple[Any, ...], inputs: list[Any], after: Any
+) -> tuple[Any, Event]:
     """Runs an operator on the communication stream, where autograd then runs its backward pass too."""
     if torch.compiler.is_compiling():
-        later: tuple[Any, Event] = _outside_graph(beside)(ep, call, after)
+        later: tuple[Any, Event] = _outside_graph(run_async)(runtime, name, arguments, inputs, after)
         return later
-
-    def run() -> Any:
-        if isinstance(call, DispatchCall):
-            return dispatch(ep, call.first, call._ids, call._weights, call._options)
-        return combine(ep, call.first, call._route, call._options)
-
-    if ep._cuda_index < 0:
-        return run(), Event()
-    try:
-        CommunicationStream.check_after(after)
-    except Error as error:
-        ep._refuse(error, call.name)
-    route = call._route if isinstance(call, CombineCall) else None
-    inputs = [*call.inputs(), getattr(route, "_weights", None)]
+    call: Callable[..., Any] = dispatch if name == "dispatch" else combine
+    if runtime.cuda_index < 0:
+        return call(runtime, *arguments), Event()
     # Checkpointing recomputes on the stream of the first node that needs a saved tensor, and tells no other stream.
-    overlaps = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
-    with ep._communication_stream().as_current(after, inputs, overlaps) as (event, outputs):
-        result = run()
-        if isinstance(result, Dispatched):
-            outputs += [result.rows, result.scales, result.topk_ids, result.topk_weights]
-            outputs += [result.route._weights, result.route._summary]
-        else:
-            outputs.append(result)
-    return result, event
+    with runtime.communication_stream(name, after).as_current(inputs, after, not has_saved_tensor_hooks()) as event:
+        got = call(runtime, *arguments)
+        outputs = [got]
+        if isinstance(got, Dispatched):
+            outputs = [got.rows, got.scales, got.topk_ids, got.topk_weights, got.route._weights, got.route._summary]
+        event._outputs.extend(each for each in outputs if each is not None)
+    return got, event
 
 
 def _is_autocast(value: Any) -> bool:
@@ -125,8 +114,8 @@ def _can_trace_dispatch(x: Any, ids: Any, weights: Any, options: Any) -> bool:
         isinstance(ids, Tensor)
         and ids.dim() == 2
         and (weights is None or isinstance(weights, Tensor))
-        and options.get("layout", "expert") in LAYOUTS
-        and options.get("overflow", "error") in OVERFLOWS
+        and options.get("layout", "expert") in CHOICES["layout"]
+        and options.get("overflow", "error") in CHOICES["overflow"]
         and options.get("align", 1) is not None
         and (options.get("capacity") is None or options["capacity"] >= 0)
     )
@@ -144,22 +133,28 @@ def _can_trace_combine(rows: Any, route: Any, options: Any) -> bool:
     )
 
 
-def _check(ep: Exchange, call: Call[Any], options: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
+def _check(
+    runtime: Runtime, call: str, inputs: list[Any], options: Mapping[str, Any], known: Iterable[str]
+) -> dict[str, Any]:
     """Refuses, so that the peers hear of it, what the operator's schema would reject on this rank alone.
 
     It also keeps the inputs for the current stream, which the operator does not.
     """
-    with torch.no_grad():
-        ep._prepare(call)
     if others := _others(options, known):
         problem = f"{others[0]} has no gradient, and an input requires one; drop it, or call under torch.no_grad()"
-        ep._refuse(InvalidValue(problem), call.name)
-    if not isinstance(call.first, Tensor):
-        ep._refuse(InvalidValue("an input requires gradients, and the rows are NumPy's; pass a tensor"), call.name)
-    if ep._cuda_index >= 0:
-        keep_for(current_stream(ep._cuda_index), ep._cuda_index, call.inputs())
+        runtime.refuse(InvalidValue(problem), call)
+    if not isinstance(inputs[0], Tensor):
+        runtime.refuse(InvalidValue("an input requires gradients, and the rows are NumPy's; pass a tensor"), call)
+    if runtime.cuda_index >= 0:
+        keep_for(runtime.stream(), runtime.cuda_index, [*inputs, options.get("route")])
     numbers = {name: operator.index(options[name]) for name in _INTEGERS if options.get(name) is not None}
     return {**options, **numbers}
+
+
+def _check_dispatch(runtime: Runtime, x: Any, ids: Any, weights: Any, options: Any) -> dict[str, Any]:
+    with torch.no_grad():
+        runtime.convert_dispatch(x, ids, weights, options)
+    return _check(runtime, "dispatch", [x, ids, weights], options, _DISPATCH_OPTIONS)
 
 
 def _tensor(array: Any) -> Any:
@@ -171,28 +166,29 @@ def _resolved(array: Any) -> Any:
     return array.resolve_neg() if isinstance(array, Tensor) and array.is_neg() else array
 
 
-def _checked_dispatch(ep: Exchange, x: Any, ids: Any, weights: Any, options: Any) -> Dispatched:
+def _checked_dispatch(runtime: Runtime, x: Any, ids: Any, weights: Any, options: Any) -> Dispatched:
     if not has_gradient(x, weights):
-        return ep._run(DispatchCall(x, ids, weights, options))
+        return runtime.dispatch(x, ids, weights, options)
     x, weights = _resolved(x), _resolved(weights)
-    options = _check(ep, DispatchCall(x, ids, weights, options), options, _DISPATCH_OPTIONS)
+    options = _check_dispatch(runtime, x, ids, weights, options)
     if options.get("route") is not None:
-        options["route"] = graph_route(ep, options["route"])
-    return _dispatch(ep, x, _tensor(ids), _tensor(weights), options)
+        options["route"] = graph_route(runtime, options["route"])
+    return _dispatch(runtime, x, _tensor(ids), _tensor(weights), options)
 
 
-def _checked_combine(ep: Exchange, rows: Any, route: Any, options: Any) -> Any:
-    call = CombineCall(rows, route, options)
-    if not call.has_gradient():
-        return ep._run(call)
+def _checked_combine(runtime: Runtime, rows: Any, route: Any, options: Any) -> Any:
+    if not has_gradient(rows, getattr(route, "_edge", None), *options["bias"]):
+        return runtime.combine(rows, route, options["bias"], options)
     rows, options = _resolved(rows), {**options, "bias": [*map(_resolved, options["bias"])]}
-    options = _check(ep, CombineCall(rows, route, options), options, _COMBINE_OPTIONS)
+    with torch.no_grad():
+        runtime.convert_combine(rows, route, options["bias"], options)
+    options = _check(runtime, "combine", [rows, route, *options["bias"]], options, _COMBINE_OPTIONS)
     if len(options["bias"]) > 2 or not all(isinstance(each, Tensor) for each in options["bias"]):
-        ep._refuse(InvalidValue("bias must be one or two tensors where an input requires gradients"), call.name)
+        runtime.refuse(InvalidValue("bias must be one or two tensors where an input requires gradients"), "combine")
     if _applies_weights(route, options) and _has_overwritten_weights(route):
         problem = "the dispatch's topk_weights were changed in place, and the gradient needs them; change a copy"
-        ep._refuse(InvalidValue(problem), call.name)
-    return _combine(ep, rows, graph_route(ep, route), options)
+        runtime.refuse(InvalidValue(problem), "combine")
+    return _combine(runtime, rows, graph_route(runtime, route), options)
 
 
 def _applies_weights(route: Route, options: Mapping[str, Any]) -> bool:
@@ -207,32 +203,32 @@ def _has_overwritten_weights(route: Route) -> bool:
     return weights._version > 0
 
 
-def _seats(ep: Exchange, num_experts: int | None) -> int:
-    if num_experts is None or num_experts == ep.num_experts:
-        return ep._seats
-    return max(0, num_experts // ep.group.size + (ep.group.rank < num_experts % ep.group.size))
+def _seats(runtime: Runtime, num_experts: int | None) -> int:
+    if num_experts is None or num_experts == runtime.num_experts:
+        return runtime.seats
+    return max(0, experts_on(runtime.rank, runtime.ranks, num_experts))
 
 
 def _dispatch(
-    ep: Exchange, x: Tensor, ids: Any, weights: Tensor | None, options: Any, presums: bool = False
+    runtime: Runtime, x: Tensor, ids: Any, weights: Tensor | None, options: Any, reduces_locally: bool = False
 ) -> Dispatched:
     route, num_sms = options.get("route"), options.get("num_sms")
     trains_weights = torch.is_grad_enabled() and weights is not None and weights.requires_grad
     trains = trains_weights or (torch.is_grad_enabled() and x.requires_grad)
     if route is not None:
-        rows = _operators.dispatch_along(x, route._handle, ep._key, route._shape, num_sms, trains)
-        return Dispatched(rows, None, None, None, route.linked_to(rows) if trains else route)
+        rows = definitions.dispatch_along(x, route._handle, runtime.key, route._shape, num_sms, trains)
+        return Dispatched(rows, None, None, None, route.with_edge_to(rows) if trains else route)
 
     layout, capacity, num_experts = options.get("layout", "expert"), options.get("capacity"), options.get("num_experts")
     if layout == "padded" and capacity is None:
-        capacity = ep.group.size * ep.max_tokens
-    rows, row_weights, row_ids, summary, handle = _operators.dispatch(
+        capacity = runtime.ranks * runtime.max_tokens
+    rows, row_weights, row_ids, summary, handle = definitions.dispatch(
         x,
         weights,
         ids,
-        _operators.number_route(),
-        ep._key,
-        _seats(ep, num_experts),
+        definitions.number_route(),
+        runtime.key,
+        _seats(runtime, num_experts),
         layout,
         options.get("align", 1),
         capacity,
@@ -241,7 +237,7 @@ def _dispatch(
         num_sms,
         trains,
         trains_weights,
-        presums,
+        reduces_locally,
     )
     # An operator's outputs all require gradients if one input does.
     kept = None if weights is None else row_weights if trains_weights else row_weights.detach()
@@ -251,19 +247,19 @@ def _dispatch(
     return Dispatched(rows, None, row_ids if layout == "rank" else None, given, route)
 
 
-def _combine(ep: Exchange, rows: Tensor, route: GraphRoute, options: Any) -> Any:
+def _combine(runtime: Runtime, rows: Tensor, route: GraphRoute, options: Any) -> Any:
     bias, second_bias = [*options["bias"], None, None][:2]
-    return _operators.combine(
+    return definitions.combine(
         rows,
         route._weights if _applies_weights(route, options) else None,
         bias,
         second_bias,
-        route._link_for_all if rows.requires_grad else route._link,
+        route._edge_for_all if rows.requires_grad else route._edge,
         route._handle,
-        ep._key,
+        runtime.key,
         route.num_tokens,
         bool(options.get("weighted", True)),
         bool(options.get("node_sums", True)),
         options.get("num_sms"),
-        has_gradient(rows, route._link, bias, second_bias),
+        has_gradient(rows, route._edge, bias, second_bias),
     )

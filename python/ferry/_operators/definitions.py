@@ -10,53 +10,70 @@ import torch
 from torch import Tensor
 
 from ferry import _native
-from ferry._arrays import check_no_tangent, view_of
-from ferry._calls import CombineCall, DispatchCall, DispatchOptions
-from ferry._launch import Launch
-from ferry._native import Gradients
+from ferry._native import Gradients, Output
+from ferry._operators.library import collective, shapes_of
+from ferry._operators.local_reduce import reduce_locally
+from ferry._operators.routes import Held, held_by, hold, new_number
+from ferry._runtime.arrays import Shape, check_no_tangent, torch_dtypes, view_of
+from ferry._runtime.runtime import Runtime, biases_of, runtimes_by_key
+from ferry._runtime.scope import CallScope
 from ferry.errors import InvalidValue
-from ferry.exchange import Exchange, exchanges_by_key
 from ferry.results import COUNTS_AT, OVERFLOW_AT, Route
-from ferry.torch._library import collective, shapes_of
-from ferry.torch._presums import ListingDispatch, await_peers, combine_presummed
-from ferry.torch._routes import Held, held_by, hold, new_number
 
 
-class _ClearingDispatch(DispatchCall):
-    """Rows not in use are zero. Whatever lay there before could be NaN, which a weight's gradient would sum."""
+class _OperatorScope(CallScope):
+    records_inputs = False  # they may be tensors of the compiler's CUDA graphs, which fail if one is recorded
 
-    def convert(self, launch: Launch) -> None:
-        super().convert(launch)
-        launch.clear_rows()
+    def __init__(self, runtime: Runtime, gradients: int = 0, extras: Any = None) -> None:
+        super().__init__(runtime.cuda_index)
+        self.gradients, self.extras = gradients, extras
 
+    def clear_rows(self, device: torch.device) -> None:
+        """Rows not in use are zero. Whatever lay there before could be NaN, which a weight's gradient would sum."""
 
-class _CombineWithSide(CombineCall):
-    """Unweighted. Each row's value goes home too, to its top-k slot in `home`."""
+        def cleared(output: int, code: int, shape: Shape, _: Shape) -> tuple[Tensor, int] | None:
+            if output != Output.ROWS:
+                return None
+            rows = torch.zeros(shape, dtype=torch_dtypes()[code], device=device)
+            return rows, rows.data_ptr()
 
-    def __init__(self, rows: Tensor, values: Tensor, route: Route, num_sms: int | None) -> None:
-        super().__init__(rows, route, {"weighted": False, "num_sms": num_sms})
-        self._values = values
-
-    def convert(self, launch: Launch) -> None:
-        super().convert(launch)
-        self._values = self._values.contiguous()
-        self.home = self._values.new_empty((self._route.num_tokens, self._route._native.topk))
-        extras = _native.CombineExtras(False, view_of("values", self._values), view_of("home", self.home), False)
-        self._native = _native.CombineOptions([], False, None, None, extras)
+        self.supply = cleared
 
 
-def _exchange(key: str) -> Exchange:
-    ep = exchanges_by_key.get(key)
-    if ep is None:
+def _run_combine(runtime: Runtime, rows: Tensor, route: Route, options: Any, extras: Any = None) -> Tensor:
+    scope = _OperatorScope(runtime, extras=extras)
+    return cast(Tensor, runtime.combine(rows, route, biases_of(options.get("bias")), options, scope))
+
+
+def _combine_with_side(
+    runtime: Runtime, rows: Tensor, values: Tensor, route: Route, options: Any
+) -> tuple[Tensor, Tensor]:
+    """Each row's value goes home too, to its top-k slot in the second result."""
+    try:
+        values, home = values.contiguous(), values.new_empty((route.num_tokens, route._native.topk))
+        extras = _native.CombineExtras(False, view_of("values", values), view_of("home", home), False)
+    except Exception as error:
+        runtime.refuse(error, "combine")
+    return _run_combine(runtime, rows, route, options, extras), home
+
+
+def _await_peers(runtime: Runtime) -> None:
+    """Ranks end their experts at different times. A barrier waits for the last on one SM, and a call on all of its."""
+    runtime.native.barrier(Gradients.ROWS, runtime.stream())
+
+
+def _runtime(key: str) -> Runtime:
+    runtime = runtimes_by_key.get(key)
+    if runtime is None:
         raise InvalidValue("the Exchange that this graph was traced with is gone; keep it for as long as the graph")
-    return ep
+    return runtime
 
 
-def _route_on(ep: Exchange, handle: Tensor, call: str) -> Held:
+def _route_on(runtime: Runtime, handle: Tensor, call: str) -> Held:
     try:
         return held_by(handle)
     except InvalidValue as error:
-        ep._refuse(error, call)
+        runtime.refuse(error, call)
 
 
 @collective("number_route")
@@ -86,35 +103,36 @@ def dispatch(
     num_sms: int | None,
     trains: bool,
     trains_weights: bool,
-    presums: bool,
+    reduces_locally: bool,
 ) -> list[Tensor]:
     """Returns the rows, their weights and ids (empty where there are none), the summary and the route's handle.
 
     They are one list, because Inductor finds an unknown size only in the first output of an ordered operator.
     """
-    ep = _exchange(exchange)
+    runtime = _runtime(exchange)
     routing = {"layout": layout, "align": align, "capacity": capacity, "overflow": overflow}
-    options = cast(DispatchOptions, {**routing, "num_experts": num_experts, "num_sms": num_sms})
-    kind = ListingDispatch if presums else _ClearingDispatch if trains and capacity is not None else DispatchCall
-    call = kind(x, topk_ids, topk_weights, options)
-    call.gradients = Gradients.ROWS_AND_WEIGHTS if trains_weights else Gradients.ROWS if trains else Gradients.NONE
+    options = {**routing, "num_experts": num_experts, "num_sms": num_sms}
+    gradients = Gradients.ROWS_AND_WEIGHTS if trains_weights else Gradients.ROWS if trains else Gradients.NONE
+    scope = _OperatorScope(runtime, gradients, _native.RoutingExtras.with_arrivals() if reduces_locally else None)
+    if trains and capacity is not None:
+        scope.clear_rows(x.device)
     with torch.no_grad():
-        got = ep._run_as_operator(call)
-        slots = _slots_of_rows(ep, topk_ids, options) if trains_weights and layout == "padded" else None
+        got = runtime.dispatch(x, topk_ids, topk_weights, options, scope)
+        slots = _slots_of_rows(runtime, topk_ids, options) if trains_weights and layout == "padded" else None
     got.route._weights = None
     got.route._summary[OVERFLOW_AT + 1 : COUNTS_AT].zero_()  # a gap that nothing writes
     weights = x.new_empty(0, dtype=torch.float32) if got.topk_weights is None else got.topk_weights
     ids = topk_ids.new_empty(0) if got.topk_ids is None else got.topk_ids
-    held = Held(ep, got.route, slots, call.places if isinstance(call, ListingDispatch) else None)
+    held = Held(runtime, got.route, slots, scope.outputs[Output.ARRIVALS])
     return [got.rows, weights, ids, got.route._summary, hold(number, held)]
 
 
-def _slots_of_rows(ep: Exchange, ids: Tensor, options: DispatchOptions) -> Tensor:
+def _slots_of_rows(runtime: Runtime, ids: Tensor, options: Any) -> Tensor:
     """A padded combine carries no side values, so the backward pass must know each row's top-k slot."""
     numbers = torch.arange(ids.shape[1], dtype=torch.float32, device=ids.device).expand(ids.shape)
-    again = ep._run_as_operator(DispatchCall(numbers[:, :1], ids, numbers, options))
-    if options["num_experts"] in (None, ep.num_experts):
-        torch.as_tensor(ep.expert_load, device=ids.device).sub_(again.counts)
+    again = runtime.dispatch(numbers[:, :1], ids, numbers, options, _OperatorScope(runtime))
+    if options["num_experts"] in (None, runtime.num_experts):
+        torch.as_tensor(runtime.expert_load(), device=ids.device).sub_(again.counts)
     return cast(Tensor, again.topk_weights)
 
 
@@ -156,13 +174,13 @@ def _recall(ctx: Any, call: str, *gradients: Tensor) -> Any:
         for gradient in gradients:
             check_no_tangent("a gradient", gradient)
     except InvalidValue as error:
-        _exchange(ctx.exchange)._refuse(error, call)
+        _runtime(ctx.exchange).refuse(error, call)
     try:
         return ctx.saved_tensors
     except RuntimeError as error:
         if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
             raise  # from a checkpoint's recomputation, whose own calls have told the peers
-        _exchange(ctx.exchange)._refuse(error, call)
+        _runtime(ctx.exchange).refuse(error, call)
 
 
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -194,27 +212,23 @@ def dispatch_backward(
     rows: Tensor, weights: Tensor, route: Tensor, exchange: str, tokens: int, topk: int, num_sms: int | None
 ) -> tuple[Tensor, Tensor]:
     """Sums the rows' gradients at their tokens, and returns each weight's to its top-k slot."""
-    ep = _exchange(exchange)
-    held = _route_on(ep, route, "combine")
+    runtime = _runtime(exchange)
+    held = _route_on(runtime, route, "combine")
+    options = {"weighted": False, "num_sms": num_sms}
     with torch.no_grad():
-        if held.places is not None:
+        if held.arrivals is not None:
             # Side values would have the rows staged, so they go with one column, in a call of their own.
-            options = {"weighted": False, "num_sms": num_sms}
-            x = combine_presummed(ep, rows, held.route, held.places, options, awaits_peers=True)
-            call = _CombineWithSide(rows[:, :1], weights, held.route, num_sms)
-            ep._run_as_operator(call)
-            return x, call.home
-        await_peers(ep)
+            sums, by_token = reduce_locally(runtime, rows, held.route, held.arrivals)
+            _await_peers(runtime)
+            x = _run_combine(runtime, sums, by_token, options)
+            return x, _combine_with_side(runtime, rows[:, :1], weights, held.route, options)[1]
+        _await_peers(runtime)
         if held.slots is None:
-            call = _CombineWithSide(rows, weights, held.route, num_sms)
-            return ep._run_as_operator(call), call.home
+            return _combine_with_side(runtime, rows, weights, held.route, options)
         in_own_column = torch.where(
             held.slots[..., None] == torch.arange(topk, device=rows.device), weights[..., None], 0
         )
-        x, topk_weights = (
-            ep._run_as_operator(CombineCall(each, held.route, {"weighted": False, "num_sms": num_sms}))
-            for each in (rows, in_own_column)
-        )
+        x, topk_weights = (_run_combine(runtime, each, held.route, options) for each in (rows, in_own_column))
     return x, topk_weights
 
 
@@ -231,7 +245,7 @@ def _remember_exchange(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _refuse_second_derivative(ctx: Any, *_: Tensor) -> NoReturn:
     problem = "topk_weights requires gradients, so the dispatch has no second derivative; detach the weights"
-    _exchange(ctx.exchange)._refuse(InvalidValue(problem), "dispatch")
+    _runtime(ctx.exchange).refuse(InvalidValue(problem), "dispatch")
 
 
 dispatch_backward.register_autograd(_refuse_second_derivative, setup_context=_remember_exchange)
@@ -242,13 +256,13 @@ def dispatch_along(
     x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, trains: bool
 ) -> Tensor:
     """`shape` is that of the route's rows, less their width."""
-    ep = _exchange(exchange)
-    plan = _route_on(ep, route, "dispatch").route
-    kind = _ClearingDispatch if trains and plan._host_counts is None else DispatchCall
-    call = kind(x, None, None, {"route": plan, "num_sms": num_sms})
-    call.gradients = Gradients.ROWS if trains else Gradients.NONE
+    runtime = _runtime(exchange)
+    plan = _route_on(runtime, route, "dispatch").route
+    scope = _OperatorScope(runtime, Gradients.ROWS if trains else Gradients.NONE)
+    if trains and plan._host_counts is None:
+        scope.clear_rows(x.device)
     with torch.no_grad():
-        return cast(Tensor, ep._run_as_operator(call).rows)
+        return cast(Tensor, runtime.dispatch(x, None, None, {"route": plan, "num_sms": num_sms}, scope).rows)
 
 
 @shapes_of(dispatch_along)
@@ -275,7 +289,7 @@ def combine(
     weights: Tensor | None,
     bias: Tensor | None,
     second_bias: Tensor | None,
-    link: Tensor | None,
+    edge: Tensor | None,
     route: Tensor,
     exchange: str,
     tokens: int,
@@ -286,17 +300,18 @@ def combine(
 ) -> Tensor:
     """`weights` are those that `dispatch` returned. The sum takes the route's own copy; these take the gradient.
 
-    `link` is those too, even if empty. It leads the backward pass there even if `rows` were made from nothing.
+    `edge` is those too, even if empty. It leads the backward pass there even if `rows` were made from nothing.
     """
-    ep = _exchange(exchange)
-    held = _route_on(ep, route, "combine")
+    runtime = _runtime(exchange)
+    held = _route_on(runtime, route, "combine")
     options: Any = {"bias": (bias, second_bias), "weighted": weighted, "node_sums": node_sums, "num_sms": num_sms}
     with torch.no_grad():
-        if held.places is not None and not weighted:
-            return combine_presummed(ep, rows, held.route, held.places, options, awaits_peers=trains)
+        plan = held.route
+        if held.arrivals is not None and not weighted:
+            rows, plan = reduce_locally(runtime, rows, plan, held.arrivals)
         if trains:
-            await_peers(ep)
-        return cast(Tensor, ep._run_as_operator(CombineCall(rows, held.route, options)))
+            _await_peers(runtime)
+        return _run_combine(runtime, rows, plan, options)
 
 
 @shapes_of(combine)
@@ -305,7 +320,7 @@ def _(
     weights: Tensor | None,
     bias: Tensor | None,
     second_bias: Tensor | None,
-    link: Tensor | None,
+    edge: Tensor | None,
     route: Tensor,
     exchange: str,
     tokens: int,
@@ -315,8 +330,8 @@ def _(
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weights, _, _, link, route, exchange, _, weighted, _, num_sms, _ = inputs
-    ctx.shape, ctx.link_shape = rows.shape[:-1], None if link is None else link.shape
+    rows, weights, _, _, edge, route, exchange, _, weighted, _, num_sms, _ = inputs
+    ctx.shape, ctx.edge_shape = rows.shape[:-1], None if edge is None else edge.shape
     factors = weights if weighted else None
     _remember(ctx, exchange, route, num_sms, factors, rows if factors is not None and factors.requires_grad else None)
 
@@ -331,8 +346,8 @@ def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Tensor | None, ...]:
         arrived = (arrived * factors).to(sums.dtype) if torch.is_grad_enabled() else arrived.mul_(factors)
     biases = [sums if is_needed else None for is_needed in ctx.needs_input_grad[2:4]]
     # With no gradient at all, the dispatch's turn would come on the CPU's thread, out of order with the GPU's.
-    link = sums.new_zeros(ctx.link_shape, dtype=torch.float32) if ctx.needs_input_grad[4] else None
-    return arrived, dots, *biases, link, *[None] * 7
+    edge = sums.new_zeros(ctx.edge_shape, dtype=torch.float32) if ctx.needs_input_grad[4] else None
+    return arrived, dots, *biases, edge, *[None] * 7
 
 
 def _dot_each_row(first: Tensor, second: Tensor) -> Tensor:

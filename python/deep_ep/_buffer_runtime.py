@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import json
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -12,10 +10,12 @@ import torch
 import ferry
 from deep_ep import _tensors
 from deep_ep._arena import ArenaOutputs, arena_bytes, chosen_bytes
-from deep_ep._errors import Error, InvalidType, InvalidValue, Mismatch, PeerRefused, translated
-from deep_ep._streams import Stream, has_gpu
+from deep_ep._errors import Error, InvalidType, InvalidValue, rename_arguments, translated
 from ferry import _native
-from ferry._streams import current_stream as current_raw_stream
+from ferry._runtime.agreement import agreement
+from ferry._runtime.scope import torch_adapter
+from ferry._runtime.stream_scope import Stream
+from ferry._runtime.streams import current_stream as current_raw_stream
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -37,27 +37,12 @@ def size_of(group: Any) -> int:
 
 def agree(group: ferry.Group, name: str, settings: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """A constructor's settings, which are the same on all ranks. If any rank's are wrong, every rank raises."""
-    own: ferry.Error | None = None
     try:
-        chosen_bytes()
-        chosen = settings()
-    except ferry.Error as error:
-        own, chosen = error, {"refusal": str(error)}
-    try:
-        everyone = [json.loads(blob) for blob in group.all_gather(json.dumps(chosen).encode())]
+        with agreement(group, name, "make it the same on all") as chosen:
+            chosen_bytes()
+            chosen.update(settings())
     except ferry.Error as error:
         raise translated(error) from None
-    prefix = f"rank {group.rank}, {name}"
-    if own is not None:
-        raise translated(type(own)(f"{prefix}: {own}", [group.rank]))
-    if refusing := [rank for rank, each in enumerate(everyone) if "refusal" in each]:
-        reason = everyone[refusing[0]]["refusal"]
-        raise PeerRefused(f"{prefix}: rank {refusing[0]} rejected its arguments: {reason}", refusing)
-    for key in chosen:
-        values = [each.get(key) for each in everyone]
-        usual = max(values, key=values.count)
-        if odd := [rank for rank, value in enumerate(values) if value != usual]:
-            raise Mismatch(f"{prefix}: the ranks disagree on {key}: {values}, by rank. Make it the same on all", odd)
     return chosen
 
 
@@ -65,7 +50,7 @@ class _ShrinkingExchange(ferry.Exchange):
     _shrinks = True
 
 
-class Link:
+class BufferRuntime:
     """Opens on the current GPU if there is one, so that its memory is taken at once. The tensors of its first call
     can still move it to the CPU. `granted` bytes become an arena for dispatch outputs, and `settings` are those of
     `ferry.Exchange`.
@@ -82,7 +67,7 @@ class Link:
         self.group = group
         self.shrinks = shrinks
         self.rank, self.ranks = group.rank, group.size
-        self.is_settled = not has_gpu()
+        self.is_settled = not torch.cuda.is_available()
         self._stream_of = stream_of
         self._settings: dict[str, Any] = {"num_experts": group.size, "hidden": 1, "topk": 1, "max_tokens": 0} | settings
         try:
@@ -107,13 +92,13 @@ class Link:
     def _open(self, device: str, pooled_bytes: int = 0) -> None:
         settings: dict[str, Any] = {"arena_bytes": pooled_bytes} | self._settings
         self.exchange = (_ShrinkingExchange if self.shrinks else ferry.Exchange)(self.group, device=device, **settings)
-        self.native = self.exchange._native
-        self.cuda_index = self.exchange._cuda_index
+        self.native = self.exchange._runtime.native
+        self.cuda_index = self.exchange._runtime.cuda_index
         self.device = torch.device(self.exchange.device)
-        pool = self.exchange._open_pool() if pooled_bytes else None
+        pool = self.exchange._runtime.arena.open_pool(self.exchange._runtime) if pooled_bytes else None
         own_stream = functools.partial(self._stream_of, self.cuda_index)
         self.arena = None if pool is None else ArenaOutputs(pool, own_stream)
-        self.adapter = _native.TensorAdapter(_tensors.view, self.cuda_index, _tensors.USES_C_FUNCTIONS)
+        self.adapter = torch_adapter(_tensors.view, self.cuda_index, is_strict=False)
         self.calls = _native.BufferCalls(
             self.native, self.adapter, translated, self.rank, self.ranks, self.exchange.max_tokens, self.arena
         )
@@ -167,24 +152,24 @@ class Link:
             raise translated(error) from None
 
 
-class LinkedBuffer:
-    """What the buffers of the first and second APIs both offer of their link."""
+class BufferWithRuntime:
+    """What the buffers of the first and second APIs both offer of their runtime."""
 
-    _link: Link
+    _runtime: BufferRuntime
 
     def get_comm_stream(self) -> Any:
-        return torch.cpu.current_stream() if self._link.cuda_index < 0 else self._link.communication_stream
+        return torch.cpu.current_stream() if self._runtime.cuda_index < 0 else self._runtime.communication_stream
 
     def use_arena(self) -> contextlib.AbstractContextManager[None]:
         """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
-        return self._link.exchange.use_arena()
+        return self._runtime.exchange.use_arena()
 
     def in_arena(self, tensor: torch.Tensor) -> bool:
         """Ferry's own. Whether `tensor` lies there."""
-        return self._link.exchange.in_arena(tensor)
+        return self._runtime.exchange.in_arena(tensor)
 
 
-def collective(link_name: str, renames: dict[str, str] | None = None) -> Callable[[Method], Method]:
+def collective(runtime_name: str, renames: dict[str, str] | None = None) -> Callable[[Method], Method]:
     """Keeps any error of this rank, even Python's own for a wrong keyword, from leaving the peers waiting.
 
     `renames` has the call's own names for arguments that errors may name.
@@ -196,21 +181,20 @@ def collective(link_name: str, renames: dict[str, str] | None = None) -> Callabl
             try:
                 return method(self, *arguments, **options)
             except Exception as error:
-                link, cause = getattr(self, link_name), error
-                if link is None:
+                runtime, cause = getattr(self, runtime_name), error
+                if runtime is None:
                     raise
                 if isinstance(error, TypeError) and error.__traceback__ and not error.__traceback__.tb_next:
                     cause = InvalidType(f"{error}; see its signature")
-                    if link.shrinks:  # the method has not begun
+                    if runtime.shrinks:  # the method has not begun
                         try:
                             self._masks.before_call(starts_afresh=method.__name__ != "low_latency_combine")
                         except ferry.Error as earlier:
                             cause = earlier
-                failure = link.failure(cause, method.__name__)
+                failure = runtime.failure(cause, method.__name__)
                 if failure is error:
                     raise
-                for name, own_name in (renames or {}).items():
-                    failure.args = (re.sub(rf"\b{name}(?= has| is)", own_name, str(failure)),)
+                rename_arguments(failure, renames or {})
                 raise failure.with_traceback(error.__traceback__) from None
 
         return cast(Method, call)

@@ -1,6 +1,8 @@
 """Declares collective operators, which the compiler neither drops, merges, repeats nor moves past one another.
 
 Each rank compiles its own graph, for its own shapes, and all must still make the same calls in the same order.
+PyTorch has no public way to say that, so this file edits Inductor's tables. If a new version moves them,
+tests/python/runtime/test_private_pytorch.py fails.
 """
 
 import functools
@@ -13,7 +15,7 @@ from torch._higher_order_ops import effects
 from torch._library.custom_ops import CustomOpDef
 from torch.fx import traceback
 
-from ferry._arrays import has_operators
+from ferry._runtime.arrays import has_operators
 
 if not has_operators(torch):
     raise ImportError(f"ferry.torch needs PyTorch 2.11 or later, and this is {torch.__version__}; upgrade it")
@@ -51,6 +53,10 @@ def shapes_of(operator: CustomOpDef) -> Callable[[Function], Function]:
         return rule
 
     return register
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _keep_out_of_cuda_graphs() -> None:

@@ -1,0 +1,1 @@
+"""What `ferry` and `deep_ep` share between their arguments and the native library: arrays, streams and memory."""

@@ -1,0 +1,229 @@
+"""The one way from an `Exchange`, or from an operator, to the native dispatch and combine."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from ferry import _native
+from ferry._runtime.arena import Arena
+from ferry._runtime.arrays import Array, SharedVersion, bump_versions, view_of
+from ferry._runtime.lifetime import close_with
+from ferry._runtime.scope import CallScope, adapter_for
+from ferry._runtime.streams import current_stream
+from ferry.errors import Error, InvalidType, InvalidValue
+from ferry.events import Event
+from ferry.hooks import Hook
+from ferry.options import RoutingOptions
+from ferry.results import Dispatched, Route
+
+if TYPE_CHECKING:
+    from ferry._runtime.async_calls import CommunicationStream
+
+Result = TypeVar("Result")
+
+# An operator takes no objects, so it names its runtime by a key.
+runtimes_by_key: weakref.WeakValueDictionary[str, Runtime] = weakref.WeakValueDictionary()
+_keys = itertools.count()
+
+
+def named(error: Error, rank: int, call: str) -> Error:
+    return type(error)(f"rank {rank}, {call}: {error}", [rank])
+
+
+def experts_on(rank: int, ranks: int, experts: int) -> int:
+    """Where they are dealt in consecutive blocks."""
+    return experts // ranks + (rank < experts % ranks)
+
+
+def biases_of(bias: Any) -> list[Array]:
+    if bias is None:
+        return []
+    return [each for each in bias if each is not None] if isinstance(bias, (tuple, list)) else [bias]
+
+
+def _native_of(route: Any) -> _native.Route:
+    if not isinstance(route, Route):
+        raise InvalidType(f"route is a {type(route).__name__}; pass the .route of what dispatch returned")
+    return route._native
+
+
+def _without_routing(route: Route, ids: Any, weights: Any, options: Any) -> dict[str, Any]:
+    given = {"topk_ids": ids, "topk_weights": weights, **options}
+    for name in ("topk_ids", "topk_weights", *RoutingOptions.__optional_keys__):
+        if given.get(name) is not None and not (name == "layout" and given[name] == route.layout):
+            raise InvalidValue(f"{name} is given together with route, which fixes it already; drop one of them")
+    return {name: value for name, value in options.items() if name not in RoutingOptions.__optional_keys__}
+
+
+def _first_rows(array: Array | None, route: Route) -> Array | None:
+    if array is None:
+        return None
+    return array[:, : route._native.group_rows] if route.layout == "padded" else array[: route.num_rows]
+
+
+class Runtime:
+    """An open exchange, which is closed when this is collected. Its hooks and its operators' routes keep it."""
+
+    def __init__(self, native: _native.Exchange, options: _native.ExchangeOptions, rank: int, ranks: int) -> None:
+        self.native, self.rank, self.ranks = native, rank, ranks
+        # Plain values, because the compiler cannot ask the native library.
+        self.cuda_index, self.num_experts, self.max_tokens = options.cuda_index, options.num_experts, options.max_tokens
+        self.seats, self.key = len(native.local_experts), str(next(_keys))
+        self.arena = Arena(native, self.cuda_index, rank, options.arena_bytes)
+        self._load_version = SharedVersion()
+        self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
+        self._communication: CommunicationStream | None = None
+        close_with(self, native, self.cuda_index)
+        runtimes_by_key[self.key] = self
+
+    def stream(self) -> int:
+        return current_stream(self.cuda_index)
+
+    def expert_load(self) -> Array:
+        return self._load_version.give_to(self.arena.view_counters(self.native.expert_load()))
+
+    def convert_dispatch(
+        self, x: Array, ids: Any, weights: Any, options: Any, extras: Any = None
+    ) -> _native.DispatchCall:
+        """Refuses an argument that the native library could not even be shown."""
+        try:
+            adapter, route = adapter_for(x.__class__, self.cuda_index), options.get("route")
+            if route is None:
+                return _native.DispatchCall(adapter, x, ids, weights, None, options, extras)
+            native = _native_of(route)
+            return _native.DispatchCall(
+                adapter, x, None, None, native, _without_routing(route, ids, weights, options), None
+            )
+        except Exception as error:
+            self.refuse(error, "dispatch")
+
+    def convert_combine(
+        self, rows: Array, route: Any, biases: list[Array], options: Any, extras: Any = None
+    ) -> _native.CombineCall:
+        try:
+            native = _native_of(route)
+            has_weights = route._edge is not None and route._weights is not None and route.layout != "rank"
+            if has_weights and options.get("weighted", True):
+                view_of("the dispatch's topk_weights", route._weights)  # their gradient would be lost
+            return _native.CombineCall(
+                adapter_for(rows.__class__, self.cuda_index), rows, native, biases, options, extras
+            )
+        except Exception as error:
+            self.refuse(error, "combine")
+
+    def dispatch(self, x: Array, ids: Any, weights: Any, options: Any, scope: CallScope | None = None) -> Dispatched:
+        call = self.convert_dispatch(x, ids, weights, options, scope and scope.extras)
+        route, out, out_scales = options.get("route"), options.get("out"), options.get("out_scales")
+        if out is not None or out_scales is not None or self._load_version.holder is not None:
+            bump_versions((out, out_scales, self._load_written(options, scope)))
+        with_hooks = self._hooks and self._keep_hooks(scope)
+        outputs, stream, native, host_counts = call.run(self.native, scope)
+        del with_hooks
+        rows, scales, local_ids, local_weights, summary, sent, received, _, _ = outputs
+        self._keep_inputs(scope, stream, (x, ids, weights, *options.values()))
+        if scope is not None:
+            scope.outputs = outputs
+        if native is not None:
+            route = Route(native, (sent, received), summary, host_counts, stream)
+        if out_scales is not None:
+            scales = _first_rows(out_scales, route)
+        if out is not None:  # the others may have been made before the count was known, with as many rows
+            rows, local_ids, local_weights = (_first_rows(each, route) for each in (out, local_ids, local_weights))
+        if native is not None:
+            route._weights = local_weights
+        return Dispatched(rows, scales, local_ids, local_weights, route)
+
+    def combine(
+        self, rows: Array, route: Any, biases: list[Array], options: Any, scope: CallScope | None = None
+    ) -> Array:
+        call, out = self.convert_combine(rows, route, biases, options, scope and scope.extras), options.get("out")
+        if out is not None:
+            bump_versions((out,))
+        with_hooks = self._hooks and self._keep_hooks(scope)
+        sums, stream = call.run(self.native, scope)
+        del with_hooks
+        self._keep_inputs(scope, stream, (rows, route, *biases, *options.values()))
+        return sums if out is None else out
+
+    def dispatch_to_ranks(self, x: Array, ranks: Array, capacity: int | None = None) -> Dispatched:
+        """Sends each token to the ranks in its row of `ranks`, whatever the placement, and counts no load."""
+        scope = CallScope(self.cuda_index)
+        scope.extras = _native.RoutingExtras.to_ranks()
+        return self.dispatch(x, ranks, None, {"layout": "rank", "capacity": capacity}, scope)
+
+    def run_with_hook(
+        self, call: Callable[[CallScope], Result], inputs: list[Any], options: Any
+    ) -> tuple[Result, Hook]:
+        scope = CallScope(self.cuda_index)
+        scope.hook = _native.Hook()
+        result = call(scope)
+        written: tuple[Any, ...] = (result,)
+        if isinstance(result, Dispatched):
+            written = result.rows, result.scales, self._load_written(options, scope)
+        hook = Hook(functools.partial(self._receive, scope.hook, options.get("num_sms")), scope, inputs, written)
+        self._hooks.add(hook)
+        return result, hook
+
+    def run_async(
+        self, name: str, call: Callable[[CallScope | None], Result], inputs: list[Any], options: Any, after: Any
+    ) -> tuple[Result, Event]:
+        if self.cuda_index < 0:
+            return call(None), Event()
+        is_given_outputs = options.get("out") is not None or options.get("out_scales") is not None
+        return self.communication_stream(name, after).run(call, inputs, after, is_given_outputs)
+
+    def communication_stream(self, call: str, after: Any) -> CommunicationStream:
+        """Refuses `call` if it cannot wait for `after`."""
+        from ferry._runtime import async_calls
+
+        try:
+            async_calls.check_after(after)
+        except Error as error:
+            self.refuse(error, call)
+        if self._communication is None:
+            self._communication = async_calls.CommunicationStream(self.cuda_index)
+        return self._communication
+
+    def refuse(self, error: Exception, call: str) -> NoReturn:
+        """Raises `error`, and has the peers' call raise `PeerRefused`."""
+        self.native.refuse(str(error), self.stream())
+        if isinstance(error, Error):
+            raise self.named(error, call) from None
+        raise error
+
+    def named(self, error: Error, call: str) -> Error:
+        return named(error, self.rank, call)
+
+    def close(self) -> None:
+        try:
+            self.native.close()
+        finally:
+            self.arena.close_pool()
+            self._communication = None
+
+    def _receive(self, hook: _native.Hook, num_sms: int | None, stream: int) -> None:
+        self.native.receive(hook, num_sms, stream)
+
+    def _load_written(self, options: Any, scope: CallScope | None) -> Array | None:
+        is_placed = options.get("route") is None and options.get("num_experts") in (None, self.num_experts)
+        return (
+            self._load_version.holder if is_placed and not (scope and scope.extras and scope.extras.in_blocks) else None
+        )
+
+    def _keep_hooks(self, scope: CallScope | None) -> list[Hook]:
+        """A call may receive an earlier one. The list keeps another thread from freeing its tensors meanwhile."""
+        hooks = list(self._hooks)
+        for hook in hooks:
+            hook._keep_for(self.stream() if scope is None else scope.stream)
+        return hooks
+
+    def _keep_inputs(self, scope: CallScope | None, stream: int, inputs: tuple[Any, ...]) -> None:
+        """An asynchronous call holds its inputs until the caller's stream has waited for it."""
+        if scope is not None:
+            stream = scope.caller_stream
+            inputs = inputs if scope.records_inputs else tuple(each for each in inputs if isinstance(each, Route))
+        self.arena.streams.keep_for(stream, inputs)

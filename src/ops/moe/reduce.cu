@@ -1,0 +1,43 @@
+#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/sum.cuh"
+#include "ops/moe/kernels.h"
+
+namespace ferry::gpu {
+namespace {
+
+constexpr i32 kReduceThreads = 128;
+
+// One block for each token.
+template <class Format>
+__global__ void __launch_bounds__(kReduceThreads) reduce_kernel(const __grid_constant__ ReduceJob job) {
+  RowSum& sum = in_shared_memory<RowSum>();
+  const auto token = static_cast<i32>(blockIdx.x);
+  if (const i32 slot = this_thread(); slot < kWarpLanes) {
+    const Addend addend = slot < job.topk ? job.addend(token, slot) : Addend{};
+    const u32 present = __ballot_sync(kAllLanes, static_cast<i32>(addend.data != nullptr));
+    if (addend.data != nullptr) sum.addends[__popc(present & ((1U << slot) - 1))] = addend;
+    if (slot == 0) {
+      sum.out = job.out.row(token);
+      sum.count = __popc(present);
+      sum.columns = job.columns;
+    }
+  }
+  __syncthreads();
+  sum_rows<Format>(this_block(), sum, CachePolicy::of(L2Policy::kEvictFirst),
+                   [](std::byte* to, uint4 vector) { *reinterpret_cast<uint4*>(to) = vector; });
+}
+
+}  // namespace
+
+cudaError_t load_reduce_kernels(i32 shared_bytes) {
+  return load_kernels(shared_bytes, reduce_kernel<BFloat16>, reduce_kernel<Float16>, reduce_kernel<Float32>);
+}
+
+cudaError_t launch(const ReduceJob& job, const TunedConfig& /*config*/, cudaStream_t stream) {
+  auto* kernel =
+      for_dtype(job.dtype, reduce_kernel<BFloat16>, reduce_kernel<Float16>, reduce_kernel<Float32>);
+  if (job.tokens > 0) kernel<<<job.tokens, kReduceThreads, 0, stream>>>(job);
+  return cudaGetLastError();
+}
+
+}  // namespace ferry::gpu
