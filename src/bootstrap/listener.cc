@@ -45,13 +45,13 @@ void Listener::fill(std::vector<Socket>& sockets, std::vector<int> missing,
   }
 }
 
-bool Listener::let_in(std::chrono::milliseconds timeouts) {
+bool Listener::let_in(std::chrono::milliseconds timeout) {
   std::vector<int> watched;
   watched.reserve(unnamed_.size() + 1);
   for (const Socket& socket : unnamed_) watched.push_back(socket.fd());
   watched.push_back(listener_.fd());
 
-  const std::vector<std::size_t> ready = readable_among(watched, timeouts);
+  const std::vector<std::size_t> ready = readable_among(watched, timeout);
   for (const std::size_t at : ready) {
     if (at + 1 == watched.size()) {
       unnamed_.push_back(listener_.accept());

@@ -41,7 +41,7 @@ class Listener {
 
  private:
   // True if anything happened.
-  bool let_in(std::chrono::milliseconds timeouts);
+  bool let_in(std::chrono::milliseconds timeout);
   void read_greeting(Socket& socket);
 
   Socket listener_;

@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::size_t kMaxDescriptors = 4;
 constexpr std::size_t kMaxMessageBytes = 1 << 17;
-constexpr int kSocketType = SOCK_SEQPACKET | SOCK_CLOEXEC;
+constexpr int kSocketType = SOCK_STREAM | SOCK_CLOEXEC;
 
 struct Address {
   sockaddr_un address{};
@@ -47,8 +47,35 @@ std::string frame_of(const std::string& bytes) {
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + bytes;
 }
 
-// An empty packet would read as the end of the stream.
-std::string packet_of(const std::string& bytes) { return "." + bytes; }
+// As `recv` does, without waiting. The kernel closes any descriptors that there is no place for.
+ssize_t receive_some(int fd, iovec part, std::vector<Descriptor>* descriptors) {
+  Control control;
+  msghdr header{.msg_iov = &part,
+                .msg_iovlen = 1,
+                .msg_control = control.bytes.data(),
+                .msg_controllen = descriptors == nullptr ? 0 : control.bytes.size()};
+  const ssize_t got = ::recvmsg(fd, &header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  if (got <= 0 || descriptors == nullptr) return got;
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
+    for (std::size_t at = 0; at < rights->cmsg_len - CMSG_LEN(0); at += sizeof(int)) {
+      int received = -1;
+      std::memcpy(&received, CMSG_DATA(rights) + at, sizeof(int));
+      descriptors->emplace_back(received);
+    }
+  }
+  if ((header.msg_flags & MSG_CTRUNC) != 0) {
+    errno = EMFILE;
+    fail_to("receive a peer's window");
+  }
+  return got;
+}
+
+// What has happened to `fd`, of `events` and the errors that are always reported.
+int poll_one(int fd, short events, std::chrono::milliseconds timeout = {}) {
+  pollfd watched{fd, events, 0};
+  ::poll(&watched, 1, static_cast<int>(timeout.count()));
+  return watched.revents;
+}
 
 std::optional<ucred> peer_of(int fd) {
   ucred peer{};
@@ -104,9 +131,8 @@ std::string Socket::peer_text() const {
 }
 
 bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors) const {
-  if (is_tcp_) return send_frames(frame_of(bytes), 0);
-  std::string framed = packet_of(bytes);
-  iovec payload{framed.data(), framed.size()};
+  std::string rest = frame_of(bytes);
+  iovec payload{};
   msghdr message{.msg_iov = &payload, .msg_iovlen = 1};
   Control control;
   if (!descriptors.empty()) {
@@ -119,66 +145,47 @@ bool Socket::send(const std::string& bytes, const std::vector<int>& descriptors)
     rights->cmsg_type = SCM_RIGHTS;
     std::memcpy(CMSG_DATA(rights), descriptors.data(), length);
   }
-  if (retry_if_interrupted([&] { return ::sendmsg(fd(), &message, MSG_NOSIGNAL); }) >= 0) return true;
-  if (errno != EPIPE && errno != ECONNRESET) fail_to("send to a peer");
-  return false;
+  while (!rest.empty()) {
+    payload = {rest.data(), rest.size()};
+    const ssize_t sent = retry_if_interrupted([&] { return ::sendmsg(fd(), &message, MSG_NOSIGNAL); });
+    if (sent < 0 && (is_tcp_ || errno == EPIPE || errno == ECONNRESET)) return false;
+    if (sent < 0) fail_to("send to a peer");
+    rest.erase(0, sent);
+    message.msg_controllen = 0;  // the descriptors have left with the first byte
+  }
+  return true;
 }
 
 void Socket::post_each(const std::vector<std::string>& messages) {
   if (!descriptor_) return;
-  for (const std::string& bytes : messages) {
-    if (!is_tcp_ || unsent_.empty()) unsent_.emplace_back();
-    unsent_.back() += is_tcp_ ? frame_of(bytes) : packet_of(bytes);
-  }
+  for (const std::string& bytes : messages) unsent_ += frame_of(bytes);
   flush();
 }
 
-bool Socket::flush(std::chrono::milliseconds timeouts) {
+bool Socket::flush(std::chrono::milliseconds timeout) {
   while (!unsent_.empty()) {
-    std::string& next = unsent_.front();
     const ssize_t sent = retry_if_interrupted(
-        [&] { return ::send(fd(), next.data(), next.size(), MSG_DONTWAIT | MSG_NOSIGNAL); });
+        [&] { return ::send(fd(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL); });
     if (sent >= 0) {
-      if (next.erase(0, sent).empty()) unsent_.pop_front();
+      unsent_.erase(0, sent);
     } else if (errno != EAGAIN && errno != ENOBUFS && errno != ENOMEM) {
       unsent_.clear();  // reading will show that the peer has gone
-    } else if (pollfd watched{fd(), POLLOUT, 0};
-               errno != EAGAIN || ::poll(&watched, 1, static_cast<int>(timeouts.count())) != 1) {
+    } else if (errno != EAGAIN || poll_one(fd(), POLLOUT, timeout) == 0) {
       return false;
     }
   }
   return true;
 }
 
-bool Socket::send_frames(std::string_view frames, int flags) const {
-  for (std::string_view rest = frames; !rest.empty();) {
-    const ssize_t sent =
-        retry_if_interrupted([&] { return ::send(fd(), rest.data(), rest.size(), flags | MSG_NOSIGNAL); });
-    if (sent < 0) return false;
-    rest.remove_prefix(sent);
-  }
-  return true;
-}
-
-// A TCP socket counts as writable only while a third of its buffer is free, so the frame goes whole.
+// A socket counts as writable only while at least a third of its buffer is free, so the frame goes whole.
 void Socket::offer(const std::string& bytes) const {
-  if (!is_tcp_)
-    return (void)::send(fd(), packet_of(bytes).data(), bytes.size() + 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-  pollfd watched{fd(), POLLOUT, 0};
-  if (::poll(&watched, 1, 0) == 1 && watched.revents == POLLOUT)
-    (void)send_frames(frame_of(bytes), MSG_DONTWAIT);
-}
-
-Socket::Mail Socket::take(std::string& bytes) const {
-  if (is_tcp_) return take_frame(bytes);
-  if (readable_among({fd()}, {}).empty()) return Mail::kNone;
-  std::optional<Message> message = receive(Descriptors::kRefuse);
-  if (message) bytes = std::move(message->bytes);
-  return message ? Mail::kMessage : Mail::kHungUp;
+  const std::string frame = frame_of(bytes);
+  if (poll_one(fd(), POLLOUT) == POLLOUT)
+    (void)::send(fd(), frame.data(), frame.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 // Reads no further than the frame's end, so that a poll still shows the next.
-Socket::Mail Socket::take_frame(std::string& bytes) const {
+Socket::Mail Socket::take(std::string& bytes, std::vector<Descriptor>* descriptors) const {
   while (true) {
     u32 length = 0;
     if (frame_.size() >= sizeof(length)) std::memcpy(&length, frame_.data(), sizeof(length));
@@ -189,69 +196,35 @@ Socket::Mail Socket::take_frame(std::string& bytes) const {
       return Mail::kMessage;
     }
     frame_.resize(sizeof(length) + length);
-    const ssize_t got =
-        retry_if_interrupted([&] { return ::recv(fd(), &frame_[held], frame_.size() - held, MSG_DONTWAIT); });
+    const ssize_t got = retry_if_interrupted(
+        [&] { return receive_some(fd(), {&frame_[held], frame_.size() - held}, descriptors); });
     frame_.resize(held + max<ssize_t>(got, 0));
-    if (got == 0 || (got < 0 && errno == ECONNRESET)) return Mail::kHungUp;
-    if (got < 0) return errno == EAGAIN ? Mail::kNone : Mail::kCutOff;
+    if (got > 0) continue;
+    if (got < 0 && errno == EAGAIN) return Mail::kNone;
+    return got < 0 && errno != ECONNRESET && is_tcp_ ? Mail::kCutOff : Mail::kHungUp;
   }
 }
 
-bool Socket::readable() const { return !readable_among({fd()}).empty(); }
+bool Socket::readable() const { return poll_one(fd(), POLLIN, kWaitSlice) != 0; }
 
-std::optional<Message> Socket::receive(Descriptors descriptors) const {
-  if (is_tcp_) {
-    Message message;
-    Mail mail = Mail::kNone;
-    while ((mail = take_frame(message.bytes)) == Mail::kNone) (void)readable();
-    return mail == Mail::kMessage ? std::optional(std::move(message)) : std::nullopt;
+std::vector<Descriptor> Socket::receive_descriptors(int peer, SetupWait& wait) const {
+  std::vector<Descriptor> descriptors;
+  for (std::string bytes;;) {
+    while (!readable()) wait.tick(Late::of({peer}));
+    const Mail mail = take(bytes, &descriptors);
+    if (mail == Mail::kMessage) return descriptors;
+    if (mail != Mail::kNone) wait.lost(peer, "hung up");
   }
-  const bool takes = descriptors == Descriptors::kTake;
-  std::string framed(kMaxMessageBytes, '\0');
-  iovec payload{framed.data(), framed.size()};
-  Control control;
-  msghdr header{.msg_iov = &payload,
-                .msg_iovlen = 1,
-                .msg_control = control.bytes.data(),
-                .msg_controllen = takes ? control.bytes.size() : 0};
-  const auto read = [&] { return ::recvmsg(fd(), &header, MSG_CMSG_CLOEXEC); };
-  ssize_t length = retry_if_interrupted(read);
-  // A peer that closed with messages unread is reported before its own last words.
-  if (length < 0 && errno == ECONNRESET) length = retry_if_interrupted(read);
-  if (length <= 0) return std::nullopt;
-  Message message{framed.substr(1, length - 1), {}};
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&header); rights != nullptr && rights->cmsg_type == SCM_RIGHTS) {
-    for (std::size_t at = 0; at < rights->cmsg_len - CMSG_LEN(0); at += sizeof(int)) {
-      int received = -1;
-      std::memcpy(&received, CMSG_DATA(rights) + at, sizeof(int));
-      message.descriptors.emplace_back(received);
-    }
-  }
-  if (takes && (header.msg_flags & MSG_CTRUNC) != 0) {
-    errno = EMFILE;
-    fail_to("receive a peer's window");
-  }
-  return message;
 }
 
-Message Socket::receive_from(int peer, SetupWait& wait) const {
-  while (!readable()) wait.tick(Late::of({peer}));
-  auto message = receive();
-  if (!message) wait.lost(peer, "hung up");
-  return std::move(*message);
-}
-
-bool Socket::is_hung_up() const {
-  pollfd watched{fd(), POLLRDHUP, 0};
-  return ::poll(&watched, 1, 0) == 1;
-}
+bool Socket::is_hung_up() const { return poll_one(fd(), POLLRDHUP) != 0; }
 
 std::vector<std::size_t> readable_among(const std::vector<int>& descriptors,
-                                        std::chrono::milliseconds timeouts) {
+                                        std::chrono::milliseconds timeout) {
   std::vector<pollfd> watched;
   watched.reserve(descriptors.size());
   for (const int descriptor : descriptors) watched.push_back({descriptor, POLLIN, 0});
-  ::poll(watched.data(), watched.size(), static_cast<int>(timeouts.count()));
+  ::poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
   std::vector<std::size_t> ready;
   for (std::size_t at = 0; at < watched.size(); ++at) {
     if (watched[at].revents != 0) ready.push_back(at);

@@ -1,26 +1,17 @@
 #pragma once
 
-#include <deque>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "bootstrap/setup_wait.h"
 #include "core/descriptor.h"
-#include "core/function_ref.h"
 
-// Sockets that carry whole messages. An address is a `TcpAddress`, or else the name of a Unix socket in the
-// abstract namespace, which leaves no file behind.
+// Stream sockets that carry whole messages, each as a frame: its length, and then its bytes. An address is a
+// `TcpAddress`, or else the name of a Unix socket in the abstract namespace, which leaves no file behind.
 namespace ferry {
-
-struct Message {
-  std::string bytes;
-  std::vector<Descriptor> descriptors;
-};
 
 class Socket {
  public:
-  enum class Descriptors { kTake, kRefuse };
   enum class Mail { kNone, kMessage, kHungUp, kCutOff };
 
   Socket() = default;
@@ -32,31 +23,28 @@ class Socket {
   static Socket connect(const std::string& address);
   [[nodiscard]] Socket accept() const;
 
-  // False if the peer is gone.
+  // False if the peer is gone. Only a Unix socket carries descriptors.
   [[nodiscard]] bool send(const std::string& bytes, const std::vector<int>& descriptors = {}) const;
 
-  // These never wait: what does not fit leaves with a later `flush`. Over TCP, several share packets. They do
+  // These never wait: what does not fit leaves with a later `flush`. Several share packets. They do
   // nothing if there is no peer.
   void post(const std::string& bytes) { post_each({bytes}); }
   void post_each(const std::vector<std::string>& messages);
 
   // True once nothing that was posted is left.
-  bool flush(std::chrono::milliseconds timeouts = {});
+  bool flush(std::chrono::milliseconds timeout = {});
 
   // Sends a short message, unless that would mean waiting.
   void offer(const std::string& bytes) const;
 
-  // Never waits, and refuses descriptors.
-  Mail take(std::string& bytes) const;
+  // Never waits. Refuses descriptors, unless it has a place for them.
+  Mail take(std::string& bytes, std::vector<Descriptor>* descriptors = nullptr) const;
 
-  // True once a message, or the peer's departure, can be read. Waits for one slice at most.
+  // True once some of a message, or the peer's departure, can be read. Waits for one slice at most.
   [[nodiscard]] bool readable() const;
 
-  // Empty if the peer is gone.
-  [[nodiscard]] std::optional<Message> receive(Descriptors descriptors = Descriptors::kTake) const;
-
-  // Throws `PeerLost` if `peer` is gone.
-  [[nodiscard]] Message receive_from(int peer, SetupWait& wait) const;
+  // Those of the next message. Throws `PeerLost` if `peer` is gone.
+  [[nodiscard]] std::vector<Descriptor> receive_descriptors(int peer, SetupWait& wait) const;
 
   [[nodiscard]] bool is_hung_up() const;
 
@@ -68,18 +56,16 @@ class Socket {
 
  private:
   explicit Socket(int fd);
-  [[nodiscard]] bool send_frames(std::string_view frames, int flags) const;
-  Mail take_frame(std::string& bytes) const;
   [[nodiscard]] bool peer_is_this_user() const;
 
   Descriptor descriptor_;
   bool is_tcp_ = false;
   mutable std::string frame_;  // as much of the next one as has come
-  std::deque<std::string> unsent_;
+  std::string unsent_;
 };
 
 // The positions of the descriptors that can be read.
 std::vector<std::size_t> readable_among(const std::vector<int>& descriptors,
-                                        std::chrono::milliseconds timeouts = kWaitSlice);
+                                        std::chrono::milliseconds timeout = kWaitSlice);
 
 }  // namespace ferry

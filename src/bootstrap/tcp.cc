@@ -77,6 +77,19 @@ void set_option(int fd, int level, int name, int value) {
   ::setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+// Sends at once, and has the kernel notice a silent host. A stopped process is not silent: its kernel
+// answers.
+void tune_connection(int fd) {
+  constexpr double kMostSeconds = 1e5;
+  const double seconds = min(env_number("FERRY_LINK_TIMEOUT", 1).value_or(20), kMostSeconds);
+  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, max(1, static_cast<int>(seconds / 4)));
+  // A lost probe is repeated every second, since a large group has thousands of links that could lose a few.
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(1000 * seconds));
+}
+
 // Empty if the host lacks the family.
 Descriptor open_socket(int family) {
   Descriptor socket(::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -143,8 +156,6 @@ std::string TcpAddress::written() const {
   return result;
 }
 
-double link_timeout_seconds() { return env_number("FERRY_LINK_TIMEOUT", 1).value_or(20); }
-
 std::string network_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -192,11 +203,11 @@ Dialler::Dialler(const TcpAddress& address) {
   }
 }
 
-Descriptor Dialler::wait(std::chrono::milliseconds timeouts) {
+Descriptor Dialler::wait(std::chrono::milliseconds timeout) {
   std::vector<pollfd> watched;
   watched.reserve(attempts_.size());
   for (const Descriptor& each : attempts_) watched.push_back({each.get(), POLLOUT, 0});
-  ::poll(watched.data(), watched.size(), static_cast<int>(timeouts.count()));
+  ::poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
   Descriptor connected;
   for (std::size_t at = 0; at < watched.size(); ++at) {
     if (watched[at].revents == 0) continue;
@@ -214,17 +225,6 @@ Descriptor Dialler::wait(std::chrono::milliseconds timeouts) {
 bool Dialler::has_failed() const {
   constexpr double kSecondsToAnswer = 3.5;  // a lost first packet is sent again after 1 and 3
   return attempts_.empty() || seconds_since(start_) > kSecondsToAnswer;
-}
-
-void tune_connection(int fd) {
-  constexpr double kMostSeconds = 1e5;
-  const double seconds = min(link_timeout_seconds(), kMostSeconds);
-  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, max(1, static_cast<int>(seconds / 4)));
-  // A lost probe is repeated every second, since a large group has thousands of links that could lose a few.
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(1000 * seconds));
 }
 
 int port_of(int fd) { return end_of(fd, ::getsockname).second; }

@@ -30,9 +30,6 @@ bool is_loopback(const std::string& host);
 // Takes a written `TcpAddress`.
 bool is_on_loopback(const std::string& address);
 
-// How long a peer's host may be silent before its connections count as cut.
-double link_timeout_seconds();
-
 // The same text for processes that reach one another over loopback.
 std::string network_identity();
 
@@ -48,7 +45,7 @@ class Dialler {
   explicit Dialler(const TcpAddress& address);
 
   // Empty if none has answered yet.
-  Descriptor wait(std::chrono::milliseconds timeouts);
+  Descriptor wait(std::chrono::milliseconds timeout);
 
   // True once all have refused, or have been silent for a few seconds.
   [[nodiscard]] bool has_failed() const;
@@ -57,10 +54,6 @@ class Dialler {
   std::vector<Descriptor> attempts_;
   Clock::time_point start_ = Clock::now();
 };
-
-// Sends at once, and has the kernel notice a silent host. A stopped process is not silent: its kernel
-// answers.
-void tune_connection(int fd);
 
 // About this end of a socket.
 int port_of(int fd);

@@ -165,13 +165,13 @@ Socket Ticket::call_replacement(int rank, int caller, Listener* rejoin_listener)
     }
   }
   if (!socket) return {};
-  for (const auto start = Clock::now(); !socket.readable();) {
+  std::string answer;
+  for (const auto start = Clock::now(); !socket.readable() || socket.take(answer) == Socket::Mail::kNone;) {
     if (seconds_since(start) > kSecondsToAnswer)
       throw PeerTimeout(
           str_cat("the replacement for rank ", rank, " (", socket.peer_text(), ") does not answer"), {rank});
   }
-  const std::optional<Message> answer = socket.receive(Socket::Descriptors::kRefuse);
-  return answer && answer->bytes == answer_of(*this, rank) ? std::move(socket) : Socket();
+  return answer == answer_of(*this, rank) ? std::move(socket) : Socket();
 }
 
 void Ticket::redirect_replacements(Listener& rejoin_listener, const std::string& to) {

@@ -384,16 +384,14 @@ class Join {
       const int to = members[(place + distance) % members.size()];
       const int from = members[(place + members.size() - distance) % members.size()];
       if (!links_[to].send({}, handles)) wait.lost(to, "hung up");
-      Message message = links_[from].receive_from(from, wait);
+      std::vector<Descriptor> theirs = links_[from].receive_descriptors(from, wait);
       Peer& peer = next_.peers[from];
-      peer.control_block_handle = std::move(message.descriptors.at(1));
+      peer.control_block_handle = std::move(theirs.at(1));
       peer.control_block = as_control_block(map_host_memory(peer.control_block_handle, kControlBlockBytes));
       try {
         if (net_setup_)
-          net_setup_->map_forward_buffers(from, std::span(message.descriptors).subspan(2),
-                                          endpoints.at(from));
-        peer.window = member_.backend->map_window(message.descriptors[0],
-                                                  static_cast<i64>(infos_[from].number("window")));
+          net_setup_->map_forward_buffers(from, std::span(theirs).subspan(2), endpoints.at(from));
+        peer.window = member_.backend->map_window(theirs[0], static_cast<i64>(infos_[from].number("window")));
       } catch (const ResourceError& error) {
         unreachable.set(str_cat(from), error.what());
       }

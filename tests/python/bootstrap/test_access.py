@@ -6,6 +6,7 @@ import random
 import secrets
 import socket
 import stat
+import struct
 from pathlib import Path
 
 import pytest
@@ -21,10 +22,14 @@ NOBODY = 65534
 
 
 def connected(address):
-    stray = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    stray = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     stray.settimeout(20)
     stray.connect(address)
     return stray
+
+
+def framed(message):
+    return struct.pack("=I", len(message)) + message
 
 
 def assert_dropped(stray):
@@ -37,11 +42,12 @@ def pester(address, pid):
     before = len(descriptors_of(pid))
     connected(address).close()
     noise = random.Random(0).randbytes(100_000)
-    for message in (b"GET / HTTP/1.1\r\n\r\n", b".", b". 1", b"." + b"0" * 32 + b" 1", b".\0", noise):
+    for message in (b"GET / HTTP/1.1\r\n\r\n", *map(framed, (b"", b" 1", b"0" * 32 + b" 1", b"\0", noise))):
         stray = connected(address)
         socket.send_fds(stray, [message], [0, 1, 2])
         assert_dropped(stray)
     silent = [connected(address) for _ in range(200)]
+    silent[-1].send(framed(b"half a greeting")[:10])
     assert_dropped(silent.pop(0))
     assert len(descriptors_of(pid)) < before + 70
     return silent
@@ -58,7 +64,7 @@ def strays_at_every_listener(me, job):
         if me.rank == 1 and len(rounds) == 1:  # ahead of its own connection, which rank 0 takes later
             silent.append(connected(await_address(pid, "ferry-")))
             silent.append(connected(await_address(pid, "ferry-")))
-            silent[-1].send(b"." + b"0" * 32 + b" 1")
+            silent[-1].send(framed(b"0" * 32 + b" 1"))
         return rounds[-1]
 
     with serving_exchange(Rank(ferry.Group(me.rank, 2, all_gather), "cpu")) as ep:
@@ -100,7 +106,7 @@ def another_user_knows_the_token(me, job):
         stranger = connected(address)
         os.seteuid(0)
         with contextlib.suppress(ConnectionError):
-            stranger.send(f".{job}\n{job} of 2 1".encode())
+            stranger.send(framed(f"{job}\n{job} of 2 1".encode()))
         assert_dropped(stranger)
     return me.launched(job, timeout=60).all_gather(b"x")
 
