@@ -23,16 +23,11 @@ constexpr char kGaveUp = 'g';
 constexpr char kLost = 'x';
 
 std::string notice(char kind, const Late& late) {
-  std::string message(1, kind);
-  for (const int rank : late.ranks) message += str_cat(rank, " ");
-  return message + ":" + late.description;
+  return kind + joined(late.ranks, " ") + ":" + late.description;
 }
 
 Late late_in(const std::string& message) {
-  Late late{{}, message.substr(message.find(':') + 1)};
-  std::istringstream numbers(message.substr(1));
-  for (int rank = 0; numbers >> rank;) late.ranks.push_back(rank);
-  return late;
+  return {parse_ints(message.substr(1)), message.substr(message.find(':') + 1)};
 }
 
 // A wrong name looks like a rank that has not started, and may be one whose host is still coming up.
@@ -41,11 +36,6 @@ Late unreached(int root, const std::string& address) {
   if (!tcp) return Late::of({root});
   return {{root},
           str_cat("rank ", root, " (nothing answers at port ", tcp->port, " of ", tcp->hosts[0], ")")};
-}
-
-std::optional<std::string> notice_of_exit(const Bootstrap::RootAddress& root_address) {
-  const std::optional<int> exited = root_address.first_to_exit ? root_address.first_to_exit() : std::nullopt;
-  return exited ? std::optional(notice(kLost, {{*exited}, SetupWait::kHasExited})) : std::nullopt;
 }
 
 }  // namespace
@@ -77,16 +67,21 @@ void Bootstrap::meet(const RootAddress& root_address, SetupWait& wait) {
   has_met_ = true;
 }
 
+void Bootstrap::fail_if_one_exited(const RootAddress& root_address, const SetupWait& wait) {
+  const std::optional<int> exited = root_address.first_to_exit ? root_address.first_to_exit() : std::nullopt;
+  if (exited) fail(notice(kLost, {{*exited}, SetupWait::kHasExited}), wait);
+}
+
 void Bootstrap::receive_callers(const RootAddress& root_address, SetupWait& wait) {
   std::optional<Listener> own;
-  Listener& listener = root_address.step_state != nullptr
-                           ? *root_address.step_state
+  Listener& listener = root_address.listener != nullptr
+                           ? *root_address.listener
                            : own.emplace(root_address.address, root_address.token);
   late_ = {};
   listener.fill(
       sockets_, {ranks_.begin() + 1, ranks_.end()},
       [&](const std::vector<int>& missing) {
-        if (const auto exit = notice_of_exit(root_address)) fail(*exit, wait);
+        fail_if_one_exited(root_address, wait);
         tick(missing, wait);
       },
       root_address.purpose);
@@ -105,7 +100,7 @@ void Bootstrap::call_root(const RootAddress& root_address, SetupWait& wait) {
       TcpAddress::parse(root_address.address) ? kWaitSlice : std::chrono::milliseconds(2);
   while (!socket &&
          !(socket = Listener::call(root_address.address, root_address.token, rank_, root_address.purpose))) {
-    if (const auto exit = notice_of_exit(root_address)) fail(*exit, wait);
+    fail_if_one_exited(root_address, wait);
     std::this_thread::sleep_for(between_tries);
     wait.tick(unreached(root_, root_address.address));
   }

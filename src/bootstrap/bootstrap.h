@@ -7,12 +7,12 @@ namespace ferry {
 // Some of a group's ranks, each linked to one of them, which relays their blobs and tells them who is late.
 class Bootstrap {
  public:
-  // The root opens a listener at the address, unless it has a `step_state` one there.
+  // The root opens a listener at the address, unless it has a lasting `listener` there.
   struct RootAddress {
     std::string address;
     std::string token;
     std::string purpose;
-    Listener* step_state = nullptr;
+    Listener* listener = nullptr;
     std::function<std::optional<int>()> first_to_exit;  // if the launcher tells
   };
 
@@ -35,6 +35,7 @@ class Bootstrap {
   [[nodiscard]] bool is_root() const { return rank_ == root_; }
 
  private:
+  void fail_if_one_exited(const RootAddress& root_address, const SetupWait& wait);
   void receive_callers(const RootAddress& root_address, SetupWait& wait);
   void call_root(const RootAddress& root_address, SetupWait& wait);
   std::vector<std::string> gather(const std::string& blob, SetupWait& wait, bool starts_anew);

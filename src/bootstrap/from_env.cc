@@ -3,14 +3,13 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <charconv>
-#include <fstream>
 #include <memory>
 #include <mutex>
-#include <numeric>
 
 #include "bootstrap/bootstrap.h"
 #include "bootstrap/tcp.h"
+#include "core/folders.h"
+#include "core/ranks.h"
 #include "ferry/error.h"
 
 namespace ferry {
@@ -60,14 +59,10 @@ const std::vector<Launcher>& launchers() {
 int env_count(const char* name, int least) {
   constexpr int kMost = 1 << 16;
   const std::string value = env_text(name).value_or("");
-  int count = 0;
-  const char* end = value.data() + value.size();
-  const auto [stop, problem] = std::from_chars(value.data(), end, count);
-  if (problem != std::errc() || stop != end || count < least || count > kMost) {
-    throw InvalidValue(
-        str_cat(name, " is \"", value, "\"; set it to a whole number from ", least, " to ", kMost));
-  }
-  return count;
+  if (const std::optional<int> count = parse_int(value); count && *count >= least && *count <= kMost)
+    return *count;
+  throw InvalidValue(
+      str_cat(name, " is \"", value, "\"; set it to a whole number from ", least, " to ", kMost));
 }
 
 // Ranks that each took themselves for the whole job would compute something else, without a word.
@@ -114,7 +109,7 @@ std::string rendezvous_of(const Job& job, std::size_t job_hash) {
     port = host.substr(colon + 1);
     host.resize(colon);
   }
-  std::erase_if(host, [](char work_batch) { return work_batch == '[' || work_batch == ']'; });
+  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
   const std::optional<TcpAddress> address = TcpAddress::parse(port + "@" + host);
   if (!address || address->port == 0) {
     throw InvalidValue(str_cat("rank ", job.rank, ": FERRY_RENDEZVOUS is \"", given.value_or(""),
@@ -161,20 +156,19 @@ Job find_job() {
 // `ferry run` lists there the ranks that have exited, as one may before it has called.
 std::optional<int> first_to_exit(int size) {
   const std::optional<std::string> folder = env_text("FERRY_RUN_FOLDER");
-  int rank = 0;
-  return folder && std::ifstream(str_cat(*folder, "/exited-of-", size)) >> rank ? std::optional(rank)
-                                                                                : std::nullopt;
+  return folder ? number_in<int>(str_cat(*folder, "/exited-of-", size)) : std::nullopt;
 }
 
 class JobStar {
  public:
-  explicit JobStar(const Job& job) : job_(job), bootstrap_(job.rank, job.size, all_ranks(job.size)) {}
+  explicit JobStar(const Job& job)
+      : job_(job), bootstrap_(job.rank, job.size, ranks_where(job.size, [](int /*rank*/) { return true; })) {}
 
   [[nodiscard]] const Job& job() const { return job_; }
 
   void meet(const InterruptCheck& interrupt_check) {
     if (has_met_) return;
-    const std::unique_lock turn = poll(interrupt_check);
+    const std::unique_lock turn = take_turn(interrupt_check);
     SetupWait wait(job_.rank, "join the group", Timeouts::from_env(), interrupt_check);
     bootstrap_.meet({.address = job_.address,
                      .token = job_.token,
@@ -184,7 +178,7 @@ class JobStar {
   }
 
   std::vector<std::string> all_gather(const std::string& blob, const InterruptCheck& interrupt_check) {
-    const std::unique_lock turn = poll(interrupt_check);
+    const std::unique_lock turn = take_turn(interrupt_check);
     const Creation::Round round = Creation::next_round();
     SetupWait wait(job_.rank, "call its group's all_gather, as creating an Exchange does", round.timeouts,
                    interrupt_check);
@@ -199,10 +193,8 @@ class JobStar {
  private:
   // A rank can time out in a round that the others complete, and its next try then meets their next call.
   void require_same_tags(const std::vector<std::string>& blobs) const {
-    std::vector<int> odd;
-    for (int rank = 1; rank < job_.size; ++rank) {
-      if (blobs[rank][0] != blobs[0][0]) odd.push_back(rank);
-    }
+    const std::vector<int> odd =
+        ranks_where(job_.size, [&](int rank) { return blobs[rank][0] != blobs[0][0]; });
     if (odd.empty()) return;
     throw Mismatch(
         str_cat("rank ", job_.rank, ": rank 0 and ", ranks_text(odd),
@@ -212,13 +204,7 @@ class JobStar {
         odd);
   }
 
-  static std::vector<int> all_ranks(int size) {
-    std::vector<int> ranks(size);
-    std::iota(ranks.begin(), ranks.end(), 0);
-    return ranks;
-  }
-
-  std::unique_lock<std::timed_mutex> poll(const InterruptCheck& interrupt_check) {
+  std::unique_lock<std::timed_mutex> take_turn(const InterruptCheck& interrupt_check) {
     if (::getpid() != process_) {
       throw Error(str_cat("rank ", job_.rank, ": a forked child cannot use its parent's group"), {job_.rank});
     }

@@ -1,7 +1,5 @@
 #include "bootstrap/listener.h"
 
-#include <charconv>
-
 namespace ferry {
 
 Socket Listener::call(const std::string& address, const std::string& token, int rank,
@@ -71,11 +69,10 @@ void Listener::read_greeting(Socket& socket) {
   if (mail == Socket::Mail::kNone) return;
   Socket caller = std::move(socket);
   if (mail != Socket::Mail::kMessage || !greeting.starts_with(token_ + " ")) return;
-  int rank = 0;
-  const char* end = greeting.data() + greeting.size();
-  const auto [stop, problem] = std::from_chars(greeting.data() + token_.size() + 1, end, rank);
-  if (problem != std::errc() || (stop != end && *stop != ' ')) return;
-  named_.push_back({rank, std::move(caller), stop == end ? "" : std::string(stop + 1, end)});
+  const std::string rest = greeting.substr(token_.size() + 1);
+  const std::size_t space = rest.find(' ');
+  if (const std::optional<int> rank = parse_int(rest.substr(0, space)))
+    named_.push_back({*rank, std::move(caller), space == std::string::npos ? "" : rest.substr(space + 1)});
 }
 
 }  // namespace ferry

@@ -10,10 +10,10 @@
 #include <sys/stat.h>
 
 #include <array>
-#include <charconv>
 #include <fstream>
 #include <memory>
 
+#include "core/folders.h"
 #include "ferry/error.h"
 
 namespace ferry {
@@ -120,12 +120,10 @@ bool is_on_loopback(const std::string& address) {
 
 std::optional<TcpAddress> TcpAddress::parse(const std::string& written) {
   constexpr int kLastPort = 65535;
-  TcpAddress address;
-  const char* end = written.data() + written.size();
-  const auto [stop, problem] = std::from_chars(written.data(), end, address.port);
-  if (problem != std::errc() || stop == end || *stop != '@' || address.port < 0 || address.port > kLastPort)
-    return std::nullopt;
-  std::istringstream hosts(std::string(stop + 1, end));
+  const std::size_t at = written.find('@');
+  TcpAddress address{parse_int(written.substr(0, at)).value_or(-1)};
+  if (at == std::string::npos || address.port < 0 || address.port > kLastPort) return std::nullopt;
+  std::istringstream hosts(written.substr(at + 1));
   for (std::string host; std::getline(hosts, host, ',');) address.hosts.push_back(host);
   return address.hosts.empty() ? std::nullopt : std::optional(address);
 }
@@ -150,11 +148,7 @@ TcpAddress TcpAddress::of_this_host() {
   return address;
 }
 
-std::string TcpAddress::written() const {
-  std::string result = str_cat(port);
-  for (const std::string& host : hosts) result += (&host == hosts.data() ? "@" : ",") + host;
-  return result;
-}
+std::string TcpAddress::written() const { return str_cat(port, "@", joined(hosts, ",")); }
 
 std::string network_identity() {
   std::string boot;
@@ -165,8 +159,7 @@ std::string network_identity() {
 }
 
 int longest_backlog() {
-  int limit = 0;
-  return std::ifstream("/proc/sys/net/core/somaxconn") >> limit ? min(limit, SOMAXCONN) : SOMAXCONN;
+  return min(number_in<int>("/proc/sys/net/core/somaxconn").value_or(SOMAXCONN), SOMAXCONN);
 }
 
 Descriptor listen_tcp(const TcpAddress& address) {

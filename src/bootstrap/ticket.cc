@@ -1,6 +1,5 @@
 #include "bootstrap/ticket.h"
 
-#include <charconv>
 #include <map>
 #include <memory>
 #include <random>
@@ -90,9 +89,7 @@ class Replacement {
     std::string said;
     const Socket::Mail mail = call.socket ? call.socket.take(said) : Socket::Mail::kNone;
     if (mail == Socket::Mail::kNone || TcpAddress::parse(said)) return said;
-    int caller = -1;
-    std::from_chars(said.data(), said.data() + said.size(), caller);
-    answer(caller, call.socket);
+    answer(parse_int(said).value_or(-1), call.socket);
     call.socket = {};
     return {};
   }
@@ -140,13 +137,12 @@ Ticket Ticket::parse(const std::string& written) {
   words >> brand >> version >> ticket.size >> ticket.name >> ticket.token;
   for (std::string rejoin_listener; version == kVersion && words >> rejoin_listener;)
     ticket.rejoin_addresses.push_back(rejoin_listener);
-  const bool has_doors = !ticket.rejoin_addresses.empty() &&
-                         std::ranges::all_of(ticket.rejoin_addresses, [](const std::string& rejoin_listener) {
-                           return TcpAddress::parse(rejoin_listener).has_value();
-                         });
+  const auto is_tcp = [](const std::string& address) { return TcpAddress::parse(address).has_value(); };
+  const bool has_listeners =
+      !ticket.rejoin_addresses.empty() && std::ranges::all_of(ticket.rejoin_addresses, is_tcp);
   if (brand == "ferry" && version > kVersion)
     throw InvalidValue("ticket is from a later Ferry; run the same version as the exchange's other ranks");
-  if (brand != "ferry" || (version != 1 && !has_doors) || ticket.size < 1 || ticket.size > kMaxRanks ||
+  if (brand != "ferry" || (version != 1 && !has_listeners) || ticket.size < 1 || ticket.size > kMaxRanks ||
       ticket.name.size() != kNameDigits || ticket.token.size() != kTokenDigits) {
     throw InvalidValue(
         "ticket is not one; pass the whole text of Exchange.ticket, from any rank of the exchange");

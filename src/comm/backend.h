@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <span>
 #include <string>
 
 #include "core/function_ref.h"
@@ -28,7 +27,7 @@ class Backend {
   [[nodiscard]] virtual std::string gpu_id() const = 0;  // the same text for ranks that share a GPU
   virtual Mapping create_window(i64 bytes) = 0;
   virtual std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) = 0;
-  virtual std::shared_ptr<std::byte> map_fabric_window(std::span<const u8> /*handle*/, i64 /*bytes*/) {
+  virtual std::shared_ptr<std::byte> map_fabric_window(const std::string& /*handle*/, i64 /*bytes*/) {
     throw ResourceError("only GPUs have fabric handles");
   }
 

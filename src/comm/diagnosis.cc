@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/ranks.h"
 #include "ferry/exchange.h"
 
 namespace ferry {
@@ -16,19 +17,16 @@ std::string fault_text(const Membership& member, const Header& header, const Con
                                      const std::string& call) {
   const int rank = member.comm.rank;
   if (control_block.headers[rank].fault != Fault::kNone) {
-    throw InvalidValue(str_cat("rank ", rank, ", ", call, ": ",
-                               fault_text(member, control_block.headers[rank], control_block)),
+    throw InvalidValue(error_text(rank, call, fault_text(member, control_block.headers[rank], control_block)),
                        {rank});
   }
-  std::vector<int> faulty;
-  for (int peer = 0; peer < member.comm.ranks; ++peer) {
-    if (control_block.headers[peer].fault != Fault::kNone) faulty.push_back(peer);
-  }
+  const std::vector<int> faulty = ranks_where(
+      member.comm.ranks, [&](int peer) { return control_block.headers[peer].fault != Fault::kNone; });
   if (!faulty.empty()) {
     throw PeerRefused(
-        str_cat("rank ", rank, ", ", call, ": ", ranks_text(faulty),
-                " could not make the call, so no rank did. On rank ", faulty[0], ": ",
-                fault_text(member, control_block.headers[faulty[0]], member.control_block(faulty[0]))),
+        error_text(rank, call, ranks_text(faulty), " could not make the call, so no rank did. On rank ",
+                   faulty[0], ": ",
+                   fault_text(member, control_block.headers[faulty[0]], member.control_block(faulty[0]))),
         faulty);
   }
   const auto own = member.operation->fields_of(control_block.headers[rank].signature);
@@ -36,16 +34,16 @@ std::string fault_text(const Membership& member, const Header& header, const Con
     std::map<int, std::string> values;
     for (const int peer : member.members)
       values[peer] = member.operation->fields_of(control_block.headers[peer].signature)[field].second;
-    if (const auto mismatch = find_mismatch(rank, call, own[field].first, values)) throw Mismatch(*mismatch);
+    require_same(rank, call, own[field].first, values);
   }
-  throw Mismatch(str_cat("rank ", rank, ", ", call, ": the ranks' headers differ in no known field"));
+  throw Mismatch(error_text(rank, call, "the ranks' headers differ in no known field"));
 }
 
 }  // namespace
 
 void rethrow_naming(const std::exception_ptr& error, int rank, const char* call) {
   const auto named = [&]<class Kind>(const Kind& original) {
-    return Kind(str_cat("rank ", rank, ", ", call, ": ", original.what()),
+    return Kind(error_text(rank, call, original.what()),
                 original.ranks().empty() ? std::vector{rank} : original.ranks());
   };
   try {
@@ -59,12 +57,11 @@ void rethrow_naming(const std::exception_ptr& error, int rank, const char* call)
   }
 }
 
-std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const std::string& name,
-                                      const std::map<int, std::string>& values,
-                                      std::optional<int> authority) {
+void require_same(int rank, const std::string& call, const std::string& name,
+                  const std::map<int, std::string>& values, std::optional<int> authority) {
   std::map<std::string, std::vector<int>> holders;
   for (const auto& [peer, value] : values) holders[value].push_back(peer);
-  if (holders.size() == 1) return std::nullopt;
+  if (holders.size() == 1) return;
 
   std::string usual = values.begin()->second;
   std::string details;
@@ -79,9 +76,9 @@ std::optional<Mismatch> find_mismatch(int rank, const std::string& call, const s
   for (const auto& [peer, value] : values) {
     if (value != usual) odd.push_back(peer);
   }
-  return Mismatch(str_cat("rank ", rank, ", ", call, ": the ranks disagree on ", name, ": ", details,
-                          ". Make it the same on all ranks"),
-                  odd);
+  throw Mismatch(error_text(rank, call, "the ranks disagree on ", name, ": ", details,
+                            ". Make it the same on all ranks"),
+                 odd);
 }
 
 std::exception_ptr diagnose(const Membership& member) {

@@ -10,26 +10,19 @@
 namespace ferry {
 namespace {
 
-struct SpareUcx {
-  std::mutex mutex;
-  std::string path;
-
-  static SpareUcx& get() {
-    static SpareUcx spare;
-    return spare;
-  }
-};
+std::mutex spare_ucx_mutex;
+std::string spare_ucx_path;
 
 }  // namespace
 
 void set_spare_ucx(const std::string& path) {
-  const std::lock_guard lock(SpareUcx::get().mutex);
-  SpareUcx::get().path = path;
+  const std::lock_guard lock(spare_ucx_mutex);
+  spare_ucx_path = path;
 }
 
 std::string spare_ucx() {
-  const std::lock_guard lock(SpareUcx::get().mutex);
-  return SpareUcx::get().path;
+  const std::lock_guard lock(spare_ucx_mutex);
+  return spare_ucx_path;
 }
 
 void reserve_standard_streams() {

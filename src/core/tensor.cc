@@ -56,9 +56,7 @@ i64 Tensor::span_bytes() const {
 
 std::string Tensor::shape_text() const {
   if (dims > kMaxDims) return str_cat("of ", dims, " dimensions");
-  std::string result = "[";
-  for (int dim = 0; dim < dims; ++dim) result += str_cat(dim > 0 ? ", " : "", shape[dim]);
-  return result + "]";
+  return "[" + joined(std::span(shape).first(max(dims, 0)), ", ") + "]";
 }
 
 }  // namespace ferry

@@ -4,21 +4,44 @@
 
 #include <array>
 #include <cerrno>
+#include <charconv>
 #include <cstdlib>
 #include <iomanip>
+#include <iterator>
 #include <system_error>
 
 #include "ferry/error.h"
 
 namespace ferry {
 
+std::optional<int> parse_int(std::string_view text) {
+  int number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, problem] = std::from_chars(text.data(), end, number);
+  return problem == std::errc() && stop == end ? std::optional(number) : std::nullopt;
+}
+
+std::vector<int> parse_ints(const std::string& text) {
+  std::istringstream words(text);
+  return {std::istream_iterator<int>(words), std::istream_iterator<int>()};
+}
+
+std::string to_hex(std::string_view bytes) {
+  std::ostringstream digits;
+  for (const char byte : bytes)
+    digits << std::hex << std::setw(2) << std::setfill('0') << +static_cast<u8>(byte);
+  return digits.str();
+}
+
+std::string from_hex(const std::string& digits) {
+  std::string bytes;
+  for (std::size_t at = 0; at < digits.size(); at += 2)
+    bytes += static_cast<char>(std::stoi(digits.substr(at, 2), nullptr, 16));
+  return bytes;
+}
+
 std::string ranks_text(const std::vector<int>& ranks) {
-  std::string result = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t i = 0; i < ranks.size(); ++i) {
-    if (i > 0) result += i + 1 == ranks.size() ? " and " : ", ";
-    result += std::to_string(ranks[i]);
-  }
-  return result;
+  return (ranks.size() == 1 ? "rank " : "ranks ") + joined(ranks, ", ", " and ");
 }
 
 std::string describe_each(const std::vector<int>& ranks, const char* separator,

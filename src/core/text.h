@@ -18,6 +18,26 @@ std::string str_cat(const Parts&... parts) {
   return out.str();
 }
 
+// `last` is the last separator, if that is another.
+template <class Parts>
+std::string joined(const Parts& parts, const char* separator, const char* last = nullptr) {
+  std::string result;
+  for (std::size_t at = 0; const auto& part : parts) {
+    if (at++ > 0) result += at == std::size(parts) && last != nullptr ? last : separator;
+    result += str_cat(part);
+  }
+  return result;
+}
+
+// Empty unless all of `text` is one number.
+std::optional<int> parse_int(std::string_view text);
+
+// Up to the first word that is not a number.
+std::vector<int> parse_ints(const std::string& text);
+
+std::string to_hex(std::string_view bytes);
+std::string from_hex(const std::string& digits);
+
 // "rank 3", or "ranks 0, 2 and 5".
 std::string ranks_text(const std::vector<int>& ranks);
 

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <algorithm>
-
 #include "core/folders.h"
 #include "core/text.h"
 #include "ferry/error.h"
@@ -113,7 +111,7 @@ bool create_for_fabric(DeviceRegion& region, CUmemAllocationProp properties) {
   return supported != 0 && driver().create(&region.allocation, region.bytes, &properties, 0) == CUDA_SUCCESS;
 }
 
-std::vector<u8> fabric_handle_of(const DeviceRegion& region) {
+std::string fabric_handle_of(const DeviceRegion& region) {
   CUmemFabricHandle handle{};
   if (driver().export_handle(&handle, region.allocation, CU_MEM_HANDLE_TYPE_FABRIC, 0) != CUDA_SUCCESS)
     return {};
@@ -192,7 +190,7 @@ Mapping create_device_memory(const std::shared_ptr<CudaContext>& context, i64 by
   Descriptor handle(fd);
   ::fcntl(fd, F_SETFD, FD_CLOEXEC);
   return {map_region(region), bytes, std::move(handle), region,
-          on_fabric ? fabric_handle_of(*region) : std::vector<u8>()};
+          on_fabric ? fabric_handle_of(*region) : std::string()};
 }
 
 std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>& context,
@@ -201,9 +199,9 @@ std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>&
 }
 
 std::shared_ptr<std::byte> map_fabric_memory(const std::shared_ptr<CudaContext>& context,
-                                             std::span<const u8> handle, i64 bytes) {
+                                             const std::string& handle, i64 bytes) {
   CUmemFabricHandle opaque{};
-  std::ranges::copy(handle.first(min(handle.size(), sizeof(opaque.data))), std::begin(opaque.data));
+  handle.copy(reinterpret_cast<char*>(&opaque.data), sizeof(opaque.data));
   return map_shared(context, &opaque, CU_MEM_HANDLE_TYPE_FABRIC, bytes);
 }
 

@@ -4,7 +4,6 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
-#include <span>
 
 #include "memory/mapping.h"
 
@@ -49,7 +48,7 @@ std::shared_ptr<std::byte> map_device_memory(const std::shared_ptr<CudaContext>&
                                              const Descriptor& handle, i64 bytes);
 
 std::shared_ptr<std::byte> map_fabric_memory(const std::shared_ptr<CudaContext>& context,
-                                             std::span<const u8> handle, i64 bytes);
+                                             const std::string& handle, i64 bytes);
 
 // As `replace_host_pages`. No kernel may be using either, and `fresh` is left unmapped.
 void replace_device_pages(Mapping& window, Mapping& fresh);

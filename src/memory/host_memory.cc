@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <fstream>
 #include <limits>
 #include <map>
 
+#include "core/folders.h"
 #include "core/forking.h"
 #include "core/text.h"
 #include "ferry/error.h"
@@ -16,28 +16,16 @@
 namespace ferry {
 namespace {
 
-constexpr i64 kUnknown = std::numeric_limits<i64>::max();
-
-// The number after `key` in a file of "key number" lines; with no key, the file's first word.
-i64 number_in(const char* path, const std::string& key = {}) {
-  std::ifstream file(path);
-  for (std::string word; !key.empty() && word != key && file >> word;) {
-  }
-  i64 number = 0;
-  return file >> number ? number : kUnknown;
-}
-
 // Asking the kernel for more than this would wake its out-of-memory killer instead of failing.
 i64 available_bytes() {
-  const i64 free_kib = number_in("/proc/meminfo", "MemAvailable:");
-  i64 available = free_kib == kUnknown ? kUnknown : free_kib * 1024;
-  const i64 limit = number_in("/sys/fs/cgroup/memory.max");
-  const i64 anonymous = number_in("/sys/fs/cgroup/memory.stat", "anon");
-  const i64 shared = number_in("/sys/fs/cgroup/memory.stat", "shmem");
-  if (limit != kUnknown && anonymous != kUnknown && shared != kUnknown) {
-    available = min(available, limit - anonymous - shared);
-  }
-  return min(available, number_in("/sys/fs/cgroup/memory/memory.limit_in_bytes"));
+  constexpr i64 kUnknown = std::numeric_limits<i64>::max();
+  i64 available = number_in<i64>("/sys/fs/cgroup/memory/memory.limit_in_bytes").value_or(kUnknown);
+  if (const auto kib = number_in<i64>("/proc/meminfo", "MemAvailable:"))
+    available = min(available, *kib * 1024);
+  const auto limit = number_in<i64>("/sys/fs/cgroup/memory.max");
+  const auto anonymous = number_in<i64>("/sys/fs/cgroup/memory.stat", "anon");
+  const auto shared = number_in<i64>("/sys/fs/cgroup/memory.stat", "shmem");
+  return limit && anonymous && shared ? min(available, *limit - *anonymous - *shared) : available;
 }
 
 [[noreturn]] void fail(i64 bytes, const std::string& cause) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <memory>
-#include <vector>
+#include <string>
 
 #include "core/base.h"
 #include "core/descriptor.h"
@@ -13,9 +13,9 @@ namespace ferry {
 struct Mapping {
   std::shared_ptr<std::byte> memory;
   i64 bytes = 0;
-  Descriptor handle;              // what a peer needs to map it
-  std::shared_ptr<void> region;   // on a GPU, what the driver has given for it
-  std::vector<u8> fabric_handle;  // for peers on other hosts of an NVLink domain, if the driver offers one
+  Descriptor handle;             // what a peer needs to map it
+  std::shared_ptr<void> region;  // on a GPU, what the driver has given for it
+  std::string fabric_handle;     // for peers on other hosts of an NVLink domain, if the driver offers one
 };
 
 // Zeroed host memory, all taken now, so that a first touch cannot fail. Throws `ResourceError`.

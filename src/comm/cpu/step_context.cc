@@ -211,12 +211,12 @@ void StepContext::drive_rings(const RingWork& work, const RowMath& math) {
       end_forward_requests();
       forward_requests_ended = true;
     }
-    const PollResult gateway_args = gateway ? gateway->poll(channels_.signalled()) : PollResult::kDone;
+    const PollResult forwarding = gateway ? gateway->poll(channels_.signalled()) : PollResult::kDone;
     if (next_own == work.own_items && next_peer == work.peer_items && forward_requests_ended &&
-        gateway_args == PollResult::kDone)
+        forwarding == PollResult::kDone)
       return PollResult::kDone;
-    return own_advanced || peer_advanced || gateway_args == PollResult::kAdvanced ? PollResult::kAdvanced
-                                                                                  : PollResult::kBlocked;
+    return own_advanced || peer_advanced || forwarding == PollResult::kAdvanced ? PollResult::kAdvanced
+                                                                                : PollResult::kBlocked;
   });
 }
 

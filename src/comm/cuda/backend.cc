@@ -83,7 +83,7 @@ class DeviceBackend final : public CudaBackend {
     return map_device_memory(context_, handle, bytes);
   }
 
-  std::shared_ptr<std::byte> map_fabric_window(std::span<const u8> handle, i64 bytes) override {
+  std::shared_ptr<std::byte> map_fabric_window(const std::string& handle, i64 bytes) override {
     return map_fabric_memory(context_, handle, bytes);
   }
 

@@ -4,12 +4,20 @@
 #include <set>
 
 #include "core/atomic.h"
+#include "core/ranks.h"
 #include "core/timeouts.h"
 
 namespace ferry {
 namespace {
 
 double seconds_ago(i64 time) { return 1e-9 * static_cast<double>(nanoseconds_now() - time); }
+
+std::vector<int> members_where(const ControlBlocks& control_blocks,
+                               FunctionRef<bool(const ControlBlock&)> holds) {
+  return ranks_where(static_cast<int>(control_blocks.size()), [&](int rank) {
+    return control_blocks[rank] != nullptr && holds(*control_blocks[rank]);
+  });
+}
 
 std::string last_call_of(const ControlBlock& control_block) {
   const u64 serial = load_acquire(control_block.calls_made);
@@ -90,11 +98,7 @@ double silent_seconds(const ControlBlock& control_block) {
 }
 
 std::vector<int> blamed_by(const ControlBlock& control_block) {
-  std::vector<int> blamed;
-  for (int rank = 0; rank < control_block.ranks; ++rank) {
-    if (control_block.halt.blamed[rank] != 0) blamed.push_back(rank);
-  }
-  return blamed;
+  return ranks_where(control_block.ranks, [&](int rank) { return control_block.halt.blamed[rank] != 0; });
 }
 
 PeerState state_of(const ControlBlocks& control_blocks, int rank) {
@@ -109,15 +113,12 @@ PeerState state_of(const ControlBlocks& control_blocks, int rank) {
 }
 
 std::vector<int> ranks_holding_up(const ControlBlocks& control_blocks, u64 step, double silence) {
-  std::vector<int> late;
-  for (const ControlBlock* control_block : control_blocks) {
-    if (control_block == nullptr || load_acquire(control_block->finished) >= step) continue;
-    const bool waits_for_a_peer = load_acquire(control_block->waiting_in) != 0 &&
-                                  load_acquire(control_block->gated) == 0 &&
-                                  silent_seconds(*control_block) < silence;
-    if (!waits_for_a_peer) late.push_back(control_block->rank);
-  }
-  return late;
+  return members_where(control_blocks, [&](const ControlBlock& each) {
+    if (load_acquire(each.finished) >= step) return false;
+    const bool waits_for_a_peer =
+        load_acquire(each.waiting_in) != 0 && load_acquire(each.gated) == 0 && silent_seconds(each) < silence;
+    return !waits_for_a_peer;
+  });
 }
 
 u64 progress_of(const ControlBlocks& control_blocks, const std::vector<int>& ranks) {
@@ -141,13 +142,9 @@ u64 earliest_wait(const ControlBlocks& control_blocks, u64 step, double silence)
 }
 
 std::vector<int> ranks_not_regrouping(const ControlBlocks& control_blocks) {
-  std::vector<int> late;
-  for (const ControlBlock* control_block : control_blocks) {
-    if (control_block == nullptr || !is_present(*control_block)) continue;
-    if (load_acquire(control_block->regrouping) == 0 || silent_seconds(*control_block) > kSilentSeconds)
-      late.push_back(control_block->rank);
-  }
-  return late;
+  return members_where(control_blocks, [](const ControlBlock& each) {
+    return is_present(each) && (load_acquire(each.regrouping) == 0 || silent_seconds(each) > kSilentSeconds);
+  });
 }
 
 Cause find_cause(const ControlBlocks& control_blocks, int rank) {

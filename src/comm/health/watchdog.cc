@@ -98,8 +98,8 @@ void Watchdog::watch() {
 bool Watchdog::read_link(int peer) {
   const Socket& link = member_.peers[peer].link;
   if (remote_monitor_ && link.is_tcp()) return remote_monitor_->read_link(peer);
-  std::string notify_peers;
-  if (link.take(notify_peers) != Socket::Mail::kHungUp) return true;
+  std::string notification;
+  if (link.take(notification) != Socket::Mail::kHungUp) return true;
   // Peers also hang up on a rank that they have masked.
   if (is_present(own_)) mark_gone(member_.control_block(peer), PeerState::kDied);
   return false;

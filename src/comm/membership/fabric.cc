@@ -30,17 +30,12 @@ FabricOffer FabricOffer::of(const Mapping& window, const std::string& node) {
   if (setting != "0" && setting != "1")
     throw InvalidValue(str_cat("FERRY_FABRIC is \"", setting, "\"; set it to 0, 1 or local"));
   if (setting == "0" || window.fabric_handle.empty()) return {};
-  std::string handle;
-  for (const u8 byte : window.fabric_handle) handle += str_cat(int{byte}, " ");
-  return {"NVLink " + node, handle};
+  return {"NVLink " + node, to_hex(window.fabric_handle)};
 }
 
 std::shared_ptr<std::byte> FabricOffer::map(Backend& backend, i64 bytes) const {
   if (domain == kStandIn) return backend.map_window(descriptor_of_another_process(handle), bytes);
-  std::vector<u8> opaque;
-  std::istringstream numbers(handle);
-  for (int byte = 0; numbers >> byte;) opaque.push_back(static_cast<u8>(byte));
-  return backend.map_fabric_window(opaque, bytes);
+  return backend.map_fabric_window(from_hex(handle), bytes);
 }
 
 }  // namespace ferry

@@ -83,7 +83,7 @@ class Join {
     for (int peer = 0; peer < group_.size(); ++peer) {
       if (peer == rank_ || !blobs[peer].starts_with(ending)) continue;
       const std::string message =
-          str_cat("rank ", rank_, ", ", call_, ": rank ", peer, " could not join: ", blobs[peer].substr(1));
+          error_text(rank_, call_, "rank ", peer, " could not join: ", blobs[peer].substr(1));
       if (ending == kTimedOut) throw PeerTimeout(message);
       if (ending == kLacking) throw PeerLacksResources(message, {peer});
       throw PeerRefused(message, {peer});
@@ -129,9 +129,7 @@ class Join {
     info.set("reached", returns ? member_.position.reached : UINT64_MAX);
     info.set("required", returns ? 0 : member_.position.required);
     info.set("calls", member_.calls);
-    std::string awaited;
-    for (const int rank : awaited_) awaited += str_cat(rank, " ");
-    info.set("awaited", awaited);
+    info.set("awaited", joined(awaited_, " "));
     const SharedState state = member_.operation->shared_state();
     info.set("state version", state.version);
     info.set("state", state.current);
@@ -160,8 +158,7 @@ class Join {
     for (const auto& [peer, info] : infos_) {
       next_.members.push_back(peer);
       next_.calls_differed |= !same("calls", peer);
-      std::istringstream ranks(info.get("awaited"));
-      awaited.insert(std::istream_iterator<int>(ranks), {});
+      for (const int rank : parse_ints(info.get("awaited"))) awaited.insert(rank);
     }
     std::ranges::set_difference(awaited, next_.members, std::back_inserter(next_.awaited));
   }
@@ -186,17 +183,16 @@ class Join {
     for (const auto& [peer, info] : infos_) {
       if (info.get("generation") != "0") old_member = peer;
     }
-    const auto require_same = [&](const char* name, const auto& value_on) {
+    const auto compare = [&](const char* name, const auto& value_on) {
       std::map<int, std::string> values;
       for (const auto& [peer, info] : infos_) values[peer] = value_on(info);
-      if (const auto mismatch = find_mismatch(rank_, call_, name, values, old_member))
-        throw Mismatch(*mismatch);
+      require_same(rank_, call_, name, values, old_member);
     };
     for (const auto& setting : member_.settings)
-      require_same(setting.first, [&](const PeerInfo& info) { return info.get(setting.first); });
+      compare(setting.first, [&](const PeerInfo& info) { return info.get(setting.first); });
     for (const auto& [peer, info] : infos_)
       next_.state_version = max(next_.state_version, info.number("state version"));
-    require_same(member_.operation->shared_state().name, [&](const PeerInfo& info) {
+    compare(member_.operation->shared_state().name, [&](const PeerInfo& info) {
       return info.get(info.number("state version") < next_.state_version ? "proposed state" : "state");
     });
     for (const auto& [peer, info] : infos_) {
@@ -215,9 +211,9 @@ class Join {
     for (const auto& [peer, info] : infos_) {
       if (info.number("reached") >= required) continue;
       throw Mismatch(
-          str_cat("rank ", rank_, ", ", call_, ": rank ", peer,
-                  " is half way through a pass that the others have ended; it can come back once it "
-                  "has read or cleared its mask"),
+          error_text(rank_, call_, "rank ", peer,
+                     " is half way through a pass that the others have ended; it can come back once it "
+                     "has read or cleared its mask"),
           {peer});
     }
   }
@@ -252,11 +248,10 @@ class Join {
 
   void require_room_for(const std::vector<int>& ranks, const char* place, const char* cure) const {
     if (std::ssize(ranks) <= kMaxNodeRanks) return;
-    throw InvalidValue(
-        str_cat("rank ", rank_, ", ", call_, ": the group has ", ranks.size(), " ranks in the ", place,
-                " of rank ", ranks[0], " (on ", infos_.at(ranks[0]).get("host"), "), and one ", place,
-                " holds at most ", kMaxNodeRanks, "; ", cure),
-        {ranks.begin() + kMaxNodeRanks, ranks.end()});
+    throw InvalidValue(error_text(rank_, call_, "the group has ", ranks.size(), " ranks in the ", place,
+                                  " of rank ", ranks[0], " (on ", infos_.at(ranks[0]).get("host"),
+                                  "), and one ", place, " holds at most ", kMaxNodeRanks, "; ", cure),
+                       {ranks.begin() + kMaxNodeRanks, ranks.end()});
   }
 
   // The windows of the other hosts' ranks, if every member can map them all.
@@ -338,9 +333,9 @@ class Join {
       involved.insert({pair.first, pair.second});
     }
     if (pairs.size() > kMostDescribed) listed += str_cat(", and ", pairs.size() - kMostDescribed, " more");
-    throw ResourceError(str_cat("rank ", rank_, ", ", call_, ": these pairs of ranks cannot share memory: ",
-                                listed, ". For the first, ", pairs.begin()->second,
-                                ". To join them by the network, give them different values of FERRY_NODE"),
+    throw ResourceError(error_text(rank_, call_, "these pairs of ranks cannot share memory: ", listed,
+                                   ". For the first, ", pairs.begin()->second,
+                                   ". To join them by the network, give them different values of FERRY_NODE"),
                         {involved.begin(), involved.end()});
   }
 

@@ -3,6 +3,7 @@
 #include "comm/checks.h"
 #include "comm/communicator.h"
 #include "comm/diagnosis.h"
+#include "core/ranks.h"
 
 namespace ferry {
 
@@ -21,18 +22,17 @@ void Communicator::throw_halt(void* stream) {
 
 std::exception_ptr Communicator::error_for(const Cause& cause, bool carried_on) const {
   const int rank = comm().rank;
-  std::string list;
-  for (const int each : cause.ranks) list += str_cat(list.empty() ? "" : ", ", each);
   const bool is_out = !is_present(control_block()) || std::ranges::count(cause.ranks, rank) != 0;
   const std::string cure =
       carried_on                  ? str_cat("The exchange goes on without ", ranks_text(masked()),
                                             "; unfinished calls and all routes are void, so start again from a dispatch")
       : comm().shrinks && !is_out ? "To go on, call take_back on all ranks"
-      : is_out              ? "To go on, close this Exchange, and create another or rejoin with its ticket"
-      : cause.ranks.empty() ? "To go on, call mask([]) on all ranks"
-                            : str_cat("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
-                                      "]) on all other ranks, or create a new Exchange");
-  const std::string message = str_cat("rank ", rank, ", ", call_name_, ": ", cause.text, ". ", cure);
+      : is_out ? "To go on, close this Exchange, and create another or rejoin with its ticket"
+      : cause.ranks.empty()
+          ? "To go on, call mask([]) on all ranks"
+          : str_cat("To go on without ", ranks_text(cause.ranks), ", call mask([", joined(cause.ranks, ", "),
+                    "]) on all other ranks, or create a new Exchange");
+  const std::string message = error_text(rank, call_name_, cause.text, ". ", cure);
   if (failure() == Outcome::kMisordered) return std::make_exception_ptr(InvalidValue(message, cause.ranks));
   if (own_fault_) return std::make_exception_ptr(Error(message, cause.ranks));
   if (cause.timed_out) return std::make_exception_ptr(PeerTimeout(message, cause.ranks));
@@ -99,11 +99,9 @@ std::vector<int> Communicator::admit(void* stream) {
 
 std::vector<int> Communicator::masked() const {
   const std::lock_guard lock(members_mutex_);
-  std::vector<int> ranks;
-  for (int rank = 0; rank < comm().ranks; ++rank) {
-    if (rank == comm().rank ? !is_present(control_block()) : !member_.is_member(rank)) ranks.push_back(rank);
-  }
-  return ranks;
+  return ranks_where(comm().ranks, [&](int rank) {
+    return rank == comm().rank ? !is_present(control_block()) : !member_.is_member(rank);
+  });
 }
 
 void Communicator::refuse_capture(void* stream) const {

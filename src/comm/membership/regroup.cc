@@ -65,8 +65,7 @@ class Attempt {
       if (is_present(member_.control_block(rank))) continue;
       const std::string what =
           rank == rank_ ? "this rank was masked" : "lost " + describe(member_.control_blocks(), {rank});
-      throw PeerLost(str_cat("rank ", rank_, ", ", call_, ": ", what, " while the members were changing"),
-                     {rank});
+      throw PeerLost(error_text(rank_, call_, what, " while the members were changing"), {rank});
     }
   }
 
@@ -152,8 +151,8 @@ class Attempt {
       const auto cause = static_cast<int>(theirs.last_cause);
       count_failure(cause);
       throw PeerLacksResources(
-          str_cat(
-              "rank ", rank_, ", ", call_, ": rank ", cause,
+          error_text(
+              rank_, call_, "rank ", cause,
               " could not join: it cannot open a socket, and its own error says why. If it has too many open "
               "files, close some or raise the hard limit (`ulimit -Hn`). Then make the call again on all "
               "ranks"),

@@ -6,6 +6,7 @@
 #include "comm/communicator.h"
 #include "comm/diagnosis.h"
 #include "comm/membership/join.h"
+#include "core/ranks.h"
 #include "core/tensor_checks.h"
 
 namespace ferry {
@@ -76,14 +77,11 @@ std::vector<int> Communicator::left_out(void* stream) {
   if (!has_halted()) throw_failure(stream);
   if (is_left_out()) return {comm().rank};
   const bool halted = watchdog_->sees_trouble();
-  std::vector<int> ranks;
-  for (int rank = 0; rank < comm().ranks; ++rank) {
+  return ranks_where(comm().ranks, [&](int rank) {
     const bool is_out =
         !member_.is_member(rank) || load_acquire(control_block().exclusions[rank]) == Exclusion::kDone;
-    if (is_out || (halted && (rank == comm().rank || !is_present(member_.control_block(rank)))))
-      ranks.push_back(rank);
-  }
-  return ranks;
+    return is_out || (halted && (rank == comm().rank || !is_present(member_.control_block(rank))));
+  });
 }
 
 void Communicator::take_back(const std::vector<i64>& ranks, Position position, void* stream) {

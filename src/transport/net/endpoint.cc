@@ -4,7 +4,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include <iomanip>
 #include <map>
 #include <random>
 
@@ -32,20 +31,6 @@ Key random_key() {
   std::random_device random;
   std::uniform_int_distribution<u64> words;
   return {words(random), words(random)};
-}
-
-std::string in_hexadecimal(std::string_view bytes) {
-  std::ostringstream digits;
-  for (const char byte : bytes)
-    digits << std::hex << std::setw(2) << std::setfill('0') << +static_cast<u8>(byte);
-  return digits.str();
-}
-
-std::string from_hexadecimal(const std::string& digits) {
-  std::string bytes;
-  for (std::size_t at = 0; at < digits.size(); at += 2)
-    bytes += static_cast<char>(std::stoi(digits.substr(at, 2), nullptr, 16));
-  return bytes;
 }
 
 }  // namespace
@@ -106,12 +91,11 @@ void NetEndpoint::stop() {
 
 std::string NetEndpoint::address() {
   const std::lock_guard lock(mutex_);
-  return in_hexadecimal(std::string(reinterpret_cast<const char*>(&key_), sizeof(key_)) +
-                        transport_->address());
+  return to_hex(std::string(reinterpret_cast<const char*>(&key_), sizeof(key_)) + transport_->address());
 }
 
 void NetEndpoint::connect(int peer, const std::string& address) {
-  const std::string bytes = from_hexadecimal(address);
+  const std::string bytes = from_hex(address);
   const std::lock_guard lock(mutex_);
   bytes.copy(reinterpret_cast<char*>(&peers_[peer].key), sizeof(Key));
   transport_->connect(peer, bytes.substr(sizeof(Key)));

@@ -14,11 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-int number_in(const fs::path& file) {
-  int number = 0;
-  return std::ifstream(file) >> number ? number : -1;
-}
-
 // That of all the cores that this process may use; -1 if they have several.
 int own_numa_node(const fs::path& sysfs) {
   cpu_set_t allowed;
@@ -36,7 +31,8 @@ int own_numa_node(const fs::path& sysfs) {
 Locality locality_of(const fs::path& device, const fs::path& sysfs) {
   std::error_code error;
   const fs::path path = fs::relative(device, sysfs / "devices", error);
-  return {number_in(device / "numa_node"), path.string().starts_with("pci") ? path : fs::path()};
+  return {number_in<int>(device / "numa_node").value_or(-1),
+          path.string().starts_with("pci") ? path : fs::path()};
 }
 
 // 0 for nothing in common, 1 for a NUMA node, and more for each level of PCIe.
@@ -54,7 +50,7 @@ std::vector<RdmaPort> rdma_ports(const fs::path& sysfs) {
   for (const std::string& name : names_in(sysfs / "class/infiniband")) {
     const fs::path device = sysfs / "class/infiniband" / name;
     for (const std::string& port : names_in(device / "ports")) {
-      if (number_in(device / "ports" / port / "state") != kActive) continue;
+      if (number_in<int>(device / "ports" / port / "state") != kActive) continue;
       std::string link;
       std::ifstream(device / "ports" / port / "link_layer") >> link;
       (link == "InfiniBand" ? infiniband : others)

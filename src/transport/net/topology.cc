@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/ranks.h"
+
 namespace ferry {
 
 Topology::Topology(int ranks, const std::vector<int>& members, FunctionRef<bool(int, int)> apart)
@@ -21,11 +23,7 @@ Topology::Topology(int ranks, const std::vector<int>& members, FunctionRef<bool(
 }
 
 std::vector<int> Topology::remote_from(int rank) const {
-  std::vector<int> ranks;
-  for (int peer = 0; peer < std::ssize(node_of_); ++peer) {
-    if (are_apart(rank, peer)) ranks.push_back(peer);
-  }
-  return ranks;
+  return ranks_where(static_cast<int>(node_of_.size()), [&](int peer) { return are_apart(rank, peer); });
 }
 
 int Topology::gateway(int home, int node) const {
