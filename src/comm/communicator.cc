@@ -9,12 +9,11 @@ namespace ferry {
 
 Communicator::Communicator(const Group& group, const CommOptions& options, Operation& operation)
     : interrupt_check_(options.interrupt_check),
-      member_(join(group, options, operation, [this] { check_for_interrupt(); })),
+      member_(join(group, options, operation, while_waiting_)),
       watchdog_(std::make_unique<Watchdog>(member_)),
       hooks_(operation, *member_.backend, member_.comm),
       device_(options.device),
       masks_lost_ranks_(options.auto_mask) {
-  call_name_ = "Exchange";
   await_return_of(member_.awaited);
 }
 
@@ -46,12 +45,10 @@ void Communicator::call(const Launch& launch, FunctionRef<void()> body) {
 
 void Communicator::receive(const Hook& hook, const Launch& launch) {
   backend().call(launch, [&] {
-    try {
+    check_alone([&] {
       check_launch(launch);
       hooks_.check_hook(hook);
-    } catch (const Error&) {
-      rethrow_naming(std::current_exception(), comm().rank, call_name_);
-    }
+    });
     hooks_.receive(hook, launch, [&] {
       throw_own_failure(launch);
       // A hook raises its own call's overflow, since its caller is about to read the rows.
@@ -102,6 +99,15 @@ Tensor Communicator::view_of_counters(i64* first, i64 count) {
   Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
   tensor.owner = retained_window();
   return tensor;
+}
+
+// As `prepare`, for a call that no peer is waiting in.
+void Communicator::check_alone(FunctionRef<void()> checks) const {
+  try {
+    checks();
+  } catch (const Error&) {
+    rethrow_naming(std::current_exception(), comm().rank, call_name_);
+  }
 }
 
 void Communicator::prepare(const Launch& launch, FunctionRef<void()> work) {
@@ -159,7 +165,7 @@ void Communicator::finish_queued_calls() {
     backend().drain_window();
     throw;
   }
-  member_.await_delivery([this] { check_for_interrupt(); });
+  member_.await_delivery(while_waiting_);
   // A rank that was masked after its last call has lost nothing.
   if (told_of_halt_ || failure() == Outcome::kFine || is_left_out()) return;
   if (!has_halted()) throw_agreed_failure();

@@ -80,6 +80,7 @@ class Communicator {
  private:
   void throw_own_failure(const Launch& launch);
   void check_for_interrupt();
+  void check_alone(FunctionRef<void()> checks) const;
   void throw_failure(void* stream);
   [[noreturn]] void throw_agreed_failure();
   void settle_hooks(void* stream);
@@ -93,7 +94,7 @@ class Communicator {
   [[nodiscard]] std::exception_ptr error_for(const Cause& cause, bool carried_on) const;
   void refuse_capture(void* stream) const;
   void drain_all(void* stream) const;
-  void reconfigure();
+  void reconfigure(bool masks_late);
   void enter(Generation next);
 
   // In membership/shrinking.cc.
@@ -104,7 +105,8 @@ class Communicator {
   void await_return_of(std::vector<int> ranks);
   void rejoin();
 
-  InterruptCheck interrupt_check_;
+  InterruptCheck interrupt_check_;  // the caller's
+  InterruptCheck while_waiting_ = [this] { check_for_interrupt(); };
   Membership member_;
   mutable std::mutex members_mutex_;  // held to change who they are, and by other threads to read that
   std::unique_ptr<Watchdog> watchdog_;
@@ -113,7 +115,7 @@ class Communicator {
   std::shared_ptr<std::byte> retained_window_;
   Device device_;
   bool masks_lost_ranks_;
-  const char* call_name_ = "";
+  const char* call_name_ = "Exchange";
   i64 refusals_ = 0;
   bool told_of_halt_ = false;
   bool own_fault_ = false;  // the rank gave up because it was interrupted or closed

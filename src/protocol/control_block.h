@@ -89,7 +89,7 @@ struct ControlBlock {
   i64 heartbeat;   // when its watchdog last ran
   u64 activity;    // changes whenever the watchdog sees a step advance
   Halt halt;
-  u64 failed_rendezvous;  // for a new generation; see regrouping.cc
+  u64 failed_rendezvous;  // for a new generation; see regroup.cc
 
   alignas(128) u64 abort_from;  // the abort word: waits in this step, and in later ones, give up
   Exclusion exclusions[kMaxRanks];

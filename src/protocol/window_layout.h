@@ -30,7 +30,7 @@ static_assert(kMaxRanks <= 256, "`NetDeviceState` holds ranks and nodes in bytes
 // The start of every window.
 struct WindowHead {
   // Every rank's window, as mapped in this process; null if it is masked. A captured graph holds none of
-  // these.
+  // these. For a rank on another node, see `NetContext::nominal_window_of`.
   std::byte* windows[kMaxRanks];
   Progress progress;
   alignas(128) i64

@@ -1,11 +1,14 @@
-#include "comm/membership/gpudirect_setup.h"
+// A GPU rank's attempt at GPUDirect in one generation. It is used only if every member's succeeds.
 
+#include "comm/membership/net_setup.h"
 #include "ferry/error.h"
 
 namespace ferry {
 
-void GpuDirectSetup::try_to_open(const MessageHandler::Places& places,
-                                 const std::vector<std::shared_ptr<void>>& memory) {
+// Gives the network context an endpoint that has registered the GPU's memory, or else says in `why_staged`
+// why not.
+void NetSetup::try_gpudirect(const MessageHandler::Places& places,
+                             const std::vector<std::shared_ptr<void>>& memory) {
   NetContext& net = *next_.net;
   const std::string setting = env_text("FERRY_GPUDIRECT").value_or("1");
   on_gpu_ = setting != "pinned";
@@ -22,7 +25,7 @@ void GpuDirectSetup::try_to_open(const MessageHandler::Places& places,
     return;
   }
   try {
-    net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory, take_memory(forced));
+    net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory, take_direct_memory(forced));
   } catch (const ResourceError& error) {
     if (forced) throw ResourceError(str_cat(error.what(), "; so FERRY_GPUDIRECT cannot be ", setting));
     send_region_ = {};
@@ -33,7 +36,7 @@ void GpuDirectSetup::try_to_open(const MessageHandler::Places& places,
 
 // The window gets a mapping of its own, because the next generation takes over its address while rows still
 // come.
-DirectMemory GpuDirectSetup::take_memory(bool may_emulate) {
+DirectMemory NetSetup::take_direct_memory(bool may_emulate) {
   const WindowLayout& layout = member_.comm.layout;
   const i64 send_region_bytes =
       SendRegionLayout::ring(std::ssize(next_.net->homes_served), layout.ring_bytes);
@@ -48,9 +51,10 @@ DirectMemory GpuDirectSetup::take_memory(bool may_emulate) {
           .may_emulate = may_emulate};
 }
 
-void GpuDirectSetup::agree(const std::map<int, PeerInfo>& endpoints) {
+void NetSetup::choose_way_for_rows(PeerInfos endpoints) {
+  endpoints_ = std::move(endpoints);
   NetContext& net = *next_.net;
-  for (const auto& [rank, endpoint] : endpoints) {
+  for (const auto& [rank, endpoint] : endpoints_) {
     if (!net.why_staged.empty() || endpoint.get("staged").empty()) continue;
     net.why_staged = str_cat("on rank ", rank, ", ", endpoint.get("staged"));
     net.is_staged_unasked = true;
@@ -66,21 +70,17 @@ void GpuDirectSetup::agree(const std::map<int, PeerInfo>& endpoints) {
   }
 }
 
-void GpuDirectSetup::map_local_peer(int gateway, const Descriptor& handle, i64 bytes) const {
+void NetSetup::map_send_region(int gateway, const Descriptor& handle) const {
+  const auto bytes = static_cast<i64>(endpoints_.at(gateway).number("send region"));
   (void)place_rings(
       gateway, on_gpu_ ? member_.backend->map_window(handle, bytes) : map_host_memory(handle, bytes), bytes);
 }
 
-void GpuDirectSetup::prepare_steps() const {
-  NetDeviceState& net_state = next_.net->net_state;
-  net_state.send_region = place_rings(member_.comm.rank, send_region_.memory, send_region_.bytes);
-  if (on_gpu_) net_state.recv_region = member_.comm.base;
-}
-
-std::byte* GpuDirectSetup::place_rings(int gateway, std::shared_ptr<std::byte> send_region, i64 bytes) const {
+// Returns the send region's address for kernels.
+std::byte* NetSetup::place_rings(int gateway, std::shared_ptr<std::byte> send_region, i64 bytes) const {
   NetContext& net = *next_.net;
   std::byte* first = net.forward_buffers_memory.emplace_back(std::move(send_region)).get();
-  if (!on_gpu_) first = net.pinned.emplace_back(member_.backend->pin(first, bytes)).get();
+  if (!on_gpu_) first = for_steps(first, bytes);
   for (i64 place = 0; const int home : net.topology.homes_served_by(gateway))
     net.forward_buffer_rings[home] = first + SendRegionLayout::ring(place++, member_.comm.layout.ring_bytes);
   return first;

@@ -32,23 +32,23 @@ class Join {
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
     read_infos(on_every_rank([&] {
       require_descriptors(kForWindows, str_cat("a window needs ", kForWindows, " more open files"));
-      return introduce(make_window()).lines();
+      return introduce(make_window());
     }));
     require_same_settings();
     require_positions();
-    find_nodes(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
+    find_nodes(on_every_rank([&] { return connect_to_lower_ranks(); }));
     auto fabric_windows = map_over_fabric();
-    const PeerInfos endpoints = open_network();
+    open_network();
     for (auto& [peer, window] : fabric_windows) next_.peers[peer].window = std::move(window);
     try {
       require_reach(on_every_rank([&] {
         const auto on_device = member_.backend->make_current();
-        const PeerInfo unreachable = map_peers(endpoints);
+        PeerInfo unreachable = map_peers();
         if (net_setup_ && !next_.on_fabric) net_setup_->prepare_steps();
         member_.init_window(next_);
-        if (net_setup_) net_setup_->connect(endpoints);
+        if (net_setup_) net_setup_->connect();
         get_ready(ranks_on_gpu());
-        return unreachable.lines();
+        return unreachable;
       }));
     } catch (...) {
       member_.members.empty() ? give_up() : turn_away_newcomers();
@@ -91,11 +91,11 @@ class Join {
   }
 
   // Runs `stage` here and returns what it gave on each member. If it threw on any, this throws on all.
-  PeerInfos on_every_rank(FunctionRef<std::string()> stage) {
+  PeerInfos on_every_rank(FunctionRef<PeerInfo()> stage) {
     std::string blob;
     std::exception_ptr failure;
     try {
-      blob = kFine + stage();
+      blob = kFine + stage().lines();
     } catch (const std::exception& error) {
       failure = std::current_exception();
       blob = ending_of(error) + std::string(error.what());
@@ -203,6 +203,8 @@ class Join {
       // The step after the last that a member finished may have been begun.
       if (info.number("generation") > 0) next_.origin = max(next_.origin, info.number("finished") + 1);
     }
+    next_.admission =
+        std::ranges::includes(member_.members, next_.members) ? member_.admission : next_.origin;
   }
 
   void require_positions() const {
@@ -277,7 +279,7 @@ class Join {
           break;
         }
       }
-      return unreachable.lines();
+      return unreachable;
     }));
     next_.on_fabric = failures.empty();
     if (next_.on_fabric) {
@@ -290,32 +292,25 @@ class Join {
     return {};
   }
 
-  // Returns the addresses of the members' endpoints.
-  PeerInfos open_network() {
-    if (next_.topology.nodes() == 1 && next_.ticket.rejoin_addresses.empty()) return {};
+  void open_network() {
+    if (next_.topology.nodes() == 1 && next_.ticket.rejoin_addresses.empty()) return;
     NetSetup& net_setup = net_setup_.emplace(member_, infos_, next_);
-    const PeerInfos rejoin_addresses = on_every_rank([&] {
+    net_setup.note_rejoin_addresses(on_every_rank([&] {
       if (!next_.on_fabric && !member_.backend->can_span_nodes()) {
         throw ResourceError(
             str_cat("the exchange's CUDA graphs were captured on one node, but ", next_.why_apart,
                     "; start the replacement on that node, or create a new Exchange"),
             next_.members);
       }
-      return net_setup.open_rejoin_listener().lines();
-    });
-    net_setup.note_rejoin_addresses(rejoin_addresses);
-    if (next_.topology.nodes() == 1) {
-      net_setup_.reset();
-      return {};
-    }
-    on_every_rank([&] { return net_setup.call_lower_ranks(rejoin_addresses), std::string(); });
-    PeerInfos endpoints = on_every_rank([&] {
+      return net_setup.open_rejoin_listener();
+    }));
+    if (next_.topology.nodes() == 1) return net_setup_.reset();
+    on_every_rank([&] { return net_setup.call_lower_ranks(), PeerInfo(); });
+    net_setup.choose_way_for_rows(on_every_rank([&] {
       SetupWait wait = waiting("call this rank");
       const auto on_device = member_.backend->make_current();
-      return net_setup.open_endpoint(wait).lines();
-    });
-    net_setup.choose_way_for_rows(endpoints);
-    return endpoints;
+      return net_setup.open_endpoint(wait);
+    }));
   }
 
   [[nodiscard]] SetupWait waiting(const char* purpose) const {
@@ -360,7 +355,7 @@ class Join {
     return report;
   }
 
-  PeerInfo map_peers(const PeerInfos& endpoints) {
+  PeerInfo map_peers() {
     SetupWait wait = waiting("share its window");
     const std::vector<int>& members = next_.topology.ranks_of(next_.topology.node_of(rank_));
     const auto own = std::ranges::find(members, rank_);
@@ -384,8 +379,7 @@ class Join {
       peer.control_block_handle = std::move(theirs.at(1));
       peer.control_block = as_control_block(map_host_memory(peer.control_block_handle, kControlBlockBytes));
       try {
-        if (net_setup_)
-          net_setup_->map_forward_buffers(from, std::span(theirs).subspan(2), endpoints.at(from));
+        if (net_setup_) net_setup_->map_forward_buffers(from, std::span(theirs).subspan(2));
         peer.window = member_.backend->map_window(theirs[0], static_cast<i64>(infos_[from].number("window")));
       } catch (const ResourceError& error) {
         unreachable.set(str_cat(from), error.what());
@@ -443,7 +437,8 @@ bool is_own_lack(const std::exception& error) {
 Membership join(const Group& group, const CommOptions& options, Operation& operation,
                 const InterruptCheck& while_waiting) {
   const Creation creation(options.timeout_seconds);
-  Membership member{.operation = &operation};
+  Membership member;
+  member.operation = &operation;
   member.enter(
       Join(group, member, "Exchange", std::nullopt, options.interrupt_check)
           .run([&] { return member.open(group.rank(), group.size(), options); },

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <bit>
-
 #include "comm/checks.h"
 #include "comm/health/heartbeat.h"
 #include "core/atomic.h"
@@ -12,8 +10,11 @@
 
 namespace ferry {
 
-Peer Peer::with_control_block(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid,
-                              Device device) {
+Peer Peer::with_control_block(int rank, int ranks, const std::string& host, i32 pid, Device device,
+                              bool is_copy) {
+  // Heartbeats fill only a few pages of a copy, and a rank may hold hundreds.
+  Mapping mapping =
+      (is_copy ? create_sparse_host_memory : create_host_memory)(kControlBlockName, kControlBlockBytes);
   Peer peer{.control_block = as_control_block(mapping.memory),
             .control_block_handle = std::move(mapping.handle)};
   ControlBlock& control_block = *peer.control_block;
@@ -23,6 +24,8 @@ Peer Peer::with_control_block(Mapping mapping, int rank, int ranks, const std::s
   control_block.ranks = ranks;
   control_block.cuda_index = device.cuda_index;
   control_block.clock_offset = device.is_cuda() ? kUnknownOffset : 0;
+  control_block.is_copy = is_copy ? 1 : 0;
+  store_release(control_block.format, ControlBlock::kFormat);
   return peer;
 }
 
@@ -49,9 +52,7 @@ Mapping Membership::open(int rank, int ranks, const CommOptions& options) {
   window_bytes = first.bytes - options.arena_bytes;
   arena = std::make_shared<Arena>(first.memory.get() + layout.arena, options.arena_bytes);
   peers.resize(ranks);
-  peers[rank] = Peer::with_control_block(create_host_memory(kControlBlockName, kControlBlockBytes), rank,
-                                         ranks, host_name(), ::getpid(), options.device);
-  store_release(peers[rank].control_block->format, ControlBlock::kFormat);
+  peers[rank] = Peer::with_control_block(rank, ranks, host_name(), ::getpid(), options.device, false);
   node = env_text("FERRY_NODE").value_or("");
   comm = {rank, ranks, first.memory.get(), layout, peers[rank].control_block.get(), 0, options.shrink};
   return first;
@@ -65,20 +66,16 @@ void Membership::init_window(const Generation& next) const {
   std::array<std::byte*, kMaxRanks> windows{};
   for (int rank = 0; rank < comm.ranks; ++rank) {
     windows[rank] = rank == comm.rank ? comm.base : next.peers[rank].window.get();
-    // Of a remote rank's window only the ring is here, as its forwarding buffer. Other places in it serve as
-    // offsets.
-    if (!next.on_fabric && next.topology.are_apart(comm.rank, rank)) {
-      windows[rank] = std::bit_cast<std::byte*>(std::bit_cast<i64>(next.net->forward_buffer_rings[rank]) -
-                                                comm.layout.ring);
-    }
-    if (!std::ranges::binary_search(next.members, rank))
+    if (!next.on_fabric && next.topology.are_apart(comm.rank, rank))
+      windows[rank] = next.net->nominal_window_of(rank, comm.layout);
+    if (!next.is_member(rank))
       mark_absent(rank, fresh, comm.layout.slots,
                   [&](void* first, u8 value, i64 bytes) { backend->fill(first, value, bytes); });
   }
   backend->copy(&fresh.head().windows, windows.data(), sizeof(windows));
   if (next.net) backend->copy(&fresh.head().net_state, &next.net->net_state, sizeof(NetDeviceState));
   const Progress progress{
-      .step = next.origin, .origin = next.origin, .admission = admission_in(next), .agreed = next.origin};
+      .step = next.origin, .origin = next.origin, .admission = next.admission, .agreed = next.origin};
   backend->copy(&fresh.head().progress, &progress, sizeof(progress));
 
   operation->init_window(*this, next);
@@ -90,44 +87,24 @@ void Membership::init_window(const Generation& next) const {
     backend->copy(pages + comm.layout.arena, comm.base + comm.layout.arena, used);
 }
 
-u64 Membership::admission_in(const Generation& next) const {
-  return std::ranges::includes(members, next.members) ? admission : next.origin;
-}
-
 void Membership::enter(Generation next) {
-  admission = admission_in(next);
   if (window.memory) {
     backend->replace_pages(window, std::move(next.window));
-  } else {
-    window = std::move(next.window);
-    window.handle = {};
+    next.window = std::move(window);
   }
+  next.window.handle = {};
   // A member that stays keeps its link, which must outlast any attempt at a new generation.
   for (int rank = 0; rank < comm.ranks; ++rank) {
-    Peer& joined = next.peers[rank];
-    if (rank == comm.rank) continue;
-    const bool stays = std::ranges::binary_search(next.members, rank);
-    if (stays && !is_member(rank)) {
-      peers[rank] = std::move(joined);
-      continue;
-    }
-    peers[rank].window = joined.window;
-    if (!stays) peers[rank].link = {};
+    if (rank != comm.rank && next.is_member(rank) && !is_member(rank)) continue;
+    peers[rank].window = next.peers[rank].window;
+    if (!next.is_member(rank)) peers[rank].link = {};
+    std::swap(peers[rank], next.peers[rank]);
   }
-  members = std::move(next.members);
-  calls = 0;
-  calls_differed = next.calls_differed;
-  awaited = std::move(next.awaited);
-  ticket = next.ticket;
+  // Its network closes after the notification that explains it.
+  const Generation last = std::exchange<Generation>(*this, std::move(next));
   comm.tag = static_cast<u32>(std::hash<std::string>{}(ticket.name));
-  topology = std::move(next.topology);
-  why_apart = std::move(next.why_apart);
-  on_fabric = next.on_fabric;
-  rejoin_listener = std::move(next.rejoin_listener);
-  rejoin_addresses = std::move(next.rejoin_addresses);
-  std::swap(net, next.net);  // the old one closes after the notification that explains it
   backend->use_network(on_fabric ? nullptr : net.get(), runs_across_nodes());
-  operation->enter(*this, next.state_version);
+  operation->enter(*this, state_version);
 
   for (const int member : members) {
     ControlBlock& each = control_block(member);
@@ -135,13 +112,13 @@ void Membership::enter(Generation next) {
     put_text(each.exchange, ticket.name);
     for (int rank = 0; rank < comm.ranks; ++rank) each.members[rank] = is_member(rank) ? 1 : 0;
     if (member == comm.rank) continue;
-    raise_to(each.finished, next.origin);
+    raise_to(each.finished, origin);
     store_release(each.regrouping, 0);
     store_release(each.heartbeat, nanoseconds_now());
-    raise_to(each.generation, next.number);
+    raise_to(each.generation, number);
   }
   ControlBlock& own = own_control_block();
-  store_release(own.finished, next.origin);
+  store_release(own.finished, origin);
   store_release(own.waiting_in, 0);
   store_release(own.gated, 0);
   store_release(own.abort_from, kNever);
@@ -149,8 +126,8 @@ void Membership::enter(Generation next) {
   store_release(own.failure, Outcome::kFine);
   store_release(own.regrouping, 0);
   store_release(own.heartbeat, nanoseconds_now());
-  store_release(own.generation, next.number);
-  if (net || next.net) notify_peers();
+  store_release(own.generation, number);
+  if (net || last.net) notify_peers();
 }
 
 ControlBlocks Membership::control_blocks() const {

@@ -33,20 +33,21 @@ struct Peer {
   Descriptor control_block_handle;  // kept open, because that is how `ferry status` finds control blocks
   Socket link;
 
-  // The caller ends by writing the control block's format.
-  static Peer with_control_block(Mapping mapping, int rank, int ranks, const std::string& host, i32 pid,
-                                 Device device);
+  static Peer with_control_block(int rank, int ranks, const std::string& host, i32 pid, Device device,
+                                 bool is_copy);
 };
 
 // A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
 struct Generation {
   u64 number = 0;
   u64 origin = 0;         // its steps are numbered from the next
+  u64 admission = 0;      // see `Progress`
   u64 state_version = 0;  // see `SharedState`
+  u64 calls = 0;          // less any that a halt has ended
   Ticket ticket;
   std::vector<int> members;
-  std::vector<Peer> peers;  // by rank
-  Mapping window;           // this rank's, not yet at its lasting address
+  Mapping window;           // this rank's, which `enter` moves to the lasting address
+  std::vector<Peer> peers;  // by rank; of a masked rank, only its last control block is kept
   Topology topology;
   std::string why_apart;
   bool on_fabric = false;           // all map one another's windows, and the network carries no rows
@@ -55,33 +56,21 @@ struct Generation {
   std::vector<std::string> rejoin_addresses;  // by rank
   std::vector<int> awaited;                   // ranks that all members go on to wait for, the newcomers too
   bool calls_differed = false;                // some members had gone past a call that others had not
+
+  [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
 };
 
-// What a rank holds while it takes part in an exchange. `comm` stays the same from the first generation on,
-// because CUDA graphs capture it.
-struct Membership {
+// What a rank holds while it takes part in an exchange: its present generation, and what outlasts that.
+// `comm` stays the same from the first generation on, because CUDA graphs capture it.
+struct Membership : Generation {
   DeviceComm comm;
   Timeouts timeouts{};
   Operation* operation = nullptr;
   Fields settings;    // what all members must agree on
   Position position;  // as of the last `take_back`
-  Ticket ticket;
-  Mapping window;
   i64 window_bytes = 0;
   std::shared_ptr<Arena> arena;
-  std::vector<int> members;
-  std::vector<Peer> peers;      // by rank; of a masked rank, only its last control block is kept
-  u64 admission = 0;            // see `Progress`
-  u64 calls = 0;                // in this generation, less any that a halt has ended
-  std::vector<int> awaited;     // see `Generation`
-  bool calls_differed = false;  // likewise
-  std::string node;             // what FERRY_NODE was
-  Topology topology;
-  std::string why_apart;
-  bool on_fabric = false;
-  std::unique_ptr<NetContext> net;
-  std::shared_ptr<Listener> rejoin_listener;
-  std::vector<std::string> rejoin_addresses;
+  std::string node;                  // what FERRY_NODE was
   std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
 
   // Checks the options and takes what this rank needs by itself. Returns the window for its first generation.
@@ -90,15 +79,12 @@ struct Membership {
   // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
   void init_window(const Generation& next) const;
 
-  [[nodiscard]] u64 admission_in(const Generation& next) const;
-
   // No step may be queued, and no watchdog running.
   void enter(Generation next);
 
   [[nodiscard]] ControlBlock& control_block(int rank) const { return *peers[rank].control_block; }
   [[nodiscard]] ControlBlock& own_control_block() const { return control_block(comm.rank); }
   [[nodiscard]] ControlBlocks control_blocks() const;
-  [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
 
   // On a GPU this outlasts the masking of every remote rank, so that graphs can serve their replacements.
   [[nodiscard]] bool runs_across_nodes() const {

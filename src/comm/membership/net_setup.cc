@@ -1,6 +1,5 @@
 #include "comm/membership/net_setup.h"
 
-#include "core/atomic.h"
 #include "ferry/error.h"
 #include "transport/net/send_proxy.h"
 
@@ -13,8 +12,7 @@ NetSetup::NetSetup(const Membership& member, const PeerInfos& infos, Generation&
       rank_(member.comm.rank),
       layout_(ForwardBufferLayout::of(std::ssize(next.topology.ranks_of(next.topology.node_of(rank_))),
                                       member.comm.layout.ring_bytes)),
-      links_(member.comm.ranks),
-      gpudirect_(member, next) {}
+      links_(member.comm.ranks) {}
 
 // Nothing listens beyond loopback unless the job needs it.
 TcpAddress NetSetup::own_address() const {
@@ -67,18 +65,19 @@ PeerInfo NetSetup::open_rejoin_listener() {
   return info;
 }
 
-void NetSetup::note_rejoin_addresses(const PeerInfos& rejoin_addresses) {
+void NetSetup::note_rejoin_addresses(PeerInfos listeners) {
+  listeners_ = std::move(listeners);
   next_.rejoin_addresses.resize(member_.comm.ranks);
   next_.ticket.rejoin_addresses.clear();
-  for (const auto& [rank, info] : rejoin_addresses)
+  for (const auto& [rank, info] : listeners_)
     next_.ticket.rejoin_addresses.push_back(next_.rejoin_addresses[rank] = info.get("rejoin listener"));
 }
 
 // A connection is queued even before it is accepted, so no rank waits for another in this stage.
-void NetSetup::call_lower_ranks(const PeerInfos& rejoin_addresses) {
+void NetSetup::call_lower_ranks() {
   for (const int peer : next_.topology.remote_from(rank_)) {
     if (peer > rank_) break;
-    const std::string address = rejoin_addresses.at(peer).get("listener");
+    const std::string address = listeners_.at(peer).get("listener");
     links_[peer] = Listener::call(address, infos_.at(peer).get("token"), rank_);
     if (links_[peer]) continue;
     throw ResourceError(
@@ -128,7 +127,7 @@ PeerInfo NetSetup::open_endpoint(SetupWait& wait) {
   const MessageHandler::Places places{
       rank_, topology, net.staging_window.get(), member_.comm.layout, net.forward_buffers, control_blocks};
   net.forward_buffer_rings.resize(links_.size());
-  gpudirect_.try_to_open(places, memory);
+  try_gpudirect(places, memory);
   try {
     if (!net.endpoint) net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory);
   } catch (const ResourceError&) {
@@ -140,19 +139,18 @@ PeerInfo NetSetup::open_endpoint(SetupWait& wait) {
   PeerInfo info;
   info.set("endpoint", net.endpoint->address());
   info.set("staged", net.why_staged);
-  info.set("send region", gpudirect_.bytes());
+  info.set("send region", send_region_.bytes);
   return info;
 }
 
-void NetSetup::choose_way_for_rows(const PeerInfos& endpoints) { gpudirect_.agree(endpoints); }
+std::byte* NetSetup::for_steps(std::byte* host_memory, i64 bytes) const {
+  if (member_.backend->runs_on_host()) return host_memory;
+  return next_.net->pinned.emplace_back(member_.backend->pin(host_memory, bytes)).get();
+}
 
 void NetSetup::prepare_steps() const {
   NetContext& net = *next_.net;
   const WindowLayout& layout = member_.comm.layout;
-  Backend& backend = *member_.backend;
-  const auto for_steps = [&](std::byte* memory, i64 bytes) {
-    return backend.runs_on_host() ? memory : net.pinned.emplace_back(backend.pin(memory, bytes)).get();
-  };
   NetDeviceState& net_state = net.net_state;
   net_state.recv_region = net_state.staging_window = for_steps(net.staging_window.get(), layout.arena);
   for (const int rank : next_.members) net_state.nodes[rank] = static_cast<u8>(net.topology.node_of(rank));
@@ -162,20 +160,23 @@ void NetSetup::prepare_steps() const {
     if (net.send_region == nullptr) net.forward_buffer_rings[peer] = forward_buffer.ring();
     net_state.gateways[peer] = static_cast<u8>(net.gateway_to(peer));
   }
-  if (backend.runs_on_host()) return;
+  if (member_.backend->runs_on_host()) return;
   const i64 fifo_bytes = ProxyFifo::bytes(member_.comm.ranks, layout.slots);
   net.fifo = create_host_memory("ferry-fifo", fifo_bytes).memory;
   net_state.fifo = reinterpret_cast<ProxyFifo*>(for_steps(net.fifo.get(), fifo_bytes));
-  if (net.send_region != nullptr) gpudirect_.prepare_steps();
+  if (net.send_region != nullptr) {
+    net_state.send_region = place_rings(rank_, send_region_.memory, send_region_.bytes);
+    if (on_gpu_) net_state.recv_region = member_.comm.base;
+  }
   net.send_proxy = std::make_shared<SendProxy>(net, layout, *reinterpret_cast<ProxyFifo*>(net.fifo.get()),
                                                member_.own_control_block(), member_.timeouts.limit_seconds);
 }
 
-void NetSetup::connect(const PeerInfos& endpoints) {
+void NetSetup::connect() const {
   const NetContext& net = *next_.net;
   for (const int peer : net.remote) {
     try {
-      net.endpoint->connect(peer, endpoints.at(peer).get("endpoint"));
+      net.endpoint->connect(peer, endpoints_.at(peer).get("endpoint"));
     } catch (const ResourceError& error) {
       throw ResourceError(error.what(), {rank_, peer});  // the fault may be either's
     }
@@ -204,15 +205,13 @@ i64 NetSetup::forward_buffers_bytes(int gateway) const {
 
 std::vector<int> NetSetup::forward_buffer_handles() const {
   std::vector handles{forward_buffers_.handle.get()};
-  if (next_.net->send_region != nullptr) handles.push_back(gpudirect_.handle().get());
+  if (next_.net->send_region != nullptr) handles.push_back(send_region_.handle.get());
   return handles;
 }
 
-void NetSetup::map_forward_buffers(int gateway, std::span<const Descriptor> handles,
-                                   const PeerInfo& endpoint) {
+void NetSetup::map_forward_buffers(int gateway, std::span<const Descriptor> handles) {
   place_forward_buffers(gateway, map_host_memory(handles.front(), forward_buffers_bytes(gateway)));
-  if (next_.net->send_region != nullptr)
-    gpudirect_.map_local_peer(gateway, handles.back(), static_cast<i64>(endpoint.number("send region")));
+  if (next_.net->send_region != nullptr) map_send_region(gateway, handles.back());
 }
 
 void NetSetup::place_forward_buffers(int gateway, std::shared_ptr<std::byte> memory) {
@@ -230,12 +229,8 @@ void NetSetup::copy_control_block(int rank) {
     return;
   }
   const PeerInfo& info = infos_.at(rank);
-  // Heartbeats fill only a few pages of a copy, and a rank may hold hundreds.
-  peer = Peer::with_control_block(create_sparse_host_memory(kControlBlockName, kControlBlockBytes), rank,
-                                  member_.comm.ranks, info.get("host"), static_cast<i32>(info.number("pid")),
-                                  {});
-  peer.control_block->is_copy = 1;
-  store_release(peer.control_block->format, ControlBlock::kFormat);
+  peer = Peer::with_control_block(rank, member_.comm.ranks, info.get("host"),
+                                  static_cast<i32>(info.number("pid")), {}, true);
 }
 
 }  // namespace ferry

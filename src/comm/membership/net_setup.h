@@ -1,9 +1,7 @@
 #pragma once
 
-#include <map>
-
 #include "bootstrap/tcp.h"
-#include "comm/membership/gpudirect_setup.h"
+#include "comm/membership/membership.h"
 
 namespace ferry {
 
@@ -16,17 +14,17 @@ class NetSetup {
 
   // All that is left to do in an exchange that has shrunk to one node, for its replacements' sake.
   PeerInfo open_rejoin_listener();
-  void note_rejoin_addresses(const PeerInfos& rejoin_addresses);
+  void note_rejoin_addresses(PeerInfos listeners);
 
-  void call_lower_ranks(const PeerInfos& rejoin_addresses);
+  void call_lower_ranks();
   PeerInfo open_endpoint(SetupWait& wait);
-  void choose_way_for_rows(const PeerInfos& endpoints);
+  void choose_way_for_rows(PeerInfos endpoints);
   void prepare_steps() const;
-  void connect(const PeerInfos& endpoints);
+  void connect() const;
 
   // What holds this rank's forwarding buffers, and a local peer's.
   [[nodiscard]] std::vector<int> forward_buffer_handles() const;
-  void map_forward_buffers(int gateway, std::span<const Descriptor> handles, const PeerInfo& endpoint);
+  void map_forward_buffers(int gateway, std::span<const Descriptor> handles);
 
  private:
   void make_room_for_links() const;
@@ -35,6 +33,13 @@ class NetSetup {
   void place_forward_buffers(int gateway, std::shared_ptr<std::byte> memory);
   void copy_control_block(int rank);
   void warn_of_slow_ways() const;
+  [[nodiscard]] std::byte* for_steps(std::byte* host_memory, i64 bytes) const;
+
+  // In gpudirect_setup.cc, with `choose_way_for_rows`.
+  void try_gpudirect(const MessageHandler::Places& places, const std::vector<std::shared_ptr<void>>& memory);
+  [[nodiscard]] DirectMemory take_direct_memory(bool may_emulate);
+  void map_send_region(int gateway, const Descriptor& handle) const;
+  [[nodiscard]] std::byte* place_rings(int gateway, std::shared_ptr<std::byte> send_region, i64 bytes) const;
 
   const Membership& member_;
   const PeerInfos& infos_;
@@ -44,7 +49,10 @@ class NetSetup {
   std::optional<Listener> listener_;
   std::vector<Socket> links_;
   Mapping forward_buffers_;
-  GpuDirectSetup gpudirect_;
+  PeerInfos listeners_;
+  PeerInfos endpoints_;
+  Mapping send_region_;
+  bool on_gpu_ = true;  // or else pinned host memory stands in, which any UCX can reach
 };
 
 }  // namespace ferry

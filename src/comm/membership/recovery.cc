@@ -1,4 +1,4 @@
-// What an endpoint does once its generation has halted, and how it starts another.
+// What a communicator does once its generation has halted, and how it starts another.
 
 #include "comm/checks.h"
 #include "comm/communicator.h"
@@ -16,7 +16,7 @@ void Communicator::throw_halt(void* stream) {
   hooks_.fail(error);
   if (!carries_on || !is_present(control_block())) std::rethrow_exception(error);
   drain_all(stream);
-  reconfigure();
+  reconfigure(masks_lost_ranks_);
   std::rethrow_exception(error_for(cause, true));
 }
 
@@ -40,17 +40,14 @@ std::exception_ptr Communicator::error_for(const Cause& cause, bool carried_on) 
 }
 
 void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
-  try {
+  check_alone([&] {
     check_ranks_to_mask(ranks, comm().ranks);
     refuse_capture(stream);
-  } catch (const Error&) {
-    rethrow_naming(std::current_exception(), comm().rank, call_name_);
-  }
+  });
   const bool leaves = std::ranges::count(ranks, comm().rank) != 0;
-  const auto await_delivery = [&] { member_.await_delivery([this] { check_for_interrupt(); }); };
   if (leaves) {
     backend().drain(stream);
-    await_delivery();
+    member_.await_delivery(while_waiting_);
   }
   const std::vector<int> masking =
       leaves ? std::vector{comm().rank} : std::vector<int>(ranks.begin(), ranks.end());
@@ -59,14 +56,15 @@ void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
   if (!watchdog_->sees_trouble()) return;
 
   drain_all(stream);
-  await_delivery();  // or this rank's halt could overtake its rows, and abort a step that it has finished
+  // Or this rank's halt could overtake its rows, and abort a step that it has finished.
+  member_.await_delivery(while_waiting_);
   const Cause cause = watchdog_->halt();
   const bool poisoned_untold =
       !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());
   const std::exception_ptr agreed = is_agreed_failure(failure()) ? diagnose(member_) : nullptr;
   hooks_.fail(agreed ? agreed : error_for(cause, false));
   if (!leaves && !is_present(control_block())) std::rethrow_exception(error_for(cause, false));
-  if (!leaves) reconfigure();
+  if (!leaves) reconfigure(masks_lost_ranks_);
   // On CPUs a caller that shrinks repeats the call in hand, which must then be the same call on all ranks.
   const bool cannot_repeat = !leaves && comm().shrinks && !device_.is_cuda() && member_.calls_differed;
   if (poisoned_untold || cannot_repeat) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
@@ -90,8 +88,7 @@ std::vector<int> Communicator::admit(void* stream) {
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();
-  if (auto next =
-          admit_replacements(member_, admitted, false, unanswered_, [this] { check_for_interrupt(); }))
+  if (auto next = admit_replacements(member_, admitted, false, unanswered_, while_waiting_))
     enter(std::move(*next));
   std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
   return admitted;
@@ -115,8 +112,8 @@ void Communicator::drain_all(void* stream) const {
 }
 
 // Nothing may be queued.
-void Communicator::reconfigure() {
-  enter(regroup(member_, call_name_, masks_lost_ranks_, [this] { check_for_interrupt(); }));
+void Communicator::reconfigure(bool masks_late) {
+  enter(regroup(member_, call_name_, masks_late, while_waiting_));
 }
 
 void Communicator::enter(Generation next) {

@@ -1,10 +1,9 @@
-// What an endpoint that shrinks does on its host. comm/shrink_step.h has what its steps do.
+// What a communicator that shrinks does on its host. comm/shrink_step.h has what its steps do.
 #include <thread>
 
 #include "bootstrap/setup_wait.h"
 #include "comm/checks.h"
 #include "comm/communicator.h"
-#include "comm/diagnosis.h"
 #include "comm/membership/join.h"
 #include "core/ranks.h"
 #include "core/tensor_checks.h"
@@ -52,16 +51,14 @@ void Communicator::leave_out(const std::vector<int>& ranks, void* stream) {
 }
 
 void Communicator::mark_left_out(const Tensor& status, const Launch& launch) {
-  try {
+  check_alone([&] {
     require_shrink();
     check_launch(launch);
     check_tensor("status", status, "[ranks]", device_, {DType::kInt32});
     if (status.shape[0] != comm().ranks || (status.strides[0] != 1 && comm().ranks > 1))
       throw InvalidValue(
           str_cat("status has shape ", status.shape_text(), "; pass ", comm().ranks, " values in a row"));
-  } catch (const Error&) {
-    rethrow_naming(std::current_exception(), comm().rank, call_name_);
-  }
+  });
   backend().call(launch, [&] {
     if (!backend().capturing() && !has_halted()) throw_failure(launch.stream);
     member_.operation->run_shrink(
@@ -85,13 +82,11 @@ std::vector<int> Communicator::left_out(void* stream) {
 }
 
 void Communicator::take_back(const std::vector<i64>& ranks, Position position, void* stream) {
-  try {
+  check_alone([&] {
     require_shrink();
     check_ranks_to_mask(ranks, comm().ranks);
     refuse_capture(stream);
-  } catch (const Error&) {
-    rethrow_naming(std::current_exception(), comm().rank, call_name_);
-  }
+  });
   backend().call({.stream = stream}, [&] { hooks_.receive_all({.stream = stream}); });
   drain_all(stream);
   member_.position = position;
@@ -105,7 +100,7 @@ void Communicator::take_back(const std::vector<i64>& ranks, Position position, v
     if (!members_come_to_regroup()) return;
   }
   try {
-    enter(regroup(member_, call_name_, true, [this] { check_for_interrupt(); }));
+    reconfigure(true);
   } catch (const PeerLost&) {
     if (is_left_out()) return;
     throw;
@@ -150,8 +145,7 @@ void Communicator::await_return_of(std::vector<int> ranks) {
   const double turns = std::chrono::duration<double>(limit) / kPause;
   for (i64 turn = 0; static_cast<double>(turn) < turns && seconds_since(start) < 3 * limit + kSpareSeconds;) {
     if (std::ranges::all_of(ranks, is_back) || !std::ranges::all_of(member_.members, is_still_in)) return;
-    if (auto next =
-            admit_replacements(member_, ranks, true, unanswered_, [this] { check_for_interrupt(); })) {
+    if (auto next = admit_replacements(member_, ranks, true, unanswered_, while_waiting_)) {
       enter(std::move(*next));
       ranks = member_.awaited;
       turn = 0;
@@ -168,9 +162,8 @@ void Communicator::rejoin() {
   (void)watchdog_->halt();
   watchdog_->stop();
   const Creation creation(member_.timeouts.limit_seconds);
-  const InterruptCheck interrupt_check = [this] { check_for_interrupt(); };
   bool is_answered = false;
-  const Group members = Group::from_ticket(member_.ticket.written(), comm().rank, interrupt_check);
+  const Group members = Group::from_ticket(member_.ticket.written(), comm().rank, while_waiting_);
   const Group group(comm().rank, comm().ranks, [&](const std::string& blob) {
     std::vector<std::string> blobs = members.all_gather(blob);
     // They are in a generation that no longer looks at this control block.
@@ -186,7 +179,7 @@ void Communicator::rejoin() {
     if (!own_fault_) store_release(control_block().peer_state, PeerState::kMasked);
   };
   try {
-    enter(join_again(group, member_, call_name_, once_all_have_come(member_.timeouts), interrupt_check));
+    enter(join_again(group, member_, call_name_, once_all_have_come(member_.timeouts), while_waiting_));
   } catch (const Error& error) {
     stay_masked();
     if (is_own_lack(error)) throw;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+
 #include "core/atomic.h"
 #include "transport/net/endpoint.h"
 
@@ -35,6 +37,15 @@ struct NetContext {
   }
 
   [[nodiscard]] bool is_remote(int peer) const { return topology.are_apart(rank, peer); }
+
+  // What `WindowHead::windows` holds for a remote `peer`, whose window is not mapped here. The address is
+  // forged so that the window's ring falls on the peer's forwarding buffer, and steps read and write any
+  // rank's ring alike. Nothing else in that window may be touched: a place outside the ring serves only as an
+  // offset, which a CPU's `Channel` sends to the peer. The address is never null, so `DeviceComm::reaches`
+  // holds for the peer.
+  [[nodiscard]] std::byte* nominal_window_of(int peer, const WindowLayout& layout) const {
+    return std::bit_cast<std::byte*>(std::bit_cast<i64>(forward_buffer_rings[peer]) - layout.ring);
+  }
 
   // The gateway for this rank's rows on the node of a remote `peer`, and the one here for the rows of `home`.
   [[nodiscard]] int gateway_to(int peer) const { return topology.gateway(rank, topology.node_of(peer)); }
