@@ -65,9 +65,6 @@ class DeviceBackend final : public CudaBackend {
     for (Event* event : {&last_call_, &last_captured_call_, &marker_}) *event = make_event();
   }
 
-  DeviceBackend(const DeviceBackend&) = delete;
-  DeviceBackend& operator=(const DeviceBackend&) = delete;
-
   ~DeviceBackend() override {
     const CudaContext::Scope scope(*context_);
     control_block_.reset();

@@ -47,50 +47,6 @@ void* open_library() {
   throw ResourceError(str_cat("ranks on several nodes need UCX, which does not load (", why, "); ", kCure));
 }
 
-Ucx look_up() {
-  void* library = open_library();
-  Ucx ucx{};
-  const auto find = [&]<class Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(::dlsym(library, name));
-    if (function == nullptr) throw ResourceError(str_cat("this UCX has no ", name, "; ", kCure));
-  };
-  find(ucx.version, "ucp_get_version_string");
-  find(ucx.version_numbers, "ucp_get_version");
-  find(ucx.status_string, "ucs_status_string");
-  find(ucx.config_read, "ucp_config_read");
-  find(ucx.config_modify, "ucp_config_modify");
-  find(ucx.config_release, "ucp_config_release");
-  find(ucx.init_version, "ucp_init_version");
-  find(ucx.cleanup, "ucp_cleanup");
-  find(ucx.worker_create, "ucp_worker_create");
-  find(ucx.worker_destroy, "ucp_worker_destroy");
-  find(ucx.worker_get_address, "ucp_worker_get_address");
-  find(ucx.worker_release_address, "ucp_worker_release_address");
-  find(ucx.worker_set_am_recv_handler, "ucp_worker_set_am_recv_handler");
-  find(ucx.worker_get_efd, "ucp_worker_get_efd");
-  find(ucx.worker_progress, "ucp_worker_progress");
-  find(ucx.worker_arm, "ucp_worker_arm");
-  find(ucx.worker_signal, "ucp_worker_signal");
-  find(ucx.ep_create, "ucp_ep_create");
-  find(ucx.ep_close_nbx, "ucp_ep_close_nbx");
-  find(ucx.am_send_nbx, "ucp_am_send_nbx");
-  find(ucx.request_check_status, "ucp_request_check_status");
-  find(ucx.request_free, "ucp_request_free");
-  find(ucx.context_query, "ucp_context_query");
-  find(ucx.mem_map, "ucp_mem_map");
-  find(ucx.mem_unmap, "ucp_mem_unmap");
-  find(ucx.rkey_pack, "ucp_rkey_pack");
-  find(ucx.rkey_buffer_release, "ucp_rkey_buffer_release");
-  find(ucx.ep_rkey_unpack, "ucp_ep_rkey_unpack");
-  find(ucx.rkey_destroy, "ucp_rkey_destroy");
-  find(ucx.put_nbx, "ucp_put_nbx");
-  find(ucx.get_nbx, "ucp_get_nbx");
-  find(ucx.ep_flush_nbx, "ucp_ep_flush_nbx");
-  if (Dl_info where{}; ::dladdr(reinterpret_cast<void*>(ucx.version), &where) != 0)
-    ucx.path = where.dli_fname;
-  return ucx;
-}
-
 bool is_at_least(const Ucx& ucx, unsigned minor) {
   std::array<unsigned, 3> version{};
   ucx.version_numbers(version.data(), &version[1], &version[2]);
@@ -112,39 +68,19 @@ const char* transports_for(const Ucx& ucx, const Nic& nic, bool reaches_gpu) {
   return reaches_gpu ? "^sm,self,cuda_ipc" : is_at_least(ucx, 18) ? "^sm,self,cuda" : "^sm,self";
 }
 
-ucp_context* create_context(const Ucx& ucx, const Nic& nic, const DirectMemory* direct) {
-  const bool reaches_gpu = direct != nullptr && direct->on_gpu;
-  if (direct != nullptr && (reaches_gpu || !direct->may_emulate)) {
-    if (const std::string why = obstacle_to_gpudirect(ucx, direct->may_emulate); !why.empty())
-      throw ResourceError(why);
-  }
-  ucp_config_t* read = nullptr;
-  ucx.check(ucx.config_read(nullptr, nullptr, &read), "read the UCX_ variables");
-  const std::unique_ptr<ucp_config_t, decltype(ucx.config_release)> config(read, ucx.config_release);
-  ucx.check(ucx.config_modify(read, "NET_DEVICES", nic.name.c_str()), "choose " + nic.name);
-  if (!env_text("UCX_TLS"))
-    ucx.check(ucx.config_modify(read, "TLS", transports_for(ucx, nic, reaches_gpu)), "choose its transports");
-  if (reaches_gpu) ucx.check(ucx.config_modify(read, "PROTO_ENABLE", "y"), "use its protocols for GPUs");
-  if (direct != nullptr && !direct->may_emulate) {
-    ucx.check(ucx.config_modify(read, "PROTO_EMULATION_ENABLE", "n"), "do without emulated puts");
-    if (is_at_least(ucx, 22))
-      ucx.check(ucx.config_modify(read, "RMA_PPLN_ENABLE", "n"), "do without staged puts");
-  }
-  const ucp_params_t wanted{
-      .field_mask = UCP_PARAM_FIELD_FEATURES,
-      .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (direct == nullptr ? 0 : u64{UCP_FEATURE_RMA})};
-  ucp_context* context = nullptr;
-  ucx.check(ucx.init_version(UCP_API_MAJOR, min(UCP_API_MINOR, 11), &wanted, read, &context),
-            str_cat("open ", nic.name, " (chosen because ", nic.reason,
-                    "; `ucx_info -d` lists what it can use, and FERRY_NIC chooses among them)"));
-  return context;
-}
-
 }  // namespace
 
+Ucx::Ucx() : library(open_library()) {
+  if (Dl_info where{}; ::dladdr(reinterpret_cast<void*>(version), &where) != 0) path = where.dli_fname;
+}
+
+void* Ucx::find(const char* name) const {
+  if (void* function = ::dlsym(library, name)) return function;
+  throw ResourceError(str_cat("this UCX has no ", name, "; ", kCure));
+}
+
 const Ucx& Ucx::load() {
-  static const Ucx* const kLoaded =
-      new Ucx(look_up());  // never destroyed: exchanges close until the very end
+  static const Ucx* const kLoaded = new Ucx;  // never destroyed: exchanges close until the very end
   return *kLoaded;
 }
 
@@ -153,7 +89,30 @@ void Ucx::check(ucs_status_t status, const std::string& action) const {
 }
 
 std::shared_ptr<ucp_context> Ucx::open(const Nic& nic, const DirectMemory* direct) const {
-  return {create_context(*this, nic, direct), cleanup};
+  const bool reaches_gpu = direct != nullptr && direct->on_gpu;
+  if (direct != nullptr && (reaches_gpu || !direct->may_emulate)) {
+    if (const std::string why = obstacle_to_gpudirect(*this, direct->may_emulate); !why.empty())
+      throw ResourceError(why);
+  }
+  ucp_config_t* read = nullptr;
+  check(config_read(nullptr, nullptr, &read), "read the UCX_ variables");
+  const std::unique_ptr<ucp_config_t, decltype(config_release)> config(read, config_release);
+  check(config_modify(read, "NET_DEVICES", nic.name.c_str()), "choose " + nic.name);
+  if (!env_text("UCX_TLS"))
+    check(config_modify(read, "TLS", transports_for(*this, nic, reaches_gpu)), "choose its transports");
+  if (reaches_gpu) check(config_modify(read, "PROTO_ENABLE", "y"), "use its protocols for GPUs");
+  if (direct != nullptr && !direct->may_emulate) {
+    check(config_modify(read, "PROTO_EMULATION_ENABLE", "n"), "do without emulated puts");
+    if (is_at_least(*this, 22)) check(config_modify(read, "RMA_PPLN_ENABLE", "n"), "do without staged puts");
+  }
+  const ucp_params_t wanted{
+      .field_mask = UCP_PARAM_FIELD_FEATURES,
+      .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (direct == nullptr ? 0 : u64{UCP_FEATURE_RMA})};
+  ucp_context* context = nullptr;
+  check(init_version(UCP_API_MAJOR, min(UCP_API_MINOR, 11), &wanted, read, &context),
+        str_cat("open ", nic.name, " (chosen because ", nic.reason,
+                "; `ucx_info -d` lists what it can use, and FERRY_NIC chooses among them)"));
+  return {context, cleanup};
 }
 
 UcxInfo ucx_info() {

@@ -13,43 +13,51 @@ struct DirectMemory;
 
 // UCX's functions, looked up when a group first spans nodes. The library stays loaded.
 struct Ucx {
+  void* library;
   std::string path;
 
-  decltype(&ucp_get_version_string) version;
-  decltype(&ucp_get_version) version_numbers;
-  decltype(&ucs_status_string) status_string;
-  decltype(&ucp_config_read) config_read;
-  decltype(&ucp_config_modify) config_modify;
-  decltype(&ucp_config_release) config_release;
-  decltype(&ucp_init_version) init_version;
-  decltype(&ucp_cleanup) cleanup;
-  decltype(&ucp_worker_create) worker_create;
-  decltype(&ucp_worker_destroy) worker_destroy;
-  decltype(&ucp_worker_get_address) worker_get_address;
-  decltype(&ucp_worker_release_address) worker_release_address;
-  decltype(&ucp_worker_set_am_recv_handler) worker_set_am_recv_handler;
-  decltype(&ucp_worker_get_efd) worker_get_efd;
-  decltype(&ucp_worker_progress) worker_progress;
-  decltype(&ucp_worker_arm) worker_arm;
-  decltype(&ucp_worker_signal) worker_signal;
-  decltype(&ucp_ep_create) ep_create;
-  decltype(&ucp_ep_close_nbx) ep_close_nbx;
-  decltype(&ucp_am_send_nbx) am_send_nbx;
-  decltype(&ucp_request_check_status) request_check_status;
-  decltype(&ucp_request_free) request_free;
-  decltype(&ucp_context_query) context_query;
-  decltype(&ucp_mem_map) mem_map;
-  decltype(&ucp_mem_unmap) mem_unmap;
-  decltype(&ucp_rkey_pack) rkey_pack;
-  decltype(&ucp_rkey_buffer_release) rkey_buffer_release;
-  decltype(&ucp_ep_rkey_unpack) ep_rkey_unpack;
-  decltype(&ucp_rkey_destroy) rkey_destroy;
-  decltype(&ucp_put_nbx) put_nbx;
-  decltype(&ucp_get_nbx) get_nbx;
-  decltype(&ucp_ep_flush_nbx) ep_flush_nbx;
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is being declared
+#define FERRY_UCX_CALL(member, name) \
+  decltype(&(name)) member = reinterpret_cast<decltype(&(name))>(find(#name))
+  // NOLINTEND(bugprone-macro-parentheses)
+  FERRY_UCX_CALL(version, ucp_get_version_string);
+  FERRY_UCX_CALL(version_numbers, ucp_get_version);
+  FERRY_UCX_CALL(status_string, ucs_status_string);
+  FERRY_UCX_CALL(config_read, ucp_config_read);
+  FERRY_UCX_CALL(config_modify, ucp_config_modify);
+  FERRY_UCX_CALL(config_release, ucp_config_release);
+  FERRY_UCX_CALL(init_version, ucp_init_version);
+  FERRY_UCX_CALL(cleanup, ucp_cleanup);
+  FERRY_UCX_CALL(worker_create, ucp_worker_create);
+  FERRY_UCX_CALL(worker_destroy, ucp_worker_destroy);
+  FERRY_UCX_CALL(worker_get_address, ucp_worker_get_address);
+  FERRY_UCX_CALL(worker_release_address, ucp_worker_release_address);
+  FERRY_UCX_CALL(worker_set_am_recv_handler, ucp_worker_set_am_recv_handler);
+  FERRY_UCX_CALL(worker_get_efd, ucp_worker_get_efd);
+  FERRY_UCX_CALL(worker_progress, ucp_worker_progress);
+  FERRY_UCX_CALL(worker_arm, ucp_worker_arm);
+  FERRY_UCX_CALL(worker_signal, ucp_worker_signal);
+  FERRY_UCX_CALL(ep_create, ucp_ep_create);
+  FERRY_UCX_CALL(ep_close_nbx, ucp_ep_close_nbx);
+  FERRY_UCX_CALL(am_send_nbx, ucp_am_send_nbx);
+  FERRY_UCX_CALL(request_check_status, ucp_request_check_status);
+  FERRY_UCX_CALL(request_free, ucp_request_free);
+  FERRY_UCX_CALL(context_query, ucp_context_query);
+  FERRY_UCX_CALL(mem_map, ucp_mem_map);
+  FERRY_UCX_CALL(mem_unmap, ucp_mem_unmap);
+  FERRY_UCX_CALL(rkey_pack, ucp_rkey_pack);
+  FERRY_UCX_CALL(rkey_buffer_release, ucp_rkey_buffer_release);
+  FERRY_UCX_CALL(ep_rkey_unpack, ucp_ep_rkey_unpack);
+  FERRY_UCX_CALL(rkey_destroy, ucp_rkey_destroy);
+  FERRY_UCX_CALL(put_nbx, ucp_put_nbx);
+  FERRY_UCX_CALL(get_nbx, ucp_get_nbx);
+  FERRY_UCX_CALL(ep_flush_nbx, ucp_ep_flush_nbx);
+#undef FERRY_UCX_CALL
 
   // These throw `ResourceError`.
+  Ucx();
   static const Ucx& load();
+  [[nodiscard]] void* find(const char* name) const;
   void check(ucs_status_t status, const std::string& action) const;
 
   // Each endpoint has its own, so that none is freed twice, and because UCX 1.13 keeps 2.6 MB of every worker

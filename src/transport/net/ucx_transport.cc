@@ -1,4 +1,4 @@
-// Active messages travel as eager active messages. Only GPUDirect uses puts: over TCP, one would write to an
+// Active messages use UCX's eager protocol. Only GPUDirect uses puts: over TCP, one would write to an
 // address that nobody has checked.
 
 #include <list>
@@ -35,9 +35,6 @@ class UcxTransport final : public NetTransport {
     if (direct != nullptr) puts_.emplace(context_.get(), *direct, ranks + 1);
   }
 
-  UcxTransport(const UcxTransport&) = delete;
-  UcxTransport& operator=(const UcxTransport&) = delete;
-
   // A forced close needs nothing from the peer, and cancels the sends that are left.
   ~UcxTransport() override {
     constexpr double kMostSeconds = 1;
@@ -62,12 +59,12 @@ class UcxTransport final : public NetTransport {
   // Only a put shows whether the NIC reaches the memory, so the last peer is this transport itself.
   void try_puts(const Nic& nic) {
     constexpr double kMostSeconds = 10;
-    const int comm = static_cast<int>(peers_.size()) - 1;
-    connect(comm, address());
+    const int self = static_cast<int>(peers_.size()) - 1;
+    connect(self, address());
     for (const Region region : {Region::kSend, Region::kRecv})
-      put(comm, region, SendRegionLayout::kSpareBytes / 2, puts_.value().spare(), sizeof(u32));
-    for (const auto start = Clock::now(); is_busy(comm) && seconds_since(start) < kMostSeconds;) progress();
-    if (!is_busy(comm) && !has_failed(comm)) return;
+      put(self, region, SendRegionLayout::kSpareBytes / 2, puts_.value().spare(), sizeof(u32));
+    for (const auto start = Clock::now(); is_busy(self) && seconds_since(start) < kMostSeconds;) progress();
+    if (!is_busy(self) && !has_failed(self)) return;
     throw ResourceError(str_cat("UCX cannot write to the GPU's memory through ", nic.name,
                                 " (it needs nvidia_peermem or dma-buf)"));
   }
@@ -174,10 +171,10 @@ class UcxTransport final : public NetTransport {
     message.clear();
   }
 
-  static ucs_status_t on_message(void* comm, const void* /*header*/, std::size_t /*header_length*/,
+  static ucs_status_t on_message(void* self, const void* /*header*/, std::size_t /*header_length*/,
                                  void* data, std::size_t length, const ucp_am_recv_param_t* facts) {
     if ((facts->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0)
-      static_cast<UcxTransport*>(comm)->deliver_({static_cast<const std::byte*>(data), length});
+      static_cast<UcxTransport*>(self)->deliver_({static_cast<const std::byte*>(data), length});
     return UCS_OK;
   }
 
