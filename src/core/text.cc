@@ -86,4 +86,10 @@ std::optional<double> env_number(const char* name, double least) {
   return number;
 }
 
+std::string env_choice(const char* name, const char* usual, const std::vector<std::string>& choices) {
+  std::string value = env_text(name).value_or(usual);
+  if (std::ranges::count(choices, value) != 0) return value;
+  throw InvalidValue(str_cat(name, " is \"", value, "\"; set it to ", joined(choices, ", ", " or ")));
+}
+
 }  // namespace ferry

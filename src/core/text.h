@@ -73,4 +73,8 @@ std::optional<std::string> env_text(const char* name);
 // Throws `InvalidValue` unless the variable is unset, empty or a number of at least `least`.
 std::optional<double> env_number(const char* name, double least);
 
+// One of the `choices`, or `usual` if the variable is unset or empty. Throws `InvalidValue` for any other
+// value.
+std::string env_choice(const char* name, const char* usual, const std::vector<std::string>& choices);
+
 }  // namespace ferry

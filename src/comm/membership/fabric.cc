@@ -9,8 +9,9 @@
 namespace ferry {
 namespace {
 
-// Descriptors take the place of the driver's handles, so that one machine can stand in for a domain.
-constexpr std::string_view kStandIn = "local";
+// In tests, descriptors take the place of the driver's handles, so that one machine can stand in for a
+// domain.
+constexpr const char* kStandIn = "local";
 
 Descriptor descriptor_of_another_process(const std::string& handle) {
   pid_t pid = 0;
@@ -25,11 +26,10 @@ Descriptor descriptor_of_another_process(const std::string& handle) {
 }  // namespace
 
 FabricOffer FabricOffer::of(const Mapping& window, const std::string& node) {
-  const std::string setting = env_text("FERRY_FABRIC").value_or("1");
-  if (setting == kStandIn) return {setting, str_cat(::getpid(), " ", window.handle.get())};
-  if (setting != "0" && setting != "1")
-    throw InvalidValue(str_cat("FERRY_FABRIC is \"", setting, "\"; set it to 0, 1 or local"));
-  if (setting == "0" || window.fabric_handle.empty()) return {};
+  if (env_choice("FERRY_FABRIC", "1", {"0", "1"}) == "0") return {};
+  if (env_choice("FERRY_TEST_LOCAL_FABRIC", "0", {"0", "1"}) == "1")
+    return {kStandIn, str_cat(::getpid(), " ", window.handle.get())};
+  if (window.fabric_handle.empty()) return {};
   return {"NVLink " + node, to_hex(window.fabric_handle)};
 }
 

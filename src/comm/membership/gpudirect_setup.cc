@@ -10,11 +10,9 @@ namespace ferry {
 void NetSetup::try_gpudirect(const MessageHandler::Places& places,
                              const std::vector<std::shared_ptr<void>>& memory) {
   NetContext& net = *next_.net;
-  const std::string setting = env_text("FERRY_GPUDIRECT").value_or("1");
-  on_gpu_ = setting != "pinned";
+  const std::string setting = env_choice("FERRY_GPUDIRECT", "1", {"0", "1", "force"});
+  on_gpu_ = env_choice("FERRY_TEST_PINNED_GPUDIRECT", "0", {"0", "1"}) == "0";
   const bool forced = setting == "force" || !on_gpu_;
-  if (!forced && setting != "0" && setting != "1")
-    throw InvalidValue(str_cat("FERRY_GPUDIRECT is \"", setting, "\"; set it to 0, 1, force or pinned"));
   if (member_.backend->runs_on_host() || next_.on_fabric) return;
   if (member_.comm.shrinks) {
     net.why_staged = "the exchange shrinks, and the puts of a rank that it leaves out could not be stopped";
@@ -27,7 +25,8 @@ void NetSetup::try_gpudirect(const MessageHandler::Places& places,
   try {
     net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory, take_direct_memory(forced));
   } catch (const ResourceError& error) {
-    if (forced) throw ResourceError(str_cat(error.what(), "; so FERRY_GPUDIRECT cannot be ", setting));
+    if (!on_gpu_) throw;
+    if (forced) throw ResourceError(str_cat(error.what(), "; so FERRY_GPUDIRECT cannot be force"));
     send_region_ = {};
     net.why_staged = error.what();
     net.is_staged_unasked = true;

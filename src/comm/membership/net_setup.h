@@ -52,7 +52,7 @@ class NetSetup {
   PeerInfos listeners_;
   PeerInfos endpoints_;
   Mapping send_region_;
-  bool on_gpu_ = true;  // or else pinned host memory stands in, which any UCX can reach
+  bool on_gpu_ = true;  // or else, in tests, pinned host memory stands in, which any UCX can reach
 };
 
 }  // namespace ferry

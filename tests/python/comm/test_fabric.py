@@ -26,7 +26,7 @@ BACKENDS = [pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", mar
 @pytest.fixture(params=BACKENDS)
 def domain(request):
     """Two hosts. There is no MPS, since a rank may be killed."""
-    with contextlib.closing(Pool(request.param, {"FERRY_FABRIC": "local"}, spread="2x2")) as pool:
+    with contextlib.closing(Pool(request.param, {"FERRY_TEST_LOCAL_FABRIC": "1"}, spread="2x2")) as pool:
         yield pool
 
 
@@ -89,5 +89,5 @@ def test_a_refusal_waits_for_no_ack_from_a_dead_ranks_child(domain, tmp_path):
 
 def test_a_wrong_setting_is_named(monkeypatch):
     monkeypatch.setenv("FERRY_FABRIC", "yes")
-    with pytest.raises(ferry.InvalidValue, match='FERRY_FABRIC is "yes"; set it to 0, 1 or local'):
+    with pytest.raises(ferry.InvalidValue, match='FERRY_FABRIC is "yes"; set it to 0 or 1'):
         ferry.Exchange(ferry.Group(0, 1, lambda blob: [blob]), 1, 1, 1)

@@ -43,7 +43,7 @@ def trials(usual):
 
 def nodes_of(size):
     """Each rank's node, in a process of a pool."""
-    spread = SPREADS.get(os.environ.get("SPREAD")) if os.environ.get("FERRY_FABRIC") != "local" else None
+    spread = SPREADS.get(os.environ.get("SPREAD")) if os.environ.get("FERRY_TEST_LOCAL_FABRIC") != "1" else None
     return [spread(rank, size) if spread and size > 1 else 0 for rank in range(size)]
 
 

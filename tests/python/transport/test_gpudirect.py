@@ -1,6 +1,6 @@
 """Rows that UCX puts from one GPU to another. With no RDMA port it emulates that over TCP.
 
-With FERRY_GPUDIRECT=pinned, every other test of GPUs on two nodes takes this way too.
+With FERRY_TEST_PINNED_GPUDIRECT=1, every other test of GPUs on two nodes takes this way too.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ from support.ranks import Pool
 
 pytestmark = pytest.mark.network
 
+PINNED = "FERRY_TEST_PINNED_GPUDIRECT"
+
 # Ferry takes it for an RDMA port, and UCX finds only loopback.
 SEEMS_RDMA = {"FERRY_NIC": "", "UCX_NET_DEVICES": "lo,none:1", "UCX_TLS": "tcp,cuda_copy"}
 
@@ -33,8 +35,9 @@ def ucx_with_cuda():
 
 
 def pool_with(variables, setting, spread="2x2"):
-    variables = variables | {"FERRY_GPUDIRECT": setting}
-    if setting != "pinned":
+    pinned = setting == "pinned"
+    variables = variables | {"FERRY_GPUDIRECT": "1" if pinned else setting, PINNED: str(int(pinned))}
+    if not pinned:
         # An emulated put is a CUDA copy, which must not queue behind the kernel that waits for it.
         variables |= {"FERRY_UCX_LIBRARY": ucx_with_cuda(), "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
     return contextlib.closing(Pool("cuda", variables, spread=spread))
@@ -110,7 +113,7 @@ def way_with(me, folder, variables):
 @pytest.mark.gpu
 def test_all_stage_their_rows_if_one_must(mps_variables, tmp_path):
     with pool_with(mps_variables, "pinned") as pool:
-        first, second = pool.run(2, way_with, tmp_path, [{}, {"FERRY_GPUDIRECT": "1"}])
+        first, second = pool.run(2, way_with, tmp_path, [{}, {PINNED: "0"}])
     assert first[:2] == (False, "on rank 1, lo is not an RDMA port")
     assert "pass through host memory" in first[2]
     assert second == (False, "lo is not an RDMA port", "")
@@ -130,7 +133,7 @@ def has_a_bad_setting(me):
     setting = mock.patch.dict(os.environ, FERRY_GPUDIRECT="yes" if me.rank else "1")
     with (
         setting,
-        pytest.raises(ferry.InvalidValue if me.rank else ferry.PeerRefused, match="set it to 0, 1, force or pinned"),
+        pytest.raises(ferry.InvalidValue if me.rank else ferry.PeerRefused, match="set it to 0, 1 or force"),
     ):
         me.exchange()
     with mock.patch.dict(os.environ, FERRY_GPUDIRECT="force"), me.exchange() as ep:

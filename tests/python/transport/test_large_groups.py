@@ -31,7 +31,7 @@ def more_than_a_node(me, note):
     options = {"num_experts": RANKS, "hidden": 8, "topk": 4, "max_tokens": 0, "ring_bytes": 1 << 19}
     for variables, words in (
         ({"FERRY_NODE": "one"}, "in the node of rank 0 .* at most 72; .* FERRY_NODE"),
-        ({"FERRY_FABRIC": "local"}, "in the NVLink domain of rank 0 .* at most 72; set FERRY_FABRIC=0"),
+        ({"FERRY_TEST_LOCAL_FABRIC": "1"}, "in the NVLink domain of rank 0 .* at most 72; set FERRY_FABRIC=0"),
     ):
         refused = blames(ferry.InvalidValue, [72, 73], f"rank {me.rank}, Exchange: the group has 74 ranks {words}")
         with mock.patch.dict(os.environ, variables), refused:
