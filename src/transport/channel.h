@@ -5,7 +5,6 @@
 
 #include "protocol/device_comm.h"
 #include "transport/net/context.h"
-#include "transport/peer/doorbell.h"
 #include "transport/signals.h"
 
 namespace ferry::cpu {
@@ -14,7 +13,8 @@ namespace ferry::cpu {
 // and what is sent through one channel takes effect in its order.
 class Channel {
  public:
-  // `net` is null if the peer's window is mapped.
+  // `net` is null if the peer's window is mapped. Waking a peer and sending a message are system calls, so
+  // the caller wakes those that have been `signalled`, and flushes the endpoint, when it sees fit.
   Channel(const DeviceComm& comm, int peer, const NetContext* net, std::bitset<kMaxRanks>& signalled)
       : window_(comm.window_of(peer)), peer_(peer), net_(net), signalled_(signalled) {}
 
@@ -52,38 +52,6 @@ class Channel {
   int peer_;
   const NetContext* net_;
   std::bitset<kMaxRanks>& signalled_;
-};
-
-// A step's channels. Waking a peer and sending a message are system calls, so both wait until they are asked
-// for.
-class Channels {
- public:
-  // `net` is null on one node.
-  Channels(const DeviceComm& comm, const NetContext* net) : comm_(comm), net_(net) {}
-
-  [[nodiscard]] bool is_remote(int peer) const { return net_ != nullptr && net_->is_remote(peer); }
-  [[nodiscard]] Channel operator[](int peer) {
-    return {comm_, peer, is_remote(peer) ? net_ : nullptr, signalled_};
-  }
-  [[nodiscard]] std::bitset<kMaxRanks>& signalled() { return signalled_; }
-
-  void wake_local_peers() {
-    if (signalled_.none()) return;
-    for (int peer = 0; peer < comm_.ranks; ++peer) {
-      if (signalled_[peer] && peer != comm_.rank) ring_doorbell(comm_.window_of(peer).head().doorbell);
-    }
-    signalled_.reset();
-  }
-
-  void flush() {
-    wake_local_peers();
-    if (net_ != nullptr) net_->endpoint->flush();
-  }
-
- private:
-  const DeviceComm& comm_;
-  const NetContext* net_;
-  std::bitset<kMaxRanks> signalled_;
 };
 
 }  // namespace ferry::cpu

@@ -31,8 +31,7 @@ StepContext::StepContext(const DeviceComm& comm, const Waiting& waiting, const H
       outcome_(step_state_.outcome),
       opcode_(header.signature.opcode),
       exposes_(header.exposure.exposed()),
-      began_(nanoseconds_now()),
-      channels_(comm, waiting.net) {}
+      began_(nanoseconds_now()) {}
 
 bool StepContext::await_turn() {
   return fine() &&
@@ -94,7 +93,7 @@ void StepContext::publish(const Header& header) {
     Header& copy = comm_.window_of(peer).header(number(), comm_.rank);
     channel(peer).put_with_signal(&copy, &header, offsetof(Header, step), copy.step, number());
   }
-  channels_.wake_local_peers();
+  wake_local_peers();
 }
 
 bool StepContext::collect() {
@@ -138,7 +137,7 @@ bool StepContext::drive(FunctionRef<PollResult()> attempt, bool for_ready) {
     }
     const PollResult turn = attempt();
     if (may_sleep && turn != PollResult::kBlocked) doorbell.store(0);
-    channels_.wake_local_peers();
+    wake_local_peers();
     if (net() != nullptr && turn != PollResult::kDone)
       net()->endpoint->flush();  // after the last, more may follow
     if (turn == PollResult::kDone) return true;
@@ -168,6 +167,14 @@ void StepContext::look_for_interrupt() {
     revoke();
     throw;
   }
+}
+
+void StepContext::wake_local_peers() {
+  if (signalled_.none()) return;
+  for (int peer = 0; peer < comm_.ranks; ++peer) {
+    if (signalled_[peer] && peer != comm_.rank) ring_doorbell(comm_.window_of(peer).head().doorbell);
+  }
+  signalled_.reset();
 }
 
 void StepContext::sleep(bool for_ready) {
@@ -211,7 +218,7 @@ void StepContext::drive_rings(const RingWork& work, const RowMath& math) {
       end_forward_requests();
       forward_requests_ended = true;
     }
-    const PollResult forwarding = gateway ? gateway->poll(channels_.signalled()) : PollResult::kDone;
+    const PollResult forwarding = gateway ? gateway->poll(signalled_) : PollResult::kDone;
     if (next_own == work.own_items && next_peer == work.peer_items && forward_requests_ended &&
         forwarding == PollResult::kDone)
       return PollResult::kDone;
@@ -274,7 +281,8 @@ void StepContext::finish(i32 panels) {
     if (comm_.reaches(peer)) commit.signal(channel(peer), exposes_);
   }
   commit.end_sending();
-  channels_.flush();
+  wake_local_peers();
+  if (net() != nullptr) net()->endpoint->flush();
   step_state_.log(*comm_.control_block, opcode_, outcome_, began_, nanoseconds_now());
   commit.record(headers()[comm_.rank], static_cast<u64>(most_items) * panels);
   commit.report(true);

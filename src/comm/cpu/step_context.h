@@ -37,8 +37,10 @@ class StepContext {
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
 
   [[nodiscard]] const NetContext* net() const { return waiting_.net; }
-  [[nodiscard]] bool is_remote(int peer) const { return channels_.is_remote(peer); }
-  [[nodiscard]] Channel channel(int peer) const { return channels_[peer]; }
+  [[nodiscard]] bool is_remote(int peer) const { return net() != nullptr && net()->is_remote(peer); }
+  [[nodiscard]] Channel channel(int peer) const {
+    return {comm_, peer, is_remote(peer) ? net() : nullptr, signalled_};
+  }
 
   // Sends a part of this rank's ring to its forwarding buffer on the node of a remote `peer`.
   void forward(int peer, const void* part, i64 bytes) const;
@@ -126,6 +128,7 @@ class StepContext {
 
  private:
   bool drive(FunctionRef<PollResult()> attempt, bool for_ready = false);
+  void wake_local_peers();
   void sleep(bool for_ready);
   void look_for_interrupt();
   void revoke();
@@ -145,7 +148,7 @@ class StepContext {
   i64 began_;
   bool may_write_banks_ = false;
   bool sent_end_of_step_ = false;
-  mutable Channels channels_;
+  mutable std::bitset<kMaxRanks> signalled_;  // and not woken yet
 
   struct Held {
     u64* word;

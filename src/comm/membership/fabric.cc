@@ -25,16 +25,19 @@ Descriptor descriptor_of_another_process(const std::string& handle) {
 
 }  // namespace
 
-FabricOffer FabricOffer::of(const Mapping& window, const std::string& node) {
-  if (env_choice("FERRY_FABRIC", "1", {"0", "1"}) == "0") return {};
-  if (env_choice("FERRY_TEST_LOCAL_FABRIC", "0", {"0", "1"}) == "1")
-    return {kStandIn, str_cat(::getpid(), " ", window.handle.get())};
-  if (window.fabric_handle.empty()) return {};
-  return {"NVLink " + node, to_hex(window.fabric_handle)};
+void offer_over_fabric(const Mapping& window, const std::string& node, PeerInfo& info) {
+  if (env_choice("FERRY_FABRIC", "1", {"0", "1"}) == "0") return;
+  const bool stands_in = env_choice("FERRY_TEST_LOCAL_FABRIC", "0", {"0", "1"}) == "1";
+  if (!stands_in && window.fabric_handle.empty()) return;
+  info.set("fabric", stands_in ? kStandIn : "NVLink " + node);
+  info.set("fabric handle",
+           stands_in ? str_cat(::getpid(), " ", window.handle.get()) : to_hex(window.fabric_handle));
 }
 
-std::shared_ptr<std::byte> FabricOffer::map(Backend& backend, i64 bytes) const {
-  if (domain == kStandIn) return backend.map_window(descriptor_of_another_process(handle), bytes);
+std::shared_ptr<std::byte> map_offered_window(Backend& backend, const PeerInfo& info) {
+  const std::string handle = info.get("fabric handle");
+  const auto bytes = static_cast<i64>(info.number("window"));
+  if (info.get("fabric") == kStandIn) return backend.map_window(descriptor_of_another_process(handle), bytes);
   return backend.map_fabric_window(from_hex(handle), bytes);
 }
 

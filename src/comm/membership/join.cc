@@ -141,11 +141,7 @@ class Join {
     info.set("gpu", member_.backend->gpu_id());
     info.set("window", next_.window.bytes);
     // An exchange whose steps use the network keeps to it, since graphs may hold those kernels.
-    if (!member_.runs_across_nodes()) {
-      const FabricOffer offer = FabricOffer::of(next_.window, member_.node);
-      info.set("fabric", offer.domain);
-      info.set("fabric handle", offer.handle);
-    }
+    if (!member_.runs_across_nodes()) offer_over_fabric(next_.window, member_.node, info);
     info.set("was on fabric", member_.on_fabric ? 1 : 0);
     listener_.emplace(info.get("address"), info.get("token"));
     return info;
@@ -270,10 +266,8 @@ class Join {
     const auto failures = pairs_in(on_every_rank([&] {
       PeerInfo unreachable;
       for (const int peer : next_.topology.remote_from(rank_)) {
-        const PeerInfo& info = infos_.at(peer);
         try {
-          windows[peer] = FabricOffer{domain, info.get("fabric handle")}.map(
-              *member_.backend, static_cast<i64>(info.number("window")));
+          windows[peer] = map_offered_window(*member_.backend, infos_.at(peer));
         } catch (const ResourceError& error) {
           unreachable.set(str_cat(peer), error.what());
           break;
