@@ -46,7 +46,7 @@ struct NicInfo {
 [[nodiscard]] const char* cpu_instruction_set();
 
 // The most SMs that a rank may use: its share of a card's, and no more than FERRY_MAX_SMS.
-[[nodiscard]] int most_sms(int card_sms, int ranks_on_card);
+[[nodiscard]] int most_sms(int card_sms, int ranks_on_gpu);
 
 // Looks at the driver and the cards without making a CUDA context.
 [[nodiscard]] CudaInfo cuda_info();

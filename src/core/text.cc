@@ -14,7 +14,7 @@
 
 namespace ferry {
 
-std::optional<int> parse_int(std::string_view text) {
+std::optional<int> parse_int(const std::string& text) {
   int number = 0;
   const char* end = text.data() + text.size();
   const auto [stop, problem] = std::from_chars(text.data(), end, number);

@@ -30,7 +30,7 @@ std::string joined(const Parts& parts, const char* separator, const char* last =
 }
 
 // Empty unless all of `text` is one number.
-std::optional<int> parse_int(std::string_view text);
+std::optional<int> parse_int(const std::string& text);
 
 // Up to the first word that is not a number.
 std::vector<int> parse_ints(const std::string& text);

@@ -92,7 +92,7 @@ class StepContext {
   void give_back(int home, const Ring& ring, i32 item, i32 panels);
 
   // For a bank's slot. Pairs with `is_raised`.
-  void raise_flag(int peer, u64& flag) { channel(peer).signal(flag, number()); }
+  void raise_flag(int peer, u64& flag) const { channel(peer).signal(flag, number()); }
   [[nodiscard]] bool is_raised(const u64& flag) const { return load_acquire(flag) >= number(); }
 
   // Handles items in order, sleeping while it is blocked. False if the step was aborted. No peer wakes a wait

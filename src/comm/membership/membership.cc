@@ -72,7 +72,7 @@ void Membership::init_window(const Generation& next) const {
       mark_absent(rank, fresh, comm.layout.slots,
                   [&](void* first, u8 value, i64 bytes) { backend->fill(first, value, bytes); });
   }
-  backend->copy(&fresh.head().windows, windows.data(), sizeof(windows));
+  backend->copy(&fresh.head().windows, &windows, sizeof(windows));
   if (next.net) backend->copy(&fresh.head().net_state, &next.net->net_state, sizeof(NetDeviceState));
   const Progress progress{
       .step = next.origin, .origin = next.origin, .admission = next.admission, .agreed = next.origin};
@@ -101,7 +101,7 @@ void Membership::enter(Generation next) {
     std::swap(peers[rank], next.peers[rank]);
   }
   // Its network closes after the notification that explains it.
-  const Generation last = std::exchange<Generation>(*this, std::move(next));
+  const auto last = std::exchange<Generation>(*this, std::move(next));
   comm.tag = static_cast<u32>(std::hash<std::string>{}(ticket.name));
   backend->use_network(on_fabric ? nullptr : net.get(), runs_across_nodes());
   operation->enter(*this, state_version);
