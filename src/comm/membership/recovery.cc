@@ -4,6 +4,7 @@
 #include "comm/communicator.h"
 #include "comm/diagnosis.h"
 #include "core/ranks.h"
+#include "ferry/system.h"
 
 namespace ferry {
 
@@ -121,6 +122,7 @@ void Communicator::enter(Generation next) {
   try {
     const std::lock_guard lock(members_mutex_);
     member_.enter(std::move(next));
+    reserve_standard_streams();  // the last generation's UCX may have held the number of a closed one
     watchdog_ = std::make_unique<Watchdog>(member_);
   } catch (...) {
     give_up("its window could not be renewed");
