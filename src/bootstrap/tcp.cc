@@ -10,10 +10,10 @@
 #include <sys/stat.h>
 
 #include <array>
-#include <charconv>
 #include <fstream>
 #include <memory>
 
+#include "core/folders.h"
 #include "ferry/error.h"
 
 namespace ferry {
@@ -77,6 +77,19 @@ void set_option(int fd, int level, int name, int value) {
   ::setsockopt(fd, level, name, &value, sizeof(value));
 }
 
+// Sends at once, and has the kernel notice a silent host. A stopped process is not silent: its kernel
+// answers.
+void tune_connection(int fd) {
+  constexpr double kMostSeconds = 1e5;
+  const double seconds = min(env_number("FERRY_LINK_TIMEOUT", 1).value_or(20), kMostSeconds);
+  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, max(1, static_cast<int>(seconds / 4)));
+  // A lost probe is repeated every second, since a large group has thousands of links that could lose a few.
+  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(1000 * seconds));
+}
+
 // Empty if the host lacks the family.
 Descriptor open_socket(int family) {
   Descriptor socket(::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
@@ -107,12 +120,10 @@ bool is_on_loopback(const std::string& address) {
 
 std::optional<TcpAddress> TcpAddress::parse(const std::string& written) {
   constexpr int kLastPort = 65535;
-  TcpAddress address;
-  const char* end = written.data() + written.size();
-  const auto [stop, problem] = std::from_chars(written.data(), end, address.port);
-  if (problem != std::errc() || stop == end || *stop != '@' || address.port < 0 || address.port > kLastPort)
-    return std::nullopt;
-  std::istringstream hosts(std::string(stop + 1, end));
+  const std::size_t at = written.find('@');
+  TcpAddress address{parse_int(written.substr(0, at)).value_or(-1)};
+  if (at == std::string::npos || address.port < 0 || address.port > kLastPort) return std::nullopt;
+  std::istringstream hosts(written.substr(at + 1));
   for (std::string host; std::getline(hosts, host, ',');) address.hosts.push_back(host);
   return address.hosts.empty() ? std::nullopt : std::optional(address);
 }
@@ -137,13 +148,7 @@ TcpAddress TcpAddress::of_this_host() {
   return address;
 }
 
-std::string TcpAddress::written() const {
-  std::string result = str_cat(port);
-  for (const std::string& host : hosts) result += (&host == hosts.data() ? "@" : ",") + host;
-  return result;
-}
-
-double link_timeout_seconds() { return env_number("FERRY_LINK_TIMEOUT", 1).value_or(20); }
+std::string TcpAddress::written() const { return str_cat(port, "@", joined(hosts, ",")); }
 
 std::string network_identity() {
   std::string boot;
@@ -154,8 +159,7 @@ std::string network_identity() {
 }
 
 int longest_backlog() {
-  int limit = 0;
-  return std::ifstream("/proc/sys/net/core/somaxconn") >> limit ? min(limit, SOMAXCONN) : SOMAXCONN;
+  return min(number_in<int>("/proc/sys/net/core/somaxconn").value_or(SOMAXCONN), SOMAXCONN);
 }
 
 Descriptor listen_tcp(const TcpAddress& address) {
@@ -192,11 +196,11 @@ Dialler::Dialler(const TcpAddress& address) {
   }
 }
 
-Descriptor Dialler::wait(std::chrono::milliseconds timeouts) {
+Descriptor Dialler::wait(std::chrono::milliseconds timeout) {
   std::vector<pollfd> watched;
   watched.reserve(attempts_.size());
   for (const Descriptor& each : attempts_) watched.push_back({each.get(), POLLOUT, 0});
-  ::poll(watched.data(), watched.size(), static_cast<int>(timeouts.count()));
+  ::poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
   Descriptor connected;
   for (std::size_t at = 0; at < watched.size(); ++at) {
     if (watched[at].revents == 0) continue;
@@ -214,17 +218,6 @@ Descriptor Dialler::wait(std::chrono::milliseconds timeouts) {
 bool Dialler::has_failed() const {
   constexpr double kSecondsToAnswer = 3.5;  // a lost first packet is sent again after 1 and 3
   return attempts_.empty() || seconds_since(start_) > kSecondsToAnswer;
-}
-
-void tune_connection(int fd) {
-  constexpr double kMostSeconds = 1e5;
-  const double seconds = min(link_timeout_seconds(), kMostSeconds);
-  set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, max(1, static_cast<int>(seconds / 4)));
-  // A lost probe is repeated every second, since a large group has thousands of links that could lose a few.
-  set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(1000 * seconds));
 }
 
 int port_of(int fd) { return end_of(fd, ::getsockname).second; }

@@ -18,6 +18,26 @@ std::string str_cat(const Parts&... parts) {
   return out.str();
 }
 
+// `last` is the last separator, if that is another.
+template <class Parts>
+std::string joined(const Parts& parts, const char* separator, const char* last = nullptr) {
+  std::string result;
+  for (std::size_t at = 0; const auto& part : parts) {
+    if (at++ > 0) result += at == std::size(parts) && last != nullptr ? last : separator;
+    result += str_cat(part);
+  }
+  return result;
+}
+
+// Empty unless all of `text` is one number.
+std::optional<int> parse_int(const std::string& text);
+
+// Up to the first word that is not a number.
+std::vector<int> parse_ints(const std::string& text);
+
+std::string to_hex(std::string_view bytes);
+std::string from_hex(const std::string& digits);
+
 // "rank 3", or "ranks 0, 2 and 5".
 std::string ranks_text(const std::vector<int>& ranks);
 
@@ -52,5 +72,9 @@ std::optional<std::string> env_text(const char* name);
 
 // Throws `InvalidValue` unless the variable is unset, empty or a number of at least `least`.
 std::optional<double> env_number(const char* name, double least);
+
+// One of the `choices`, or `usual` if the variable is unset or empty. Throws `InvalidValue` for any other
+// value.
+std::string env_choice(const char* name, const char* usual, const std::vector<std::string>& choices);
 
 }  // namespace ferry

@@ -65,9 +65,6 @@ class DeviceBackend final : public CudaBackend {
     for (Event* event : {&last_call_, &last_captured_call_, &marker_}) *event = make_event();
   }
 
-  DeviceBackend(const DeviceBackend&) = delete;
-  DeviceBackend& operator=(const DeviceBackend&) = delete;
-
   ~DeviceBackend() override {
     const CudaContext::Scope scope(*context_);
     control_block_.reset();
@@ -83,7 +80,7 @@ class DeviceBackend final : public CudaBackend {
     return map_device_memory(context_, handle, bytes);
   }
 
-  std::shared_ptr<std::byte> map_fabric_window(std::span<const u8> handle, i64 bytes) override {
+  std::shared_ptr<std::byte> map_fabric_window(const std::string& handle, i64 bytes) override {
     return map_fabric_memory(context_, handle, bytes);
   }
 

@@ -9,8 +9,9 @@
 namespace ferry {
 namespace {
 
-// Descriptors take the place of the driver's handles, so that one machine can stand in for a domain.
-constexpr std::string_view kStandIn = "local";
+// In tests, descriptors take the place of the driver's handles, so that one machine can stand in for a
+// domain.
+constexpr const char* kStandIn = "local";
 
 Descriptor descriptor_of_another_process(const std::string& handle) {
   pid_t pid = 0;
@@ -24,23 +25,20 @@ Descriptor descriptor_of_another_process(const std::string& handle) {
 
 }  // namespace
 
-FabricOffer FabricOffer::of(const Mapping& window, const std::string& node) {
-  const std::string setting = env_text("FERRY_FABRIC").value_or("1");
-  if (setting == kStandIn) return {setting, str_cat(::getpid(), " ", window.handle.get())};
-  if (setting != "0" && setting != "1")
-    throw InvalidValue(str_cat("FERRY_FABRIC is \"", setting, "\"; set it to 0, 1 or local"));
-  if (setting == "0" || window.fabric_handle.empty()) return {};
-  std::string handle;
-  for (const u8 byte : window.fabric_handle) handle += str_cat(int{byte}, " ");
-  return {"NVLink " + node, handle};
+void offer_over_fabric(const Mapping& window, const std::string& node, PeerInfo& info) {
+  if (env_choice("FERRY_FABRIC", "1", {"0", "1"}) == "0") return;
+  const bool stands_in = env_choice("FERRY_TEST_LOCAL_FABRIC", "0", {"0", "1"}) == "1";
+  if (!stands_in && window.fabric_handle.empty()) return;
+  info.set("fabric", stands_in ? kStandIn : "NVLink " + node);
+  info.set("fabric handle",
+           stands_in ? str_cat(::getpid(), " ", window.handle.get()) : to_hex(window.fabric_handle));
 }
 
-std::shared_ptr<std::byte> FabricOffer::map(Backend& backend, i64 bytes) const {
-  if (domain == kStandIn) return backend.map_window(descriptor_of_another_process(handle), bytes);
-  std::vector<u8> opaque;
-  std::istringstream numbers(handle);
-  for (int byte = 0; numbers >> byte;) opaque.push_back(static_cast<u8>(byte));
-  return backend.map_fabric_window(opaque, bytes);
+std::shared_ptr<std::byte> map_offered_window(Backend& backend, const PeerInfo& info) {
+  const std::string handle = info.get("fabric handle");
+  const auto bytes = static_cast<i64>(info.number("window"));
+  if (info.get("fabric") == kStandIn) return backend.map_window(descriptor_of_another_process(handle), bytes);
+  return backend.map_fabric_window(from_hex(handle), bytes);
 }
 
 }  // namespace ferry

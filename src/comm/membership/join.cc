@@ -32,23 +32,23 @@ class Join {
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
     read_infos(on_every_rank([&] {
       require_descriptors(kForWindows, str_cat("a window needs ", kForWindows, " more open files"));
-      return introduce(make_window()).lines();
+      return introduce(make_window());
     }));
     require_same_settings();
     require_positions();
-    find_nodes(on_every_rank([&] { return connect_to_lower_ranks().lines(); }));
+    find_nodes(on_every_rank([&] { return connect_to_lower_ranks(); }));
     auto fabric_windows = map_over_fabric();
-    const PeerInfos endpoints = open_network();
+    open_network();
     for (auto& [peer, window] : fabric_windows) next_.peers[peer].window = std::move(window);
     try {
       require_reach(on_every_rank([&] {
         const auto on_device = member_.backend->make_current();
-        const PeerInfo unreachable = map_peers(endpoints);
+        PeerInfo unreachable = map_peers();
         if (net_setup_ && !next_.on_fabric) net_setup_->prepare_steps();
         member_.init_window(next_);
-        if (net_setup_) net_setup_->connect(endpoints);
+        if (net_setup_) net_setup_->connect();
         get_ready(ranks_on_gpu());
-        return unreachable.lines();
+        return unreachable;
       }));
     } catch (...) {
       member_.members.empty() ? give_up() : turn_away_newcomers();
@@ -83,7 +83,7 @@ class Join {
     for (int peer = 0; peer < group_.size(); ++peer) {
       if (peer == rank_ || !blobs[peer].starts_with(ending)) continue;
       const std::string message =
-          str_cat("rank ", rank_, ", ", call_, ": rank ", peer, " could not join: ", blobs[peer].substr(1));
+          error_text(rank_, call_, "rank ", peer, " could not join: ", blobs[peer].substr(1));
       if (ending == kTimedOut) throw PeerTimeout(message);
       if (ending == kLacking) throw PeerLacksResources(message, {peer});
       throw PeerRefused(message, {peer});
@@ -91,11 +91,11 @@ class Join {
   }
 
   // Runs `stage` here and returns what it gave on each member. If it threw on any, this throws on all.
-  PeerInfos on_every_rank(FunctionRef<std::string()> stage) {
+  PeerInfos on_every_rank(FunctionRef<PeerInfo()> stage) {
     std::string blob;
     std::exception_ptr failure;
     try {
-      blob = kFine + stage();
+      blob = kFine + stage().lines();
     } catch (const std::exception& error) {
       failure = std::current_exception();
       blob = ending_of(error) + std::string(error.what());
@@ -129,9 +129,7 @@ class Join {
     info.set("reached", returns ? member_.position.reached : UINT64_MAX);
     info.set("required", returns ? 0 : member_.position.required);
     info.set("calls", member_.calls);
-    std::string awaited;
-    for (const int rank : awaited_) awaited += str_cat(rank, " ");
-    info.set("awaited", awaited);
+    info.set("awaited", joined(awaited_, " "));
     const SharedState state = member_.operation->shared_state();
     info.set("state version", state.version);
     info.set("state", state.current);
@@ -143,11 +141,7 @@ class Join {
     info.set("gpu", member_.backend->gpu_id());
     info.set("window", next_.window.bytes);
     // An exchange whose steps use the network keeps to it, since graphs may hold those kernels.
-    if (!member_.runs_across_nodes()) {
-      const FabricOffer offer = FabricOffer::of(next_.window, member_.node);
-      info.set("fabric", offer.domain);
-      info.set("fabric handle", offer.handle);
-    }
+    if (!member_.runs_across_nodes()) offer_over_fabric(next_.window, member_.node, info);
     info.set("was on fabric", member_.on_fabric ? 1 : 0);
     listener_.emplace(info.get("address"), info.get("token"));
     return info;
@@ -160,8 +154,7 @@ class Join {
     for (const auto& [peer, info] : infos_) {
       next_.members.push_back(peer);
       next_.calls_differed |= !same("calls", peer);
-      std::istringstream ranks(info.get("awaited"));
-      awaited.insert(std::istream_iterator<int>(ranks), {});
+      for (const int rank : parse_ints(info.get("awaited"))) awaited.insert(rank);
     }
     std::ranges::set_difference(awaited, next_.members, std::back_inserter(next_.awaited));
   }
@@ -186,17 +179,16 @@ class Join {
     for (const auto& [peer, info] : infos_) {
       if (info.get("generation") != "0") old_member = peer;
     }
-    const auto require_same = [&](const char* name, const auto& value_on) {
+    const auto compare = [&](const char* name, const auto& value_on) {
       std::map<int, std::string> values;
       for (const auto& [peer, info] : infos_) values[peer] = value_on(info);
-      if (const auto mismatch = find_mismatch(rank_, call_, name, values, old_member))
-        throw Mismatch(*mismatch);
+      require_same(rank_, call_, name, values, old_member);
     };
     for (const auto& setting : member_.settings)
-      require_same(setting.first, [&](const PeerInfo& info) { return info.get(setting.first); });
+      compare(setting.first, [&](const PeerInfo& info) { return info.get(setting.first); });
     for (const auto& [peer, info] : infos_)
       next_.state_version = max(next_.state_version, info.number("state version"));
-    require_same(member_.operation->shared_state().name, [&](const PeerInfo& info) {
+    compare(member_.operation->shared_state().name, [&](const PeerInfo& info) {
       return info.get(info.number("state version") < next_.state_version ? "proposed state" : "state");
     });
     for (const auto& [peer, info] : infos_) {
@@ -207,6 +199,8 @@ class Join {
       // The step after the last that a member finished may have been begun.
       if (info.number("generation") > 0) next_.origin = max(next_.origin, info.number("finished") + 1);
     }
+    next_.admission =
+        std::ranges::includes(member_.members, next_.members) ? member_.admission : next_.origin;
   }
 
   void require_positions() const {
@@ -215,9 +209,9 @@ class Join {
     for (const auto& [peer, info] : infos_) {
       if (info.number("reached") >= required) continue;
       throw Mismatch(
-          str_cat("rank ", rank_, ", ", call_, ": rank ", peer,
-                  " is half way through a pass that the others have ended; it can come back once it "
-                  "has read or cleared its mask"),
+          error_text(rank_, call_, "rank ", peer,
+                     " is half way through a pass that the others have ended; it can come back once it "
+                     "has read or cleared its mask"),
           {peer});
     }
   }
@@ -252,11 +246,10 @@ class Join {
 
   void require_room_for(const std::vector<int>& ranks, const char* place, const char* cure) const {
     if (std::ssize(ranks) <= kMaxNodeRanks) return;
-    throw InvalidValue(
-        str_cat("rank ", rank_, ", ", call_, ": the group has ", ranks.size(), " ranks in the ", place,
-                " of rank ", ranks[0], " (on ", infos_.at(ranks[0]).get("host"), "), and one ", place,
-                " holds at most ", kMaxNodeRanks, "; ", cure),
-        {ranks.begin() + kMaxNodeRanks, ranks.end()});
+    throw InvalidValue(error_text(rank_, call_, "the group has ", ranks.size(), " ranks in the ", place,
+                                  " of rank ", ranks[0], " (on ", infos_.at(ranks[0]).get("host"),
+                                  "), and one ", place, " holds at most ", kMaxNodeRanks, "; ", cure),
+                       {ranks.begin() + kMaxNodeRanks, ranks.end()});
   }
 
   // The windows of the other hosts' ranks, if every member can map them all.
@@ -273,16 +266,14 @@ class Join {
     const auto failures = pairs_in(on_every_rank([&] {
       PeerInfo unreachable;
       for (const int peer : next_.topology.remote_from(rank_)) {
-        const PeerInfo& info = infos_.at(peer);
         try {
-          windows[peer] = FabricOffer{domain, info.get("fabric handle")}.map(
-              *member_.backend, static_cast<i64>(info.number("window")));
+          windows[peer] = map_offered_window(*member_.backend, infos_.at(peer));
         } catch (const ResourceError& error) {
           unreachable.set(str_cat(peer), error.what());
           break;
         }
       }
-      return unreachable.lines();
+      return unreachable;
     }));
     next_.on_fabric = failures.empty();
     if (next_.on_fabric) {
@@ -295,32 +286,25 @@ class Join {
     return {};
   }
 
-  // Returns the addresses of the members' endpoints.
-  PeerInfos open_network() {
-    if (next_.topology.nodes() == 1 && next_.ticket.rejoin_addresses.empty()) return {};
+  void open_network() {
+    if (next_.topology.nodes() == 1 && next_.ticket.rejoin_addresses.empty()) return;
     NetSetup& net_setup = net_setup_.emplace(member_, infos_, next_);
-    const PeerInfos rejoin_addresses = on_every_rank([&] {
+    net_setup.note_rejoin_addresses(on_every_rank([&] {
       if (!next_.on_fabric && !member_.backend->can_span_nodes()) {
         throw ResourceError(
             str_cat("the exchange's CUDA graphs were captured on one node, but ", next_.why_apart,
                     "; start the replacement on that node, or create a new Exchange"),
             next_.members);
       }
-      return net_setup.open_rejoin_listener().lines();
-    });
-    net_setup.note_rejoin_addresses(rejoin_addresses);
-    if (next_.topology.nodes() == 1) {
-      net_setup_.reset();
-      return {};
-    }
-    on_every_rank([&] { return net_setup.call_lower_ranks(rejoin_addresses), std::string(); });
-    PeerInfos endpoints = on_every_rank([&] {
+      return net_setup.open_rejoin_listener();
+    }));
+    if (next_.topology.nodes() == 1) return net_setup_.reset();
+    on_every_rank([&] { return net_setup.call_lower_ranks(), PeerInfo(); });
+    net_setup.choose_way_for_rows(on_every_rank([&] {
       SetupWait wait = waiting("call this rank");
       const auto on_device = member_.backend->make_current();
-      return net_setup.open_endpoint(wait).lines();
-    });
-    net_setup.choose_way_for_rows(endpoints);
-    return endpoints;
+      return net_setup.open_endpoint(wait);
+    }));
   }
 
   [[nodiscard]] SetupWait waiting(const char* purpose) const {
@@ -338,9 +322,9 @@ class Join {
       involved.insert({pair.first, pair.second});
     }
     if (pairs.size() > kMostDescribed) listed += str_cat(", and ", pairs.size() - kMostDescribed, " more");
-    throw ResourceError(str_cat("rank ", rank_, ", ", call_, ": these pairs of ranks cannot share memory: ",
-                                listed, ". For the first, ", pairs.begin()->second,
-                                ". To join them by the network, give them different values of FERRY_NODE"),
+    throw ResourceError(error_text(rank_, call_, "these pairs of ranks cannot share memory: ", listed,
+                                   ". For the first, ", pairs.begin()->second,
+                                   ". To join them by the network, give them different values of FERRY_NODE"),
                         {involved.begin(), involved.end()});
   }
 
@@ -365,7 +349,7 @@ class Join {
     return report;
   }
 
-  PeerInfo map_peers(const PeerInfos& endpoints) {
+  PeerInfo map_peers() {
     SetupWait wait = waiting("share its window");
     const std::vector<int>& members = next_.topology.ranks_of(next_.topology.node_of(rank_));
     const auto own = std::ranges::find(members, rank_);
@@ -384,16 +368,13 @@ class Join {
       const int to = members[(place + distance) % members.size()];
       const int from = members[(place + members.size() - distance) % members.size()];
       if (!links_[to].send({}, handles)) wait.lost(to, "hung up");
-      Message message = links_[from].receive_from(from, wait);
+      std::vector<Descriptor> theirs = links_[from].receive_descriptors(from, wait);
       Peer& peer = next_.peers[from];
-      peer.control_block_handle = std::move(message.descriptors.at(1));
+      peer.control_block_handle = std::move(theirs.at(1));
       peer.control_block = as_control_block(map_host_memory(peer.control_block_handle, kControlBlockBytes));
       try {
-        if (net_setup_)
-          net_setup_->map_forward_buffers(from, std::span(message.descriptors).subspan(2),
-                                          endpoints.at(from));
-        peer.window = member_.backend->map_window(message.descriptors[0],
-                                                  static_cast<i64>(infos_[from].number("window")));
+        if (net_setup_) net_setup_->map_forward_buffers(from, std::span(theirs).subspan(2));
+        peer.window = member_.backend->map_window(theirs[0], static_cast<i64>(infos_[from].number("window")));
       } catch (const ResourceError& error) {
         unreachable.set(str_cat(from), error.what());
       }
@@ -450,7 +431,8 @@ bool is_own_lack(const std::exception& error) {
 Membership join(const Group& group, const CommOptions& options, Operation& operation,
                 const InterruptCheck& while_waiting) {
   const Creation creation(options.timeout_seconds);
-  Membership member{.operation = &operation};
+  Membership member;
+  member.operation = &operation;
   member.enter(
       Join(group, member, "Exchange", std::nullopt, options.interrupt_check)
           .run([&] { return member.open(group.rank(), group.size(), options); },

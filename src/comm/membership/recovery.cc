@@ -1,8 +1,10 @@
-// What an endpoint does once its generation has halted, and how it starts another.
+// What a communicator does once its generation has halted, and how it starts another.
 
 #include "comm/checks.h"
 #include "comm/communicator.h"
 #include "comm/diagnosis.h"
+#include "core/ranks.h"
+#include "ferry/system.h"
 
 namespace ferry {
 
@@ -15,24 +17,23 @@ void Communicator::throw_halt(void* stream) {
   hooks_.fail(error);
   if (!carries_on || !is_present(control_block())) std::rethrow_exception(error);
   drain_all(stream);
-  reconfigure();
+  reconfigure(masks_lost_ranks_);
   std::rethrow_exception(error_for(cause, true));
 }
 
 std::exception_ptr Communicator::error_for(const Cause& cause, bool carried_on) const {
   const int rank = comm().rank;
-  std::string list;
-  for (const int each : cause.ranks) list += str_cat(list.empty() ? "" : ", ", each);
   const bool is_out = !is_present(control_block()) || std::ranges::count(cause.ranks, rank) != 0;
   const std::string cure =
       carried_on                  ? str_cat("The exchange goes on without ", ranks_text(masked()),
                                             "; unfinished calls and all routes are void, so start again from a dispatch")
       : comm().shrinks && !is_out ? "To go on, call take_back on all ranks"
-      : is_out              ? "To go on, close this Exchange, and create another or rejoin with its ticket"
-      : cause.ranks.empty() ? "To go on, call mask([]) on all ranks"
-                            : str_cat("To go on without ", ranks_text(cause.ranks), ", call mask([", list,
-                                      "]) on all other ranks, or create a new Exchange");
-  const std::string message = str_cat("rank ", rank, ", ", call_name_, ": ", cause.text, ". ", cure);
+      : is_out ? "To go on, close this Exchange, and create another or rejoin with its ticket"
+      : cause.ranks.empty()
+          ? "To go on, call mask([]) on all ranks"
+          : str_cat("To go on without ", ranks_text(cause.ranks), ", call mask([", joined(cause.ranks, ", "),
+                    "]) on all other ranks, or create a new Exchange");
+  const std::string message = error_text(rank, call_name_, cause.text, ". ", cure);
   if (failure() == Outcome::kMisordered) return std::make_exception_ptr(InvalidValue(message, cause.ranks));
   if (own_fault_) return std::make_exception_ptr(Error(message, cause.ranks));
   if (cause.timed_out) return std::make_exception_ptr(PeerTimeout(message, cause.ranks));
@@ -40,17 +41,14 @@ std::exception_ptr Communicator::error_for(const Cause& cause, bool carried_on) 
 }
 
 void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
-  try {
+  check_alone([&] {
     check_ranks_to_mask(ranks, comm().ranks);
     refuse_capture(stream);
-  } catch (const Error&) {
-    rethrow_naming(std::current_exception(), comm().rank, call_name_);
-  }
+  });
   const bool leaves = std::ranges::count(ranks, comm().rank) != 0;
-  const auto await_delivery = [&] { member_.await_delivery([this] { check_for_interrupt(); }); };
   if (leaves) {
     backend().drain(stream);
-    await_delivery();
+    member_.await_delivery(while_waiting_);
   }
   const std::vector<int> masking =
       leaves ? std::vector{comm().rank} : std::vector<int>(ranks.begin(), ranks.end());
@@ -59,14 +57,15 @@ void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
   if (!watchdog_->sees_trouble()) return;
 
   drain_all(stream);
-  await_delivery();  // or this rank's halt could overtake its rows, and abort a step that it has finished
+  // Or this rank's halt could overtake its rows, and abort a step that it has finished.
+  member_.await_delivery(while_waiting_);
   const Cause cause = watchdog_->halt();
   const bool poisoned_untold =
       !std::exchange(told_of_halt_, true) && (failure() != Outcome::kFine || hooks_.any_open());
   const std::exception_ptr agreed = is_agreed_failure(failure()) ? diagnose(member_) : nullptr;
   hooks_.fail(agreed ? agreed : error_for(cause, false));
   if (!leaves && !is_present(control_block())) std::rethrow_exception(error_for(cause, false));
-  if (!leaves) reconfigure();
+  if (!leaves) reconfigure(masks_lost_ranks_);
   // On CPUs a caller that shrinks repeats the call in hand, which must then be the same call on all ranks.
   const bool cannot_repeat = !leaves && comm().shrinks && !device_.is_cuda() && member_.calls_differed;
   if (poisoned_untold || cannot_repeat) std::rethrow_exception(agreed ? agreed : error_for(cause, !leaves));
@@ -90,8 +89,7 @@ std::vector<int> Communicator::admit(void* stream) {
   std::vector<int> admitted = masked();
   if (admitted.empty()) return admitted;
   backend().drain_window();
-  if (auto next =
-          admit_replacements(member_, admitted, false, unanswered_, [this] { check_for_interrupt(); }))
+  if (auto next = admit_replacements(member_, admitted, false, unanswered_, while_waiting_))
     enter(std::move(*next));
   std::erase_if(admitted, [&](int rank) { return !member_.is_member(rank); });
   return admitted;
@@ -99,11 +97,9 @@ std::vector<int> Communicator::admit(void* stream) {
 
 std::vector<int> Communicator::masked() const {
   const std::lock_guard lock(members_mutex_);
-  std::vector<int> ranks;
-  for (int rank = 0; rank < comm().ranks; ++rank) {
-    if (rank == comm().rank ? !is_present(control_block()) : !member_.is_member(rank)) ranks.push_back(rank);
-  }
-  return ranks;
+  return ranks_where(comm().ranks, [&](int rank) {
+    return rank == comm().rank ? !is_present(control_block()) : !member_.is_member(rank);
+  });
 }
 
 void Communicator::refuse_capture(void* stream) const {
@@ -117,8 +113,8 @@ void Communicator::drain_all(void* stream) const {
 }
 
 // Nothing may be queued.
-void Communicator::reconfigure() {
-  enter(regroup(member_, call_name_, masks_lost_ranks_, [this] { check_for_interrupt(); }));
+void Communicator::reconfigure(bool masks_late) {
+  enter(regroup(member_, call_name_, masks_late, while_waiting_));
 }
 
 void Communicator::enter(Generation next) {
@@ -126,6 +122,7 @@ void Communicator::enter(Generation next) {
   try {
     const std::lock_guard lock(members_mutex_);
     member_.enter(std::move(next));
+    reserve_standard_streams();  // the last generation's UCX may have held the number of a closed one
     watchdog_ = std::make_unique<Watchdog>(member_);
   } catch (...) {
     give_up("its window could not be renewed");
