@@ -19,13 +19,17 @@ def check_plot(path: Path) -> None:
         raise ResourceError("--plot draws with Matplotlib, which is not installed; run `pip install 'ferry-ep[plot]'`")
 
 
-def new_figure(width: float, height: float) -> Any:
+def new_figure(title: str, width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
-    return Figure(figsize=(width, height), dpi=120, layout="constrained")
+    figure = Figure(figsize=(width, height), dpi=120, layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    return figure
 
 
 def save_figure(figure: Any, path: Path) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     picture = io.BytesIO()
     figure.savefig(picture, format=path.suffix[1:].lower())
     write_atomically(path, picture.getvalue())

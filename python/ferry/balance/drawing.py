@@ -37,8 +37,7 @@ class Change:
 
     def plot(self, path: Path, title: str) -> None:
         several = len(self.before) > 1
-        figure = new_figure(10, 7.5 if several else 4.2)
-        figure.suptitle(title, parse_math=False)
+        figure = new_figure(title, 10, 7.5 if several else 4.2)
         panels = [("Rank", f"Layer {self.layer}" * several, self.before[self.layer], self.after[self.layer])]
         panels += [("Layer", "The busiest rank of each layer", self.before.max(1), self.after.max(1))] * several
         for axes, (unit, heading, before, after) in zip(
@@ -52,7 +51,6 @@ class Change:
             axes.set_ylim(0, 1.2 * max(before.max(), after.max()))
             axes.locator_params(axis="x", integer=True, min_n_ticks=1)
             axes.legend(ncols=3, loc="upper right", frameon=False)
-            axes.spines[["top", "right"]].set_visible(False)
         save_figure(figure, path)
 
 

@@ -21,8 +21,7 @@ def plot(settings: Settings, hardware: str, measurements: list[Measurement], pat
             panels.setdefault((each.tokens, each.sms), []).append(each)
     order = [key for key in itertools.product(settings.batches, settings.budgets) if key in panels]
     heights = [1.3 + 0.21 * len(panels[key]) for key in order]
-    figure = new_figure(11, 1 + sum(heights))
-    figure.suptitle(f"{settings.ranks} ranks on {hardware}", parse_math=False)
+    figure = new_figure(f"{settings.ranks} ranks on {hardware}", 11, 1 + sum(heights))
     keys: dict[str, Any] = {}
     for axes, (tokens, sms) in zip(
         figure.subplots(len(order), squeeze=False, height_ratios=heights)[:, 0], order, strict=True
@@ -56,4 +55,3 @@ def _draw(axes: Any, lines: list[Measurement], digits: int) -> None:
     axes.set_ylim(place - 0.7, -1)
     axes.set_xlim(0, 1.15 * max(max(each.microseconds_p90, each.floor_microseconds) for each in lines))
     axes.set_xlabel("Microseconds: the median, and a line from the 10th to the 90th percentile")
-    axes.spines[["top", "right"]].set_visible(False)

@@ -58,27 +58,19 @@ def _cases(work: Workload, baseline: NormalBuffer, sms: int | None) -> Iterator[
     x, ids, weights = work.torch_inputs()
     x_fp8, scales, expert_rows = map(work.hardware.to_torch, (work.x_fp8, work.scales, work.expert_rows))
 
-    def dispatch(rows: Any, config: Any) -> Any:
+    def dispatch(config: Any, rows: Any = x) -> Any:
         return baseline.plan_and_dispatch(rows, ids, weights, config)
 
-    def is_dispatched(got: Any) -> bool:
-        return work.is_dispatched(got[0])
+    def combine(config: Any, handle: Any) -> Any:
+        return buffer.combine(expert_rows, handle, config=config)[0]
 
-    def is_dispatched_fp8(got: Any) -> bool:
-        return work.is_dispatched_fp8(*got[0])
-
-    def is_combined(got: Any) -> bool:
-        return work.is_combined(got[0])
-
-    handle = dispatch(x, baseline.first_config)[4]
-    yield (there := case(names.DISPATCH, lambda config: dispatch(x, config), is_dispatched))
-    yield case(names.DISPATCH_REUSED, lambda config: buffer.dispatch(x, handle=handle, config=config), is_dispatched)
+    handle = dispatch(baseline.first_config)[4]
+    yield (there := case(names.DISPATCH, dispatch, lambda got: work.is_dispatched(got[0])))
+    yield case(names.DISPATCH_REUSED, lambda config: buffer.dispatch(x, handle=handle, config=config), there.is_right)
     if work.settings.hidden % 128 == 0:
-        yield case(names.DISPATCH_FP8, lambda config: dispatch((x_fp8, scales), config), is_dispatched_fp8)
-    yield (back := case(names.COMBINE, lambda config: buffer.combine(expert_rows, handle, config=config), is_combined))
-
+        dispatch_fp8 = functools.partial(dispatch, rows=(x_fp8, scales))
+        yield case(names.DISPATCH_FP8, dispatch_fp8, lambda got: work.is_dispatched_fp8(*got[0]))
+    yield (back := case(names.COMBINE, lambda config: combine(config, handle), work.is_combined))
     # By now each half has been tuned by itself.
-    def round_trip() -> Any:
-        return buffer.combine(expert_rows, there.run()[4], config=baseline.configs[back.chosen])
-
-    yield Case(names.ROUND_TRIP, names.DEEP_EP, round_trip, is_combined, sms)
+    tuned = baseline.configs[back.chosen]
+    yield Case(names.ROUND_TRIP, names.DEEP_EP, lambda: combine(tuned, there.run()[4]), work.is_combined, sms)

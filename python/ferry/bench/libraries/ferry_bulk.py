@@ -1,5 +1,6 @@
 """Ferry's large batches, with ordinary tensors and with arena tensors."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,41 +24,25 @@ def _cases(work: Workload, ep: ferry.Exchange, sms: int | None, in_arena: bool) 
     def empty(width: int, dtype: str) -> Any:
         return ep.empty((work.num_rows, width), work.hardware.dtype(dtype)) if in_arena else None
 
-    layout: Any = work.settings.layout
     hidden = work.settings.hidden
-    out, out_fp8 = empty(hidden, "bfloat16"), empty(hidden, "float8_e4m3fn")
-    out_scales = empty(work.scales.shape[1], "float32")
+    plan: dict[str, Any] = {"layout": work.settings.layout, "num_sms": sms}
+    out = empty(hidden, "bfloat16")
+    fp8_outputs = {"out": empty(hidden, "float8_e4m3fn"), "out_scales": empty(work.scales.shape[1], "float32")}
     expert_rows = work.expert_rows
     if in_arena:
         expert_rows = empty(hidden, "bfloat16")
         expert_rows[...] = work.expert_rows
 
-    def dispatch() -> ferry.Dispatched:
-        return ep.dispatch(work.x, work.ids, work.weights, layout=layout, out=out, num_sms=sms)
-
-    def dispatch_fp8() -> ferry.Dispatched:
-        return ep.dispatch(
-            work.x_fp8,
-            work.ids,
-            work.weights,
-            scales=work.scales,
-            layout=layout,
-            out=out_fp8,
-            out_scales=out_scales,
-            num_sms=sms,
-        )
-
-    def is_dispatched(got: ferry.Dispatched) -> bool:
-        return work.is_dispatched(got.rows)
-
-    def is_dispatched_fp8(got: ferry.Dispatched) -> bool:
-        return work.is_dispatched_fp8(got.rows, got.scales)
-
+    dispatch = functools.partial(ep.dispatch, work.x, work.ids, work.weights, out=out, **plan)
+    dispatch_fp8 = functools.partial(
+        ep.dispatch, work.x_fp8, work.ids, work.weights, scales=work.scales, **fp8_outputs, **plan
+    )
     route = dispatch().route
+    dispatch_again = functools.partial(ep.dispatch, work.x, route=route, out=out, num_sms=sms)
     calls: dict[str, tuple[Any, Any]] = {
-        names.DISPATCH: (dispatch, is_dispatched),
-        names.DISPATCH_REUSED: (lambda: ep.dispatch(work.x, route=route, out=out, num_sms=sms), is_dispatched),
-        names.DISPATCH_FP8: (dispatch_fp8, is_dispatched_fp8),
+        names.DISPATCH: (lambda: dispatch().rows, work.is_dispatched),
+        names.DISPATCH_REUSED: (lambda: dispatch_again().rows, work.is_dispatched),
+        names.DISPATCH_FP8: (dispatch_fp8, lambda got: work.is_dispatched_fp8(got.rows, got.scales)),
         names.COMBINE: (lambda: ep.combine(expert_rows, route, num_sms=sms), work.is_combined),
         names.ROUND_TRIP: (lambda: ep.combine(expert_rows, dispatch().route, num_sms=sms), work.is_combined),
     }

@@ -1,5 +1,6 @@
 """Small batches, as a serving engine sends them: cast on the way, with static shapes, in a CUDA graph."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 import ferry
 from ferry._arrays import Array
 from ferry.bench import settings as names
-from ferry.bench.case import Case
+from ferry.bench.case import Case, Run
 from ferry.bench.settings import Settings
 from ferry.bench.workload import Workload, Workloads
 
@@ -43,94 +44,61 @@ def _barrier_case(ep: ferry.Exchange) -> Case:
     return Case(names.BARRIER, names.FERRY, ep.barrier, is_right, bytes_crossed=0)
 
 
-class _Calls:
-    """One line's calls, with the tensors that they need."""
-
-    def __init__(self, work: Workload, ep: ferry.Exchange, library: str, sms: int | None) -> None:
-        self._work, self._ep, self._sms = work, ep, sms
-        self._hooked = library == names.FERRY_HOOKS
-        self._in_arena = library == names.FERRY_ARENA
-        layout = _LAYOUTS[library]
-        # Room for the worst case, as an engine must leave.
-        rows_a_token = {"expert": work.settings.topk, "padded": work.most_repeats, "rank": 1}[layout]
-        self._capacity = work.settings.ranks * work.settings.max_tokens * rows_a_token
-        self._plan: dict[str, Any] = {"layout": layout, "capacity": self._capacity}
-        self._shape = (work.local_experts, self._capacity) if layout == "padded" else (self._capacity,)
-
-        self._plain: dict[str, Any] = {"out": self._arena(work.settings.hidden, "bfloat16")}
-        self._cast: dict[str, Any] = {"cast": "fp8", "scale_order": "column"}
-        if self._in_arena:
-            self._cast["out"] = self._arena(work.settings.hidden, "float8_e4m3fn")
-            columns = ep.empty(
-                (work.local_experts, work.scales.shape[1], self._capacity), work.hardware.dtype("float32")
-            )
-            self._cast["out_scales"] = columns.swapaxes(1, 2)
-
-        first = self.dispatch()
-        self.route = first.route
-        rows = self._arena(work.settings.hidden, "bfloat16") if self._in_arena else first.rows
-        self._expert_rows = scattered(work, rows, self._used_rows(first))
-
-    def dispatch(self) -> ferry.Dispatched:
-        return self._dispatch(self._plain)
-
-    def dispatch_cast(self) -> ferry.Dispatched:
-        return self._dispatch(self._cast)
-
-    def combine(self, route: ferry.Route) -> Array:
-        return self._call(self._ep.combine, self._ep.combine_with_hook, self._expert_rows, route)
-
-    def is_dispatched(self, got: ferry.Dispatched) -> bool:
-        self._ep.check()
-        indices = self._used_rows(got)
-        if got.scales is None:
-            return self._work.is_dispatched(_flat(got.rows)[indices])
-        return self._work.is_dispatched_cast(got.rows, got.scales, indices)
-
-    def clear(self) -> None:
-        """Or a check would pass on what the last case left."""
-        for options in (self._plain, self._cast):
-            if options.get("out") is not None:
-                options["out"].view(self._work.hardware.dtype("uint8"))[...] = 0
-
-    def _arena(self, width: int, dtype: str) -> Array:
-        return self._ep.empty((*self._shape, width), self._work.hardware.dtype(dtype)) if self._in_arena else None
-
-    def _dispatch(self, options: dict[str, Any]) -> ferry.Dispatched:
-        work, ep = self._work, self._ep
-        got: ferry.Dispatched = self._call(
-            ep.dispatch, ep.dispatch_with_hook, work.x, work.ids, work.weights, **self._plan, **options
-        )
-        return got
-
-    def _call(self, whole: Callable[..., Any], hooked: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if not self._hooked:
-            return whole(*arguments, num_sms=self._sms, **options)
-        result, hook = hooked(*arguments, num_sms=self._sms, **options)
+def _calling_its_hook(hooked: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        result, hook = hooked(*arguments, **options)
         hook()
         return result
 
-    def _used_rows(self, got: ferry.Dispatched) -> Array:
-        """The rows in use."""
-        if len(self._shape) == 1:
-            return self._work.hardware.put(np.arange(int(got.used)))
-        return self._work.hardware.put(
-            np.flatnonzero(np.arange(self._capacity) < np.array(got.counts.tolist())[:, None])
-        )
+    return call
+
+
+def _used_rows(work: Workload, got: ferry.Dispatched) -> Array:
+    """Their indices among the flattened rows."""
+    if got.rows.ndim == 2:
+        return work.hardware.put(np.arange(int(got.used)))
+    return work.hardware.put(np.flatnonzero(np.arange(got.rows.shape[1]) < np.array(got.counts.tolist())[:, None]))
 
 
 def cases(work: Workload, ep: ferry.Exchange, library: str, sms: int | None) -> Iterator[Case]:
-    calls = _Calls(work, ep, library, sms)
-    padded = _LAYOUTS[library] == "padded"
-    runs: dict[str, tuple[Callable[[], Any], Callable[[Any], bool]]] = {
-        names.DISPATCH: (calls.dispatch, calls.is_dispatched),
-        names.DISPATCH_CAST: (calls.dispatch_cast, calls.is_dispatched),
-        names.COMBINE: (lambda: calls.combine(calls.route), work.is_combined),
-        names.ROUND_TRIP_CAST: (lambda: calls.combine(calls.dispatch_cast().route), work.is_combined),
+    settings, dtype, layout = work.settings, work.hardware.dtype, _LAYOUTS[library]
+    in_arena = library == names.FERRY_ARENA
+    # Room for the worst case, as an engine must leave.
+    rows_a_token = {"expert": settings.topk, "padded": work.most_repeats, "rank": 1}[layout]
+    capacity = settings.ranks * settings.max_tokens * rows_a_token
+
+    plain: dict[str, Any] = {"out": None}
+    cast: dict[str, Any] = {"cast": "fp8", "scale_order": "column"}
+    shape = work.local_experts, capacity, settings.hidden
+    if in_arena:
+        plain["out"], cast["out"] = ep.empty(shape, dtype("bfloat16")), ep.empty(shape, dtype("float8_e4m3fn"))
+        columns = ep.empty((work.local_experts, work.scales.shape[1], capacity), dtype("float32"))
+        cast["out_scales"] = columns.swapaxes(1, 2)
+
+    hooked = library == names.FERRY_HOOKS
+    send: Any = _calling_its_hook(ep.dispatch_with_hook) if hooked else ep.dispatch
+    combine: Any = _calling_its_hook(ep.combine_with_hook) if hooked else ep.combine
+    dispatch = functools.partial(send, work.x, work.ids, work.weights, layout=layout, capacity=capacity, num_sms=sms)
+
+    def is_dispatched(got: ferry.Dispatched) -> bool:
+        ep.check()
+        indices = _used_rows(work, got)
+        if got.scales is None:
+            return work.is_dispatched(_flat(got.rows)[indices])
+        return work.is_dispatched_cast(got.rows, got.scales, indices)
+
+    first = dispatch(**plain)
+    results = scattered(work, ep.empty(shape, dtype("bfloat16")) if in_arena else first.rows, _used_rows(work, first))
+    runs: dict[str, tuple[Run, Callable[[Any], bool]]] = {
+        names.DISPATCH: (lambda: dispatch(**plain), is_dispatched),
+        names.DISPATCH_CAST: (lambda: dispatch(**cast), is_dispatched),
+        names.COMBINE: (lambda: combine(results, first.route, num_sms=sms), work.is_combined),
+        names.ROUND_TRIP_CAST: (lambda: combine(results, dispatch(**cast).route, num_sms=sms), work.is_combined),
     }
     for call, (run, is_right) in runs.items():
-        calls.clear()
-        crossed = work.bytes_crossed(call, slots_out=library == names.FERRY_ARENA, slots_back=padded)
+        if in_arena:  # or a check would pass on what the last case left
+            plain["out"][...] = cast["out"].view(dtype("uint8"))[...] = 0
+        crossed = work.bytes_crossed(call, slots_out=in_arena, slots_back=layout == "padded")
         yield Case(call, library, run, is_right, sms, crossed, ep.window_bytes, ep)
 
 

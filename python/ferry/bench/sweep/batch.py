@@ -9,11 +9,12 @@ import numpy as np
 import ferry
 from ferry._arrays import Array
 from ferry.bench import settings as names
-from ferry.bench.case import Case
+from ferry.bench.case import Case, Run
 from ferry.bench.driver import Driver
+from ferry.bench.replay import Replay
 from ferry.bench.seating import owners_of_seats
 from ferry.bench.settings import Settings
-from ferry.bench.workload import is_near_sum
+from ferry.bench.workload import choose_experts, is_near_sum
 from ferry.placement import Placement
 
 if TYPE_CHECKING:
@@ -23,13 +24,14 @@ _CHECKED_AT_ONCE = 2048  # tokens, which keeps the check's own memory small
 
 
 class Batch:
-    def __init__(self, driver: Driver, settings: Settings, ids: Array) -> None:
+    def __init__(self, driver: Driver, settings: Settings, tokens: int) -> None:
         hardware, rank = driver.hardware, driver.group.rank
         self.settings, self.hardware, self._rank = settings, hardware, rank
+        ids = choose_experts(settings, Replay(), tokens, rank)
         rng = np.random.default_rng([settings.seed, 2, rank])
         of_token, of_column = (
             hardware.convert(hardware.put(rng.standard_normal(shape, np.float32)), "bfloat16")
-            for shape in ((len(ids), 1), (1, settings.hidden))
+            for shape in ((tokens, 1), (1, settings.hidden))
         )
         self.x = of_token + of_column
         self.ids = hardware.put(ids)
@@ -47,7 +49,7 @@ class Batch:
 
     def is_combined(self, out: Array) -> bool:
         parts = (slice(first, first + _CHECKED_AT_ONCE) for first in range(0, len(self.x), _CHECKED_AT_ONCE))
-        widen = self.hardware.convert
+        out, widen = self.hardware.from_torch(out), self.hardware.convert
         return out.shape == self.x.shape and all(
             is_near_sum(
                 self.settings, widen(out[part], "float32"), widen(self.x[part], "float32") * self._factors[part]
@@ -58,34 +60,24 @@ class Batch:
 
 def ferry_cases(batch: Batch, ep: ferry.Exchange) -> Iterator[Case]:
     sms = batch.settings.budgets[0]
+    dispatch = functools.partial(ep.dispatch, batch.x, batch.ids, batch.weights, layout="rank", num_sms=sms)
+    case = functools.partial(Case, window_bytes=ep.window_bytes)
 
-    def dispatch() -> ferry.Dispatched:
-        return ep.dispatch(batch.x, batch.ids, batch.weights, layout="rank", num_sms=sms)
+    def combine_of(got: ferry.Dispatched) -> Run:
+        return functools.partial(ep.combine, batch.run_experts(got.rows), got.route, num_sms=sms)
 
-    def combine_of(got: ferry.Dispatched) -> Callable[[], Array]:
-        rows = batch.run_experts(got.rows)
-        return lambda: ep.combine(rows, got.route, num_sms=sms)
-
-    def case(call: str, run: Callable[[], Any], is_right: Callable[[Any], bool]) -> Case:
-        return Case(call, names.FERRY, run, is_right, window_bytes=ep.window_bytes)
-
-    yield case(names.DISPATCH, dispatch, lambda got: batch.is_combined(combine_of(got)()))
-    yield case(names.COMBINE, combine_of(dispatch()), batch.is_combined)
+    yield case(names.DISPATCH, names.FERRY, dispatch, lambda got: batch.is_combined(combine_of(got)()))
+    yield case(names.COMBINE, names.FERRY, combine_of(dispatch()), batch.is_combined)
 
 
 def baseline_cases(batch: Batch, baseline: "NormalBuffer") -> Iterator[Case]:
     x, ids, weights = map(batch.hardware.to_torch, (batch.x, batch.ids, batch.weights))
+    dispatch = functools.partial(baseline.plan_and_dispatch, x, ids, weights)
     any_config, case = baseline.first_config, functools.partial(baseline.case, window_bytes=baseline.bytes)
-
-    def dispatch(config: Any) -> Any:
-        return baseline.plan_and_dispatch(x, ids, weights, config)
 
     def combine_of(got: Any) -> Callable[[Any], Any]:
         rows = batch.run_experts(got[0])
-        return lambda config: baseline.buffer.combine(rows, got[4], config=config)
+        return lambda config: baseline.buffer.combine(rows, got[4], config=config)[0]
 
-    def is_combined(got: Any) -> bool:
-        return batch.is_combined(batch.hardware.from_torch(got[0]))
-
-    yield case(names.DISPATCH, dispatch, lambda got: is_combined(combine_of(got)(any_config)))
-    yield case(names.COMBINE, combine_of(dispatch(any_config)), is_combined)
+    yield case(names.DISPATCH, dispatch, lambda got: batch.is_combined(combine_of(got)(any_config)))
+    yield case(names.COMBINE, combine_of(dispatch(any_config)), batch.is_combined)

@@ -64,9 +64,8 @@ def print_tables(grid: Grid, hardware: str, points: list[Point], notes: list[str
 def plot(grid: Grid, hardware: str, points: list[Point], path: Path) -> None:
     """Ratios if there is a baseline, and times if not."""
     calls = [call for call in _TITLES if any(each.call == call for each in points)]
-    figure = new_figure(1 + 3.3 * len(calls), 1.2 + 2.4 * len(grid.ranks))
     what = f"{names.DEEP_EP}'s time over Ferry's" if grid.peer else "Ferry's microseconds"
-    figure.suptitle(f"{what}, on {hardware}", parse_math=False)
+    figure = new_figure(f"{what}, on {hardware}", 1 + 3.3 * len(calls), 1.2 + 2.4 * len(grid.ranks))
     panels = figure.subplots(len(grid.ranks), len(calls), squeeze=False, sharex="col", sharey=True)
     legend = {}
     for column, call in enumerate(calls):
@@ -83,7 +82,6 @@ def plot(grid: Grid, hardware: str, points: list[Point], path: Path) -> None:
                 axes.axhline(1, color="black", linewidth=0.8)
             else:
                 axes.set_yscale("log")
-            axes.spines[["top", "right"]].set_visible(False)
         panels[-1, column].set_xlabel("Tokens a rank")
     figure.legend(
         legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 5) or 1, frameon=False, fontsize=8
