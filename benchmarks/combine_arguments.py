@@ -17,7 +17,7 @@ from ferry.bench.libraries.deep_ep_low_latency import open_buffer
 from ferry.bench.libraries.deep_ep_normal import NormalBuffer
 from ferry.bench.settings import DEEP_EP
 from ferry.bench.workload import Workload
-from ferry.cli.bench_options import Device
+from ferry.cli.options import Device
 from harness import SMS, TUNING_CALLS, Baseline, Harness, Hidden, Iterations, Tokens
 
 _DECODING_TOKENS = 128

@@ -14,7 +14,7 @@ from ferry._hardware import Cpu, DeviceChoice
 from ferry.bench.libraries.deep_ep_low_latency import open_buffer
 from ferry.bench.libraries.deep_ep_normal import NormalBuffer
 from ferry.bench.workload import Workload
-from ferry.cli.bench_options import Device
+from ferry.cli.options import Device
 from harness import SMS, Baseline, Harness, Hidden, Iterations, Tokens
 
 _CALLS_IN_A_ROW = 25  # too few to fill a GPU's queue

@@ -17,7 +17,8 @@ import ferry.torch
 from ferry._hardware import DeviceChoice
 from ferry.bench.driver import in_turns
 from ferry.bench.libraries.deep_ep_normal import NormalBuffer
-from ferry.cli.bench_options import Device, numbers
+from ferry.cli.bench_options import numbers
+from ferry.cli.options import Device
 from harness import SMS, TOPK, TUNING_CALLS, Baseline, Harness, Iterations, Tokens
 
 _SHAPES = ["2048,768,128", "4096,1536,128"]

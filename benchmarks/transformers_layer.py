@@ -19,7 +19,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 import ferry.torch  # noqa: F401 - registers "ferry"
 from ferry._hardware import DeviceChoice
 from ferry.bench.driver import in_turns
-from ferry.cli.bench_options import Device
+from ferry.cli.options import Device
 from harness import TOPK, Harness, Hidden, Iterations, Tokens
 
 _BASELINE, _UNLINKED, _FERRY, _GRAPH = COLUMNS = ("all_to_all", "with no transfer", "ferry", "in a graph")

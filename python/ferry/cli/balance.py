@@ -10,6 +10,7 @@ from ferry.balance import load_placements, moves, plan, read_loads, save_placeme
 from ferry.balance.drawing import Change, relative_loads
 from ferry.balance.planning import TOLERANCE
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
+from ferry.cli.options import Json
 from ferry.errors import InvalidValue
 from ferry.placement import MAX_RANKS, MAX_SEATS, Placement
 
@@ -47,7 +48,7 @@ def balance(
     column: Column = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the bars.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Plan a placement that evens out the ranks' loads, with replicas of hot experts, and show what it gains."""
     sizes = _sizes(seats)
@@ -56,7 +57,7 @@ def balance(
     check_outputs({"--output": output, "--plot": plot}, [loads, current])
     olds = load_placements(current) if current else []
     experts = experts or (olds[0].num_experts if olds else None)
-    read = read_loads(loads, experts=experts, column=column, decimal=decimal and decimal.value, transpose=transpose)
+    read = read_loads(loads, experts=experts, column=column, decimal=decimal, transpose=transpose)
     count, experts = read.layers.shape
     if len(olds) not in (0, 1, count):
         raise InvalidValue(f"{current} has {len(olds)} layers and {loads} has {count}; pass files of the same model")

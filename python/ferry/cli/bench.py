@@ -12,10 +12,10 @@ from ferry.bench.libraries import available_baselines
 from ferry.bench.measure import run_bench
 from ferry.bench.plot import plot as draw
 from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
-from ferry.cli.bench_options import Baseline, Device, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
+from ferry.cli.bench_options import Baseline, Seed, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
-from ferry.cli.options import Join, Nodes, check_nodes, joined_group
-from ferry.cli.replay_options import ReplayOptions, shape_of
+from ferry.cli.options import Device, Join, Json, Nodes, check_nodes, joined_group
+from ferry.cli.replay_options import check_replay, read_replay, shape_of
 from ferry.launch import MAX_RANKS
 
 
@@ -61,11 +61,11 @@ def bench(
     device: Device = DeviceChoice.AUTO,
     sms: Annotated[str, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4.")] = "16",
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
-    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
+    seed: Seed = 0,
     baselines: Annotated[bool, typer.Option(help="On CPUs, time all_to_all_single and MPI_Alltoallv too.")] = True,
     peer: Baseline = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    as_json: Json = False,
     plot: Plot = None,
     nodes: Nodes = 1,
     join: Join = False,
@@ -80,24 +80,25 @@ def bench(
         raise typer.BadParameter("it times large batches on GPUs; drop it", param_hint="--beside-gemm")
     if routing and (loads or recording):
         raise typer.BadParameter("the file sets the routing; drop one of the two", param_hint="--routing")
-    files = ReplayOptions(loads, recording, placement, layer, column, decimal, transpose)
-    replay, file_notes = files.read(experts)
+    replay, file_notes = read_replay(
+        loads, recording, placement, layer, experts=experts, column=column, decimal=decimal, transpose=transpose
+    )
     check_outputs({"--plot": plot}, [loads, recording, placement])
     group = joined_group(ranks, nodes) if join else None
     check_nodes(ranks, nodes)
     usual_ranks = replay.placement.ranks if replay.placement else 8 if on_gpu else 2
     ranks = group.size if group else ranks or usual_ranks
     usual_shape = DECODE_SHAPE if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]
-    their_experts, their_topk = shape_of(replay, usual_shape[1] if preset else None)
-    chosen_shape = (hidden, experts or their_experts, topk or their_topk)
-    shape = [given or usual for given, usual in zip(chosen_shape, usual_shape, strict=True)]
+    usual_hidden, usual_experts, usual_topk = usual_shape
+    file_experts, file_topk = shape_of(replay, usual_experts if preset else None)
+    experts, topk = experts or file_experts or usual_experts, topk or file_topk or usual_topk
     if decode and layout:
         raise typer.BadParameter("--decode times every layout; drop one of the two", param_hint="--layout")
     layout = layout or (Layout.EXPERT if api == Api.HYBRID else Layout.RANK)
     _check_api(api, peer, layout, decode)
     usual_tokens = "128,16,1" if decode else "4096" if on_gpu else "1024"
     batches = numbers(usual_tokens if tokens is None else tokens, "--tokens")
-    check_topk(shape[2], shape[1])
+    check_topk(topk, experts)
     ranks_here = _ranks_on_this_host(group) if group else ranks
     budgets = sm_budgets(sms, ranks_here, on_gpu)
     libraries, notes = available_baselines(join, nodes) if baselines and not (on_gpu or decode) else ([], [])
@@ -107,9 +108,9 @@ def bench(
         ranks=ranks,
         batches=batches,
         decode=decode,
-        hidden=shape[0],
-        experts=shape[1],
-        topk=shape[2],
+        hidden=hidden or usual_hidden,
+        experts=experts,
+        topk=topk,
         routing="loads" if loads else "recorded" if recording else (routing or Routing.UNIFORM).value,
         layout="padded" if decode else layout.value,
         sms=budgets,
@@ -125,7 +126,7 @@ def bench(
         placement=str(placement) if placement else None,
         layer=layer,
     )
-    notes += file_notes + files.check(replay, settings)
+    notes += file_notes + check_replay(replay, settings)
     hardware = describe(chosen, ranks_here)
 
     if not join:

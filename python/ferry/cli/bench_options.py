@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from ferry import _native
-from ferry._hardware import DeviceChoice
 
-Device = Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")]
+Seed = Annotated[int, typer.Option(min=0, help="For the routing and the rows.")]
 Baseline = Annotated[
     Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
 ]

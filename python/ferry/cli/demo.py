@@ -5,7 +5,7 @@ import typer
 
 from ferry import _native
 from ferry._hardware import DeviceChoice, choose_device, why_no_gpu
-from ferry.cli.options import Join, Nodes, check_nodes, joined_group
+from ferry.cli.options import Device, Join, Nodes, check_nodes, joined_group
 from ferry.demo import main as run_layer
 from ferry.launch import MAX_RANKS, run_ranks
 
@@ -14,7 +14,7 @@ def demo(
     ranks: Annotated[
         int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Processes to start; by default 4.")
     ] = None,
-    device: Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")] = DeviceChoice.AUTO,
+    device: Device = DeviceChoice.AUTO,
     tokens: Annotated[int, typer.Option(min=1, max=65536, help="Tokens on each rank.")] = 256,
     nodes: Nodes = 1,
     join: Join = False,

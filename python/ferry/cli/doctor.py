@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
 import typer
 from rich.console import Console
@@ -18,7 +18,8 @@ from rich.text import Text
 import ferry
 from ferry import _native
 from ferry._hardware import describe, why_no_gpu
-from ferry.cli.rivals import deep_ep_problem
+from ferry.cli.conflicts import deep_ep_problem
+from ferry.cli.options import Json
 from ferry.launch import MAX_NODE_RANKS, mps
 
 _COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
@@ -31,8 +32,8 @@ class Finding:
     detail: str
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
-    """Show what this machine supports, and the cure for what it lacks. Exits with 1 if something is broken."""
+def doctor(as_json: Json = False) -> None:
+    """Show what this machine supports, and the remedy for what it lacks. Exits with 1 if something is broken."""
     findings = [*_basics(), *_gpus(), *_network(), *_companions(), *_trials()]
     if as_json:
         print(json.dumps({"version": 1, "findings": [asdict(finding) for finding in findings]}, indent=2))
@@ -74,8 +75,8 @@ def _gpus() -> Iterator[Finding]:
         facts = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.sms} SMs, {gpu.memory_bytes / 2**30:.0f} GiB"
         yield Finding(f"GPU {index}", "absent" if gpu.problem else "ok", f"{facts}; {gpu.problem or copies}")
         if gpu.unreachable:
-            cure = "put only cards that reach each other in one exchange (see `nvidia-smi topo -m`)"
-            yield Finding(f"GPU {index} peers", "absent", f"no peer access to GPUs {gpu.unreachable}; {cure}")
+            remedy = "put only GPUs that reach each other in one exchange (see `nvidia-smi topo -m`)"
+            yield Finding(f"GPU {index} peers", "absent", f"no peer access to GPUs {gpu.unreachable}; {remedy}")
     if shutil.which(mps.CONTROL):
         yield Finding("MPS", "ok", "ranks that share a GPU run side by side")
     else:

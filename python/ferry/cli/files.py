@@ -2,16 +2,14 @@
 
 import enum
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from ferry._plots import check_plot
 from ferry.errors import InvalidValue
-
-_Layer = TypeVar("_Layer")
 
 
 class DecimalMark(str, enum.Enum):
@@ -48,10 +46,3 @@ def _is_same(one: Path, other: Path) -> bool:
     if os.path.exists(one) and os.path.exists(other):
         return one.samefile(other)
     return os.path.realpath(one) == os.path.realpath(other)
-
-
-def one_layer(layers: Sequence[_Layer], layer: int | None, path: Path) -> _Layer:
-    """A file of one layer serves for any."""
-    if len(layers) > 1 and (layer is None or layer >= len(layers)):
-        raise InvalidValue(f"{path} holds {len(layers)} layers; choose one with --layer, from 0 to {len(layers) - 1}")
-    return layers[layer or 0] if len(layers) > 1 else layers[0]

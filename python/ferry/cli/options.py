@@ -7,9 +7,12 @@ from typing import Annotated, Any
 import typer
 
 import ferry
+from ferry._hardware import DeviceChoice
 from ferry.launch import MAX_NODE_RANKS, MAX_RANKS
 from ferry.launch.failures import failure_to_report
 
+Device = Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 Nodes = Annotated[
     int, typer.Option(min=1, max=MAX_RANKS, help="Have this host stand in for so many nodes, which talk over UCX.")
 ]

@@ -1,7 +1,8 @@
 """Reads the files that `ferry bench` replays, and checks them against its other options."""
 
-import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,82 +10,78 @@ from ferry.balance import load_placements, read_loads
 from ferry.balance.recordings import read_recording
 from ferry.bench.replay import Replay, chances
 from ferry.bench.settings import Api, Settings
-from ferry.cli.files import DecimalMark, one_layer
 from ferry.errors import InvalidValue
 
+_Layer = TypeVar("_Layer")
 
-@dataclasses.dataclass(frozen=True)
-class ReplayOptions:
-    loads: Path | None
-    recording: Path | None
-    placement: Path | None
-    layer: int | None
-    column: str | None
-    decimal: DecimalMark | None
-    transpose: bool
 
-    def read(self, experts: int | None) -> tuple[Replay, list[str]]:
-        """`experts` is their number, if an option gave it."""
-        if self.layer is not None and not (self.loads or self.recording or self.placement):
-            raise InvalidValue("--layer chooses from a file; pass --loads, --recording or --placement too")
-        if self.loads and self.recording:
-            raise InvalidValue("--loads and --recording both set the routing; pass one of them")
-        placement = one_layer(load_placements(self.placement), self.layer, self.placement) if self.placement else None
-        if placement and experts not in (None, placement.num_experts):
+def read_replay(
+    loads: Path | None, recording: Path | None, placement: Path | None, layer: int | None, **reading: Any
+) -> tuple[Replay, list[str]]:
+    """`reading` has the options of `read_loads`. Also returns what the readers took for granted."""
+
+    def chosen(layers: Sequence[_Layer], path: Path) -> _Layer:
+        """A file of one layer serves for any."""
+        if len(layers) > 1 and (layer is None or layer >= len(layers)):
             raise InvalidValue(
-                f"{self.placement} is for {placement.num_experts} experts, not {experts}; drop --experts"
+                f"{path} holds {len(layers)} layers; choose one with --layer, from 0 to {len(layers) - 1}"
             )
-        if self.recording:
-            ids = one_layer(read_recording(self.recording, self.column), self.layer, self.recording)
-            return Replay(ids=ids, placement=placement), []
-        if not self.loads:
-            return Replay(placement=placement), []
-        read = read_loads(
-            self.loads,
-            experts=placement.num_experts if placement else experts,
-            column=self.column,
-            decimal=self.decimal and self.decimal.value,
-            transpose=self.transpose,
+        return layers[layer or 0] if len(layers) > 1 else layers[0]
+
+    if layer is not None and not (loads or recording or placement):
+        raise InvalidValue("--layer chooses from a file; pass --loads, --recording or --placement too")
+    if loads and recording:
+        raise InvalidValue("--loads and --recording both set the routing; pass one of them")
+    placed = None
+    if placement:
+        placed = chosen(load_placements(placement), placement)
+        if (experts := reading["experts"]) not in (None, placed.num_experts):
+            raise InvalidValue(f"{placement} is for {placed.num_experts} experts, not {experts}; drop --experts")
+        reading["experts"] = placed.num_experts
+    if loads:
+        read = read_loads(loads, **reading)
+        return Replay(loads=chosen(list(read.layers), loads), placement=placed), read.notes
+    ids = chosen(read_recording(recording, reading["column"]), recording) if recording else None
+    return Replay(ids=ids, placement=placed), []
+
+
+def check_replay(replay: Replay, settings: Settings) -> list[str]:
+    """Returns a note for each way in which the replay departs from its file."""
+    if replay.placement and replay.placement.ranks != settings.ranks:
+        raise InvalidValue(
+            f"{settings.placement} is for {replay.placement.ranks} ranks, not {settings.ranks}; "
+            f"run that many, or plan again with `ferry balance --ranks {settings.ranks}`"
         )
-        return Replay(loads=one_layer(list(read.layers), self.layer, self.loads), placement=placement), read.notes
-
-    def check(self, replay: Replay, settings: Settings) -> list[str]:
-        """Returns a note for each way in which the replay departs from its file."""
-        if replay.placement and replay.placement.ranks != settings.ranks:
+    if replay.ids is not None:
+        if replay.ids.shape[1] != settings.topk:
             raise InvalidValue(
-                f"{self.placement} is for {replay.placement.ranks} ranks, not {settings.ranks}; "
-                f"run that many, or plan again with `ferry balance --ranks {settings.ranks}`"
+                f"{settings.recording} is top-{replay.ids.shape[1]}, not top-{settings.topk}; drop --topk"
             )
-        if replay.ids is not None:
-            if replay.ids.shape[1] != settings.topk:
-                raise InvalidValue(
-                    f"{self.recording} is top-{replay.ids.shape[1]}, not top-{settings.topk}; drop --topk"
-                )
-            if replay.ids.max() >= settings.experts:
-                raise InvalidValue(
-                    f"{self.recording} names expert {replay.ids.max()}, but there are {settings.experts}; "
-                    "check --experts and --placement"
-                )
-            if settings.peer and (replay.most_repeats > 1 or (settings.api == Api.HYBRID and replay.ids.min() < 0)):
-                raise InvalidValue(
-                    f"a token in {self.recording} chooses an expert twice, or none, which this peer's API is not "
-                    "timed with; drop --peer"
-                )
-            if len(replay.ids) < (needed := settings.ranks * max(settings.batches)):
-                return [f"The recording's {len(replay.ids):,} tokens are repeated to make {needed:,}."]
-        if replay.loads is not None:
-            if (in_use := np.count_nonzero(replay.loads)) < settings.topk:
-                raise InvalidValue(
-                    f"only {in_use} experts have a load in {self.loads}, and a token chooses {settings.topk}; "
-                    "pass the model's --topk"
-                )
-            shares = replay.loads / replay.loads.sum()
-            if (chances(replay.loads, settings.topk) < 0.99 * settings.topk * shares).any():
-                return [
-                    f"An expert has {shares.max():.0%} of the load, but top-{settings.topk} can give it only "
-                    f"{1 / settings.topk:.0%}; pass the model's --topk."
-                ]
-        return []
+        if replay.ids.max() >= settings.experts:
+            raise InvalidValue(
+                f"{settings.recording} names expert {replay.ids.max()}, but there are {settings.experts}; "
+                "check --experts and --placement"
+            )
+        if settings.peer and (replay.most_repeats > 1 or (settings.api == Api.HYBRID and replay.ids.min() < 0)):
+            raise InvalidValue(
+                f"a token in {settings.recording} chooses an expert twice, or none, which this peer's API is not "
+                "timed with; drop --peer"
+            )
+        if len(replay.ids) < (needed := settings.ranks * max(settings.batches)):
+            return [f"The recording's {len(replay.ids):,} tokens are repeated to make {needed:,}."]
+    if replay.loads is not None:
+        if (in_use := np.count_nonzero(replay.loads)) < settings.topk:
+            raise InvalidValue(
+                f"only {in_use} experts have a load in {settings.loads}, and a token chooses {settings.topk}; "
+                "pass the model's --topk"
+            )
+        shares = replay.loads / replay.loads.sum()
+        if (chances(replay.loads, settings.topk) < 0.99 * settings.topk * shares).any():
+            return [
+                f"An expert has {shares.max():.0%} of the load, but top-{settings.topk} can give it only "
+                f"{1 / settings.topk:.0%}; pass the model's --topk."
+            ]
+    return []
 
 
 def shape_of(replay: Replay, usual_experts: int | None) -> tuple[int | None, int | None]:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ferry.cli.options import Json
 from ferry.errors import Error
 from ferry.recorder import Report, find_exchanges
 
@@ -24,9 +25,7 @@ _NOTES = {
 }
 
 
-def status(
-    name: Name = None, pid: Pid = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def status(name: Name = None, pid: Pid = None, as_json: Json = False) -> None:
     """Show where each rank of your running exchanges on this host is, and who waits for whom."""
     exchanges = chosen_exchanges(name, pid)
     now = time.monotonic_ns()

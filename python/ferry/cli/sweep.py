@@ -9,8 +9,9 @@ from ferry.bench.settings import Routing
 from ferry.bench.sweep import report
 from ferry.bench.sweep.grid import Grid
 from ferry.bench.sweep.measure import run_sweep
-from ferry.cli.bench_options import Baseline, Device, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
+from ferry.cli.bench_options import Baseline, Seed, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
 from ferry.cli.files import Plot, check_outputs
+from ferry.cli.options import Device, Json
 from ferry.launch import MAX_NODE_RANKS
 
 
@@ -29,11 +30,9 @@ def sweep(
     device: Device = DeviceChoice.AUTO,
     sms: Annotated[int, typer.Option(min=1, help="SMs for each rank on a GPU.")] = 16,
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls; small batches get more.")] = 7,
-    seed: Annotated[int, typer.Option(min=0, help="For the routing and the rows.")] = 0,
+    seed: Seed = 0,
     peer: Baseline = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print JSON, with memory too, in place of the tables.")
-    ] = False,
+    as_json: Json = False,
     plot: Plot = None,
 ) -> None:
     """Time dispatch, combine and a decoding round trip over many shapes, and check their results."""

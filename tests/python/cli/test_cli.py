@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import ferry
-from ferry.cli.rivals import deep_ep_problem
+from ferry.cli.conflicts import deep_ep_problem
 from support import internals
 from support.commands import FERRY, at_startup, finish, run_ferry, start
 from support.faults import is_running

@@ -31,16 +31,16 @@ def _is_intact(distribution: importlib.metadata.Distribution, record: str) -> bo
 
 
 def deep_ep_problem() -> str | None:
-    """What is wrong, with its cure. Imports nothing, since another `deep_ep` may need a GPU for that."""
-    rivals, is_damaged = set(), False
+    """What is wrong, with its remedy. Imports nothing, since another `deep_ep` may need a GPU for that."""
+    conflicts, is_damaged = set(), False
     for distribution in importlib.metadata.distributions():
         records, name = _files(distribution), distribution.name or ""
         if name.lower().replace("_", "-") == _OWN:
             is_damaged |= not all(_is_intact(distribution, record) for record in records)
         elif records:
-            rivals.add(name)
-    if rivals:
-        names = " ".join(map(shlex.quote, sorted(rivals)))
+            conflicts.add(name)
+    if conflicts:
+        names = " ".join(map(shlex.quote, sorted(conflicts)))
         return f"{names} installs deep_ep too; run `pip uninstall -y {names}`, and then `{_REINSTALL}`"
     spec = importlib.util.find_spec("deep_ep")
     if is_damaged or spec is None or spec.origin is None:
