@@ -22,7 +22,7 @@ def share_gpus(ranks: int) -> Iterator[dict[str, str]]:
         yield {}
         return
     with tempfile.TemporaryDirectory(prefix="ferry-mps-", ignore_cleanup_errors=True) as folder:
-        # The daemon numbers its cards anew, so they are named by UUID.
+        # The daemon numbers its GPUs anew, so they are named by UUID.
         variables = {
             "CUDA_MPS_PIPE_DIRECTORY": folder,
             "CUDA_MPS_LOG_DIRECTORY": folder,

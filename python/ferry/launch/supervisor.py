@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ferry.errors import Error, ResourceError
 from ferry.launch.failures import FOLDER_VARIABLE, first_failure, say
@@ -43,7 +43,8 @@ class Job:
 def supervise(job: Job, stdout: TextIO | None = None) -> int:
     """Returns 0, or the exit code of the first process to fail."""
     ours, theirs = Pipe()
-    with ours, _keeping_exit_codes(), end_orphans(lambda waited: waited > _GRACE_SECONDS):
+    # The kernel discards exit codes where SIGCHLD is ignored, which a process inherits.
+    with ours, _handling([signal.SIGCHLD], signal.SIG_DFL), end_orphans(lambda waited: waited > _GRACE_SECONDS):
         with theirs:
             os.set_inheritable(theirs.fileno(), True)
             # A program of its own and not a fork, so that `pkill -f "ferry run"` spares it.
@@ -117,8 +118,8 @@ class _Supervisor:
         try:
             process = subprocess.Popen(command, env=os.environ | variables, stdin=stdin, preexec_fn=prepare)
         except OSError as error:
-            cure = "; begin a script with a #! line" if error.errno == errno.ENOEXEC else ""
-            raise ResourceError(f"cannot start {command[0]} as {name}: {error.strerror}{cure}") from error
+            remedy = "; begin a script with a #! line" if error.errno == errno.ENOEXEC else ""
+            raise ResourceError(f"cannot start {command[0]} as {name}: {error.strerror}{remedy}") from error
         self._processes.append(process)
 
     def _watch(self) -> int:
@@ -167,26 +168,17 @@ def _ending_text(code: int) -> str:
 
 
 @contextlib.contextmanager
-def _handling_endings(handler: Callable[[int], None]) -> Iterator[None]:
-    previous = {ending: signal.getsignal(ending) for ending in _ENDINGS}
-    for ending in _ENDINGS:
-        if previous[ending] != signal.SIG_IGN:  # as under nohup
-            signal.signal(ending, lambda number, _: handler(number))
-    try:
+def _handling(signals: list[signal.Signals], handler: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for each in signals:
+            stack.callback(signal.signal, each, signal.signal(each, handler))
         yield
-    finally:
-        for ending in _ENDINGS:
-            signal.signal(ending, previous[ending])
 
 
-@contextlib.contextmanager
-def _keeping_exit_codes() -> Iterator[None]:
-    """The kernel discards them where SIGCHLD is ignored, which a process inherits."""
-    previous = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGCHLD, previous)
+def _handling_endings(handler: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
+    """An ignored signal stays ignored, as under nohup."""
+    heeded = [each for each in _ENDINGS if signal.getsignal(each) != signal.SIG_IGN]
+    return _handling(heeded, lambda number, _: handler(number))
 
 
 def serve(descriptor: int) -> None:
