@@ -10,30 +10,12 @@ from deep_ep._link import ferry_group
 _sizes: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
-class DomainSizes:
-    """Those of a buffer."""
-
-    num_rdma_ranks: int
-    num_nvlink_ranks: int
-    num_scaleout_ranks: int
-    num_scaleup_ranks: int
-
-    def get_physical_domain_size(self) -> tuple[int, int]:
-        return self.num_rdma_ranks, self.num_nvlink_ranks
-
-    def get_logical_domain_size(self) -> tuple[int, int]:
-        return self.num_scaleout_ranks, self.num_scaleup_ranks
-
-
-def domain_size(nodes: list[int]) -> tuple[int, int]:
-    """Nodes, and ranks in each. Nodes that are unequal or interleaved count as one."""
+def remember_domain_size(group: Any, nodes: list[int]) -> tuple[int, int]:
+    """Returns the nodes, and the ranks in each. Nodes that are unequal or interleaved count as one."""
     count = max(nodes) + 1
     each = len(nodes) // count
-    return (count, each) if nodes == [node for node in range(count) for _ in range(each)] else (1, len(nodes))
-
-
-def remember(group: Any, nodes: list[int]) -> tuple[int, int]:
-    _sizes[group] = domain_size(nodes)
+    is_regular = nodes == [node for node in range(count) for _ in range(each)]
+    _sizes[group] = (count, each) if is_regular else (1, len(nodes))
     return _sizes[group]
 
 
@@ -44,6 +26,6 @@ def domain_size_of(group: Any) -> tuple[int, int]:
         return _sizes[group]
     try:
         with ferry.Exchange(members, members.size, hidden=1, topk=1, max_tokens=0) as probe:
-            return remember(group, probe.network.nodes)
+            return remember_domain_size(group, probe.network.nodes)
     except ferry.Error as error:
         raise translated(error) from None

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 
-def unsupported(feature: str, cure: str) -> Callable[..., NoReturn]:
+def unsupported(feature: str, remedy: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
-        raise NotImplementedError(f"Ferry's deep_ep has no {feature}; {cure}")
+        raise NotImplementedError(f"Ferry's deep_ep has no {feature}; {remedy}")
 
     return refuse
 

@@ -20,7 +20,7 @@ __all__ = [
 
 
 def get_comm_stream(buffer: Any = None) -> Any:
-    """The stream that all buffers of the second API share on the current card."""
+    """The stream that all buffers of the second API share on the current GPU."""
     if buffer is not None:
         return buffer.get_comm_stream()
     return shared_communication_stream(torch.cuda.current_device()) if has_gpu() else torch.cpu.current_stream()

@@ -135,18 +135,18 @@ def save_placements(path: AnyPath, placements: Sequence[Placement]) -> None:
 
 def load_placements(path: AnyPath) -> list[Placement]:
     """Reads the placement of each layer."""
-    cure = "pass one that `ferry balance` or Placement.save wrote"
+    remedy = "pass one that `ferry balance` or Placement.save wrote"
     content = read_bytes(path)
     try:
         document = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise InvalidValue(f"{path} is not a placement file, nor JSON ({error}); {cure}") from None
+        raise InvalidValue(f"{path} is not a placement file, nor JSON ({error}); {remedy}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise InvalidValue(f"{path} is not a placement file; {cure}")
+        raise InvalidValue(f"{path} is not a placement file; {remedy}")
     check_version(path, document, _VERSION)
     layers = document.get("layers")
     if not isinstance(layers, list) or not layers or not all(isinstance(layer, dict) for layer in layers):
-        raise InvalidValue(f'{path} has no list of "layers"; {cure}')
+        raise InvalidValue(f'{path} has no list of "layers"; {remedy}')
     placements = []
     for index, layer in enumerate(layers):
         try:

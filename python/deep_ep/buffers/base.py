@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from deep_ep._domains import DomainSizes, remember
+from deep_ep._domains import remember_domain_size
 from deep_ep._errors import InvalidValue
 from deep_ep._flight import Flight
 from deep_ep._link import Link, LinkedBuffer, agree, ferry_group, size_of
@@ -17,7 +17,7 @@ _ADVISED_SMS = 16
 _USUAL_QPS = 17
 
 
-class BufferBase(LinkedBuffer, DomainSizes):
+class BufferBase(LinkedBuffer):
     explicitly_destroy = False
 
     def _open(
@@ -48,7 +48,8 @@ class BufferBase(LinkedBuffer, DomainSizes):
         self.num_allocated_qps = num_allocated_qps or _USUAL_QPS
         slots, spare = elastic_settings(members.size, self.num_bytes), elastic_arena_bytes(self.num_bytes)
         self._link = Link(members, shared_communication_stream, spare, **slots)
-        physical = self.num_rdma_ranks, self.num_nvlink_ranks = remember(group, self._link.exchange.network.nodes)
+        physical = remember_domain_size(group, self._link.exchange.network.nodes)
+        self.num_rdma_ranks, self.num_nvlink_ranks = physical
         self.num_scaleout_ranks, self.num_scaleup_ranks = physical if allow_hybrid_mode else (1, members.size)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(members.rank, self.num_scaleup_ranks)
         self.runtime: object | None = self._link
@@ -69,6 +70,12 @@ class BufferBase(LinkedBuffer, DomainSizes):
         return self.runtime
 
     context = main_context
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        return self.num_rdma_ranks, self.num_nvlink_ranks
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def print_memory_usage(self) -> None:
         exchange = self._link.exchange

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from deep_ep._domains import DomainSizes, domain_size_of
+from deep_ep._domains import domain_size_of
 from deep_ep._link import size_of
 
 
@@ -11,12 +11,12 @@ def get_physical_domain_size(group: Any) -> tuple[int, int]:
 
     Such a buffer may stand for its group, here and below.
     """
-    return group.get_physical_domain_size() if isinstance(group, DomainSizes) else domain_size_of(group)
+    return group.get_physical_domain_size() if hasattr(group, "get_physical_domain_size") else domain_size_of(group)
 
 
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool | None = None) -> tuple[int, int]:
-    if isinstance(group, DomainSizes):
-        return group.get_logical_domain_size()
+    if hasattr(group, "get_logical_domain_size"):
+        return group.num_scaleout_ranks, group.num_scaleup_ranks
     return domain_size_of(group) if allow_hybrid_mode is None or allow_hybrid_mode else (1, size_of(group))
 
 

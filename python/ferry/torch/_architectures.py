@@ -19,14 +19,14 @@ _USUAL_TOPK = 8
 
 
 def require_transformers() -> None:
-    cure = "run pip install 'transformers>=5.17,<6'"
+    remedy = "run pip install 'transformers>=5.17,<6'"
     try:
         import transformers
     except ImportError as error:
-        raise ResourceError(f"transformers cannot be imported ({error}); {cure}") from None
+        raise ResourceError(f"transformers cannot be imported ({error}); {remedy}") from None
     version = tuple(int(number) for number in re.findall(r"\d+", transformers.__version__)[:2])
     if not (5, 17) <= version < (6, 0):
-        raise ResourceError(f"transformers {transformers.__version__} is not supported; {cure}")
+        raise ResourceError(f"transformers {transformers.__version__} is not supported; {remedy}")
 
 
 def check_config(config: Any) -> None:

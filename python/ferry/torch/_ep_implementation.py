@@ -16,7 +16,6 @@ from ferry.group import Group
 from ferry.placement import Placement
 from ferry.results import Dispatched
 from ferry.torch._architectures import shape_of
-from ferry.torch._expert_state import SeatOrder
 from ferry.torch._experts_interface import expert_of_each_row, has_interface, weight_names, weighted_results
 from ferry.torch._grouped import DTYPES
 from ferry.torch._lockstep import Lockstep
@@ -38,9 +37,7 @@ class FerryEP(expert_parallel.EPImplementation):  # type: ignore[misc]
         self._layer = self._lockstep.add_layer()
         group = self._lockstep.group
         self._own = own_experts(self._num_experts, group)
-        placement = Placement.blocks(self._num_experts, group.size)
-        order_of = functools.partial(SeatOrder, placement=placement, rank=group.rank)
-        accept_adapters(experts, self._num_experts, order_of, tp_mesh.size())
+        accept_adapters(experts, Placement.blocks(self._num_experts, group.size), group.rank, tp_mesh.size())
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = map(self._own_tokens, (hidden_states, top_k_index, top_k_weights.float()))

@@ -1,6 +1,6 @@
 """Matrix products in which each group of rows has its own expert's weights.
 
-They are operators of their own because PyTorch's grouped GEMM takes only some dtypes, cards and sizes, and the
+They are operators of their own because PyTorch's grouped GEMM takes only some dtypes, GPUs and sizes, and the
 compiler cannot choose by a number of rows that it does not know.
 """
 
@@ -56,7 +56,7 @@ def _groups(ends: Tensor) -> Iterator[slice]:
     if ends.is_cuda and torch.cuda.is_current_stream_capturing():
         raise InvalidValue(
             "these experts run in a loop that waits for the counts, which a CUDA graph cannot; use bfloat16, sizes "
-            "that are multiples of 8, and a card of compute capability 9 or 10"
+            "that are multiples of 8, and a GPU of compute capability 9 or 10"
         )
     return itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
 

@@ -7,13 +7,14 @@ only its own experts' part, and the gradient of that part covers all ranks' toke
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ferry.placement import Placement
 from ferry.torch._expert_module import DividedGradient
 from ferry.torch._expert_state import SeatOrder
 from ferry.torch._patching import Original, patch_on_import
@@ -23,17 +24,15 @@ Term = tuple[Tensor, Tensor, float]  # adds `scale * left @ right` to each exper
 
 @dataclass
 class _Adaptable:
-    num_experts: int
-    order_of: Callable[[Tensor], SeatOrder]
+    placement: Placement
+    rank: int
     ranks_a_batch: int
     active: dict[tuple[str, str], Term] = field(default_factory=dict)  # by the parameter's name and the adapter's
 
 
-def accept_adapters(
-    experts: Any, num_experts: int, order_of: Callable[[Tensor], SeatOrder], ranks_a_batch: int = 1
-) -> None:
+def accept_adapters(experts: Any, placement: Placement, rank: int, ranks_a_batch: int = 1) -> None:
     """`ranks_a_batch` is the size of a tensor-parallel group."""
-    experts._ferry_adapters = _Adaptable(num_experts, order_of, ranks_a_batch)
+    experts._ferry_adapters = _Adaptable(placement, rank, ranks_a_batch)
     _install()
 
 
@@ -76,7 +75,7 @@ def _count_all_experts(original: Original, wrapper: Any, module: Any) -> Any:
     if experts := _sharded(wrapper):
         if wrapper.get_param().dim() != 3 or not hasattr(wrapper, "get_delta_factors"):
             raise ValueError("LoRA on sharded experts needs peft 0.22 or later, and adapts only their matrices")
-        wrapper.num_experts = experts.num_experts
+        wrapper.num_experts = experts.placement.num_experts
     return features
 
 
@@ -101,4 +100,5 @@ def _own_delta(original: Original, wrapper: Any, adapter: str, *rest: Any, **opt
         return original(wrapper, adapter, *rest, **options)
     weight = wrapper.get_param()
     left, right, scale = wrapper.get_delta_factors(adapter)
-    return experts.order_of(weight).fill(torch.zeros_like(weight), lambda each: scale * left[each] @ right[each])
+    order = SeatOrder(weight, experts.placement, experts.rank)
+    return order.fill(torch.zeros_like(weight), lambda each: scale * left[each] @ right[each])

@@ -11,19 +11,20 @@ from torch.optim import Optimizer
 
 from ferry.errors import InvalidValue
 from ferry.torch._expert_module import ExpertModule, modules_by_parameter
-
-Conversion = Callable[[Any, Tensor, ExpertModule], Any]
-
-
-def by_expert(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    return _converted(optimizer, state_dict, _saved)
+from ferry.torch._patching import Original
 
 
-def by_seat(optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    return _converted(optimizer, state_dict, _loaded)
+def state_dict_by_expert(original: Original, optimizer: Optimizer) -> dict[str, Any]:
+    return _converted(optimizer, original(optimizer), _saved)
 
 
-def _converted(optimizer: Optimizer, state_dict: dict[str, Any], convert: Conversion) -> dict[str, Any]:
+def load_state_dict_by_expert(original: Original, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    original(optimizer, _converted(optimizer, state_dict, _loaded))
+
+
+def _converted(
+    optimizer: Optimizer, state_dict: dict[str, Any], convert: Callable[[Any, Tensor, ExpertModule], Any]
+) -> dict[str, Any]:
     modules = modules_by_parameter()
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     if not any(id(each) in modules for each in parameters):

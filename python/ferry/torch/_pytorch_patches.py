@@ -27,8 +27,8 @@ from ferry.torch.training import adapt_data_parallel
 
 def install() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
-    patch(Optimizer, "state_dict", _optimizer_state_dict)
-    patch(Optimizer, "load_state_dict", _optimizer_load_state_dict)
+    patch(Optimizer, "state_dict", _optimizer_state.state_dict_by_expert)
+    patch(Optimizer, "load_state_dict", _optimizer_state.load_state_dict_by_expert)
     patch(Optimizer, "_group_tensors_by_device_and_dtype", _group_by_mesh_too)
     patch(clip_grad, "_get_total_norm", _total_norm)
     patch(clip_grad, "_clip_grads_with_norm_", _clip_with_norm)
@@ -74,14 +74,6 @@ def _refuse(wrapper: str, modules: Iterable[nn.Module | None]) -> None:
     for module in modules:
         if isinstance(module, ExpertModule) and module.group.size > 1:
             module.ask_for_a_mesh(f"{wrapper} would mix the experts of different ranks")
-
-
-def _optimizer_state_dict(original: Original, optimizer: Optimizer) -> Any:
-    return _optimizer_state.by_expert(optimizer, original(optimizer))
-
-
-def _optimizer_load_state_dict(original: Original, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    original(optimizer, _optimizer_state.by_seat(optimizer, state_dict))
 
 
 def _group_by_mesh_too(original: Original, tensorlistlist: list[list[Any]], with_indices: bool = False) -> Any:

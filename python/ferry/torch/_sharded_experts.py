@@ -52,7 +52,7 @@ class ShardedExperts(ExpertModule):
         experts._placement = Placement.blocks(num_experts, lockstep.group.size)
         experts.set_seated(weights, lockstep.group, mesh)
         experts._layer = lockstep.add_layer(functools.partial(experts._serve, model, name))
-        accept_adapters(experts, num_experts, experts.order_of)
+        accept_adapters(experts, experts.placement, lockstep.group.rank)
         model.get_submodule(name.rpartition(".")[0]).register_forward_pre_hook(experts.check_parent)
         converted: ShardedExperts = experts
         return converted
