@@ -26,7 +26,7 @@ class Columns:
 
 def find_columns(table: Table, experts: int | None, chosen: str | None) -> Columns:
     texts = [index for index in range(table.width) if not any(map(is_number, table.column(index)))]
-    columns = _by_name(table.header, texts, chosen) if table.header else _by_content(table, texts, experts)
+    columns = _by_name(table, table.header, texts, chosen) if table.header else _by_content(table, texts, experts)
     if not columns.loads:
         raise InvalidValue(f"it has no column of loads: {table.rows[0].place} is {table.rows[0].cells!r:.80}")
     for index in texts:  # such as expert_3, or model.layers.9.mlp
@@ -37,7 +37,7 @@ def find_columns(table: Table, experts: int | None, chosen: str | None) -> Colum
     return columns
 
 
-def _by_name(names: list[str], texts: list[int], chosen: str | None) -> Columns:
+def _by_name(table: Table, names: list[str], texts: list[int], chosen: str | None) -> Columns:
     expert, layer, indexes, steps = (
         [index for index, name in enumerate(names) if pattern.fullmatch(name)]
         for pattern in (_EXPERT, _LAYER, _INDEX, _STEP)
@@ -55,7 +55,8 @@ def _by_name(names: list[str], texts: list[int], chosen: str | None) -> Columns:
             f"any of the columns {[names[index] for index in loads]!r:.200} may hold the loads; "
             "choose one with --column"
         )
-    return Columns(loads, min(expert, default=None), min(layer, default=None), min(indexes, default=None), bool(steps))
+    has_steps = any(any(table.column(index)) for index in steps)
+    return Columns(loads, min(expert, default=None), min(layer, default=None), min(indexes, default=None), has_steps)
 
 
 def _by_content(table: Table, texts: list[int], experts: int | None) -> Columns:

@@ -17,6 +17,7 @@ from ferry.errors import InvalidType, InvalidValue
 
 _MAX_TEXT_BYTES = 16 * 2**20
 _STARTS_LIKE_JSON = re.compile(r'\s*(\{|\[\s*([-\d\[\]{"]|null|NaN|true|false))')
+_LEADING_COMMENTS = re.compile(r"(\s*((#|//).*|/\*[\s\S]*?\*/))+")
 
 
 @contextlib.contextmanager
@@ -69,6 +70,8 @@ def _text(content: bytes) -> Any:
         raise InvalidValue(f"its text is longer than the limit of {_MAX_TEXT_BYTES >> 20} MiB; save it with numpy.save")
     if not text.strip():
         raise InvalidValue("it is empty")
+    if (comments := _LEADING_COMMENTS.match(text)) and _STARTS_LIKE_JSON.match(text, comments.end()):
+        raise InvalidValue("it has a comment before its JSON, and JSON has no comments; remove it")
     return _json(text) if _STARTS_LIKE_JSON.match(text) else text_table(text)
 
 

@@ -22,8 +22,8 @@ _NOT_AN_ID = re.compile(
 )
 
 
-def read_recording(path: AnyPath, column: str | None = None) -> list[Integers]:
-    """For each layer, [tokens, topk] ids."""
+def read_recording(path: AnyPath, column: str | None, notes: list[str]) -> list[Integers]:
+    """For each layer, [tokens, topk] ids. `notes` gathers what was taken for granted."""
     with open_data(path, column) as opened:
         data = unwrap(opened, column)
         if isinstance(data, np.ndarray):
@@ -32,6 +32,11 @@ def read_recording(path: AnyPath, column: str | None = None) -> list[Integers]:
             return [_checked(ids) for ids in (data if data.ndim == 3 else [data])]
         if isinstance(data, Table):
             tables = [data]
+            if data.header == list(map(str, range(data.width))):
+                notes.append(
+                    f"Each row of {','.join(data.header)} is taken as pandas' header, and left out. If such rows are "
+                    "tokens, begin the file with a header of names, such as id0,id1 and so on."
+                )
         else:
             tables = [json_table(layer, column) for layer in (data if _depth(data) == 3 else [data])]
         return [_checked(ids) for table in tables for ids in _from_table(table)]

@@ -104,10 +104,12 @@ def _names_columns(comment: list[str]) -> bool:
 
 
 def _trimmed(header: list[str] | None, rows: list[Row]) -> Table:
-    """Drops empty columns, but not one that stands for an expert: that would renumber the others."""
+    """Drops empty columns that have no name. One with a name may stand for ids or for an expert, and be a fault."""
     filled = {index for row in rows for index, cell in enumerate(row.cells) if cell}
     numbered = {index for index, name in enumerate(header or []) if re.fullmatch(r"[^:]*\d", name)}
-    used = sorted(filled | numbered) if header else range(min(filled), max(filled) + 1)
+    shortest = min(len(row.cells) for row in rows)
+    named = {index for index, name in enumerate((header or [])[:shortest]) if name}
+    used = sorted(filled | numbered | named) if header else range(min(filled), max(filled) + 1)
     width = used[-1] + 1
     for row in rows:
         if len(used) > 1 and sum(map(bool, row.cells)) == 1 and not _has_number(row.cells):

@@ -41,8 +41,9 @@ def read_replay(
     if loads:
         read = read_loads(loads, **reading)
         return Replay(loads=chosen(list(read.layers), loads), placement=placed), read.notes
-    ids = chosen(read_recording(recording, reading["column"]), recording) if recording else None
-    return Replay(ids=ids, placement=placed), []
+    notes: list[str] = []
+    ids = chosen(read_recording(recording, reading["column"], notes), recording) if recording else None
+    return Replay(ids=ids, placement=placed), notes
 
 
 def check_replay(replay: Replay, settings: Settings) -> list[str]:

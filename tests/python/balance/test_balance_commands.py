@@ -114,3 +114,8 @@ def test_bench_replays_a_recording_with_holes_repeats_and_an_idle_rank(run, devi
     assert slots["Ferry"] == [448, 0]
     assert slots["Ferry, placed"] == pytest.approx([128 + 160, 160], abs=6)
     assert "The recording's 4 tokens are repeated to make 256." in report["notes"]
+
+
+def test_bench_passes_on_what_the_reader_of_a_recording_assumed(run):
+    Path("ids.csv").write_text("0,1,2\n3,1,0\n2,3,1\n")
+    assert "Each row of 0,1,2 is taken as pandas' header" in run(f"{BENCH} --device=cpu --tokens=1 --recording ids.csv")

@@ -74,6 +74,8 @@ FORMS = {
     "a report": (f"Läufe 2026,,,,\nSteps,500\n\n{WIDE},,,,\nTotal,1267,93,2540,449\n# By Jo\n", THREE),
     "totals on top": (WIDE.replace("\n", "\nTotal,1267,93,2540,449\n", 1), THREE),
     "a column of totals": ("e0,e1,e2,e3,Total\n1200,35,0,410,1645\n", ONE),
+    "empty steps and remarks": ("step,e0,e1,e2,e3,remark\n" + lines(("", *row, "") for row in THREE), THREE),
+    "rows that stop before the remarks": ("expert,load,remark\n0,1200,\n1,35\n2,0\n3,410\n", ONE),
     "a JSON list": (ONE[0], ONE),
     "JSON lists": (THREE, THREE),
     "a Counter": ({"3": 410, "0": 1200.0, "1": 35}, ONE),
@@ -162,6 +164,11 @@ def test_what_is_taken_for_granted_is_said(file):
         ("expert,load\n0,1\n999999999,2\n", "1 to 4096 experts"),
         ("12,5\n7,25\n3,5\n9,75\n4,5\n", "2 columns and no header"),
         ("[[1, 2], [3]]", "entry 1 has 1 values"),
+        ("expert,load\n,5\n,7\n", "'' is not an expert's id"),
+        ("layer,expert,load\n,0,5\n,1,7\n", "'' is not a layer's number"),
+        ("# run 7\n[[1, 2], [3, 4]]", "a comment before its JSON"),
+        ('// run 7\r\n\r\n// by Jo\r\n{"loads": [1, 2]}', "a comment before its JSON"),
+        ("/* run\n7 */ [1, 2]", "a comment before its JSON"),
         ("[1, 2", "starts like JSON"),
         ("[" * 100_000, "starts like JSON"),
         ({"format": "ferry-loads", "version": 2}, "upgrade Ferry"),
@@ -203,7 +210,17 @@ IDS = [[6, 1, 2], [5, 3, -1], [7, 0, 4]]
     ids=lambda value: ascii(value)[:30],
 )
 def test_recordings(file, content, expected):
-    assert [ids.tolist() for ids in read_recording(file(content))] == expected
+    notes = []
+    assert [ids.tolist() for ids in read_recording(file(content), None, notes)] == expected
+    assert not notes
+
+
+def test_a_recording_says_when_a_token_may_have_passed_for_a_header(file):
+    tokens, notes = [[0, 1, 2], *IDS, [0, 1, 2]], []
+    assert read_recording(file(lines(tokens)), None, notes)[0].tolist() == IDS
+    assert "Each row of 0,1,2 is taken as pandas' header" in notes.pop()
+    assert read_recording(file("id0,id1,id2\n" + lines(tokens)), None, notes)[0].tolist() == tokens
+    assert not notes
 
 
 @pytest.mark.parametrize(
@@ -211,6 +228,7 @@ def test_recordings(file, content, expected):
     [
         ("3,4\n0.5,1\n", "line 2, column 1: '0.5' is not an expert's id"),
         ("a,b,remark\n3,4,checked\n", "line 2, column 3: 'checked' is not an expert's id; keep only whole numbers"),
+        ("a,b,c\n3,,4\n5,,6\n", "line 2, column 2: '' is not an expert's id"),
         ("layer,a,b\n0,3,4\nNaN,1,2\n", "'NaN' is not a layer's number"),
         ({"0": IDS, "1": IDS}, "is not an expert's id"),
         ({"ids": [IDS], "shape": [1, 3, 3]}, "choose one with --column"),
@@ -223,4 +241,4 @@ def test_recordings(file, content, expected):
 )
 def test_bad_recordings(file, content, words):
     with pytest.raises(ferry.InvalidValue, match=words):
-        read_recording(file(content))
+        read_recording(file(content), None, [])
