@@ -39,8 +39,10 @@ def run_sweep(grid: Grid) -> Runner[Point]:
 def _points(grid: Grid, group: ferry.Group) -> Iterator[Point]:
     driver = Driver(group, grid.device, warm_up_calls=1)
     for hidden in grid.hidden:
+        points = _bulk_points(driver, grid, hidden)
+        yield next(points)  # first, so that a failure to start is the only message
         driver.log(f"{group.size} ranks, hidden {hidden}")
-        yield from _bulk_points(driver, grid, hidden)
+        yield from points
         yield from _decode_points(driver, grid, hidden)
 
 
