@@ -5,7 +5,7 @@
 #   make test-full         run all of Ferry's own tests: every spread over nodes, the soaks and the models' seeded bugs
 #   make test-frameworks   install Megatron-Core and torchtitan, and train each on Ferry
 #   make sanitize          run the CPU tests under ASan and UBSan
-#   make lint              clang-format, clang-tidy, ruff and mypy
+#   make lint              clang-format, clang-tidy, ruff, mypy and the check of the layers
 #   make wheel             build a wheel in dist/
 #   make clean             remove .venv, build/ and dist/
 
@@ -88,6 +88,7 @@ lint-quick: $(VENV)/.test
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/python scripts/layers.py .
 
 tidy: build $(VENV)/.test
 	$(VENV)/bin/python scripts/tidy.py build/release $(TIDY_FILES)

@@ -21,7 +21,7 @@ from ferry.launch import run_ranks
 
 HIDDEN, TOPK, NODE_RANKS, NODES_A_TOKEN = 7168, 8, 8, 4
 LINK_BYTES_A_MICROSECOND = 50e3
-RING_BYTES, MIRROR_HEAD_BYTES, OUTBOX_BYTES = 9 << 19, 148 << 10, 27.8e6
+RING_BYTES, MIRROR_HEAD_BYTES, FIFO_BYTES = 9 << 19, 148 << 10, 27.8e6
 MEASURED, MODELLED = (16, 32, 64), (128, 256, 1024, 2048)
 
 
@@ -83,7 +83,7 @@ def tally_bytes(ranks: int) -> NDArray[np.int64]:
 class Costs:
     """Bytes in a dispatch and in a combine."""
 
-    peer: NDArray[np.float64]  # its tally aside
+    peer: NDArray[np.float64]  # its histogram aside
     row: NDArray[np.float64]
 
     def of_a_rank(self, job: Job, ranks: int) -> NDArray[np.float64]:
@@ -105,11 +105,11 @@ def measure(ranks: int) -> dict[str, Costs]:
 
 
 def memory(ranks: int, max_tokens: int) -> str:
-    """The window, and what a GPU's rank holds in host memory besides: its porch, mirrors and outbox."""
-    manifest = 17_408 + 408 * max_tokens
-    window = 2.03 * max_tokens * ranks * 4 * HIDDEN + RING_BYTES + ranks * (51_200 + 2 * manifest)
-    mirrors = (ranks // NODE_RANKS - 1) * (RING_BYTES + MIRROR_HEAD_BYTES)
-    return f"{window / 1e6:,.0f} | {(window + mirrors + OUTBOX_BYTES + 2 * ranks * manifest) / 1e6:,.0f}"
+    """The window, and what a GPU's rank holds in host memory besides: its staging window, forwarding buffers and FIFO."""
+    metadata = 17_408 + 408 * max_tokens
+    window = 2.03 * max_tokens * ranks * 4 * HIDDEN + RING_BYTES + ranks * (51_200 + 2 * metadata)
+    forwarding = (ranks // NODE_RANKS - 1) * (RING_BYTES + MIRROR_HEAD_BYTES)
+    return f"{window / 1e6:,.0f} | {(window + forwarding + FIFO_BYTES + 2 * ranks * metadata) / 1e6:,.0f}"
 
 
 def main() -> None:

@@ -56,7 +56,7 @@ i64 Tensor::span_bytes() const {
 
 std::string Tensor::shape_text() const {
   if (dims > kMaxDims) return str_cat("of ", dims, " dimensions");
-  return "[" + joined(std::span(shape).first(max(dims, 0)), ", ") + "]";
+  return str_cat("[", joined(std::span(shape).first(max(dims, 0)), ", "), "]");
 }
 
 }  // namespace ferry

@@ -57,6 +57,32 @@ INSTANTIATE_TEST_SUITE_P(Cpu, RoundTrip,
                                           testing::Values(1, 3)),
                          name_of_case);
 
+TEST(Reduce, SumsEachTokensRowsOnThisRank) {
+  run_ranks(1, [](const Group& group) {
+    Exchange exchange(group, options());
+    Batch batch(0);
+    Routing routing = batch.routing();
+    routing.extras.provenance.source_stride = 0;
+    const Dispatched got = exchange.dispatch(batch.payload(), routing);
+    const Tensor& arrivals = got.arrivals.value();
+
+    std::vector<float> expected;
+    for (std::int64_t token = 0; token < batch.tokens; ++token) {
+      const auto rows = std::ranges::count_if(std::span(batch.ids).subspan(token * kTopk, kTopk),
+                                              [](std::int32_t id) { return id >= 0; });
+      if (rows > 0) batch.append_row(token, expected, static_cast<float>(rows));
+    }
+    std::vector<float> sums(expected.size());
+    const Tensor out = Tensor::view(sums.data(), DType::kFloat32, {arrivals.shape[0], kHidden});
+    exchange.reduce(got.rows, got.route, arrivals, out);
+    EXPECT_EQ(sums, expected);
+
+    Tensor too_few = got.rows;
+    --too_few.shape[0];
+    EXPECT_THROW(exchange.reduce(too_few, got.route, arrivals, out), InvalidValue);
+  });
+}
+
 TEST(Dispatch, CountsTheRowsOfEachLocalExpert) {
   run_ranks(2, [](const Group& group) {
     Exchange exchange(group, options());

@@ -1,6 +1,7 @@
 """Ferry for PyTorch models: operators with gradients, a ready MoE layer, and helpers for training."""
 
 from ferry._operators import definitions  # noqa: F401 - declares torch.ops.ferry
+from ferry.torch import _hugging_face_patches, _pytorch_patches  # noqa: F401 - each has an installer
 from ferry.torch.clipping import clip_grad_norm_
 from ferry.torch.experts import Experts
 from ferry.torch.moe import MoE

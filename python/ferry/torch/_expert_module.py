@@ -20,6 +20,7 @@ from ferry.exchange import Exchange
 from ferry.group import Group
 from ferry.placement import Placement
 from ferry.torch._expert_state import SeatOrder, collect_expert_keys, key_of_expert, padded_seats, with_expert_keys
+from ferry.torch._patching import install_patches
 from ferry.torch.replicas import sum_replica_gradients
 
 _HOW_TO_USE_A_MESH = (
@@ -165,7 +166,7 @@ class ExpertModule(nn.Module):
         self._register()
 
     def _register(self) -> None:
-        _install_patches()
+        install_patches()
         _modules.add(self)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -226,14 +227,6 @@ def state_form(modules: Iterable[ExpertModule], form: StateForm) -> Iterator[Non
             stack.callback(setattr, module, "state_form", module.state_form)
             module.state_form = form
         yield
-
-
-@functools.cache
-def _install_patches() -> None:
-    from ferry.torch import _hugging_face_patches, _pytorch_patches
-
-    _pytorch_patches.install()
-    _hugging_face_patches.install()
 
 
 def modules_by_parameter() -> dict[int, ExpertModule]:

@@ -4,10 +4,11 @@ from typing import Any
 
 from ferry.errors import InvalidValue
 from ferry.torch._expert_module import ExpertModule, StateForm, state_form
-from ferry.torch._patching import Original, patch_on_import
+from ferry.torch._patching import Original, installer, patch_on_import
 
 
-def install() -> None:
+@installer
+def _install() -> None:
     patch_on_import("accelerate.accelerator", "Accelerator.save_state", _save_state)
     patch_on_import("accelerate.accelerator", "Accelerator.save_model", _save_model)
     patch_on_import("transformers.trainer", "Trainer.train", _train)

@@ -8,6 +8,19 @@ import wrapt
 
 Original = Callable[..., Any]
 
+_installers: list[Callable[[], None]] = []
+
+
+def installer(install: Callable[[], None]) -> None:
+    """It runs when the first module with sharded experts is made, so that an import alone changes nothing."""
+    _installers.append(install)
+
+
+def install_patches() -> None:
+    while _installers:
+        _installers[0]()
+        del _installers[0]
+
 
 def patch(owner: Any, name: str, wrapper: Original) -> None:
     """`wrapper` takes the original first. It becomes a plain function, which the compiler can trace."""

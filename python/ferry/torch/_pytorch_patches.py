@@ -21,11 +21,12 @@ from ferry.errors import InvalidValue
 from ferry.torch import _optimizer_state, clipping
 from ferry.torch._expert_module import ExpertModule, StateForm, modules_by_parameter, state_form
 from ferry.torch._expert_state import collect_expert_keys, stored, with_expert_keys
-from ferry.torch._patching import Original, patch, patch_on_import
+from ferry.torch._patching import Original, installer, patch, patch_on_import
 from ferry.torch.training import adapt_data_parallel
 
 
-def install() -> None:
+@installer
+def _install() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
     patch(Optimizer, "state_dict", _optimizer_state.state_dict_by_expert)
     patch(Optimizer, "load_state_dict", _optimizer_state.load_state_dict_by_expert)

@@ -14,7 +14,7 @@ def weighted_swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and gate_up.is_cuda and has_triton():  # the compiler fuses by itself
         from ferry.torch._swiglu_kernels import FusedSwiGLU
 
-        fused: Tensor = FusedSwiGLU.apply(gate_up.contiguous(), weights.resolve_neg().contiguous())
+        fused: Tensor = FusedSwiGLU.apply(gate_up.contiguous(), weights.resolve_neg().contiguous(), unfused_swiglu)
         return fused
     return unfused_swiglu(gate_up, weights)
 

@@ -7,8 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ferry.torch._swiglu import unfused_swiglu
-
 _BLOCK = 1024
 
 
@@ -59,18 +57,19 @@ def _launch(kernel: Any, gate_up: Tensor, *others: Tensor) -> None:
 
 class FusedSwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor, unfused: Any) -> Tensor:
         ctx.save_for_backward(gate_up, weights)
+        ctx.unfused = unfused
         out = gate_up.new_empty((len(gate_up), gate_up.shape[1] // 2))
         _launch(_forward, gate_up, weights, out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, of_out: Tensor) -> tuple[Tensor | None, ...]:
         gate_up, weights = ctx.saved_tensors
         if torch.is_grad_enabled():  # `create_graph`: the kernel's results could not be differentiated again
             inputs = [each.view_as(each).requires_grad_() for each in (gate_up, weights)]
-            return torch.autograd.grad(unfused_swiglu(*inputs), inputs, of_out, create_graph=True)
+            return *torch.autograd.grad(ctx.unfused(*inputs), inputs, of_out, create_graph=True), None
         gradients = torch.empty_like(gate_up), torch.empty_like(weights)
         _launch(_backward, gate_up, weights, of_out.contiguous(), *gradients)
-        return gradients
+        return *gradients, None

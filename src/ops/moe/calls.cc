@@ -18,7 +18,13 @@ static_assert(2 * kWidestLogRow + 512 <= WorkBatch::kBytes);
 class Call {
  public:
   Call(Moe& moe, const Launch& launch)
-      : moe_(moe), launch_(launch), comm_(moe.comm()), outputs_(moe, launch), steps_(moe, launch) {}
+      : moe_(moe),
+        communicator_(moe.communicator()),
+        device_(communicator_.device()),
+        launch_(launch),
+        comm_(moe.comm()),
+        outputs_(moe, launch),
+        steps_(moe, launch) {}
 
   Dispatched plan_and_dispatch(const Payload& payload, const Routing& routing) {
     Dispatched got = plan_and_move(payload, routing);
@@ -31,7 +37,7 @@ class Call {
     WireFormat wire;
     prepare([&] {
       check_own(route);
-      wire = check_payload(payload, route.layout, moe_.communicator().device());
+      wire = check_payload(payload, route.layout, device_);
       check_reuse(payload, route);
       if (needs_slots(route.layout)) check_slots_hold_tokens(comm_, route.tokens, wire);
       outputs_.add_rows(payload, wire, got);
@@ -52,10 +58,9 @@ class Call {
     CombineStep step;
     prepare([&] {
       check_own(route);
-      check_combine(rows, route, options, moe_.communicator().device());
-      check_combine_extras(rows, route, options, launch_, moe_.communicator().device());
-      if (options.extras.log_format && moe_.communicator().device().is_cuda() &&
-          moe_.communicator().runs_across_nodes())
+      check_combine(rows, route, options, device_);
+      check_combine_extras(rows, route, options, launch_, device_);
+      if (options.extras.log_format && device_.is_cuda() && communicator_.runs_across_nodes())
         check_range("the width of rows in the log format", rows.shape[2], 1, kWidestLogRow);
       out = options.out
                 ? *options.out
@@ -89,8 +94,8 @@ class Call {
     const bool room_known = !syncs || (payload.out && (payload.out_scales || !has_scales(payload)));
     i32 room = 0;
     prepare([&] {
-      wire = check_payload(payload, routing.layout, moe_.communicator().device());
-      check_routing(routing, payload, moe_.communicator().device());
+      wire = check_payload(payload, routing.layout, device_);
+      check_routing(routing, payload, device_);
       check_layout(routing.layout);
       if (syncs) check_may_sync();
       if (needs_slots(routing.layout)) check_slots_hold_tokens(comm_, routing.topk_ids.shape[0], wire);
@@ -100,7 +105,7 @@ class Call {
       }
       room = room_for(payload, routing);
       route = outputs_.start_route(routing, padded ? room : 0);
-      check_routing_extras(routing, route, launch_, moe_.communicator().device());
+      check_routing_extras(routing, route, launch_, device_);
       route.tried_slots = needs_slots(routing.layout) || suits_slots(routing, route, wire);
       if (padded) {
         check_groups(payload, route);
@@ -135,20 +140,20 @@ class Call {
 
   template <class Work>
   void prepare(const Work& work) {
-    moe_.communicator().prepare(launch_, [&] {
+    communicator_.prepare(launch_, [&] {
       check_launch(launch_);
-      if (hooked()) moe_.communicator().hooks().check_room();
+      if (hooked()) communicator_.hooks().check_room();
       work();
     });
-    moe_.communicator().backend().follow_allocations(launch_);
+    communicator_.backend().follow_allocations(launch_);
     outputs_.zero_padding();
   }
 
   void plan_checks(const Route& route, const RouteTables& tables) {
     const RouteChecks& checks = *route.checks;
     Fault* fault = &comm_.progress().plan_fault;
-    if (checks.checksums) checksum_check_ = checksum_job(route, checks, fault, moe_.communicator().device());
-    if (checks.arrivals) arrivals_check_ = arrivals_job(tables, checks, fault, moe_.communicator().device());
+    if (checks.checksums) checksum_check_ = checksum_job(route, checks, fault, device_);
+    if (checks.arrivals) arrivals_check_ = arrivals_job(tables, checks, fault, device_);
   }
 
   void run_checks() {
@@ -159,13 +164,13 @@ class Call {
   void write_checksums(const RoutingExtras& extras, const Dispatched& got) {
     const RouteChecks checks{extras.checksums, extras.ranks.value().chosen, got.row_tokens,
                              extras.provenance.source_ends, extras.provenance.token_rows};
-    moe_.runner().run(checksum_job(got.route, checks, nullptr, moe_.communicator().device()), launch_);
+    moe_.runner().run(checksum_job(got.route, checks, nullptr, device_), launch_);
   }
 
   // A kernel that cannot be launched has taken no step, so a refusal takes its place.
   void queue(FunctionRef<void()> launch_kernels) {
-    if (moe_.communicator().backend().runs_on_host()) return launch_kernels();
-    moe_.communicator().prepare(launch_, launch_kernels);
+    if (communicator_.backend().runs_on_host()) return launch_kernels();
+    communicator_.prepare(launch_, launch_kernels);
   }
 
   template <class Step>
@@ -229,8 +234,8 @@ class Call {
     constexpr i64 kLeastTokens = 16;
     constexpr i64 kLargeBytes = 16 << 20;
     constexpr i64 kMostRows = 1 << 13;
-    if (!launch_.shorten || moe_.communicator().backend().runs_on_host() || payload.out ||
-        payload.out_scales || payload.column_major_scales || routing.extras.provenance.source_stride)
+    if (!launch_.shorten || communicator_.backend().runs_on_host() || payload.out || payload.out_scales ||
+        payload.column_major_scales || routing.extras.provenance.source_stride)
       return 0;
     const i64 twice_the_mean = i64{2} * (route.topk == 0 ? comm_.ranks : route.topk);
     const i64 rows_each =
@@ -244,7 +249,7 @@ class Call {
   void check_may_sync() const {
     if (hooked())
       throw InvalidValue(R"(a hooked call cannot wait for the counts; pass capacity, or layout="padded")");
-    if (!moe_.communicator().backend().capturing()) return;
+    if (!communicator_.backend().capturing()) return;
     throw InvalidValue(
         "without capacity the host waits for the counts, which it cannot do during CUDA graph "
         R"(capture; pass capacity, layout="padded", or an earlier route)");
@@ -259,8 +264,7 @@ class Call {
   void check_own(const Route& route) const {
     check_layout(route.layout);
     if (route.by_ranks && hooked()) throw InvalidValue("a route by ranks takes no hook; do without it");
-    if (route.portable)
-      return check_portable_route(route, comm_, moe_.local_experts_of(route), moe_.communicator().device());
+    if (route.portable) return check_portable_route(route, comm_, moe_.local_experts_of(route), device_);
     if (route.exchange == moe_.identity()) return;
     throw InvalidValue("route was made by another Exchange; use a route from a dispatch on this one");
   }
@@ -268,6 +272,8 @@ class Call {
   static bool has_scales(const Payload& payload) { return payload.scales || payload.cast != Cast::kNone; }
 
   Moe& moe_;
+  Communicator& communicator_;
+  Device device_;
   const Launch& launch_;
   const DeviceComm& comm_;
   Outputs outputs_;

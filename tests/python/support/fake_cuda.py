@@ -22,6 +22,15 @@ int cudaStreamGetCaptureInfo(long stream, int* status) { *status = capturing; re
 int cudaDeviceGetStreamPriorityRange(int* least, int* most) { *least = 0; *most = -3; return 0; }
 int cudaStreamCreateWithPriority(long* stream) { *stream = handles += 64; return 0; }
 int cudaEventCreateWithFlags(long* event) { *event = handles += 64; return 0; }
+long waits[512], recorded_on[1 << 16];
+int num_waits;
+int cudaEventRecord(long event, long stream) { recorded_on[event / 64 % (1 << 16)] = stream; return 0; }
+int cudaEventRecordWithFlags(long event, long stream) { return cudaEventRecord(event, stream); }
+int cudaStreamWaitEvent(long stream, long event) {
+  long* wait = waits + 2 * (num_waits++ % 256);
+  wait[0] = stream, wait[1] = recorded_on[event / 64 % (1 << 16)];
+  return 0;
+}
 int cudaEventQuery(long event) { return busy ? 600 : 0; }
 """
 

@@ -167,7 +167,25 @@ def check_as_deep_ep(exchange):
         raise translated(error) from None
 
 
-# Pieces of `ferry.torch` that are tested alone.
+# Pieces that are tested alone.
+
+
+def read_through_c_functions(tensor):
+    import torch
+
+    return _native.TensorReader(torch, True).read(tensor)
+
+
+def communication_stream():
+    from ferry._runtime.async_calls import CommunicationStream
+
+    return CommunicationStream(0)
+
+
+def buffer_scope(stream):
+    from deep_ep._scope import BufferScope
+
+    return BufferScope(types.SimpleNamespace(is_settled=True, cuda_index=0, communication_stream=stream))
 
 
 def _of_ferry_torch(module, name):
