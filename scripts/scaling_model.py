@@ -105,7 +105,7 @@ def measure(ranks: int) -> dict[str, Costs]:
 
 
 def memory(ranks: int, max_tokens: int) -> str:
-    """The window, and what a GPU's rank holds in host memory besides: its staging window, forwarding buffers and FIFO."""
+    """The window, and what a GPU's rank holds in host memory: its staging window, forwarding buffers and FIFO."""
     metadata = 17_408 + 408 * max_tokens
     window = 2.03 * max_tokens * ranks * 4 * HIDDEN + RING_BYTES + ranks * (51_200 + 2 * metadata)
     forwarding = (ranks // NODE_RANKS - 1) * (RING_BYTES + MIRROR_HEAD_BYTES)

@@ -225,11 +225,13 @@ class TestDoctor:
         assert re.search(rf"ok +Ferry +{ferry.__version__}", output)
         assert re.search(r"ok +two ranks on cpu", output)
 
+    @pytest.mark.slow
     def test_what_is_absent_is_no_failure_and_has_a_cure(self, tmp_path):
         findings = self.findings(PATH=tmp_path, CUDA_VISIBLE_DEVICES="")
         assert findings["GPUs"][0] == findings["mpirun"][0] == "absent"
         assert "install Open MPI" in findings["mpirun"][1]
 
+    @pytest.mark.slow
     def test_another_owner_of_deep_ep(self, tmp_path, monkeypatch):
         def install(name, record):
             (info := tmp_path / f"{name}-1.dist-info").mkdir()
