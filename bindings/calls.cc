@@ -20,14 +20,18 @@ nb::object from_arguments(const char* name) {
 
 // One keyword argument.
 struct Option {
-  Option(nb::handle key, nb::handle given) : name(nb::borrow<nb::str>(key).c_str()), value(given) {}
+  Option(nb::handle keyword, nb::handle given)
+      : key(keyword), name(nb::borrow<nb::str>(key).c_str()), value(given) {}
 
+  [[nodiscard]] const char* c_name() const {
+    return name.data();
+  }  // NOLINT(bugprone-suspicious-stringview-data-usage)
   [[nodiscard]] bool is(std::string_view keyword) const { return keyword == name; }
 
   [[nodiscard]] std::int64_t integer() const {
     std::int64_t number = 0;
     if (PyLong_CheckExact(value.ptr()) && nb::try_cast(value, number)) return number;
-    return nb::cast<std::int64_t>(from_arguments("integer")(name, value));
+    return nb::cast<std::int64_t>(from_arguments("integer")(key, value));
   }
 
   [[nodiscard]] std::optional<std::int64_t> maybe_integer() const {
@@ -35,25 +39,25 @@ struct Option {
   }
 
   [[nodiscard]] bool flag() const {
-    return nb::cast<bool>(PyBool_Check(value.ptr()) ? nb::borrow(value)
-                                                    : from_arguments("flag")(name, value));
+    return nb::cast<bool>(PyBool_Check(value.ptr()) ? nb::borrow(value) : from_arguments("flag")(key, value));
   }
 
   // Its position among the keyword's choices.
   [[nodiscard]] int choice() const {
     static const nb::handle kChoices = from_arguments("CHOICES").release();
-    const nb::object choices = kChoices[name];
+    const nb::object choices = kChoices[key];
     if (value.is_none() || PyUnicode_CheckExact(value.ptr())) {
       if (const Py_ssize_t at = PySequence_Index(choices.ptr(), value.ptr()); at >= 0)
         return static_cast<int>(at);
       PyErr_Clear();
     }
-    return nb::cast<int>(from_arguments("choice")(name, value, choices));
+    return nb::cast<int>(from_arguments("choice")(key, value, choices));
   }
 
-  void refuse_as_unknown(const char* call) const { from_arguments("refuse_keyword")(name, call); }
+  void refuse_as_unknown(const char* call) const { from_arguments("refuse_keyword")(key, call); }
 
-  const char* name;
+  nb::handle key;
+  std::string_view name;
   nb::handle value;
 };
 
@@ -99,9 +103,9 @@ class DispatchCall {
     else if (option.is("num_sms")) num_sms_ = option.maybe_integer();
     else if (option.is("cast")) payload_.cast = static_cast<Cast>(option.choice());
     else if (option.is("scale_order")) payload_.column_major_scales = option.choice() == 1;
-    else if (option.is("scales")) payload_.scales = adapter_.maybe_view(option.name, option.value);
-    else if (option.is("out")) payload_.out = adapter_.maybe_view(option.name, option.value, true);
-    else if (option.is("out_scales")) payload_.out_scales = adapter_.maybe_view(option.name, option.value, true);
+    else if (option.is("scales")) payload_.scales = adapter_.maybe_view(option.c_name(), option.value);
+    else if (option.is("out")) payload_.out = adapter_.maybe_view(option.c_name(), option.value, true);
+    else if (option.is("out_scales")) payload_.out_scales = adapter_.maybe_view(option.c_name(), option.value, true);
     else if (option.is("global_scale")) read_global_scale(option);
     else if (!option.is("route")) option.refuse_as_unknown("dispatch");
     // clang-format on
@@ -110,8 +114,8 @@ class DispatchCall {
   void read_global_scale(const Option& option) {
     if (option.value.is_none()) return;
     payload_.global_scale =
-        nb::cast<std::optional<float>>(from_arguments("as_number")(option.name, option.value));
-    if (!payload_.global_scale) payload_.global_scale_tensor = adapter_.view(option.name, option.value);
+        nb::cast<std::optional<float>>(from_arguments("as_number")(option.key, option.value));
+    if (!payload_.global_scale) payload_.global_scale_tensor = adapter_.view(option.c_name(), option.value);
   }
 
   const TensorAdapter& adapter_;
@@ -123,7 +127,7 @@ class DispatchCall {
 
 class CombineCall {
  public:
-  CombineCall(const TensorAdapter& adapter, nb::handle rows, const Route& route, const nb::list& biases,
+  CombineCall(const TensorAdapter& adapter, nb::handle rows, const Route& route, nb::handle biases,
               const nb::dict& options, const CombineExtras* extras)
       : adapter_(adapter), route_(route), rows_(adapter.view("rows", rows)) {
     if (extras != nullptr) options_.extras = *extras;
@@ -150,8 +154,8 @@ class CombineCall {
     if (option.is("num_sms")) num_sms_ = option.maybe_integer();
     else if (option.is("weighted")) options_.weighted = option.flag();
     else if (option.is("node_sums")) options_.extras.node_sums = option.flag();
-    else if (option.is("out")) options_.out = adapter_.maybe_view(option.name, option.value, true);
-    else if (option.is("ready")) ready_ = adapter_.maybe_view(option.name, option.value);
+    else if (option.is("out")) options_.out = adapter_.maybe_view(option.c_name(), option.value, true);
+    else if (option.is("ready")) ready_ = adapter_.maybe_view(option.c_name(), option.value);
     else if (option.is("block_rows")) block_rows_ = option.maybe_integer();
     else if (option.is("ready_threshold")) threshold_ = option.integer();
     else if (!option.is("bias")) option.refuse_as_unknown("combine");
@@ -180,7 +184,7 @@ void bind_calls(nb::module_& module) {
            nb::arg(), any, any, any, any, nb::arg(), any)
       .def("run", &DispatchCall::run, nb::arg(), any);
   nb::class_<CombineCall>(module, "CombineCall")
-      .def(nb::init<const TensorAdapter&, handle, const Route&, const nb::list&, const nb::dict&,
+      .def(nb::init<const TensorAdapter&, handle, const Route&, handle, const nb::dict&,
                     const CombineExtras*>(),
            nb::arg(), any, nb::arg(), nb::arg(), nb::arg(), any)
       .def("run", &CombineCall::run, nb::arg(), any);

@@ -122,7 +122,7 @@ class DispatchCall:
         extras: RoutingExtras | None,
         /,
     ) -> None: ...
-    def run(self, exchange: Exchange, scope: Scope, /) -> tuple[list[Any], int, Route | None, list[int] | None]: ...
+    def run(self, exchange: Exchange, scope: Scope, /) -> tuple[list[Any], int, Any, list[int] | None]: ...
 
 class CombineCall:
     def __init__(
@@ -130,7 +130,7 @@ class CombineCall:
         adapter: TensorAdapter,
         rows: Any,
         route: Route,
-        biases: list[Any],
+        biases: Sequence[Any],
         options: object,
         extras: CombineExtras | None,
         /,

@@ -219,7 +219,8 @@ class Exchange:
             topk_weights: [tokens, topk] in float32. Without them every weight is 1.
             **options: See `DispatchOptions`.
         """
-        if is_compiled_or_autocast() or has_gradient(x, topk_weights):
+        is_plain = not (getattr(x, "requires_grad", False) or getattr(topk_weights, "requires_grad", False))
+        if is_compiled_or_autocast() or (not is_plain and has_gradient(x, topk_weights)):
             return cast(Dispatched, _operators().dispatch(self._runtime, x, topk_ids, topk_weights, options))
         return self._runtime.dispatch(x, topk_ids, topk_weights, options)
 
@@ -232,8 +233,9 @@ class Exchange:
             route: From that dispatch.
             **options: See `CombineOptions`.
         """
-        biases = biases_of(options.get("bias"))
-        if is_compiled_or_autocast() or has_gradient(rows, getattr(route, "_edge", None), *biases):
+        biases = biases_of(options["bias"]) if "bias" in options else ()
+        is_plain = route.__class__ is Route and not biases and not getattr(rows, "requires_grad", False)
+        if is_compiled_or_autocast() or (not is_plain and has_gradient(rows, getattr(route, "_edge", None), *biases)):
             return _operators().combine(self._runtime, rows, route, options)
         return self._runtime.combine(rows, route, biases, options)
 

@@ -16,7 +16,9 @@ class Route:
     depends on the tensors that it was made from.
     """
 
-    __slots__ = ("_edge", "_host_counts", "_native", "_stream", "_summary", "_tables", "_weights")
+    __slots__ = ("_host_counts", "_native", "_stream", "_summary", "_tables", "_weights")
+
+    _edge: Array | None = None  # in a `GraphRoute`: an edge of the autograd graph, which leads to the dispatch
 
     def __init__(
         self,
@@ -32,7 +34,6 @@ class Route:
         self._summary = summary
         self._host_counts = host_counts
         self._weights: Array | None = None  # of the rows, for the gradient of a combine
-        self._edge: Array | None = None  # an edge of the autograd graph, which leads to the dispatch
 
     @property
     def layout(self) -> str:

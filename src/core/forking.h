@@ -1,10 +1,17 @@
 #pragma once
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <mutex>
 
 namespace ferry {
+
+// `getpid` without the system call, which would be a twentieth of a small call's time on the host.
+inline pid_t this_process() {
+  static pid_t process = (::pthread_atfork(nullptr, nullptr, [] { process = ::getpid(); }), ::getpid());
+  return process;
+}
 
 // The process's one list of things that a forked child must let go of, which `Items::drop_in_child` does.
 template <class Items>

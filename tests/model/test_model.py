@@ -107,7 +107,13 @@ def search(folder, configuration):
     assert not re.search("depth too small|Search not completed|out of memory|MEMLIM bound", report), report
 
 
-@pytest.mark.parametrize("configuration", CORRECT)
+# Each of these takes several seconds, and a shorter search covers the same model.
+LONG = ("slots STEPS=4 FAULTS=1", "rows SCENARIO=any_route HOME_WARPS=2")
+
+
+@pytest.mark.parametrize(
+    "configuration", [pytest.param(each, marks=[pytest.mark.slow] * (each in LONG)) for each in CORRECT]
+)
 def test_every_property_holds(tmp_path, configuration):
     search(tmp_path, configuration)
 

@@ -153,7 +153,7 @@ def _check(
 
 def _check_dispatch(runtime: Runtime, x: Any, ids: Any, weights: Any, options: Any) -> dict[str, Any]:
     with torch.no_grad():
-        runtime.convert_dispatch(x, ids, weights, options)
+        runtime.check_dispatch(x, ids, weights, options)
     return _check(runtime, "dispatch", [x, ids, weights], options, _DISPATCH_OPTIONS)
 
 
@@ -181,7 +181,7 @@ def _checked_combine(runtime: Runtime, rows: Any, route: Any, options: Any) -> A
         return runtime.combine(rows, route, options["bias"], options)
     rows, options = _resolved(rows), {**options, "bias": [*map(_resolved, options["bias"])]}
     with torch.no_grad():
-        runtime.convert_combine(rows, route, options["bias"], options)
+        runtime.check_combine(rows, route, options["bias"], options)
     options = _check(runtime, "combine", [rows, route, *options["bias"]], options, _COMBINE_OPTIONS)
     if len(options["bias"]) > 2 or not all(isinstance(each, Tensor) for each in options["bias"]):
         runtime.refuse(InvalidValue("bias must be one or two tensors where an input requires gradients"), "combine")

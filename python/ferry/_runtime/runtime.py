@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from ferry import _native
 from ferry._runtime.arena import Arena
 from ferry._runtime.arrays import Array, SharedVersion, bump_versions, view_of
 from ferry._runtime.lifetime import close_with
-from ferry._runtime.scope import CallScope, adapter_for
+from ferry._runtime.scope import Adapters, CallScope
 from ferry._runtime.streams import current_stream
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import Event
@@ -51,12 +51,23 @@ def _native_of(route: Any) -> _native.Route:
     return route._native
 
 
-def _without_routing(route: Route, ids: Any, weights: Any, options: Any) -> dict[str, Any]:
-    given = {"topk_ids": ids, "topk_weights": weights, **options}
+def _combined_route(route: Any, options: Any) -> _native.Route:
+    native = _native_of(route)
+    is_weighted = options.get("weighted", True) and route.layout != "rank"
+    if is_weighted and route._edge is not None and route._weights is not None:
+        view_of("the dispatch's topk_weights", route._weights)  # their gradient would be lost
+    return native
+
+
+def _dispatch_along(
+    adapter: _native.TensorAdapter, x: Array, ids: Any, weights: Any, options: Any
+) -> _native.DispatchCall:
+    route, given = options["route"], {"topk_ids": ids, "topk_weights": weights, **options}
+    native = _native_of(route)
     for name in ("topk_ids", "topk_weights", *RoutingOptions.__optional_keys__):
-        if given.get(name) is not None and not (name == "layout" and given[name] == route.layout):
+        if (value := given.pop(name, None)) is not None and not (name == "layout" and value == route.layout):
             raise InvalidValue(f"{name} is given together with route, which fixes it already; drop one of them")
-    return {name: value for name, value in options.items() if name not in RoutingOptions.__optional_keys__}
+    return _native.DispatchCall(adapter, x, None, None, native, given, None)
 
 
 def _first_rows(array: Array | None, route: Route) -> Array | None:
@@ -75,7 +86,8 @@ class Runtime:
         self.seats, self.key = len(native.local_experts), str(next(_keys))
         self.arena = Arena(native, self.cuda_index, rank, options.arena_bytes)
         self._load_version = SharedVersion()
-        self._hooks: weakref.WeakSet[Hook] = weakref.WeakSet()
+        self._adapters = Adapters(self.cuda_index)
+        self._hooks: set[weakref.ref[Hook]] = set()  # a `WeakSet` is slow to say that it is empty
         self._communication: CommunicationStream | None = None
         close_with(self, native, self.cuda_index)
         runtimes_by_key[self.key] = self
@@ -86,68 +98,75 @@ class Runtime:
     def expert_load(self) -> Array:
         return self._load_version.give_to(self.arena.view_counters(self.native.expert_load()))
 
-    def convert_dispatch(
-        self, x: Array, ids: Any, weights: Any, options: Any, extras: Any = None
-    ) -> _native.DispatchCall:
-        """Refuses an argument that the native library could not even be shown."""
-        try:
-            adapter, route = adapter_for(x.__class__, self.cuda_index), options.get("route")
-            if route is None:
-                return _native.DispatchCall(adapter, x, ids, weights, None, options, extras)
-            native = _native_of(route)
-            return _native.DispatchCall(
-                adapter, x, None, None, native, _without_routing(route, ids, weights, options), None
-            )
-        except Exception as error:
-            self.refuse(error, "dispatch")
-
-    def convert_combine(
-        self, rows: Array, route: Any, biases: list[Array], options: Any, extras: Any = None
-    ) -> _native.CombineCall:
-        try:
-            native = _native_of(route)
-            has_weights = route._edge is not None and route._weights is not None and route.layout != "rank"
-            if has_weights and options.get("weighted", True):
-                view_of("the dispatch's topk_weights", route._weights)  # their gradient would be lost
-            return _native.CombineCall(
-                adapter_for(rows.__class__, self.cuda_index), rows, native, biases, options, extras
-            )
-        except Exception as error:
-            self.refuse(error, "combine")
+    # The host's time is most of a small call, so these two make few Python calls of their own.
 
     def dispatch(self, x: Array, ids: Any, weights: Any, options: Any, scope: CallScope | None = None) -> Dispatched:
-        call = self.convert_dispatch(x, ids, weights, options, scope and scope.extras)
-        route, out, out_scales = options.get("route"), options.get("out"), options.get("out_scales")
+        route = out = out_scales = None
+        if options:
+            route, out, out_scales = options.get("route"), options.get("out"), options.get("out_scales")
+        try:
+            adapter = self._adapters[x.__class__]
+            if route is None:
+                call = _native.DispatchCall(
+                    adapter, x, ids, weights, None, options, None if scope is None else scope.extras
+                )
+            else:
+                call = _dispatch_along(adapter, x, ids, weights, options)
+        except Exception as error:
+            self.refuse(error, "dispatch")
         if out is not None or out_scales is not None or self._load_version.holder is not None:
             bump_versions((out, out_scales, self._load_written(options, scope)))
-        with_hooks = self._hooks and self._keep_hooks(scope)
+        _open_hooks = self._hooks and self._keep_hooks(scope)
         outputs, stream, native, host_counts = call.run(self.native, scope)
-        del with_hooks
-        rows, scales, local_ids, local_weights, summary, sent, received, _, _ = outputs
-        self._keep_inputs(scope, stream, (x, ids, weights, *options.values()))
+        if self.cuda_index >= 0:
+            self._keep_inputs(scope, stream, (x, ids, weights, *options.values()))
         if scope is not None:
             scope.outputs = outputs
-        if native is not None:
-            route = Route(native, (sent, received), summary, host_counts, stream)
+        rows, scales, ids, weights, summary, sent, received, _, _ = outputs
+        route = route or Route(native, (sent, received), summary, host_counts, stream)
         if out_scales is not None:
             scales = _first_rows(out_scales, route)
         if out is not None:  # the others may have been made before the count was known, with as many rows
-            rows, local_ids, local_weights = (_first_rows(each, route) for each in (out, local_ids, local_weights))
+            rows, ids, weights = _first_rows(out, route), _first_rows(ids, route), _first_rows(weights, route)
         if native is not None:
-            route._weights = local_weights
-        return Dispatched(rows, scales, local_ids, local_weights, route)
+            route._weights = weights
+        return Dispatched(rows, scales, ids, weights, route)
 
     def combine(
-        self, rows: Array, route: Any, biases: list[Array], options: Any, scope: CallScope | None = None
+        self, rows: Array, route: Any, biases: Sequence[Array], options: Any, scope: CallScope | None = None
     ) -> Array:
-        call, out = self.convert_combine(rows, route, biases, options, scope and scope.extras), options.get("out")
-        if out is not None:
+        try:
+            native = route._native if route.__class__ is Route else _combined_route(route, options)
+            call = _native.CombineCall(
+                self._adapters[rows.__class__], rows, native, biases, options, None if scope is None else scope.extras
+            )
+        except Exception as error:
+            self.refuse(error, "combine")
+        if (out := options.get("out")) is not None:
             bump_versions((out,))
-        with_hooks = self._hooks and self._keep_hooks(scope)
+        _open_hooks = self._hooks and self._keep_hooks(scope)
         sums, stream = call.run(self.native, scope)
-        del with_hooks
-        self._keep_inputs(scope, stream, (rows, route, *biases, *options.values()))
+        if self.cuda_index >= 0:
+            self._keep_inputs(
+                scope, stream, (rows, route, *biases, out, options.get("ready")) if options else (rows, route)
+            )
         return sums if out is None else out
+
+    def check_dispatch(self, x: Array, ids: Any, weights: Any, options: Any) -> None:
+        """Refuses what `dispatch` could not even show to the native library."""
+        try:
+            if options.get("route") is None:
+                _native.DispatchCall(self._adapters[x.__class__], x, ids, weights, None, options, None)
+            else:
+                _dispatch_along(self._adapters[x.__class__], x, ids, weights, options)
+        except Exception as error:
+            self.refuse(error, "dispatch")
+
+    def check_combine(self, rows: Array, route: Any, biases: Sequence[Array], options: Any) -> None:
+        try:
+            _native.CombineCall(self._adapters[rows.__class__], rows, _native_of(route), biases, options, None)
+        except Exception as error:
+            self.refuse(error, "combine")
 
     def dispatch_to_ranks(self, x: Array, ranks: Array, capacity: int | None = None) -> Dispatched:
         """Sends each token to the ranks in its row of `ranks`, whatever the placement, and counts no load."""
@@ -165,7 +184,7 @@ class Runtime:
         if isinstance(result, Dispatched):
             written = result.rows, result.scales, self._load_written(options, scope)
         hook = Hook(functools.partial(self._receive, scope.hook, options.get("num_sms")), scope, inputs, written)
-        self._hooks.add(hook)
+        self._hooks.add(weakref.ref(hook, self._hooks.discard))
         return result, hook
 
     def run_async(
@@ -216,7 +235,7 @@ class Runtime:
 
     def _keep_hooks(self, scope: CallScope | None) -> list[Hook]:
         """A call may receive an earlier one. The list keeps another thread from freeing its tensors meanwhile."""
-        hooks = list(self._hooks)
+        hooks = [hook for each in self._hooks.copy() if (hook := each()) is not None]
         for hook in hooks:
             hook._keep_for(self.stream() if scope is None else scope.stream)
         return hooks

@@ -1,6 +1,5 @@
 """Where one call runs, and where its outputs come from."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -40,9 +39,16 @@ def torch_adapter(
     return _native.TensorAdapter(view, arrays.torch_output, stream, cuda_index, arrays.tensor_reader(torch), is_strict)
 
 
-@functools.cache
-def adapter_for(kind: type, cuda_index: int) -> _native.TensorAdapter:
-    """Outputs are PyTorch's tensors if `kind` is one, and otherwise NumPy's arrays."""
-    if (torch := sys.modules.get("torch")) is not None and issubclass(kind, torch.Tensor):
-        return torch_adapter(arrays.view_of, cuda_index, True)
-    return _native.TensorAdapter(arrays.view_of, arrays.numpy_output, current_stream, cuda_index, None, True)
+class Adapters(dict[type, _native.TensorAdapter]):
+    """By the class of a call's rows. Its outputs are PyTorch's tensors if those are, and otherwise NumPy's arrays."""
+
+    def __init__(self, cuda_index: int) -> None:
+        self._cuda_index = cuda_index
+
+    def __missing__(self, kind: type) -> _native.TensorAdapter:
+        if (torch := sys.modules.get("torch")) is not None and issubclass(kind, torch.Tensor):
+            return self.setdefault(kind, torch_adapter(arrays.view_of, self._cuda_index, True))
+        adapter = _native.TensorAdapter(
+            arrays.view_of, arrays.numpy_output, current_stream, self._cuda_index, None, True
+        )
+        return self.setdefault(kind, adapter)

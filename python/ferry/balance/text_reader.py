@@ -1,6 +1,7 @@
 """Reads delimited text: any titles, perhaps a header, and then rows of numbers to the end."""
 
 import csv
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -20,6 +21,7 @@ def text_table(text: str) -> Table:
         raise InvalidValue("it holds no numbers")
     start = next(index for index, row in enumerate(rows) if row.cells is last or _is_data(row.cells, last))
     header = _header(rows[:start], len(last))
+    _refuse_two_headers(rows[:start], len(last))
     if header is None and rows[start].cells is not last and _counts_columns(rows[start].cells):
         header, start = rows[start].cells, start + 1
     return _trimmed(header, [row for row in rows[start:] if row.cells != header and not _is_skipped(row.cells)])
@@ -95,6 +97,14 @@ def _header(above: list[Row], width: int) -> list[str] | None:
         if len(cells) == width <= 2 and cells[-1]:
             return cells
     return None
+
+
+def _refuse_two_headers(above: list[Row], width: int) -> None:
+    """Under a full row of names, one such as `,1,2` is as likely to be data that lacks its first cell."""
+    for names, row in itertools.pairwise(above):
+        is_full = sum(map(bool, names.cells)) == width > 1 and not _is_comment(names.cells)
+        if is_full and not row.cells[0] and _counts_columns(row.cells):
+            raise InvalidValue(f"{row.place} may be a header or data; fill in its first cell, or remove {names.place}")
 
 
 def _names_columns(comment: list[str]) -> bool:

@@ -1,12 +1,11 @@
 #include "ferry/exchange.h"
 
-#include <unistd.h>
-
 #include <mutex>
 #include <set>
 #include <thread>
 
 #include "comm/diagnosis.h"
+#include "core/forking.h"
 #include "ops/moe/calls.h"
 #include "ops/moe/compat/extra_arguments.h"
 
@@ -161,7 +160,7 @@ class Exchange::Impl {
     closing.swap(moe_);
   }
 
-  [[nodiscard]] bool forked() const { return ::getpid() != process_; }
+  [[nodiscard]] bool forked() const { return this_process() != process_; }
   [[nodiscard]] bool in_own_call() const { return caller_ == std::this_thread::get_id(); }
 
   std::timed_mutex mutex_;
@@ -169,7 +168,7 @@ class Exchange::Impl {
   std::atomic<std::thread::id> caller_;
   std::unique_ptr<Moe> moe_;
   InterruptCheck interrupt_check_;
-  pid_t process_ = ::getpid();
+  pid_t process_ = this_process();
   int rank_;
   int num_sms_;
   i64 window_bytes_;

@@ -165,6 +165,7 @@ def test_what_is_taken_for_granted_is_said(file):
         ("12,5\n7,25\n3,5\n9,75\n4,5\n", "2 columns and no header"),
         ("[[1, 2], [3]]", "entry 1 has 1 values"),
         ("expert,load\n,5\n,7\n", "'' is not an expert's id"),
+        ("step,e0,e1\n,1,2\n1,3,4\n", "line 2 may be a header or data; fill in its first cell"),
         ("layer,expert,load\n,0,5\n,1,7\n", "'' is not a layer's number"),
         ("# run 7\n[[1, 2], [3, 4]]", "a comment before its JSON"),
         ('// run 7\r\n\r\n// by Jo\r\n{"loads": [1, 2]}', "a comment before its JSON"),
