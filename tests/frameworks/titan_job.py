@@ -3,6 +3,7 @@
 import titan_stand_ins  # noqa: F401
 
 # isort: split
+import gc
 import json
 import os
 import random
@@ -23,7 +24,7 @@ from torchtitan.models.common.moe.token_dispatcher import DeepEPTokenDispatcher,
 from torchtitan.observability.metrics import BaseLogger
 from torchtitan_recipes.tests.models.deepseek_v3 import deepseek_v3_debugmodel
 
-from ferry.exchange import exchanges_by_key
+import ferry
 from ferry.torch.titan import FerryTokenDispatcher
 from traffic import count_traffic
 
@@ -130,5 +131,5 @@ def run(rank, size, port, folder, settings):
     torch.use_deterministic_algorithms(True)  # new tensors hold NaN, so reading a spare row shows
     sys.argv[1:] = ["--module", __name__, "--config", recipe.__name__]
     train.main()
-    exchanges = len(exchanges_by_key)
+    exchanges = sum(type(each) is ferry.Exchange for each in gc.get_objects())
     Path("results.json").write_text(json.dumps(results | {"traffic": traffic, "exchanges": exchanges}))

@@ -33,7 +33,7 @@ def check_fast_rdma_atomic_support(nic_name: str = "") -> bool:
 
 
 def get_nvlink_gbs(factor: float = 0.9) -> float:
-    """0, which stands for unknown: Ferry tunes nothing by the speed of a runtime."""
+    """0, which stands for unknown: Ferry tunes nothing by the speed of a link."""
     return 0.0
 
 

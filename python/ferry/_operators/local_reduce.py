@@ -16,7 +16,8 @@ def reduce_locally(runtime: Runtime, rows: Tensor, route: Route, arrivals: Tenso
         tables = route._native, view_of("arrivals", arrivals)
         runtime.native.reduce(view_of("rows", rows), *tables, view_of("sums", sums), runtime.stream())
     except Exception as error:  # out of memory, say: the peers must not wait for these rows
-        runtime.refuse(error, "combine")
+        runtime.native.refuse(str(error), runtime.stream())
+        raise
     by_token = route._native.by_token(len(arrivals))
     return sums, Route(by_token, route._tables, route._summary, route._host_counts, route._stream)
 

@@ -49,7 +49,11 @@ class CommunicationStream:
             # In deterministic mode an allocation queues a fill, which for the caller's own `out` may follow `after`.
             if is_given_outputs and torch.are_deterministic_algorithms_enabled():
                 _order(None, scope.caller, self._stream)
-            result, event = call(scope), _new_event(scope.caller)
+            try:
+                result, event = call(scope), _new_event(scope.caller)
+            except BaseException:
+                keep_for(scope.stream, self._cuda_index, inputs)  # some of its kernels may have been queued
+                raise
             event._done.record(self._stream)
             scope.join()
         event._in_use, event._outputs = [*inputs, *scope.made], scope.made

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from support import internals
 from support.serving import HIDDEN, STYLES, Batch, serving_exchange
 from support.streams import overwrite_freed_memory, side_stream
 
@@ -25,7 +26,7 @@ def late_fills(me):
     torch.use_deterministic_algorithms(True)
     try:
         assert torch.empty_strided((3,), (1,), device=me.device).isnan().all()
-        with mock.patch("torch.empty_strided", slow_allocate):
+        with internals.with_c_functions(False), mock.patch("torch.empty_strided", slow_allocate):
             yield
     finally:
         torch.use_deterministic_algorithms(False)

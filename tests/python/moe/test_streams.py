@@ -55,7 +55,7 @@ def fills_and_reuse(me, room, with_event):
     def after():
         return torch.cuda.current_stream().record_event() if with_event else None
 
-    with me.exchange() as ep, mock.patch("torch.empty_strided", slow_allocate):
+    with me.exchange() as ep, internals.with_c_functions(False), mock.patch("torch.empty_strided", slow_allocate):
         for late in range(2):
             if me.rank == late:
                 me.delay(0.05)

@@ -72,7 +72,7 @@ def without_operators():
 
 
 def with_c_functions(uses_them):
-    """Whether `deep_ep` reads tensors through PyTorch's C interface."""
+    """Whether new buffers, and exchanges that have made no call yet, use PyTorch's C functions."""
     return mock.patch("ferry._runtime.arrays.tensor_reader", lambda torch: _native.TensorReader(torch, uses_them))
 
 
