@@ -10,7 +10,9 @@ namespace ferry {
 namespace {
 
 std::optional<DType> dtype_of(DLDataType dtype, bool takes_bool) {
-  const auto is = [&](DLDataTypeCode code, int bits) { return dtype.code == code && dtype.bits == bits; };
+  const auto is = [&](DLDataTypeCode code, unsigned bits) {
+    return dtype.code == code && dtype.bits == bits;
+  };
   if (dtype.lanes != 1) return std::nullopt;
   if (is(kDLBfloat, 16)) return DType::kBFloat16;
   if (is(kDLFloat, 16)) return DType::kFloat16;
@@ -55,7 +57,7 @@ bool TensorReader::is_recorded(nb::handle tensor) const {
 }
 
 bool TensorReader::read(nb::handle tensor, Tensor& view, bool is_strict) const {
-  DLTensor found{};
+  DLTensor found{.device = {kDLCPU, 0}};
   if (!is_quick(tensor)) return false;
   if (dlpack_->dltensor_from_py_object_no_sync(tensor.ptr(), &found) != 0) {
     PyErr_Clear();

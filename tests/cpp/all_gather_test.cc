@@ -66,8 +66,8 @@ class AllGatherTest : public testing::TestWithParam<Setting> {
     ::setenv("FERRY_NIC", "lo", 1);  // NOLINT(concurrency-mt-unsafe)
     run_ranks(kGatherRanks, [&](const Group& threads) {
       std::unique_lock lock(environment);
-      ::setenv("FERRY_NODE", std::to_string(threads.rank() % GetParam().nodes).c_str(),
-               1);  // NOLINT(concurrency-mt-unsafe)
+      const std::string node = std::to_string(threads.rank() % GetParam().nodes);
+      ::setenv("FERRY_NODE", node.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
       const Group group(threads.rank(), threads.size(), [&](const std::string& blob) {
         if (lock) lock.unlock();
         return threads.all_gather(blob);

@@ -21,6 +21,7 @@ __device__ void send_pieces(const AllGatherStep& step, const GatherContext& cont
     work.draw_next();
     const i32 peer = (comm.rank + item) % comm.ranks;
     const i32 piece = item / comm.ranks;
+    __builtin_assume(peer >= 0);
     if (!context.reaches(peer)) continue;
     with_channel(comm, peer, [&](const auto& channel) {
       const Window window = channel.window();

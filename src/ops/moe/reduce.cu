@@ -10,7 +10,7 @@ constexpr i32 kReduceThreads = 128;
 // One block for each token.
 template <class Format>
 __global__ void __launch_bounds__(kReduceThreads) reduce_kernel(const __grid_constant__ ReduceJob job) {
-  RowSum& sum = in_shared_memory<RowSum>();
+  auto& sum = in_shared_memory<RowSum>();
   const auto token = static_cast<i32>(blockIdx.x);
   if (const i32 slot = this_thread(); slot < kWarpLanes) {
     const Addend addend = slot < job.topk ? job.addend(token, slot) : Addend{};

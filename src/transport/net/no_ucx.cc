@@ -13,11 +13,12 @@ UcxInfo ucx_info() {
           "with `apt-get install libucx-dev`, and then Ferry again"};
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it
+// NOLINTBEGIN(performance-unnecessary-value-param): the real one keeps it
 std::unique_ptr<NetTransport> make_ucx_transport(const Nic& /*nic*/, int /*ranks*/,
                                                  NetTransport::Deliver /*deliver*/,
                                                  const DirectMemory* /*direct*/) {
   throw ResourceError(ucx_info().problem);
 }
+// NOLINTEND(performance-unnecessary-value-param)
 
 }  // namespace ferry
