@@ -4,6 +4,8 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "call_launch.h"
 #include "ferry/error.h"
 #include "interpreter_lock.h"
@@ -23,10 +25,7 @@ struct Option {
   Option(nb::handle keyword, nb::handle given)
       : key(keyword), name(nb::borrow<nb::str>(key).c_str()), value(given) {}
 
-  [[nodiscard]] const char* c_name() const {
-    return name.data();
-  }  // NOLINT(bugprone-suspicious-stringview-data-usage)
-  [[nodiscard]] bool is(std::string_view keyword) const { return keyword == name; }
+  [[nodiscard]] bool is(const char* keyword) const { return std::strcmp(keyword, name) == 0; }
 
   [[nodiscard]] std::int64_t integer() const {
     std::int64_t number = 0;
@@ -57,7 +56,7 @@ struct Option {
   void refuse_as_unknown(const char* call) const { from_arguments("refuse_keyword")(key, call); }
 
   nb::handle key;
-  std::string_view name;
+  const char* name;
   nb::handle value;
 };
 
@@ -103,9 +102,9 @@ class DispatchCall {
     else if (option.is("num_sms")) num_sms_ = option.maybe_integer();
     else if (option.is("cast")) payload_.cast = static_cast<Cast>(option.choice());
     else if (option.is("scale_order")) payload_.column_major_scales = option.choice() == 1;
-    else if (option.is("scales")) payload_.scales = adapter_.maybe_view(option.c_name(), option.value);
-    else if (option.is("out")) payload_.out = adapter_.maybe_view(option.c_name(), option.value, true);
-    else if (option.is("out_scales")) payload_.out_scales = adapter_.maybe_view(option.c_name(), option.value, true);
+    else if (option.is("scales")) payload_.scales = adapter_.maybe_view(option.name, option.value);
+    else if (option.is("out")) payload_.out = adapter_.maybe_view(option.name, option.value, true);
+    else if (option.is("out_scales")) payload_.out_scales = adapter_.maybe_view(option.name, option.value, true);
     else if (option.is("global_scale")) read_global_scale(option);
     else if (!option.is("route")) option.refuse_as_unknown("dispatch");
     // clang-format on
@@ -115,7 +114,7 @@ class DispatchCall {
     if (option.value.is_none()) return;
     payload_.global_scale =
         nb::cast<std::optional<float>>(from_arguments("as_number")(option.key, option.value));
-    if (!payload_.global_scale) payload_.global_scale_tensor = adapter_.view(option.c_name(), option.value);
+    if (!payload_.global_scale) payload_.global_scale_tensor = adapter_.view(option.name, option.value);
   }
 
   const TensorAdapter& adapter_;
@@ -154,8 +153,8 @@ class CombineCall {
     if (option.is("num_sms")) num_sms_ = option.maybe_integer();
     else if (option.is("weighted")) options_.weighted = option.flag();
     else if (option.is("node_sums")) options_.extras.node_sums = option.flag();
-    else if (option.is("out")) options_.out = adapter_.maybe_view(option.c_name(), option.value, true);
-    else if (option.is("ready")) ready_ = adapter_.maybe_view(option.c_name(), option.value);
+    else if (option.is("out")) options_.out = adapter_.maybe_view(option.name, option.value, true);
+    else if (option.is("ready")) ready_ = adapter_.maybe_view(option.name, option.value);
     else if (option.is("block_rows")) block_rows_ = option.maybe_integer();
     else if (option.is("ready_threshold")) threshold_ = option.integer();
     else if (!option.is("bias")) option.refuse_as_unknown("combine");

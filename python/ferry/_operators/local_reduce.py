@@ -13,11 +13,11 @@ def reduce_locally(runtime: Runtime, rows: Tensor, route: Route, arrivals: Tenso
     """The unweighted sums, and a route that combines them."""
     try:
         sums = _empty_in_arena(runtime, rows, len(arrivals))
-        tables = route._native, view_of("arrivals", arrivals)
-        runtime.native.reduce(view_of("rows", rows), *tables, view_of("sums", sums), runtime.stream())
+        runtime.native.reduce(
+            view_of("rows", rows), route._native, view_of("arrivals", arrivals), view_of("sums", sums), runtime.stream()
+        )
     except Exception as error:  # out of memory, say: the peers must not wait for these rows
-        runtime.native.refuse(str(error), runtime.stream())
-        raise
+        runtime.refuse(error, "combine")
     by_token = route._native.by_token(len(arrivals))
     return sums, Route(by_token, route._tables, route._summary, route._host_counts, route._stream)
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ferry._runtime.stream_scope import StreamScope, current_stream, new_communication_stream
+from ferry._runtime.stream_scope import StreamScope, current_stream, new_communication_stream, order
 from ferry._runtime.streams import keep_for
 from ferry.errors import InvalidType
 from ferry.events import Event
@@ -27,7 +27,7 @@ def _new_event(caller: Any) -> Event:
 def _order(after: Any, caller: Any, stream: Any) -> None:
     if after is None:
         if stream is not caller:
-            stream.wait_stream(caller)
+            order(caller, stream)
     elif (earlier := after._done if isinstance(after, Event) else after) is not None:
         stream.wait_event(earlier)
 
@@ -47,7 +47,7 @@ class CommunicationStream:
             scope.fork(self._stream, follows_caller=after is None)
             _order(after, scope.caller, self._stream)
             # In deterministic mode an allocation queues a fill, which for the caller's own `out` may follow `after`.
-            if is_given_outputs and torch.are_deterministic_algorithms_enabled():
+            if after is not None and is_given_outputs and torch.are_deterministic_algorithms_enabled():
                 _order(None, scope.caller, self._stream)
             try:
                 result, event = call(scope), _new_event(scope.caller)

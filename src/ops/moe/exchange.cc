@@ -43,10 +43,9 @@ class Exchange::Impl {
   auto use(const char* name, const Use& use) {
     refuse_if_forked(name);
     if (in_own_call()) {
-      throw InvalidValue(
-          str_cat("rank ", rank_, ", ", name, ": this thread is inside another call of the Exchange, as a ",
-                  "signal handler may be; only close() can be called there"),
-          {rank_});
+      throw InvalidValue(error_text(rank_, name, "this thread is inside another call of the Exchange, as a ",
+                                    "signal handler may be; only close() can be called there"),
+                         {rank_});
     }
     const CallLock lock(*this);
     return use(open_moe(name));
@@ -144,14 +143,12 @@ class Exchange::Impl {
 
   void refuse_if_forked(const char* name) const {
     if (!forked()) return;
-    throw Error(str_cat("rank ", rank_, ", ", name, ": a forked child cannot use its parent's Exchange"),
-                {rank_});
+    throw Error(error_text(rank_, name, "a forked child cannot use its parent's Exchange"), {rank_});
   }
 
   [[nodiscard]] Moe& open_moe(const char* name) const {
     if (moe_) return *moe_;
-    throw InvalidValue(str_cat("rank ", rank_, ", ", name, ": the Exchange is closed; create a new one"),
-                       {rank_});
+    throw InvalidValue(error_text(rank_, name, "the Exchange is closed; create a new one"), {rank_});
   }
 
   void release_moe() {

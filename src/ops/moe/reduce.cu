@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kReduceThreads) reduce_kernel(const __grid_con
   if (const i32 slot = this_thread(); slot < kWarpLanes) {
     const Addend addend = slot < job.topk ? job.addend(token, slot) : Addend{};
     const u32 present = __ballot_sync(kAllLanes, static_cast<i32>(addend.data != nullptr));
-    if (addend.data != nullptr) sum.addends[__popc(present & ((1U << slot) - 1))] = addend;
+    if (addend.data != nullptr) sum.addends[count_bits_below(present, slot)] = addend;
     if (slot == 0) {
       sum.out = job.out.row(token);
       sum.count = __popc(present);

@@ -217,7 +217,7 @@ struct ReduceJob {
 
   // Null for a slot with no row here.
   [[nodiscard]] FERRY_HD Addend addend(i32 token, i32 slot) const {
-    const i32 row = reinterpret_cast<const i32*>(slots.row(token))[slot];
+    const i32 row = slots.get<i32>(token, slot);
     return row >= 0 && row < in_rows ? Addend::of(in, row, {}) : Addend{};
   }
 };

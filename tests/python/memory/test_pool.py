@@ -5,7 +5,6 @@ import ctypes
 import gc
 import io
 import os
-import subprocess
 import sys
 import threading
 from unittest import mock
@@ -184,9 +183,7 @@ def on_fake_cuda():
 @pytest.mark.command
 @pytest.mark.skipif(fake_cuda.real_runtime() is None, reason="this PyTorch is not built for CUDA 13")
 def test_the_pool_on_pytorchs_allocator_with_no_gpu(tmp_path):
-    variables = os.environ | fake_cuda.build(tmp_path) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    code = "import test_pool; test_pool.on_fake_cuda()"
-    subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+    fake_cuda.run(tmp_path, on_fake_cuda)
 
 
 def pool_rules(me):

@@ -1,9 +1,6 @@
 """Which stream waits for which around an asynchronous call, on PyTorch's real streams with no GPU."""
 
 import ctypes
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -93,6 +90,4 @@ def on_fake_cuda():
 @pytest.mark.command
 @pytest.mark.skipif(fake_cuda.real_runtime() is None, reason="this PyTorch is not built for CUDA 13")
 def test_a_call_forks_from_its_callers_stream_and_joins_it(tmp_path):
-    variables = os.environ | fake_cuda.build(tmp_path) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    code = "import test_stream_order; test_stream_order.on_fake_cuda()"
-    subprocess.run([sys.executable, "-c", code], env=variables, check=True)
+    fake_cuda.run(tmp_path, on_fake_cuda)

@@ -1,7 +1,9 @@
 """A CUDA runtime that hands out host memory and runs no kernel. PyTorch's real caching allocator works on it."""
 
 import importlib.util
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 _RUNTIME = """
@@ -58,3 +60,10 @@ def build(folder, cards=1):
         options = ["-shared", "-fPIC", f"-DCARDS={cards}", f"-Wl,-soname,{name},--version-script=versions", "-o", name]
         subprocess.run(["gcc", *options, "-xc", "-"], input=source, text=True, cwd=folder, check=True)
     return {"LD_PRELOAD": str(folder / NAME), "LD_LIBRARY_PATH": str(folder)}
+
+
+def run(folder, function):
+    """Calls a test module's function in a new process that uses it."""
+    variables = os.environ | build(folder) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    code = f"from {function.__module__} import {function.__name__} as function; function()"
+    subprocess.run([sys.executable, "-c", code], env=variables, check=True)
