@@ -39,10 +39,10 @@ class Operation {
   Operation& operator=(const Operation&) = delete;
   virtual ~Operation() = default;
 
-  // Set-up, in this order. The first checks the operation's options, and the second loads its kernels. If
+  // Set-up, in this order. The first checks the operation's options, and if
   // either throws on one rank, creation fails on all.
   virtual Requirements requirements(int ranks) = 0;
-  virtual void start(Backend& backend) = 0;
+  virtual void start(Backend& /*backend*/) {}
 
   // For each generation, in this order. The window of `next` holds zeros, and no peer can use it yet.
   [[nodiscard]] virtual SharedState shared_state() const { return {}; }

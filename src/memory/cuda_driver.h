@@ -11,6 +11,7 @@ namespace ferry {
 
 // Throws `ResourceError`, saying what Ferry was trying to do.
 void check_cuda(cudaError_t result, const char* action);
+inline cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 
 // A reference to a device's primary context, the one that PyTorch and the CUDA runtime use too.
 class CudaContext {

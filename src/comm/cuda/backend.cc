@@ -56,9 +56,7 @@ class DeviceBackend final : public CudaBackend {
                "read the GPU's shared memory size");
     if (const auto cap = env_number("FERRY_TEST_SHARED_BYTES", kLeastSharedBytes))
       config_.shared_bytes = static_cast<i32>(min<double>(*cap, config_.shared_bytes));
-    load(BarrierKernel<false>::load);
-    load(BarrierKernel<true>::load);
-    config_.has_dependent_launch = BarrierKernel<false>::is_for_sm90();
+    for (const void* kernel : all_kernels()) load(kernel);
     cudaStream_t stream = nullptr;
     check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
     own_stream_.reset(stream);
@@ -163,8 +161,7 @@ class DeviceBackend final : public CudaBackend {
   }
 
   void run(const BarrierStep& step, const Launch& launch) override {
-    auto* start_kernel = needs_network_kernels() ? BarrierKernel<true>::launch : BarrierKernel<false>::launch;
-    check_cuda(start_kernel(step, config_for(launch), as_stream(launch.stream)), "launch a kernel");
+    (needs_network_kernels() ? launch_barrier<true> : launch_barrier<false>)(step, config_for(launch));
   }
 
   void zero(void* first, i64 pitch, i64 bytes, i64 runs, const Launch& launch) override {
@@ -228,9 +225,23 @@ class DeviceBackend final : public CudaBackend {
 
   [[nodiscard]] int num_sms() const override { return static_cast<int>(min<i64>(wanted_sms_, most_sms_)); }
 
-  void load(cudaError_t (*load_kernels)(i32)) const override {
-    const CudaContext::Scope scope(*context_);
-    const cudaError_t result = load_kernels(config_.shared_bytes);
+  [[nodiscard]] LaunchConfig config_for(const Launch& launch) const override {
+    LaunchConfig config = config_;
+    config.stream = launch.stream;
+    config.sms = static_cast<i32>(min<i64>(launch.num_sms.value_or(wanted_sms_), most_sms_));
+    return config;
+  }
+
+  [[nodiscard]] bool runs_across_nodes() const override { return across_nodes_; }
+  [[nodiscard]] bool needs_network_kernels() const override { return across_nodes_ || is_large_; }
+
+ private:
+  // Loads a kernel into the context, and lets it use the shared memory that its static variables leave. A
+  // first launch would load it under the context's lock, and could then wait for a kernel that is waiting for
+  // a peer.
+  void load(const void* kernel) {
+    cudaFuncAttributes attributes{};
+    const cudaError_t result = cudaFuncGetAttributes(&attributes, kernel);
     if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction ||
         result == cudaErrorUnsupportedPtxVersion || result == cudaErrorJitCompilationDisabled ||
         result == cudaErrorJitCompilerNotFound) {
@@ -240,18 +251,13 @@ class DeviceBackend final : public CudaBackend {
                                   "; install Ferry again with CUDAARCHS=", gpu_.major, gpu_.minor));
     }
     check_cuda(result, "load Ferry's kernels");
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    config_.shared_bytes - static_cast<i32>(attributes.sharedSizeBytes)),
+               "load Ferry's kernels");
+    // By the code that was loaded, since a GPU also runs what was compiled for an older one.
+    config_.has_dependent_launch = attributes.ptxVersion >= 90;
   }
 
-  [[nodiscard]] LaunchConfig config_for(const Launch& launch) const override {
-    LaunchConfig config = config_;
-    config.sms = static_cast<i32>(min<i64>(launch.num_sms.value_or(wanted_sms_), most_sms_));
-    return config;
-  }
-
-  [[nodiscard]] bool runs_across_nodes() const override { return across_nodes_; }
-  [[nodiscard]] bool needs_network_kernels() const override { return across_nodes_ || is_large_; }
-
- private:
   // 0 if the stream is not being captured.
   static u64 capture_of(cudaStream_t stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include "comm/backend.h"
 #include "device/cuda/launch_config.h"
 
@@ -10,10 +8,6 @@ namespace ferry::gpu {
 // What an operation needs beyond `Backend` to launch its kernels.
 class CudaBackend : public Backend {
  public:
-  // Loads kernels into the context and raises their limit of shared memory. A first launch would do that
-  // under the context's lock, and could then wait for a kernel that is waiting for a peer.
-  virtual void load(cudaError_t (*load_kernels)(i32 shared_bytes)) const = 0;
-
   [[nodiscard]] virtual LaunchConfig config_for(const Launch& launch) const = 0;
   [[nodiscard]] virtual bool runs_across_nodes() const = 0;
 
@@ -22,15 +16,7 @@ class CudaBackend : public Backend {
   [[nodiscard]] virtual bool needs_network_kernels() const = 0;
 };
 
-inline cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
-
 template <bool kForSeveralNodes>
-struct BarrierKernel {
-  static cudaError_t load(i32 shared_bytes);
-  static cudaError_t launch(const BarrierStep& step, const LaunchConfig& config, cudaStream_t stream);
-
-  // By the code that was loaded, and not by the GPU, which also runs what was compiled for an older one.
-  static bool is_for_sm90();
-};
+void launch_barrier(const BarrierStep& step, const LaunchConfig& config);
 
 }  // namespace ferry::gpu

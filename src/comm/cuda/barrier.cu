@@ -1,6 +1,6 @@
 #include "comm/cuda/backend.h"
 #include "comm/cuda/step_context.cuh"
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 
 namespace ferry::gpu {
 namespace {
@@ -19,21 +19,8 @@ __global__ void barrier_kernel(const __grid_constant__ BarrierStep step) {
 }  // namespace
 
 template <>
-cudaError_t BarrierKernel<kAcrossNodes>::load(i32 shared_bytes) {
-  return load_kernels(shared_bytes, barrier_kernel);
-}
-
-template <>
-cudaError_t BarrierKernel<kAcrossNodes>::launch(const BarrierStep& step, const LaunchConfig& config,
-                                                cudaStream_t stream) {
-  return launch_overlapped(barrier_kernel, config, 1, BasicStepContext<PlainOp>::kLeastThreads, 0, stream,
-                           step);
-}
-
-template <>
-bool BarrierKernel<kAcrossNodes>::is_for_sm90() {
-  cudaFuncAttributes attributes{};
-  return cudaFuncGetAttributes(&attributes, barrier_kernel) == cudaSuccess && attributes.ptxVersion >= 90;
+void launch_barrier<kAcrossNodes>(const BarrierStep& step, const LaunchConfig& config) {
+  launch_kernel(kKernel<barrier_kernel>, config, 1, BasicStepContext<PlainOp>::kLeastThreads, 0, step);
 }
 
 }  // namespace ferry::gpu

@@ -5,46 +5,38 @@
 namespace ferry::gpu {
 
 // A warp's part of shared memory that only the TMA engine touches, which spares it `RowBuffer`'s fences.
-// Addresses and sizes are multiples of 16 bytes.
+// It needs `kHasBulkCopy`. Addresses and sizes are multiples of 16 bytes.
 class BulkBuffer {
  public:
   // The block's threads must have finished with `data`.
   __device__ BulkBuffer(std::byte* data, u64* mbarrier) : data_(data), mbarrier_(mbarrier) {
-#if FERRY_HAS_BULK_COPY
     if (this_lane() == 0) cuda::ptx::mbarrier_init(mbarrier_, 1);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-#endif
   }
 
   // Starts once earlier stores have read the buffer, and follows any signal that a lane has acquired.
   __device__ void load(const std::byte* from, i32 bytes, CachePolicy policy) const {
-#if FERRY_HAS_BULK_COPY
     cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
     __syncwarp();
     if (this_lane() != 0) return;
     cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
     bulk_load(data_, from, bytes, mbarrier_, policy);
     cuda::ptx::mbarrier_arrive(mbarrier_);
-#endif
   }
 
   // Waits for the load, and starts a copy to the `to` of every lane where that is not null.
   __device__ void store_each(std::byte* to, i32 bytes, CachePolicy policy) {
-#if FERRY_HAS_BULK_COPY
     while (!cuda::ptx::mbarrier_try_wait_parity(mbarrier_, phase_)) {
     }
     phase_ ^= 1;
     if (to != nullptr) bulk_store(to, data_, bytes, policy);
     cuda::ptx::cp_async_bulk_commit_group();
-#endif
   }
 
   // Waits until this lane's stores have been made, so that its release covers them.
   __device__ static void flush() {
-#if FERRY_HAS_BULK_COPY
     cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
     cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-#endif
   }
 
  private:

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "core/base.h"
 #include "core/text.h"
 #include "ferry/error.h"
@@ -13,11 +15,18 @@ enum class L2Policy : i32 { kNormal, kEvictFirst, kEvictLast };
 
 // What a launch may use.
 struct LaunchConfig {
+  void* stream = nullptr;
   i32 sms = 1;
   i32 shared_bytes = 0;  // for one block
   bool has_dependent_launch = false;
   bool bulk = true;  // copy with the TMA engine, where there is one
 };
+
+// See `kKernel`.
+inline std::vector<const void*>& all_kernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
 
 // For every table and buffer of a launch. Throws `ResourceError`.
 inline void require_shared_memory(i32 needed_bytes, i32 room) {

@@ -9,9 +9,9 @@
 namespace ferry::gpu {
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-#define FERRY_HAS_BULK_COPY 1
+constexpr bool kHasBulkCopy = true;
 #else
-#define FERRY_HAS_BULK_COPY 0
+constexpr bool kHasBulkCopy = false;
 #endif
 
 // On sm_120 a bulk copy that names the cluster's memory becomes a call into the driver's code. Compilers
@@ -111,9 +111,9 @@ __device__ __forceinline__ u32 shared_address(const void* shared) {
   return static_cast<u32>(__cvta_generic_to_shared(shared));
 }
 
-#if FERRY_HAS_BULK_COPY
 __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, i32 bytes,
                                           u64* mbarrier, CachePolicy policy) {
+  if constexpr (!kHasBulkCopy) return;
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarrier)),
                "r"(bytes)
                : "memory");
@@ -126,11 +126,11 @@ __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* gl
 
 __device__ __forceinline__ void bulk_store(std::byte* global, const std::byte* shared, i32 bytes,
                                            CachePolicy policy) {
+  if constexpr (!kHasBulkCopy) return;
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
                "r"(shared_address(shared)), "r"(bytes), "l"(policy.bits)
                : "memory");
 }
-#endif
 
 // A warp copies `count` words, `stride` bytes apart at the source, with `kBatch` loads in flight in each
 // lane.

@@ -13,20 +13,18 @@ namespace ferry::gpu {
 class RowBuffer {
  public:
   __device__ RowBuffer(std::byte* data, u64* mbarrier, bool bulk)
-      : data_(data), mbarrier_(mbarrier), bulk_(FERRY_HAS_BULK_COPY && bulk) {
-#if FERRY_HAS_BULK_COPY
-    if (this_lane() == 0) cuda::ptx::mbarrier_init(mbarrier_, 1);
-#endif
+      : data_(data), mbarrier_(mbarrier), bulk_(bulk) {
+    if (kHasBulkCopy && this_lane() == 0) cuda::ptx::mbarrier_init(mbarrier_, 1);
   }
 
   [[nodiscard]] __device__ std::byte* data() const { return data_; }
 
   // Waits until earlier stores have read the buffer.
   __device__ void wait_store_read() const {
-#if FERRY_HAS_BULK_COPY
-    cuda::ptx::cp_async_bulk_commit_group();
-    cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
-#endif
+    if constexpr (kHasBulkCopy) {
+      cuda::ptx::cp_async_bulk_commit_group();
+      cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>());
+    }
     // Orders the lanes' own reads of the buffer, and the barrier's set-up, before the next bulk load.
     fence_shared();
   }
@@ -38,13 +36,11 @@ class RowBuffer {
   __device__ void load(const Addend& row, i32 columns, i32 element_bytes, CachePolicy policy,
                        i32 offset = 0) const {
     std::byte* to = data_ + offset;
-#if FERRY_HAS_BULK_COPY
     if (const i32 bytes = columns * element_bytes;
         row.stride == element_bytes && fits_bulk(row.data, bytes)) {
       if (this_lane() == 0) bulk_load(to, row.data, bytes, mbarrier_, policy);
       return;
     }
-#endif
     stage_columns(to, row.data, columns, element_bytes, row.stride);
   }
 
@@ -53,10 +49,8 @@ class RowBuffer {
                             i32 offset) const {
     const bool in_bulk =
         row.data != nullptr && row.stride == element_bytes && fits_bulk(row.data, columns * element_bytes);
-#if FERRY_HAS_BULK_COPY
     if (in_bulk) bulk_load(data_ + offset, row.data, columns * element_bytes, mbarrier_, policy);
     __syncwarp();
-#endif
     for_each_lane(row.data != nullptr && !in_bulk, [&](i32 lane) {
       stage_columns(data_ + __shfl_sync(kAllLanes, offset, lane), pointer_in_lane(row.data, lane), columns,
                     element_bytes, __shfl_sync(kAllLanes, row.stride, lane));
@@ -65,61 +59,53 @@ class RowBuffer {
 
   // Waits for the contents, and makes them visible to every lane and to bulk stores.
   __device__ void settle() {
-#if FERRY_HAS_BULK_COPY
-    if (this_lane() == 0) cuda::ptx::mbarrier_arrive(mbarrier_);
-    while (!cuda::ptx::mbarrier_try_wait_parity(mbarrier_, phase_)) {
+    if constexpr (kHasBulkCopy) {
+      if (this_lane() == 0) cuda::ptx::mbarrier_arrive(mbarrier_);
+      while (!cuda::ptx::mbarrier_try_wait_parity(mbarrier_, phase_)) {
+      }
+      phase_ ^= 1;
     }
-    phase_ ^= 1;
-#endif
     await_staged();
     fence_shared();
   }
 
   __device__ void store(std::byte* to, i32 bytes, CachePolicy policy) const {
-#if FERRY_HAS_BULK_COPY
     if (fits_bulk(to, bytes)) {
       if (this_lane() == 0) bulk_store(to, data_, bytes, policy);
       return;
     }
-#endif
     copy_bytes(to, data_, bytes);
   }
 
   // To the `to` of every lane where that is not null.
   __device__ void store_each(std::byte* to, i32 bytes, CachePolicy policy) const {
     const bool in_bulk = to != nullptr && fits_bulk(to, bytes);
-#if FERRY_HAS_BULK_COPY
     if (in_bulk) bulk_store(to, data_, bytes, policy);
-#endif
     for_each_lane(to != nullptr && !in_bulk,
                   [&](i32 lane) { copy_bytes(pointer_in_lane(to, lane), data_, bytes); });
   }
 
   // Waits until all stores have been made, so that a release by any lane covers them.
   __device__ void flush() const {
-#if FERRY_HAS_BULK_COPY
-    cuda::ptx::cp_async_bulk_commit_group();
-    cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
-#endif
+    if constexpr (kHasBulkCopy) {
+      cuda::ptx::cp_async_bulk_commit_group();
+      cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>());
+    }
     fence_global();
   }
 
  private:
   [[nodiscard]] __device__ bool fits_bulk(const std::byte* global, i32 bytes) const {
-    return bulk_ && (low_bits(global) | bytes) % 16 == 0;
+    return kHasBulkCopy && bulk_ && (low_bits(global) | bytes) % 16 == 0;
   }
 
   __device__ static void fence_shared() {
-#if FERRY_HAS_BULK_COPY
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
-#endif
+    if constexpr (kHasBulkCopy) cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
     __syncwarp();
   }
 
   __device__ static void fence_global() {
-#if FERRY_HAS_BULK_COPY
-    cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-#endif
+    if constexpr (kHasBulkCopy) cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
     __syncwarp();
   }
 

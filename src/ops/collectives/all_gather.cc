@@ -1,6 +1,7 @@
 #include "ops/collectives/all_gather.h"
 
 #include "comm/checks.h"
+#include "comm/cuda/backend.h"
 
 namespace ferry {
 namespace {
@@ -29,14 +30,6 @@ Requirements AllGather::requirements(int ranks) {
           .settings = {{"step_bytes", str_cat(step_bytes_)}}};
 }
 
-void AllGather::start([[maybe_unused]] Backend& backend) {
-#ifdef FERRY_HAS_CUDA
-  if (backend.runs_on_host()) return;
-  gpu::load_all_gather<false>(backend);
-  gpu::load_all_gather<true>(backend);
-#endif
-}
-
 Fields AllGather::fields_of(const Signature& opaque) const {
   const auto& signature = opaque.as<AllGatherSignature>();
   return {{"the call", names_of(signature.opcode).in_mismatch},
@@ -57,10 +50,9 @@ void AllGather::run(const Tensor& in, const Tensor& out, const Launch& launch) {
     if (backend.runs_on_host()) return cpu::all_gather(backend, step);
 #ifdef FERRY_HAS_CUDA
     // A kernel that cannot be launched has taken no step, so a refusal takes its place.
-    communicator_.prepare(launch, [&] {
-      if (!gpu::try_all_gather<false>(backend, step, launch))
-        gpu::try_all_gather<true>(backend, step, launch);
-    });
+    const auto& cuda = dynamic_cast<gpu::CudaBackend&>(backend);
+    auto* all_gather = cuda.needs_network_kernels() ? gpu::all_gather<true> : gpu::all_gather<false>;
+    communicator_.prepare(launch, [&] { all_gather(step, cuda.config_for(launch)); });
 #endif
   };
   communicator_.record({"all_gather"}, [&] {

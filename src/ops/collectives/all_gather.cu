@@ -1,7 +1,5 @@
-#include "comm/cuda/backend.h"
 #include "comm/cuda/step_context.cuh"
-#include "device/cuda/load_kernel.cuh"
-#include "memory/cuda_driver.h"
+#include "device/cuda/launch.cuh"
 #include "ops/collectives/all_gather.h"
 
 namespace ferry::gpu {
@@ -69,21 +67,8 @@ __global__ void __launch_bounds__(kGatherWarps* kWarpLanes)
 }  // namespace
 
 template <>
-void load_all_gather<kAcrossNodes>(Backend& backend) {
-  dynamic_cast<CudaBackend&>(backend).load(
-      [](i32 shared_bytes) { return load_kernels(shared_bytes, all_gather_kernel); });
-}
-
-// False if the other compilation of this source must run.
-template <>
-bool try_all_gather<kAcrossNodes>(Backend& backend, const AllGatherStep& step, const Launch& launch) {
-  const auto& cuda = dynamic_cast<CudaBackend&>(backend);
-  if (cuda.needs_network_kernels() != kAcrossNodes) return false;
-  const LaunchConfig config = cuda.config_for(launch);
-  check_cuda(launch_overlapped(all_gather_kernel, config, config.sms, kGatherWarps * kWarpLanes, 0,
-                               as_stream(launch.stream), step),
-             "launch a kernel");
-  return true;
+void all_gather<kAcrossNodes>(const AllGatherStep& step, const LaunchConfig& config) {
+  launch_kernel(kKernel<all_gather_kernel>, config, config.sms, kGatherWarps * kWarpLanes, 0, step);
 }
 
 }  // namespace ferry::gpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "device/cuda/launch_config.h"
 
 namespace ferry {
 
@@ -33,7 +34,6 @@ class AllGather final : public Operation {
   [[nodiscard]] Communicator& communicator() { return communicator_; }
 
   Requirements requirements(int ranks) override;
-  void start(Backend& backend) override;
   [[nodiscard]] Fields fields_of(const Signature& opaque) const override;
 
  private:
@@ -47,9 +47,7 @@ void all_gather(Backend& backend, const AllGatherStep& step);
 
 namespace gpu {
 template <bool kForSeveralNodes>
-void load_all_gather(Backend& backend);
-template <bool kForSeveralNodes>
-bool try_all_gather(Backend& backend, const AllGatherStep& step, const Launch& launch);
+void all_gather(const AllGatherStep& step, const LaunchConfig& config);
 }  // namespace gpu
 
 }  // namespace ferry

@@ -164,7 +164,8 @@ class Call {
   void write_checksums(const RoutingExtras& extras, const Dispatched& got) {
     const RouteChecks checks{extras.checksums, extras.ranks.value().chosen, got.row_tokens,
                              extras.provenance.source_ends, extras.provenance.token_rows};
-    moe_.runner().run(checksum_job(got.route, checks, nullptr, device_), launch_);
+    const ChecksumJob job = checksum_job(got.route, checks, nullptr, device_);
+    moe_.runner().run(&job, launch_);
   }
 
   // A kernel that cannot be launched has taken no step, so a refusal takes its place.
@@ -175,7 +176,7 @@ class Call {
 
   template <class Step>
   void run(const Step& step) {
-    queue([&] { moe_.runner().run(step, launch_); });
+    queue([&] { moe_.runner().run(&step, launch_); });
   }
 
   template <class Step>

@@ -21,10 +21,10 @@ struct Tools {
   alignas(64) std::byte node_sums[kMaxTopk * kMaxPanelBytes];
 };
 
-void count(const CountStep& step, Tools& tools);
-void index(const IndexStep& step, Tools& tools);
-void dispatch_through_rings(const DispatchStep& step, Tools& tools);
-void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools);
+void take(const CountStep& step, Tools& tools);
+void take(const IndexStep& step, Tools& tools);
+void take(const DispatchStep& step, Tools& tools);
+void take(const SlotDispatchStep& step, Tools& tools);
 void combine_through_rings(const CombineStep& step, Tools& tools);
 void combine_through_slots(const CombineStep& step, Tools& tools);
 

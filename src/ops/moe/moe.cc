@@ -76,7 +76,7 @@ void Moe::resume(Part part, const Launch& launch) {
   std::visit(
       [&](auto& step) {
         step.part = part;
-        runner_->run(step, launch);
+        runner_->run(&step, launch);
       },
       hooked_steps_.at(part.hook));
 }

@@ -52,7 +52,7 @@ class Moe final : public Operation {
   void run_in_slots(Step step, const Launch& launch) {
     communicator_.hooks().run(launch, [&](Part part) {
       step.part = part;
-      runner_->run(step, launch);
+      runner_->run(&step, launch);
       if (part.phase == Phase::kSend) hooked_steps_.at(part.hook) = step;
     });
   }
@@ -63,7 +63,7 @@ class Moe final : public Operation {
   void init_window(const Membership& member, const Generation& next) const override;
   void enter(const Membership& member, u64 state_version) override;
   void resume(Part part, const Launch& launch) override;
-  void run_shrink(const ShrinkStep& step, const Launch& launch) override { runner_->run(step, launch); }
+  void run_shrink(const ShrinkStep& step, const Launch& launch) override { runner_->run(&step, launch); }
 
   // In checks/errors.cc.
   [[nodiscard]] Fields fields_of(const Signature& opaque) const override;

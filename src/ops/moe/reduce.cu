@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "device/cuda/sum.cuh"
 #include "ops/moe/kernels.h"
 
@@ -11,6 +11,7 @@ constexpr i32 kReduceThreads = 128;
 template <class Format>
 __global__ void __launch_bounds__(kReduceThreads) reduce_kernel(const __grid_constant__ ReduceJob job) {
   auto& sum = in_shared_memory<RowSum>();
+  pdl_wait();
   const auto token = static_cast<i32>(blockIdx.x);
   if (const i32 slot = this_thread(); slot < kWarpLanes) {
     const Addend addend = slot < job.topk ? job.addend(token, slot) : Addend{};
@@ -29,15 +30,10 @@ __global__ void __launch_bounds__(kReduceThreads) reduce_kernel(const __grid_con
 
 }  // namespace
 
-cudaError_t load_reduce_kernels(i32 shared_bytes) {
-  return load_kernels(shared_bytes, reduce_kernel<BFloat16>, reduce_kernel<Float16>, reduce_kernel<Float32>);
-}
-
-cudaError_t launch(const ReduceJob& job, const TunedConfig& /*config*/, cudaStream_t stream) {
-  auto* kernel =
-      for_dtype(job.dtype, reduce_kernel<BFloat16>, reduce_kernel<Float16>, reduce_kernel<Float32>);
-  if (job.tokens > 0) kernel<<<job.tokens, kReduceThreads, 0, stream>>>(job);
-  return cudaGetLastError();
+void launch(const ReduceJob& job, const TunedConfig& config) {
+  auto* kernel = for_dtype(job.dtype, kKernel<reduce_kernel<BFloat16>>, kKernel<reduce_kernel<Float16>>,
+                           kKernel<reduce_kernel<Float32>>);
+  if (job.tokens > 0) launch_kernel(kernel, config, job.tokens, kReduceThreads, 0, job);
 }
 
 }  // namespace ferry::gpu

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <variant>
+
 #include "comm/membership/membership.h"
 #include "ops/moe/compat/route_check_jobs.h"
 #include "ops/moe/compat/survey.h"
 
 namespace ferry {
+
+using AnyStep = std::variant<const SlotDispatchStep*, const CountStep*, const IndexStep*, const DispatchStep*,
+                             const CombineStep*, const ShrinkStep*, const ChecksumJob*, const ArrivalsJob*>;
+using LocalJob = std::variant<SurveyJob, ListingJob, ReduceJob>;  // a call that needs no peer
 
 // Runs MoE steps on one kind of device.
 class Runner {
@@ -15,24 +21,8 @@ class Runner {
   virtual ~Runner() = default;
 
   virtual void enter(const Membership& /*member*/) {}
-
-  // Calls that need no peer. By default they run on the host.
-  virtual void run_alone(const SurveyJob& job, const Launch& /*launch*/) {
-    SurveyCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init): the survey clears what it uses
-    survey({}, job, counts);
-  }
-  virtual void run_alone(const ListingJob& job, const Launch& /*launch*/) { list_experts({}, job); }
-  virtual void run_alone(const ReduceJob& job, const Launch& launch);
-
-  // Only inside `Backend::call`.
-  virtual void run(const SlotDispatchStep& step, const Launch& launch) = 0;
-  virtual void run(const CountStep& step, const Launch& launch) = 0;
-  virtual void run(const IndexStep& step, const Launch& launch) = 0;
-  virtual void run(const DispatchStep& step, const Launch& launch) = 0;
-  virtual void run(const CombineStep& step, const Launch& launch) = 0;
-  virtual void run(const ShrinkStep& step, const Launch& launch) = 0;
-  virtual void run(const ChecksumJob& job, const Launch& launch) = 0;
-  virtual void run(const ArrivalsJob& job, const Launch& launch) = 0;
+  virtual void run(AnyStep step, const Launch& launch) = 0;           // only inside `Backend::call`
+  virtual void run_alone(const LocalJob& job, const Launch& launch);  // by default on the host
 };
 
 // The backend must be of that kind.

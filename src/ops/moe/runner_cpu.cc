@@ -6,6 +6,39 @@ namespace ferry {
 namespace cpu {
 namespace {
 
+void take(const ChecksumJob& job, Tools& /*tools*/) { check_route({}, job); }
+void take(const ArrivalsJob& job, Tools& /*tools*/) { check_route({}, job); }
+
+void take(const CombineStep& step, Tools& tools) {
+  const bool in_slots = step.slot_use == SlotUse::kAlways || step.in_slots(*step.route.head);
+  (in_slots ? combine_through_slots : combine_through_rings)(step, tools);
+}
+
+void take(const ShrinkStep& step, Tools& tools) {
+  StepContext(step.comm, tools.waiting, {.signature = {.opcode = Opcode::kShrink}}, step.part)
+      .take(step, [&](i32 peer) { forget_experts_of(step.comm, peer); });
+}
+
+void take(const ListingJob& job) { list_experts({}, job); }
+
+void take(const SurveyJob& job) {
+  SurveyCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init): the survey clears what it uses
+  survey({}, job, counts);
+}
+
+void take(const ReduceJob& job) {
+  const IeeeArithmetic ieee;
+  const RowWriter& writer = RowMath::choose().cached;
+  for (i32 token = 0; token < job.tokens; ++token) {
+    std::array<Addend, kMaxTopk> addends{};
+    std::size_t count = 0;
+    for (i32 slot = 0; slot < job.topk; ++slot) {
+      if (const Addend addend = job.addend(token, slot); addend.data != nullptr) addends.at(count++) = addend;
+    }
+    writer.sum(job.dtype, {addends.data(), count}, job.columns, job.out.row(token));
+  }
+}
+
 class CpuRunner final : public Runner {
  public:
   explicit CpuRunner(const CpuBackend& backend) : tools_{backend.waiting()} {}
@@ -15,28 +48,9 @@ class CpuRunner final : public Runner {
     tools_.staged_metadata.resize(stages ? member.comm.ranks * member.comm.layout.slots.metadata_bytes : 0);
   }
 
-  void run(const CountStep& step, const Launch& /*launch*/) override { count(step, tools_); }
-  void run(const IndexStep& step, const Launch& /*launch*/) override { index(step, tools_); }
-  void run(const DispatchStep& step, const Launch& /*launch*/) override {
-    dispatch_through_rings(step, tools_);
+  void run(AnyStep step, const Launch& /*launch*/) override {
+    std::visit([&](const auto* each) { take(*each, tools_); }, step);
   }
-  void run(const SlotDispatchStep& step, const Launch& /*launch*/) override {
-    dispatch_through_slots(step, tools_);
-  }
-
-  void run(const CombineStep& step, const Launch& /*launch*/) override {
-    if (step.slot_use == SlotUse::kAlways || step.in_slots(*step.route.head))
-      return combine_through_slots(step, tools_);
-    combine_through_rings(step, tools_);
-  }
-
-  void run(const ShrinkStep& step, const Launch& /*launch*/) override {
-    StepContext(step.comm, tools_.waiting, {.signature = {.opcode = Opcode::kShrink}}, step.part)
-        .take(step, [&](i32 peer) { forget_experts_of(step.comm, peer); });
-  }
-
-  void run(const ChecksumJob& job, const Launch& /*launch*/) override { check_route({}, job); }
-  void run(const ArrivalsJob& job, const Launch& /*launch*/) override { check_route({}, job); }
 
  private:
   Tools tools_;
@@ -45,17 +59,8 @@ class CpuRunner final : public Runner {
 }  // namespace
 }  // namespace cpu
 
-void Runner::run_alone(const ReduceJob& job, const Launch& /*launch*/) {
-  const cpu::IeeeArithmetic ieee;
-  const cpu::RowWriter& writer = cpu::RowMath::choose().cached;
-  for (i32 token = 0; token < job.tokens; ++token) {
-    std::array<Addend, kMaxTopk> addends{};
-    std::size_t count = 0;
-    for (i32 slot = 0; slot < job.topk; ++slot) {
-      if (const Addend addend = job.addend(token, slot); addend.data != nullptr) addends.at(count++) = addend;
-    }
-    writer.sum(job.dtype, {addends.data(), count}, job.columns, job.out.row(token));
-  }
+void Runner::run_alone(const LocalJob& job, const Launch& /*launch*/) {
+  std::visit([](const auto& each) { cpu::take(each); }, job);
 }
 
 std::unique_ptr<Runner> make_cpu_runner(Backend& backend) {

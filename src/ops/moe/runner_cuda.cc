@@ -1,5 +1,4 @@
 #include "comm/cuda/backend.h"
-#include "memory/cuda_driver.h"
 #include "ops/moe/kernels.h"
 #include "ops/moe/runner.h"
 
@@ -9,28 +8,17 @@ namespace {
 
 class CudaRunner final : public Runner {
  public:
-  explicit CudaRunner(CudaBackend& backend) : backend_(backend) {
-    for (auto* load : {Kernels<false>::load, Kernels<true>::load, load_fast_kernels, load_survey_kernels,
-                       load_reduce_kernels})
-      backend.load(load);
+  explicit CudaRunner(CudaBackend& backend) : backend_(backend) {}
+
+  void run(AnyStep step, const Launch& where) override {
+    std::visit([&](const auto* each) { enqueue(fitted(*each), config_for(where)); }, step);
   }
 
-  void run(const SlotDispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const CountStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const IndexStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const DispatchStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const ShrinkStep& step, const Launch& launch) override { enqueue(step, launch); }
-  void run(const ChecksumJob& job, const Launch& launch) override { enqueue_job(job, launch); }
-  void run(const ArrivalsJob& job, const Launch& launch) override { enqueue_job(job, launch); }
-  void run_alone(const SurveyJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
-  void run_alone(const ListingJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
-  void run_alone(const ReduceJob& job, const Launch& launch) override { enqueue_alone(job, launch); }
-
-  void run(const CombineStep& step, const Launch& launch) override {
-    CombineStep sized = step;
-    if (!backend_.runs_across_nodes() && !step.route.sums_on_each_rank())
-      sized.ring = part_for_l2(step.ring, step.comm.layout.ring_bytes);
-    enqueue(sized, launch);
+  void run_alone(const LocalJob& job, const Launch& where) override {
+    backend_.call(where, [&] {
+      backend_.follow_allocations(where);
+      std::visit([&](const auto& each) { launch(each, config_for(where)); }, job);
+    });
   }
 
  private:
@@ -39,32 +27,26 @@ class CudaRunner final : public Runner {
     return {config, Tuning::for_sms(config.sms, config.bulk)};
   }
 
-  template <class Step>
-  void enqueue(const Step& step, const Launch& where) {
-    const TunedConfig config = config_for(where);
-    cudaStream_t stream = as_stream(where.stream);
+  static const auto& fitted(const auto& step) { return step; }
+  [[nodiscard]] CombineStep fitted(CombineStep step) const {
+    if (!backend_.runs_across_nodes() && !step.route.sums_on_each_rank())
+      step.ring = part_for_l2(step.ring, step.comm.layout.ring_bytes);
+    return step;
+  }
+
+  void enqueue(const auto& step, const TunedConfig& config) {
     if constexpr (requires { suits_fast(step, config); }) {
       // Both come with the code for sm_90, which the fast kernels need.
       const bool has_fast = config.bulk && config.has_dependent_launch;
       if (has_fast && !backend_.runs_across_nodes() && suits_fast(step, config))
-        return check_cuda(launch_fast(step, config, stream), "launch a kernel");
+        return launch_fast(step, config);
     }
-    check_cuda(backend_.needs_network_kernels() ? Kernels<true>::launch(step, config, stream)
-                                                : Kernels<false>::launch(step, config, stream),
-               "launch a kernel");
-  }
-
-  template <class Job>
-  void enqueue_job(const Job& job, const Launch& where) {
-    check_cuda(launch(job, config_for(where), as_stream(where.stream)), "launch a kernel");
-  }
-
-  template <class Job>
-  void enqueue_alone(const Job& job, const Launch& where) {
-    backend_.call(where, [&] {
-      backend_.follow_allocations(where);
-      enqueue_job(job, where);
-    });
+    if constexpr (requires { launch(step, config); }) {
+      launch(step, config);
+    } else {
+      backend_.needs_network_kernels() ? Kernels<true>::launch(step, config)
+                                       : Kernels<false>::launch(step, config);
+    }
   }
 
   CudaBackend& backend_;

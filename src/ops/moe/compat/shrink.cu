@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/step_context.cuh"
 
@@ -15,14 +15,8 @@ __global__ void shrink_kernel(const __grid_constant__ ShrinkStep step) {
 }  // namespace
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::load_shrink(i32 shared_bytes) {
-  return load_kernels(shared_bytes, shrink_kernel);
-}
-
-template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const ShrinkStep& step, const TunedConfig& config,
-                                          cudaStream_t stream) {
-  return launch_overlapped(shrink_kernel, config, 1, StepContext::kLeastThreads, 0, stream, step);
+void Kernels<kAcrossNodes>::launch(const ShrinkStep& step, const TunedConfig& config) {
+  launch_kernel(kKernel<shrink_kernel>, config, 1, StepContext::kLeastThreads, 0, step);
 }
 
 }  // namespace ferry::gpu

@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/latency/combine.cuh"
 #include "ops/moe/throughput/combine.cuh"
@@ -82,30 +82,22 @@ SlotCombineShape shape_of(const CombineStep& step, const TunedConfig& config, i3
 }
 
 auto* kernel_for(const CombineStep& step) {
-  if (step.log_format) return slot_combine_kernel<LogBFloat16>;
-  return for_dtype(moe_signature(step.header).dtype, slot_combine_kernel<BFloat16>,
-                   slot_combine_kernel<Float16>, slot_combine_kernel<Float32>);
+  if (step.log_format) return kKernel<slot_combine_kernel<LogBFloat16>>;
+  return for_dtype(moe_signature(step.header).dtype, kKernel<slot_combine_kernel<BFloat16>>,
+                   kKernel<slot_combine_kernel<Float16>>, kKernel<slot_combine_kernel<Float32>>);
 }
 
 }  // namespace
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::load_slot_combine(i32 shared_bytes) {
-  return load_kernels(shared_bytes, slot_combine_kernel<BFloat16>, slot_combine_kernel<Float16>,
-                      slot_combine_kernel<Float32>, slot_combine_kernel<LogBFloat16>);
-}
-
-template <>
-cudaError_t Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, const TunedConfig& config,
-                                                   cudaStream_t stream) {
+void Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, const TunedConfig& config) {
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(config.shared_bytes);
   CombineStep sized = step;
   sized.header.exposure = config.tuning.exposure_for(step);
   const auto roles = CombineRoles::deal(sized, config.tuning, kSlotCombineWarps - kForwardRequestWarps,
                                         room - kRingSharedBytes);
-  return launch_overlapped(
-      kernel_for(step), config, blocks_for(step.part, config), kSlotCombineWarps * kWarpLanes, room, stream,
-      shape_of(sized, config, room / kSlotCombineWarps & ~127), config.tuning, sized, roles);
+  launch_kernel(kernel_for(step), config, blocks_for(step.part, config), kSlotCombineWarps * kWarpLanes, room,
+                shape_of(sized, config, room / kSlotCombineWarps & ~127), config.tuning, sized, roles);
 }
 
 }  // namespace ferry::gpu

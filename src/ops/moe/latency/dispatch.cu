@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/latency/dispatch.cuh"
 #include "ops/moe/latency/fallback_blocks.cuh"
@@ -68,13 +68,7 @@ __global__ void __launch_bounds__(kSlotDispatchWarps* kWarpLanes, 1)
 }  // namespace
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::load_slot_dispatch(i32 shared_bytes) {
-  return load_kernels(shared_bytes, slot_dispatch_kernel);
-}
-
-template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const TunedConfig& config,
-                                          cudaStream_t stream) {
+void Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const TunedConfig& config) {
   const RowFormat& format = step.rows.format;
   const i32 room = dynamic_shared_bytes<Shared>(config.shared_bytes);
   require_shared_memory(MetadataWriter::shared_bytes(step), room);
@@ -93,8 +87,8 @@ cudaError_t Kernels<kAcrossNodes>::launch(const SlotDispatchStep& step, const Tu
   SlotDispatchStep sized = step;
   sized.header.piece_columns = format.halved(shape.piece_bits).panel_columns;
   sized.header.exposure = config.tuning.exposure_for(step);
-  return launch_overlapped(slot_dispatch_kernel, config, blocks_for(step.part, config),
-                           kSlotDispatchWarps * kWarpLanes, room, stream, shape, config.tuning, sized, retry);
+  launch_kernel(kKernel<slot_dispatch_kernel>, config, blocks_for(step.part, config),
+                kSlotDispatchWarps * kWarpLanes, room, shape, config.tuning, sized, retry);
 }
 
 }  // namespace ferry::gpu

@@ -131,7 +131,7 @@ class SlotDispatch {
 
 }  // namespace
 
-void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools) {
+void take(const SlotDispatchStep& step, Tools& tools) {
   StepContext context(step.rows.comm, tools.waiting, step.header, step.part);
   if (context.fine()) SlotDispatch(step, context, tools).run();
   context.release_exposed(true);
@@ -140,7 +140,7 @@ void dispatch_through_slots(const SlotDispatchStep& step, Tools& tools) {
   if (context.outcome() != Outcome::kRetry) return;
   count(step.count, tools);
   index(step.index, tools);
-  dispatch_through_rings(step.rows, tools);
+  take(step.rows, tools);
 }
 
 }  // namespace ferry::cpu

@@ -149,11 +149,11 @@ Outcome count_once(const CountStep& step, Tools& tools) {
 
 }  // namespace
 
-void count(const CountStep& step, Tools& tools) {
+void take(const CountStep& step, Tools& tools) {
   if (count_once(step, tools) == Outcome::kRetry) count_once(step, tools);
 }
 
-void index(const IndexStep& step, Tools& tools) {
+void take(const IndexStep& step, Tools& tools) {
   StepContext context(step.comm, tools.waiting, step.header);
   if (context.announce(step.header) && context.collect()) {
     i32 most_tiles = 0;

@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/throughput/combine.cuh"
 
@@ -29,38 +29,26 @@ template <bool kHasAllExtras = kAcrossNodes>
 auto* kernel_for(DType dtype, Extras extras) {
   if constexpr (!kHasAllExtras) {
     if (dtype == DType::kBFloat16) {
-      if (extras == Extras::kSideByRank) return ring_combine_kernel<BFloat16, Extras::kSideByRank>;
-      if (extras == Extras::kSideByExpert) return ring_combine_kernel<BFloat16, Extras::kSideByExpert>;
-      if (extras == Extras::kSideBySlot) return ring_combine_kernel<BFloat16, Extras::kSideBySlot>;
+      if (extras == Extras::kSideByRank) return kKernel<ring_combine_kernel<BFloat16, Extras::kSideByRank>>;
+      if (extras == Extras::kSideByExpert)
+        return kKernel<ring_combine_kernel<BFloat16, Extras::kSideByExpert>>;
+      if (extras == Extras::kSideBySlot) return kKernel<ring_combine_kernel<BFloat16, Extras::kSideBySlot>>;
     }
     if (extras == Extras::kNone) {
-      return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kNone>,
-                       ring_combine_kernel<Float16, Extras::kNone>,
-                       ring_combine_kernel<Float32, Extras::kNone>);
+      return for_dtype(dtype, kKernel<ring_combine_kernel<BFloat16, Extras::kNone>>,
+                       kKernel<ring_combine_kernel<Float16, Extras::kNone>>,
+                       kKernel<ring_combine_kernel<Float32, Extras::kNone>>);
     }
   }
-  return for_dtype(dtype, ring_combine_kernel<BFloat16, Extras::kAll>,
-                   ring_combine_kernel<Float16, Extras::kAll>, ring_combine_kernel<Float32, Extras::kAll>);
+  return for_dtype(dtype, kKernel<ring_combine_kernel<BFloat16, Extras::kAll>>,
+                   kKernel<ring_combine_kernel<Float16, Extras::kAll>>,
+                   kKernel<ring_combine_kernel<Float32, Extras::kAll>>);
 }
 
 }  // namespace
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::load_ring_combine(i32 shared_bytes) {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const Extras extras :
-         {Extras::kNone, Extras::kSideByRank, Extras::kSideByExpert, Extras::kSideBySlot, Extras::kAll}) {
-      if (const cudaError_t result = load_kernels(shared_bytes, kernel_for(dtype, extras));
-          result != cudaSuccess)
-        return result;
-    }
-  }
-  return cudaSuccess;
-}
-
-template <>
-cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const TunedConfig& config,
-                                                   cudaStream_t stream) {
+void Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const TunedConfig& config) {
   constexpr i32 kManyTerms = 4;
   const Tuning tuning =
       min(step.route.topk, step.comm.ranks) < kManyTerms
@@ -68,9 +56,8 @@ cudaError_t Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, cons
           : config.tuning.for_narrow_rows(step.format.panel(0).value_bytes, config.sms, step.side.width != 0);
   const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kForwardRequestWarps,
                                         dynamic_shared_bytes<RingCombineState>(config.shared_bytes));
-  return launch_overlapped(kernel_for(moe_signature(step.header).dtype, extras_of(step)), config, config.sms,
-                           kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, stream, step,
-                           tuning, roles);
+  launch_kernel(kernel_for(moe_signature(step.header).dtype, extras_of(step)), config, config.sms,
+                kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, step, tuning, roles);
 }
 
 }  // namespace ferry::gpu

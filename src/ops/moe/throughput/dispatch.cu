@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/plan/count.cuh"
 #include "ops/moe/plan/index.cuh"
@@ -35,35 +35,26 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
 }  // namespace
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::load_ring_dispatch(i32 shared_bytes) {
-  return load_kernels(shared_bytes, count_kernel, index_kernel, dispatch_kernel);
-}
-
-template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const CountStep& step, const TunedConfig& config,
-                                          cudaStream_t stream) {
+void Kernels<kAcrossNodes>::launch(const CountStep& step, const TunedConfig& config) {
   const i32 warps = counting_warps(step, dynamic_shared_bytes<StepShared>(config.shared_bytes));
   const i32 blocks = min(config.sms, max(1, ceil_div(step.route.segments, 4)));
   const i32 shared_bytes =
       max<i32>(4 * warps * SegmentCounter::words(step.placement), CountScratch::bytes(step));
-  return launch_overlapped(count_kernel, config, blocks, kPlannerWarps * kWarpLanes, shared_bytes, stream,
-                           step, warps);
+  launch_kernel(kKernel<count_kernel>, config, blocks, kPlannerWarps * kWarpLanes, shared_bytes, step, warps);
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const IndexStep& step, const TunedConfig& config,
-                                          cudaStream_t stream) {
-  return launch_overlapped(index_kernel, config, config.sms, kIndexWarps * kWarpLanes, 0, stream, step);
+void Kernels<kAcrossNodes>::launch(const IndexStep& step, const TunedConfig& config) {
+  launch_kernel(kKernel<index_kernel>, config, config.sms, kIndexWarps * kWarpLanes, 0, step);
 }
 
 template <>
-cudaError_t Kernels<kAcrossNodes>::launch(const DispatchStep& step, const TunedConfig& config,
-                                          cudaStream_t stream) {
+void Kernels<kAcrossNodes>::launch(const DispatchStep& step, const TunedConfig& config) {
   const auto roles = DispatchRoles::deal(step, config.tuning, kMoverWarps,
                                          dynamic_shared_bytes<RingDispatchShared>(config.shared_bytes));
   const i32 threads = max(roles.warps * kWarpLanes, StepContext::kLeastThreads);
-  return launch_overlapped(dispatch_kernel, config, config.sms, threads, roles.warps * step.ring.slot_bytes,
-                           stream, step, config.tuning, roles);
+  launch_kernel(kKernel<dispatch_kernel>, config, config.sms, threads, roles.warps * step.ring.slot_bytes,
+                step, config.tuning, roles);
 }
 
 }  // namespace ferry::gpu

@@ -118,7 +118,7 @@ class Dispatch {
 
 }  // namespace
 
-void dispatch_through_rings(const DispatchStep& step, Tools& tools) {
+void take(const DispatchStep& step, Tools& tools) {
   StepContext context(step.comm, tools.waiting, step.header);
   if (context.announce(header_of(step)) && context.collect_peers(step, &tools.peers[0]))
     Dispatch(step, context, tools).run();

@@ -1,4 +1,4 @@
-#include "device/cuda/load_kernel.cuh"
+#include "device/cuda/launch.cuh"
 #include "ops/moe/kernels.h"
 #include "ops/moe/latency/fast/combine.cuh"
 #include "ops/moe/latency/fast/dispatch.cuh"
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
     fast_dispatch_kernel(const __grid_constant__ FastDispatchShape shape,
                          const __grid_constant__ Tuning tuning,
                          const __grid_constant__ SlotDispatchStep step) {
-  if constexpr (FERRY_HAS_BULK_COPY) {
+  if constexpr (kHasBulkCopy) {
     extern __shared__ __align__(128) std::byte memory[];
     FastDispatch<kCasts> dispatch(step, shape, tuning, in_shared_memory<FastDispatchShared>(), memory);
     dispatch.run();
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kDispatchThreads, 1)
 __global__ void __launch_bounds__(kCombineThreads, 1)
     fast_combine_kernel(const __grid_constant__ FastCombineShape shape, const __grid_constant__ Tuning tuning,
                         const __grid_constant__ CombineStep step) {
-  if constexpr (FERRY_HAS_BULK_COPY) {
+  if constexpr (kHasBulkCopy) {
     extern __shared__ __align__(128) std::byte buffers[];
     auto& shared = in_shared_memory<FastCombineShared>();
     const StepContext context(step.comm, shared.context, static_cast<i32>(gridDim.x));
@@ -63,11 +63,6 @@ i64 group_stride_of(const Matrix& matrix, const RouteTables& route) {
 
 }  // namespace
 
-cudaError_t load_fast_kernels(i32 shared_bytes) {
-  return load_kernels(shared_bytes, fast_dispatch_kernel<false>, fast_dispatch_kernel<true>,
-                      fast_combine_kernel);
-}
-
 bool suits_fast(const SlotDispatchStep& step, const TunedConfig& config) {
   const i32 room = dynamic_shared_bytes<FastDispatchShared>(config.shared_bytes);
   const DispatchStep& rows = step.rows;
@@ -90,7 +85,7 @@ bool suits_fast(const CombineStep& step, const TunedConfig& /*config*/) {
          has_vector_rows(step.in, step.format.hidden, 2) && has_vector_rows(step.out, step.format.hidden, 2);
 }
 
-cudaError_t launch_fast(const SlotDispatchStep& step, const TunedConfig& config, cudaStream_t stream) {
+void launch_fast(const SlotDispatchStep& step, const TunedConfig& config) {
   constexpr i32 kRowWarps = FastDispatchShape::kRowWarps;
   const DispatchStep& rows = step.rows;
   const i32 blocks = config.tuning.fast_blocks(rows.route.tokens, config.sms);
@@ -113,12 +108,12 @@ cudaError_t launch_fast(const SlotDispatchStep& step, const TunedConfig& config,
                                 offsets_bytes,
                                 group_stride_of(rows.out, rows.route),
                                 group_stride_of(rows.out_scales, rows.route)};
-  return launch_overlapped(
-      rows.cast.cast == Cast::kNone ? fast_dispatch_kernel<false> : fast_dispatch_kernel<true>, config,
-      blocks, kDispatchThreads, room, stream, shape, config.tuning, sized);
+  launch_kernel(rows.cast.cast == Cast::kNone ? kKernel<fast_dispatch_kernel<false>>
+                                              : kKernel<fast_dispatch_kernel<true>>,
+                config, blocks, kDispatchThreads, room, shape, config.tuning, sized);
 }
 
-cudaError_t launch_fast(const CombineStep& step, const TunedConfig& config, cudaStream_t stream) {
+void launch_fast(const CombineStep& step, const TunedConfig& config) {
   const Tuning& tuning = config.tuning;
   const i32 blocks = tuning.fast_blocks(step.route.tokens, config.sms);
   const i32 room = dynamic_shared_bytes<FastCombineShared>(config.shared_bytes);
@@ -142,8 +137,7 @@ cudaError_t launch_fast(const CombineStep& step, const TunedConfig& config, cuda
                                Divisor::of(ceil_div(steps, range_steps)),
                                range_steps * FastCombineShape::kStepBytes,
                                pipelines};
-  return launch_overlapped(fast_combine_kernel, config, blocks, kCombineThreads, room, stream, shape, tuning,
-                           sized);
+  launch_kernel(kKernel<fast_combine_kernel>, config, blocks, kCombineThreads, room, shape, tuning, sized);
 }
 
 }  // namespace ferry::gpu
