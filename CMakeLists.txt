@@ -59,8 +59,6 @@ add_library(
   src/device/cpu/row_math.cc
   src/memory/arena.cc
   src/memory/host_memory.cc
-  src/ops/collectives/all_gather.cc
-  src/ops/collectives/all_gather_cpu.cc
   src/ops/moe/calls.cc
   src/ops/moe/checks/arguments.cc
   src/ops/moe/checks/errors.cc

@@ -83,10 +83,11 @@ sanitized-build: $(VENV)/.build gtest ucx build/sanitize-venv
 
 lint: lint-quick tidy
 
-lint-quick: $(VENV)/.test
+lint-quick: build $(VENV)/.test
 	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/python -m nanobind.stubgen --quiet --module ferry._native --output-file python/ferry/_native.pyi
 	$(VENV)/bin/mypy
 	$(VENV)/bin/python scripts/layers.py .
 

@@ -59,7 +59,7 @@ struct ArenaSegments {
 
 using Fallback = std::pair<std::uintptr_t, std::size_t>;  // the address and size of an ordinary segment
 
-thread_local std::optional<ArenaBlock> only_source;
+thread_local std::optional<ArenaBlock> only_source;  // if set, there is at most one new segment, from this
 thread_local std::vector<Fallback> new_fallbacks;
 
 void* allocate_segment(std::size_t bytes, int /*device*/, void* /*stream*/) {

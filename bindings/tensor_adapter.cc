@@ -85,7 +85,7 @@ void bind_tensor_adapter(nb::module_& module) {
       .def(nb::init<nb::handle, bool>())
       .def(
           "read",
-          [](const TensorReader& self, nb::handle tensor) -> nb::object {
+          [](const TensorReader& self, nb::handle tensor) -> nb::typed<nb::object, std::optional<Tensor>> {
             Tensor view;
             if (!self.read(tensor, view, false) || view.dims == 0) return nb::none();
             return nb::make_tuple(reinterpret_cast<std::uintptr_t>(view.data), static_cast<int>(view.dtype),

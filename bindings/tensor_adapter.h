@@ -17,13 +17,15 @@ struct NewTensor {
   Tensor tensor;  // its owner is set if the C functions made it
 };
 
-// Calls `make(detail, dtype code, shape, strides)`, which returns an array with its address, or None. Throws
-// `ResourceError` if there is no memory.
+// Calls `make(detail, dtype code, shape, strides)`, which returns an array with its address, or None. The
+// code -1 is bool. Throws `ResourceError` if there is no memory.
 std::optional<NewTensor> made_by_python(nanobind::handle make, Tensor like, int detail, bool as_bool = false);
 
-// For one kind of array. ferry/_native.pyi describes the constructor's arguments.
+// For one kind of array.
 class TensorAdapter {
  public:
+  // `view(name, array, is_written)` converts or refuses what `reader` does not read. `empty` is as for
+  // `made_by_python`, given the CUDA index. `current_stream(cuda_index)` returns a number.
   TensorAdapter(nanobind::object view, nanobind::object empty, nanobind::object current_stream,
                 int cuda_index, std::optional<TensorReader> reader, bool is_strict);
 

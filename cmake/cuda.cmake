@@ -28,31 +28,31 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 enable_language(CUDA)
 
+# Adds kernels that take steps to `target`. They are compiled twice, so that one node pays nothing for the network.
+function(ferry_add_step_kernels target)
+  add_library(${target}_across_nodes OBJECT ${ARGN})
+  target_compile_definitions(${target}_across_nodes PRIVATE FERRY_ACROSS_NODES)
+  target_sources(${target} PRIVATE ${ARGN} $<TARGET_OBJECTS:${target}_across_nodes>)
+  set(flags -std=c++20 $<$<BOOL:${FERRY_WERROR}>:-Werror=all-warnings>)
+  foreach(each ${target} ${target}_across_nodes)
+    target_include_directories(${each} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+    target_compile_features(${each} PRIVATE cxx_std_20)
+    target_compile_options(${each} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+    set_target_properties(${each} PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" POSITION_INDEPENDENT_CODE ON)
+  endforeach()
+endfunction()
+
 set(ferry_step_kernels
     src/comm/cuda/barrier.cu
-    src/ops/collectives/all_gather.cu
     src/ops/moe/compat/shrink.cu
     src/ops/moe/latency/combine.cu
     src/ops/moe/latency/dispatch.cu
     src/ops/moe/throughput/combine.cu
     src/ops/moe/throughput/dispatch.cu)
 set(ferry_other_kernels src/ops/moe/latency/fast/launch.cu src/ops/moe/compat/survey.cu src/ops/moe/reduce.cu)
-add_library(ferry_across_nodes OBJECT ${ferry_step_kernels})
-target_compile_definitions(ferry_across_nodes PRIVATE FERRY_ACROSS_NODES)
-target_include_directories(ferry_across_nodes PRIVATE include src)
-target_compile_features(ferry_across_nodes PRIVATE cxx_std_20)
-
-target_sources(
-  ferry
-  PRIVATE src/memory/cuda_driver.cc
-          src/comm/cuda/backend.cc
-          src/device/cuda/probe.cc
-          src/ops/moe/runner_cuda.cc
-          ${ferry_other_kernels}
-          ${ferry_step_kernels}
-          $<TARGET_OBJECTS:ferry_across_nodes>)
-set_target_properties(ferry ferry_across_nodes PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
-                                                          POSITION_INDEPENDENT_CODE ON)
+ferry_add_step_kernels(ferry ${ferry_step_kernels})
+target_sources(ferry PRIVATE src/memory/cuda_driver.cc src/comm/cuda/backend.cc src/device/cuda/probe.cc
+                             src/ops/moe/runner_cuda.cc ${ferry_other_kernels})
 if(FERRY_CUDA_UNITY)
   set_target_properties(ferry ferry_across_nodes PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   set_source_files_properties(${ferry_step_kernels} ${ferry_other_kernels} PROPERTIES UNITY_GROUP kernels)
@@ -61,10 +61,6 @@ endif()
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+).*" "sm_\\1" OUTPUT_VARIABLE ferry_architectures)
 list(JOIN ferry_architectures " " ferry_architectures)
 target_compile_definitions(ferry PRIVATE FERRY_HAS_CUDA FERRY_CUDA_ARCHITECTURES="${ferry_architectures}")
-
-set(ferry_cuda_flags -std=c++20 $<$<BOOL:${FERRY_WERROR}>:-Werror=all-warnings>)
-target_compile_options(ferry PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${ferry_cuda_flags}>")
-target_compile_options(ferry_across_nodes PRIVATE ${ferry_cuda_flags})
 
 # NVTX is only headers. It loads a profiler's library if one is attached.
 target_compile_definitions(ferry PRIVATE FERRY_NVTX)

@@ -15,7 +15,7 @@ LAYERS = (
     ("device",),
     ("transport",),
     ("comm",),
-    ("ops/collectives", "ops/moe"),
+    ("ops/moe",),
 )
 HEIGHTS = {folder: height for height, folders in enumerate(LAYERS) for folder in folders}
 

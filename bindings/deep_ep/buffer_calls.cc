@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
+#include <nanobind/typing.h>
 
 #include <algorithm>
 
@@ -43,7 +44,8 @@ class BufferCalls {
         max_tokens_(max_tokens) {}
 
   // Returns the tokens for each rank and node, the slots for each expert, and each token's ranks.
-  nb::tuple survey(nb::handle topk_idx, i64 experts, i64 nodes, nb::handle scope) {
+  nb::typed<nb::tuple, nb::any, nb::any, nb::any, nb::any> survey(nb::handle topk_idx, i64 experts, i64 nodes,
+                                                                  nb::handle scope) {
     const Tensor ids = adapter_.view("topk_idx", topk_idx);
     CallLaunch call(adapter_, scope, std::nullopt);
     if (!ids.device.is_cuda()) call.device = ids.device;
@@ -111,8 +113,8 @@ class BufferCalls {
   }
 
   // Returns the sums of the rows and of the weights.
-  nb::tuple combine(nb::handle x, nb::handle handle, nb::handle topk_weights, nb::handle biases,
-                    MaybeInt num_sms, nb::handle scope) {
+  nb::typed<nb::tuple, nb::any, nb::any> combine(nb::handle x, nb::handle handle, nb::handle topk_weights,
+                                                 nb::handle biases, MaybeInt num_sms, nb::handle scope) {
     const Tensor rows = adapter_.view("x", x);
     const Route route = route_in(handle, false);
     CombineOptions options{
@@ -212,7 +214,7 @@ class BufferCalls {
   }
 
   // DeepEP's combine reads the handle's tensors. Ferry's does not, so it refuses those that have changed.
-  [[nodiscard]] nb::object padded_route(nb::handle handle) const {
+  [[nodiscard]] nb::typed<nb::object, Route> padded_route(nb::handle handle) const {
     try {
       const nb::object kept = storage_of(handle[0]).attr(route_attribute());
       const auto& route = nb::cast<const Route&>(kept[0]);
@@ -224,7 +226,7 @@ class BufferCalls {
       const nb::object runs = handle[1];
       if (is_as_made(handle[0], route.group_rows) && is_as_made(runs, route.ranks) &&
           (runs.is(kept[1]) || storage_of(runs).is(storage_of(kept[1]))))
-        return kept[0];
+        return nb::object(kept[0]);
     } catch (const nb::python_error&) {  // NOLINT(bugprone-empty-catch)
       // The same error follows.
     }

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from ferry._native import MAX_EXPERTS
 
 from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._handle import EPHandle, keep_plan, kept_in
@@ -12,7 +13,6 @@ from deep_ep._tensors import Payload, Rows, Tensor, check_readable, count, maybe
 from deep_ep._watched import counting_changes
 from deep_ep.utils.event import EventOverlap
 from ferry import _native
-from ferry._native import MAX_EXPERTS
 from ferry._runtime.arrays import bump_versions
 from ferry._runtime.runtime import biases_of, experts_on
 from ferry.results import COUNTS_AT

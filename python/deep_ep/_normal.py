@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ferry._native import MAX_EXPERTS
+
 import ferry
 from deep_ep._buffer_runtime import BufferWithRuntime, collective
 from deep_ep._config import Config
@@ -9,7 +11,6 @@ from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._scope import BufferScope
 from deep_ep._tensors import Rows, Tensor, count, like, split
 from deep_ep.utils.event import EventHandle, EventOverlap
-from ferry._native import MAX_EXPERTS
 from ferry._runtime.runtime import biases_of
 
 Handle = tuple[Tensor, ...]

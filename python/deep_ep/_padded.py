@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from ferry._native import MAX_EXPERTS, MAX_TOPK
 
 from deep_ep._errors import InvalidValue
 from deep_ep._scope import BufferScope
 from deep_ep._sizes import LowLatencyRoom, low_latency_bytes
 from deep_ep._tensors import Tensor, count, round_up, shape_of, view
 from ferry import _native
-from ferry._native import MAX_EXPERTS, MAX_TOPK
 from ferry._runtime.runtime import experts_on
 
 NO_CAST, FP8, FP8_POW2, FP8_UE8M0, NVFP4 = map(_native.CASTS.index, (None, "fp8", "fp8_pow2", "fp8_ue8m0", "nvfp4"))

@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from deep_ep._tensors import count, round_up
 from ferry._native import MAX_SLOT_TOKENS, MAX_TOPK
+
+from deep_ep._tensors import count, round_up
 
 MIB = 1 << 20
 ELASTIC_ALIGNMENT = 2 * MIB

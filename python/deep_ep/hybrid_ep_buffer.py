@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import torch
+from ferry._native import MAX_EXPERTS, MAX_TOPK
 
 import ferry
 from deep_ep._buffer_runtime import BufferRuntime, agree, collective, ferry_group
@@ -13,7 +14,6 @@ from deep_ep._hybrid_routes import DenseRoute, ListedRoute, Permuted, TokenRoute
 from deep_ep._scope import ROWS, SCALES, BufferScope
 from deep_ep._tensors import Payload, Tensor, check_readable, count, shape_of
 from deep_ep._watched import Watched, counting_changes
-from ferry._native import MAX_EXPERTS, MAX_TOPK
 from ferry._runtime.stream_scope import new_communication_stream
 
 __all__ = ["HybridEPBuffer", "HybridEpConfigInstance", "indices_to_map"]

@@ -37,7 +37,7 @@ class Route:
 
     @property
     def layout(self) -> str:
-        return _native.LAYOUTS[self._native.layout]
+        return str(_native.LAYOUTS[self._native.layout])
 
     @property
     def num_tokens(self) -> int:

@@ -53,15 +53,6 @@ FERRY_HD int count_bits(u32 bits) {
 
 FERRY_HD int count_bits_below(u32 bits, int position) { return count_bits(bits & ((1U << position) - 1)); }
 
-// The fewest bits that can number `count` things.
-FERRY_HD i32 bits_for(i32 count) {
-#ifdef __CUDA_ARCH__
-  return count <= 1 ? 0 : 32 - __clz(count - 1);
-#else
-  return count <= 1 ? 0 : 32 - __builtin_clz(count - 1);
-#endif
-}
-
 // The position of the highest bit that is set, or 0.
 FERRY_HD i32 last_bit(u32 bits) {
 #ifdef __CUDA_ARCH__
@@ -70,6 +61,9 @@ FERRY_HD i32 last_bit(u32 bits) {
   return 31 - __builtin_clz(bits | 1U);
 #endif
 }
+
+// The fewest bits that can number `count` things.
+FERRY_HD i32 bits_for(i32 count) { return count <= 1 ? 0 : last_bit(count - 1) + 1; }
 
 FERRY_HD bool has_bit(u32 bits, int position) { return ((bits >> position) & 1U) != 0; }
 

@@ -1,62 +1,35 @@
 #pragma once
 
-#ifdef __CUDACC__
-#include <cuda/atomic>
-#include <cuda/ptx>
-#endif
-
 #include "core/atomic.h"
 #include "core/base.h"
+
+#ifdef __CUDACC__
+#include "device/cuda/memory.cuh"
+#endif
 
 // The loads, stores and fences by which ranks order their writes to one another's memory, at system scope. A
 // CPU makes the relaxed ones acquire and release, which costs it nothing.
 namespace ferry {
 
 #ifdef __CUDA_ARCH__
-template <class T>
-__device__ __forceinline__ void signal_release(T& word, std::type_identity_t<T> value) {
-  cuda::atomic_ref<T, cuda::thread_scope_system>(word).store(value, cuda::memory_order_release);
+__device__ __forceinline__ void signal_release(auto& word, auto value) {
+  gpu::system_word(word).store(value, cuda::memory_order_release);
 }
-
-template <class T>
-__device__ __forceinline__ void signal_relaxed(T& word, std::type_identity_t<T> value) {
-  cuda::atomic_ref<T, cuda::thread_scope_system>(word).store(value, cuda::memory_order_relaxed);
+__device__ __forceinline__ void signal_relaxed(auto& word, auto value) {
+  gpu::system_word(word).store(value, cuda::memory_order_relaxed);
 }
-
-template <class T>
-__device__ __forceinline__ T read_relaxed(const T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_system>(const_cast<T&>(word))
-      .load(cuda::memory_order_relaxed);
+__device__ __forceinline__ auto read_relaxed(const auto& word) {
+  return gpu::system_word(word).load(cuda::memory_order_relaxed);
 }
-
-template <class T>
-__device__ __forceinline__ T read_acquire(const T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_system>(const_cast<T&>(word))
-      .load(cuda::memory_order_acquire);
+__device__ __forceinline__ auto read_acquire(const auto& word) {
+  return gpu::system_word(word).load(cuda::memory_order_acquire);
 }
-
 __device__ __forceinline__ void fence_system() { __threadfence_system(); }
 #else
-template <class T>
-FERRY_HD void signal_release(T& word, std::type_identity_t<T> value) {
-  store_release(word, value);
-}
-
-template <class T>
-FERRY_HD void signal_relaxed(T& word, std::type_identity_t<T> value) {
-  store_release(word, value);
-}
-
-template <class T>
-FERRY_HD T read_relaxed(const T& word) {
-  return load_acquire(word);
-}
-
-template <class T>
-FERRY_HD T read_acquire(const T& word) {
-  return load_acquire(word);
-}
-
+FERRY_HD void signal_release(auto& word, auto value) { store_release(word, value); }
+FERRY_HD void signal_relaxed(auto& word, auto value) { store_release(word, value); }
+FERRY_HD auto read_relaxed(const auto& word) { return load_acquire(word); }
+FERRY_HD auto read_acquire(const auto& word) { return load_acquire(word); }
 FERRY_HD void fence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 #endif
 

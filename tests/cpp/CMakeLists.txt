@@ -1,11 +1,20 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+add_library(trial_collective STATIC collective/all_gather.cc collective/all_gather_cpu.cc)
+target_include_directories(trial_collective PUBLIC . ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(trial_collective PUBLIC ferry::ferry)
+target_compile_options(trial_collective PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${ferry_flags}>")
+if(FERRY_HAS_CUDA)
+  ferry_add_step_kernels(trial_collective collective/all_gather.cu)
+  target_include_directories(trial_collective_across_nodes PRIVATE .)
+  target_compile_definitions(trial_collective PRIVATE FERRY_HAS_CUDA)
+endif()
+
 add_executable(ferry_tests all_gather_test.cc decoding_test.cc errors_test.cc large_group_test.cc membership_test.cc
                            memory_test.cc network_test.cc rdma_puts_test.cc round_trip_test.cc row_writer_test.cc)
-target_include_directories(ferry_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_precompile_headers(ferry_tests PRIVATE <gtest/gtest.h>)
-target_link_libraries(ferry_tests PRIVATE ferry::ferry GTest::gtest_main Threads::Threads)
+target_link_libraries(ferry_tests PRIVATE trial_collective GTest::gtest_main Threads::Threads)
 target_compile_options(ferry_tests PRIVATE ${ferry_flags} -O0)
 target_compile_options(round_trip PRIVATE ${ferry_flags})
 gtest_discover_tests(ferry_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)

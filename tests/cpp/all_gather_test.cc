@@ -1,4 +1,4 @@
-#include "ops/collectives/all_gather.h"
+#include "collective/all_gather.h"
 
 #include <mutex>
 

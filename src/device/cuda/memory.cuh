@@ -25,8 +25,8 @@ constexpr bool kHasBulkCopy = false;
 inline constexpr i32 kLineBytes = 128;
 
 template <class T>
-__device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system_word(T& word) {
-  return cuda::atomic_ref<T, cuda::thread_scope_system>(word);
+__device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system_word(const T& word) {
+  return cuda::atomic_ref<T, cuda::thread_scope_system>(const_cast<T&>(word));
 }
 
 // Starts to bring a sector into the SM's L1 cache.

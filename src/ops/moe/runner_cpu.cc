@@ -19,14 +19,14 @@ void take(const ShrinkStep& step, Tools& tools) {
       .take(step, [&](i32 peer) { forget_experts_of(step.comm, peer); });
 }
 
-void take(const ListingJob& job) { list_experts({}, job); }
+void run_job(const ListingJob& job) { list_experts({}, job); }
 
-void take(const SurveyJob& job) {
+void run_job(const SurveyJob& job) {
   SurveyCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init): the survey clears what it uses
   survey({}, job, counts);
 }
 
-void take(const ReduceJob& job) {
+void run_job(const ReduceJob& job) {
   const IeeeArithmetic ieee;
   const RowWriter& writer = RowMath::choose().cached;
   for (i32 token = 0; token < job.tokens; ++token) {
@@ -60,7 +60,7 @@ class CpuRunner final : public Runner {
 }  // namespace cpu
 
 void Runner::run_alone(const LocalJob& job, const Launch& /*launch*/) {
-  std::visit([](const auto& each) { cpu::take(each); }, job);
+  std::visit([](const auto& each) { cpu::run_job(each); }, job);
 }
 
 std::unique_ptr<Runner> make_cpu_runner(Backend& backend) {

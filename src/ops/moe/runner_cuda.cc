@@ -27,7 +27,10 @@ class CudaRunner final : public Runner {
     return {config, Tuning::for_sms(config.sms, config.bulk)};
   }
 
-  static const auto& fitted(const auto& step) { return step; }
+  template <class Step>
+  static const Step& fitted(const Step& step) {
+    return step;
+  }
   [[nodiscard]] CombineStep fitted(CombineStep step) const {
     if (!backend_.runs_across_nodes() && !step.route.sums_on_each_rank())
       step.ring = part_for_l2(step.ring, step.comm.layout.ring_bytes);

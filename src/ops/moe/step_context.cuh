@@ -19,17 +19,6 @@ __device__ inline __noinline__ void post_histogram(const DeviceComm& comm, u64 n
   batch.send();
 }
 
-// Calls `visit(to, from, bytes)` for the parts of a metadata block that are in use.
-template <class Visit>
-__device__ void for_each_part(const MetadataBlock& to, const MetadataBlock& from,
-                              const MoeSignature& signature, i32 ranks, i32 tokens, i32 entries,
-                              Visit visit) {
-  visit(to.histogram, from.histogram, (signature.experts + ranks) * i32{sizeof(i32)});
-  visit(to.shares, from.shares, ceil_div(tokens << bits_for(signature.topk), 32) * i32{sizeof(TileMask)});
-  visit(to.entries, from.entries, entries * i32{sizeof(TokenMeta)});
-  visit(to.choices, from.choices, entries * signature.topk * i32{sizeof(TopkMeta)});
-}
-
 // `entries_for(rank)` is how many tokens go there.
 template <class Count>
 __device__ void post_metadata(const DeviceComm& comm, const Header& own, i32 bank, Count entries_for) {

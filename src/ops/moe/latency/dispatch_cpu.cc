@@ -138,8 +138,8 @@ void take(const SlotDispatchStep& step, Tools& tools) {
   leave_outputs({}, step, context.outcome());
   context.finish();
   if (context.outcome() != Outcome::kRetry) return;
-  count(step.count, tools);
-  index(step.index, tools);
+  take(step.count, tools);
+  take(step.index, tools);
   take(step.rows, tools);
 }
 

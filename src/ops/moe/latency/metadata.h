@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/moe/plan/route_tables.h"
+#include "ops/moe/signature.h"
 #include "ops/moe/state.h"
 
 // The routing that travels beside the rows in the slots.
@@ -63,6 +64,16 @@ struct MetadataBlock {
     return at(bank.metadata(source), bank.layout());
   }
 };
+
+// Calls `visit(to, from, bytes)` for the parts of a metadata block that are in use.
+template <class Visit>
+FERRY_HD void for_each_part(const MetadataBlock& to, const MetadataBlock& from, const MoeSignature& signature,
+                            i32 ranks, i32 tokens, i32 entries, Visit visit) {
+  visit(to.histogram, from.histogram, (signature.experts + ranks) * i32{sizeof(i32)});
+  visit(to.shares, from.shares, ceil_div(tokens << bits_for(signature.topk), 32) * i32{sizeof(TileMask)});
+  visit(to.entries, from.entries, entries * i32{sizeof(TokenMeta)});
+  visit(to.choices, from.choices, entries * signature.topk * i32{sizeof(TopkMeta)});
+}
 
 FERRY_HD SentTopk* picks_in(const Bank& bank) { return reinterpret_cast<SentTopk*>(bank.scratch()); }
 

@@ -32,7 +32,7 @@ class MetadataWriter {
     if (step_.plans && !route_.padded()) route_.term_begin[route_.tokens] = terms_;
     for (i32 rank = 0; rank < comm_.ranks; ++rank) {
       if (comm_.reaches(rank)) std::copy_n(histogram_, columns, metadata(rank).histogram);
-      if (context_.is_remote(rank)) send_staged(rank, columns);
+      if (context_.is_remote(rank)) send_staged(rank);
     }
   }
 
@@ -43,20 +43,12 @@ class MetadataWriter {
     return MetadataBlock::at(&staged_[rank * slots.metadata_bytes], slots);
   }
 
-  void send_staged(i32 rank, i32 columns) const {
-    const MetadataBlock from = metadata(rank);
-    const MetadataBlock to = MetadataBlock::in(context_.bank_of(rank), comm_.rank);
-    const auto send = [&]<class T>(const T* part, T* place, i64 count) {
-      if (count != 0)
-        std::memcpy(
-            context_.channel(rank).reserve(reinterpret_cast<std::byte*>(place), count * i64{sizeof(T)}), part,
-            count * sizeof(T));
-    };
-    send(from.histogram, to.histogram, columns);
-    send(from.shares, to.shares,
-         route_.tokens == 0 ? 0 : SlotTile::of(route_.tokens - 1, route_.slot_bits).number + 1);
-    send(from.entries, to.entries, entries_[rank]);
-    send(from.choices, to.choices, route_.slot_at(entries_[rank], 0));
+  void send_staged(i32 rank) const {
+    for_each_part(MetadataBlock::in(context_.bank_of(rank), comm_.rank), metadata(rank),
+                  moe_signature(step_.header), comm_.ranks, route_.tokens, entries_[rank],
+                  [&](void* to, const void* from, i32 bytes) {
+                    if (bytes != 0) context_.channel(rank).put(to, from, bytes);
+                  });
   }
 
   void read_seats(i32 token, Header& header) {

@@ -24,25 +24,26 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   if (context.leave(Wrote::kOnlyRows)) finish_combine(step, context);
 }
 
-// Extras are usual only with bfloat16. Across nodes one kernel has them all, to save on compiling.
-template <bool kHasAllExtras = kAcrossNodes>
+// Across nodes one kernel has all extras, to save on compiling.
+template <Extras kExtras, class Format = BFloat16>
+auto* kernel_with() {
+  return kKernel<ring_combine_kernel<Format, kAcrossNodes ? Extras::kAll : kExtras>>;
+}
+
+template <Extras kExtras>
+auto* kernel_with(DType dtype) {
+  return for_dtype(dtype, kernel_with<kExtras>(), kernel_with<kExtras, Float16>(),
+                   kernel_with<kExtras, Float32>());
+}
+
+// Extras are usual only with bfloat16.
 auto* kernel_for(DType dtype, Extras extras) {
-  if constexpr (!kHasAllExtras) {
-    if (dtype == DType::kBFloat16) {
-      if (extras == Extras::kSideByRank) return kKernel<ring_combine_kernel<BFloat16, Extras::kSideByRank>>;
-      if (extras == Extras::kSideByExpert)
-        return kKernel<ring_combine_kernel<BFloat16, Extras::kSideByExpert>>;
-      if (extras == Extras::kSideBySlot) return kKernel<ring_combine_kernel<BFloat16, Extras::kSideBySlot>>;
-    }
-    if (extras == Extras::kNone) {
-      return for_dtype(dtype, kKernel<ring_combine_kernel<BFloat16, Extras::kNone>>,
-                       kKernel<ring_combine_kernel<Float16, Extras::kNone>>,
-                       kKernel<ring_combine_kernel<Float32, Extras::kNone>>);
-    }
+  if (dtype == DType::kBFloat16) {
+    if (extras == Extras::kSideByRank) return kernel_with<Extras::kSideByRank>();
+    if (extras == Extras::kSideByExpert) return kernel_with<Extras::kSideByExpert>();
+    if (extras == Extras::kSideBySlot) return kernel_with<Extras::kSideBySlot>();
   }
-  return for_dtype(dtype, kKernel<ring_combine_kernel<BFloat16, Extras::kAll>>,
-                   kKernel<ring_combine_kernel<Float16, Extras::kAll>>,
-                   kKernel<ring_combine_kernel<Float32, Extras::kAll>>);
+  return extras == Extras::kNone ? kernel_with<Extras::kNone>(dtype) : kernel_with<Extras::kAll>(dtype);
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
+#include "collective/all_gather.h"
 #include "comm/cuda/step_context.cuh"
 #include "device/cuda/launch.cuh"
-#include "ops/collectives/all_gather.h"
 
 namespace ferry::gpu {
 namespace {

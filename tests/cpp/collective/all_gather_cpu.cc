@@ -1,5 +1,5 @@
+#include "collective/all_gather.h"
 #include "comm/cpu/backend.h"
-#include "ops/collectives/all_gather.h"
 
 namespace ferry::cpu {
 namespace {

@@ -21,7 +21,8 @@ struct AllGatherStep {
   }
 };
 
-// An all-gather on a communicator of its own. It is not in the public API yet.
+// An all-gather on a communicator of its own. It is built outside the library, to show that the layers below
+// the operations are enough for one.
 class AllGather final : public Operation {
  public:
   // Collective. A larger input takes several steps.
