@@ -49,6 +49,11 @@ def choose_device(choice: DeviceChoice) -> str:
     return "cpu" if problem or choice == DeviceChoice.CPU else "cuda"
 
 
+def ranks_on_a_gpu(ranks: int) -> int:
+    """The most that share one, when this host has so many ranks."""
+    return -(-ranks // len(_native.cuda_info().gpus))
+
+
 def cpu_name() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

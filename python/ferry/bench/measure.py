@@ -1,18 +1,19 @@
 """What `ferry bench` measures of each case, the same way for every library."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 import ferry
-from ferry._hardware import Cpu
+from ferry._hardware import Cpu, ranks_on_a_gpu
 from ferry.bench import settings as names
 from ferry.bench.case import Case, Run
 from ferry.bench.driver import Driver
 from ferry.bench.libraries import cases_of
 from ferry.bench.replay import Replay
-from ferry.bench.runner import Runner
+from ferry.bench.runner import Benchmark, Runner
 from ferry.bench.settings import Measurement, Settings
 from ferry.bench.workload import Workload
 from ferry.network import describe_network
@@ -23,22 +24,32 @@ _HOST_CALLS = 40
 _FLOOR_ROUNDS_ON_CPUS = 3
 
 
-def run_bench(settings: Settings, replay: Replay, joined: bool) -> Runner[Measurement]:
-    libraries = [names.FERRY, *[names.FERRY_PLACED] * bool(replay.placement), *[names.DEEP_EP] * bool(settings.peer)]
-    libraries += [each for each in settings.baselines if each != names.MPI]
+def run_bench(settings: Settings, replay: Replay, joined: bool, own_deep_ep: str | None) -> Runner[Measurement]:
+    """`own_deep_ep` is the folder of Ferry's package, if that is to be timed beside the peer's."""
     runner: Runner[Measurement] = Runner()
-    benchmark = functools.partial(_measurements, settings, replay, libraries)
+    launch = functools.partial(runner.run, ranks=settings.ranks, device=settings.device, nodes=settings.nodes)
+
+    def benchmark(*libraries: str, settings: Settings = settings) -> Benchmark[Measurement]:
+        return functools.partial(_measurements, settings, replay, libraries)
+
+    together = [names.FERRY, *[names.FERRY_PLACED] * bool(replay.placement), *[names.DEEP_EP] * bool(settings.peer)]
     if joined:
-        runner.run_joined(benchmark)
-    else:
-        runner.run(benchmark, settings.ranks, settings.device, settings.nodes)
+        runner.run_joined(benchmark(*together, *settings.baselines))
+        return runner
+    launch(benchmark(*together, *(each for each in settings.baselines if each not in (names.FLASHINFER, names.MPI))))
+    if own_deep_ep:  # a process can import only one package of that name
+        launch(benchmark(names.FERRY_DEEP_EP, settings=dataclasses.replace(settings, peer=own_deep_ep)))
+    if names.FLASHINFER in settings.baselines:
+        # Its blocks spin on all SMs, so ranks that share a GPU would wait for one another for ever.
+        share = 100 / ranks_on_a_gpu(settings.ranks)
+        launch(benchmark(names.FLASHINFER), variables=[f"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={share}"])
     if names.MPI in settings.baselines:
-        runner.run_under_mpi(functools.partial(_measurements, settings, replay, [names.MPI]), settings.ranks)
+        runner.run_under_mpi(benchmark(names.MPI), settings.ranks)
     return runner
 
 
 def _measurements(
-    settings: Settings, replay: Replay, libraries: list[str], group: ferry.Group
+    settings: Settings, replay: Replay, libraries: Sequence[str], group: ferry.Group
 ) -> Iterator[Measurement]:
     driver = Driver(group, settings.device, _WARM_UP_CALLS)
     # Libraries that run the same workload share its inputs and its floors.
@@ -46,6 +57,8 @@ def _measurements(
     floor = functools.cache(functools.partial(_floor, driver))
     for library in libraries:
         for work, case in cases_of(library, settings, workload):
+            if library == names.FERRY_DEEP_EP:
+                case.library = library
             measured = _measure(driver, work, case, floor)
             on_sms = f" on {case.sms} SMs" if case.sms else ""
             driver.log(f"{case.library}{on_sms}: {case.call}, {work.tokens} tokens, {measured.microseconds:,.0f} us")
@@ -101,7 +114,7 @@ def _host_time(driver: Driver, run: Run) -> float:
 def _floor(driver: Driver, work: Workload, call: str) -> float:
     """The time of a plain copy, by all ranks at once, that reads and writes as much as the call must."""
     values = work.least_bytes(call) // 4  # each is two bytes, read and written
-    pattern = work.x.reshape(-1)
+    pattern = work.values.reshape(-1)
     source = work.xp.tile(pattern, (values // len(pattern) + 1,))[:values]
     target = work.xp.empty_like(source)
 

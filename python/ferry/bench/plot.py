@@ -10,8 +10,9 @@ from ferry.bench.report import describe_batches, in_order
 from ferry.bench.settings import Measurement, Settings
 
 _FLOOR = "copy floor"
-_PALETTE = ("#2b6ca3", "#3f9b6d", "#74add1", "#8e7cc3", "#a6cee3", "#5b4b8a", "#c9803b", "#999999", "#d6b656")
-_COLOURS = dict(zip(names.LIBRARIES, itertools.cycle(_PALETTE)))
+_OWN_COLOURS = ("#2b6ca3", "#3f9b6d", "#74add1", "#8e7cc3", "#a6cee3", "#5b4b8a", "#2aa5a5", "#173f5f")
+_PEER_COLOURS = ("#c9803b", "#b5483a", "#e39a8f", "#8c6d4f", "#999999", "#d6b656")
+_COLOURS = dict(zip(names.LIBRARIES, (*_OWN_COLOURS, *_PEER_COLOURS), strict=True))
 
 
 def plot(settings: Settings, hardware: str, measurements: list[Measurement], path: Path) -> None:

@@ -13,7 +13,7 @@ from rich.table import Table
 
 import ferry
 from ferry.bench import settings as names
-from ferry.bench.settings import Measurement, Settings
+from ferry.bench.settings import Measurement, Settings, Setup
 
 FORMAT_VERSION = 1
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 def plain_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 120
+        console.width = 140
     return console
 
 
@@ -44,18 +44,18 @@ def in_order(measurements: list[Measurement]) -> list[Measurement]:
 
 
 def _table(settings: Settings, measurements: list[Measurement]) -> Table:
-    baseline = names.DEEP_EP if settings.peer else next(iter(settings.baselines), None)
-    on_gpu = settings.device == "cuda"
+    has_peers = any(each.library in names.PEERS for each in measurements)
+    on_gpu, in_focus = settings.device == "cuda", settings.setup == Setup.FOCUS
     spans_nodes = any(each.network for each in measurements)
     headings = ["us", *["host us"] * on_gpu, "floor us", "MB crossed", *["network MB"] * spans_nodes]
-    headings += [*([f"vs {baseline}"] if baseline else []), "checked"]
+    headings += [*["GB/s"] * in_focus, *["vs best peer"] * has_peers, "checked"]
     table = new_table(["call", "library"], ["SMs"] * bool(settings.sms) + headings)
 
     digits = 1 if settings.decode else 0
     ordered = sorted(in_order(measurements), key=lambda each: -(each.sms or 0))
     for (sms, call), grouped in itertools.groupby(ordered, lambda each: (each.sms, each.call)):
         lines = list(grouped)
-        theirs = next((each.microseconds for each in lines if each.library == baseline), None)
+        theirs = min((each.microseconds for each in lines if each.library in names.PEERS and each.correct), default=0)
         for each in lines:
             cells = [call if each is lines[0] else "", each.library, *([str(sms)] if sms else [])]
             cells += [
@@ -64,8 +64,10 @@ def _table(settings: Settings, measurements: list[Measurement]) -> Table:
                 f"{each.floor_microseconds:,.{digits}f}",
                 f"{each.bytes_crossed / 1e6:,.1f}",
                 *["" if each.network_bytes is None else f"{each.network_bytes / 1e6:,.1f}"] * spans_nodes,
+                # In focus, all bytes cross to or from rank 0, and about half go each way.
+                *[f"{each.bytes_crossed / 2e3 / each.microseconds:,.{0 if on_gpu else 1}f}"] * in_focus,
             ]
-            if baseline:
+            if has_peers:
                 cells.append(f"{theirs / each.microseconds:.2f}x" if theirs else "")
             table.add_row(*cells, "ok" if each.correct else "WRONG", end_section=each is lines[-1])
     return table
@@ -131,6 +133,8 @@ def print_table(settings: Settings, hardware: str, measurements: list[Measuremen
     console.print("The floor is a plain copy that reads each input and writes each output once.")
     if settings.device == "cuda":
         console.print("The host's time is until a call outside a graph returns, with any wait for the counts.")
+    if settings.setup == Setup.FOCUS:
+        console.print("Only rank 0 had a full batch. GB/s is what crossed to it or from it, in the mean of the two.")
     if settings.decode:
         notes = [*_decode_notes(settings, measurements), *notes]
     if settings.loads or settings.recording or settings.placement:

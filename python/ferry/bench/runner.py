@@ -1,10 +1,11 @@
 """Starts a benchmark's ranks, and collects their records. Each of those ranks runs this module."""
 
+import functools
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -40,9 +41,12 @@ class Runner(Generic[_Record]):
     def exit_code(self) -> int:
         return int(self._failed or not all(each.correct for each in self.records))
 
-    def run(self, benchmark: Benchmark[_Record], ranks: int, device: str, nodes: int = 1) -> None:
-        on_gpu = device == "cuda"
-        self._collect(benchmark, lambda command: run_ranks(ranks, command, mps=on_gpu, stdout=sys.stderr, nodes=nodes))
+    def run(
+        self, benchmark: Benchmark[_Record], ranks: int, device: str, nodes: int = 1, variables: Sequence[str] = ()
+    ) -> None:
+        """`variables` are NAME=VALUE, for the ranks' environment."""
+        launch = functools.partial(run_ranks, ranks, mps=device == "cuda", stdout=sys.stderr, nodes=nodes)
+        self._collect(benchmark, lambda command: launch(["env", *variables, *command] if variables else command))
 
     def run_under_mpi(self, benchmark: Benchmark[_Record], ranks: int) -> None:
         self._collect(benchmark, lambda command: _mpirun(ranks, command))

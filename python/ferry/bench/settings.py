@@ -15,6 +15,12 @@ class Layout(str, enum.Enum):
     EXPERT = "expert"
 
 
+class Setup(str, enum.Enum):
+    FULL = "full"
+    FOCUS = "focus"
+    OWN_CARD = "own-card"
+
+
 class Api(str, enum.Enum):
     BUFFER = "buffer"
     ELASTIC = "elastic"
@@ -39,15 +45,21 @@ PRESET_SHAPES = {
 # Each rank of a decoding job owns fewer experts than the presets would give it.
 DECODE_SHAPE = (7168, 128, 8)
 
+# Two ranks leave each other so many SMs that they decode as on cards of their own.
+OWN_CARD_RANKS = 2
+OWN_CARD_SHAPE = (7168, 32 * OWN_CARD_RANKS, 8)
+
 DISPATCH = "dispatch"
 DISPATCH_REUSED = "dispatch, route reused"
 DISPATCH_FP8 = "dispatch FP8"
 COMBINE = "combine"
 ROUND_TRIP = "round trip"
 DISPATCH_CAST = "dispatch, cast to FP8"
+ROUND_TRIP_FP8 = "round trip FP8"
 ROUND_TRIP_CAST = "round trip, cast to FP8"
 BARRIER = "signals only"
-CALLS = (DISPATCH, DISPATCH_REUSED, DISPATCH_FP8, DISPATCH_CAST, COMBINE, ROUND_TRIP, ROUND_TRIP_CAST, BARRIER)
+ROUND_TRIPS = (ROUND_TRIP, ROUND_TRIP_FP8, ROUND_TRIP_CAST)
+CALLS = (DISPATCH, DISPATCH_REUSED, DISPATCH_FP8, DISPATCH_CAST, COMBINE, *ROUND_TRIPS, BARRIER)
 
 FERRY = "Ferry"
 FERRY_PLACED = "Ferry, placed"
@@ -55,10 +67,17 @@ FERRY_ARENA = "Ferry, arena"
 FERRY_HOOKS = "Ferry, hooks"
 FERRY_EXPERT = "Ferry, expert layout"
 FERRY_RANK = "Ferry, rank layout"
+FERRY_RANK_ARENA = "Ferry, rank layout, arena"
+FERRY_DEEP_EP = "Ferry, deep_ep"
 DEEP_EP = "deep_ep"
+FLASHINFER = "FlashInfer"
+FLASHINFER_IN_PLACE = "FlashInfer, workspace"
+ALL_GATHER = "all_gather, reduce_scatter"
 TORCH = "all_to_all_single"
 MPI = "MPI_Alltoallv"
-LIBRARIES = (FERRY, FERRY_PLACED, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, DEEP_EP, TORCH, MPI)
+OWN = (FERRY, FERRY_PLACED, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, FERRY_RANK_ARENA, FERRY_DEEP_EP)
+PEERS = (DEEP_EP, FLASHINFER, FLASHINFER_IN_PLACE, ALL_GATHER, TORCH, MPI)
+LIBRARIES = (*OWN, *PEERS)
 
 
 @dataclass(frozen=True)
@@ -72,7 +91,7 @@ class Settings:
     topk: int
     routing: str
     layout: str
-    sms: list[int]  # empty on CPUs
+    sms: list[int]  # empty on CPUs, and where each library chooses
     iterations: int
     seed: int
     baselines: list[str]
@@ -86,6 +105,7 @@ class Settings:
     layer: int | None = None
 
     beside_gemm: bool = False
+    setup: str = Setup.FULL.value
 
     @property
     def budgets(self) -> list[int | None]:

@@ -12,7 +12,7 @@ from ferry.bench import settings as names
 from ferry.bench.driver import Driver
 from ferry.bench.replay import Replay
 from ferry.bench.seating import owners_of_seats, seats_chosen
-from ferry.bench.settings import Layout, Routing, Settings
+from ferry.bench.settings import Layout, Routing, Settings, Setup
 from ferry.placement import Placement
 
 # As in DeepSeek-V3: a token's experts come from half of eight groups.
@@ -37,6 +37,11 @@ def choose_experts(settings: Settings, replay: Replay, tokens: int, rank: int) -
     return np.ascontiguousarray((-scores).argsort(1)[:, :topk])
 
 
+def _kept_in_focus(ids: Array, to_first_rank: Array) -> Array:
+    """The slots that go to rank 0, of the tokens that have any."""
+    return np.where(to_first_rank, ids, -1)[to_first_rank.any(1)]
+
+
 def is_near_sum(settings: Settings, got: Array, exact: Array) -> bool:
     """Libraries round at different points, so each value may be off by a BF16 rounding for each term."""
     tolerance = (min(settings.topk, settings.ranks) + 1) * 2.0**-8
@@ -59,27 +64,32 @@ class Workload:
         self.local_experts = len(placement.seats[rank])
         self.rank_of = owners_of_seats(placement)  # in blocks, an expert's id is its seat
         self.all_ids = [choose_experts(settings, replay, tokens, source) for source in range(settings.ranks)]
+        if settings.setup == Setup.FOCUS:
+            self.all_ids[1:] = [_kept_in_focus(ids, self.rank_of[ids] == 0) for ids in self.all_ids[1:]]
         self._all_seats = [seats_chosen(placement, ids, source) for source, ids in enumerate(self.all_ids)]
         self.most_repeats = replay.most_repeats
-        self.rank_slots = np.bincount(self.rank_of[self._all_seats].ravel(), minlength=settings.ranks + 1)[:-1]
+        owners = self.rank_of[np.concatenate(self._all_seats)]
+        self.rank_slots = np.bincount(owners.ravel(), minlength=settings.ranks + 1)[:-1]
 
         rng = np.random.default_rng([settings.seed, 2])
-        self._values = hardware.convert(
+        self.values = hardware.convert(
             hardware.put(rng.standard_normal((tokens, settings.hidden), np.float32)), "bfloat16"
         )
         self._scales = hardware.put(rng.random((tokens, -(-settings.hidden // 128)), np.float32))
-        self._weights = rng.random((tokens, settings.topk), np.float32)
+        own = slice(len(self.all_ids[rank]))
+        self._weights = rng.random((tokens, settings.topk), np.float32)[own]
 
-        self.x = self._rows_of(rank)
+        self.x = self._rows_of(rank)[own]
         self.x_fp8 = hardware.convert(self.x, "float8_e4m3fn")
-        self.scales = self._scales + rank
+        self.scales = self._scales[own] + rank
         self.ids = hardware.put(self.all_ids[rank])
         self.weights = hardware.put(self._weights)
 
         arrivals = [self._arrivals(source) for source in range(settings.ranks)]
         self._source_tokens = [hardware.put(tokens) for tokens, _ in arrivals]
-        self._order = hardware.put(np.concatenate([experts for _, experts in arrivals]).argsort(kind="stable"))
-        self.num_rows = len(self._order)
+        groups = np.concatenate([experts for _, experts in arrivals])
+        self._order, self._groups = hardware.put(groups.argsort(kind="stable")), np.sort(groups)
+        self.num_rows = len(groups)
 
     def open_exchange(self, arena_rows: int | None = None) -> ferry.Exchange:
         """For each row, the arena holds a BF16 output, an FP8 one with its scales, and an expert's result."""
@@ -92,8 +102,18 @@ class Workload:
         """The rows, ids and weights."""
         return [self.hardware.to_torch(each) for each in (self.x, self.ids, self.weights)]
 
+    def in_source_order(self, sources: Array) -> Array:
+        """The indices that sort each group's rows, given a number for each row that rises with (rank, token)."""
+        return self.hardware.put(np.lexsort((sources, self._groups)))
+
+    def scatter_results(self, rows: Array, indices: Array) -> Array:
+        """Fills `rows` with what the experts give back for the tokens at `indices`."""
+        rows[...] = 0
+        rows.reshape(-1, rows.shape[-1])[indices] = self.expert_rows
+        return rows
+
     def _rows_of(self, source: int) -> Array:
-        return self.xp.roll(self._values, source, 1)
+        return self.xp.roll(self.values, source, 1)
 
     def _arrivals(self, source: int) -> tuple[Array, Array]:
         """The tokens that fill this rank's rows, and the groups that they join."""
@@ -161,15 +181,15 @@ class Workload:
         """Of a row on its way to the experts, and on its way back."""
         plain = 2 * self.settings.hidden
         cast = self.settings.hidden + 4 * self._scales.shape[1]
-        there = cast if call in (names.DISPATCH_FP8, names.DISPATCH_CAST, names.ROUND_TRIP_CAST) else plain
-        returns = call in (names.COMBINE, names.ROUND_TRIP, names.ROUND_TRIP_CAST)
+        in_fp8 = call in (names.DISPATCH_FP8, names.DISPATCH_CAST, names.ROUND_TRIP_FP8, names.ROUND_TRIP_CAST)
+        there, returns = cast if in_fp8 else plain, call in (names.COMBINE, *names.ROUND_TRIPS)
         return 0 if call in (names.COMBINE, names.BARRIER) else there, plain if returns else 0
 
     def least_bytes(self, call: str) -> int:
         """What this rank must read and write, if each input is read once and each output written once."""
         there, back = self.row_bytes(call)
         read = 2 * self.settings.hidden if call in (names.DISPATCH_CAST, names.ROUND_TRIP_CAST) else there
-        return self.tokens * (read + back) + self.num_rows * (there + back)
+        return len(self.x) * (read + back) + self.num_rows * (there + back)
 
     def bytes_crossed(self, call: str, slots_out: bool = False, slots_back: bool = False) -> int:
         """Each way, a row crosses for each (token, other rank), or for each top-k slot that is on another rank."""

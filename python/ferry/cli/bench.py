@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import socket
 import sys
 from pathlib import Path
@@ -6,13 +8,27 @@ from typing import Annotated
 import typer
 
 import ferry
-from ferry._hardware import DeviceChoice, choose_device, describe
+from ferry._hardware import DeviceChoice, choose_device, describe, ranks_on_a_gpu
 from ferry.bench import report
 from ferry.bench.libraries import available_baselines
 from ferry.bench.measure import run_bench
 from ferry.bench.plot import plot as draw
-from ferry.bench.settings import BARRIER, DECODE_SHAPE, PRESET_SHAPES, Api, Layout, Preset, Routing, Settings
+from ferry.bench.settings import (
+    BARRIER,
+    DECODE_SHAPE,
+    FLASHINFER,
+    OWN_CARD_RANKS,
+    OWN_CARD_SHAPE,
+    PRESET_SHAPES,
+    Api,
+    Layout,
+    Preset,
+    Routing,
+    Settings,
+    Setup,
+)
 from ferry.cli.bench_options import Baseline, Seed, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
+from ferry.cli.conflicts import deep_ep_problem
 from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Device, Join, Json, Nodes, check_nodes, joined_group
 from ferry.cli.replay_options import check_replay, read_replay, shape_of
@@ -23,6 +39,14 @@ def bench(
     decode: Annotated[
         bool, typer.Option("--decode", help="Small batches in the padded layout, and in CUDA graphs on GPUs.")
     ] = False,
+    setup: Annotated[
+        Setup,
+        typer.Option(
+            case_sensitive=False,
+            help="For ranks that share a GPU. focus: only rank 0 has a full batch, which shows one rank's rate. "
+            "own-card: two ranks decode, each library on the SMs that it chooses.",
+        ),
+    ] = Setup.FULL,
     preset: Annotated[
         Preset | None,
         typer.Option(
@@ -59,12 +83,17 @@ def bench(
         Layout | None, typer.Option(case_sensitive=False, help="By default rank. --decode times every layout.")
     ] = None,
     device: Device = DeviceChoice.AUTO,
-    sms: Annotated[str, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4.")] = "16",
+    sms: Annotated[
+        str | None, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4. By default 16.")
+    ] = None,
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
     seed: Seed = 0,
-    baselines: Annotated[bool, typer.Option(help="On CPUs, time all_to_all_single and MPI_Alltoallv too.")] = True,
+    baselines: Annotated[bool, typer.Option(help="Time PyTorch's and MPI's general collectives too.")] = True,
     peer: Baseline = None,
     api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
+    flashinfer: Annotated[
+        bool, typer.Option("--flashinfer", help="Time the installed FlashInfer's one-sided all-to-all too.")
+    ] = False,
     as_json: Json = False,
     plot: Plot = None,
     nodes: Nodes = 1,
@@ -75,7 +104,10 @@ def bench(
 ) -> None:
     """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
     chosen = choose_device(device)
-    on_gpu = chosen == "cuda"
+    on_gpu, own_card = chosen == "cuda", setup == Setup.OWN_CARD
+    decode |= own_card
+    if setup == Setup.FOCUS and placement:
+        raise typer.BadParameter("focus keeps the experts in blocks; drop one of the two", param_hint="--placement")
     if beside_gemm and (decode or not on_gpu):
         raise typer.BadParameter("it times large batches on GPUs; drop it", param_hint="--beside-gemm")
     if routing and (loads or recording):
@@ -86,9 +118,10 @@ def bench(
     check_outputs({"--plot": plot}, [loads, recording, placement])
     group = joined_group(ranks, nodes) if join else None
     check_nodes(ranks, nodes)
-    usual_ranks = replay.placement.ranks if replay.placement else 8 if on_gpu else 2
+    usual_ranks = replay.placement.ranks if replay.placement else OWN_CARD_RANKS if own_card else 8 if on_gpu else 2
     ranks = group.size if group else ranks or usual_ranks
-    usual_shape = DECODE_SHAPE if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]
+    decode_shape = OWN_CARD_SHAPE if own_card else DECODE_SHAPE
+    usual_shape = decode_shape if decode and not preset else PRESET_SHAPES[preset or Preset.DEEPSEEK_V3]
     usual_hidden, usual_experts, usual_topk = usual_shape
     file_experts, file_topk = shape_of(replay, usual_experts if preset else None)
     experts, topk = experts or file_experts or usual_experts, topk or file_topk or usual_topk
@@ -96,13 +129,13 @@ def bench(
         raise typer.BadParameter("--decode times every layout; drop one of the two", param_hint="--layout")
     layout = layout or (Layout.EXPERT if api == Api.HYBRID else Layout.RANK)
     _check_api(api, peer, layout, decode)
-    usual_tokens = "128,16,1" if decode else "4096" if on_gpu else "1024"
+    if flashinfer:
+        _check_flashinfer(on_gpu, layout, nodes)
+    usual_tokens = "128,64,16,1" if own_card else "128,16,1" if decode else "4096" if on_gpu else "1024"
     batches = numbers(usual_tokens if tokens is None else tokens, "--tokens")
     check_topk(topk, experts)
     ranks_here = _ranks_on_this_host(group) if group else ranks
-    budgets = sm_budgets(sms, ranks_here, on_gpu)
-    libraries, notes = available_baselines(join, nodes) if baselines and not (on_gpu or decode) else ([], [])
-    notes += sharing_notes(ranks_here, on_gpu)
+    budgets = [] if own_card and sms is None else sm_budgets("16" if sms is None else sms, ranks_here, on_gpu)
     settings = Settings(
         device=chosen,
         ranks=ranks,
@@ -116,7 +149,7 @@ def bench(
         sms=budgets,
         iterations=iterations,
         seed=seed,
-        baselines=libraries,
+        baselines=[],
         peer=baseline_folder(peer) if peer else None,
         api=api.value,
         nodes=nodes,
@@ -125,13 +158,17 @@ def bench(
         recording=str(recording) if recording else None,
         placement=str(placement) if placement else None,
         layer=layer,
+        setup=setup.value,
     )
-    notes += file_notes + check_replay(replay, settings)
+    share_a_gpu = on_gpu and ranks_on_a_gpu(ranks_here) > 1
+    libraries, notes = available_baselines(settings, join, share_a_gpu) if baselines else ([], [])
+    settings = dataclasses.replace(settings, baselines=[*libraries, *[FLASHINFER] * flashinfer])
+    notes += sharing_notes(ranks_here, on_gpu) + file_notes + check_replay(replay, settings)
     hardware = describe(chosen, ranks_here)
 
     if not join:
         print(f"Starting {ranks} ranks", file=sys.stderr)
-    runner = run_bench(settings, replay, join)
+    runner = run_bench(settings, replay, join, _own_deep_ep_beside(settings.peer))
     measurements = runner.records
     if group and group.rank > 0:
         return
@@ -150,6 +187,19 @@ def bench(
 def _ranks_on_this_host(group: ferry.Group) -> int:
     host = socket.gethostname().encode()
     return group.all_gather(host).count(host)
+
+
+def _own_deep_ep_beside(peer: str | None) -> str | None:
+    """The folder of Ferry's deep_ep, if the peer is another and Ferry's is intact."""
+    own = str(Path(ferry.__file__).resolve().parents[1])
+    return own if peer not in (None, own) and not deep_ep_problem() else None
+
+
+def _check_flashinfer(on_gpu: bool, layout: Layout, nodes: int) -> None:
+    if not on_gpu or layout != Layout.RANK or nodes > 1:
+        raise typer.BadParameter("it needs GPUs, one node and the rank layout; drop it", param_hint="--flashinfer")
+    if importlib.util.find_spec("flashinfer") is None:
+        raise typer.BadParameter("it is not installed; run `pip install flashinfer-python`", param_hint="--flashinfer")
 
 
 def _check_api(api: Api, peer: Path | None, layout: Layout, decode: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ferry import _native
+from ferry._hardware import ranks_on_a_gpu
 
 Seed = Annotated[int, typer.Option(min=0, help="For the routing and the rows.")]
 Baseline = Annotated[
@@ -30,8 +31,7 @@ def sm_budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
     if not on_gpu:
         return []
     # Ferry would clamp a larger budget, and the table would then name the wrong one.
-    gpus = _native.cuda_info().gpus
-    most = _native.most_sms(gpus[0].sms, -(-ranks // len(gpus)))
+    most = _native.most_sms(_native.cuda_info().gpus[0].sms, ranks_on_a_gpu(ranks))
     return sorted({min(each, most) for each in wanted}, reverse=True)
 
 
@@ -45,6 +45,6 @@ def baseline_folder(given: Path) -> str:
 
 
 def sharing_notes(ranks: int, on_gpu: bool) -> list[str]:
-    if on_gpu and ranks > len(_native.cuda_info().gpus):
+    if on_gpu and ranks_on_a_gpu(ranks) > 1:
         return ["The ranks shared a GPU, so these figures show the kernels' efficiency, not a link's speed."]
     return []

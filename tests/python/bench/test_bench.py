@@ -11,6 +11,7 @@ from support.commands import at_startup, run_ferry
 
 pytestmark = pytest.mark.command
 
+OWN_DEEP_EP = Path(find_spec("deep_ep").origin).parent
 TINY = ("--device=cpu", "--tokens=16", "--iterations=2")
 CALLS = {"dispatch", "dispatch, route reused", "dispatch FP8", "combine", "round trip"}
 
@@ -24,6 +25,17 @@ def dispatch(self, *arguments, plain=ferry.Exchange.dispatch, **options):
     return got
 
 ferry.Exchange.dispatch = dispatch
+"""
+
+# Adds one to the last value that a collective gives.
+CORRUPTS = """
+import torch.distributed as dist
+
+def corrupted(out, *arguments, plain=dist.{name}, **options):
+    plain(out, *arguments, **options)
+    out[-1, 0] += 1
+
+dist.{name} = corrupted
 """
 
 
@@ -68,11 +80,49 @@ class TestBench:
 
     @pytest.mark.parametrize("layout", ["rank", "expert"])
     @pytest.mark.slow
-    def test_both_baselines(self, layout):
+    def test_the_baselines(self, layout):
         report = bench("--hidden=128", f"--layout={layout}")
         assert checks(report, "Ferry") == dict.fromkeys(CALLS, True)
         for library in ("all_to_all_single", "MPI_Alltoallv"):
             assert checks(report, library) == dict.fromkeys(("dispatch", "combine", "round trip"), True)
+        assert checks(report, "all_gather, reduce_scatter") == ({"round trip": True} if layout == "rank" else {})
+
+    @pytest.mark.parametrize("name", ["all_gather_into_tensor", "reduce_scatter_tensor"])
+    @pytest.mark.slow
+    def test_an_all_gather_with_one_wrong_value(self, tmp_path, name):
+        variables = at_startup(tmp_path, CORRUPTS.format(name=name))
+        report = bench("--hidden=128", "--experts=2", "--topk=2", "--nodes=2", code=1, **variables)
+        wrong = [(each["library"], each["bytes_crossed"]) for each in report["measurements"] if not each["correct"]]
+        assert wrong == [("all_gather, reduce_scatter", 2 * 16 * 512)]
+
+    def test_in_focus_only_rows_to_and_from_rank_0_cross(self):
+        shape = ("--setup=focus", "--ranks=3", "--hidden=4096", "--experts=3", "--topk=3", "--no-baselines")
+        lines = {each["call"]: each for each in bench(*shape)["measurements"] if each["library"] == "Ferry"}
+        assert lines["dispatch"]["bytes_crossed"] == (2 * 16 + 16 + 16) * 8192
+        assert lines["dispatch"]["rank_slots"] == [3 * 16, 16, 16]
+        assert all(each["correct"] for each in lines.values())
+        table = run_ferry("bench", *TINY, *shape).stdout
+        microseconds, rate = re.search(r"combine +Ferry +([\d,]+) +[\d,]+ +0.5 +([\d.]+) +ok", table).groups()
+        assert float(rate) == pytest.approx(32 * 8192 / 1e3 / int(microseconds.replace(",", "")), rel=0.05, abs=0.05)
+
+    @pytest.mark.parametrize(
+        "more",
+        [["--tokens=16,1"], ["--decode"], ["--api=elastic"], ["--api=elastic", "--layout=expert"], ["--api=hybrid"]],
+        ids=" ".join,
+    )
+    @pytest.mark.slow
+    def test_in_focus_the_other_ranks_may_have_few_tokens_or_none(self, more):
+        shape = ("--setup=focus", "--ranks=3", "--hidden=128", "--experts=6", "--topk=2", "--no-baselines")
+        report = bench(*shape, f"--peer={OWN_DEEP_EP}", *more)
+        assert all(each["correct"] for each in report["measurements"])
+        assert checks(report, "deep_ep")
+        to_rank_0, *to_others = report["measurements"][1]["rank_slots"]
+        assert sum(to_others) < 16 * 2 < to_rank_0 + sum(to_others) < 3 * 16 * 2
+
+    def test_own_card_decodes_on_two_ranks_with_no_budget(self):
+        report = bench("--setup=own-card", "--hidden=128")
+        assert [report["settings"][name] for name in ("ranks", "experts", "decode", "sms")] == [2, 64, True, []]
+        assert checks(report, "Ferry, rank layout, arena")["round trip FP8"]
 
     def test_the_table_without_torch(self, without_torch):
         result = run_ferry("bench", *TINY, "--hidden=128", **without_torch)
@@ -83,8 +133,8 @@ class TestBench:
     @pytest.mark.parametrize(("api", "calls"), [("buffer", 5), ("elastic", 4), ("hybrid", 4)])
     @pytest.mark.slow
     def test_ferry_as_its_own_baseline(self, api, calls):
-        own = Path(find_spec("deep_ep").origin).parent
-        report = bench("--hidden=128", "--no-baselines", f"--peer={own}", f"--api={api}")
+        report = bench("--hidden=128", "--no-baselines", f"--peer={OWN_DEEP_EP}", f"--api={api}")
+        assert not checks(report, "Ferry, deep_ep")
         assert list(checks(report, "deep_ep").values()) == [True] * calls
 
     @pytest.mark.parametrize(
@@ -95,15 +145,16 @@ class TestBench:
     def test_a_baseline_with_one_wrong_value(self, tmp_path, corrupted, lines):
         baseline = write_baseline(tmp_path, corrupted)
         table = run_ferry("bench", *TINY, "--hidden=128", "--no-baselines", baseline, code=1).stdout
-        # A call is named on the first of its three lines, and deep_ep has the last.
-        assert re.findall(r"^ *(\S.*?)  +Ferry .* ok *\n.* ok *\n +deep_ep .* WRONG", table, re.MULTILINE) == lines
+        # A call is named on the first of its four lines, and deep_ep has the last.
+        assert re.findall(r"^ *(\S.*?)  +Ferry  (?:.* ok *\n){3} +deep_ep .* WRONG", table, re.MULTILINE) == lines
+        assert len(re.findall(r"Ferry, deep_ep .* ok", table)) == len(CALLS)
         assert table.count("WRONG") == len(lines)
 
     @pytest.mark.slow
     def test_decoding(self, tmp_path):
         report = bench("--decode", "--hidden=128", "--experts=2", "--topk=2", "--tokens=5,1", write_baseline(tmp_path))
         lines = {(each["tokens"], each["call"], each["library"]): each for each in report["measurements"]}
-        assert len(lines) == 1 + 2 * 4 * 6  # the floor; then sizes, calls, libraries
+        assert len(lines) == 1 + 2 * (4 * 8 + 2)  # the floor; then sizes, calls, libraries, and the FP8 round trips
         assert all(line["correct"] for line in lines.values())
         assert lines[5, "round trip, cast to FP8", "Ferry"]["bytes_crossed"] == 2 * 5 * (128 + 4 + 256)
         assert lines[5, "combine", "deep_ep"]["window_bytes"] == 7_000_000
@@ -130,6 +181,8 @@ class TestBench:
             (["--peer={folder}"], "holds no deep_ep/__init__.py"),
             (["--peer={folder}", "--layout=expert"], "only the rank layout"),
             (["--beside-gemm"], "it times large batches on GPUs"),
+            (["--flashinfer"], "it needs GPUs"),
+            (["--setup=focus", "--placement={folder}"], "focus keeps the experts in blocks"),
             (["--api=elastic"], "name the peer with --peer"),
         ],
     )

@@ -8,7 +8,6 @@ import numpy as np
 from ferry._runtime.arrays import Array
 from ferry.bench import settings as names
 from ferry.bench.case import Case
-from ferry.bench.libraries.ferry_decode import scattered
 from ferry.bench.libraries.loading import import_deep_ep, torch_world
 from ferry.bench.settings import Settings
 from ferry.bench.workload import Workload, Workloads
@@ -61,11 +60,11 @@ def cases(work: Workload, buffer: Any, size: int) -> Iterator[Case]:
 
     def is_round_trip(got: Any) -> bool:
         # The experts' rows must follow the order that this dispatch happened to give.
-        scattered(work, from_torch(expert_rows), _used_rows(work, got[1]))
+        work.scatter_results(from_torch(expert_rows), _used_rows(work, got[1]))
         return work.is_combined(combine(got[1]))
 
     expert_rows, _, first_handle, *_ = dispatch(False)
-    scattered(work, from_torch(expert_rows), _used_rows(work, first_handle))
+    work.scatter_results(from_torch(expert_rows), _used_rows(work, first_handle))
     runs: dict[str, tuple[Any, Any]] = {
         names.DISPATCH: (lambda: dispatch(False), is_dispatched),
         names.DISPATCH_CAST: (lambda: dispatch(True), is_dispatched_cast),

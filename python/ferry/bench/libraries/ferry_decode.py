@@ -1,6 +1,5 @@
 """Small batches, as a serving engine sends them: cast on the way, with static shapes, in a CUDA graph."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,18 +21,12 @@ _LAYOUTS = {
     names.FERRY_HOOKS: "padded",
     names.FERRY_EXPERT: "expert",
     names.FERRY_RANK: "rank",
+    names.FERRY_RANK_ARENA: "rank",
 }
 
 
 def _flat(rows: Array) -> Array:
     return rows.reshape(-1, rows.shape[-1])
-
-
-def scattered(work: Workload, rows: Array, indices: Array) -> Array:
-    """Fills `rows` with what the experts give back for the tokens at `indices`."""
-    rows[...] = 0
-    _flat(rows)[indices] = work.expert_rows
-    return rows
 
 
 def _barrier_case(ep: ferry.Exchange) -> Case:
@@ -62,23 +55,28 @@ def _used_rows(work: Workload, got: ferry.Dispatched) -> Array:
 
 def cases(work: Workload, ep: ferry.Exchange, library: str, sms: int | None) -> Iterator[Case]:
     settings, dtype, layout = work.settings, work.hardware.dtype, _LAYOUTS[library]
-    in_arena = library == names.FERRY_ARENA
+    in_arena = library in (names.FERRY_ARENA, names.FERRY_RANK_ARENA)
     # Room for the worst case, as an engine must leave.
     rows_a_token = {"expert": settings.topk, "padded": work.most_repeats, "rank": 1}[layout]
     capacity = settings.ranks * settings.max_tokens * rows_a_token
 
     plain: dict[str, Any] = {"out": None}
     cast: dict[str, Any] = {"cast": "fp8", "scale_order": "column"}
-    shape = work.local_experts, capacity, settings.hidden
+    fp8: dict[str, Any] = {"scales": work.scales}
+    groups = (work.local_experts,) if layout == "padded" else ()
+    shape, scale_columns = (*groups, capacity, settings.hidden), work.scales.shape[1]
     if in_arena:
         plain["out"], cast["out"] = ep.empty(shape, dtype("bfloat16")), ep.empty(shape, dtype("float8_e4m3fn"))
-        columns = ep.empty((work.local_experts, work.scales.shape[1], capacity), dtype("float32"))
-        cast["out_scales"] = columns.swapaxes(1, 2)
+        columns = ep.empty((*groups, scale_columns, capacity), dtype("float32"))
+        cast["out_scales"] = columns.swapaxes(-1, -2)
+        fp8 |= {"out": cast["out"], "out_scales": columns.reshape(*groups, capacity, scale_columns)}
 
     hooked = library == names.FERRY_HOOKS
     send: Any = _calling_its_hook(ep.dispatch_with_hook) if hooked else ep.dispatch
     combine: Any = _calling_its_hook(ep.combine_with_hook) if hooked else ep.combine
-    dispatch = functools.partial(send, work.x, work.ids, work.weights, layout=layout, capacity=capacity, num_sms=sms)
+
+    def dispatch(rows: Array = work.x, **options: Any) -> Any:
+        return send(rows, work.ids, work.weights, layout=layout, capacity=capacity, num_sms=sms, **options)
 
     def is_dispatched(got: ferry.Dispatched) -> bool:
         ep.check()
@@ -88,17 +86,29 @@ def cases(work: Workload, ep: ferry.Exchange, library: str, sms: int | None) -> 
         return work.is_dispatched_cast(got.rows, got.scales, indices)
 
     first = dispatch(**plain)
-    results = scattered(work, ep.empty(shape, dtype("bfloat16")) if in_arena else first.rows, _used_rows(work, first))
+    results = ep.empty(shape, dtype("bfloat16")) if in_arena else first.rows
+    work.scatter_results(results, _used_rows(work, first))
+
+    def round_trip_fp8() -> Any:
+        got = dispatch(work.x_fp8, **fp8)
+        return got, combine(results, got.route, num_sms=sms)
+
+    def is_round_trip_fp8(both: Any) -> bool:
+        (got, sums), used = both, slice(work.num_rows)
+        return work.is_dispatched_fp8(got.rows[used], got.scales[used]) and work.is_combined(sums)
+
     runs: dict[str, tuple[Run, Callable[[Any], bool]]] = {
         names.DISPATCH: (lambda: dispatch(**plain), is_dispatched),
         names.DISPATCH_CAST: (lambda: dispatch(**cast), is_dispatched),
         names.COMBINE: (lambda: combine(results, first.route, num_sms=sms), work.is_combined),
         names.ROUND_TRIP_CAST: (lambda: combine(results, dispatch(**cast).route, num_sms=sms), work.is_combined),
     }
+    if layout == "rank":  # as the peers that do not group by expert are timed
+        runs[names.ROUND_TRIP_FP8] = round_trip_fp8, is_round_trip_fp8
     for call, (run, is_right) in runs.items():
         if in_arena:  # or a check would pass on what the last case left
             plain["out"][...] = cast["out"].view(dtype("uint8"))[...] = 0
-        crossed = work.bytes_crossed(call, slots_out=in_arena, slots_back=layout == "padded")
+        crossed = work.bytes_crossed(call, slots_out=library == names.FERRY_ARENA, slots_back=layout == "padded")
         yield Case(call, library, run, is_right, sms, crossed, ep.window_bytes, ep)
 
 
