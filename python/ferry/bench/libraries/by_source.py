@@ -34,7 +34,7 @@ def round_trip(
     combine: Callable[[Any], Any],
 ) -> Case:
     """`results` gives the tensor that the experts write, after a dispatch."""
-    rank_of = work.hardware.to_torch(work.rank_of)
+    rank_of = work.hardware.to_torch(work.hardware.put(work.rank_of))
 
     def run() -> Any:
         dispatch()
