@@ -8,7 +8,8 @@ target_compile_options(trial_collective PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${fer
 if(FERRY_HAS_CUDA)
   ferry_add_step_kernels(trial_collective collective/all_gather.cu)
   target_include_directories(trial_collective_across_nodes PRIVATE .)
-  target_compile_definitions(trial_collective PRIVATE FERRY_HAS_CUDA)
+  target_compile_definitions(trial_collective PUBLIC FERRY_HAS_CUDA)
+  target_link_libraries(trial_collective PUBLIC CUDA::toolkit)
 endif()
 
 add_executable(ferry_tests all_gather_test.cc decoding_test.cc errors_test.cc large_group_test.cc membership_test.cc

@@ -4,6 +4,10 @@
 
 #include "support.h"
 
+#ifdef FERRY_HAS_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
 namespace ferry::test {
 namespace {
 
@@ -12,6 +16,14 @@ constexpr i32 kStepBytes = 3 * AllGatherStep::kPieceBytes;
 
 u8 byte_of(int rank, i64 at, i64 bytes) {
   return static_cast<u8>((at * 7 + at / 251 + i64{rank} * 31 + bytes) % 255);
+}
+
+// The ranks are threads. On one stream, a rank's kernel would queue behind a peer's that waits for it.
+void* stream_for([[maybe_unused]] Device device) {
+#ifdef FERRY_HAS_CUDA
+  if (device.is_cuda()) return cudaStreamPerThread;
+#endif
+  return nullptr;
 }
 
 // One rank's tensors, in its arena, so that they are on its device.
@@ -31,9 +43,10 @@ class Gatherer {
     const std::shared_ptr<void> in = comm.take_from_arena(bytes + 1);
     const std::shared_ptr<void> out = comm.take_from_arena(out_rows * bytes + 1);
     if (bytes > 0) comm.backend().copy(in.get(), host.data(), bytes);
+    const Launch launch{.stream = stream_for(comm.device())};
     gather_.run(Tensor::view(in.get(), DType::kUInt8, {bytes}, comm.device()),
-                Tensor::view(out.get(), DType::kUInt8, {out_rows, bytes}, comm.device()));
-    comm.check(nullptr);
+                Tensor::view(out.get(), DType::kUInt8, {out_rows, bytes}, comm.device()), launch);
+    comm.check(launch.stream);
     host.resize(out_rows * bytes);
     if (bytes > 0) comm.backend().copy(host.data(), out.get(), std::ssize(host));
     return host;
@@ -74,7 +87,10 @@ class AllGatherTest : public testing::TestWithParam<Setting> {
       });
       Gatherer gatherer(group, GetParam().device);
       EXPECT_EQ(std::ranges::max(gatherer.communicator().network().nodes) + 1, GetParam().nodes);
+      // Creating and closing may wait for the whole GPU, so no peer's kernel may be waiting then.
+      (void)threads.all_gather("");
       body(gatherer, group.rank());
+      (void)threads.all_gather("");
       gatherer.communicator().finish_queued_calls();
       (void)threads.all_gather("");
     });
@@ -108,13 +124,15 @@ TEST_P(AllGatherTest, ABadArgumentIsRefusedOnAllRanks) {
 TEST_P(AllGatherTest, TheOthersGoOnWithoutAMaskedRank) {
   on_ranks([](Gatherer& gatherer, int rank) {
     gatherer.expect_right(1000);
-    gatherer.communicator().mask({3}, nullptr);
+    gatherer.communicator().mask({3}, stream_for(GetParam().device));
     if (rank != 3) gatherer.expect_right(2 * kStepBytes, 3);
   });
 }
 
 std::vector<Setting> settings() {
   std::vector<Setting> all{{"OneNode", 1, {}}, {"TwoNodes", 2, {}}, {"FourNodes", 4, {}}};
+  // Streams that share a hardware queue run in order too. CUDA reads this when it starts.
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);  // NOLINT(concurrency-mt-unsafe)
   if (!cuda_info().gpus.empty()) all.insert(all.end(), {{"OneNodeOnGpu", 1, {0}}, {"TwoNodesOnGpu", 2, {0}}});
   return all;
 }
