@@ -9,7 +9,9 @@
 namespace ferry::gpu {
 
 // A launch names its kernel as `kKernel<function>`, which adds it to `all_kernels` when the program starts.
+// It is a constant, and only a lack of memory for a few pointers could make it throw.
 template <auto* kFunction>
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp,readability-identifier-naming)
 inline const auto kKernel = (all_kernels().push_back(reinterpret_cast<const void*>(kFunction)), kFunction);
 
 template <class Kernel>

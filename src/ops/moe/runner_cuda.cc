@@ -29,7 +29,7 @@ class CudaRunner final : public Runner {
 
   template <class Step>
   static const Step& fitted(const Step& step) {
-    return step;
+    return step;  // NOLINT(bugprone-return-const-ref-from-parameter): used at once, and large to copy
   }
   [[nodiscard]] CombineStep fitted(CombineStep step) const {
     if (!backend_.runs_across_nodes() && !step.route.sums_on_each_rank())
