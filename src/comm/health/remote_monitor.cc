@@ -80,10 +80,9 @@ void RemoteMonitor::drop_word_of_the_lost(Remote& remote) const {
 }
 
 void RemoteMonitor::poll() {
-  const std::vector<NetEndpoint::Connection> connections = net_.endpoint->connections();
   for (const int peer : net_.remote) {
-    conclude(peer, connections[peer]);
-    last_message_ = std::max(last_message_, connections[peer].heard_at);
+    conclude(peer, connections_[peer]);
+    last_message_ = std::max(last_message_, connections_[peer].heard_at);
   }
   send_heartbeats();
 }

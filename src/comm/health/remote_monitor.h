@@ -15,7 +15,8 @@ class RemoteMonitor {
   // False once the link has ended.
   bool read_link(int peer);
 
-  // In each of the watchdog's turns.
+  // In each of the watchdog's turns, in this order. Only `poll` shares state with `read_link`.
+  void note_connections() { connections_ = net_.endpoint->connections(); }
   void poll();
 
   // Between heartbeats that have no news.
@@ -45,6 +46,7 @@ class RemoteMonitor {
   const ControlBlock& own_;
   ControlBlocks control_blocks_;
   std::vector<Remote> remotes_;
+  std::vector<NetEndpoint::Connection> connections_;
   Heartbeat told_{};
   Clock::time_point last_heartbeat_;
   Clock::time_point last_message_;

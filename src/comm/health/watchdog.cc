@@ -18,6 +18,7 @@ Watchdog::Watchdog(const Membership& member)
       hung_up_at_(control_blocks_.size()) {
   if (!stop_) throw ResourceError("cannot start the watchdog: " + errno_text());
   if (member.net) remote_monitor_.emplace(member);
+  for (const Peer& peer : member.peers) links_.push_back(peer.link.fd());
   thread_ = std::thread([this] { watch(); });
 }
 
@@ -68,29 +69,41 @@ bool Watchdog::sees_trouble() {
   return look();
 }
 
+void Watchdog::catch_up() {
+  if (!remote_monitor_ || !thread_.joinable()) return;
+  const std::lock_guard lock(mutex_);
+  read_links();
+}
+
 void Watchdog::watch() {
   become_background_thread("ferry-watchdog");
 
-  std::vector<int> watched;
-  watched.reserve(member_.peers.size() + 1);
-  for (const Peer& peer : member_.peers) watched.push_back(peer.link.fd());
-  watched.push_back(stop_.get());
-  for (WaitClock clock;;) {
-    for (const std::size_t at : readable_among(watched)) {
-      if (at == member_.peers.size()) return;
-      if (read_link(static_cast<int>(at))) continue;
-      watched[at] = -1;
-      const std::lock_guard lock(mutex_);
-      hung_up_at_[at] = Clock::now();
-    }
-    if (remote_monitor_) remote_monitor_->poll();
+  WaitClock clock;
+  for (std::unique_lock lock(mutex_);;) {
+    std::vector<int> watched = links_;
+    watched.push_back(stop_.get());
+    lock.unlock();
+    const bool stops = std::ranges::count(readable_among(watched), watched.size() - 1) != 0;
     const double passed = clock.seconds_since_last_turn();
-    store_release(own_.heartbeat, nanoseconds_now());
     align_clocks(own_, passed);
-    const std::lock_guard lock(mutex_);
+    // Under traffic this can take long, and `catch_up` must not wait for it.
+    if (remote_monitor_ && !stops) remote_monitor_->note_connections();
+    lock.lock();
+    read_links();
+    if (stops) return;
+    if (remote_monitor_) remote_monitor_->poll();
+    store_release(own_.heartbeat, nanoseconds_now());
     look();
     note_activity();
     if (!halted_) check_clock(passed);
+  }
+}
+
+void Watchdog::read_links() {
+  for (const std::size_t peer : readable_among(links_, {})) {
+    if (read_link(static_cast<int>(peer))) continue;
+    links_[peer] = -1;
+    hung_up_at_[peer] = Clock::now();
   }
 }
 

@@ -30,12 +30,16 @@ class Watchdog {
   // Looks at the control blocks now. True if any member has halted, or has gone and cannot just be left out.
   bool sees_trouble();
 
+  // Reads the heartbeats that have come from other nodes, which the thread may not have got to yet.
+  void catch_up();
+
  private:
   void watch();
-  bool read_link(int peer);
   void await_trouble();
 
   // These need the lock.
+  void read_links();
+  bool read_link(int peer);
   bool look();
   void await_news_of_the_lost(std::unique_lock<std::mutex>& lock);
   bool exclude(int peer);
@@ -55,6 +59,7 @@ class Watchdog {
   Cause cause_;
   std::atomic<bool> halted_ = false;
 
+  std::vector<int> links_;                                    // by peer; -1 once it has ended
   std::vector<std::optional<Clock::time_point>> hung_up_at_;  // by peer
   u64 timed_step_ = 0;
   u64 timed_progress_ = 0;

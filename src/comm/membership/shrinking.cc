@@ -59,6 +59,7 @@ void Communicator::mark_left_out(const Tensor& status, const Launch& launch) {
       throw InvalidValue(
           str_cat("status has shape ", status.shape_text(), "; pass ", comm().ranks, " values in a row"));
   });
+  watchdog_->catch_up();  // a masked rank asks to rejoin in its first dispatch after this
   backend().call(launch, [&] {
     if (!backend().capturing() && !has_halted()) throw_failure(launch.stream);
     member_.operation->run_shrink(
@@ -71,6 +72,7 @@ std::vector<int> Communicator::left_out(void* stream) {
   require_shrink();
   settle_hooks(stream);
   backend().drain(stream);
+  watchdog_->catch_up();
   if (!has_halted()) throw_failure(stream);
   if (is_left_out()) return {comm().rank};
   const bool halted = watchdog_->sees_trouble();

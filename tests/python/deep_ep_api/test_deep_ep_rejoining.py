@@ -1,5 +1,6 @@
 """With `enable_shrink`, a masked rank comes back once its mask is cleared, and only between two passes."""
 
+import contextlib
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import ferry
 from support.deep_ep_v1 import NormalBatch, fails, low_latency_buffer, opened
+from support.faults import offer_watchdogs, threads_stopped
 from support.shrinking import Engine, batch_without, masked, short_timeout_buffer
 
 pytestmark = pytest.mark.sanitized_on_one_node
@@ -57,6 +59,33 @@ def test_a_rank_that_is_too_late_is_masked_and_rejoins_when_cleared(torch_ranks)
     torch_ranks.run(3, too_late)
 
 
+def slow_to_hear(me, asks):
+    with short_timeout_buffer(me) as buffer:
+        batch_without(me).run(buffer)
+        assert masked(me, buffer) == []
+        watchdogs = me.share(offer_watchdogs())[1]
+        with threads_stopped(watchdogs) if me.rank == 0 else contextlib.nullcontext():
+            if me.rank != 1:
+                batch_without(me, [1]).run(buffer)
+                assert masked(me, buffer) == [1]
+            me.barrier()
+            if me.rank != 1:
+                time.sleep(0.3)  # rank 1 is in its dispatch by then
+        if me.rank == 1 and asks == "query":
+            masked(me, buffer)
+        else:
+            buffer.low_latency_clean_mask_buffer()
+        batch_without(me, seed=1).run(buffer)
+        assert masked(me, buffer) == []
+
+
+@pytest.mark.cpu
+@pytest.mark.network
+@pytest.mark.parametrize("asks", ["clear", "query"])
+def test_a_rank_rejoins_though_its_watchdog_has_not_read_the_news_of_its_mask(pools, asks):
+    pools["4x1 torch"].run(3, slow_to_hear, asks, seconds=60)
+
+
 def cleared_though_gone(me):
     with short_timeout_buffer(me) as buffer:
         batch_without(me).run(buffer)
@@ -84,9 +113,11 @@ def late_for_a_combine(me, clears_too):
         me.barrier()
         if me.rank == 1:
             whole.combine(buffer)
-            if not whole.combined.isnan().all():  # alone on its node, it still has the rows that were sent to it
+            mask = masked(me, buffer)
+            if whole.combined.isnan().all():
+                assert 1 in mask
+            else:  # alone on its node, it still has the rows that were sent to it, and may have lost nothing
                 whole.verify_combine()
-            assert 1 in masked(me, buffer)
         if me.rank != 1 or clears_too:
             buffer.low_latency_clean_mask_buffer()
         part.run(buffer)

@@ -15,6 +15,9 @@ import ferry
 
 _libc = ctypes.CDLL(None)
 _ABSOLUTE_TIME = 1
+_SET_PTRACER = 0x59616D61
+_PTRACE_DETACH, _PTRACE_SEIZE, _PTRACE_INTERRUPT = 17, 0x4206, 0x4207
+_WAIT_FOR_THREADS = 0x40000000
 
 # A timeout, in seconds, beyond every guard against hangs. A test that sets it passes only if nothing waits it out.
 FOREVER = 3600
@@ -121,6 +124,26 @@ def ctrl_c_after(seconds):
         signal_at(time.monotonic() + seconds, signal.SIGINT),
         pytest.raises(KeyboardInterrupt),
     ):
+        yield
+
+
+def offer_watchdogs():
+    """The ids of this process's watchdog threads, which another rank may then pass to `threads_stopped`."""
+    _libc.prctl(_SET_PTRACER, ctypes.c_long(-1))  # fails only where no permission is needed
+    names = Path("/proc/self/task").glob("*/comm")
+    return [int(name.parent.name) for name in names if name.read_text() == "ferry-watchdog\n"]
+
+
+@contextlib.contextmanager
+def threads_stopped(threads):
+    """Holds up some threads of another process, as a busy machine may. A signal would stop all of them."""
+    assert threads
+    with contextlib.ExitStack() as stack:
+        for thread in threads:
+            assert _libc.ptrace(_PTRACE_SEIZE, thread, None, None) == 0
+            stack.callback(_libc.ptrace, _PTRACE_DETACH, thread, None, None)
+            assert _libc.ptrace(_PTRACE_INTERRUPT, thread, None, None) == 0
+            os.waitpid(thread, _WAIT_FOR_THREADS)
         yield
 
 
