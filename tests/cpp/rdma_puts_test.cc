@@ -206,16 +206,24 @@ TEST_F(DirectRowsTest, WorkBatchesForAPeerThatHasClosedStillLeave) {
 }
 
 // A transport that makes no progress is a peer that has been stopped.
+struct StoppedPeer {
+  StoppedPeer(const Side& owner, Side& sender)
+      : memory(owner.direct(true)),
+        transport(make_ucx_transport(Nic{"lo"}, 2, [](std::span<const std::byte> /*message*/) {}, &memory)) {
+    std::ostringstream address;
+    for (const char byte : std::string(sizeof(Key), 0) + transport->address())
+      address << std::hex << std::setw(2) << std::setfill('0') << +static_cast<u8>(byte);
+    sender.net.endpoint->connect(1, address.str());
+  }
+
+  DirectMemory memory;
+  std::unique_ptr<NetTransport> transport;
+};
+
 TEST_F(DirectRowsTest, PutsToAStoppedPeerEndWithAnAbortOrTheTimeout) {
   for (const bool aborts : {true, false}) {
-    const DirectMemory memory = gateway->direct(true);
-    const auto stopped =
-        make_ucx_transport(Nic{"lo"}, 2, [](std::span<const std::byte> /*message*/) {}, &memory);
-    std::ostringstream address;
-    for (const char byte : std::string(sizeof(Key), 0) + stopped->address())
-      address << std::hex << std::setw(2) << std::setfill('0') << +static_cast<u8>(byte);
     Side sender(0, true, aborts ? 60 : 0.01);
-    sender.net.endpoint->connect(1, address.str());
+    const StoppedPeer stopped(*gateway, sender);
     sender.post_row(0, 1, 1);
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
     EXPECT_EQ(load_acquire(sender.fifo().taken), 0);
@@ -223,6 +231,19 @@ TEST_F(DirectRowsTest, PutsToAStoppedPeerEndWithAnAbortOrTheTimeout) {
     EXPECT_TRUE(comes_true([&] { return load_acquire(sender.fifo().handed_over) == 1; }));
     EXPECT_EQ(sender.net.endpoint->connections()[1].has_failed, !aborts);
   }
+}
+
+TEST_F(DirectRowsTest, SlowPutsOfAHookedSendOutliveAPeerThatClosesAfterTheStep) {
+  Side sender(0, true);
+  const StoppedPeer slow(*gateway, sender);
+  sender.post_row(0, 1, 1);
+  store_release(sender.fifo().owed, sender.work_batches);
+  store_release(sender.control_blocks[0].finished, 1);
+  store_release(sender.control_blocks[0].abort_from, 2);
+  std::this_thread::sleep_for(std::chrono::milliseconds(1500));  // an aborted step's puts get one second
+  EXPECT_EQ(load_acquire(sender.fifo().handed_over), 0);
+  store_release(sender.control_blocks[0].abort_from, 1);
+  EXPECT_TRUE(comes_true([&] { return load_acquire(sender.fifo().handed_over) == 1; }));
 }
 
 TEST_F(DirectRowsTest, AUcxThatCouldOnlyEmulatePutsIsRefused) {

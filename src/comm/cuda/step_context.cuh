@@ -395,7 +395,8 @@ class BasicStepContext {
       if (now.frees_bank(result)) fine = fine && await_end_of_step(number());
       if (fine && now.gives_credit(result)) post_credits(comm_, now);
       // So that a rank which dies after its call has spoilt no peer's. A hook's rows leave while no SM waits.
-      if (now.part.phase != Phase::kSend && this_lane() == 0) nodes().await_handover();
+      if (this_lane() == 0)
+        now.part.phase == Phase::kSend ? nodes().leave_to_proxy() : nodes().await_handover();
     }
     __syncthreads();
   }

@@ -49,8 +49,13 @@ class Nodes {
 
   // Waits until the endpoint has every work batch so far, which takes no peer.
   __device__ void await_handover() const {
-    const u64 work_batches = system_word(net_state().work_batches).load(cuda::memory_order_relaxed);
-    while (system_word(fifo().handed_over).load(cuda::memory_order_relaxed) < work_batches) __nanosleep(100);
+    const u64 begun = work_batches();
+    while (system_word(fifo().handed_over).load(cuda::memory_order_relaxed) < begun) __nanosleep(100);
+  }
+
+  // In place of that: tells the send proxy that they belong to a step which counts as finished.
+  __device__ void leave_to_proxy() const {
+    system_word(fifo().owed).store(work_batches(), cuda::memory_order_relaxed);
   }
 
   // By a warp: calls `visit(rank, is_remote)` for one rank in each lane, until all have had their turn.
@@ -63,6 +68,9 @@ class Nodes {
 
  private:
   [[nodiscard]] __device__ NetDeviceState& net_state() const { return comm_.window().head().net_state; }
+  [[nodiscard]] __device__ u64 work_batches() const {
+    return system_word(net_state().work_batches).load(cuda::memory_order_relaxed);
+  }
 
   const DeviceComm& comm_;
 };

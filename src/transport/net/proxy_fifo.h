@@ -86,6 +86,7 @@ struct ProxyFifo {
   alignas(128) u64 taken;         // work batches that the send proxy is done with
   alignas(128) u64 handed_over;   // and whose active messages the endpoint has sent
   alignas(128) u64 gateway_done;  // the last step whose forward requests it has run
+  alignas(128) u64 owed;          // work batches up to the end of the last hooked send
   SumRequest sums[kSums];
   WorkBatch work_batches[kWorkBatches];
 

@@ -33,7 +33,9 @@ bool RdmaPuts::request_sum(int home, std::span<const ForwardRequest> run) {
 NetEndpoint::Stuck RdmaPuts::fate_after(double seconds) const {
   constexpr double kStuckSeconds = 1;
   if (seconds < kStuckSeconds) return NetEndpoint::Stuck::kAwaited;
-  if (load_acquire(own_.abort_from) <= load_acquire(own_.finished) + 1) return NetEndpoint::Stuck::kGivenUp;
+  // A hooked send has finished before its puts land. No later step begins until they have.
+  const u64 step = load_acquire(own_.finished) + (gone_.work_batches < load_acquire(fifo_.owed) ? 0 : 1);
+  if (load_acquire(own_.abort_from) <= step) return NetEndpoint::Stuck::kGivenUp;
   return seconds > timeout_seconds_ + kStuckSeconds ? NetEndpoint::Stuck::kCutOff
                                                     : NetEndpoint::Stuck::kAwaited;
 }
