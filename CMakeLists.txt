@@ -3,6 +3,7 @@ project(ferry VERSION 0.1.0 LANGUAGES CXX)
 
 set(FERRY_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF, or AUTO (if nvcc is found)")
 set(FERRY_UCX AUTO CACHE STRING "Reach other nodes: ON, OFF, or AUTO (if the headers of UCX are found)")
+set(FERRY_LINK_MODEL_NS 0 CACHE STRING "For benchmarks on one GPU: the round trip that a modelled link adds, in nanoseconds")
 option(FERRY_PYTHON "Build the Python module" OFF)
 option(FERRY_TESTS "Build the C++ tests and the example" OFF)
 option(FERRY_CUDA_UNITY "Compile the kernels as two sources, which is quicker; needs CMake 3.31" OFF)

@@ -22,6 +22,7 @@ void bind_system(nb::module_& module) {
       .def_ro("unreachable", &GpuInfo::unreachable);
   nb::class_<CudaInfo>(module, "CudaInfo")
       .def_ro("architectures", &CudaInfo::architectures)
+      .def_ro("link_model_nanoseconds", &CudaInfo::link_model_nanoseconds)
       .def_ro("problem", &CudaInfo::problem)
       .def_ro("driver_version", &CudaInfo::driver_version)
       .def_ro("runtime_version", &CudaInfo::runtime_version)

@@ -24,6 +24,7 @@ struct CudaInfo {
   int driver_version = 0;
   int runtime_version = 0;
   std::vector<GpuInfo> gpus;
+  int link_model_nanoseconds = 0;  // the round trip that a build for benchmarks adds between ranks
 };
 
 struct UcxInfo {

@@ -62,8 +62,11 @@ def cpu_name() -> str:
 def describe(device: str, ranks: int) -> str:
     if device == "cpu":
         return f"{len(os.sched_getaffinity(0))} cores of {cpu_name()} ({_native.cpu_instruction_set()})"
-    gpus = _native.cuda_info().gpus[:ranks]
-    return f"{len(gpus)} x {gpus[0].name}" + (", shared by the ranks" if len(gpus) < ranks else "")
+    info = _native.cuda_info()
+    gpus, delay = info.gpus[:ranks], info.link_model_nanoseconds
+    shared = ", shared by the ranks" if len(gpus) < ranks else ""
+    modelled = f", with a modelled link of {delay / 1000:g} us in Ferry's kernels only" if delay else ""
+    return f"{len(gpus)} x {gpus[0].name}{shared}{modelled}"
 
 
 class Cpu:

@@ -90,6 +90,15 @@ struct Matrix {
     return data + group * group_stride + (number - group * group_rows) * row_stride;
   }
 
+  // True if every row is a whole number of aligned 16-byte vectors.
+  [[nodiscard]] bool has_vector_rows(i32 columns, i32 element_bytes) const {
+    const i64 bits = ferry::bit_cast<i64>(data) | row_stride | group_stride | i64{columns} * element_bytes;
+    return column_stride == element_bytes && bits % 16 == 0;
+  }
+
+  // For a matrix that is known to have no groups, so that a kernel holds no code for them.
+  [[nodiscard]] FERRY_HD Matrix ungrouped() const { return {data, row_stride, column_stride}; }
+
   [[nodiscard]] FERRY_HD std::byte* at(i64 row, i64 column) const {
     return data + row * row_stride + column * column_stride;
   }

@@ -21,7 +21,10 @@ struct Ring {
   [[nodiscard]] FERRY_HD bool first_lap(i32 item) const { return item < slots; }
 
   [[nodiscard]] FERRY_HD std::byte* memory(const Window& window, i32 item) const {
-    return window.ring() + i64{slot(item)} * slot_bytes;
+    return slot_memory(window, slot(item));
+  }
+  [[nodiscard]] FERRY_HD std::byte* slot_memory(const Window& window, i32 number) const {
+    return window.ring() + i64{number} * slot_bytes;
   }
 };
 

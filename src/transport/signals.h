@@ -4,6 +4,7 @@
 #include "core/base.h"
 
 #ifdef __CUDACC__
+#include "device/cuda/link_model.cuh"
 #include "device/cuda/memory.cuh"
 #endif
 
@@ -13,9 +14,12 @@ namespace ferry {
 
 #ifdef __CUDA_ARCH__
 __device__ __forceinline__ void signal_release(auto& word, auto value) {
+  gpu::link_model::round_trip();
+  gpu::link_model::one_way();
   gpu::system_word(word).store(value, cuda::memory_order_release);
 }
 __device__ __forceinline__ void signal_relaxed(auto& word, auto value) {
+  gpu::link_model::one_way();
   gpu::system_word(word).store(value, cuda::memory_order_relaxed);
 }
 __device__ __forceinline__ auto read_relaxed(const auto& word) {

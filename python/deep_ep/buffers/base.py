@@ -13,12 +13,14 @@ from deep_ep._tensors import count
 from deep_ep.utils.event import EventHandle
 from ferry._runtime.stream_scope import current_stream, order, shared_communication_stream
 
-_ADVISED_SMS = 16
+_SMS_BESIDE_COMPUTE = 16
+_SMS_ALONE = 64
 _USUAL_QPS = 17
 
 
 class BufferBase(BufferWithRuntime):
     explicitly_destroy = False
+    prefer_overlap_with_compute = True
 
     def _open(
         self,
@@ -109,14 +111,18 @@ class BufferBase(BufferWithRuntime):
         sm_read_gbs: float = 0,
         sm_write_gbs: float = 0,
     ) -> int:
-        """Ferry's default, whatever the arguments."""
-        return _ADVISED_SMS
+        """The buffer's default, whatever the arguments."""
+        return self._default_sms
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return max(1, min(num_sms, self.num_allocated_qps))
 
     def _sms(self, num_sms: Any, handle: Any) -> int:
-        return count("num_sms", num_sms) or getattr(handle, "num_sms", 0) or _ADVISED_SMS
+        return count("num_sms", num_sms) or getattr(handle, "num_sms", 0) or self._default_sms
+
+    @property
+    def _default_sms(self) -> int:
+        return _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE
 
     def _barrier(self, after_communication: bool, with_cpu_sync: bool) -> None:
         runtime = self._runtime

@@ -66,6 +66,8 @@ def _gpus() -> Iterator[Finding]:
     info = _native.cuda_info()
     if info.architectures:
         yield Finding("CUDA build", "ok", f"{info.architectures}, with CUDA {_version(info.runtime_version)}")
+    if info.link_model_nanoseconds:
+        yield Finding("link model", "broken", "this build delays every call, for benchmarks; install Ferry without it")
     if info.problem:
         yield Finding("GPUs", "absent", info.problem)
         return

@@ -26,7 +26,8 @@ Event make_event() {
 constexpr double kLeastSharedBytes = 48 << 10;
 
 constexpr int kDefaultSms = 16;
-constexpr i64 kDefaultRingBytes = 9 << 19;
+constexpr int kDefaultDecodingSms = 64;
+constexpr i64 kDefaultRingBytes = 8 << 20;
 
 cudaError_t synchronize(const CudaContext& context) {
   const CudaContext::Scope scope(context);
@@ -48,9 +49,8 @@ GpuInfo usable_gpu(int device) {
 class DeviceBackend final : public CudaBackend {
  public:
   DeviceBackend(int device, std::optional<i64> num_sms)
-      : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)) {
+      : gpu_(usable_gpu(device)), context_(std::make_shared<CudaContext>(device)), wanted_sms_(num_sms) {
     const CudaContext::Scope scope(*context_);
-    wanted_sms_ = num_sms.value_or(kDefaultSms);
     config_.bulk = env_number("FERRY_CUDA_BULK", 0).value_or(1) != 0;
     check_cuda(cudaDeviceGetAttribute(&config_.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
                "read the GPU's shared memory size");
@@ -84,6 +84,10 @@ class DeviceBackend final : public CudaBackend {
 
   void start(DeviceComm& comm, int ranks_on_gpu, InterruptCheck while_waiting) override {
     most_sms_ = most_sms(gpu_.sms, ranks_on_gpu);
+    // Half the card stays free for other collectives. If more than two ranks share it, the waiting kernels
+    // of two exchanges could otherwise fill it, and keep out those that they wait for.
+    decoding_sms_ =
+        ranks_on_gpu > 2 ? kDefaultSms : std::clamp(gpu_.sms / 2, kDefaultSms, kDefaultDecodingSms);
     while_waiting_ = std::move(while_waiting);
     is_large_ = comm.ranks > kMaxNodeRanks;
 
@@ -223,12 +227,14 @@ class DeviceBackend final : public CudaBackend {
     check_cuda(result.get(), "wait for the work that uses the window");
   }
 
-  [[nodiscard]] int num_sms() const override { return static_cast<int>(min<i64>(wanted_sms_, most_sms_)); }
+  [[nodiscard]] int num_sms() const override { return config_for({}).sms; }
 
   [[nodiscard]] LaunchConfig config_for(const Launch& launch) const override {
     LaunchConfig config = config_;
     config.stream = launch.stream;
-    config.sms = static_cast<i32>(min<i64>(launch.num_sms.value_or(wanted_sms_), most_sms_));
+    const std::optional<i64> budget = launch.num_sms ? launch.num_sms : wanted_sms_;
+    config.sms = static_cast<i32>(min<i64>(budget.value_or(kDefaultSms), most_sms_));
+    config.decoding_sms = static_cast<i32>(min<i64>(budget.value_or(decoding_sms_), most_sms_));
     return config;
   }
 
@@ -301,7 +307,8 @@ class DeviceBackend final : public CudaBackend {
 
   GpuInfo gpu_;
   std::shared_ptr<CudaContext> context_;
-  i64 wanted_sms_ = 0;
+  std::optional<i64> wanted_sms_;
+  i32 decoding_sms_ = 0;
   i32 most_sms_ = 0;
   LaunchConfig config_;
   InterruptCheck while_waiting_;

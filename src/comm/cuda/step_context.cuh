@@ -485,7 +485,7 @@ class BasicStepContext {
     for (u32 polls = 0; !arrived();) {
       if (polls < kEagerPolls) [[likely]] {
         ++polls;
-        __nanosleep(20);
+        pause_polling();
       } else if (!check_abort(*this, for_ready)) {
         return false;
       }

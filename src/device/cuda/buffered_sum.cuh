@@ -39,7 +39,7 @@ struct BufferedSum {
         const uint4 total = kAcrossNodes && group_ends != 0 ? add_up_groups<Format>(staged, room, lanes)
                                                             : add_up<Format>(staged, room, lanes);
 
-        store_part(out + done * kElementBytes + at, total, part * kElementBytes - at, stores);
+        store_vector_part(out + done * kElementBytes + at, total, part * kElementBytes - at, stores);
       });
     });
   }
@@ -76,14 +76,6 @@ struct BufferedSum {
       group = {};
     }
     return total.packed();
-  }
-
-  __device__ static void store_part(std::byte* to, uint4 vector, i32 bytes_left, CachePolicy policy) {
-    if (bytes_left >= 16 && low_bits(to) % 16 == 0) {
-      store_vector(to, vector, policy);
-    } else if (bytes_left > 0) {
-      store_bytes(to, vector, min(16, bytes_left));
-    }
   }
 };
 

@@ -17,9 +17,13 @@ enum class L2Policy : i32 { kNormal, kEvictFirst, kEvictLast };
 struct LaunchConfig {
   void* stream = nullptr;
   i32 sms = 1;
+  i32 decoding_sms = 1;  // more than `sms` only if the caller has set no budget
   i32 shared_bytes = 0;  // for one block
   bool has_dependent_launch = false;
   bool bulk = true;  // copy with the TMA engine, where there is one
+
+  // The engine and dependent launch both come with the code for sm_90.
+  [[nodiscard]] bool has_bulk_copy() const { return bulk && has_dependent_launch; }
 };
 
 // See `kKernel`.

@@ -29,6 +29,16 @@ __device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_system> system
   return cuda::atomic_ref<T, cuda::thread_scope_system>(const_cast<T&>(word));
 }
 
+// A word of shared memory by which a block's warps signal one another.
+template <class T>
+__device__ __forceinline__ cuda::atomic_ref<T, cuda::thread_scope_block> block_word(T& word) {
+  __builtin_assume(__isShared(static_cast<void*>(&word)));
+  return cuda::atomic_ref<T, cuda::thread_scope_block>(word);
+}
+
+// Between two polls, so that the warps that work get the SM's issue slots.
+__device__ __forceinline__ void pause_polling() { __nanosleep(20); }
+
 // Starts to bring a sector into the SM's L1 cache.
 __device__ __forceinline__ void prefetch_nearby(const void* global) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
@@ -97,6 +107,16 @@ __device__ __forceinline__ void store_vector(std::byte* global, uint4 value, Cac
                : "memory");
 }
 
+// With no branch.
+__device__ __forceinline__ void store_vector_if(bool wanted, std::byte* global, uint4 value,
+                                                CachePolicy policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
+      "@p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5; }" ::"l"(global),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy.bits), "r"(static_cast<u32>(wanted))
+      : "memory");
+}
+
 __device__ __forceinline__ void store_word(std::byte* global, u32 value, CachePolicy policy) {
   asm volatile("st.global.L2::cache_hint.u32 [%0], %1, %2;" ::"l"(global), "r"(value), "l"(policy.bits)
                : "memory");
@@ -109,6 +129,13 @@ __device__ __forceinline__ void discard_line(const std::byte* global) {
 
 __device__ __forceinline__ u32 shared_address(const void* shared) {
   return static_cast<u32>(__cvta_generic_to_shared(shared));
+}
+
+// The same place in shared memory. The assembler otherwise saves the register that would hold its address,
+// and works it out at each use from a special register, which is slow to read.
+template <class T>
+__device__ __forceinline__ T* kept_address(T* shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
 }
 
 __device__ __forceinline__ void bulk_load(std::byte* shared, const std::byte* global, i32 bytes,
@@ -171,28 +198,22 @@ inline __device__ __noinline__ void copy_bytes(std::byte* to, const std::byte* f
   if (tail < bytes) to[tail] = from[tail];
 }
 
-// A warp starts to copy values, `stride` bytes apart, to shared memory. Pairs with `await_staged`.
-inline __device__ __noinline__ void stage_columns(std::byte* shared, const std::byte* global, i32 count,
-                                                  i32 width, i32 stride) {
-  if (stride != width) return copy_elements(shared, global, count, width, stride);
-  const i32 whole = low_bits(global) % 16 == 0 ? count * width & ~15 : 0;
-  for_range(16 * this_lane(), whole, 16 * kWarpLanes, [&](i32 at) {
+// A warp starts to copy aligned vectors to shared memory. Pairs with `await_staged`.
+__device__ __forceinline__ void stage_vectors(std::byte* shared, const std::byte* global, i32 bytes) {
+  for_range(16 * this_lane(), bytes, 16 * kWarpLanes, [&](i32 at) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared + at)),
                  "l"(global + at)
                  : "memory");
   });
-  copy_bytes(shared + whole, global + whole, count * width - whole);
 }
 
-// One lane starts to copy a word to shared memory, or writes 0 if `global` is null. Pairs with
-// `await_staged`.
-__device__ __forceinline__ void stage_word(std::byte* shared, const void* global) {
-  if (global == nullptr) {
-    *reinterpret_cast<u32*>(shared) = 0;
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
-                 : "memory");
-  }
+// The same for any values, `stride` bytes apart.
+inline __device__ __noinline__ void stage_columns(std::byte* shared, const std::byte* global, i32 count,
+                                                  i32 width, i32 stride) {
+  if (stride != width) return copy_elements(shared, global, count, width, stride);
+  const i32 whole = low_bits(global) % 16 == 0 ? count * width & ~15 : 0;
+  stage_vectors(shared, global, whole);
+  copy_bytes(shared + whole, global + whole, count * width - whole);
 }
 
 __device__ __forceinline__ void await_staged() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -203,6 +224,16 @@ inline __device__ __noinline__ void store_bytes(std::byte* to, uint4 vector, i32
     const u32 word = at < 8 ? (at < 4 ? vector.x : vector.y) : (at < 12 ? vector.z : vector.w);
     to[at] = static_cast<std::byte>(word >> (at % 4 * 8));
   });
+}
+
+// As much of a vector as a row has left, at any address.
+__device__ __forceinline__ void store_vector_part(std::byte* to, uint4 vector, i32 bytes_left,
+                                                  CachePolicy policy) {
+  if (bytes_left >= 16 && low_bits(to) % 16 == 0) {
+    store_vector(to, vector, policy);
+  } else if (bytes_left > 0) {
+    store_bytes(to, vector, min(16, bytes_left));
+  }
 }
 
 // By a warp.

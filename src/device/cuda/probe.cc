@@ -42,7 +42,9 @@ GpuInfo describe_gpu(int device, int devices) {
 
 CudaInfo cuda_info() {
   reserve_standard_streams();
-  CudaInfo info{.architectures = FERRY_CUDA_ARCHITECTURES, .runtime_version = CUDART_VERSION};
+  CudaInfo info{.architectures = FERRY_CUDA_ARCHITECTURES,
+                .runtime_version = CUDART_VERSION,
+                .link_model_nanoseconds = FERRY_LINK_MODEL_NS};
   (void)cudaDriverGetVersion(&info.driver_version);
   int devices = 0;
   const cudaError_t result = cudaGetDeviceCount(&devices);

@@ -13,7 +13,6 @@ struct RowSum {
   std::byte* out;
   i32 count;
   i32 columns;
-  u32 node_ends;  // for `sum_by_nodes`: the addends after the biases that are the last of their node
 };
 
 namespace detail {
@@ -78,38 +77,6 @@ __device__ __forceinline__ i32 vector_bytes(const RowSum& sum) {
     aligned &= low_bits(sum.addends[row].data) % 16 == 0 && sum.addends[row].stride == kElementBytes;
   });
   return __all_sync(kAllLanes, aligned) ? sum.columns * kElementBytes & ~15 : 0;
-}
-
-// As `sum_rows`, but each node's addends are summed and rounded first.
-template <class Format>
-__device__ __noinline__ void sum_by_nodes(ThreadGroup threads, const RowSum& sum, i32 biases) {
-  using Element = typename Format::Element;
-  const auto ends_node = [&](i32 row) { return row < biases || has_bit(sum.node_ends, row - biases); };
-  const i32 bytes = vector_bytes<Format>(sum);
-  for_range(16 * threads.index, bytes, 16 * threads.size, [&](i32 at) {
-    Values<Format> total;
-    Values<Format> node;
-#pragma unroll 4
-    for (i32 row = 0; row < sum.count; ++row) {
-      node.add_scaled(__ldcg(reinterpret_cast<const uint4*>(sum.addends[row].data + at)), 1.0F);
-      if (!ends_node(row)) continue;
-      total.add_scaled(node.packed(), 1.0F);
-      node = {};
-    }
-    *reinterpret_cast<uint4*>(sum.out + at) = total.packed();
-  });
-  for_range(bytes / static_cast<i32>(sizeof(Element)) + threads.index, sum.columns, threads.size,
-            [&](i32 column) {
-              float total = 0.0F;
-              float node = 0.0F;
-              for_range(0, sum.count, 1, [&](i32 row) {
-                node += load_element<Format>(sum.addends[row].data + i64{column} * sum.addends[row].stride);
-                if (!ends_node(row)) return;
-                total += static_cast<float>(static_cast<Element>(node));
-                node = 0.0F;
-              });
-              reinterpret_cast<Element*>(sum.out)[column] = static_cast<Element>(total);
-            });
 }
 
 // `threads` is one or more whole warps, and `sum` is in shared memory. `store(address, vector)` writes the

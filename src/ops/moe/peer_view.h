@@ -41,10 +41,11 @@ FERRY_HD PeerView view_of(const CombineStep& step, i32 peer, const Header& heade
 inline constexpr i32 kNoNextTerm = -2;
 
 // The rank whose term passes through the same slot one lap after `item`; -1 for a top-k slot with no expert.
+template <bool kHasOnePanel = false>
 FERRY_HD i32 next_writer(const CombineStep& step, i32 item, i32 terms) {
   const i32 next = item + step.ring.slots;
   if (next >= terms * step.format.panels) return kNoNextTerm;
-  return step.route.term(PanelItem::of(next, terms).index).rank;
+  return step.route.term(kHasOnePanel ? next : PanelItem::of(next, terms).index).rank;
 }
 
 // The values of a token that go into one panel.

@@ -11,7 +11,7 @@ class CudaRunner final : public Runner {
   explicit CudaRunner(CudaBackend& backend) : backend_(backend) {}
 
   void run(AnyStep step, const Launch& where) override {
-    std::visit([&](const auto* each) { enqueue(fitted(*each), config_for(where)); }, step);
+    std::visit([&](const auto* each) { enqueue(*each, widened(config_for(where), *each)); }, step);
   }
 
   void run_alone(const LocalJob& job, const Launch& where) override {
@@ -24,24 +24,26 @@ class CudaRunner final : public Runner {
  private:
   [[nodiscard]] TunedConfig config_for(const Launch& where) const {
     const LaunchConfig config = backend_.config_for(where);
-    return {config, Tuning::for_sms(config.sms, config.bulk)};
+    return {config, {.bulk = config.bulk}};
   }
 
+  // A step through the slots is short, and seldom overlapped, so it takes the SMs that make it quicker. The
+  // writer of ready signals needs them itself.
   template <class Step>
-  static const Step& fitted(const Step& step) {
-    return step;  // NOLINT(bugprone-return-const-ref-from-parameter): used at once, and large to copy
-  }
-  [[nodiscard]] CombineStep fitted(CombineStep step) const {
-    if (!backend_.runs_across_nodes() && !step.route.sums_on_each_rank())
-      step.ring = part_for_l2(step.ring, step.comm.layout.ring_bytes);
-    return step;
+  [[nodiscard]] TunedConfig widened(TunedConfig config, const Step& step) const {
+    if (backend_.runs_across_nodes()) return config;
+    if constexpr (std::is_same_v<Step, SlotDispatchStep>) {
+      config.sms = config.sms_to_decode(step.rows.route.tokens);
+    } else if constexpr (std::is_same_v<Step, CombineStep>) {
+      if (step.slot_use != SlotUse::kNever && step.ready_flags.signals.data == nullptr)
+        config.sms = config.sms_to_decode(step.route.tokens);
+    }
+    return config;
   }
 
   void enqueue(const auto& step, const TunedConfig& config) {
     if constexpr (requires { suits_fast(step, config); }) {
-      // Both come with the code for sm_90, which the fast kernels need.
-      const bool has_fast = config.bulk && config.has_dependent_launch;
-      if (has_fast && !backend_.runs_across_nodes() && suits_fast(step, config))
+      if (config.has_bulk_copy() && !backend_.runs_across_nodes() && suits_fast(step, config))
         return launch_fast(step, config);
     }
     if constexpr (requires { launch(step, config); }) {

@@ -186,6 +186,18 @@ def test_handles_outlive_their_buffer_their_ids_and_their_outputs(torch_ranks):
     torch_ranks.run(RANKS, old_handles)
 
 
+def default_sms(me, overlaps):
+    with opened(me, prefer_overlap_with_compute=overlaps) as buffer:
+        trip = Trip(me, buffer, batch(1)).dispatch()
+        trip.combine()
+        return trip.handle.num_sms, buffer.get_theoretical_num_sms(EXPERTS, TOPK)
+
+
+@pytest.mark.parametrize(("overlaps", "sms"), [(True, 16), (False, 64)])
+def test_a_buffer_that_overlaps_nothing_takes_more_sms(torch_ranks, overlaps, sms):
+    assert torch_ranks.run(RANKS, default_sms, overlaps) == [(sms, sms)] * RANKS
+
+
 def rebuilt_handles(me):
     with opened(me) as buffer:
         trip = Trip(me, buffer, batch(1), do_expand=True).dispatch(num_sms=6)

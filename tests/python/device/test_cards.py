@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import ferry
-from support import internals
 from support.cases import Case, World, assert_same_bits, prove_usable, run_case
 from support.commands import ROOT
 from support.faults import blames
-from support.graphs import captured_and_replayed
+from support.graphs import captured_and_replayed, runs_code_for_sm90
 from support.reference import FP8
 
 SMALLEST_CARD = 101_376  # an L40S, an A10 or an RTX card
@@ -24,6 +23,8 @@ CASES = {
     "wide": Case(tokens=(64, 64), hidden=2048, dtype=FP32, room=256, max_tokens=128),
     "wide padded": Case(tokens=(64, 3), hidden=7168, topk=8, num_experts=64, layout="padded", cast="mxfp8", room=0),
     "wide rings": Case(tokens=(300, 40), hidden=8192, dtype=FP32, biases=2, max_tokens=0),
+    "wide copies": Case(tokens=(300, 40), hidden=7168, layout="rank", max_tokens=0),
+    "wide sums": Case(tokens=(300, 40), hidden=7168, topk=8, num_experts=16, max_tokens=0),
     "a retry": Case(tokens=(4, 300), hidden=4096, dtype=FP32, num_experts=4096, room=0, max_tokens=256),
     "many experts": Case(tokens=(9, 30), hidden=1024, dtype=FP32, topk=32, num_experts=4096, owners=(1,), room=0),
     "many scales": Case(tokens=(9, 30), hidden=1024, dtype=FP8, scale_words=1024, num_experts=256, room=0),
@@ -75,9 +76,7 @@ def kernels_of_decoding(me):
 
 @pytest.mark.gpu
 def test_decoding_takes_the_fast_kernels_and_dependent_launch_where_the_code_is_for_sm90(pools):
-    info = internals.cuda_info()
-    built = [int(number) // 10 for number in re.findall(r"sm_(\d+)", info.architectures)]
-    is_sm90 = max(major for major in built if major <= info.gpus[0].major) >= 9
+    is_sm90 = runs_code_for_sm90()
     kind = "fast" if is_sm90 else "slot"
     expected = [(f"{kind}_combine_kernel", is_sm90), (f"{kind}_dispatch_kernel", False)]
     assert pools["cuda"].run(2, kernels_of_decoding) == [expected, expected]

@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import dataclasses
+import re
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+
+from support import internals
 
 _KERNEL_NODE, _PROGRAMMATIC_EDGE = 0, 1
 
@@ -70,3 +73,10 @@ def captured_and_replayed():
     nodes += _nodes_of(c_void_p(graph.raw_cuda_graph()))
     graph.replay()
     torch.cuda.synchronize()
+
+
+def runs_code_for_sm90():
+    """Or for a later card. A GPU also runs what was compiled for an older one."""
+    info = internals.cuda_info()
+    built = [int(number) // 10 for number in re.findall(r"sm_(\d+)", info.architectures)]
+    return max(major for major in built if major <= info.gpus[0].major) >= 9

@@ -3,23 +3,13 @@
 #include "ops/moe/compat/side_values.h"
 #include "ops/moe/term_groups.cuh"
 
-// The kinds of combine kernel, and the side values that some of them carry.
+// The side values that a combine through the rings may carry.
 namespace ferry::gpu {
 
-// What a kernel has code for. Whatever it has costs registers, and a spill goes all the way to L2.
-enum class Extras { kNone, kSideByRank, kSideByExpert, kSideBySlot, kAll };
-
-inline Extras extras_of(const CombineStep& step) {
-  if (step.node_ranks != 0) return Extras::kAll;
-  if (step.route.by_slot) return Extras::kSideBySlot;
-  if (step.side.width == 0) return Extras::kNone;
-  return step.route.by_expert() ? Extras::kSideByExpert : Extras::kSideByRank;
-}
-
-// By a warp. Inlined, it would make the senders spill.
-__device__ inline __noinline__ void stage_side(const CombineStep& step, i32 index, std::byte* buffer) {
-  if (this_lane() < step.side.width)
-    stage_word(buffer + step.side.offset + 4 * this_lane(), side_place(step, index, this_lane()));
+// Lane k gets column k of what goes home beside an arrival's term.
+__device__ inline __noinline__ float load_side_value(const CombineStep& step, i32 index) {
+  const float* place = this_lane() < step.side.width ? side_place(step, index, this_lane()) : nullptr;
+  return place == nullptr ? 0.0F : *place;
 }
 
 // By a warp whose lane i has the rank of term i, its `values` (null if it has none) and its `node`. Lane k
@@ -52,14 +42,12 @@ __device__ __forceinline__ void sum_side_values(const CombineStep& step, i32 tok
   if (this_lane() < width) step.side.out[i64{token} * width + this_lane()] = total;
 }
 
-// Lane i has term i, which lies at `image`. The whole thread group waits for this, so the usual kernels leave
-// out the sums by node. Inlined, it would make the rows' sums spill.
-template <Extras kExtras>
-__device__ __noinline__ void sum_side(const CombineStep& step, const PeerView* peers, i32 token, i32 count,
-                                      Term term, const std::byte* image) {
+// Lane i has term i, which lies at `image`.
+__device__ inline __noinline__ void sum_side(const CombineStep& step, const PeerView* peers, i32 token,
+                                             i32 count, Term term, const std::byte* image) {
   const float* values = term.rank < 0 ? nullptr : side_values_of(step, term, peers[term.rank], image);
   sum_side_values(step, token, count, term.rank, values,
-                  [&](i32 /*lane*/, i32 rank) { return kExtras == Extras::kAll ? step.node_of(rank) : 0; });
+                  [&](i32 /*lane*/, i32 rank) { return step.node_of(rank); });
 }
 
 // The same across nodes, where a gateway leaves the values of a merged group with its last term.

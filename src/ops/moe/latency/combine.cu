@@ -12,8 +12,8 @@ constexpr i32 kRingSharedBytes = round_up<i32>(sizeof(RingCombineShared), 128);
 template <class Format>
 __device__ __noinline__ void combine_after_retry(const CombineStep& step, const Tuning& tuning,
                                                  CombineRoles roles, StepContext context, std::byte* memory) {
-  combine_through_rings<Format, Extras::kAll>(
-      step, tuning, roles, context, *reinterpret_cast<RingCombineShared*>(memory), memory + kRingSharedBytes);
+  combine_through_rings<Format>(step, tuning, roles, context, *reinterpret_cast<RingCombineShared*>(memory),
+                                memory + kRingSharedBytes);
 }
 
 template <class Format>
@@ -94,8 +94,8 @@ void Kernels<kAcrossNodes>::launch_in_slots(const CombineStep& step, const Tuned
   const i32 room = dynamic_shared_bytes<SlotCombineShared>(config.shared_bytes);
   CombineStep sized = step;
   sized.header.exposure = config.tuning.exposure_for(step);
-  const auto roles = CombineRoles::deal(sized, config.tuning, kSlotCombineWarps - kForwardRequestWarps,
-                                        room - kRingSharedBytes);
+  const auto roles =
+      CombineRoles::deal(sized, config, kSlotCombineWarps - kForwardRequestWarps, room - kRingSharedBytes);
   launch_kernel(kernel_for(step), config, blocks_for(step.part, config), kSlotCombineWarps * kWarpLanes, room,
                 shape_of(sized, config, room / kSlotCombineWarps & ~127), config.tuning, sized, roles);
 }

@@ -145,12 +145,9 @@ class SlotCombine {
     }
     if (step_.route.sums_on_each_rank()) {
       raise(unraised);
-      const Slot slot = lane_slot(step_.route, row);
-      const Addend own = slot.place < 0
-                             ? Addend{}
-                             : Addend::of(step_.in, slot.place, panel, step_.weighted ? slot.weight : 1.0F);
-      return BufferedSum{own, nullptr, 0, 0, 0, panel.columns, to}.run<Format>(
-          buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs), CachePolicy::of(tuning_.staged));
+      return sum_of_own_rows(step_, lane_slot(step_.route, row), panel, to)
+          .template run<Format>(buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs),
+                                CachePolicy::of(tuning_.staged));
     }
     buffer_.wait_store_read();
     buffer_.load(Addend::of(step_.in, row, panel), panel.columns, kElementBytes,
@@ -236,6 +233,7 @@ class SlotCombine {
                    step_.format, range, step_.out.row(token));
       return true;
     }
+    link_model::round_trip(own.data != nullptr && staged == nullptr && term.rank != step_.comm.rank);
     RowBuffer::fence_async_proxy();
     BufferedSum{own,
                 step_.biases,

@@ -160,6 +160,8 @@ __device__ inline void read_tiles(const IndexStep& step, const StepContext& cont
       if (described) shares[source] = read_share(step, tile, source, tiles_of[source]);
     }
     if (!in_all_lanes(described)) return;
+    link_model::round_trip();  // for the shares
+    link_model::round_trip();  // and for the records, which are fetched together
 
     read_tile(step, tile, shares, part * comm.ranks / parts, (part + 1) * comm.ranks / parts);
     __syncwarp();

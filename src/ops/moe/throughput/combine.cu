@@ -10,55 +10,45 @@ struct RingCombineState {
   RingCombineShared rings;
 };
 
-template <class Format, Extras kExtras>
+template <class Format, bool kUsual = false>
 __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
     ring_combine_kernel(const __grid_constant__ CombineStep step, const __grid_constant__ Tuning tuning,
-                        const CombineRoles roles) {
-  auto& shared = in_shared_memory<RingCombineState>();
+                        const __grid_constant__ CombineRoles roles) {
+  auto& shared = *kept_address(&in_shared_memory<RingCombineState>());
   extern __shared__ __align__(128) std::byte buffers[];
   const StepContext context(step.comm, shared.context, static_cast<i32>(gridDim.x));
   pdl_wait();
-  if (context.begin([&] { return header_of(step, *step.route.head, 0); })) {
-    combine_through_rings<Format, kExtras>(step, tuning, roles, context, shared.rings, buffers);
-  }
+  if (context.begin([&] { return header_of(step, *step.route.head, 0); }))
+    combine_through_rings<Format, kUsual>(step, tuning, roles, context, shared.rings, kept_address(buffers));
   if (context.leave(Wrote::kOnlyRows)) finish_combine(step, context);
 }
 
-// Across nodes one kernel has all extras, to save on compiling.
-template <Extras kExtras, class Format = BFloat16>
-auto* kernel_with() {
-  return kKernel<ring_combine_kernel<Format, kAcrossNodes ? Extras::kAll : kExtras>>;
+bool is_usual(const CombineStep& step, const TunedConfig& config, const CombineRoles& roles) {
+  const RowFormat& format = step.format;
+  return config.has_bulk_copy() && format.panels == 1 &&
+         format.whole().value_bytes <= roles.sums.stage_bytes() && step.num_biases == 0 &&
+         step.node_ranks == 0 && step.in.has_vector_rows(format.hidden, format.element_bytes) &&
+         step.out.has_vector_rows(format.hidden, format.element_bytes);
 }
 
-template <Extras kExtras>
-auto* kernel_with(DType dtype) {
-  return for_dtype(dtype, kernel_with<kExtras>(), kernel_with<kExtras, Float16>(),
-                   kernel_with<kExtras, Float32>());
-}
-
-// Extras are usual only with bfloat16.
-auto* kernel_for(DType dtype, Extras extras) {
-  if (dtype == DType::kBFloat16) {
-    if (extras == Extras::kSideByRank) return kernel_with<Extras::kSideByRank>();
-    if (extras == Extras::kSideByExpert) return kernel_with<Extras::kSideByExpert>();
-    if (extras == Extras::kSideBySlot) return kernel_with<Extras::kSideBySlot>();
-  }
-  return extras == Extras::kNone ? kernel_with<Extras::kNone>(dtype) : kernel_with<Extras::kAll>(dtype);
+auto* kernel_for(const CombineStep& step, const TunedConfig& config, const CombineRoles& roles) {
+  const DType dtype = moe_signature(step.header).dtype;
+  if (!kAcrossNodes && dtype == DType::kBFloat16 && is_usual(step, config, roles))
+    return kKernel<ring_combine_kernel<BFloat16, !kAcrossNodes>>;
+  return for_dtype(dtype, kKernel<ring_combine_kernel<BFloat16>>, kKernel<ring_combine_kernel<Float16>>,
+                   kKernel<ring_combine_kernel<Float32>>);
 }
 
 }  // namespace
 
 template <>
 void Kernels<kAcrossNodes>::launch_in_rings(const CombineStep& step, const TunedConfig& config) {
-  constexpr i32 kManyTerms = 4;
-  const Tuning tuning =
-      min(step.route.topk, step.comm.ranks) < kManyTerms
-          ? config.tuning
-          : config.tuning.for_narrow_rows(step.format.panel(0).value_bytes, config.sms, step.side.width != 0);
-  const auto roles = CombineRoles::deal(step, tuning, kMoverWarps - kForwardRequestWarps,
+  CombineStep sized = step;
+  sized.header.exposure = Tuning::if_aligned(step.header.exposure);
+  const auto roles = CombineRoles::deal(sized, config, kMoverWarps - kForwardRequestWarps,
                                         dynamic_shared_bytes<RingCombineState>(config.shared_bytes));
-  launch_kernel(kernel_for(moe_signature(step.header).dtype, extras_of(step)), config, config.sms,
-                kMoverWarps * kWarpLanes, roles.senders * step.ring.slot_bytes, step, tuning, roles);
+  launch_kernel(kernel_for(sized, config, roles), config, config.sms, kMoverWarps * kWarpLanes,
+                roles.buffer_bytes(), sized, config.tuning, roles);
 }
 
 }  // namespace ferry::gpu

@@ -86,6 +86,7 @@ class DispatchWarp {
       buffer_.load({step_.ring.memory(source, sent), 1}, panel.bytes(), 1, CachePolicy::of(tuning_.staged));
       work.draw_next();
       buffer_.settle();
+      link_model::round_trip();
       if (context_.is_remote(arrival.source)) {
         // Nobody waits for a slot in the last lap.
         const i32 items = peers_[arrival.source].panel_items * step_.format.panels;

@@ -170,6 +170,7 @@ class FastCombine {
     for_range(begin, end, FastCombineShape::kStepBytes, [&](i32 first) {
       const i32 at = first + 16 * this_lane();
       const uint4 total = add_up(row, row == nullptr ? -0.0F : listed.weight, min(at, end - 16));
+      link_model::round_trip(row != nullptr && !is_staged && term.rank != step_.comm.rank);
       if (at < end) store_vector(out + at, total, CachePolicy::of(tuning_.outputs));
     });
     if (shape_.discards) {

@@ -50,11 +50,7 @@ __global__ void __launch_bounds__(kCombineThreads, 1)
 }
 
 bool has_vector_rows(const Matrix& matrix, i32 columns, i32 element_bytes) {
-  return matrix.column_stride == element_bytes && columns <= kMostHidden &&
-         (ferry::bit_cast<i64>(matrix.data) | matrix.row_stride | matrix.group_stride |
-          i64{columns} * element_bytes) %
-                 16 ==
-             0;
+  return columns <= kMostHidden && matrix.has_vector_rows(columns, element_bytes);
 }
 
 i64 group_stride_of(const Matrix& matrix, const RouteTables& route) {
