@@ -76,7 +76,7 @@ class Exchange:
         max_tokens: The most tokens in a padded or hooked call; the same on all ranks. Other calls take any number.
         device: "cpu", "cuda" (PyTorch's current card) or "cuda:N".
         arena_bytes: Room for `empty` and `use_arena`.
-        num_sms: The most SMs that a call uses; 16 by default. FERRY_MAX_SMS caps it.
+        num_sms: The most SMs that a call uses. By default 16, and up to 64 in decoding. FERRY_MAX_SMS caps it.
         timeout: Seconds to wait for a live peer; by default FERRY_TIMEOUT, or 1800.
         expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
         placement: In place of `expert_ranks`: any map of experts to ranks, with replicas and empty seats.

@@ -84,10 +84,11 @@ class DeviceBackend final : public CudaBackend {
 
   void start(DeviceComm& comm, int ranks_on_gpu, InterruptCheck while_waiting) override {
     most_sms_ = most_sms(gpu_.sms, ranks_on_gpu);
-    // Half the card stays free for other collectives. If more than two ranks share it, the waiting kernels
-    // of two exchanges could otherwise fill it, and keep out those that they wait for.
-    decoding_sms_ =
-        ranks_on_gpu > 2 ? kDefaultSms : std::clamp(gpu_.sms / 2, kDefaultSms, kDefaultDecodingSms);
+    // Two calls that wait must leave a few SMs to the kernels that they wait for. More than two ranks on a
+    // card could fill it with the calls of two exchanges.
+    constexpr int kSpareSms = 4;
+    const int half = (gpu_.sms - kSpareSms) / 2;
+    decoding_sms_ = ranks_on_gpu > 2 ? kDefaultSms : std::clamp(half, kDefaultSms, kDefaultDecodingSms);
     while_waiting_ = std::move(while_waiting);
     is_large_ = comm.ranks > kMaxNodeRanks;
 

@@ -153,8 +153,8 @@ def test_batches_on_both_sides_of_the_slots_limit(torch_ranks):
 
 def wide_rows(me, expands, allow_multiple_reduction):
     """Rows of 18 KiB cross in two panels, and rank 0 has more terms than its ring has places."""
-    routing = batch(1, (180, 3), topk=2, experts=4, holes=0.05)
-    assert sum(int((routing.source[side.tokens] == 0).sum()) for side in routing.sides) * 16384 > 4 * MIB
+    routing = batch(1, (360, 3), topk=2, experts=4, holes=0.05)
+    assert sum(int((routing.source[side.tokens] == 0).sum()) for side in routing.sides) * 16384 > 8 * MIB
     with opened(me, allow_multiple_reduction=allow_multiple_reduction) as buffer:
         trip = Trip(me, buffer, routing, expands, hidden=9216).dispatch()
         trip.combine(trip.draw_results(biases=1))

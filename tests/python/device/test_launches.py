@@ -32,7 +32,7 @@ def blocks_of_decoding(me, tokens, *budgets):
     [(64, None, None, 64), (16, None, None, 32), (64, 16, None, 16), (64, None, 8, 8)],
 )
 def test_decoding_takes_more_sms_unless_it_has_a_budget(pools, tokens, exchange_sms, call_sms, wanted):
-    blocks = min(wanted, internals.cuda_info().gpus[0].sms // 2)
+    blocks = min(wanted, internals.cuda_info().gpus[0].sms // 2 - 2)
     assert pools["cuda"].run(2, blocks_of_decoding, tokens, exchange_sms, call_sms) == [[blocks] * 2] * 2
 
 

@@ -166,5 +166,6 @@ def blocks_launched(me, asked, cap):
 @pytest.mark.gpu
 def test_the_sm_budget_bounds_every_launch(pools):
     whole_card = internals.cuda_info().gpus[0].sms
-    for asked, cap, expected in [(None, "", 16), (6, "", 6), (20, "3", 3), (1000, "", whole_card)]:
+    for asked, cap, expected in [(None, "16", 16), (6, "", 6), (20, "3", 3), (1000, "", whole_card)]:
         assert pools["cuda"].run(1, blocks_launched, asked, cap) == [(expected, expected)]
+    assert pools["cuda"].run(1, blocks_launched, None, "") == [(16, min(64, whole_card // 2 - 2))]  # in decoding
