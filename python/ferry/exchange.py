@@ -162,7 +162,7 @@ class Exchange:
 
     @property
     def num_sms(self) -> int:
-        """The SMs that a call uses unless it asks for another number; 0 on CPUs."""
+        """The SMs of a call that asks for no other number; 0 on CPUs. If none was given, decoding may take more."""
         return self._runtime.native.num_sms
 
     @property
