@@ -226,6 +226,12 @@ class TestDoctor:
         assert re.search(r"ok +two ranks on cpu", output)
 
     @pytest.mark.slow
+    def test_a_build_with_the_link_model_is_not_for_use(self, tmp_path):
+        variables = at_startup(tmp_path, "from support import internals; internals.pretend_a_link_model()")
+        findings = self.findings(code=1, **variables)
+        assert [name for name, (state, _) in findings.items() if state == "broken"] == ["link model"]
+
+    @pytest.mark.slow
     def test_what_is_absent_is_no_failure_and_has_a_cure(self, tmp_path):
         findings = self.findings(PATH=tmp_path, CUDA_VISIBLE_DEVICES="")
         assert findings["GPUs"][0] == findings["mpirun"][0] == "absent"

@@ -27,6 +27,11 @@ def pretend_one_gpu():
     _native.cuda_info = lambda: types.SimpleNamespace(gpus=[types.SimpleNamespace(uuid="GPU-0")])
 
 
+def pretend_a_link_model():
+    info = types.SimpleNamespace(architectures="", problem="no driver", gpus=[], link_model_nanoseconds=2500)
+    _native.cuda_info = lambda: info
+
+
 def card_asked_for(create):
     """The card on which `create` would open an `Exchange`."""
     with mock.patch.object(_native, "Exchange", side_effect=InterruptedError) as native:
