@@ -43,20 +43,19 @@ class Join {
     try {
       require_reach(on_every_rank([&] {
         const auto on_device = member_.backend->make_current();
+        if (net_setup_) net_setup_->connect();  // first, so that a rank which then fails can send acks
         PeerInfo unreachable = map_peers();
         if (net_setup_ && !next_.on_fabric) net_setup_->prepare_steps();
         member_.init_window(next_);
-        if (net_setup_) net_setup_->connect();
         get_ready(ranks_on_gpu());
         return unreachable;
       }));
     } catch (...) {
+      await_connections();
       member_.members.empty() ? give_up() : turn_away_newcomers();
       throw;
     }
-    // UCX 1.13 can abort a process whose peer dies while they connect. An ack shows that to be over.
-    if (net_setup_)
-      next_.net->endpoint->get_acks_briefly([&](int peer) { return lasting_link(peer).is_hung_up(); });
+    await_connections();
     return std::move(next_);
   }
 
@@ -157,6 +156,12 @@ class Join {
       for (const int rank : parse_ints(info.get("awaited"))) awaited.insert(rank);
     }
     std::ranges::set_difference(awaited, next_.members, std::back_inserter(next_.awaited));
+  }
+
+  // UCX 1.13 can abort a process whose peer dies or closes while they connect. An ack shows that to be over.
+  void await_connections() const {
+    if (net_setup_)
+      next_.net->endpoint->get_acks_briefly([&](int peer) { return lasting_link(peer).is_hung_up(); });
   }
 
   // A member that stays drops the link through which it joined again.

@@ -156,9 +156,11 @@ class UcxTransport final : public NetTransport {
     const ucp_request_param_t eager{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                     .flags = UCP_AM_SEND_FLAG_EAGER,
                                     .memory_type = UCS_MEMORY_TYPE_HOST};
-    void* request = peer.failed ? nullptr
-                                : ucx_.am_send_nbx(peer.endpoint, kMessageId, nullptr, 0,
-                                                   message.bytes().data(), message.size(), &eager);
+    // A peer may ask for an ack before this rank has connected to it, or after that has failed.
+    void* request = peer.failed || peer.endpoint == nullptr
+                        ? nullptr
+                        : ucx_.am_send_nbx(peer.endpoint, kMessageId, nullptr, 0, message.bytes().data(),
+                                           message.size(), &eager);
     peer.failed |= UCS_PTR_IS_ERR(request);
     if (UCS_PTR_IS_PTR(request)) {
       if (peer.in_flight.empty())

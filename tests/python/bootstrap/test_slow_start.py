@@ -10,7 +10,7 @@ import pytest
 import ferry
 from ferry.launch.processes import reserved_port
 from support.faults import FOREVER, blames, ctrl_c_after, die, signal_at
-from support.ranks import Rank
+from support.ranks import Rank, trials
 from support.serving import Batch, serving_exchange
 
 
@@ -155,7 +155,8 @@ def fails_alone_in_the_last_round(me):
 
 @pytest.mark.one_spread
 def test_a_rank_that_gives_up_as_the_others_finish_is_not_said_to_have_exited(ranks):
-    ranks.run(2, fails_alone_in_the_last_round)
+    for _ in range(trials(5)):  # UCX may be in the middle of connecting the two
+        ranks.run(2, fails_alone_in_the_last_round)
 
 
 def replaces_at_the_third_try(me):
