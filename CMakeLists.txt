@@ -74,6 +74,8 @@ add_library(
   src/ops/moe/plan/plan_cpu.cc
   src/ops/moe/plan/seats.cc
   src/ops/moe/runner_cpu.cc
+  src/ops/moe/source/calls.cc
+  src/ops/moe/source/steps_cpu.cc
   src/ops/moe/step_maker.cc
   src/ops/moe/throughput/combine_cpu.cc
   src/ops/moe/throughput/dispatch_cpu.cc

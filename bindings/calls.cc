@@ -41,6 +41,11 @@ struct Option {
     return nb::cast<bool>(PyBool_Check(value.ptr()) ? nb::borrow(value) : from_arguments("flag")(key, value));
   }
 
+  [[nodiscard]] std::optional<DType> maybe_dtype() const {
+    if (value.is_none()) return std::nullopt;
+    return static_cast<DType>(nb::cast<int>(from_arguments("dtype_code")(key, value)));
+  }
+
   // Its position among the keyword's choices.
   [[nodiscard]] int choice() const {
     static const nb::handle kChoices = from_arguments("CHOICES").release();
@@ -86,12 +91,24 @@ class DispatchCall {
       return route_ == nullptr ? exchange.dispatch(payload_, routing_, call.launch)
                                : exchange.dispatch(payload_, *route_, call.launch);
     });
-    return nb::make_tuple(call.outputs(), call.output_stream(),
+    nb::list outputs = call.outputs();
+    if (got.route.layout == Layout::kSource) add_views(got, outputs);
+    return nb::make_tuple(outputs, call.output_stream(),
                           route_ == nullptr ? nb::cast(std::move(got.route)) : nb::none(),
                           std::move(got.host_counts));
   }
 
  private:
+  static void add_views(const Dispatched& got, const nb::list& outputs) {
+    const auto add = [&](Output output, const std::optional<Tensor>& view) {
+      if (view) outputs[static_cast<int>(output)] = WindowView{*view};
+    };
+    add(Output::kRows, got.rows);
+    add(Output::kScales, got.scales);
+    add(Output::kTopkIds, got.topk_ids);
+    add(Output::kTopkWeights, got.topk_weights);
+  }
+
   void read(const Option& option) {
     // clang-format off
     if (option.is("layout")) routing_.layout = static_cast<Layout>(option.choice());
@@ -154,6 +171,8 @@ class CombineCall {
     else if (option.is("weighted")) options_.weighted = option.flag();
     else if (option.is("node_sums")) options_.extras.node_sums = option.flag();
     else if (option.is("out")) options_.out = adapter_.maybe_view(option.name, option.value, true);
+    else if (option.is("cast")) options_.cast = static_cast<Cast>(option.choice());
+    else if (option.is("out_dtype")) options_.out_dtype = option.maybe_dtype();
     else if (option.is("ready")) ready_ = adapter_.maybe_view(option.name, option.value);
     else if (option.is("block_rows")) block_rows_ = option.maybe_integer();
     else if (option.is("ready_threshold")) threshold_ = option.integer();

@@ -31,8 +31,10 @@ void bind_constants(nb::module_& module) {
   for (int code = 0; code <= static_cast<int>(DType::kUInt8); ++code)
     dtypes.append(name_of(static_cast<DType>(code)));
   module.attr("DTYPE_NAMES") = nb::tuple(dtypes);
-  module.attr("LAYOUTS") = names_by_value<Layout>(
-      {{Layout::kExpert, "expert"}, {Layout::kRank, "rank"}, {Layout::kPadded, "padded"}});
+  module.attr("LAYOUTS") = names_by_value<Layout>({{Layout::kExpert, "expert"},
+                                                   {Layout::kRank, "rank"},
+                                                   {Layout::kPadded, "padded"},
+                                                   {Layout::kSource, "source"}});
   module.attr("CASTS") = names_by_value<Cast>({{Cast::kNone, nullptr},
                                                {Cast::kFp8, "fp8"},
                                                {Cast::kFp8Pow2, "fp8_pow2"},

@@ -138,6 +138,18 @@ nb::object window_bytes(const Find& find) {
                                             nb::device::cuda::value, block.device.cuda_index));
 }
 
+void bind_window_view(nb::module_& module) {
+  nb::class_<WindowView>(module, "WindowView")
+      .def_prop_ro("key",
+                   [](const WindowView& self) {
+                     const Tensor& tensor = self.tensor;
+                     return std::tuple(reinterpret_cast<std::uintptr_t>(tensor.data),
+                                       static_cast<int>(tensor.dtype), tensor.shape[0], tensor.shape[1],
+                                       tensor.shape[2]);
+                   })
+      .def("bytes", [](const WindowView& self) { return window_bytes([&] { return self.tensor; }); });
+}
+
 // Binds a method that takes a stream last, which Python passes as a number. It releases the interpreter lock.
 template <class... Argument, class Method>
 auto on_stream(Method method) {
@@ -180,6 +192,12 @@ void bind_exchange(nb::module_& module) {
            [](Exchange& self, std::int64_t bytes) {
              return window_bytes([&] { return self.empty(DType::kUInt8, {bytes}); });
            })
+      .def(
+          "combine_buffer",
+          [](Exchange& self, const Route& route, int dtype, std::int64_t hidden) {
+            return WindowView{self.combine_buffer(route, static_cast<DType>(dtype), hidden)};
+          },
+          unlocked_call)
       .def("in_arena", &Exchange::in_arena, unlocked_call)
       .def("expert_load",
            [](const Exchange& self) { return window_bytes([&] { return self.counters().expert_load; }); })
@@ -227,6 +245,7 @@ NB_MODULE(_native, module) {
   ferry::bind_tensor_adapter(module);
   ferry::bind_extras(module);
   ferry::bind_arguments(module);
+  ferry::bind_window_view(module);
   ferry::bind_exchange(module);
   ferry::bind_calls(module);
   ferry::bind_buffer_calls(module);

@@ -50,7 +50,8 @@ set(ferry_step_kernels
     src/ops/moe/latency/dispatch.cu
     src/ops/moe/throughput/combine.cu
     src/ops/moe/throughput/dispatch.cu)
-set(ferry_other_kernels src/ops/moe/latency/fast/launch.cu src/ops/moe/compat/survey.cu src/ops/moe/reduce.cu)
+set(ferry_other_kernels src/ops/moe/latency/fast/launch.cu src/ops/moe/compat/survey.cu src/ops/moe/reduce.cu
+                        src/ops/moe/source/launch.cu)
 ferry_add_step_kernels(ferry ${ferry_step_kernels})
 target_sources(ferry PRIVATE src/memory/cuda_driver.cc src/comm/cuda/backend.cc src/device/cuda/probe.cc
                              src/ops/moe/runner_cuda.cc ${ferry_other_kernels})

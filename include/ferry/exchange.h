@@ -83,12 +83,15 @@ struct Routing {
   std::optional<Tensor> topk_weights;  // [tokens, topk], float32
   Layout layout = Layout::kExpert;
   std::int64_t align = 1;
-  std::optional<std::int64_t> capacity;  // fixes the rows (padded: each expert's), so the host need not wait
+  // Fixes the rows (padded: each expert's; source: each rank's), so that the host need not wait.
+  std::optional<std::int64_t> capacity;
   bool drop_overflow = false;
   std::optional<std::int64_t> num_experts;
   RoutingExtras extras;
 };
 
+// In the source layout the rows, scales, ids and weights are [ranks, capacity, any] views of the window. They
+// hold until the combine, or until another call that takes the slots.
 struct Dispatched {
   Tensor rows;
   std::optional<Tensor> scales;
@@ -122,6 +125,8 @@ struct CombineOptions {
   std::optional<Tensor> out;
   std::optional<ReadySignals> ready;
   CombineExtras extras;
+  std::optional<DType> out_dtype;  // that of the rows, or float32 for sums that are not rounded
+  Cast cast = Cast::kNone;         // `kFp8` sends bfloat16 rows in half the bytes; padded and source layouts
 };
 
 // Views of counters on the exchange's device. Calls only add to them, so zero them to start afresh.
@@ -205,6 +210,10 @@ class Exchange {
   // Returns the experts' rows to their tokens and sums them into [tokens, hidden].
   Tensor combine(const Tensor& rows, const Route& route, const CombineOptions& options = {},
                  const Launch& launch = {});
+
+  // A view of the window for the experts' results in the source layout, which `combine` then need not copy.
+  // Write it only between that route's dispatch and its combine. Not collective.
+  Tensor combine_buffer(const Route& route, DType dtype, std::int64_t hidden);
 
   // Completes the call that filled `hook`, whose outputs are valid only after this. Not collective. If
   // another call has thrown that call's error, this throws it too.

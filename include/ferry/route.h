@@ -10,6 +10,7 @@ enum class Layout : std::int32_t {
   kExpert,  // one row for each (token, slot), grouped by local expert
   kRank,    // one row for each token that chose any local expert
   kPadded,  // as `kExpert`, with the same number of rows set aside for every expert
+  kSource,  // [ranks, capacity]: a fixed row for each token of each rank, in views of the window
 };
 
 struct RouteChecks;
@@ -24,7 +25,7 @@ struct Route {
   std::int32_t align = 1;
   std::int32_t tokens = 0;        // rows on the token side
   std::int32_t rows = 0;          // rows on the expert side, padding and unused capacity included
-  std::int32_t group_rows = 0;    // padded layout: rows for each local expert
+  std::int32_t group_rows = 0;    // padded layout: rows for each local expert; source layout: each rank
   std::int32_t max_arrivals = 0;  // tokens that `received` has room for
   std::uint64_t exchange = 0;     // identifies the exchange that made the route
   bool tried_slots = false;       // its dispatch was small enough for the decoding path on this rank

@@ -73,7 +73,7 @@ class Exchange:
         num_experts: Experts on all ranks together, up to 4096.
         hidden: The usual width of a row. A call may bring any other.
         topk: The usual number of experts a token, up to 32. A call may bring any other.
-        max_tokens: The most tokens in a padded or hooked call; the same on all ranks. Other calls take any number.
+        max_tokens: The most tokens in a padded, source or hooked call; the same on all ranks.
         device: "cpu", "cuda" (PyTorch's current card) or "cuda:N".
         arena_bytes: Room for `empty` and `use_arena`.
         num_sms: The most SMs that a call uses. By default 16, and up to 64 in decoding. FERRY_MAX_SMS caps it.
@@ -238,6 +238,14 @@ class Exchange:
         if is_compiled_or_autocast() or (not is_plain and has_gradient(rows, getattr(route, "_edge", None), *biases)):
             return _operators().combine(self._runtime, rows, route, options)
         return self._runtime.combine(rows, route, biases, options)
+
+    def combine_buffer(self, route: Route, dtype: Any, hidden: int | None = None) -> Array:
+        """[ranks, capacity, hidden] in the window, for the experts' results in the source layout.
+
+        `combine` reads it with no copy. Write it only between the route's dispatch and its combine. `hidden` is by
+        default the exchange's.
+        """
+        return self._runtime.combine_buffer(route, dtype, self.hidden if hidden is None else hidden)
 
     @_collective
     def dispatch_async(

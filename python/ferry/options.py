@@ -1,21 +1,23 @@
 """The keywords of dispatch and combine. bindings/calls.cc reads them."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ferry._runtime.arrays import Array
 from ferry.results import Route
 
 
 class RoutingOptions(TypedDict, total=False):
-    layout: Literal["expert", "rank", "padded"]
-    """A row for each (token, slot), grouped by local expert (the default); a row for each token; or as "expert",
-    with the same room set aside for every expert."""
+    layout: Literal["expert", "rank", "padded", "source"]
+    """A row for each (token, slot), grouped by local expert (the default); a row for each token; as "expert",
+    with the same room set aside for every expert; or a fixed row for each token of each rank, in views of the
+    exchange's own memory that hold until the combine."""
     align: int
     """Pads each expert's group with zero rows to a multiple of this."""
     capacity: int | None
     """Returns exactly this many rows, so the host does not wait for the counts. In the padded layout it is each
-    expert's rows, by default ranks times `max_tokens`."""
+    expert's rows, by default ranks times `max_tokens`. In the source layout it is
+    each rank's, by default `max_tokens`."""
     overflow: Literal["error", "drop"]
     """What happens to rows beyond `capacity`."""
     num_experts: int | None
@@ -58,5 +60,9 @@ class CombineOptions(TypedDict, total=False):
     """By default 1."""
     out: Array | None
     """Receives the result."""
+    cast: Literal["fp8"] | None
+    """Padded and source layouts: bfloat16 rows cross as FP8, in about half the bytes. The same on all ranks."""
+    out_dtype: Any
+    """float32 returns the sums without rounding them. By default the dtype of `rows`."""
     num_sms: int | None
     """For this call, in place of the exchange's."""

@@ -46,7 +46,7 @@ class Route:
 
     @property
     def num_rows(self) -> int:
-        """Rows that dispatch returns and combine takes; in the padded layout, of all experts together."""
+        """Rows that dispatch returns and combine takes; in the padded and source layouts, all groups together."""
         return self._native.rows
 
     @property
@@ -62,13 +62,14 @@ class Dispatched:
     """The rows that reached this rank. Arrays are on the exchange's device."""
 
     rows: Array
-    """[n, hidden]. In the padded layout n is [local experts, capacity], and rows past `counts` are undefined."""
+    """[n, hidden]. In the padded layout n is [local experts, capacity], and rows past `counts` are undefined.
+    In the source layout it is [ranks, capacity], and rows whose ids are all -1 are undefined."""
     scales: Array | None
     """[n, scales a row], for cast rows that have them."""
     topk_ids: Array | None
-    """Rank layout: [n, topk] local expert numbers, -1 for experts elsewhere. None when a route was reused."""
+    """Rank and source layouts: [n, topk] local expert numbers, -1 for experts elsewhere. None along a route."""
     topk_weights: Array | None
-    """Rank layout: [n, topk], 0 for experts elsewhere. Other layouts: [n]. None when no weights were given."""
+    """Rank and source layouts: [n, topk], 0 for experts elsewhere. Others: [n]. None when no weights were given."""
     route: Route
 
     @property
@@ -78,17 +79,17 @@ class Dispatched:
 
     @property
     def offsets(self) -> Array:
-        """int32 [local experts + 1]: where each expert's group starts, padding included. Not for the rank layout."""
+        """int32 [local experts + 1]: where each expert's group starts, padding included. Expert and padded layouts."""
         return self.route._summary[COUNTS_AT + self.route._seats :]
 
     @property
     def host_counts(self) -> list[int] | None:
-        """`counts` as a list, at no further cost. None where the host never learns them: padded, or with `capacity`."""
+        """`counts` as a list, at no further cost. None where the host never learns them, as with `capacity`."""
         return self.route._host_counts
 
     @property
     def used(self) -> Array:
-        """int32 scalar: the rows in use. Less than `route.num_rows` only when padded or with `capacity`."""
+        """int32 scalar: the rows in use. It is `route.num_rows` whenever `host_counts` is not None."""
         return self.route._summary[ROWS_AT, ...]
 
     @property

@@ -95,8 +95,8 @@ NetworkReport Communicator::network() const {
   return {nodes};
 }
 
-Tensor Communicator::view_of_counters(i64* first, i64 count) {
-  Tensor tensor = Tensor::view(first, DType::kInt64, {count}, device_);
+Tensor Communicator::view_of_window(void* data, DType dtype, std::initializer_list<i64> shape) {
+  Tensor tensor = Tensor::view(data, dtype, shape, device_);
   tensor.owner = retained_window();
   return tensor;
 }

@@ -73,7 +73,8 @@ class Communicator {
   [[nodiscard]] NetworkReport network() const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
   [[nodiscard]] const Membership& membership() const { return member_; }
-  [[nodiscard]] Tensor view_of_counters(i64* first, i64 count);  // in the window, which it keeps mapped
+  // It keeps the window mapped.
+  [[nodiscard]] Tensor view_of_window(void* data, DType dtype, std::initializer_list<i64> shape);
   [[nodiscard]] std::shared_ptr<void> take_from_arena(i64 bytes);
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
 

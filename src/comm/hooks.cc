@@ -69,7 +69,7 @@ void OpenHooks::run(const Launch& launch, FunctionRef<void(Part)> run_part) {
   free_next_bank(launch);
   if (launch.hook == nullptr && !comm_.shrinks) return run_part({.needs_bank = true});
   const bool captured = backend_.capturing();
-  const Part part{Phase::kSend, calls_[0].open ? 1 : 0, true, captured ? 0 : next_serial()};
+  const Part part{Phase::kSend, calls_[0].open ? 1 : 0, true, Views::kNone, captured ? 0 : next_serial()};
   if (comm_.shrinks) operation_.run_shrink({comm_, ShrinkStage::kBeforeSend, part}, launch);
   run_part(part);
   latest_ = &calls_.at(part.hook);
@@ -102,6 +102,12 @@ void OpenHooks::receive_all(const Launch& launch) {
   settle(launch);
   for (Call& call : calls_) {
     if (call.open && !call.captured) resume(call, Phase::kReceive, launch);
+  }
+}
+
+void OpenHooks::empty_banks(const Launch& launch) {
+  for (Call& call : calls_) {
+    if (call.open) resume(call, Phase::kReceive, launch);
   }
 }
 

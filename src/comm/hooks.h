@@ -42,6 +42,9 @@ class OpenHooks {
   // Receives every call before its hook asks for that.
   void receive_all(const Launch& launch);
 
+  // Inside a call: the same, for the calls of a capture too.
+  void empty_banks(const Launch& launch);
+
   // Has the hooks that are yet to be called throw `error`: all, or those of the calls after the one with
   // the serial number `agreed`.
   void fail(const std::exception_ptr& error, std::optional<u32> agreed = std::nullopt);

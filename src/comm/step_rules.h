@@ -61,10 +61,11 @@ struct Commit {
   template <class Channel>
   FERRY_HD void signal(const Channel& channel, bool exposes) const {
     WindowHead& theirs = channel.window().head();
-    if (step.gives_credit(result)) channel.signal(theirs.credits[step.bank()][comm.rank], step.message);
+    if (step.gives_credit(result)) channel.signal_read(theirs.credits[step.bank()][comm.rank], step.message);
     if (comm.shrinks && step.serves_peers(result) && channel.is_mapped())
       channel.signal(theirs.end_of_step[comm.rank], step.number);
-    if (result == Outcome::kAborted && exposes) revoke_exposed(comm, step, channel);
+    if (result == Outcome::kAborted && (exposes || step.shares_second_bank))
+      revoke_exposed(comm, step, channel);
   }
 
   FERRY_HD void end_sending() const {

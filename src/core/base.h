@@ -90,6 +90,8 @@ struct Matrix {
     return data + group * group_stride + (number - group * group_rows) * row_stride;
   }
 
+  bool operator==(const Matrix&) const = default;
+
   // True if every row is a whole number of aligned 16-byte vectors.
   [[nodiscard]] bool has_vector_rows(i32 columns, i32 element_bytes) const {
     const i64 bits = ferry::bit_cast<i64>(data) | row_stride | group_stride | i64{columns} * element_bytes;

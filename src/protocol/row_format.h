@@ -70,6 +70,12 @@ struct RowFormat {
   [[nodiscard]] FERRY_HD Panel whole() const { return {0, hidden, hidden * element_bytes, 0, scale_words}; }
 };
 
+// Of a panel of the whole row that starts at `row`.
+FERRY_HD RowPlace place_of(std::byte* row, const RowFormat& format, const Panel& panel) {
+  return {row + i64{panel.first_column} * format.element_bytes,
+          row + format.whole().scale_offset() + panel.first_word * sizeof(u32), sizeof(u32)};
+}
+
 FERRY_HD RowPlace place_of(const RowSlot& slot, const RowFormat& format) {
   return {slot.data, slot.data + format.whole().scale_offset(), sizeof(u32)};
 }

@@ -20,10 +20,18 @@ enum class Phase : i32 {
   kDiscard,  // a receive for a hook that was dropped: it frees the bank and writes no output
 };
 
+// Two kinds of step use both banks, in fixed roles, so that the caller can hold views of them.
+enum class Views : u8 {
+  kNone,
+  kOpens,   // fills the peers' first bank, which their callers then read
+  kCloses,  // reads the peers' second bank, which their callers have written
+};
+
 struct Part {
   Phase phase = Phase::kWhole;
   i32 hook = 0;
   bool needs_bank = false;
+  Views views = Views::kNone;
   u32 serial = 0;  // of a hooked call, as its host counts them; 0 in a CUDA graph
 
   [[nodiscard]] FERRY_HD bool sends() const { return phase == Phase::kWhole || phase == Phase::kSend; }
@@ -39,6 +47,9 @@ struct OpenHook {
 
 // Only the owner touches it.
 struct Progress {
+  static constexpr u64 kViewsClosed = ~u64{0};
+  static constexpr u64 kViewsSpoilt = kViewsClosed - 1;
+
   u64 step;                 // the last step that took place
   u64 origin;               // this generation's steps, and so its routes' identities, are above this
   u64 admission;            // the origin of the last generation that let a rank in
@@ -46,6 +57,7 @@ struct Progress {
   u64 epoch;                // no ring signal is above this
   u64 messages;             // that have used a bank
   u64 last_hooked[kBanks];  // the last message in each bank that had a hook
+  u64 views;  // the step that opened the caller's, or one of the values above; 0 after any other message
   OpenHook hooks[kMaxHooks];
   u64 fallback_call;  // CUDA backend: see `FallbackBlocks`
   Outcome halted;     // how a step failed, until the host has raised the error
@@ -74,12 +86,15 @@ struct StepState {
   u64 credit;              // the message that peers must have received before the bank is written; 0 if none
   bool follows_agreement;  // if not, a peer may still be in an earlier step
   bool settled;
+  bool bank_is_free;  // as far as views go
+  bool shares_second_bank;
 
   FERRY_HD static StepState at_start(const Progress& progress, Part part) {
     if (!part.sends()) [[unlikely]] {
       const OpenHook hook = progress.hooks[part.hook];
       const Outcome outcome = hook.step == 0 ? Outcome::kSkipped : Outcome::kFine;
-      return {part, outcome, hook.step, progress.epoch, hook.message, 0, true, hook.settled != 0};
+      return {part, outcome, hook.step,         progress.epoch, hook.message,
+              0,    true,    hook.settled != 0, true,           false};
     }
     const u64 message = progress.messages + 1;
     // The host queues what prevents these, but cannot see a graph replay coming.
@@ -88,7 +103,7 @@ struct StepState {
       const OpenHook hook = progress.hooks[i];
       // No branches, so that a GPU loads all the fields at once.
       const auto one_if = [](bool condition) { return condition ? 1U : 0U; };
-      const u32 in_the_way = one_if(hook.settled == 0) |
+      const u32 in_the_way = one_if(hook.settled == 0) | one_if(part.views != Views::kNone) |
                              (one_if(part.needs_bank) & one_if(hook.message + kBanks <= message)) |
                              one_if(part.phase == Phase::kSend && part.hook == i);
       misordered |= (one_if(hook.step != 0) & in_the_way) != 0;
@@ -101,13 +116,19 @@ struct StepState {
     const u64 odd = progress.last_hooked[1];
     const u64 hooked = message % kBanks == 0 ? even : odd;
     const u64 credit = hooked + kBanks == message ? hooked : 0;
+    // A rank that has joined the step which closed the views has finished with its first bank.
+    const u64 views = progress.views;
+    const bool is_free = views == (part.views == Views::kOpens ? Progress::kViewsClosed : 0);
     return {
-        part, outcome, progress.step + 1, progress.epoch, message, credit, progress.agreed == progress.step,
-        false};
+        part,  outcome, progress.step + 1, progress.epoch, message, credit, progress.agreed == progress.step,
+        false, is_free, views != 0};
   }
 
   // After a failure, a slower peer may still be writing that step's rows to the bank, until its header comes.
-  [[nodiscard]] FERRY_HD bool awaits_headers_before_writing() const { return !follows_agreement; }
+  // Likewise it may still be using a view.
+  [[nodiscard]] FERRY_HD bool awaits_headers_before_writing() const {
+    return !follows_agreement || !bank_is_free;
+  }
 
   [[nodiscard]] FERRY_HD i32 bank() const { return static_cast<i32>(message % kBanks); }
 
@@ -138,6 +159,12 @@ struct StepState {
   [[nodiscard]] FERRY_HD u64 done_mark() const { return 2 * number; }
   [[nodiscard]] FERRY_HD u64 revoked_mark() const { return 2 * number + 1; }
 
+  // Whether a `done` word revokes what this step has read of that rank's second bank. Its caller writes there
+  // again without waiting for this step to end, so the revocation may come from a later step.
+  [[nodiscard]] FERRY_HD bool is_revocation(u64 mark) const {
+    return mark % 2 == 1 && mark >= revoked_mark();
+  }
+
   FERRY_HD void log(ControlBlock& control_block, Opcode kind, Outcome result, u64 begin, u64 end) const {
     if (result == Outcome::kSkipped) return;
     if (part.serial != 0 && !part.sends() && !settled && result == Outcome::kFine)
@@ -149,6 +176,7 @@ struct StepState {
   // `ring_items` is the most that any ring carried.
   FERRY_HD void record(Progress& progress, Outcome result, const Header& own, u64 ring_items) const {
     if (part.sends()) progress.plan_fault = Fault::kNone;
+    if (part.views == Views::kOpens) progress.views = Progress::kViewsSpoilt;
     if (result == Outcome::kSkipped) return;
     if (part.sends()) progress.step = number;
     // A hook's step runs after a failure too, and must not hide one that ends the generation.
@@ -163,6 +191,9 @@ struct StepState {
     if (settled) return;
     if (own.in_slots() && uses_up_bank(result)) {
       progress.messages = message;
+      progress.views = part.views == Views::kOpens    ? number
+                       : part.views == Views::kCloses ? Progress::kViewsClosed
+                                                      : 0;
       if (!part.sends()) progress.last_hooked[bank()] = message;
     }
     if (result != Outcome::kFine || own.fault != Fault::kNone) return;

@@ -23,6 +23,9 @@ class Channel<Path::kMapped> {
   // By one thread. Releases all that the thread has seen written. Pairs with `has_reached`.
   __device__ void signal(u64& word, u64 value) const { signal_release(word, value); }
 
+  // For a signal that follows only reads, whose values have arrived. That spares it a fence.
+  __device__ void signal_read(u64& word, u64 value) const { signal_relaxed(word, value); }
+
   __device__ void put_with_signal(std::byte* place, const std::byte* from, i32 bytes, u64& word,
                                   u64 value) const {
     copy_bytes(place, from, bytes);

@@ -42,6 +42,9 @@ class Channel {
     signalled_.set(peer_);
   }
 
+  // For a signal that follows only reads. A release costs a CPU nothing.
+  void signal_read(u64& word, u64 value) const { signal(word, value); }
+
   void put_with_signal(void* place, const void* from, i64 bytes, u64& word, u64 value) const {
     put(place, from, bytes);
     signal(word, value);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <new>
@@ -57,6 +58,26 @@ TEST(Decoding, AHookThatIsDestroyedWithItsOutputsHoldsUpNothing) {
     }
     expect_round_trip(group, exchange);
     expect_error<InvalidValue>("hook is empty", [&] { exchange.receive(Hook()); });
+  });
+}
+
+TEST(Decoding, TheSourceLayoutSumsFromItsBufferAndItsViewsOutliveTheExchange) {
+  run_ranks(2, [](const Group& group) {
+    constexpr std::int64_t kWidth = 4;
+    std::array<float, kWidth> x{1, 2, 3, static_cast<float>(group.rank())};
+    std::array<std::int32_t, 2> ids{0, 1};
+    Dispatched got;
+    {
+      Exchange exchange(group, {.num_experts = 2, .hidden = kWidth, .topk = 2});
+      got = exchange.dispatch({Tensor::view(x.data(), DType::kFloat32, {1, kWidth})},
+                              {.topk_ids = Tensor::view(ids.data(), DType::kInt32, {1, 2}),
+                               .layout = Layout::kSource,
+                               .capacity = 1});
+      const Tensor results = exchange.combine_buffer(got.route, DType::kFloat32, kWidth);
+      std::copy_n(got.rows.as<float>(), 2 * kWidth, results.as<float>());
+      EXPECT_EQ(values_of(exchange.combine(results, got.route)), (std::vector<float>{2, 4, 6, 2 * x[3]}));
+    }
+    EXPECT_EQ(got.rows.as<float>()[2 * kWidth - 1], 1);
   });
 }
 

@@ -30,7 +30,7 @@ TEST(LargeGroup, ASurveyTellsEveryRankFromEveryOther) {
           .tokens_per_rank = per_rank.data(),
           .tokens_per_node = per_node.data(),
           .slots_per_expert = per_expert.data()},
-         *std::make_unique<SurveyCounts>());
+         *std::make_unique<SurveyCounts>(), 0, 1);
   const auto listed = [](const auto& counts) {
     std::vector<i32> places;
     for (i32 at = 0; at < std::ssize(counts); ++at) places.insert(places.end(), counts[at], at);

@@ -1,4 +1,4 @@
-/* Hosts that run ahead of their streams, with calls that are refused or do not match. ForwardBuffers `Communicator`.
+/* Hosts that run ahead of their streams, with calls that are refused or do not match. Mirrors `Communicator`.
  * Each call is one step, and moves no rows.
  *
  *   STEPS   steps that each rank takes

@@ -1,4 +1,4 @@
-/* Steps that move rows, through rings and exposed tensors. ForwardBuffers ring_dispatch.cuh and ring_combine.cuh.
+/* Steps that move rows, through rings and exposed tensors. Mirrors src/ops/moe/throughput.
  *
  *   SCENARIO    an inline of scenarios.pml
  *   HOME_WARPS  1, or 2 warps that share rank 0's tokens and may end them out of order; other lists have one

@@ -1,4 +1,4 @@
-/* Messages through the two banks of slots, with and without hooks. ForwardBuffers `StepState`, `OpenHooks` and the slot steps.
+/* Messages through the two banks of slots, with and without hooks. Mirrors `StepState`, `OpenHooks` and the slot steps.
  *
  *   STEPS   steps that each rank takes. Each is a whole message, a hooked one, or a step that uses no bank
  *   FAULTS  how many of them overflow, or are refused or of another kind on one rank

@@ -1,4 +1,4 @@
-/* What all steps share: headers, endings and a rank's death. ForwardBuffers `StepContext` and `Watchdog`.
+/* What all steps share: headers, endings and a rank's death. Mirrors `StepContext` and `Watchdog`.
  *
  * A wait and the access that it guards are one transition. That hides no order of events, because signals only
  * grow: a wait that could pass earlier can still pass later. Each BUG_ switch removes one guard of the protocol.

@@ -23,6 +23,9 @@ CORRECT = [
     "rows SCENARIO=any_route HOME_WARPS=2",
     "slots STEPS=4 FAULTS=1",
     "slots STEPS=3 FAULTS=0 DEATH",
+    "views STEPS=4 FAULTS=0",
+    "views STEPS=3 FAULTS=1",
+    "views STEPS=3 FAULTS=0 DEATH",
 ]
 
 CALLS = "calls STEPS=3 FAULTS=1"
@@ -31,6 +34,7 @@ EXPOSED = "rows SCENARIO=all_exposed"
 TURNS = "rows SCENARIO=direct_between_laps HOME_WARPS=2"
 SLOTS = "slots STEPS=3 FAULTS=0"
 FAILING_SLOTS = "slots STEPS=3 FAULTS=1"
+VIEWS = "views STEPS=3 FAULTS=0"
 
 SEEDED_BUGS = [
     (f"{CALLS} BUG_NO_WAIT_BEFORE_PUBLISH", "headers_are_read_before_reuse"),
@@ -69,6 +73,11 @@ SEEDED_BUGS = [
     (f"{FAILING_SLOTS} BUG_OVERFLOW_GIVES_NO_CREDIT", "no_survivor_is_stuck"),
     (f"{SLOTS} BUG_DISCARD_GIVES_NO_CREDIT", "no_survivor_is_stuck"),
     ("slots STEPS=1 FAULTS=0 DEATH BUG_FINISHED_AT_PUBLISH", "no_survivor_is_stuck"),
+    (f"{VIEWS} BUG_DISPATCH_NEVER_WAITS", "views_hold_until_the_next_call"),
+    (f"{VIEWS} BUG_MESSAGE_IGNORES_VIEWS", "views_hold_until_the_next_call"),
+    (f"{VIEWS} BUG_ANY_ROUTE_SERVES", "sums_get_their_results"),
+    (f"{VIEWS} DEATH BUG_NO_CHECK", "sums_get_their_results"),
+    (f"{VIEWS} DEATH BUG_ONLY_A_COMBINE_REVOKES", "sums_get_their_results"),
 ]
 
 
@@ -90,7 +99,7 @@ def search(folder, configuration):
     for source in MODELS.glob("*.pml"):
         shutil.copy(source, folder)
     run(folder, "spin", "-a", *(f"-D{switch}" for switch in switches), f"{model}.pml")
-    # Only the full searches of calls.pml and slots.pml are long enough to repay the optimiser.
+    # Only the full searches of models other than rows.pml are long enough to repay the optimiser.
     options = ["-Og" if model != "rows" and configuration in CORRECT else "-O0"]
     if configuration not in CORRECT:
         # Compiling is most of a seeded bug's time, and checks of array bounds are up to a third of that.
@@ -108,7 +117,12 @@ def search(folder, configuration):
 
 
 # Each of these takes several seconds, and a shorter search covers the same model.
-LONG = ("slots STEPS=4 FAULTS=1", "rows SCENARIO=any_route HOME_WARPS=2")
+LONG = (
+    "slots STEPS=4 FAULTS=1",
+    "rows SCENARIO=any_route HOME_WARPS=2",
+    "views STEPS=4 FAULTS=0",
+    "views STEPS=3 FAULTS=1",
+)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from torch import Tensor
 from ferry._operators import definitions
 from ferry._operators.library import has_saved_tensor_hooks
 from ferry._operators.routes import GraphRoute, graph_route
-from ferry._runtime.arguments import CHOICES
-from ferry._runtime.arrays import has_gradient
+from ferry._runtime.arguments import CHOICES, dtype_code
+from ferry._runtime.arrays import has_gradient, torch_dtypes
 from ferry._runtime.runtime import Runtime, biases_of, experts_on
 from ferry._runtime.streams import keep_for
 from ferry.errors import InvalidValue
@@ -22,8 +22,9 @@ from ferry.results import Dispatched, Route
 _ROUTING = ("layout", "align", "capacity", "overflow", "num_experts")
 _INTEGERS = ("align", "capacity", "num_experts", "num_sms")
 _DISPATCH_OPTIONS = (*_ROUTING, "route", "num_sms", "scale_order")
-_COMBINE_OPTIONS = ("bias", "weighted", "node_sums", "num_sms")
+_COMBINE_OPTIONS = ("bias", "weighted", "node_sums", "num_sms", "out_dtype")
 _ABSENT_IF_NONE = ("scales", "cast", "global_scale", "out", "out_scales", "ready", "block_rows")
+_LAYOUTS = ("expert", "rank", "padded")  # an operator cannot return the source layout's views
 _HALVES = (torch.bfloat16, torch.float16)
 
 _outside_graph: Any = torch.compiler.disable
@@ -114,7 +115,7 @@ def _can_trace_dispatch(x: Any, ids: Any, weights: Any, options: Any) -> bool:
         isinstance(ids, Tensor)
         and ids.dim() == 2
         and (weights is None or isinstance(weights, Tensor))
-        and options.get("layout", "expert") in CHOICES["layout"]
+        and options.get("layout", "expert") in _LAYOUTS
         and options.get("overflow", "error") in CHOICES["overflow"]
         and options.get("align", 1) is not None
         and (options.get("capacity") is None or options["capacity"] >= 0)
@@ -127,6 +128,7 @@ def _can_trace_combine(rows: Any, route: Any, options: Any) -> bool:
         and all(isinstance(each, Tensor) for each in (rows, *options["bias"]))
         and rows.dim() == len(route._shape) + 1
         and len(options["bias"]) <= 2
+        and isinstance(options.get("out_dtype"), torch.dtype | None)
         and not _others(options, _COMBINE_OPTIONS)
         and _has_plain_integers(options)
         and all(isinstance(options.get(name, True), bool) for name in ("weighted", "node_sums"))
@@ -143,6 +145,13 @@ def _check(
     if others := _others(options, known):
         problem = f"{others[0]} has no gradient, and an input requires one; drop it, or call under torch.no_grad()"
         runtime.refuse(InvalidValue(problem), call)
+    layouts = [
+        options.get("layout"),
+        *(each.layout for each in (*inputs, options.get("route")) if isinstance(each, Route)),
+    ]
+    if "source" in layouts:
+        problem = 'layout="source" has no gradient, and an input requires one; call under torch.no_grad()'
+        runtime.refuse(InvalidValue(f'{problem}, or use layout="rank"'), call)
     if not isinstance(inputs[0], Tensor):
         runtime.refuse(InvalidValue("an input requires gradients, and the rows are NumPy's; pass a tensor"), call)
     if runtime.cuda_index >= 0:
@@ -188,6 +197,8 @@ def _checked_combine(runtime: Runtime, rows: Any, route: Any, options: Any) -> A
     if _applies_weights(route, options) and _has_overwritten_weights(route):
         problem = "the dispatch's topk_weights were changed in place, and the gradient needs them; change a copy"
         runtime.refuse(InvalidValue(problem), "combine")
+    if options.get("out_dtype") is not None:
+        options["out_dtype"] = torch_dtypes()[dtype_code("out_dtype", options["out_dtype"])]
     return _combine(runtime, rows, graph_route(runtime, route), options)
 
 
@@ -262,4 +273,5 @@ def _combine(runtime: Runtime, rows: Tensor, route: GraphRoute, options: Any) ->
         bool(options.get("node_sums", True)),
         options.get("num_sms"),
         has_gradient(rows, route._edge, bias, second_bias),
+        options.get("out_dtype"),
     )

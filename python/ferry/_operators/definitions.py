@@ -200,7 +200,7 @@ def _dispatch_gradients(ctx: Any, outputs: list[Tensor]) -> tuple[Tensor | None,
 
 
 def _sum_at_home(ctx: Any, rows: Tensor, route: Tensor) -> Tensor:
-    sums = combine(rows, None, None, None, None, route, ctx.exchange, ctx.tokens, False, True, ctx.num_sms, True)
+    sums = combine(rows, None, None, None, None, route, ctx.exchange, ctx.tokens, False, True, ctx.num_sms, True, None)
     return cast(Tensor, sums)
 
 
@@ -297,6 +297,7 @@ def combine(
     node_sums: bool,
     num_sms: int | None,
     trains: bool,
+    out_dtype: torch.dtype | None,
 ) -> Tensor:
     """`weights` are those that `dispatch` returned. The sum takes the route's own copy; these take the gradient.
 
@@ -305,6 +306,7 @@ def combine(
     runtime = _runtime(exchange)
     held = _route_on(runtime, route, "combine")
     options: Any = {"bias": (bias, second_bias), "weighted": weighted, "node_sums": node_sums, "num_sms": num_sms}
+    options["out_dtype"] = out_dtype
     with torch.no_grad():
         plan = held.route
         if held.arrivals is not None and not weighted:
@@ -324,20 +326,25 @@ def _(
     route: Tensor,
     exchange: str,
     tokens: int,
-    *_: Any,
+    weighted: bool,
+    node_sums: bool,
+    num_sms: int | None,
+    trains: bool,
+    out_dtype: torch.dtype | None,
 ) -> Tensor:
-    return rows.new_empty((tokens, rows.shape[-1]))
+    return rows.new_empty((tokens, rows.shape[-1]), dtype=out_dtype)
 
 
 def _remember_combine(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, weights, _, _, edge, route, exchange, _, weighted, _, num_sms, _ = inputs
-    ctx.shape, ctx.edge_shape = rows.shape[:-1], None if edge is None else edge.shape
+    rows, weights, _, _, edge, route, exchange, _, weighted, _, num_sms, *_ = inputs
+    ctx.dtype, ctx.shape, ctx.edge_shape = rows.dtype, rows.shape[:-1], None if edge is None else edge.shape
     factors = weights if weighted else None
     _remember(ctx, exchange, route, num_sms, factors, rows if factors is not None and factors.requires_grad else None)
 
 
 def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Tensor | None, ...]:
     route, weights, rows = _recall(ctx, "dispatch", sums)
+    sums = sums.to(ctx.dtype)
     arrived = dispatch_along(sums, route, ctx.exchange, ctx.shape, ctx.num_sms, True)
     dots = None if rows is None else _dot_each_row(arrived, rows)
     if weights is not None:
@@ -347,7 +354,7 @@ def _combine_gradients(ctx: Any, sums: Tensor) -> tuple[Tensor | None, ...]:
     biases = [sums if is_needed else None for is_needed in ctx.needs_input_grad[2:4]]
     # With no gradient at all, the dispatch's turn would come on the CPU's thread, out of order with the GPU's.
     edge = sums.new_zeros(ctx.edge_shape, dtype=torch.float32) if ctx.needs_input_grad[4] else None
-    return arrived, dots, *biases, edge, *[None] * 7
+    return arrived, dots, *biases, edge, *[None] * 8
 
 
 def _dot_each_row(first: Tensor, second: Tensor) -> Tensor:

@@ -38,10 +38,10 @@ class Arena:
         block = self._exchange.arena_bytes(num_bytes)
         self._has_been_used = True
         self.streams.follow()
-        return self._view(block, dtype, shape)
+        return self.view(block, dtype, shape)
 
     def view_counters(self, block: Any) -> Array:
-        return self._view(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
+        return self.view(block, resolve_dtype("int64", on_gpu=self._cuda_index >= 0), None)
 
     def open_pool(self, owner: object) -> ArenaPool | None:
         """None if there can be none just now. It is closed when `owner` is collected, at the latest."""
@@ -82,7 +82,7 @@ class Arena:
             self._close_pool()
         self._pool = None
 
-    def _view(self, block: Any, dtype: Any, shape: list[int] | None) -> Array:
+    def view(self, block: Any, dtype: Any, shape: list[int] | None) -> Array:
         array = reinterpret(block, dtype, shape)
         if self._cuda_index >= 0:
             pin_with(array.untyped_storage(), self._exchange.wait_nanoseconds(), self._cuda_index)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from ferry import _native
 from ferry._cards import current_card
+from ferry._runtime.arrays import code_of_dtype
 from ferry.errors import InvalidType, InvalidValue
 from ferry.options import CombineOptions, DispatchOptions
 
@@ -57,6 +58,12 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int):
         raise InvalidType(f"{name} is a {type(value).__name__}; pass True or False")
     return bool(value)
+
+
+def dtype_code(name: str, value: Any) -> int:
+    if (code := code_of_dtype(value)) is None:
+        raise InvalidType(f"{name} is {value!r}; use one of {', '.join(_native.DTYPE_NAMES)}")
+    return code
 
 
 def seconds(name: str, value: Any) -> float | None:

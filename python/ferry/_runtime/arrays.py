@@ -168,15 +168,24 @@ def torch_output(cuda_index: int, code: int, shape: Shape, strides: Shape) -> tu
     return tensor, tensor.data_ptr()
 
 
+def code_of_dtype(dtype: Any) -> int | None:
+    """For PyTorch's dtypes, NumPy's, and their names. None if Ferry has no such type."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(dtype, torch.dtype):
+        return torch_codes().get(dtype)
+    try:
+        return _NUMPY_CODES.get(np.dtype(dtype))
+    except TypeError:
+        return None
+
+
 def resolve_dtype(dtype: Any, on_gpu: bool) -> Any:
     """A PyTorch dtype if `dtype` is one or the memory is on a GPU; otherwise a NumPy dtype."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(dtype, torch.dtype):
         return dtype
-    try:
-        code = _NUMPY_CODES[np.dtype(dtype)]
-    except (TypeError, KeyError):
-        raise InvalidType(f"dtype is {dtype!r}; use one of {', '.join(DTYPE_NAMES)}") from None
+    if (code := code_of_dtype(dtype)) is None:
+        raise InvalidType(f"dtype is {dtype!r}; use one of {', '.join(DTYPE_NAMES)}")
     return torch_dtypes()[code] if on_gpu else NUMPY_DTYPES[code]
 
 

@@ -8,12 +8,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+import numpy as np
+
 from ferry import _native
 from ferry._runtime.arena import Arena
+from ferry._runtime.arguments import dtype_code, integer
 from ferry._runtime.arrays import Array, SharedVersion, bump_versions, view_of
 from ferry._runtime.lifetime import close_with
 from ferry._runtime.scope import Adapters, CallScope
 from ferry._runtime.streams import current_stream
+from ferry._runtime.views import WindowViews
 from ferry.errors import Error, InvalidType, InvalidValue
 from ferry.events import Event
 from ferry.hooks import Hook
@@ -85,6 +89,7 @@ class Runtime:
         self.cuda_index, self.num_experts, self.max_tokens = options.cuda_index, options.num_experts, options.max_tokens
         self.seats, self.key = len(native.local_experts), str(next(_keys))
         self.arena = Arena(native, self.cuda_index, rank, options.arena_bytes)
+        self._views = WindowViews(self.arena)
         self._load_version = SharedVersion()
         self._adapters = Adapters(self.cuda_index)
         self._hooks: set[weakref.ref[Hook]] = set()  # a `WeakSet` is slow to say that it is empty
@@ -123,6 +128,9 @@ class Runtime:
         if scope is not None:
             scope.outputs = outputs
         rows, scales, ids, weights, summary, sent, received, _, _ = outputs
+        if rows.__class__ is _native.WindowView:
+            is_numpy = isinstance(x, np.ndarray)
+            rows, scales, ids, weights = (self._views.array_of(each, is_numpy) for each in outputs[:4])
         route = route or Route(native, (sent, received), summary, host_counts, stream)
         if out_scales is not None:
             scales = _first_rows(out_scales, route)
@@ -151,6 +159,13 @@ class Runtime:
                 scope, stream, (rows, route, *biases, out, options.get("ready")) if options else (rows, route)
             )
         return sums if out is None else out
+
+    def combine_buffer(self, route: Any, dtype: Any, hidden: Any) -> Array:
+        try:
+            arguments = _native_of(route), dtype_code("dtype", dtype), integer("hidden", hidden)
+        except Error as error:
+            raise self.named(error, "combine_buffer") from None
+        return self._views.array_of(self.native.combine_buffer(*arguments), isinstance(route._summary, np.ndarray))
 
     def check_dispatch(self, x: Array, ids: Any, weights: Any, options: Any) -> None:
         """Refuses what `dispatch` could not even show to the native library."""
@@ -222,6 +237,7 @@ class Runtime:
             self.native.close()
         finally:
             self.arena.close_pool()
+            self._views.clear()
             self._communication = None
 
     def _receive(self, hook: _native.Hook, num_sms: int | None, stream: int) -> None:

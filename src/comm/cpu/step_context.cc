@@ -247,7 +247,7 @@ void StepContext::release_exposed(bool mutual) {
 }
 
 void StepContext::revoke() {
-  for (int peer = 0; peer < comm_.ranks && exposes_; ++peer) {
+  for (int peer = 0; peer < comm_.ranks && (exposes_ || step_state_.shares_second_bank); ++peer) {
     if (comm_.reaches(peer)) revoke_exposed(comm_, step_state_, channel(peer));
   }
 }

@@ -220,6 +220,11 @@ class BasicStepContext {
   }
   __device__ bool await_flag(u64& flag) const { return wait_for(flag, number()); }
 
+  // For a wait beside that for the headers. A peer whose header differs may never raise the flag.
+  __device__ void await_flag_or_failure(u64& flag) const {
+    wait_until([&] { return has_reached(flag, number()) || outcome() != Outcome::kFine; });
+  }
+
   // For the pieces that hold a row's bytes from `begin` to `end`.
   __device__ bool await_pieces(const RowSlot& slot, i32 begin, i32 end, u32 piece_bytes) const {
     bool arrived = true;
@@ -256,29 +261,22 @@ class BasicStepContext {
 
   // Block. True in the last block to get here.
   __device__ bool leave(Wrote wrote) const {
-    // One word counts the blocks that left, those that were aborted and those that stalled.
-    constexpr u32 kFieldBits = 10;
-    constexpr u32 kField = (1U << kFieldBits) - 1;
     __syncthreads();
     if (step_state().part.needs_bank && outcome() == Outcome::kFine && !state_.any_exposes)
       pdl_launch_dependents();
-    if (this_thread() == 0) {
-      const u32 own = 1 | (outcome() == Outcome::kAborted ? 1U << kFieldBits : 0) |
-                      (state_.stalled ? 1U << (2 * kFieldBits) : 0);
-      u32& word = comm_.progress().blocks_out;
-      // Only a plain success can do without the fence, because nothing is left to do after it.
-      const bool fenced =
-          wrote == Wrote::kTables || own != 1 || outcome() != Outcome::kFine || state_.any_exposes;
-      const u32 all =
-          own + (wrote == Wrote::kToPeers ? system_word(word).fetch_add(own, cuda::memory_order_acq_rel)
-                 : fenced                 ? cuda::atomic_ref<u32, cuda::thread_scope_device>(word).fetch_add(
-                                own, cuda::memory_order_acq_rel)
-                          : atomicAdd(&word, own));
-      state_.last_out = (all & kField) == blocks_;
-      state_.stalled = (all >> (2 * kFieldBits)) != 0;
-      state_.is_leader = state_.last_out;
-      if (state_.last_out && ((all >> kFieldBits) & kField) != 0) fail(Outcome::kAborted);
-    }
+    if (this_thread() == 0) count_out(wrote);
+    __syncthreads();
+    return state_.last_out;
+  }
+
+  // The same, where the last block goes on to wait for peers. `signal()` releases the block's writes
+  // meanwhile.
+  template <class Signal>
+  __device__ bool leave_to_wait(Signal signal) const {
+    const bool fine = all_fine();
+    if (this_thread() == kLeastThreads - 1) count_out(Wrote::kOnlyRows);
+    __syncwarp();
+    if (fine) signal();
     __syncthreads();
     return state_.last_out;
   }
@@ -370,6 +368,28 @@ class BasicStepContext {
  private:
   [[nodiscard]] __device__ bool deals_with_peer() const { return this_thread() < comm_.ranks; }
   [[nodiscard]] __device__ u32* outcome_word() const { return reinterpret_cast<u32*>(&state_.outcome); }
+
+  // By one thread.
+  __device__ void count_out(Wrote wrote) const {
+    // One word counts the blocks that left, those that were aborted and those that stalled.
+    constexpr u32 kFieldBits = 10;
+    constexpr u32 kField = (1U << kFieldBits) - 1;
+    const u32 own = 1 | (outcome() == Outcome::kAborted ? 1U << kFieldBits : 0) |
+                    (state_.stalled ? 1U << (2 * kFieldBits) : 0);
+    u32& word = comm_.progress().blocks_out;
+    // Only a plain success can do without the fence, because nothing is left to do after it.
+    const bool fenced =
+        wrote == Wrote::kTables || own != 1 || outcome() != Outcome::kFine || state_.any_exposes;
+    const u32 all =
+        own + (wrote == Wrote::kToPeers ? system_word(word).fetch_add(own, cuda::memory_order_acq_rel)
+               : fenced                 ? cuda::atomic_ref<u32, cuda::thread_scope_device>(word).fetch_add(
+                              own, cuda::memory_order_acq_rel)
+                        : atomicAdd(&word, own));
+    state_.last_out = (all & kField) == blocks_;
+    state_.stalled = (all >> (2 * kFieldBits)) != 0;
+    state_.is_leader = state_.last_out;
+    if (state_.last_out && ((all >> kFieldBits) & kField) != 0) fail(Outcome::kAborted);
+  }
 
   __device__ void record(const Commit& commit, i32 panels) const {
     commit.record(state_.own, static_cast<u64>(most_items()) * panels);

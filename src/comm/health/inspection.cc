@@ -71,8 +71,8 @@ std::vector<CallEvent> calls_on(const ControlBlock& control_block) {
     events.push_back({call.serial, text_in(call.name), {}, text_in(call.error), call.begin, call.end});
     if (call.hidden == 0 || call.dtype > static_cast<u8>(DType::kUInt8)) continue;
     events.back().details = str_cat(call.tokens, " tokens of ", call.hidden, " ", name_of(DType{call.dtype}),
-                                    ", ", one_of({"expert", "rank", "padded"}, call.layout), " layout",
-                                    call.hooked != 0 ? ", with a hook" : "");
+                                    ", ", one_of({"expert", "rank", "padded", "source"}, call.layout),
+                                    " layout", call.hooked != 0 ? ", with a hook" : "");
   }
   std::ranges::sort(events, {}, &CallEvent::number);
   return events;

@@ -73,6 +73,17 @@ struct Float16 {
   }
 };
 
+struct Float8 {
+  using Bits = u8;
+
+  FERRY_HD static float widen(u32 bits) {
+    const u32 magnitude = bits & 0x7FU;
+    const auto subnormal = ferry::bit_cast<u32>(static_cast<float>(static_cast<i32>(magnitude)) * 0x1p-9F);
+    const u32 normal = select(magnitude == 0x7FU, kMagnitudeBits, (magnitude << 20) + (120U << 23));
+    return ferry::bit_cast<float>(select(magnitude < 8, subnormal, normal) | ((bits & 0x80U) << 24));
+  }
+};
+
 template <class Format>
 FERRY_HD float value_at(const std::byte* data, i64 stride, i64 column) {
   typename Format::Bits bits;

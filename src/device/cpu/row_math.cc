@@ -24,6 +24,10 @@ namespace {
     __VA_ARGS__ static void sum(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out) { \
       sum_any<Store>(dtype, addends, columns, out);                                                          \
     }                                                                                                        \
+    __VA_ARGS__ static void sum_wide(DType dtype, std::span<const Addend> addends, i32 columns,              \
+                                     std::byte* out) {                                                       \
+      sum_widened(dtype, addends, columns, out);                                                             \
+    }                                                                                                        \
     __VA_ARGS__ static void cast(DType dtype, const Addend& row, i32 columns, const CastSpec& spec,          \
                                  std::byte* values, std::byte* scales) {                                     \
       cast_any(dtype, row, columns, spec, values, scales);                                                   \
@@ -35,13 +39,18 @@ namespace {
                                     std::byte* out) {                                                        \
       sum_log_rows(slots, format, out);                                                                      \
     }                                                                                                        \
+    __VA_ARGS__ static void sum_fp8(std::span<const Addend> biases, std::span<const Addend> terms,           \
+                                    const Panel& row, bool widens, std::byte* out) {                         \
+      sum_fp8_rows(biases, terms, row, widens, out);                                                         \
+    }                                                                                                        \
     static RowMath named(const char* name) {                                                                 \
       return {name,                                                                                          \
-              {copy<CachedStore>, sum<CachedStore>},                                                         \
-              {copy<NonTemporal>, sum<NonTemporal>},                                                         \
+              {copy<CachedStore>, sum<CachedStore>, sum_wide},                                               \
+              {copy<NonTemporal>, sum<NonTemporal>, sum_wide},                                               \
               cast,                                                                                          \
               encode_log,                                                                                    \
-              sum_log};                                                                                      \
+              sum_log,                                                                                       \
+              sum_fp8};                                                                                      \
     }                                                                                                        \
   }
 

@@ -29,6 +29,9 @@ struct RowWriter {
 
   // Starts at +0, does one FP32 fused multiply-add for each addend in order, and rounds once.
   void (*sum)(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out);
+
+  // The same for 16-bit rows, with an FP32 result that is not rounded.
+  void (*sum_wide)(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out);
 };
 
 // The arithmetic on rows, compiled once for each instruction set. All sets give the same bits.
@@ -42,6 +45,11 @@ struct RowMath {
 
   void (*encode_log)(const std::byte* row, const RowFormat& format, std::byte* slot);
   void (*sum_log)(std::span<const Addend> slots, const RowFormat& format, std::byte* out);
+
+  // Of bfloat16 biases, and then of whole FP8 rows, each with its scales after it. A term's weight is
+  // multiplied by its scale first. The result is bfloat16, or FP32 if `widens`.
+  void (*sum_fp8)(std::span<const Addend> biases, std::span<const Addend> terms, const Panel& row,
+                  bool widens, std::byte* out);
 
   // Best first.
   static std::span<const RowMath> runnable_here();

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "device/addend.h"
+#include "device/casts.h"
 #include "device/cpu/formats.h"
 #include "device/cpu/lines.h"
 
@@ -44,19 +45,33 @@ FERRY_HD void sum_lines(std::span<const Addend> addends, i64 offset, std::byte* 
 }
 
 template <class Format>
-FERRY_HD void sum_columns(std::span<const Addend> addends, i32 columns, std::byte* out) {
+FERRY_HD void add_columns(const Addend& addend, i64 first, i64 width, i64 stride, float* sums) {
+  for (i64 i = 0; i < width; ++i)
+    sums[i] = __builtin_fmaf(value_at<Format>(addend.data, stride, first + i), addend.weight, sums[i]);
+}
+
+template <class Format>
+FERRY_HD void store_columns(const float* sums, i64 first, i64 width, std::byte* out) {
   using Bits = typename Format::Bits;
+  for (i64 i = 0; i < width; ++i)
+    reinterpret_cast<Bits*>(out)[first + i] = static_cast<Bits>(Format::narrow(sums[i]));
+}
+
+template <class Format, class Result = Format>
+FERRY_HD void sum_columns(std::span<const Addend> addends, i32 columns, std::byte* out) {
+  constexpr i64 kSize = sizeof(typename Format::Bits);
   constexpr i32 kBlock = 64;
   for (i64 first = 0; first < columns; first += kBlock) {
     const i64 width = min<i64>(kBlock, columns - first);
     float sums[kBlock] = {};
     for (const Addend& addend : addends) {
-      for (i64 i = 0; i < width; ++i)
-        sums[i] =
-            __builtin_fmaf(value_at<Format>(addend.data, addend.stride, first + i), addend.weight, sums[i]);
+      if (width == kBlock && addend.stride == kSize) {  // constants let the loop vectorise
+        add_columns<Format>(addend, first, kBlock, kSize, &sums[0]);
+      } else {
+        add_columns<Format>(addend, first, width, addend.stride, &sums[0]);
+      }
     }
-    for (i64 i = 0; i < width; ++i)
-      reinterpret_cast<Bits*>(out)[first + i] = static_cast<Bits>(Format::narrow(sums[i]));
+    store_columns<Result>(&sums[0], first, width, out);
   }
 }
 
@@ -92,6 +107,32 @@ FERRY_HD void sum_any(DType dtype, std::span<const Addend> addends, i32 columns,
   if (dtype == DType::kBFloat16) return sum_row<BFloat16, Store>(addends, columns, out);
   if (dtype == DType::kFloat16) return sum_row<Float16, Store>(addends, columns, out);
   sum_row<Float32, Store>(addends, columns, out);
+}
+
+// Of 16-bit rows, in FP32.
+FERRY_HD void sum_widened(DType dtype, std::span<const Addend> addends, i32 columns, std::byte* out) {
+  if (dtype == DType::kBFloat16) return sum_columns<BFloat16, Float32>(addends, columns, out);
+  sum_columns<Float16, Float32>(addends, columns, out);
+}
+
+// See `RowMath::sum_fp8`.
+FERRY_HD void sum_fp8_rows(std::span<const Addend> biases, std::span<const Addend> terms, const Panel& row,
+                           bool widens, std::byte* out) {
+  constexpr i32 kGroup = kLargestScaleGroup;
+  for (i64 group = 0; group < row.words; ++group) {
+    float sums[kGroup] = {};
+    for (const Addend& bias : biases)
+      add_columns<BFloat16>(bias, group * kGroup, kGroup, bias.stride, &sums[0]);
+    for (Addend term : terms) {
+      term.weight *= value_at<Float32>(term.data + row.scale_offset(), sizeof(float), group);
+      add_columns<Float8>(term, group * kGroup, kGroup, 1, &sums[0]);
+    }
+    if (widens) {
+      store_columns<Float32>(&sums[0], group * kGroup, kGroup, out);
+    } else {
+      store_columns<BFloat16>(&sums[0], group * kGroup, kGroup, out);
+    }
+  }
 }
 
 }  // namespace ferry::cpu

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "device/cuda/formats.cuh"
 #include "device/cuda/row_buffer.cuh"
+#include "device/cuda/sum_store.cuh"
 
 namespace ferry::gpu {
 
@@ -16,6 +16,7 @@ struct BufferedSum {
   i32 columns;
   std::byte* out;      // at the first column
   u32 group_ends = 0;  // across nodes, the lanes up to which addends are summed and rounded first; 0 for none
+  bool widens = false;  // see `store_sums`
 
   template <class Format>
   __device__ void run(RowBuffer& buffer, i32 buffer_bytes, CachePolicy loads, CachePolicy stores) const {
@@ -36,10 +37,10 @@ struct BufferedSum {
       for_range(0, part * kElementBytes, 16 * kWarpLanes, [&](i32 first) {
         const i32 at = first + 16 * this_lane();
         const std::byte* staged = buffer.data() + min(at, room - 16);
-        const uint4 total = kAcrossNodes && group_ends != 0 ? add_up_groups<Format>(staged, room, lanes)
-                                                            : add_up<Format>(staged, room, lanes);
-
-        store_vector_part(out + done * kElementBytes + at, total, part * kElementBytes - at, stores);
+        const Values<Format> total = kAcrossNodes && group_ends != 0
+                                         ? add_up_groups<Format>(staged, room, lanes)
+                                         : add_up<Format>(staged, room, lanes);
+        store_sums(total, out, done * kElementBytes + at, part * kElementBytes - at, widens, stores);
       });
     });
   }
@@ -47,7 +48,7 @@ struct BufferedSum {
  private:
   // The addends' vectors lie `room` bytes apart.
   template <class Format>
-  __device__ uint4 add_up(const std::byte* staged, i32 room, u32 lanes) const {
+  __device__ Values<Format> add_up(const std::byte* staged, i32 room, u32 lanes) const {
     Values<Format> total;
     i32 biases_left = num_biases;
 #pragma unroll 2
@@ -56,12 +57,12 @@ struct BufferedSum {
       total.add_scaled(*reinterpret_cast<const uint4*>(staged), biases_left > 0 ? 1.0F : weight);
       if (biases_left <= 0) lanes &= lanes - 1;
     }
-    return total.packed();
+    return total;
   }
 
   // Groups have no weights.
   template <class Format>
-  __device__ uint4 add_up_groups(const std::byte* staged, i32 room, u32 lanes) const {
+  __device__ Values<Format> add_up_groups(const std::byte* staged, i32 room, u32 lanes) const {
     Values<Format> total;
     Values<Format> group;
     for_range(0, num_biases, 1, [&](i32 /*bias*/) {
@@ -75,7 +76,7 @@ struct BufferedSum {
       total.add_scaled(group.packed(), 1.0F);
       group = {};
     }
-    return total.packed();
+    return total;
   }
 };
 

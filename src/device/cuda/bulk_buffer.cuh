@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/cuda/memory.cuh"
+#include "device/cuda/mbarrier.cuh"
 
 namespace ferry::gpu {
 
@@ -9,8 +9,8 @@ namespace ferry::gpu {
 class BulkBuffer {
  public:
   // The block's threads must have finished with `data`.
-  __device__ BulkBuffer(std::byte* data, u64* mbarrier) : data_(data), mbarrier_(mbarrier) {
-    if (this_lane() == 0) cuda::ptx::mbarrier_init(mbarrier_, 1);
+  __device__ BulkBuffer(std::byte* data, Mbarrier* mbarrier) : data_(data), mbarrier_(mbarrier) {
+    if (this_lane() == 0) mbarrier_->init(1);
     cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
   }
 
@@ -20,14 +20,13 @@ class BulkBuffer {
     __syncwarp();
     if (this_lane() != 0) return;
     cuda::ptx::fence_proxy_async(cuda::ptx::space_global);
-    bulk_load(data_, from, bytes, mbarrier_, policy);
-    cuda::ptx::mbarrier_arrive(mbarrier_);
+    bulk_load(data_, from, bytes, mbarrier_->word(), policy);
+    mbarrier_->arrive();
   }
 
   // Waits for the load, and starts a copy to the `to` of every lane where that is not null.
   __device__ void store_each(std::byte* to, i32 bytes, CachePolicy policy) {
-    while (!cuda::ptx::mbarrier_try_wait_parity(mbarrier_, phase_)) {
-    }
+    mbarrier_->wait(phase_);
     phase_ ^= 1;
     if (to != nullptr) bulk_store(to, data_, bytes, policy);
     cuda::ptx::cp_async_bulk_commit_group();
@@ -41,7 +40,7 @@ class BulkBuffer {
 
  private:
   std::byte* data_;
-  u64* mbarrier_;
+  Mbarrier* mbarrier_;
   u32 phase_ = 0;
 };
 

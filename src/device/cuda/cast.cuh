@@ -175,9 +175,10 @@ __device__ __forceinline__ void prefetch(const InputPanel& input) {
             [&](i32 at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(input.row.data + at)); });
 }
 
-// A warp casts a panel into its buffer.
-__device__ __forceinline__ void cast_panel(const CastSpec& spec, const DType& dtype, const InputPanel& input,
-                                           std::byte* out, std::byte* scales) {
+// A warp casts a panel, and calls `use` with each grain.
+template <class Use>
+__device__ __forceinline__ void cast_grains(const CastSpec& spec, const DType& dtype, const InputPanel& input,
+                                            Use use) {
   const float global = spec.global();
   i32 first = this_lane() * kLaneValues;
   auto raw = detail::RawValues::load(input.row, first, input.columns, input.element_bytes);
@@ -186,9 +187,15 @@ __device__ __forceinline__ void cast_panel(const CastSpec& spec, const DType& dt
     float values[kLaneValues];
     raw.widen(dtype, values);
     raw = detail::RawValues::load(input.row, first + kGrainValues, input.columns, input.element_bytes);
-    detail::cast_grain(values, first, input.columns, spec.cast, global)
-        .store(out, scales, spec.cast == Cast::kNvFp4);
+    use(detail::cast_grain(values, first, input.columns, spec.cast, global));
   }
+}
+
+// The same, into its buffer.
+__device__ __forceinline__ void cast_panel(const CastSpec& spec, const DType& dtype, const InputPanel& input,
+                                           std::byte* out, std::byte* scales) {
+  cast_grains(spec, dtype, input,
+              [&](const Grain& grain) { grain.store(out, scales, spec.cast == Cast::kNvFp4); });
 }
 
 }  // namespace ferry::gpu

@@ -69,6 +69,11 @@ struct Values {
     for (i32 i = 0; i < kCount; ++i) at[i] = __fmaf_rn(terms.at[i], weight, at[i]);
   }
 
+  [[nodiscard]] __device__ uint4 unrounded(i32 first) const {
+    return {__float_as_uint(at[first]), __float_as_uint(at[first + 1]), __float_as_uint(at[first + 2]),
+            __float_as_uint(at[first + 3])};
+  }
+
   [[nodiscard]] __device__ uint4 packed() const {
     return {Format::pack(at), Format::pack(at + Format::kPerWord), Format::pack(at + 2 * Format::kPerWord),
             Format::pack(at + 3 * Format::kPerWord)};

@@ -12,8 +12,8 @@ struct LogBFloat16 : BFloat16 {};
 
 namespace detail {
 
-inline constexpr i32 kLaneValues = 8;
-inline constexpr i32 kWarpValues = kLaneValues * kWarpLanes;
+inline constexpr i32 kLogLaneValues = 8;
+inline constexpr i32 kLogWarpValues = kLogLaneValues * kWarpLanes;
 
 // Where the values from `column` on lie in a row's slot.
 struct LogPlace {
@@ -48,7 +48,7 @@ __device__ __forceinline__ void store_codes(uint4 vector, u32 word, const LogPla
   u64 low = 0;
   u32 high = 0;
 #pragma unroll
-  for (i32 i = 0; i < kLaneValues; ++i) {
+  for (i32 i = 0; i < kLogLaneValues; ++i) {
     const u32 code = range.encode((pairs[i / 2] >> (i % 2 * 16)) & 0xFFFFU, per_octave);
     low |= u64{code & 0xFFU} << (8 * i);
     high |= code >> 8 << (2 * i);
@@ -75,7 +75,7 @@ struct LogValues {
     if (word == 0) return total.add_scaled(plain, weight);
     const LogRange range(word);
 #pragma unroll
-    for (i32 i = 0; i < kLaneValues; ++i) {
+    for (i32 i = 0; i < kLogLaneValues; ++i) {
       const u32 code = (static_cast<u32>(low >> (8 * i)) & 0xFFU) | ((high >> (2 * i)) & 3U) << 8;
       total.at[i] = __fmaf_rn(range.decode(code), weight, total.at[i]);
     }
@@ -86,13 +86,13 @@ struct LogValues {
 
 // By a warp. `row` starts on 16 bytes.
 __device__ inline void encode_log_row(const std::byte* row, const RowFormat& format, std::byte* slot) {
-  constexpr i32 kMostVectors = 2 * kLeastLogBlock / detail::kWarpValues;
+  constexpr i32 kMostVectors = 2 * kLeastLogBlock / detail::kLogWarpValues;
   const i32 block = log_block_of(format.hidden);
   for_range(128 * this_lane(), 2 * format.hidden, 128 * kWarpLanes,
             [&](i32 at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at)); });
-  for_range(detail::kLaneValues * this_lane(), format.hidden, block, [&](i32 first) {
+  for_range(detail::kLogLaneValues * this_lane(), format.hidden, block, [&](i32 first) {
     // A short block's vectors are simply taken twice.
-    const auto column = [&](i32 i) { return first + (i * detail::kWarpValues & (block - 1)); };
+    const auto column = [&](i32 i) { return first + (i * detail::kLogWarpValues & (block - 1)); };
     uint4 vectors[kMostVectors];
     u32 words[kMostVectors];
     bool encodes = true;
@@ -107,7 +107,7 @@ __device__ inline void encode_log_row(const std::byte* row, const RowFormat& for
     encodes = __all_sync(kAllLanes, encodes);
 #pragma unroll
     for (i32 i = 0; i < kMostVectors; ++i) {
-      if (i * detail::kWarpValues >= block) break;
+      if (i * detail::kLogWarpValues >= block) break;
       const auto to = detail::LogPlace::of(slot, format, column(i));
       if (column(i) % kLogGroup == 0) *to.word = encodes ? words[i] : 0;
       if (encodes) {
@@ -124,8 +124,8 @@ __device__ inline void sum_log_rows(std::byte* slot, float weight, const RowForm
                                     const Panel& range, std::byte* out_row) {
   constexpr i32 kBatch = 4;  // rows whose loads are in flight
   const i32 end = range.first_column + range.columns;
-  for_range(range.first_column, end, detail::kWarpValues, [&](i32 first) {
-    const i32 column = first + detail::kLaneValues * this_lane();
+  for_range(range.first_column, end, detail::kLogWarpValues, [&](i32 first) {
+    const i32 column = first + detail::kLogLaneValues * this_lane();
     Values<BFloat16> total;
     for (u32 lanes = __ballot_sync(kAllLanes, slot != nullptr); lanes != 0;) {
       detail::LogValues batch[kBatch];
@@ -134,7 +134,7 @@ __device__ inline void sum_log_rows(std::byte* slot, float weight, const RowForm
       for (detail::LogValues& values : batch) {
         const i32 lane = __ffs(static_cast<i32>(loading == 0 ? lanes : loading)) - 1;
         values.load(detail::LogPlace::of(pointer_in_lane(slot, lane), format,
-                                         min(column, end - detail::kLaneValues)));
+                                         min(column, end - detail::kLogLaneValues)));
         loading &= loading - 1;
       }
 #pragma unroll

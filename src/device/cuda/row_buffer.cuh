@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/addend.h"
-#include "device/cuda/memory.cuh"
+#include "device/cuda/mbarrier.cuh"
 
 namespace ferry::gpu {
 
@@ -12,9 +12,9 @@ namespace ferry::gpu {
 // number of times.
 class RowBuffer {
  public:
-  __device__ RowBuffer(std::byte* data, u64* mbarrier, bool bulk)
+  __device__ RowBuffer(std::byte* data, Mbarrier* mbarrier, bool bulk)
       : data_(data), mbarrier_(mbarrier), bulk_(bulk) {
-    if (kHasBulkCopy && this_lane() == 0) cuda::ptx::mbarrier_init(mbarrier_, 1);
+    if (kHasBulkCopy && this_lane() == 0) mbarrier_->init(1);
   }
 
   [[nodiscard]] __device__ std::byte* data() const { return data_; }
@@ -38,7 +38,7 @@ class RowBuffer {
     std::byte* to = data_ + offset;
     if (const i32 bytes = columns * element_bytes;
         row.stride == element_bytes && fits_bulk(row.data, bytes)) {
-      if (this_lane() == 0) bulk_load(to, row.data, bytes, mbarrier_, policy);
+      if (this_lane() == 0) bulk_load(to, row.data, bytes, mbarrier_->word(), policy);
       return;
     }
     stage_columns(to, row.data, columns, element_bytes, row.stride);
@@ -49,7 +49,7 @@ class RowBuffer {
                             i32 offset) const {
     const bool in_bulk =
         row.data != nullptr && row.stride == element_bytes && fits_bulk(row.data, columns * element_bytes);
-    if (in_bulk) bulk_load(data_ + offset, row.data, columns * element_bytes, mbarrier_, policy);
+    if (in_bulk) bulk_load(data_ + offset, row.data, columns * element_bytes, mbarrier_->word(), policy);
     __syncwarp();
     for_each_lane(row.data != nullptr && !in_bulk, [&](i32 lane) {
       stage_columns(data_ + __shfl_sync(kAllLanes, offset, lane), pointer_in_lane(row.data, lane), columns,
@@ -60,9 +60,8 @@ class RowBuffer {
   // Waits for the contents, and makes them visible to every lane and to bulk stores.
   __device__ void settle() {
     if constexpr (kHasBulkCopy) {
-      if (this_lane() == 0) cuda::ptx::mbarrier_arrive(mbarrier_);
-      while (!cuda::ptx::mbarrier_try_wait_parity(mbarrier_, phase_)) {
-      }
+      if (this_lane() == 0) mbarrier_->arrive();
+      mbarrier_->wait(phase_);
       phase_ ^= 1;
     }
     await_staged();
@@ -110,7 +109,7 @@ class RowBuffer {
   }
 
   std::byte* data_;
-  u64* mbarrier_;
+  Mbarrier* mbarrier_;
   bool bulk_;
   u32 phase_ = 0;
 };

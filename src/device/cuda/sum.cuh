@@ -19,9 +19,9 @@ namespace detail {
 
 // Takes each thread's (vector, addend) pairs as one stream, so that the same few instructions keep `kBatch`
 // loads in flight however many addends there are.
-template <class Format, i32 kBatch, class Store>
+template <class Format, i32 kBatch>
 __device__ __forceinline__ void sum_vectors(const ThreadGroup& threads, const RowSum& sum, i32 bytes,
-                                            CachePolicy policy, Store store) {
+                                            CachePolicy policy) {
   const Addend* const end = sum.addends + sum.count;
   const i32 step = 16 * threads.size;
   const Addend* loading = sum.addends;
@@ -43,7 +43,7 @@ __device__ __forceinline__ void sum_vectors(const ThreadGroup& threads, const Ro
     for (i32 i = 0; i < kBatch; ++i) {
       total.add_scaled(loaded[i], i == 0 ? after_loads(adding->weight, loaded, at) : adding->weight);
       if (++adding != end) continue;
-      store(sum.out + at, total.packed());
+      *reinterpret_cast<uint4*>(sum.out + at) = total.packed();
       at += step;
       if (at >= bytes) return;
       total = {};
@@ -79,17 +79,16 @@ __device__ __forceinline__ i32 vector_bytes(const RowSum& sum) {
   return __all_sync(kAllLanes, aligned) ? sum.columns * kElementBytes & ~15 : 0;
 }
 
-// `threads` is one or more whole warps, and `sum` is in shared memory. `store(address, vector)` writes the
-// result.
-template <class Format, i32 kBatch = 8, class Store>
-__device__ __forceinline__ void sum_rows(const ThreadGroup& threads, const RowSum& sum, CachePolicy loads,
-                                         Store store) {
+// `threads` is one or more whole warps, and `sum` is in shared memory.
+template <class Format, i32 kBatch = 8>
+__device__ __forceinline__ void sum_rows(const ThreadGroup& threads, const RowSum& sum, CachePolicy loads) {
   constexpr i32 kElementBytes = sizeof(typename Format::Element);
   const i32 bytes = vector_bytes<Format>(sum);
   if (sum.count > 0) {
-    detail::sum_vectors<Format, kBatch>(threads, sum, bytes, loads, store);
+    detail::sum_vectors<Format, kBatch>(threads, sum, bytes, loads);
   } else {
-    for_range(16 * threads.index, bytes, 16 * threads.size, [&](i32 at) { store(sum.out + at, uint4{}); });
+    for_range(16 * threads.index, bytes, 16 * threads.size,
+              [&](i32 at) { *reinterpret_cast<uint4*>(sum.out + at) = {}; });
   }
   if (bytes < sum.columns * kElementBytes) detail::sum_elements<Format>(threads, sum, bytes / kElementBytes);
 }

@@ -8,7 +8,7 @@
 // into the next free stage. The consumer warps take the stages in order, each warp its own columns, and keep
 // the totals in registers. No stage is held while a producer waits for a peer.
 //
-// With `kUsual` there is code only for aligned rows that fit a stage, with no biases and no groups.
+// With `kUsual` there is code only for aligned rows that fit a stage, with no biases, groups or FP32 results.
 namespace ferry::gpu {
 
 // A block has several pipelines of one shape. Producer i feeds pipeline i % `pipelines`.
@@ -39,6 +39,7 @@ struct SumPipelines {
     kEndsPart = 1 << 27,
     kEndsSum = 1 << 28,
     kIsLast = 1 << 29,
+    kWidens = 1 << 30,
   };
 
   struct alignas(16) Label {
@@ -105,7 +106,7 @@ class SumProducer {
       if (sum.own.data != nullptr) sum.own.data += i64{most} * sum.own.stride;
       sum.columns -= most;
       sum.first_column += most;
-      sum.out += most * kElementBytes;
+      sum.out += most * (sum.widens ? i32{sizeof(float)} : kElementBytes);
     }
   }
 
@@ -136,7 +137,7 @@ class SumProducer {
     const i32 biases = kUsual ? 0 : sum.num_biases;
     const u32 first = take_places(biases + __popc(lanes));
     u32 flags = columns * kElementBytes | number_ << Shared::kProducerShift |
-                (sum.group_ends != 0 ? Shared::kHasGroups : 0);
+                (sum.group_ends != 0 ? Shared::kHasGroups : 0) | (sum.widens ? Shared::kWidens : 0);
     if (biases != 0) {
       const Addend row = Addend::of(sum.biases[min(this_lane(), biases - 1)], sum.token, {sum.first_column});
       fill(this_lane() < biases, first + this_lane(), row, sum.out, flags | Shared::kEndsGroup, loads, false);
@@ -283,25 +284,25 @@ class SumConsumer {
       await_stage();
     }
     const i32 producer = static_cast<i32>((label.flags & Shared::kProducer) >> Shared::kProducerShift);
-    store(totals, label.out + at, static_cast<i32>(label.flags & Shared::kBytes) - at, policy_of(producer));
+    store(totals, label, at, policy_of(producer));
     __syncwarp();
     if (this_lane() == 0 && (label.flags & Shared::kEndsSum) != 0) shared_.summed[producer].arrive();
   }
 
   template <i32 kCount>
-  __device__ static void store(const Values<Format> (&totals)[kCount], std::byte* to, i32 bytes_left,
+  __device__ static void store(const Values<Format> (&totals)[kCount], const Shared::Label& label, i32 at,
                                CachePolicy policy) {
-    uint4 vectors[kCount];
-#pragma unroll
-    for (i32 i = 0; i < kCount; ++i) vectors[i] = totals[i].packed();
-    if (kUsual || (low_bits(to) | bytes_left) % 16 == 0) {
+    std::byte* to = label.out + at;
+    const i32 bytes_left = static_cast<i32>(label.flags & Shared::kBytes) - at;
+    const bool widens = (label.flags & Shared::kWidens) != 0;
+    if (kUsual || ((low_bits(to) | bytes_left) % 16 == 0 && !widens)) {
 #pragma unroll
       for (i32 i = 0; i < kCount; ++i)
-        store_vector_if(i * kWarpBytes < bytes_left, to + i * kWarpBytes, vectors[i], policy);
+        store_vector_if(i * kWarpBytes < bytes_left, to + i * kWarpBytes, totals[i].packed(), policy);
     } else {
 #pragma unroll
       for (i32 i = 0; i < kCount; ++i)
-        store_vector_part(to + i * kWarpBytes, vectors[i], bytes_left - i * kWarpBytes, policy);
+        store_sums(totals[i], label.out, at + i * kWarpBytes, bytes_left - i * kWarpBytes, widens, policy);
     }
   }
 

@@ -5,6 +5,7 @@
 #include "ops/moe/compat/extra_arguments.h"
 #include "ops/moe/compat/route_checks.h"
 #include "ops/moe/outputs.h"
+#include "ops/moe/source/calls.h"
 #include "ops/moe/step_maker.h"
 #include "transport/net/proxy_fifo.h"
 
@@ -39,6 +40,7 @@ class Call {
       check_own(route);
       wire = check_payload(payload, route.layout, device_);
       check_reuse(payload, route);
+      check_no_views(comm_, payload, nullptr);
       if (needs_slots(route.layout)) check_slots_hold_tokens(comm_, route.tokens, wire);
       outputs_.add_rows(payload, wire, got);
       if (route.checks) plan_checks(route, RouteTables::of(route, comm_.ranks));
@@ -62,9 +64,8 @@ class Call {
       check_combine_extras(rows, route, options, launch_, device_);
       if (options.extras.log_format && device_.is_cuda() && communicator_.runs_across_nodes())
         check_range("the width of rows in the log format", rows.shape[2], 1, kWidestLogRow);
-      out = options.out
-                ? *options.out
-                : outputs_.allocate(Output::kRows, rows.dtype, {route.tokens, rows.shape.at(rows.dims - 1)});
+      check_no_views(comm_, &rows, options);
+      out = outputs_.sums_for(rows, route, options);
       step = steps_.combine(rows, route, options, out);
       step.slot_use = slot_use_for(route, step);
       (step.slot_use == SlotUse::kAlways ? check_slots_hold_terms : check_ring_holds_terms)(comm_, step);
@@ -96,7 +97,8 @@ class Call {
     prepare([&] {
       wire = check_payload(payload, routing.layout, device_);
       check_routing(routing, payload, device_);
-      check_layout(routing.layout);
+      check_no_views(comm_, payload, &routing);
+      check_layout(routing.layout, comm_);
       if (syncs) check_may_sync();
       if (needs_slots(routing.layout)) check_slots_hold_tokens(comm_, routing.topk_ids.shape[0], wire);
       if (hooked() && routing.drop_overflow && !padded) {
@@ -168,20 +170,14 @@ class Call {
     moe_.runner().run(&job, launch_);
   }
 
-  // A kernel that cannot be launched has taken no step, so a refusal takes its place.
-  void queue(FunctionRef<void()> launch_kernels) {
-    if (communicator_.backend().runs_on_host()) return launch_kernels();
-    communicator_.prepare(launch_, launch_kernels);
-  }
-
   template <class Step>
   void run(const Step& step) {
-    queue([&] { moe_.runner().run(&step, launch_); });
+    moe_.queue(launch_, [&] { moe_.runner().run(&step, launch_); });
   }
 
   template <class Step>
   void run_in_slots(const Step& step) {
-    queue([&] { moe_.run_in_slots(step, launch_); });
+    moe_.queue(launch_, [&] { moe_.run_in_slots(step, launch_); });
   }
 
   // Queues the steps after `count` without waiting for it. False if they were not taken.
@@ -256,14 +252,11 @@ class Call {
         R"(capture; pass capacity, layout="padded", or an earlier route)");
   }
 
-  void check_layout(Layout layout) const {
-    if (comm_.shrinks && layout != Layout::kPadded)
-      throw InvalidValue(
-          R"(an Exchange that shrinks has only layout="padded"; use that, or another Exchange)");
-  }
-
   void check_own(const Route& route) const {
-    check_layout(route.layout);
+    check_layout(route.layout, comm_);
+    if (route.layout == Layout::kSource)
+      throw InvalidValue(
+          R"(route is in layout="source", which serves only one combine; pass topk_ids again)");
     if (route.by_ranks && hooked()) throw InvalidValue("a route by ranks takes no hook; do without it");
     if (route.portable) return check_portable_route(route, comm_, moe_.local_experts_of(route), device_);
     if (route.exchange == moe_.identity()) return;
@@ -287,6 +280,7 @@ class Call {
 }  // namespace
 
 Dispatched plan_and_dispatch(Moe& moe, const Payload& payload, const Routing& routing, const Launch& launch) {
+  if (routing.layout == Layout::kSource) return dispatch_by_source(moe, payload, routing, launch);
   return Call(moe, launch).plan_and_dispatch(payload, routing);
 }
 
@@ -296,6 +290,7 @@ Dispatched dispatch_along(Moe& moe, const Payload& payload, const Route& route, 
 
 Tensor combine_along(Moe& moe, const Tensor& rows, const Route& route, const CombineOptions& options,
                      const Launch& launch) {
+  if (route.layout == Layout::kSource) return combine_by_source(moe, rows, route, options, launch);
   return Call(moe, launch).combine_along(rows, route, options);
 }
 

@@ -109,4 +109,30 @@ inline void write_term(const CombineStep& step, const RowWriter& writer, i32 ind
   writer.sum(moe_signature(step.header).dtype, std::span(addends.data(), count), panel.columns, out);
 }
 
+// The same for all of it, as it travels through the slots.
+inline void write_whole_term(const CombineStep& step, const RowMath& math, i32 row, std::byte* out) {
+  const Panel whole = step.format.whole();
+  if (step.log_format) return math.encode_log(step.in.row(row), step.format, out);
+  if (!step.casts) return write_term(step, math.cached, row, whole, out);
+  math.cast(DType::kBFloat16, Addend::of(step.in, row, whole), whole.columns, {Cast::kFp8}, out,
+            out + whole.scale_offset());
+}
+
+// Writes a panel of a token's result.
+inline void write_sum(const CombineStep& step, const RowWriter& writer, std::span<const Addend> addends,
+                      i32 token, const Panel& panel) {
+  (step.widens ? writer.sum_wide : writer.sum)(moe_signature(step.header).dtype, addends, panel.columns,
+                                               step.out.at(token, panel.first_column));
+}
+
+// The same for all of it, from whole terms as they travel.
+inline void write_whole_sum(const CombineStep& step, const RowMath& math, std::span<const Addend> addends,
+                            i32 token) {
+  const Panel whole = step.format.whole();
+  if (step.log_format) return math.sum_log(addends, step.format, step.out.row(token));
+  if (!step.casts) return write_sum(step, math.cached, addends, token, whole);
+  math.sum_fp8(addends.first(step.num_biases), addends.subspan(step.num_biases), whole, step.widens,
+               step.out.row(token));
+}
+
 }  // namespace ferry::cpu

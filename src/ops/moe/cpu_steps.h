@@ -4,7 +4,7 @@
 #include "device/cpu/row_math.h"
 #include "device/cpu/staging.h"
 #include "ops/moe/peer_view.h"
-#include "ops/moe/poison.h"
+#include "ops/moe/source/steps.h"
 
 namespace ferry::cpu {
 
@@ -25,6 +25,9 @@ void take(const CountStep& step, Tools& tools);
 void take(const IndexStep& step, Tools& tools);
 void take(const DispatchStep& step, Tools& tools);
 void take(const SlotDispatchStep& step, Tools& tools);
+void take(const SourceDispatchStep& step, Tools& tools);
+void take(const StagingJob& job, Tools& tools);
+void take(const SourceCombineStep& step, Tools& tools);
 void combine_through_rings(const CombineStep& step, Tools& tools);
 void combine_through_slots(const CombineStep& step, Tools& tools);
 

@@ -8,6 +8,7 @@
 #include "core/forking.h"
 #include "ops/moe/calls.h"
 #include "ops/moe/compat/extra_arguments.h"
+#include "ops/moe/source/calls.h"
 
 namespace ferry {
 
@@ -195,6 +196,16 @@ Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOp
                          const Launch& launch) {
   return impl_->call<Tensor>({"combine", &rows, route.layout, route.tokens}, launch,
                              [&](Moe& moe) { return combine_along(moe, rows, route, options, launch); });
+}
+
+Tensor Exchange::combine_buffer(const Route& route, DType dtype, i64 hidden) {
+  return impl_->use("combine_buffer", [&](Moe& moe) {
+    try {
+      return combine_buffer_of(moe, route, dtype, hidden);
+    } catch (const Error&) {
+      rethrow_naming(std::current_exception(), impl_->rank(), "combine_buffer");
+    }
+  });
 }
 
 void Exchange::receive(const Hook& hook, const Launch& launch) {

@@ -3,7 +3,7 @@
 #include "comm/shrink_step.h"
 #include "ops/moe/compat/route_check_jobs.h"
 #include "ops/moe/compat/survey.h"
-#include "ops/moe/steps.h"
+#include "ops/moe/source/steps.h"
 #include "ops/moe/tuning.h"
 
 namespace ferry::gpu {
@@ -33,7 +33,12 @@ bool suits_fast(const CombineStep& step, const TunedConfig& config);
 void launch_fast(const SlotDispatchStep& step, const TunedConfig& config);
 void launch_fast(const CombineStep& step, const TunedConfig& config);
 
+// For one node.
+void launch(const SourceDispatchStep& step, const TunedConfig& config);
+void launch(const SourceCombineStep& step, const TunedConfig& config);
+
 // These wait for no peer.
+void launch(const StagingJob& job, const TunedConfig& config);
 void launch(const SurveyJob& job, const TunedConfig& config);
 void launch(const ListingJob& job, const TunedConfig& config);
 void launch(const ChecksumJob& job, const TunedConfig& config);

@@ -96,8 +96,9 @@ void Moe::place(const Seats& placement, void* stream) {
 }
 
 Counters Moe::counters() {
-  return {communicator_.view_of_counters(&moe_state(comm()).expert_load[0], own_seats_),
-          communicator_.view_of_counters(&comm().window().head().wait_nanoseconds[0], comm().ranks)};
+  return {communicator_.view_of_window(&moe_state(comm()).expert_load[0], DType::kInt64, {own_seats_}),
+          communicator_.view_of_window(&comm().window().head().wait_nanoseconds[0], DType::kInt64,
+                                       {comm().ranks})};
 }
 
 const MoeResults& Moe::await_count(u64 serial, const Launch& launch) {

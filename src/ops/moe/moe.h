@@ -41,12 +41,23 @@ class Moe final : public Operation {
             own ? num_seats_ - static_cast<i32>(options_.num_experts) : 0, &table.masked[0]};
   }
 
+  // Null for experts other than the exchange's own.
+  [[nodiscard]] i64* expert_load_for(const Route& route) const {
+    return is_placed(route) ? &moe_state(comm()).expert_load[0] : nullptr;
+  }
+
   void place(const Seats& placement, void* stream);
   [[nodiscard]] Counters counters();
 
   // These are for inside `Communicator::call`. The second waits for the count step with that serial number.
   [[nodiscard]] u64 next_count_serial() { return ++counts_awaited_; }
   const MoeResults& await_count(u64 serial, const Launch& launch);
+
+  // A kernel that cannot be launched has taken no step, so a refusal takes its place.
+  void queue(const Launch& launch, FunctionRef<void()> launch_kernels) {
+    if (communicator_.backend().runs_on_host()) return launch_kernels();
+    communicator_.prepare(launch, launch_kernels);
+  }
 
   template <class Step>
   void run_in_slots(Step step, const Launch& launch) {

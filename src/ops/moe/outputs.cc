@@ -50,8 +50,7 @@ void Outputs::add_results(const Payload& payload, const Routing& routing, const 
   route.rows = rows;
   route.max_arrivals = arrivals;
   add_rows(payload, wire, got);
-  route.received = allocate(Output::kReceived, DType::kInt32, {words_of(route).received});
-  got.summary = allocate(Output::kSummary, DType::kInt32, {summary::kCounts + 2 * route.local_experts + 1});
+  add_tables(got);
   const Provenance& wanted = routing.extras.provenance;
   if (wanted.row_tokens) got.row_tokens = allocate(Output::kRowTokens, for_each_row(route, DType::kInt32, 0));
   if (wanted.source_stride) {
@@ -67,6 +66,17 @@ void Outputs::add_results(const Payload& payload, const Routing& routing, const 
   if (!routing.topk_weights) return;
   got.topk_weights =
       allocate(Output::kTopkWeights, for_each_row(route, DType::kFloat32, by_rank ? route.topk : 0));
+}
+
+void Outputs::add_tables(Dispatched& got) const {
+  Route& route = got.route;
+  route.received = allocate(Output::kReceived, DType::kInt32, {words_of(route).received});
+  got.summary = allocate(Output::kSummary, DType::kInt32, {summary::kCounts + 2 * route.local_experts + 1});
+}
+
+Tensor Outputs::sums_for(const Tensor& rows, const Route& route, const CombineOptions& options) const {
+  if (options.out) return *options.out;
+  return allocate(Output::kRows, options.out_dtype.value_or(rows.dtype), {route.tokens, width_of(rows)});
 }
 
 void Outputs::add_rows(const Payload& payload, const WireFormat& wire, Dispatched& got) {

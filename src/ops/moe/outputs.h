@@ -17,6 +17,12 @@ class Outputs {
   void add_results(const Payload& payload, const Routing& routing, const WireFormat& wire, i32 rows,
                    i32 arrivals, Dispatched& got);
 
+  // The route's other table, and the summary.
+  void add_tables(Dispatched& got) const;
+
+  // The result of a combine.
+  [[nodiscard]] Tensor sums_for(const Tensor& rows, const Route& route, const CombineOptions& options) const;
+
   // The rows and scales for `got.route`.
   void add_rows(const Payload& payload, const WireFormat& wire, Dispatched& got);
 

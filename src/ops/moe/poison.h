@@ -69,7 +69,7 @@ FERRY_HD void poison(const ThreadGroup& threads, const CombineStep& step, Outcom
   if (!step.part.receives()) return;
   if (!step.adds_to_out || outcome == Outcome::kAborted)
     detail::fill_with_nan(threads, step.out, step.route.tokens,
-                          step.format.hidden * step.format.element_bytes);
+                          step.format.hidden * static_cast<i32>(step.out.column_stride));
   for_range<i64>(threads.index, i64{step.route.tokens} * step.side.width, threads.size,
                  [&](i64 at) { step.side.out[at] = ferry::bit_cast<float>(~0U); });
 }

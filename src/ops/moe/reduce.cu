@@ -24,8 +24,7 @@ __global__ void __launch_bounds__(kReduceThreads) reduce_kernel(const __grid_con
     }
   }
   __syncthreads();
-  sum_rows<Format>(this_block(), sum, CachePolicy::of(L2Policy::kEvictFirst),
-                   [](std::byte* to, uint4 vector) { *reinterpret_cast<uint4*>(to) = vector; });
+  sum_rows<Format>(this_block(), sum, CachePolicy::of(L2Policy::kEvictFirst));
 }
 
 }  // namespace

@@ -5,11 +5,13 @@
 #include "comm/membership/membership.h"
 #include "ops/moe/compat/route_check_jobs.h"
 #include "ops/moe/compat/survey.h"
+#include "ops/moe/source/steps.h"
 
 namespace ferry {
 
 using AnyStep = std::variant<const SlotDispatchStep*, const CountStep*, const IndexStep*, const DispatchStep*,
-                             const CombineStep*, const ShrinkStep*, const ChecksumJob*, const ArrivalsJob*>;
+                             const CombineStep*, const ShrinkStep*, const ChecksumJob*, const ArrivalsJob*,
+                             const SourceDispatchStep*, const StagingJob*, const SourceCombineStep*>;
 using LocalJob = std::variant<SurveyJob, ListingJob, ReduceJob>;  // a call that needs no peer
 
 // Runs MoE steps on one kind of device.

@@ -23,7 +23,7 @@ void run_job(const ListingJob& job) { list_experts({}, job); }
 
 void run_job(const SurveyJob& job) {
   SurveyCounts counts;  // NOLINT(cppcoreguidelines-pro-type-member-init): the survey clears what it uses
-  survey({}, job, counts);
+  survey({}, job, counts, 0, job.tokens);
 }
 
 void run_job(const ReduceJob& job) {

@@ -34,6 +34,10 @@ class CudaRunner final : public Runner {
     if (backend_.runs_across_nodes()) return config;
     if constexpr (std::is_same_v<Step, SlotDispatchStep>) {
       config.sms = config.sms_to_decode(step.rows.route.tokens);
+    } else if constexpr (std::is_same_v<Step, SourceDispatchStep> || std::is_same_v<Step, StagingJob> ||
+                         std::is_same_v<Step, SourceCombineStep>) {
+      config.sms =
+          max(config.sms, config.decoding_sms);  // they know their work, and take no more than it needs
     } else if constexpr (std::is_same_v<Step, CombineStep>) {
       if (step.slot_use != SlotUse::kNever && step.ready_flags.signals.data == nullptr)
         config.sms = config.sms_to_decode(step.route.tokens);

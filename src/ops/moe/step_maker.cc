@@ -34,10 +34,12 @@ ProvenanceTables tables_of(const Provenance& wanted, const Dispatched& got) {
 }
 
 // The log format's ranges travel as scales.
-WireFormat wire_format_of(const Tensor& rows, const CombineExtras& extras) {
+WireFormat wire_format_of(const Tensor& rows, const CombineOptions& options) {
   const auto hidden = static_cast<i32>(rows.shape.at(rows.dims - 1));
-  return extras.log_format ? WireFormat{rows.dtype, hidden, DType::kInt32, hidden / kLogGroup}
-                           : WireFormat{rows.dtype, hidden};
+  if (options.cast != Cast::kNone)
+    return {DType::kFloat8E4M3, hidden, DType::kFloat32, hidden / kLargestScaleGroup};
+  return options.extras.log_format ? WireFormat{rows.dtype, hidden, DType::kInt32, hidden / kLogGroup}
+                                   : WireFormat{rows.dtype, hidden};
 }
 
 void add_side(const SideValues& side, CombineStep& step) {
@@ -69,7 +71,6 @@ void add_extras(const CombineExtras& extras, CombineStep& step) {
     step.route.by_slot = true;
     moe_signature(step.header).leaves_out = kLeavesOutRankSums;
   }
-  step.log_format = extras.log_format;
   step.sums_by_node = extras.node_sums;
   step.node_ranks = static_cast<i32>(extras.node_ranks);
   if (extras.side) add_side(*extras.side, step);
@@ -136,7 +137,7 @@ IndexStep StepMaker::index(const Routing& routing, const CountStep& count, const
                  .wide_ids = count.wide_ids,
                  .out_weights = data_of<float>(got.topk_weights),
                  .summary = data_of<i32>(got.summary),
-                 .expert_load = moe_.is_placed(got.route) ? &moe_state(comm_).expert_load[0] : nullptr,
+                 .expert_load = moe_.expert_load_for(got.route),
                  .by_last_slot = routing.extras.by_last_slot,
                  .all_weights = routing.extras.all_weights && got.route.layout == Layout::kRank,
                  .provenance = tables_of(routing.extras.provenance, got)};
@@ -197,7 +198,10 @@ SlotDispatchStep StepMaker::reused_in_slots(const Route& route, const WireFormat
 CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const CombineOptions& options,
                                const Tensor& out) const {
   const CombineExtras& extras = options.extras;
-  auto step = moving<CombineStep>(Opcode::kCombine, route, wire_format_of(rows, extras));
+  auto step = moving<CombineStep>(Opcode::kCombine, route, wire_format_of(rows, options));
+  moe_signature(step.header).dtype = rows.dtype;
+  step.casts = options.cast != Cast::kNone;
+  step.log_format = extras.log_format;
   step.weighted = options.weighted;
   if (route.layout == Layout::kPadded && options.weighted) {
     constexpr i64 kSize = sizeof(float);
@@ -207,11 +211,11 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
   if (route.layout == Layout::kExpert && !options.weighted)
     moe_signature(step.header).leaves_out = kLeavesOutWeights;
   step.sums_own_in_place =
-      route.layout != Layout::kExpert && !hooked_ && !options.ready && !extras.log_format;
+      route.layout != Layout::kExpert && !hooked_ && !options.ready && !step.encodes_terms();
   step.in = matrix_of(rows);
   if (options.ready) {
     step.ready_flags = ready_flags_of(*options.ready, route);
-  } else if (!extras.log_format) {
+  } else if (!step.encodes_terms()) {
     step.header.exposure = exposure_of(route, rows, std::nullopt);
   }
   add_extras(extras, step);
@@ -220,16 +224,19 @@ CombineStep StepMaker::combine(const Tensor& rows, const Route& route, const Com
     step.adds_to_out |= bias.data == out.data;
   }
   step.out = matrix_of(out);
+  step.widens = out.dtype != rows.dtype;
   return step;
 }
 
 // Peers reach an expert-side tensor directly if it lies in the arena, unless that would send more rows over a
-// link (the expert layout) or hold up the send step of a hooked call, or some peers are on another node.
+// link (the expert layout) or hold up the send step of a hooked call, or some peers are on another node. The
+// source layout has fixed places.
 Exposure StepMaker::exposure_of(const Route& route, const Tensor& rows,
                                 const std::optional<Tensor>& scales) const {
   const Matrix values = matrix_of(rows);
-  if (route.layout == Layout::kExpert || hooked_ || moe_.communicator().runs_across_nodes() ||
-      !moe_.communicator().in_arena(rows) || values.column_stride != size_of(rows.dtype))
+  if (route.layout == Layout::kExpert || route.layout == Layout::kSource || hooked_ ||
+      moe_.communicator().runs_across_nodes() || !moe_.communicator().in_arena(rows) ||
+      values.column_stride != size_of(rows.dtype))
     return {};
   if (scales && !moe_.communicator().in_arena(*scales)) return {};
   const Matrix words = scales ? matrix_of(*scales) : Matrix{comm_.base};

@@ -126,6 +126,7 @@ struct CombineStep {
   bool weighted = true;
   bool sums_own_in_place = false;  // this rank's own rows need not be sent
   bool adds_to_out = false;        // `out` is one of the biases
+  bool widens = false;             // `out` is FP32, and the rows are not
   Matrix in;
   ReadyFlags ready_flags;
   i32 num_biases = 0;
@@ -134,10 +135,12 @@ struct CombineStep {
   Matrix ids;  // padded layout: a negative one leaves its slot out; null if none does
   bool wide_ids = false;
   bool log_format = false;
+  bool casts = false;        // the terms travel as FP8, which `format` describes
   bool sums_by_node = true;  // if the ranks are on several
   i32 node_ranks = 0;
   Side side;
 
+  [[nodiscard]] FERRY_HD bool encodes_terms() const { return log_format || casts; }
   [[nodiscard]] FERRY_HD i32 node_of(i32 rank) const { return node_ranks == 0 ? 0 : rank / node_ranks; }
   [[nodiscard]] FERRY_HD bool leaves_out(i32 token, i32 slot) const {
     return ids.data != nullptr && id_at(ids, wide_ids, token, slot) < 0;

@@ -12,6 +12,7 @@ inline constexpr int kSlotCombineWarps = 16;
 inline constexpr int kSlotDispatchWarps = 18;
 inline constexpr int kFastDispatchWarps = 32;
 inline constexpr int kFastCombineWarps = 24;
+inline constexpr int kSourceWarps = 32;
 inline constexpr int kPlannerWarps = 16;
 
 struct Tuning {
@@ -36,6 +37,7 @@ struct Tuning {
   i32 fast_pipeline_from_bytes = 128 << 10;
   i32 fast_pipeline_senders = 56;  // on all SMs together
   i32 tiny_tokens = 8;
+  i32 source_items_a_block = 8;  // below which the source layout leaves SMs idle
 
   // A push into a peer's output waits for the histograms and for the peers to finish, which few rows do not
   // repay.

@@ -103,7 +103,21 @@ def operators_checked(me, layout, capacity):
         for operator, arguments in {
             operators.dispatch: (*inputs, key, EXPERTS, layout, 1, capacity, "error", None, None, True, True, False),
             operators.dispatch_along: (given["x"], route, key, rows.shape[:-1], None, True),
-            operators.combine: (rows, factors, given["bias"], None, None, route, key, tokens, True, True, None, True),
+            operators.combine: (
+                rows,
+                factors,
+                given["bias"],
+                None,
+                None,
+                route,
+                key,
+                tokens,
+                True,
+                True,
+                None,
+                True,
+                None,
+            ),
             operators.dispatch_backward: (rows.detach(), weights.detach(), route, key, tokens, TOPK, None),
         }.items():
             assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
@@ -284,6 +298,33 @@ def under_autocast(me):
 @pytorch_only
 def test_autocast_converts_weights_and_biases(torch_ranks):
     torch_ranks.run(2, under_autocast)
+
+
+def fp32_sums(me):
+    def layer(x, bias, out_dtype):
+        got = ep.dispatch(x, ids, weights, capacity=40)
+        return ep.combine(got.rows, got.route, bias=bias, out_dtype=out_dtype)
+
+    ids, weights = (torch.tensor([each] * 3, device=me.device) for each in ([0, 3], [0.5, 2.0]))
+    inputs = [
+        torch.full((3, 8), each, dtype=torch.bfloat16, device=me.device, requires_grad=True) for each in (1, 2**-12)
+    ]
+    with exchange(me) as ep:
+        for call, out_dtype in ((layer, "float32"), (compiled_on_rank_0(me, layer), torch.float32)):
+            out = call(*inputs, out_dtype)
+            assert out.dtype == torch.float32
+            assert (out == 2.5 + 2**-12).all()
+            gradients = torch.autograd.grad(out.sum(), inputs)
+            assert [(each.dtype, *each.unique().tolist()) for each in gradients] == [
+                (torch.bfloat16, 2.5),
+                (torch.bfloat16, 1),
+            ]
+
+
+@pytorch_only
+@pytest.mark.slow
+def test_fp32_sums_have_gradients_and_compile(torch_ranks):
+    torch_ranks.run(2, fp32_sums)
 
 
 def other_numbers_and_counters(me):

@@ -59,6 +59,8 @@ NAMED_CASES = {
     "wide rows cast to NVFP4": Case(tokens=(5, 9), hidden=40001, cast="nvfp4", arena=EVERY_RANK),
     "NVFP4 with scales": Case(tokens=(20, 9), hidden=3584, dtype=BYTES, scale_words=112, scale_dtype=np.int32),
     "MXFP8 cast": Case(tokens=(33, 9), hidden=2880, cast="mxfp8", arena=EVERY_RANK),
+    "FP32 sums": Case(tokens=(60, 9, 30), hidden=7168, topk=4, widens=True, biases=1, arena=frozenset({2})),
+    "FP32 sums of an odd width": Case(tokens=(20, 9), hidden=20001, dtype=FP16, widens=True, wild=True),
     "no weights": Case(tokens=(20, 20), topk=3, weights=False),
     "one SM": Case(tokens=(300,) * 4, hidden=512, topk=4, num_sms=1, small_ring=True),
     "a thousand SMs": Case(tokens=(300, 200), hidden=512, num_sms=1000),
@@ -114,6 +116,24 @@ SLOT_CASES = {
     "a full decode batch": Case(
         tokens=(128,) * 8, hidden=2048, topk=8, num_experts=128, layout="padded", room=0, cast="fp8"
     ),
+    "an FP8 combine": Case(
+        tokens=(40, 3, 9), hidden=7168, topk=8, num_experts=16, layout="padded", casts_terms=True, room=0
+    ),
+    "an FP8 combine of any bits": Case(
+        tokens=(9, 30),
+        hidden=640,
+        topk=11,
+        num_experts=16,
+        layout="padded",
+        room=-2,
+        casts_terms=True,
+        wild=True,
+        biases=2,
+        strides="shifted",
+    ),
+    "an FP8 combine with a hook and FP32 sums": Case(
+        tokens=(2, 1), hidden=20096, layout="padded", casts_terms=True, widens=True, hooked=True, arena=EVERY_RANK
+    ),
     "aligned groups": Case(tokens=(9, 30), hidden=520, room=5, align=16, cast="fp8", scale_order="column"),
     "no room at all": Case(tokens=(9, 30), layout="padded", room=-1000),
     "ranks that own far more than their share": Case(
@@ -165,6 +185,7 @@ def cases(draw):
         wild=draw(st.booleans()),
         shuffled=draw(st.booleans()),
         small_ring=draw(st.booleans()),
+        widens=one_of(False, False, True),
         num_sms=one_of(None, 1, 3),
         seed=draw(st.integers(0, 2**31)),
     )
@@ -227,9 +248,9 @@ def instruction_sets():
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("instruction_set", instruction_sets())
-@pytest.mark.parametrize("name", [name for name in NAMED_CASES if name.startswith(("any bits", "an odd", "2880"))])
+@pytest.mark.parametrize("name", [name for name in NAMED_CASES | SLOT_CASES if re.search("any bits|an odd|2880", name)])
 def test_every_instruction_set_gives_the_same_bits(pools, instruction_set, name):
-    case = NAMED_CASES[name]
+    case = (NAMED_CASES | SLOT_CASES)[name]
     pools["cpu"].run(case.ranks, run_case_with, {"FERRY_CPU_ISA": instruction_set}, case)
 
 

@@ -22,6 +22,7 @@ from support.deep_ep_v1 import CAST_OPTIONS, LowLatencyBatch, NormalBatch, fails
 from support.faults import fails_by_check
 from support.ranks import trials
 from support.reference import BF16, FP8
+from support.source_trips import SourceTrip, source_world
 
 RANKS, EXPERTS, MOST_TOKENS, MOVES = 4, 12, 12, 60
 
@@ -64,7 +65,7 @@ def telling(seed, histories):
 class NativeHistory(History):
     """Of one exchange."""
 
-    CALLS = {"dispatch": 8, "combine": 8, "dispatch_again": 2, "receive": 5, "mistake": 3}  # noqa: RUF012
+    CALLS = {"dispatch": 8, "combine": 8, "dispatch_again": 2, "receive": 5, "mistake": 3, "by_source": 3}  # noqa: RUF012
     CHANGES = {"place": 1, "mask_or_admit": 0.7, "capture_or_replay": 2}  # noqa: RUF012
 
     def __init__(self, me, seed):
@@ -106,6 +107,7 @@ class NativeHistory(History):
             masked=self.masked,
             max_tokens=MOST_TOKENS,
             hooked=hooked,
+            widens=rng.random() < 0.2,
             num_sms=rng.choice([None, 1, 3]),
             seed=rng.randrange(1 << 30),
         )
@@ -140,6 +142,16 @@ class NativeHistory(History):
         if self.routes:
             trip, route = self._old_route()
             self._start(trip.case.hooked, lambda: trip.send(trip.world.x, route=route))
+
+    def by_source(self):
+        """Up to three dispatches, most of them with their combines."""
+        for _ in range(self.rng.randint(1, 3)):
+            case, combines = self._case(), self.rng.random() < 0.8
+            tokens = tuple(min(each, MOST_TOKENS) for each in case.tokens)
+            case = dataclasses.replace(case, tokens=tokens, hidden=256, align=1)
+            if self._takes_part and max(self.ep.network.nodes) == 0:
+                trip = SourceTrip(self.me, self.ep, source_world(case, self.experts))
+                trip.run() if combines else trip.check_dispatched(trip.dispatch())
 
     def receive(self):
         if self.hooks:

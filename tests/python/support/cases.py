@@ -83,6 +83,8 @@ class Case:
     small_ring: bool = False
     max_tokens: int | None = None  # by default just enough for the slots; with 0, every call takes the rings
     hooked: bool = False
+    widens: bool = False  # the combine returns FP32
+    casts_terms: bool = False  # it sends FP8
     num_sms: int | None = None
     seed: int = 0
 
@@ -97,6 +99,9 @@ class Case:
     @property
     def padded(self):
         return self.layout == "padded"
+
+    def combine_options(self, me):
+        return {"out_dtype": me.dtype(np.float32) if self.widens else None, "cast": "fp8" if self.casts_terms else None}
 
     @property
     def token_limit(self):
@@ -187,6 +192,12 @@ class World:
             return zip(*(reference.cast(x, self.case.cast, self.case.global_scale or 1) for x in xs), strict=True)
         return xs, self.scales if self.case.scale_words else None
 
+    def biases_of(self, rank):
+        case = self.case
+        return [[self.values(n, case.hidden, case.combine_dtype) for _ in range(case.biases)] for n in case.tokens][
+            rank
+        ]
+
     def combined(self, rank, biases=()):
         case = self.case
         weights = self.weights[rank] if case.weights else None
@@ -194,7 +205,16 @@ class World:
         if len({node for each, node in enumerate(nodes) if each not in case.masked}) == 1:
             nodes = None
         return reference.combine(
-            rank, case.tokens[rank], self.plans, self._drawn_results, case.layout, weights, biases, nodes
+            rank,
+            case.tokens[rank],
+            self.plans,
+            self._drawn_results,
+            case.layout,
+            weights,
+            biases,
+            nodes,
+            case.widens,
+            case.casts_terms,
         )
 
 
@@ -355,9 +375,9 @@ class RoundTrip:
         """Starts the combine, and returns a function that receives and checks it."""
         me, case, world = self.me, self.case, self.world
         rows = world.grouped(me.rank, world.expert_rows(me.rank))
-        biases = [[world.values(n, case.hidden, rows.dtype) for _ in range(case.biases)] for n in case.tokens][me.rank]
+        biases = world.biases_of(me.rank)
         on_device = put_in_arena(me, self.ep, rows) if self.in_arena else self.put(rows)
-        out, hook = self.call("combine", on_device, route, bias=[self.put(bias) for bias in biases])
+        out, hook = self.call("combine", on_device, route, bias=[*map(self.put, biases)], **case.combine_options(me))
 
         def receive():
             hook()

@@ -129,18 +129,28 @@ def _terms_by_slot(home, plan, rows, weights):
     }
 
 
-def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=(), nodes=None):
+def _as_fp8(tokens, rows, weights):
+    values, scales = cast(rows, "fp8")
+    with np.errstate(all="ignore"):
+        return tokens, values, (scales * np.float32(weights)).repeat(128, axis=1)
+
+
+def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=(), nodes=None, widens=False, casts=False):
     """The result on rank `home`. `weights` are its own, and `expert_rows` holds what each rank's experts gave.
 
     `nodes` has each rank's node. If there are several, the sum of each takes the place of its last rank's term.
+    If `widens`, the result is FP32. If `casts`, each row crosses as FP8, and is a term by itself.
     """
     shape, dtype = (tokens, expert_rows[0].shape[1]), expert_rows[0].dtype
     weights = None if layout == "rank" else weights
     by_rank = [_terms_by_slot(home, plan, rows, weights) for plan, rows in zip(plans, expert_rows, strict=True)]
     terms = [(np.arange(tokens), bias, 1) for bias in biases]
+    result_dtype = np.dtype(np.float32) if widens else dtype
+    in_order = [term for own in by_rank for term in own.values()]
     if layout == "padded":
         in_order = [own[slot] for slot in sorted(set().union(*by_rank)) for own in by_rank if slot in own]
-        return sum_in_order(terms + in_order, shape, dtype)
+    if layout == "padded" or casts:
+        return sum_in_order(terms + [_as_fp8(*term) if casts else term for term in in_order], shape, result_dtype)
 
     def one_term(parts):
         summed = np.unique(np.concatenate([np.zeros(0, int), *(part[0] for part in parts)]))
@@ -149,7 +159,7 @@ def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=(), n
 
     rank_terms = [one_term(own.values()) for own in by_rank]
     if nodes is None or max(nodes) == 0:
-        return sum_in_order(terms + rank_terms, shape, dtype)
+        return sum_in_order(terms + rank_terms, shape, result_dtype)
     members = {node: [rank for rank, own in enumerate(nodes) if own == node] for node in nodes}
     node_terms = {node: one_term([rank_terms[rank] for rank in ranks]) for node, ranks in members.items()}
     for rank, node in enumerate(nodes):
@@ -157,7 +167,7 @@ def combine(home, tokens, plans, expert_rows, layout, weights=None, biases=(), n
         summed, rows, _ = node_terms[node]
         ends_here = np.isin(summed, rank_terms[rank][0]) & ~np.isin(summed, later)
         terms.append((summed[ends_here], rows[ends_here], 1))
-    return sum_in_order(terms, shape, dtype)
+    return sum_in_order(terms, shape, result_dtype)
 
 
 def _in_groups(x, size):

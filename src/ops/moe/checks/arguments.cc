@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "core/tensor_checks.h"
 #include "core/text.h"
@@ -13,19 +14,14 @@ namespace ferry {
 namespace {
 
 void check_one_group_each(const char* name, const Tensor& tensor, const Route& route) {
+  if (route.layout == Layout::kSource && tensor.shape[0] != route.ranks) {
+    throw InvalidValue(str_cat(name, " has shape ", tensor.shape_text(),
+                               "; it must have a group for each of the ", route.ranks, " ranks"));
+  }
   if (route.layout != Layout::kPadded || tensor.shape[0] == route.local_experts) return;
   throw InvalidValue(str_cat(name, " has shape ", tensor.shape_text(),
                              "; it must have a group for each of this rank's ", route.local_experts,
                              " experts"));
-}
-
-void check_apart(const char* name, const Tensor& out, const char* other_name, const Tensor& other) {
-  const Extent a = Extent::of(out);
-  const Extent b = Extent::of(other);
-  if (a.begin != a.end && b.begin != b.end && std::less<>()(a.begin, b.end) &&
-      std::less<>()(b.begin, a.end)) {
-    throw InvalidValue(str_cat(name, " shares memory with ", other_name, "; give it memory of its own"));
-  }
 }
 
 // True if no two elements are at one address, with `inner` as the dimension whose local peers touch.
@@ -139,6 +135,18 @@ void check_ready(const ReadySignals& ready, const Route& route, Device device) {
               "with a signal for each block of rows");
 }
 
+void check_term_cast(const Tensor& rows, const Route& route, const CombineOptions& options) {
+  if (options.cast != Cast::kFp8 || options.extras.log_format)
+    throw InvalidValue(
+        R"(cast must be "fp8" or None in a combine, and goes with no other format; use one of those)");
+  if (route.layout != Layout::kPadded && route.layout != Layout::kSource)
+    throw InvalidValue(R"(cast goes with layout="padded" or "source"; drop it, or dispatch in one of those)");
+  if (rows.dtype != DType::kBFloat16 || width_of(rows) % kLargestScaleGroup != 0) {
+    throw InvalidValue(str_cat("cast takes bfloat16 rows whose width is a multiple of ", kLargestScaleGroup,
+                               ", and rows has ", width_of(rows), " of ", name_of(rows.dtype), "; drop it"));
+  }
+}
+
 void check_token_limit(const DeviceComm& comm, i64 tokens) {
   const i32 most = comm.layout.slots.max_rows;
   if (tokens <= most) return;
@@ -147,19 +155,61 @@ void check_token_limit(const DeviceComm& comm, i64 tokens) {
                              "; raise max_tokens on every rank, or use another layout with no hook"));
 }
 
-[[noreturn]] void refuse_wide_rows(i64 rows, const RowFormat& format, i64 room) {
-  throw InvalidValue(str_cat(rows, " rows of ", format.slot_bytes, " bytes do not fit the ", room,
-                             " bytes that a padded or hooked call has; create the Exchange with a larger "
-                             "hidden, topk or max_tokens"));
-}
-
 void check_room(const Payload& payload, i64 rows, const char* source) {
   if (room_in(payload) >= rows) return;
   throw InvalidValue(str_cat("out or out_scales has ", room_in(payload), " rows, and ", source, " needs ",
                              rows, "; pass a larger one"));
 }
 
+void check_no_view(const DeviceComm& comm, const char* name, const Tensor& tensor) {
+  const u64 offset = comm.window().offset_of(tensor.data);
+  if (std::cmp_less(offset, comm.layout.banks) || std::cmp_greater_equal(offset, comm.layout.arena)) return;
+  throw InvalidValue(
+      str_cat(name, R"( is a view from layout="source", which this call may overwrite; pass a copy)"));
+}
+
+void check_no_view(const DeviceComm& comm, const char* name, const std::optional<Tensor>& tensor) {
+  if (tensor) check_no_view(comm, name, *tensor);
+}
+
 }  // namespace
+
+void check_apart(const char* name, const Tensor& out, const char* other_name, const Tensor& other) {
+  const Extent a = Extent::of(out);
+  const Extent b = Extent::of(other);
+  if (a.begin != a.end && b.begin != b.end && std::less<>()(a.begin, b.end) &&
+      std::less<>()(b.begin, a.end)) {
+    throw InvalidValue(str_cat(name, " shares memory with ", other_name, "; give it memory of its own"));
+  }
+}
+
+void refuse_wide_rows(i64 rows, const RowFormat& format, i64 room) {
+  throw InvalidValue(str_cat(rows, " rows of ", format.slot_bytes, " bytes do not fit the ", room,
+                             " bytes that a padded or hooked call has; create the Exchange with a larger "
+                             "hidden, topk or max_tokens"));
+}
+
+void check_layout(Layout layout, const DeviceComm& comm) {
+  if (comm.shrinks && layout != Layout::kPadded)
+    throw InvalidValue(R"(an Exchange that shrinks has only layout="padded"; use that, or another Exchange)");
+}
+
+void check_no_views(const DeviceComm& comm, const Payload& payload, const Routing* routing) {
+  check_no_view(comm, "x", payload.x);
+  check_no_view(comm, "scales", payload.scales);
+  check_no_view(comm, "global_scale", payload.global_scale_tensor);
+  check_no_view(comm, "out", payload.out);
+  check_no_view(comm, "out_scales", payload.out_scales);
+  if (routing == nullptr) return;
+  check_no_view(comm, "topk_ids", routing->topk_ids);
+  check_no_view(comm, "topk_weights", routing->topk_weights);
+}
+
+void check_no_views(const DeviceComm& comm, const Tensor* rows, const CombineOptions& options) {
+  if (rows != nullptr) check_no_view(comm, "rows", *rows);
+  for (const Tensor& bias : options.biases) check_no_view(comm, "bias", bias);
+  check_no_view(comm, "out", options.out);
+}
 
 void check_options(const ExchangeOptions& options, int ranks) {
   if (options.shrink && (options.auto_mask || !options.placement.experts.empty()))
@@ -234,24 +284,29 @@ void check_reuse(const Payload& payload, const Route& route) {
 
 void check_combine(const Tensor& rows, const Route& route, const CombineOptions& options, Device device) {
   const bool padded = route.layout == Layout::kPadded;
-  check_tensor("rows", rows, rows_shape(padded), device,
+  const bool by_source = route.layout == Layout::kSource;
+  check_tensor("rows", rows, by_source ? "[ranks, capacity, hidden]" : rows_shape(padded), device,
                {DType::kBFloat16, DType::kFloat16, DType::kFloat32});
   const i64 hidden = width_of(rows);
   check_one_group_each("rows", rows, route);
-  check_shape("rows", rows, padded ? route.group_rows : route.rows, hidden,
+  check_shape("rows", rows, padded || by_source ? route.group_rows : route.rows, hidden,
               "with as many rows as dispatch returned");
+  if (options.cast != Cast::kNone) check_term_cast(rows, route, options);
   if (options.ready) check_ready(*options.ready, route, device);
   check_range("the width of rows", hidden, 1, kMaxHidden);
   check_range("the number of biases", std::ssize(options.biases), 0, kMaxBiases);
+  const DType out_dtype = options.out_dtype.value_or(rows.dtype);
+  if (out_dtype != rows.dtype && out_dtype != DType::kFloat32)
+    throw InvalidType(str_cat("out_dtype is ", name_of(out_dtype), "; use float32, or the dtype of rows"));
   for (const Tensor& bias : options.biases) {
     check_tensor("bias", bias, "[tokens, hidden]", device, {rows.dtype});
     check_shape("bias", bias, route.tokens, hidden, "like the result");
-    const bool in_place =
-        options.out && options.out->data == bias.data && options.out->strides == bias.strides;
+    const bool in_place = options.out && out_dtype == bias.dtype && options.out->data == bias.data &&
+                          options.out->strides == bias.strides;
     if (options.out && !in_place) check_apart("out", *options.out, "part of bias", bias);
   }
   if (!options.out) return;
-  check_out(*options.out, false, rows.dtype, hidden, device);
+  check_out(*options.out, false, out_dtype, hidden, device);
   check_shape("out", *options.out, route.tokens, hidden, "with one row for each token");
   check_apart("out", *options.out, "rows", rows);
 }

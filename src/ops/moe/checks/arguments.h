@@ -27,6 +27,14 @@ void check_groups(const Payload& payload, const Route& route);
 void check_reuse(const Payload& payload, const Route& route);
 void check_combine(const Tensor& rows, const Route& route, const CombineOptions& options, Device device);
 
+void check_layout(Layout layout, const DeviceComm& comm);
+void check_apart(const char* name, const Tensor& out, const char* other_name, const Tensor& other);
+[[noreturn]] void refuse_wide_rows(i64 rows, const RowFormat& format, i64 room);
+
+// Peers may overwrite the source layout's views during a call. `routing` and `rows` may be null.
+void check_no_views(const DeviceComm& comm, const Payload& payload, const Routing* routing);
+void check_no_views(const DeviceComm& comm, const Tensor* rows, const CombineOptions& options);
+
 // Whether a dispatch, or a combine, of so many tokens fits the slots.
 bool slots_hold_tokens(const DeviceComm& comm, i64 tokens, const WireFormat& wire);
 bool slots_hold_terms(const DeviceComm& comm, i64 tokens, const CombineStep& step);

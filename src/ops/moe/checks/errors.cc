@@ -9,7 +9,8 @@ namespace ferry {
 namespace {
 
 const char* layout_text(Layout layout) {
-  return layout == Layout::kExpert ? R"("expert")" : layout == Layout::kRank ? R"("rank")" : R"("padded")";
+  constexpr std::array kNames{R"("expert")", R"("rank")", R"("padded")", R"("source")"};
+  return kNames.at(static_cast<std::size_t>(layout));
 }
 
 const char* gradients_text(Gradients gradients) {
@@ -70,6 +71,13 @@ std::string Moe::describe_fault(const Header& header) const {
     return str_cat("topk_ids holds ", header.fault_value, " for token ", header.fault_place,
                    "; ids run from 0 to ", ids - 1, ", and -1 means no expert");
   }
+  if (header.fault == Fault::kFailedPlan && moe_signature(header).layout == Layout::kSource) {
+    return "route is in the source layout, and its dispatch failed, or it has been combined already, or a "
+           "mask or "
+           "another call that takes the slots has come since; dispatch again, and give each batch in flight "
+           "an "
+           "Exchange of its own";
+  }
   if (header.fault == Fault::kFailedPlan) {
     return "route comes from a dispatch that failed, whose hook has not run, or that came before a rank was "
            "masked or admitted; call the hook, or dispatch again";
@@ -100,7 +108,7 @@ Fields Moe::fields_of(const Signature& opaque) const {
        gradients_text(static_cast<Gradients>(signature.flags >> kGradientsShift))},
       {"the rows' dtype", name_of(signature.dtype)},
       {"hidden", str_cat(signature.hidden)},
-      {combines ? "topk_weights or the log format" : "the scales",
+      {combines ? "cast, topk_weights or the log format" : "the scales",
        str_cat(signature.scale_words, " of ", name_of(signature.scale_dtype), " a row")},
       {"cast", signature.scale_group != 0 ? R"("fp8_ue8m0")" : "another"},
       {"global_scale",

@@ -94,6 +94,7 @@ void check_log_rows(const char* name, const Tensor& tensor) {
 void check_log_format(const Tensor& rows, const CombineOptions& options) {
   require(rows.dtype == DType::kBFloat16 && rows.shape[2] % kLeastLogBlock == 0 && options.biases.empty(),
           "the log format takes bfloat16 rows whose width is a multiple of 512, and no bias; do without it");
+  require(!options.out_dtype, "the log format takes no out_dtype; drop one of them");
   check_log_rows("rows", rows);
   if (options.out) check_log_rows("out", *options.out);
 }

@@ -8,8 +8,9 @@ namespace {
 constexpr i32 kThreads = 1024;
 
 __global__ void __launch_bounds__(kThreads) survey_kernel(const __grid_constant__ SurveyJob job) {
+  const auto start_of = [&](u32 block) { return static_cast<i32>(i64{job.tokens} * block / gridDim.x); };
   pdl_wait();
-  survey(this_block(), job, in_shared_memory<SurveyCounts>());
+  survey(this_block(), job, in_shared_memory<SurveyCounts>(), start_of(blockIdx.x), start_of(blockIdx.x + 1));
 }
 
 __global__ void __launch_bounds__(kThreads) listing_kernel(const __grid_constant__ ListingJob job) {
@@ -33,7 +34,16 @@ void launch_route_check(const Job& job, i32 threads, const TunedConfig& config) 
 }  // namespace
 
 void launch(const SurveyJob& job, const TunedConfig& config) {
-  launch_kernel(kKernel<survey_kernel>, config, 1, kThreads, 0, job);
+  // Several blocks need a launch before them, with no tokens, to clear the totals. Only many tokens repay
+  // that.
+  constexpr i32 kBlockTokens = 256;
+  const i32 blocks = job.tokens <= kThreads ? 1 : min(config.sms, job.tokens / kBlockTokens);
+  if (blocks > 1) {
+    SurveyJob clearing = job;
+    clearing.tokens = 0;
+    launch_kernel(kKernel<survey_kernel>, config, 1, kThreads, 0, clearing);
+  }
+  launch_kernel(kKernel<survey_kernel>, config, blocks, kThreads, 0, job);
 }
 
 void launch(const ListingJob& job, const TunedConfig& config) {

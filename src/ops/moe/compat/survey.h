@@ -69,8 +69,17 @@ FERRY_HD void survey_token(const SurveyJob& job, i32 token, SurveyCounts& counts
 
 }  // namespace detail
 
-// By one thread group, so that no counter in slow memory needs clearing first.
-FERRY_HD void survey(const ThreadGroup& threads, const SurveyJob& job, SurveyCounts& counts) {
+// Takes the tokens from `first` to `end`. One thread group that takes them all writes the totals. Several add
+// to them, so they must have been cleared.
+FERRY_HD void survey(const ThreadGroup& threads, const SurveyJob& job, SurveyCounts& counts, i32 first,
+                     i32 end) {
+  const auto put = [&](i32& total, i32 count) {
+    if (end - first == job.tokens) {
+      total = count;
+    } else if (count != 0) {
+      ThreadGroup::add(total, count);
+    }
+  };
   const Placement& placement = job.placement;
   threads.for_each(placement.experts, [&](i32 expert) {
     counts.experts[expert] = 0;
@@ -78,14 +87,14 @@ FERRY_HD void survey(const ThreadGroup& threads, const SurveyJob& job, SurveyCou
   });
   threads.for_each(placement.ranks, [&](i32 rank) { counts.ranks[rank] = counts.nodes[rank] = 0; });
   ThreadGroup::sync();
-  threads.for_each(job.tokens, [&](i32 token) { detail::survey_token(job, token, counts); });
+  threads.for_each(end - first, [&](i32 token) { detail::survey_token(job, first + token, counts); });
   ThreadGroup::sync();
   threads.for_each(placement.experts,
-                   [&](i32 expert) { job.slots_per_expert[expert] = counts.experts[expert]; });
+                   [&](i32 expert) { put(job.slots_per_expert[expert], counts.experts[expert]); });
   threads.for_each(placement.ranks, [&](i32 rank) {
-    job.tokens_per_rank[rank] = counts.ranks[rank];
+    put(job.tokens_per_rank[rank], counts.ranks[rank]);
     if (job.node_ranks != 0 && rank < placement.ranks / job.node_ranks)
-      job.tokens_per_node[rank] = counts.nodes[rank];
+      put(job.tokens_per_node[rank], counts.nodes[rank]);
   });
 }
 

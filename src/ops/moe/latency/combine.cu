@@ -36,13 +36,14 @@ __global__ void __launch_bounds__(kSlotCombineWarps* kWarpLanes, 1)
   };
   if (context.begin(make_header, step.part)) {
     if (!context.own_header().in_slots()) {
-      if constexpr (!std::is_same_v<Format, LogBFloat16>)
+      if constexpr (!SlotCombine<Format>::kEncodes)
         combine_after_retry<Format>(step, tuning, roles, context, memory);
     } else if (!step.part.sends() || context.await_bank()) {
       if (step.part.sends() && context.is_leader()) context.publish();
       SlotCombine<Format> warp(step, shape, tuning, context, shared, memory);
       if (sends) {
         warp.send_terms(work);
+        if (SlotCombine<Format>::kCasts && step.part.receives()) warp.sum_tokens();
       } else if (step.part.receives()) {
         warp.sum_tokens();
       } else if (!step.part.sends() && this_warp() == 0) {
@@ -62,10 +63,14 @@ SlotCombineShape shape_of(const CombineStep& step, const TunedConfig& config, i3
   const bool whole = step.part.phase == Phase::kWhole;
   const bool sends = step.part.sends() && !step.header.exposure.exposed();
   const bool by_token =
-      tuning.pipelines(step, config.sms) && !step.log_format && step.ready_flags.signals.data == nullptr;
+      tuning.pipelines(step, config.sms) && !step.encodes_terms() && step.ready_flags.signals.data == nullptr;
   const i32 pipelined =
       step.route.sums_on_each_rank() ? tuning.expert_pipeline_senders : tuning.pipeline_senders;
-  const i32 senders = !sends ? 0 : !whole ? kSlotCombineWarps : by_token ? pipelined : tuning.slot_senders;
+  // A cast takes all warps, because its rows pass through their registers.
+  const i32 senders = !sends                 ? 0
+                      : !whole || step.casts ? kSlotCombineWarps
+                      : by_token             ? pipelined
+                                             : tuning.slot_senders;
 
   // A range fills a buffer, unless that would leave warps with nothing to do.
   const i32 vector_columns = 16 * kWarpLanes / format.element_bytes;
@@ -74,7 +79,8 @@ SlotCombineShape shape_of(const CombineStep& step, const TunedConfig& config, i3
       bits_for(ceil_div(format.whole().value_bytes, max(128, buffer_bytes >> bits_for(addends))));
   const ChunkShift ranges{min(filling, 30 - bits_for(step.route.tokens + 1) - 1),
                           bits_for(ceil_div(format.hidden, vector_columns))};
-  const i32 range_bits = ranges.for_warps(step.route.tokens, config.sms * (kSlotCombineWarps - senders));
+  const i32 range_bits =
+      ranges.for_warps(step.route.tokens, config.sms * SlotCombineShape{.senders = senders}.summers());
   // The log format passes through no buffer, and is sent in whole rows.
   return {buffer_bytes, senders,
           by_token,     step.log_format ? ChunkShift{0, 0} : ChunkShift::to_fit(format, buffer_bytes, false),
@@ -83,6 +89,7 @@ SlotCombineShape shape_of(const CombineStep& step, const TunedConfig& config, i3
 
 auto* kernel_for(const CombineStep& step) {
   if (step.log_format) return kKernel<slot_combine_kernel<LogBFloat16>>;
+  if (step.casts) return kKernel<slot_combine_kernel<Fp8Terms>>;
   return for_dtype(moe_signature(step.header).dtype, kKernel<slot_combine_kernel<BFloat16>>,
                    kKernel<slot_combine_kernel<Float16>>, kKernel<slot_combine_kernel<Float32>>);
 }

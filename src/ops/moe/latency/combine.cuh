@@ -3,19 +3,20 @@
 #include "device/cuda/buffered_sum.cuh"
 #include "device/cuda/log_rows.cuh"
 #include "ops/moe/throughput/combine.cuh"
+#include "ops/moe/token_sum.cuh"
 
 namespace ferry::gpu {
 
 // How a launch goes about a combine through the slots. It changes no result.
 struct SlotCombineShape {
   i32 buffer_bytes;  // for each warp
-  i32 senders;       // the block's last warps; the others sum
+  i32 senders;       // the block's last warps; the others sum, or all do once they have sent
   bool by_token;     // rows are sent in the order of their tokens, so that the sums find them still in L2
   ChunkShift pieces;
   i32 range_bits;  // each token's sum is cut into this many bits' worth of ranges
   i32 range_columns;
 
-  [[nodiscard]] __device__ i32 summers() const { return kSlotCombineWarps - senders; }
+  [[nodiscard]] FERRY_HD i32 summers() const { return kSlotCombineWarps - senders % kSlotCombineWarps; }
 
   // A block with no sum to make does not look at the headers, unless it turns out to be the last.
   [[nodiscard]] __device__ bool block_sums(const CombineStep& step) const {
@@ -31,7 +32,7 @@ struct SlotCombineShape {
 
 struct SlotCombineShared {
   StepShared context;
-  u64 mbarrier[kSlotCombineWarps];
+  Mbarrier mbarrier[kSlotCombineWarps];
   i32 piece_bits;
   i32 sources;  // origins or arrivals to send
 };
@@ -40,6 +41,10 @@ struct SlotCombineShared {
 template <class Format>
 class SlotCombine {
  public:
+  static constexpr bool kLog = std::is_same_v<Format, LogBFloat16>;
+  static constexpr bool kCasts = std::is_same_v<Format, Fp8Terms>;
+  static constexpr bool kEncodes = kLog || kCasts;
+
   __device__ SlotCombine(const CombineStep& step, const SlotCombineShape& shape, const Tuning& tuning,
                          const StepContext& context, SlotCombineShared& shared, std::byte* buffers)
       : step_(step),
@@ -75,8 +80,8 @@ class SlotCombine {
                             panel);
         }
         const RowSlot slot = bank.row(__shfl_sync(kAllLanes, origin.term, lane), step_.format.slot_bytes);
-        send_piece(__shfl_sync(kAllLanes, origin.row, lane), panel,
-                   slot.data + panel.first_column * kElementBytes, unraised);
+        send_piece(__shfl_sync(kAllLanes, origin.row, lane), panel, place_of(slot.data, step_.format, panel),
+                   unraised);
         unraised = &slot.flag(panel.first_column * kElementBytes);
       });
     }
@@ -105,7 +110,6 @@ class SlotCombine {
 
  private:
   static constexpr i32 kElementBytes = sizeof(typename Format::Element);
-  static constexpr bool kLog = std::is_same_v<Format, LogBFloat16>;
 
   struct ListedTerm {
     Term term;
@@ -138,11 +142,18 @@ class SlotCombine {
   }
 
   // The piece before this one is flagged while this one is being loaded.
-  __device__ void send_piece(i32 row, const Panel& panel, std::byte* to, u64* unraised) {
+  __device__ void send_piece(i32 row, const Panel& panel, const RowPlace& to, u64* unraised) {
+    if constexpr (kEncodes) raise(unraised);
     if constexpr (kLog) {
-      raise(unraised);
-      return encode_log_row(step_.in.row(row), step_.format, to);
+      encode_log_row(step_.in.row(row), step_.format, to.values);
+    } else if constexpr (kCasts) {
+      cast_term(Addend::of(step_.in, row, panel), panel.columns, to);
+    } else {
+      send_plain_piece(row, panel, to.values, unraised);
     }
+  }
+
+  __device__ void send_plain_piece(i32 row, const Panel& panel, std::byte* to, u64* unraised) {
     if (step_.route.sums_on_each_rank()) {
       raise(unraised);
       return sum_of_own_rows(step_, lane_slot(step_.route, row), panel, to)
@@ -162,9 +173,14 @@ class SlotCombine {
     const i32 offset = panel.first_column * kElementBytes;
     WorkBatchWriter batch(step_.comm);
     RowBuffer::fence_async_proxy();
-    send_piece(origin.row, panel, batch.send_buffer(), nullptr);
+    std::byte* scales = batch.send_buffer() + panel.scale_offset();
+    send_piece(origin.row, panel, {batch.send_buffer(), scales}, nullptr);
     batch.put_rows(this_lane() == 0, origin.source, slot.data + offset, batch.send_buffer(),
                    kLog ? step_.format.whole().bytes() : panel.value_bytes);
+    if constexpr (kCasts) {
+      batch.put_rows(this_lane() == 0, origin.source, place_of(slot.data, step_.format, panel).scales, scales,
+                     panel.words * i64{sizeof(u32)});
+    }
     batch.signal(this_lane() == 0, origin.source, slot.flag(offset), context_.number());
     buffer_.flush();
     batch.send();
@@ -228,12 +244,22 @@ class SlotCombine {
       }
     }
     if (!in_all_lanes(arrived)) return false;
+    std::byte* row = staged == nullptr ? nullptr : staged - range.first_column * kElementBytes;
     if constexpr (kLog) {
-      sum_log_rows(staged == nullptr ? nullptr : staged - range.first_column * kElementBytes, listed.weight,
-                   step_.format, range, step_.out.row(token));
-      return true;
+      sum_log_rows(row, listed.weight, step_.format, range, step_.out.row(token));
+    } else if constexpr (kCasts) {
+      sum_in_registers<Format>(step_, token, range.first_column, range.first_column + range.columns,
+                               {row, listed.weight}, step_.route.topk);
+    } else {
+      sum_plain_range(token, range, own, term.rank, staged, group_ends);
     }
-    link_model::round_trip(own.data != nullptr && staged == nullptr && term.rank != step_.comm.rank);
+    return true;
+  }
+
+  // `own` is this lane's term, which `rank` has `staged` unless that is null.
+  __device__ void sum_plain_range(i32 token, const Panel& range, const Addend& own, i32 rank,
+                                  std::byte* staged, u32 group_ends) {
+    link_model::round_trip(own.data != nullptr && staged == nullptr && rank != step_.comm.rank);
     RowBuffer::fence_async_proxy();
     BufferedSum{own,
                 step_.biases,
@@ -242,17 +268,17 @@ class SlotCombine {
                 range.first_column,
                 range.columns,
                 step_.out.at(token, range.first_column),
-                group_ends}
+                group_ends,
+                step_.widens}
         .run<Format>(buffer_, shape_.buffer_bytes, CachePolicy::of(tuning_.inputs),
                      CachePolicy::of(tuning_.outputs));
     if (shape_.by_token) {
-      for_each_lane(staged != nullptr && !context_.is_remote(term.rank), [&](i32 lane) {
+      for_each_lane(staged != nullptr && !context_.is_remote(rank), [&](i32 lane) {
         std::byte* lines = pointer_in_lane(staged, lane);
         for_range(this_lane() * kLineBytes, range.columns * kElementBytes, kWarpLanes * kLineBytes,
                   [&](i32 at) { discard_line(lines + at); });
       });
     }
-    return true;
   }
 
   const CombineStep& step_;

@@ -61,11 +61,7 @@ class SlotCombine {
 
     const RowSlot slot = bank.row(origin.term, slot_bytes);
     std::byte* place = context_.channel(origin.source).reserve(slot.data, row_.bytes());
-    if (step_.log_format) {
-      tools_.math.encode_log(step_.in.row(origin.row), step_.format, place);
-    } else {
-      write_term(step_, tools_.math.cached, origin.row, row_, place);
-    }
+    write_whole_term(step_, tools_.math, origin.row, place);
     context_.raise_flag(origin.source, slot.flag(0));
     return true;
   }
@@ -89,12 +85,10 @@ class SlotCombine {
       addends_[count++] = {slot.data, step_.format.element_bytes, weight};
     }
     const std::span addends(addends_.data(), count);
-    if (step_.log_format) {
-      tools_.math.sum_log(addends, step_.format, step_.out.row(token));
-    } else if (context_.net() != nullptr && !route_.by_slot) {
+    if (context_.net() != nullptr && !route_.by_slot) {
       sum_by_nodes(addends, token);
     } else {
-      tools_.math.cached.sum(moe_signature(step_.header).dtype, addends, row_.columns, step_.out.row(token));
+      write_whole_sum(step_, tools_.math, addends, token);
     }
     return true;
   }
@@ -112,9 +106,7 @@ class SlotCombine {
       const std::size_t count =
           groups.sum(tools_.math, step_, std::span(addends).subspan(step_.num_biases, terms), panel.columns,
                      &tools_.node_sums[0]);
-      tools_.math.cached.sum(moe_signature(step_.header).dtype,
-                             std::span(addends.data(), step_.num_biases + count), panel.columns,
-                             step_.out.at(token, panel.first_column));
+      write_sum(step_, tools_.math.cached, {addends.data(), step_.num_biases + count}, token, panel);
     }
   }
 

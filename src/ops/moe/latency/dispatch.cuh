@@ -20,7 +20,7 @@ struct SlotDispatchShape {
 struct SlotDispatchShared {
   StepShared context;
   Seating seating;
-  u64 mbarrier[kSlotDispatchWarps];
+  Mbarrier mbarrier[kSlotDispatchWarps];
 };
 
 // One block's part in a dispatch through the slots. Block 0 plans while the others push rows.

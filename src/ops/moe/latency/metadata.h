@@ -77,6 +77,9 @@ FERRY_HD void for_each_part(const MetadataBlock& to, const MetadataBlock& from, 
 
 FERRY_HD SentTopk* picks_in(const Bank& bank) { return reinterpret_cast<SentTopk*>(bank.scratch()); }
 
+// After the picks, the source layout has its ids in the first bank and its weights in the second.
+FERRY_HD i64 picks_bytes(i64 max_tokens) { return max_tokens * kMaxTopk * i64{sizeof(SentTopk)}; }
+
 // Holds FP32 rows: `max_tokens` from every rank, or one for each of their top-k slots.
 inline BankLayout moe_bank_layout(i64 ranks, i64 max_tokens, i64 hidden, i64 topk) {
   const i64 shares = round_up<i64>(kMaxHistogramColumns * sizeof(i32), 128);
@@ -84,7 +87,7 @@ inline BankLayout moe_bank_layout(i64 ranks, i64 max_tokens, i64 hidden, i64 top
   const i64 choices = entries + max_tokens * i64{sizeof(TokenMeta)};
   BankLayout layout =
       BankLayout::of(ranks, max_tokens * max(ranks, topk) * round_up<i64>(4 * hidden, kFlagSpacing),
-                     max_tokens * kMaxTopk * i64{sizeof(SentTopk)},
+                     picks_bytes(max_tokens) + ranks * max_tokens * kMaxTopk * i64{sizeof(i32)},
                      round_up<i64>(choices + max_tokens * kMaxTopk * i64{sizeof(TopkMeta)}, 128));
   layout.max_rows = static_cast<i32>(max_tokens);
   layout.sections[0] = shares;

@@ -122,8 +122,10 @@ struct RouteTables {
   i64 received_words = 0;
 
   static RouteTables of(const Route& route, i32 ranks) {
-    RouteTables tables{route.layout, route.tokens,     route.topk,          route.local_experts,
-                       route.rows,   route.group_rows, bits_for(route.topk)};
+    // The source layout has a row for each token too, and keeps a part of the rank layout's tables.
+    const Layout layout = route.layout == Layout::kSource ? Layout::kRank : route.layout;
+    RouteTables tables{layout,     route.tokens,     route.topk,          route.local_experts,
+                       route.rows, route.group_rows, bits_for(route.topk)};
     tables.by_slot = tables.padded();
     tables.by_ranks = route.by_ranks;
     tables.portable = route.portable;

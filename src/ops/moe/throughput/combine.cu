@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
 bool is_usual(const CombineStep& step, const TunedConfig& config, const CombineRoles& roles) {
   const RowFormat& format = step.format;
   return config.has_bulk_copy() && format.panels == 1 &&
-         format.whole().value_bytes <= roles.sums.stage_bytes() && step.num_biases == 0 &&
+         format.whole().value_bytes <= roles.sums.stage_bytes() && step.num_biases == 0 && !step.widens &&
          step.node_ranks == 0 && step.in.has_vector_rows(format.hidden, format.element_bytes) &&
          step.out.has_vector_rows(format.hidden, format.element_bytes);
 }

@@ -12,7 +12,7 @@ namespace ferry::gpu {
 
 struct RingCombineShared {
   PeerView peers[kKernelRanks];
-  u64 mbarrier[kMoverWarps];
+  Mbarrier mbarrier[kMoverWarps];
   SignalQueue signals;
   SumPipelines sums;
   RowSum node_sums[kAcrossNodes ? kNodeSumWarps : 1];

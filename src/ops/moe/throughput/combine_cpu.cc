@@ -212,9 +212,7 @@ class Combine {
       addends_[bias] = Addend::of(step_.biases[bias], at.index, panel);
     if (at.panel == 0 && step_.side.width != 0) sum_side(at.index, terms, groups);
     const std::size_t count = groups.sum(math_, step_, addends, panel.columns, node_sums_);
-    writer_.outputs().sum(moe_signature(step_.header).dtype,
-                          std::span(addends_.data(), step_.num_biases + count), panel.columns,
-                          step_.out.at(at.index, panel.first_column));
+    write_sum(step_, writer_.outputs(), {addends_.data(), step_.num_biases + count}, at.index, panel);
 
     for (; freed_items_ < terms.end_item; ++freed_items_) {
       const i32 writer = next_writer(step_, freed_items_, peers_[comm_.rank].panel_items);

@@ -104,7 +104,8 @@ class CombineReceiver {
             panel.first_column,
             panel.columns,
             step_.out.at(at.index, panel.first_column),
-            has_long_group ? __ballot_sync(kAllLanes, own.grouped.ends_group()) : 0};
+            has_long_group ? __ballot_sync(kAllLanes, own.grouped.ends_group()) : 0,
+            !kUsual && step_.widens};
   }
 
   __device__ void sum_side_of(i32 token, const LaneTerm& own) const {

@@ -25,7 +25,7 @@ struct DispatchRoles {
 struct RingDispatchShared {
   StepShared context;
   PeerView peers[kKernelRanks];
-  u64 mbarrier[kMoverWarps];
+  Mbarrier mbarrier[kMoverWarps];
 };
 
 // One warp's part in a dispatch. It either sends this rank's tokens or receives the peers'.

@@ -40,8 +40,7 @@ __device__ void send_node_sum(const CombineStep& step, const StepContext& contex
     sum.columns = panel.columns;
   }
   __syncwarp();
-  sum_rows<Format, 6>({this_lane(), kWarpLanes}, sum, CachePolicy::of(L2Policy::kEvictFirst),
-                      [](std::byte* to, uint4 vector) { *reinterpret_cast<uint4*>(to) = vector; });
+  sum_rows<Format, 6>({this_lane(), kWarpLanes}, sum, CachePolicy::of(L2Policy::kEvictFirst));
   if (side_width != 0)
     merge_node_side(context, count, term, image, panel.bytes(), side_width, batch.send_buffer());
 

@@ -2,7 +2,7 @@
 
 #include "device/cuda/bulk_buffer.cuh"
 #include "device/cuda/divisor.cuh"
-#include "device/cuda/formats.cuh"
+#include "device/cuda/lane_sum.cuh"
 #include "ops/moe/step_context.cuh"
 
 namespace ferry::gpu {
@@ -27,7 +27,7 @@ struct FastCombineShape {
 
 struct FastCombineShared {
   StepShared context;
-  u64 mbarrier[kFastCombineWarps];
+  Mbarrier mbarrier[kFastCombineWarps];
   i32 arrivals;
   i32 piece_bits;
 };
@@ -108,10 +108,10 @@ class FastCombine {
     flag = nullptr;
   }
 
-  // Lane k has a token's term k. A weight of -0 on a row of +0 leaves any sum as it is.
+  // Lane k has a token's term k.
   struct LaneTerm {
     Term term{-1, 0};
-    float weight = -0.0F;
+    float weight = 0.0F;
   };
 
   [[nodiscard]] __device__ LaneTerm lane_term(i32 token) const {
@@ -169,9 +169,11 @@ class FastCombine {
     std::byte* out = step_.out.data + token * step_.out.row_stride;
     for_range(begin, end, FastCombineShape::kStepBytes, [&](i32 first) {
       const i32 at = first + 16 * this_lane();
-      const uint4 total = add_up(row, row == nullptr ? -0.0F : listed.weight, min(at, end - 16));
+      Values<BFloat16> total;
+      add_lane_rows(total, row, listed.weight, route_.topk, min(at, end - 16),
+                    CachePolicy::of(tuning_.summed));
       link_model::round_trip(row != nullptr && !is_staged && term.rank != step_.comm.rank);
-      if (at < end) store_vector(out + at, total, CachePolicy::of(tuning_.outputs));
+      if (at < end) store_vector(out + at, total.packed(), CachePolicy::of(tuning_.outputs));
     });
     if (shape_.discards) {
       __syncwarp();
@@ -179,31 +181,6 @@ class FastCombine {
       for_range(begin, is_staged ? end : 0, kLineBytes, [&](i32 at) { discard_line(row + at); });
     }
     return true;
-  }
-
-  // The vector at `at` of every lane's row, in the order of the lanes.
-  [[nodiscard]] __device__ uint4 add_up(const std::byte* row, float weight, i32 at) const {
-    constexpr i32 kBatch = 8;  // loads in flight
-    const CachePolicy policy = CachePolicy::of(tuning_.summed);
-    Values<BFloat16> total;
-#pragma unroll 1
-    for (i32 left = route_.topk;; left -= kBatch) {
-      uint4 batch[kBatch] = {};
-#pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) {
-        const std::byte* from = pointer_in_lane(row, i);
-        load_vector_if(from != nullptr, batch[i], from + at, policy);
-      }
-      const float late = after_loads(weight, batch, at);
-#pragma unroll
-      for (i32 i = 0; i < kBatch; ++i) total.add_scaled(batch[i], __shfl_sync(kAllLanes, late, i));
-      if (left <= kBatch) break;
-      // Lane numbers that are not constants would take eight registers, and a spill here slows a call by a
-      // third.
-      row = pointer_in_lane(row, this_lane() + kBatch);
-      weight = __shfl_sync(kAllLanes, weight, this_lane() + kBatch);
-    }
-    return total.packed();
   }
 
   const CombineStep& step_;

@@ -25,7 +25,7 @@ struct FastDispatchShape {
 struct FastDispatchShared {
   StepShared context;
   FastOffsets::Shared offsets;
-  u64 mbarrier[kFastDispatchWarps];
+  Mbarrier mbarrier[kFastDispatchWarps];
 };
 
 // One block's part in a dispatch to the padded layout. Block 0 plans while the others send.

@@ -76,9 +76,10 @@ bool suits_fast(const SlotDispatchStep& step, const TunedConfig& config) {
 
 bool suits_fast(const CombineStep& step, const TunedConfig& /*config*/) {
   return step.slot_use == SlotUse::kAlways && is_usual(step.comm, step.route, step.part) &&
-         moe_signature(step.header).dtype == DType::kBFloat16 && !step.log_format && step.num_biases == 0 &&
-         step.ready_flags.signals.data == nullptr && step.in.group_rows == 0 &&
-         has_vector_rows(step.in, step.format.hidden, 2) && has_vector_rows(step.out, step.format.hidden, 2);
+         moe_signature(step.header).dtype == DType::kBFloat16 && !step.encodes_terms() &&
+         step.num_biases == 0 && !step.widens && step.ready_flags.signals.data == nullptr &&
+         step.in.group_rows == 0 && has_vector_rows(step.in, step.format.hidden, 2) &&
+         has_vector_rows(step.out, step.format.hidden, 2);
 }
 
 void launch_fast(const SlotDispatchStep& step, const TunedConfig& config) {
