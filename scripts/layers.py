@@ -1,4 +1,7 @@
-"""Checks that each part of src/ and python/ uses only the layers below it, and that no Python imports form a cycle."""
+"""Checks that each part of src/ and python/ uses only the layers below it.
+
+It also finds Python imports that form a cycle, and constants of the kernels that hide one another.
+"""
 
 import ast
 import graphlib
@@ -52,6 +55,16 @@ def cpp_complaints(source_root: Path) -> Iterator[str]:
                 yield f"{name} includes {header}, which is not in a layer below {own}"
 
 
+def shadowed_constants(source_root: Path) -> Iterator[str]:
+    """An inner namespace's constant hides an outer one from whatever is included later, and no compiler warns."""
+    homes: dict[str, str] = {}
+    for header in sorted(source_root.rglob("*.cuh")):
+        name = header.relative_to(source_root).as_posix()
+        for constant in re.findall(r"^(?:inline )?constexpr \S+ (k\w+) =", header.read_text(), re.MULTILINE):
+            if homes.setdefault(constant, name) != name:
+                yield f"{name} and {homes[constant]} both define {constant}; rename one"
+
+
 def is_in(module: str, part: str) -> bool:
     return f"{module}.".startswith(f"{part}.")
 
@@ -97,4 +110,7 @@ def python_complaints(root: Path) -> Iterator[str]:
 
 if __name__ == "__main__":
     checkout = Path(sys.argv[1])
-    sys.exit("\n".join([*cpp_complaints(checkout / "src"), *python_complaints(checkout / "python")]) or 0)
+    source = checkout / "src"
+    sys.exit(
+        "\n".join([*cpp_complaints(source), *shadowed_constants(source), *python_complaints(checkout / "python")]) or 0
+    )

@@ -9,6 +9,7 @@ import pytest
 SCRIPT = Path(__file__).parents[2] / "scripts" / "layers.py"
 SOUND = {
     "src/comm/a.h": '#include "core/b.h"',
+    "src/device/a.cuh": "inline constexpr i32 kWidth = 16;",
     "python/ferry/errors.py": "",
     "python/ferry/_files.py": "",
     "python/ferry/exchange.py": "from ferry.errors import Error",
@@ -22,6 +23,7 @@ SOUND = {
     [
         ("python/deep_ep/a.py", "from ferry.results import Route", ""),
         ("src/core/b.h", '#include "comm/a.h"', "core/b.h includes comm/a.h"),
+        ("src/device/b.cuh", "namespace detail {\ninline constexpr i32 kWidth = 8;", "both define kWidth"),
         ("src/other/b.h", "", "other/b.h is in no layer"),
         ("python/ferry/hooks.py", "def f():\n    import ferry.exchange", "ferry.hooks imports ferry.exchange"),
         ("python/ferry/errors.py", "from ferry.results import Route", "in a cycle"),
