@@ -1,4 +1,4 @@
-"""Times the combines of a `deep_ep` package with and without the arguments that change their cost.
+"""Times the combines of a `deep_ep` package, and Ferry's own, with and without the arguments that change their cost.
 
 ferry run -n 8 benchmarks/combine_arguments.py --peer python
 """
@@ -18,9 +18,10 @@ from ferry.bench.libraries.deep_ep_normal import NormalBuffer
 from ferry.bench.settings import DEEP_EP
 from ferry.bench.workload import Workload
 from ferry.cli.options import Device
-from harness import SMS, TUNING_CALLS, Baseline, Harness, Hidden, Iterations, Tokens
+from harness import SMS, TOLERANCE, TUNING_CALLS, Baseline, Harness, Hidden, Iterations, Tokens
 
 _DECODING_TOKENS = 128
+_FP8_TOLERANCE = 2.0**-4
 
 # A line's name, the plain call, and the call with the argument.
 Lines = Iterator[tuple[str, Run, Run]]
@@ -64,6 +65,19 @@ def _low_latency(work: Workload) -> Lines:
     buffer.destroy()
 
 
+def _native(work: Workload) -> Lines:
+    layout: Any = work.settings.layout
+    with work.open_exchange() as ep:
+        got = ep.dispatch(*work.torch_inputs(), layout=layout)
+
+        def combine(**options: Any) -> Run:
+            return lambda: [ep.combine(got.rows, got.route, num_sms=SMS, **options)]
+
+        yield f"Exchange.combine, {layout} layout, out_dtype", combine(), combine(out_dtype="float32")
+        if layout == "padded":
+            yield "Exchange.combine, padded layout, cast", combine(), combine(cast="fp8")
+
+
 def main(
     peer: Baseline,
     tokens: Tokens = 4096,
@@ -71,12 +85,19 @@ def main(
     iterations: Iterations = 20,
     device: Device = DeviceChoice.AUTO,
 ) -> None:
-    """Time combines with and without topk_weights, use_logfmt and zero_copy, and check that the sums agree."""
+    """Time combines with and without each argument that changes their cost, and check that the sums agree."""
     harness, rows = Harness(device, peer), []
     large, small = harness.workload(tokens, hidden), harness.workload(min(tokens, _DECODING_TOKENS), hidden, True)
-    for lines, work in ((_normal, large), (_expanded, large), (_low_latency, small)):
+    for lines, work in (
+        (_normal, large),
+        (_expanded, large),
+        (_low_latency, small),
+        (_native, large),
+        (_native, small),
+    ):
         for name, plain, varied in lines(work):
-            harness.compare(f"{name} changes the sums", varied()[0], plain()[0])
+            tolerance = _FP8_TOLERANCE if name.endswith("cast") else TOLERANCE
+            harness.compare(f"{name} changes the sums", varied()[0], plain()[0], tolerance)
             cases = (Case(name, DEEP_EP, run, is_right=bool) for run in (plain, varied))  # checked above
             times = [np.median(harness.time(case, iterations, TUNING_CALLS, in_graph=work is small)) for case in cases]
             rows.append([name, str(work.tokens), *(f"{each:,.0f}" for each in times)])

@@ -24,7 +24,7 @@ SMS = 16
 TOPK = 8
 TUNING_CALLS = 7
 _WARM_UP_CALLS = 2
-_TOLERANCE = 0.02  # of the norm: several BF16 roundings, or LogFMT's
+TOLERANCE = 0.02  # of the norm: several BF16 roundings, or LogFMT's
 
 
 class Harness(Driver):
@@ -55,9 +55,9 @@ class Harness(Driver):
         )
         return Workload(self, settings, Replay(), tokens, settings.layout)
 
-    def compare(self, what: str, got: Any, expected: Any) -> None:
+    def compare(self, what: str, got: Any, expected: Any, tolerance: float = TOLERANCE) -> None:
         """A difference on any rank makes `report` fail."""
-        is_near = (got.float() - expected.float()).norm() <= _TOLERANCE * expected.float().norm()
+        is_near = (got.float() - expected.float()).norm() <= tolerance * expected.float().norm()
         if not self.on_all_ranks(bool(is_near)):
             self._wrong.append(what)
 

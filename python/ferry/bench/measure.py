@@ -54,7 +54,7 @@ def _measurements(
     driver = Driver(group, settings.device, _WARM_UP_CALLS)
     # Libraries that run the same workload share its inputs and its floors.
     workload = functools.cache(functools.partial(Workload, driver, settings, replay))
-    floor = functools.cache(functools.partial(_floor, driver))
+    floor = functools.partial(_floor, driver, functools.cache(functools.partial(_copy_time, driver)))
     for library in libraries:
         for work, case in cases_of(library, settings, workload):
             if library == names.FERRY_DEEP_EP:
@@ -111,7 +111,19 @@ def _host_time(driver: Driver, run: Run) -> float:
     return driver.largest(float(np.median(times)))
 
 
-def _floor(driver: Driver, work: Workload, call: str) -> float:
+def _floor(driver: Driver, copy_time: Callable[[Workload, str], float], work: Workload, call: str) -> float:
+    if work.settings.device != "cpu" or work.settings.decode:
+        return copy_time(work, call)
+
+    def size(call: str) -> float:
+        return driver.largest(work.least_bytes(call))
+
+    # memcpy changes its method with the size, so all lines of a table take the better rate of two sizes.
+    rate = min(copy_time(work, each) / max(1, size(each)) for each in (names.DISPATCH, names.ROUND_TRIP))
+    return rate * size(call)
+
+
+def _copy_time(driver: Driver, work: Workload, call: str) -> float:
     """The time of a plain copy, by all ranks at once, that reads and writes as much as the call must."""
     values = work.least_bytes(call) // 4  # each is two bytes, read and written
     pattern = work.values.reshape(-1)

@@ -10,7 +10,18 @@ from ferry.bench.report import describe_batches, in_order
 from ferry.bench.settings import Measurement, Settings
 
 _FLOOR = "copy floor"
-_OWN_COLOURS = ("#2b6ca3", "#3f9b6d", "#74add1", "#8e7cc3", "#a6cee3", "#5b4b8a", "#2aa5a5", "#173f5f")
+_OWN_COLOURS = (
+    "#2b6ca3",
+    "#3f9b6d",
+    "#74add1",
+    "#8e7cc3",
+    "#a6cee3",
+    "#5b4b8a",
+    "#2aa5a5",
+    "#8fd0a8",
+    "#1d6b45",
+    "#173f5f",
+)
 _PEER_COLOURS = ("#c9803b", "#b5483a", "#e39a8f", "#8c6d4f", "#999999", "#d6b656")
 _COLOURS = dict(zip(names.LIBRARIES, (*_OWN_COLOURS, *_PEER_COLOURS), strict=True))
 

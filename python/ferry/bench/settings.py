@@ -68,6 +68,8 @@ FERRY_HOOKS = "Ferry, hooks"
 FERRY_EXPERT = "Ferry, expert layout"
 FERRY_RANK = "Ferry, rank layout"
 FERRY_RANK_ARENA = "Ferry, rank layout, arena"
+FERRY_SOURCE = "Ferry, source layout"
+FERRY_SOURCE_BUFFER = "Ferry, source layout, buffer"
 FERRY_DEEP_EP = "Ferry, deep_ep"
 DEEP_EP = "deep_ep"
 FLASHINFER = "FlashInfer"
@@ -75,7 +77,18 @@ FLASHINFER_IN_PLACE = "FlashInfer, workspace"
 ALL_GATHER = "all_gather, reduce_scatter"
 TORCH = "all_to_all_single"
 MPI = "MPI_Alltoallv"
-OWN = (FERRY, FERRY_PLACED, FERRY_ARENA, FERRY_HOOKS, FERRY_EXPERT, FERRY_RANK, FERRY_RANK_ARENA, FERRY_DEEP_EP)
+OWN = (
+    FERRY,
+    FERRY_PLACED,
+    FERRY_ARENA,
+    FERRY_HOOKS,
+    FERRY_EXPERT,
+    FERRY_RANK,
+    FERRY_RANK_ARENA,
+    FERRY_SOURCE,
+    FERRY_SOURCE_BUFFER,
+    FERRY_DEEP_EP,
+)
 PEERS = (DEEP_EP, FLASHINFER, FLASHINFER_IN_PLACE, ALL_GATHER, TORCH, MPI)
 LIBRARIES = (*OWN, *PEERS)
 

@@ -1,5 +1,6 @@
 """What `ferry bench` and the other benchmarks read alike."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,8 @@ def sm_budgets(sms: str, ranks: int, on_gpu: bool) -> list[int]:
     wanted = numbers(sms, "--sms")
     if not on_gpu:
         return []
+    if (limit := "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") in os.environ:
+        raise typer.BadParameter(f"{limit} would leave the ranks fewer SMs than this; unset it", param_hint="--sms")
     # Ferry would clamp a larger budget, and the table would then name the wrong one.
     most = _native.most_sms(_native.cuda_info().gpus[0].sms, ranks_on_a_gpu(ranks))
     return sorted({min(each, most) for each in wanted}, reverse=True)

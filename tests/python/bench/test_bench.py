@@ -69,6 +69,8 @@ class TestBench:
         report = bench(f"--preset={preset}", f"--routing={routing}", "--no-baselines")
         assert [report["settings"][name] for name in ("hidden", "experts", "topk", "routing")] == [*shape, routing]
         assert checks(report, "Ferry") == checks(report, "Ferry, arena") == dict.fromkeys(CALLS, True)
+        floors = {each["call"]: each["floor_microseconds"] for each in report["measurements"]}
+        assert floors["round trip"] == pytest.approx(floors["dispatch"] + floors["combine"])
 
     def test_the_bytes_that_crossed(self):
         report = bench("--ranks=3", "--hidden=256", "--experts=3", "--topk=3", "--no-baselines")
@@ -122,7 +124,8 @@ class TestBench:
     def test_own_card_decodes_on_two_ranks_with_no_budget(self):
         report = bench("--setup=own-card", "--hidden=128")
         assert [report["settings"][name] for name in ("ranks", "experts", "decode", "sms")] == [2, 64, True, []]
-        assert checks(report, "Ferry, rank layout, arena")["round trip FP8"]
+        for line in ("rank layout, arena", "source layout", "source layout, buffer"):
+            assert checks(report, f"Ferry, {line}")["round trip FP8"]
 
     def test_the_table_without_torch(self, without_torch):
         result = run_ferry("bench", *TINY, "--hidden=128", **without_torch)
@@ -154,7 +157,7 @@ class TestBench:
     def test_decoding(self, tmp_path):
         report = bench("--decode", "--hidden=128", "--experts=2", "--topk=2", "--tokens=5,1", write_baseline(tmp_path))
         lines = {(each["tokens"], each["call"], each["library"]): each for each in report["measurements"]}
-        assert len(lines) == 1 + 2 * (4 * 8 + 2)  # the floor; then sizes, calls, libraries, and the FP8 round trips
+        assert len(lines) == 1 + 2 * (4 * 8 + 6)  # the floor; then sizes, calls, libraries, and the other round trips
         assert all(line["correct"] for line in lines.values())
         assert lines[5, "round trip, cast to FP8", "Ferry"]["bytes_crossed"] == 2 * 5 * (128 + 4 + 256)
         assert lines[5, "combine", "deep_ep"]["window_bytes"] == 7_000_000
@@ -189,6 +192,11 @@ class TestBench:
     def test_bad_arguments(self, tmp_path, arguments, words):
         arguments = [argument.format(folder=tmp_path) for argument in arguments]
         assert words in run_ferry("bench", *TINY, *arguments, code=2).stderr
+
+    @pytest.mark.gpu
+    def test_a_limit_of_mps_that_would_make_the_sms_wrong_is_refused(self):
+        refused = run_ferry("bench", "--device=cuda", code=2, CUDA_MPS_ACTIVE_THREAD_PERCENTAGE="12.5")
+        assert "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE" in refused.stderr
 
     @pytest.mark.gpu
     @pytest.mark.slow

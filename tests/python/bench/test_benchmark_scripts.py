@@ -54,7 +54,7 @@ def test_a_wrong_sum_on_one_rank_fails_its_line_alone(device, tmp_path):
     (corrupter := tmp_path / "corrupter.py").write_text(CORRUPTER)
     command = [corrupter, BENCHMARKS / "combine_arguments.py", "--hidden=512", "--tokens=16"]
     table = benchmark(*command, device=device, code=1, PYTHONPATH=BENCHMARKS)
-    assert len(re.findall(r" 16 +[\d,]+ +[\d,]+ *$", table, re.MULTILINE)) == 4
+    assert len(re.findall(r" 16 +[\d,]+ +[\d,]+ *$", table, re.MULTILINE)) == 7
     assert re.findall("WRONG: (.*)", table) == ["Buffer.combine, topk_weights changes the sums"]
 
 

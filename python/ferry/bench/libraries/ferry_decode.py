@@ -10,6 +10,7 @@ import ferry
 from ferry._runtime.arrays import Array
 from ferry.bench import settings as names
 from ferry.bench.case import Case, Run
+from ferry.bench.libraries import ferry_source
 from ferry.bench.settings import Settings
 from ferry.bench.workload import Workload, Workloads
 
@@ -23,6 +24,7 @@ _LAYOUTS = {
     names.FERRY_RANK: "rank",
     names.FERRY_RANK_ARENA: "rank",
 }
+_BY_SOURCE = (names.FERRY_SOURCE, names.FERRY_SOURCE_BUFFER)
 
 
 def _flat(rows: Array) -> Array:
@@ -121,6 +123,9 @@ def all_cases(settings: Settings, workload: Workloads) -> Iterator[tuple[Workloa
     with first.open_exchange(None if placed else padded_rows) as ep:
         if not placed:
             yield first, _barrier_case(ep)
+        if not placed and ferry_source.can_run(first, ep):
+            lines += _BY_SOURCE
         for tokens, sms, line in itertools.product(settings.batches, settings.budgets, lines):
-            work = workload(tokens, _LAYOUTS[line])
-            yield from ((work, case) for case in cases(work, ep, line, sms))
+            work = workload(tokens, _LAYOUTS.get(line, "rank"))
+            cases_of_line = ferry_source.cases if line in _BY_SOURCE else cases
+            yield from ((work, case) for case in cases_of_line(work, ep, line, sms))
