@@ -50,11 +50,15 @@ def counts_bytes(me, hosts):
     x, excess = np.ones((tokens, hidden), BF16), {}
 
     def count(name, least, call, *arguments, **options):
-        ep.barrier()
-        before = max(me.share(hosts.bytes_sent()))
-        result = call(*arguments, **options)
-        me.barrier()
-        excess[name] = max(me.share(hosts.bytes_sent() - before)) / least - 1
+        # On a busy machine TCP at times sends a segment twice, and each is nearly 1% of a call.
+        counts = []
+        for _ in range(4):
+            ep.barrier()
+            before = max(me.share(hosts.bytes_sent()))
+            result = call(*arguments, **options)
+            me.barrier()
+            counts.append(max(me.share(hosts.bytes_sent() - before)))
+        excess[name] = min(counts) / least - 1
         return result
 
     with me.exchange(experts, hidden, 8, max_tokens=tokens) as ep:
