@@ -19,7 +19,7 @@ class Seating:
     """A placement under change: the expert in each seat, rank after rank. `loads` has a mean of 1 a rank."""
 
     def __init__(self, loads: Floats, sizes: Sequence[int], experts: Sequence[int] | Integers) -> None:
-        self.sizes = sizes
+        self.loads, self.sizes = loads, sizes
         self.experts = np.array(experts, np.int64)
         self.owners = np.repeat(np.arange(len(sizes)), sizes)
         self.replicas = np.bincount(self.experts[self.experts != EMPTY], minlength=len(loads))
@@ -32,6 +32,17 @@ class Seating:
 
     def rows(self) -> list[list[int]]:
         return [row.tolist() for row in np.split(self.experts, np.cumsum(self.sizes)[:-1])]
+
+    def filled(self) -> "Seating":
+        """Each empty seat gets the replica that adds least to its rank. One of the rank's own often adds nothing."""
+        experts, replicas = self.experts.copy(), self.replicas.copy()
+        for seat in np.flatnonzero(experts == EMPTY):
+            own = experts[(self.owners == self.owners[seat]) & (experts != EMPTY)]
+            here = np.bincount(own, minlength=len(replicas))
+            added = self.loads * (replicas - here) / (replicas * (replicas + 1))
+            experts[seat] = np.lexsort((replicas, self.loads, here == 0, added))[0]
+            replicas[experts[seat]] += 1
+        return Seating(self.loads, self.sizes, experts)
 
     def relieve(self, goal: float, colocate: bool = False) -> "Seating":
         """Swaps seats of the busiest rank with others until it is down to `goal`, or no swap helps.

@@ -1,22 +1,16 @@
 """From each expert's load to a placement."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ferry._runtime.arguments import integers
-from ferry.balance.minimal_migration import rearranged, with_fewest_moves
-from ferry.balance.replicas import best_seating
-from ferry.balance.water_filling import water_fill
+from ferry.balance.hierarchy import Hierarchy
+from ferry.balance.topology import check_seats_left, nodes_for_groups, usable_ranks
 from ferry.errors import InvalidType, InvalidValue
-from ferry.placement import EMPTY, MAX_RANKS, MAX_SEATS, Placement, as_loads, in_range
+from ferry.placement import MAX_RANKS, MAX_SEATS, Placement, as_loads, in_range
 
 TOLERANCE = 0.005
-
-# Equal shares suit any engine, and a change of loads can keep more of their seats, so they may be this much worse.
-_WORTH_UNEQUAL_SHARES = 0.02
 
 
 def plan(
@@ -26,6 +20,9 @@ def plan(
     *,
     seats: int | Sequence[int] | None = None,
     current: Placement | None = None,
+    without: int | Iterable[int] = (),
+    nodes: int | Sequence[int] | None = None,
+    groups: int | None = None,
     tolerance: float = TOLERANCE,
     equal_shares: bool = False,
 ) -> Placement:
@@ -37,8 +34,12 @@ def plan(
         spare: Seats for replicas, on all ranks together. Where the seats do not divide, the first ranks get one more.
         seats: In place of `spare`: the seats on every rank, or on each.
         current: The result has the same number of seats on each rank, and moves few experts.
+        without: Ranks that are lost or leaving, such as `ep.masked`. Their seats stay empty.
+        nodes: Each rank's node, as in `ep.network.nodes`, where -1 is like `without`. Or the number of equal nodes
+            of consecutive ranks.
+        groups: The experts form so many equal groups of consecutive ids, and each stays within a node.
         tolerance: To move fewer, the busiest rank may carry this fraction more than it would without `current`.
-        equal_shares: An expert's replicas share its tokens equally, even where other shares would balance better.
+        equal_shares: As other engines need: replicas share tokens equally, and no seat is left empty for balance.
     """
     values = as_loads(loads)
     if values.ndim != 1 or not 1 <= len(values) <= MAX_SEATS:
@@ -50,24 +51,17 @@ def plan(
     if not 0 <= tolerance <= 1:
         raise InvalidValue(f"tolerance is {tolerance}; pass a fraction from 0 to 1, such as 0.01")
     sizes = _seats_by_rank(len(values), ranks, spare, seats, current)
-    if not values.any():
-        if current is not None:
-            return current
-        values = np.ones_like(values)
-    values = values / values.sum() * len(sizes)
-    fresh = best_seating(values, sizes)
-    unequal = water_fill(values, sizes) if fresh.peak > 1 + _WORTH_UNEQUAL_SHARES and not equal_shares else None
-    peak = fresh.peak if unequal is None else unequal.rank_loads(values).max()
-    if peak >= fresh.peak - _WORTH_UNEQUAL_SHARES:
-        unequal, peak = None, fresh.peak
-    limit = peak * (1 + float(tolerance)) + 1e-9
-    if current is not None and not equal_shares and current.rank_loads(values).max() <= limit:
-        return current
-    if unequal is not None:
-        return unequal if current is None else rearranged(unequal, current)
-    if current is not None:
-        return Placement(len(values), with_fewest_moves(values, current, fresh, limit))
-    return Placement(len(values), [sorted(row, key=lambda each: (each == EMPTY, each)) for row in fresh.rows()])
+    node_of = usable_ranks(len(sizes), without, nodes)
+    check_seats_left(len(values), sizes, node_of)
+    if groups is None:
+        groups, members = 1, [list(node_of)]
+    elif nodes is None:
+        raise InvalidValue("groups keeps each group within a node; pass nodes too")
+    else:
+        groups = in_range("groups", groups, 1, len(values))
+        members = nodes_for_groups(len(values), groups, sizes, node_of)
+    hierarchy = Hierarchy(values, sizes, members, groups, bool(equal_shares))
+    return hierarchy.fresh() if current is None else hierarchy.near(current, float(tolerance))
 
 
 def _seats_by_rank(

@@ -11,7 +11,7 @@ from ferry.placement import EMPTY, MOST_SHARES, Placement
 Piece = tuple[float, int]  # a load, and its expert
 
 
-def water_fill(loads: NDArray[np.float64], sizes: list[int]) -> Placement | None:
+def water_fill(loads: NDArray[np.float64], sizes: list[int], most_shares: int = MOST_SHARES) -> Placement | None:
     """None if there are too few spare seats."""
     *ranks, last = (rank for rank, size in enumerate(sizes) if size > 0)
     empty_seats = sum(sizes) - len(loads) - len(ranks)
@@ -22,7 +22,7 @@ def water_fill(loads: NDArray[np.float64], sizes: list[int]) -> Placement | None
     for done, rank in enumerate(ranks):
         rows[rank] = _take(left, sizes[rank], sum(load for load, _ in left) / (len(ranks) + 1 - done))
     rows[last] = left
-    return _with_whole_shares(len(loads), rows)
+    return _with_whole_shares(len(loads), rows, most_shares)
 
 
 def _take(left: list[Piece], seats: int, capacity: float) -> list[Piece]:
@@ -37,10 +37,10 @@ def _take(left: list[Piece], seats: int, capacity: float) -> list[Piece]:
     return [*taken, (part, expert if part > 0 else EMPTY)]
 
 
-def _with_whole_shares(experts: int, rows: list[list[Piece]]) -> Placement:
+def _with_whole_shares(experts: int, rows: list[list[Piece]], most_shares: int) -> Placement:
     seats = collections.Counter(expert for row in rows for _, expert in row if expert != EMPTY)
     split = [load for row in rows for load, expert in row if seats[expert] > 1]
-    unit = sum(split) / (MOST_SHARES - len(split)) or 1
+    unit = sum(split) / max(most_shares - len(split), 1) or 1
     rows = [sorted(row, key=lambda piece: (piece[1] == EMPTY, piece[1])) for row in rows]
     shares = [[max(1, round(load / unit)) if seats[expert] > 1 else 1 for load, expert in row] for row in rows]
     return Placement(experts, [[expert for _, expert in row] for row in rows], shares)
