@@ -20,6 +20,7 @@ EMPTY = -1
 
 FORMAT = "ferry-placement"
 _VERSION = 1
+_REMEDY = "pass one that `ferry balance` or Placement.save wrote"
 
 
 @dataclass(frozen=True, init=False)
@@ -124,18 +125,22 @@ def _as_layer(placement: Placement) -> dict[str, Any]:
     return layer | {"shares": placement.shares} if any(set(row) - {1} for row in placement.shares) else layer
 
 
-def save_placements(path: AnyPath, placements: Sequence[Placement]) -> None:
-    """Writes a placement for each layer."""
+def check_placements(placements: Any) -> None:
     if not isinstance(placements, Sequence) or not all(isinstance(each, Placement) for each in placements):
         raise InvalidType("placements holds something else; pass a list with a ferry.Placement for each layer")
     if not placements:
         raise InvalidValue("placements is empty; pass a list with a ferry.Placement for each layer")
+
+
+def save_placements(path: AnyPath, placements: Sequence[Placement]) -> None:
+    """Writes a placement for each layer."""
+    check_placements(placements)
     write_layers(path, {"format": FORMAT, "version": _VERSION}, [*map(_as_layer, placements)])
 
 
 def load_placements(path: AnyPath) -> list[Placement]:
     """Reads the placement of each layer."""
-    remedy = "pass one that `ferry balance` or Placement.save wrote"
+    remedy = f"{_REMEDY}, or read an engine's with ferry.balance.read_placements"
     content = read_bytes(path)
     try:
         document = json.loads(content)
@@ -143,16 +148,24 @@ def load_placements(path: AnyPath) -> list[Placement]:
         raise InvalidValue(f"{path} is not a placement file, nor JSON ({error}); {remedy}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InvalidValue(f"{path} is not a placement file; {remedy}")
-    check_version(path, document, _VERSION)
+    try:
+        return placements_in(document)
+    except InvalidValue as error:
+        raise InvalidValue(f"{path}: {error}") from None
+
+
+def placements_in(document: dict[str, Any]) -> list[Placement]:
+    """From the JSON of Ferry's own file."""
+    check_version("it", document, _VERSION)
     layers = document.get("layers")
     if not isinstance(layers, list) or not layers or not all(isinstance(layer, dict) for layer in layers):
-        raise InvalidValue(f'{path} has no list of "layers"; {remedy}')
+        raise InvalidValue(f'it has no list of "layers"; {_REMEDY}')
     placements = []
     for index, layer in enumerate(layers):
         try:
             placements.append(Placement(layer.get("num_experts"), layer.get("seats"), layer.get("shares")))
         except (InvalidValue, InvalidType) as error:
-            raise InvalidValue(f"{path}, layer {index}: {error}") from None
+            raise InvalidValue(f"layer {index}: {error}") from None
     return placements
 
 
@@ -165,8 +178,9 @@ def in_range(name: str, value: Any, least: int, most: int) -> int:
 
 def as_loads(loads: Any) -> NDArray[np.float64]:
     """From a list, an array or a tensor on any device."""
+    is_plain = type(loads) is np.ndarray and loads.dtype.kind in "iuf"  # a list of its numbers would be far larger
     try:
-        values = np.array(loads.tolist() if hasattr(loads, "tolist") else loads)
+        values = np.asarray(loads.tolist() if hasattr(loads, "tolist") and not is_plain else loads)
     except ValueError:
         raise InvalidValue("loads has rows of different lengths; pass a number for each expert") from None
     if values.dtype.kind not in "iuf":

@@ -14,10 +14,10 @@ _BAR_WIDTH = 26
 _BEFORE, _AFTER = "#c9803b", "#2b6ca3"
 
 
-def relative_loads(placement: Placement, loads: Floats) -> Floats:
-    """Each rank's load over the mean."""
+def relative_loads(placement: Placement, loads: Floats, working: int | None = None) -> Floats:
+    """Each rank's load over the mean, which is that of so many `working` ranks if some are left out."""
     by_rank = placement.rank_loads(loads)
-    return by_rank / by_rank.mean() if by_rank.any() else np.ones_like(by_rank)
+    return by_rank / (by_rank.sum() / (working or len(by_rank))) if by_rank.any() else np.ones_like(by_rank)
 
 
 @dataclass(frozen=True)

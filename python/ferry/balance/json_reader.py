@@ -7,6 +7,8 @@ from typing import Any
 from ferry.balance.tables import TOTAL, Row, Table
 from ferry.errors import InvalidValue
 
+_MAX_CELLS = 2**24
+
 
 def unwrap(value: Any, key: str | None) -> Any:
     """The data in an object that only holds it. `key` chooses among several members."""
@@ -79,7 +81,7 @@ def _from_records(records: list[dict[str, Any]], key: str | None) -> Table:
         plain = {name: value for name, value in record.items() if not isinstance(value, list | dict)}
         flat.append(plain | {f"#{index}": value for index, value in enumerate(values)})
     names = list(dict.fromkeys(name for record in flat for name in record))
-    if len(names) * len(flat) > 2**24:
+    if len(names) * len(flat) > _MAX_CELLS:
         raise InvalidValue("its records have too many different members; give each the same ones")
     return _table(names, [[record.get(name) for name in names] for record in flat])
 
@@ -87,6 +89,8 @@ def _from_records(records: list[dict[str, Any]], key: str | None) -> Table:
 def _table(header: list[str] | None, rows: list[list[Any]]) -> Table:
     if not rows or not all(rows):
         raise InvalidValue("it holds an empty list, or no numbers")
+    if sum(map(len, rows)) > _MAX_CELLS:
+        raise InvalidValue(f"it has more than {_MAX_CELLS:,} numbers; save them with numpy.save")
     for index, row in enumerate(rows):
         if len(row) != len(rows[0]):
             raise InvalidValue(f"entry {index} has {len(row)} values, and entry 0 has {len(rows[0])}; make them agree")

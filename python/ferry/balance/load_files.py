@@ -1,17 +1,24 @@
 """Files of loads: Ferry's own, and whatever a user has saved."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ferry import placement
 from ferry._files import AnyPath, check_version, write_layers
 from ferry._runtime.arguments import choice
+from ferry.balance.axes import ID_AXES, LOAD_AXES, STEPS, check_axes, check_not_ids, holds_ids
 from ferry.balance.data_files import open_data
+from ferry.balance.documents import as_array, chosen_member, depth
+from ferry.balance.engine_loads import Counted, engine_loads
+from ferry.balance.engine_recordings import engine_routing
 from ferry.balance.json_reader import json_table
+from ferry.balance.layer_numbers import ids_beside, on_layers
 from ferry.balance.load_tables import check_size, table_loads
 from ferry.balance.packing import Floats
+from ferry.balance.placement_files import refuse_placement
+from ferry.balance.recordings import plain_routing
 from ferry.balance.tables import Table
 from ferry.errors import InvalidType, InvalidValue
 from ferry.placement import MAX_SEATS, as_loads, in_range
@@ -25,6 +32,7 @@ _DECIMALS = {None: None, "point": ".", "comma": ","}
 class Loads:
     layers: Floats  # [layers, experts]
     notes: list[str]  # what the reader took for granted
+    layer_ids: list[int] | None = None  # the model's numbers for the layers, in rising order, if the file has them
 
 
 def save_loads(path: AnyPath, loads: Any) -> None:
@@ -37,43 +45,115 @@ def save_loads(path: AnyPath, loads: Any) -> None:
 
 
 def read_loads(
-    path: AnyPath,
+    path: AnyPath | Sequence[AnyPath],
     *,
     experts: int | None = None,
     column: str | None = None,
     decimal: str | None = None,
     transpose: bool = False,
+    axes: str | None = None,
 ) -> Loads:
-    """Reads CSV, JSON, .npy or .npz. The options are those of `ferry balance`, for a file that leaves a doubt."""
+    """Reads loads, or counts them in a recorded routing. Several files are added up.
+
+    The options are those of `ferry balance`, for a file that leaves a doubt.
+    """
     experts = None if experts is None else in_range("experts", experts, 1, MAX_SEATS)
     choice("decimal", decimal, list(_DECIMALS))
+    choice("axes", axes, [None, *LOAD_AXES, *ID_AXES])
     if not isinstance(column, str | None):
         raise InvalidType(f"column is {column!r}; pass a name")
-    notes: list[str] = []
-    with open_data(path, column) as data:
-        layers = _read(data, None if transpose else experts, column, _DECIMALS[decimal], notes)
-        layers = layers.T if transpose else layers
-        check_size(*layers.shape)
-        if experts not in (None, layers.shape[1]):
-            hint = "pass --transpose" if experts == len(layers) else "check --experts"
-            raise InvalidValue(f"it has {len(layers)} layers of {layers.shape[1]} experts, not {experts}; {hint}")
-    return Loads(layers, notes)
+    if axes and transpose:
+        raise InvalidValue("axes and transpose both set the order of the axes; pass one of them")
+    paths: Sequence[Any] = path if isinstance(path, list | tuple) else [path]
+    if not paths:
+        raise InvalidValue("path is an empty list; name a file")
+    reader = _Reader(experts, column, _DECIMALS[decimal], transpose, axes, [])
+    layers, ids = _added_up(paths, [reader.read(each) for each in paths])
+    return Loads(layers, list(dict.fromkeys(reader.notes)), ids)
 
 
-def _read(data: Any, experts: int | None, column: str | None, mark: str | None, notes: list[str]) -> Floats:
-    if isinstance(data, dict) and data.get("format") == placement.FORMAT:
-        raise InvalidValue("it is a placement; pass a file of loads")
-    if isinstance(data, dict) and data.get("format") == _FORMAT:
-        check_version("it", data, _VERSION)
-        return _from_array(np.atleast_2d(as_loads(data.get("layers"))), notes)
-    if isinstance(data, np.ndarray):
-        return _from_array(data.T if data.shape[1:] == (1,) else data, notes)
-    if isinstance(data, Table):
-        if column and column.lower() not in (data.header or []):
-            raise InvalidValue(f"it has no column {column!r}, but {data.header or 'no header'!s:.200}; check --column")
-        _drop_name_of_series(data, experts)
-    table = data if isinstance(data, Table) else json_table(data, column)
-    return table_loads(table, experts, column and column.lower(), mark, notes)
+def _added_up(paths: Sequence[AnyPath], files: list[Counted]) -> Counted:
+    """The ranks of a pipeline each record their own layers."""
+    numbered = [(loads, ids) for loads, ids in files if ids]
+    all_ids = sorted({each for _, ids in numbered for each in ids}) if len(numbered) == len(files) else None
+    parts = [on_layers(loads, ids, all_ids) for loads, ids in numbered] if all_ids else [loads for loads, _ in files]
+    for path, part in zip(paths, parts, strict=True):
+        if part.shape != parts[0].shape:
+            raise InvalidValue(
+                f"{path} has {part.shape} layers and experts, and {paths[0]} has {parts[0].shape}; "
+                "pass files of the same model, and --experts if they omit the last ones"
+            )
+    return np.sum(parts, 0), all_ids
+
+
+@dataclass(frozen=True)
+class _Reader:
+    experts: int | None
+    column: str | None
+    mark: str | None
+    transpose: bool
+    axes: str | None
+    notes: list[str]
+
+    def read(self, path: AnyPath) -> Counted:
+        with open_data(path) as data:
+            if (counted := self._named(data)) and self.transpose:
+                raise InvalidValue("its format fixes the order of its axes; drop --transpose")
+            layers, ids = counted or self._plain(data)
+            check_size(*layers.shape)
+            if self.experts not in (None, layers.shape[1]):
+                hint = "pass --transpose" if self.experts == len(layers) else "check --experts"
+                raise InvalidValue(
+                    f"it has {len(layers)} layers of {layers.shape[1]} experts, not {self.experts}; {hint}"
+                )
+        return layers, ids
+
+    def _named(self, data: Any) -> Counted | None:
+        """From a file whose names say what it holds."""
+        if counted := engine_loads(data, self.column, self.notes):
+            return counted
+        if routing := engine_routing(data, self.column, self.axes, self.notes):
+            return routing.loads(self.experts, self.notes), routing.layer_ids
+        refuse_placement(data, self.column, "a file of loads")
+        return None
+
+    def _plain(self, opened: Any) -> Counted:
+        if isinstance(opened, dict) and isinstance(opened.get("format"), str) and opened["format"] == _FORMAT:
+            check_version("it", opened, _VERSION)
+            layers = _from_array(np.atleast_2d(as_loads(opened.get("layers"))), self.notes)
+            return layers.T if self.transpose else layers, None
+        data = chosen_member(opened, self.column)
+        if self.axes not in ID_AXES and depth(data) == 3:
+            data = as_array("its list", data)
+        is_in_doubt = self.axes is None and not self.transpose
+        if self.axes in ID_AXES or (is_in_doubt and depth(data) == 3 and holds_ids(data, self.experts)):
+            routing = plain_routing(data, self.column, self.axes, self.notes)
+            layers, ids = routing.loads(self.experts, self.notes), routing.layer_ids
+        else:
+            layers, ids = self._array(data) if isinstance(data, np.ndarray) else self._table(data)
+            if is_in_doubt and depth(data) < 3:
+                check_not_ids(layers, self.experts, self.notes)
+        if self.transpose:
+            return layers.T, None
+        name = "draft_layer_ids" if (self.column or "").startswith("draft_") else "layer_ids"
+        return layers, ids or ids_beside(opened, len(layers), name)
+
+    def _array(self, array: Any) -> Counted:
+        check_axes(self.axes, array.shape)
+        return _from_array(array.T if array.shape[1:] == (1,) and not self.axes else array, self.notes), None
+
+    def _table(self, data: Any) -> Counted:
+        column, experts = self.column, None if self.transpose else self.experts
+        if self.axes == STEPS:
+            raise InvalidValue(f"it is a table, which is not [{STEPS}]; drop --axes, and name a column step")
+        if isinstance(data, Table):
+            if column and column.lower() not in (data.header or []):
+                raise InvalidValue(
+                    f"it has no column {column!r}, but {data.header or 'no header'!s:.200}; check --column"
+                )
+            _drop_name_of_series(data, experts)
+        table = data if isinstance(data, Table) else json_table(data, column)
+        return table_loads(table, experts, column and column.lower(), self.mark, self.notes)
 
 
 def _from_array(array: Any, notes: list[str]) -> Floats:

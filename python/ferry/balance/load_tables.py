@@ -4,17 +4,21 @@ import re
 
 import numpy as np
 
+from ferry._native import MAX_TOPK
+from ferry.balance.axes import ONE_LAYER
 from ferry.balance.columns import find_columns, natural_order, plain_label
+from ferry.balance.layer_numbers import MAX_LAYERS, numbers_in
 from ferry.balance.number_parser import decimal_mark, is_number, to_number
 from ferry.balance.packing import Floats
 from ferry.balance.tables import MISSING, Table
 from ferry.errors import InvalidValue
 from ferry.placement import MAX_SEATS
 
-_MAX_LAYERS = 1024
 
-
-def table_loads(table: Table, experts: int | None, column: str | None, mark: str | None, notes: list[str]) -> Floats:
+def table_loads(
+    table: Table, experts: int | None, column: str | None, mark: str | None, notes: list[str]
+) -> tuple[Floats, list[int] | None]:
+    """Also returns the model's numbers for the layers, if the table has them."""
     columns = find_columns(table, experts, column)
     names = [table.header[index] for index in columns.loads] if table.header else None
     loads = _numbers(table, columns.loads, mark)
@@ -32,11 +36,12 @@ def table_loads(table: Table, experts: int | None, column: str | None, mark: str
         ids = columns.index if columns.expert is None else columns.expert
         by_row, count = _expert_ids(None if ids is None else table.column(ids), height, experts, notes)
         expert_of = by_row[:, None]
-        by_column = layer_ids(names if width > 1 else None, width, notes)
-        layer_of = layer_ids(layer_labels, height, notes)[:, None] if layer_labels else by_column
+        by_column = layer_indices(names if width > 1 else None, width, notes)
+        layer_of = layer_indices(layer_labels, height, notes)[:, None] if layer_labels else by_column
+        layer_labels = names if width > 1 else layer_labels
     else:
         expert_of, count = _expert_ids(names, width, experts, notes)
-        layer_of = layer_ids(layer_labels, 1 if columns.has_steps else height, notes)[:, None]
+        layer_of = layer_indices(layer_labels, 1 if columns.has_steps else height, notes)[:, None]
 
     layers = int(layer_of.max()) + 1
     check_size(layers, count)
@@ -48,14 +53,16 @@ def table_loads(table: Table, experts: int | None, column: str | None, mark: str
                 f"{first} and {again} give the load of the same expert; keep one, or add a column named layer or step"
             )
         notes.append("Rows for the same expert and layer are added up.")
-    return np.bincount(places, loads.ravel(), layers * count).reshape(layers, count).astype(np.float64)
+    summed = np.bincount(places, loads.ravel(), layers * count).reshape(layers, count)
+    return summed.astype(np.float64), numbers_in(layer_labels)
 
 
 def check_size(layers: int, experts: int) -> None:
-    if not (1 <= layers <= _MAX_LAYERS and 1 <= experts <= MAX_SEATS):
+    if not (1 <= layers <= MAX_LAYERS and 1 <= experts <= MAX_SEATS):
+        hint = f". If its rows are tokens, pass --axes {ONE_LAYER}" * (layers > 0 and 0 < experts <= MAX_TOPK)
         raise InvalidValue(
-            f"it has {layers} layers of {experts} experts; the limits are 1 to {_MAX_LAYERS} layers, "
-            f"and 1 to {MAX_SEATS} experts"
+            f"it has {layers} layers of {experts} experts; the limits are 1 to {MAX_LAYERS} layers, "
+            f"and 1 to {MAX_SEATS} experts{hint}"
         )
 
 
@@ -98,16 +105,16 @@ def _expert_id(label: str) -> int:
     raise InvalidValue(f"{label!r:.40} is not an expert's id; use whole numbers from 0")
 
 
-def layer_ids(labels: list[str] | None, size: int, notes: list[str]) -> np.ndarray:
+def layer_indices(labels: list[str] | None, size: int, notes: list[str]) -> np.ndarray:
     """Each label's layer. Without labels, `size` layers come in order."""
     if labels is None:
         return np.arange(size)
-    labels = [plain_label(label) for label in labels]
-    ordered = sorted(set(labels), key=natural_order)
+    plain = {label: plain_label(label) for label in set(labels)}
+    ordered = sorted(set(plain.values()), key=natural_order)
     named = [label for label in ordered if not is_number(label)]
     if wrong := named if len(named) < len(ordered) else list(filter(MISSING.fullmatch, named)):
         raise InvalidValue(f"{wrong[0]!r:.40} is not a layer's number; give every row its layer's number, or its name")
     if len(ordered) > 1 and [re.sub(r"\D", "", label) for label in ordered] != list(map(str, range(len(ordered)))):
         notes.append(f"The file's layers {ordered[0]!r:.40} to {ordered[-1]!r:.40} are counted from 0.")
     id_of = {label: index for index, label in enumerate(ordered)}
-    return np.array([id_of[label] for label in labels])
+    return np.array([id_of[plain[label]] for label in labels])

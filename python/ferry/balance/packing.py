@@ -24,7 +24,7 @@ class Seating:
         self.owners = np.repeat(np.arange(len(sizes)), sizes)
         self.replicas = np.bincount(self.experts[self.experts != EMPTY], minlength=len(loads))
         self.shares = np.append(loads / self.replicas, 0)[self.experts]
-        self.rank_loads = np.bincount(self.owners, self.shares, len(sizes))
+        self.rank_loads = np.bincount(self.owners, self.shares, len(sizes)).astype(np.float64)
 
     @property
     def peak(self) -> float:

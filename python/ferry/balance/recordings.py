@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 
 from ferry._files import AnyPath
-from ferry._native import MAX_TOPK
+from ferry.balance.axes import LAYERS_FIRST, LOAD_AXES, ONE_LAYER
 from ferry.balance.data_files import open_data
-from ferry.balance.json_reader import json_table, unwrap
-from ferry.balance.load_tables import layer_ids
+from ferry.balance.documents import as_array, chosen_member, depth
+from ferry.balance.engine_loads import engine_loads
+from ferry.balance.engine_recordings import engine_routing
+from ferry.balance.json_reader import json_table
 from ferry.balance.number_parser import to_number
 from ferry.balance.packing import Integers
+from ferry.balance.placement_files import refuse_placement
+from ferry.balance.routings import Routing, by_label, by_layer, checked
 from ferry.balance.tables import Row, Table
 from ferry.errors import InvalidValue
-from ferry.placement import MAX_SEATS
 
 _NOT_AN_ID = re.compile(
     r"|unnamed: \d+|index|(token|pos|position|step|rank|batch|seq|row)s?[ _]?(id|idx|index)?"
@@ -22,34 +25,37 @@ _NOT_AN_ID = re.compile(
 )
 
 
-def read_recording(path: AnyPath, column: str | None, notes: list[str]) -> list[Integers]:
+def read_recording(path: AnyPath, column: str | None, notes: list[str], axes: str | None = None) -> list[Integers]:
     """For each layer, [tokens, topk] ids. `notes` gathers what was taken for granted."""
-    with open_data(path, column) as opened:
-        data = unwrap(opened, column)
-        if isinstance(data, np.ndarray):
-            if data.ndim not in (2, 3) or not data.size:
-                raise InvalidValue(f"its array has shape {data.shape}; save [tokens, topk] or [layers, tokens, topk]")
-            return [_checked(ids) for ids in (data if data.ndim == 3 else [data])]
-        if isinstance(data, Table):
-            tables = [data]
-            if data.header == list(map(str, range(data.width))):
-                notes.append(
-                    f"Each row of {','.join(data.header)} is taken as pandas' header, and left out. If such rows are "
-                    "tokens, begin the file with a header of names, such as id0,id1 and so on."
-                )
-        else:
-            tables = [json_table(layer, column) for layer in (data if _depth(data) == 3 else [data])]
-        return [_checked(ids) for table in tables for ids in _from_table(table)]
+    with open_data(path) as data:
+        if routing := engine_routing(data, column, axes, notes):
+            return routing.layers
+        if axes in LOAD_AXES or engine_loads(data, column, []):
+            raise InvalidValue("it holds loads, and not the ids that tokens chose; pass it to --loads")
+        refuse_placement(data, column, "a recording")
+        return plain_routing(chosen_member(data, column), column, axes, notes).layers
 
 
-def _depth(value: Any) -> int:
-    depth = 0
-    while isinstance(value, list) and value:
-        depth, value = depth + 1, value[0]
-    return depth
+def plain_routing(data: Any, column: str | None, axes: str | None, notes: list[str]) -> Routing:
+    """From an array, a `Table` or JSON's lists, in no engine's format."""
+    if isinstance(data, np.ndarray):
+        return by_layer(data, axes, notes)
+    if depth(data) == 3:
+        # Every token has all the layers, so lists of different lengths are layers.
+        if axes in (None, LAYERS_FIRST) and len({len(each) for each in data if isinstance(each, list)}) > 1:
+            return Routing([checked(as_array("a layer", layer)) for layer in data])
+        return by_layer(as_array("its list", data), axes, notes)
+    if axes not in (None, ONE_LAYER):
+        raise InvalidValue(f"it is a table, which is not [{axes}]; pass --axes {ONE_LAYER} if its rows are tokens")
+    if isinstance(data, Table) and data.header == list(map(str, range(data.width))):
+        notes.append(
+            f"Each row of {','.join(data.header)} is taken as pandas' header, and left out. If such rows are "
+            "tokens, begin the file with a header of names, such as id0,id1 and so on."
+        )
+    return _from_table(data if isinstance(data, Table) else json_table(data, column), notes)
 
 
-def _from_table(table: Table) -> list[Any]:
+def _from_table(table: Table, notes: list[str]) -> Routing:
     names = table.header or ["id"] * table.width
     layer = next((index for index, name in enumerate(names) if name.startswith("layer")), None)
     columns = [index for index, name in enumerate(names) if index != layer and not _NOT_AN_ID.fullmatch(name)]
@@ -57,10 +63,7 @@ def _from_table(table: Table) -> list[Any]:
     if table.header is None and table.width > 1 and len(table.rows) > 8 and counts_rows:
         columns.remove(0)
     ids = np.array([[_id(row, index) for index in columns] for row in table.rows])
-    if layer is None:
-        return [ids]
-    layer_of = layer_ids(table.column(layer), len(ids), notes=[])
-    return [ids[layer_of == each] for each in range(layer_of.max() + 1)]
+    return Routing([checked(ids)]) if layer is None else by_label(ids, table.column(layer), notes)
 
 
 def _id(row: Row, index: int) -> int:
@@ -71,14 +74,3 @@ def _id(row: Row, index: int) -> int:
             "keep only whole numbers, and perhaps a column named layer"
         )
     return int(number)
-
-
-def _checked(ids: Any) -> Integers:
-    if not 1 <= ids.shape[1] <= MAX_TOPK:
-        raise InvalidValue(f"it has {ids.shape[1]} ids a token; save a row of 1 to {MAX_TOPK} for each token")
-    if len(wrong := np.argwhere(~((ids >= -1) & (ids < MAX_SEATS) & (ids == np.floor(ids))))):
-        token, slot = wrong[0]
-        raise InvalidValue(
-            f"token {token} chose {ids[token, slot]}; an id is a whole number below {MAX_SEATS}, or -1 for no expert"
-        )
-    return np.ascontiguousarray(ids, np.int64)

@@ -1,3 +1,4 @@
+import enum
 import json
 import sys
 from pathlib import Path
@@ -6,10 +7,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from ferry.balance import load_placements, moves, plan, read_loads, save_placements
+from ferry.balance import export_placements, moves, plan, read_loads, read_placements, save_placements
 from ferry.balance.drawing import Change, relative_loads
+from ferry.balance.engine_placements import ENGINES, check_name
+from ferry.balance.layer_matching import matched_layers
+from ferry.balance.layer_numbers import MAX_LAYERS
 from ferry.balance.planning import TOLERANCE
-from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
+from ferry.balance.topology import usable_ranks
+from ferry.cli.files import Axes, Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Json
 from ferry.errors import InvalidValue
 from ferry.placement import MAX_RANKS, MAX_SEATS, Placement
@@ -17,10 +22,21 @@ from ferry.placement import MAX_RANKS, MAX_SEATS, Placement
 _REPORT_VERSION = 1
 
 
+class Format(str, enum.Enum):
+    FERRY = "ferry"
+    VLLM = "vllm"
+    SGLANG = "sglang"
+    TENSORRT_LLM = "tensorrt-llm"
+
+
 def balance(
-    loads: Annotated[Path, typer.Argument(help="Each expert's load, for one layer or many: CSV, JSON, .npy or .npz.")],
+    loads: Annotated[
+        list[Path],
+        typer.Argument(help="Each expert's load, or a recorded routing, for one layer or many. Files are added up."),
+    ],
     ranks: Annotated[
-        int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Not needed with --current.")
+        int | None,
+        typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Not needed if --current says how many there are."),
     ] = None,
     spare: Annotated[
         int | None, typer.Option(min=0, max=MAX_SEATS, help="Seats for replicas, on all ranks together. By default 0.")
@@ -29,15 +45,33 @@ def balance(
         str | None, typer.Option(help="In place of --spare: the seats on every rank, or on each, as 9,9,8,8.")
     ] = None,
     current: Annotated[
-        Path | None, typer.Option(help="The placement in use. Its seats are kept, and few experts move.")
+        Path | None, typer.Option(help="The placement in use, Ferry's or an engine's. Few experts move.")
+    ] = None,
+    without: Annotated[str | None, typer.Option(help="Ranks that are lost or leaving, as 2,5.")] = None,
+    nodes: Annotated[
+        str | None, typer.Option(help="The number of equal nodes, or each rank's node, as 0,0,1,1.")
+    ] = None,
+    groups: Annotated[
+        int | None, typer.Option(min=1, max=MAX_SEATS, help="The model's expert groups. Each stays within a node.")
     ] = None,
     tolerance: Annotated[
         float, typer.Option(min=0, max=1, help="With --current, the fraction of balance to give up for fewer moves.")
     ] = TOLERANCE,
     equal_shares: Annotated[
-        bool, typer.Option("--equal-shares", help="Replicas share tokens equally, even where that balances worse.")
+        bool, typer.Option("--equal-shares", help="Replicas share tokens equally and fill the seats, as engines need.")
     ] = False,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("ferry-placement.json"),
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write. By default ferry-placement.json.")
+    ] = None,
+    file_format: Annotated[
+        Format | None,
+        typer.Option(
+            "--format", case_sensitive=False, help="By default vllm for .npz, tensorrt-llm for .yaml, and else ferry."
+        ),
+    ] = None,
+    first_layer: Annotated[
+        int | None, typer.Option(min=0, max=MAX_LAYERS - 1, help="The model's number for the first layer of the loads.")
+    ] = None,
     plot: Plot = None,
     layer: Annotated[
         int | None, typer.Option(min=0, help="The layer whose ranks are drawn. By default the least even before.")
@@ -48,47 +82,60 @@ def balance(
     column: Column = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
+    axes: Axes = None,
     as_json: Json = False,
 ) -> None:
     """Plan a placement that evens out the ranks' loads, with replicas of hot experts, and show what it gains."""
-    sizes = _sizes(seats)
-    if ranks is None and current is None and not isinstance(sizes, list):
+    sizes, node_ids = _one_or_each(seats, "--seats", "9,9,8,8"), _one_or_each(nodes, "--nodes", "0,0,1,1")
+    left_out = _numbers(without, "--without", "2,5") if without else []
+    listed = next((len(each) for each in (sizes, node_ids) if isinstance(each, list)), None)
+    if not (ranks or current or listed):
         raise typer.BadParameter("say how many ranks there are, or pass --current", param_hint="--ranks")
-    check_outputs({"--output": output, "--plot": plot}, [loads, current])
-    olds = load_placements(current) if current else []
-    experts = experts or (olds[0].num_experts if olds else None)
-    read = read_loads(loads, experts=experts, column=column, decimal=decimal, transpose=transpose)
+    output, engine = _destination(output, file_format)
+    check_outputs({"--output": output, "--plot": plot}, [*loads, current])
+    in_use = read_placements(current, ranks or listed) if current else None
+    experts = experts or (in_use.layers[0].num_experts if in_use else None)
+    read = read_loads(loads, experts=experts, column=column, decimal=decimal, transpose=transpose, axes=axes)
+    source = str(loads[0]) if len(loads) == 1 else f"{len(loads)} files"
+    read, olds = matched_layers(read, first_layer, in_use, names=(source, str(current)))
     count, experts = read.layers.shape
-    if len(olds) not in (0, 1, count):
-        raise InvalidValue(f"{current} has {len(olds)} layers and {loads} has {count}; pass files of the same model")
     if layer is not None and layer >= count:
         raise InvalidValue(f"--layer is {layer}; use 0 to {count - 1}")
     if not read.layers.any():
-        raise InvalidValue(f"every load in {loads} is 0; gather them after the model has run")
+        raise InvalidValue(f"every load in {source} is 0; gather them after the model has run")
 
-    olds *= count if len(olds) == 1 else 1
     news = [
         plan(
             values,
-            ranks,
+            ranks or (None if current else listed),
             spare,
             seats=sizes,
             current=olds[index] if olds else None,
+            without=left_out,
+            nodes=node_ids,
+            groups=groups,
             tolerance=tolerance,
-            equal_shares=equal_shares,
+            equal_shares=equal_shares or engine is not None,
         )
         for index, values in enumerate(read.layers)
     ]
     olds = olds or [Placement.blocks(experts, news[0].ranks)] * count
     if len({each.ranks for each in news}) > 1:
         raise InvalidValue(f"the layers of {current} differ in their number of ranks; balance them one at a time")
-    before, after = (np.array(list(map(relative_loads, each, read.layers))) for each in (olds, news))
+    working = list(usable_ranks(news[0].ranks, left_out, node_ids))
+    before = np.array(list(map(relative_loads, olds, read.layers)))
+    after = np.array([relative_loads(new, values, len(working)) for new, values in zip(news, read.layers, strict=True)])
     change = Change(before, after, int(before.max(1).argmax()) if layer is None else layer)
     moved = list(map(moves, olds, news))
-    save_placements(output, news)
+    notes = list(read.notes)
+    if engine:
+        notes += _export(output, news, engine, read.layer_ids, working)
+    else:
+        save_placements(output, news)
 
     shape = f"{_some(count, 'layer')} of {_some(experts, 'expert')}"
-    capacity = f"{_some(news[0].ranks, 'rank')} with {_some(sum(map(len, news[0].seats)) - experts, 'spare seat')}"
+    spare_seats = sum(len(news[0].seats[rank]) for rank in working) - experts
+    capacity = f"{_some(len(working), 'rank')} with {_some(spare_seats, 'spare seat')}"
     if plot:
         change.plot(plot, f"{shape} on {capacity}")
     if as_json:
@@ -96,22 +143,55 @@ def balance(
             {"loads": values.tolist(), "before": old.tolist(), "after": new.tolist(), "moves": number}
             for values, old, new, number in zip(read.layers, before, after, moved, strict=True)
         ]
-        print(json.dumps({"version": _REPORT_VERSION, "output": str(output), "layers": layers, "notes": read.notes}))
+        print(json.dumps({"version": _REPORT_VERSION, "output": str(output), "layers": layers, "notes": notes}))
         return
     block = "\N{FULL BLOCK}" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
-    print(f"Read {shape} from {loads}.", *read.notes, "", *change.lines(block), "", sep="\n")
+    print(f"Read {shape} from {source}.", *notes, "", *change.lines(block), "", sep="\n")
     print(f"On {capacity}, the busiest goes from {before.max():.3f} to {after.max():.3f} times the mean.")
     print(f"Weights to copy from {current or 'the default blocks'}: {_some(sum(moved), 'expert')}.")
     print(f"Wrote {output}{f' and {plot}' if plot else ''}.")
 
 
-def _sizes(seats: str | None) -> int | list[int] | None:
-    if seats is None:
+def _destination(output: Path | None, file_format: Format | None) -> tuple[Path, str | None]:
+    """The file, and the engine that it is for."""
+    if file_format is None:
+        suffix = output.suffix.lower() if output else ".json"
+        engine = next((name for name, each in ENGINES.items() if suffix in each.suffixes and suffix != ".json"), None)
+    else:
+        engine = None if file_format == Format.FERRY else file_format.value
+    output = output or Path("ferry-placement").with_suffix(ENGINES[engine].suffixes[0] if engine else ".json")
+    if engine:
+        check_name(output, engine)
+    return output, engine
+
+
+def _export(
+    output: Path, placements: list[Placement], engine: str, layer_ids: list[int] | None, working: list[int]
+) -> list[str]:
+    """An engine has no idle ranks, so its file has only the `working` ones. Returns notes."""
+    shrunk = [Placement(each.num_experts, [each.seats[rank] for rank in working]) for each in placements]
+    export_placements(output, shrunk, engine, layer_ids)
+    ids = layer_ids or range(len(placements))
+    notes = [f"The plan is for {ENGINES[engine].name}, and for the model's layers {ids[0]} to {ids[-1]}."]
+    if layer_ids is None:
+        notes.append("The loads do not number their layers. If dense ones come before them, pass --first-layer.")
+    if len(working) < placements[0].ranks:
+        notes.append(f"The file has only the {len(working)} ranks that stay, in their order.")
+    return notes
+
+
+def _numbers(text: str, option: str, example: str) -> list[int]:
+    words = text.strip("[] ").replace(",", " ").split()
+    if not words or not all(word.removeprefix("-").isdecimal() and len(word) < 10 for word in words):
+        raise typer.BadParameter(f"{text!r} is not a number or a list of them, such as {example}", param_hint=option)
+    return list(map(int, words))
+
+
+def _one_or_each(text: str | None, option: str, example: str) -> int | list[int] | None:
+    if text is None:
         return None
-    words = seats.replace(",", " ").split()
-    if not words or not all(word.isdecimal() and len(word) < 10 for word in words):
-        raise typer.BadParameter(f"{seats!r} is not a number or a list of them, such as 9,9,8,8", param_hint="--seats")
-    return int(words[0]) if len(words) == 1 else list(map(int, words))
+    numbers = _numbers(text, option, example)
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def _some(count: int, thing: str) -> str:

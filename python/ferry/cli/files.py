@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ferry._plots import check_plot
+from ferry.balance.axes import LAYERS, LAYERS_FIRST, ONE_LAYER, STEPS, TOKENS_FIRST
 from ferry.errors import InvalidValue
 
 
@@ -17,9 +18,19 @@ class DecimalMark(str, enum.Enum):
     COMMA = "comma"
 
 
-Column = Annotated[
-    str | None, typer.Option(help="The column, JSON member or .npz array to read, if there are several.")
+class AxisOrder(str, enum.Enum):
+    LOADS = LAYERS
+    STEPS_OF_LOADS = STEPS
+    IDS = ONE_LAYER
+    IDS_BY_TOKEN = TOKENS_FIRST
+    IDS_BY_LAYER = LAYERS_FIRST
+
+
+Axes = Annotated[
+    AxisOrder | None,
+    typer.Option(metavar="AXES", help=f"What the axes are, if the file leaves a doubt: {' or '.join(AxisOrder)}."),
 ]
+Column = Annotated[str | None, typer.Option(help="The column, member or array to read, if there are several.")]
 Decimal = Annotated[
     DecimalMark | None, typer.Option(case_sensitive=False, help="The file's decimal mark, if 1,234 leaves a doubt.")
 ]

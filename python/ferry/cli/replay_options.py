@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ferry.balance import load_placements, read_loads
+from ferry.balance import read_loads, read_placements
 from ferry.balance.recordings import read_recording
 from ferry.bench.replay import Replay, chances
 from ferry.bench.settings import Api, Settings
@@ -16,7 +16,12 @@ _Layer = TypeVar("_Layer")
 
 
 def read_replay(
-    loads: Path | None, recording: Path | None, placement: Path | None, layer: int | None, **reading: Any
+    loads: Path | None,
+    recording: Path | None,
+    placement: Path | None,
+    layer: int | None,
+    ranks: int | None = None,
+    **reading: Any,
 ) -> tuple[Replay, list[str]]:
     """`reading` has the options of `read_loads`. Also returns what the readers took for granted."""
 
@@ -32,18 +37,33 @@ def read_replay(
         raise InvalidValue("--layer chooses from a file; pass --loads, --recording or --placement too")
     if loads and recording:
         raise InvalidValue("--loads and --recording both set the routing; pass one of them")
-    placed = None
+    placed = placements = None
     if placement:
-        placed = chosen(load_placements(placement), placement)
+        placements = read_placements(placement, ranks)
+        placed = chosen(placements.layers, placement)
         if (experts := reading["experts"]) not in (None, placed.num_experts):
             raise InvalidValue(f"{placement} is for {placed.num_experts} experts, not {experts}; drop --experts")
         reading["experts"] = placed.num_experts
+    if not (routed := loads or recording):
+        return Replay(placement=placed), []
+
+    notes: list[str] = []
+    layers: list[Any]
     if loads:
         read = read_loads(loads, **reading)
-        return Replay(loads=chosen(list(read.layers), loads), placement=placed), read.notes
-    notes: list[str] = []
-    ids = chosen(read_recording(recording, reading["column"], notes), recording) if recording else None
-    return Replay(ids=ids, placement=placed), notes
+        layers, notes = list(read.layers), read.notes
+    else:
+        layers = read_recording(routed, reading["column"], notes, reading.get("axes"))
+    # One engine's file counts dense layers and another's does not, so --layer would pair the wrong ones.
+    if placements and placements.layer_ids and len({1, len(layers), len(placements.layers)}) == 3:
+        raise InvalidValue(
+            f"{placement} has {len(placements.layers)} layers and {routed} has {len(layers)}; "
+            "pass files with the same layers"
+        )
+    values = chosen(layers, routed)
+    if recording and values.max() < 0:
+        raise InvalidValue(f"no token in this layer of {recording} chose an expert; choose another with --layer")
+    return Replay(values if loads else None, None if loads else values, placed), list(dict.fromkeys(notes))
 
 
 def check_replay(replay: Replay, settings: Settings) -> list[str]:

@@ -1,4 +1,4 @@
-"""`ferry balance`, and `ferry bench` on a user's files. The commands run in this process, which is quicker."""
+"""`ferry balance`, and `ferry bench` on a user's files."""
 
 import json
 import re
@@ -11,7 +11,6 @@ import pytest
 import ferry
 from ferry.balance import load_placements
 from ferry.bench.replay import Replay
-from ferry.cli import app
 
 pytestmark = pytest.mark.command
 
@@ -26,15 +25,6 @@ def folder(tmp_path, monkeypatch):
     Path("loads.csv").write_text("layer,e0,e1,e2,e3\n0,90,50,10,10\n1,10,10,10,10\n")
     Path("ids.csv").write_text("0,1\n0,-1\n0,0\n1,0\n")
     ferry.Placement(4, [[1, 0, -1], [2, 0, 3]]).save("placed.json")
-
-
-@pytest.fixture
-def run(capfd):
-    def printed_by(command):
-        assert not app(command.split(), standalone_mode=False)
-        return capfd.readouterr().out
-
-    return printed_by
 
 
 def test_balance_writes_and_draws(run):
@@ -53,6 +43,21 @@ def test_balance_from_the_current_placement(run):
     assert load_placements("second.json") == load_placements("first.json")
 
 
+def test_balance_without_a_rank(run):
+    run("balance loads.csv --seats 2,2,2 -o first.json")
+    printed = run("balance loads.csv --current first.json --without 1 -o second.json")
+    assert [set(each.seats[1]) for each in load_placements("second.json")] == [{-1}] * 2
+    assert re.search(r"On 2 ranks with 0 spare seats, the busiest goes from \S+ to 1.250 times", printed)
+
+
+@pytest.mark.parametrize(("nodes", "together"), [("0,1,-1,1,0", [(0, 4), (1, 3)]), ("2 -n 4", [(0, 1), (2, 3)])])
+def test_balance_keeps_groups_within_nodes(run, nodes, together):
+    run(f"balance loads.csv --nodes {nodes} --groups 2 --seats 2")
+    for placement in load_placements("ferry-placement.json"):
+        held = [sorted({*placement.seats[first], *placement.seats[second]} - {-1}) for first, second in together]
+        assert sorted(held) == [[0, 1], [2, 3]]
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [
@@ -63,6 +68,13 @@ def test_balance_from_the_current_placement(run):
         ("balance loads.csv -n 2 -o nowhere/a.json", "a folder that exists"),
         ("balance loads.csv -n 2 --plot a.txt", "end the name with"),
         ("balance loads.csv -n 2 --layer 2", "use 0 to 1"),
+        ("balance loads.csv -n 2 --without 0", "2 seats are left for 4 experts"),
+        ("balance loads.csv -n 2 --groups 2", "pass nodes too"),
+        ("balance loads.csv -n 2 --spare 1 -o a.npz", "vLLM needs as many seats on every rank.*--seats 3"),
+        ("balance loads.csv -n 2 --format sglang -o a.pt", "end the name with .json"),
+        ("balance loads.csv placed.json -n 2", "placed.json: it is a placement"),
+        ("balance loads.csv --current loads.csv", "not a placement file"),
+        ("bench --recording placed.json", "it is a placement"),
         ("balance missing.csv -n 2", "cannot read missing.csv"),
         ("bench --loads loads.csv", "holds 2 layers; choose one with --layer"),
         ("bench --loads loads.csv --recording ids.csv", "pass one of them"),

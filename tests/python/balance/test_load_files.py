@@ -26,16 +26,6 @@ def saved(save, *arguments, **options):
     return file.getvalue()
 
 
-@pytest.fixture
-def file(tmp_path):
-    def write(content):
-        content = content if isinstance(content, str | bytes) else json.dumps(content)
-        (path := tmp_path / "data").write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
 FORMS = {
     "a column": ("1200\n35\n0\n410\n", ONE),
     "a row": ("1200, 35, 0, 410", ONE),
@@ -199,13 +189,12 @@ IDS = [[6, 1, 2], [5, 3, -1], [7, 0, 4]]
     ("content", "expected"),
     [
         (saved(np.save, np.array(IDS, np.int16)), [IDS]),
-        (saved(np.savez, ids=[IDS, IDS[::-1]]), [IDS, IDS[::-1]]),
         (saved(np.savetxt, IDS), [IDS]),
         (lines(IDS), [IDS]),
         (",0,1,2\n" + lines((n, *row) for n, row in enumerate(IDS)), [IDS]),
         ("token;layer;a;b;c;weight\n" + lines(((9, n, *row, 0.5) for row in IDS for n in (0, 1)), ";"), [IDS, IDS]),
         ([IDS, IDS[:1]], [IDS, IDS[:1]]),
-        ({"topk_ids": [IDS, IDS]}, [IDS, IDS]),
+        ({"topk_ids": IDS}, [IDS]),
         ([{"token": n, "experts": row} for n, row in enumerate(IDS)], [IDS]),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -214,6 +203,15 @@ def test_recordings(file, content, expected):
     notes = []
     assert [ids.tolist() for ids in read_recording(file(content), None, notes)] == expected
     assert not notes
+
+
+@pytest.mark.parametrize(
+    "content", [saved(np.savez, ids=[IDS, IDS[::-1]]), {"topk_ids": [IDS, IDS[::-1]]}], ids=["npz", "JSON"]
+)
+def test_a_recording_says_which_axis_it_took_for_the_layers(file, content):
+    notes = []
+    assert [ids.tolist() for ids in read_recording(file(content), None, notes)] == [IDS, IDS[::-1]]
+    assert "[layers,tokens,topk]" in notes[0]
 
 
 def test_a_recording_says_when_a_token_may_have_passed_for_a_header(file):
