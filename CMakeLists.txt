@@ -49,6 +49,7 @@ add_library(
   src/comm/membership/join.cc
   src/comm/membership/membership.cc
   src/comm/membership/net_setup.cc
+  src/comm/membership/nic_setup.cc
   src/comm/membership/recovery.cc
   src/comm/membership/regroup.cc
   src/comm/membership/shrinking.cc
@@ -81,8 +82,10 @@ add_library(
   src/ops/moe/throughput/dispatch_cpu.cc
   src/transport/net/endpoint.cc
   src/transport/net/gateway.cc
+  src/transport/net/locked_memory.cc
   src/transport/net/message_handler.cc
   src/transport/net/nic.cc
+  src/transport/net/rdma_ports.cc
   src/transport/net/rdma_puts.cc
   src/transport/net/send_proxy.cc
   src/transport/net/topology.cc)

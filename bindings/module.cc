@@ -222,8 +222,9 @@ void bind_exchange(nb::module_& module) {
            [](const Exchange& self) {
              const NetworkReport report = unlocked([&] { return self.network(); });
              return std::tuple(report.nodes, report.why_apart, report.nic, report.bytes_sent, report.is_rdma,
-                               report.uses_gpudirect, report.why_staged);
+                               report.uses_gpudirect, report.why_staged, report.nic_gbps);
            })
+      .def("ping", &Exchange::ping, unlocked_call)
       .def("close", &Exchange::close, unlocked_call)
       .def("finish_if_idle", &Exchange::finish_if_idle, unlocked_call)
       .def_prop_ro("name", &Exchange::name)

@@ -31,15 +31,18 @@ void bind_system(nb::module_& module) {
       .def_ro("version", &UcxInfo::version)
       .def_ro("path", &UcxInfo::path)
       .def_ro("problem", &UcxInfo::problem)
+      .def_ro("verbs_problem", &UcxInfo::verbs_problem)
       .def_ro("gpudirect_problem", &UcxInfo::gpudirect_problem);
   nb::class_<NicInfo>(module, "NicInfo")
       .def_ro("name", &NicInfo::name)
       .def_ro("reason", &NicInfo::reason)
-      .def_ro("is_rdma", &NicInfo::is_rdma);
+      .def_ro("is_rdma", &NicInfo::is_rdma)
+      .def_ro("problem", &NicInfo::problem);
   module.def("reserve_standard_streams", &reserve_standard_streams);
   module.def("ucx_info", &ucx_info);
   module.def("set_spare_ucx", &set_spare_ucx);
   module.def("nic_for", &nic_for);
+  module.def("cores_across_nodes", &cores_across_nodes);
   module.def("cuda_info", &cuda_info);
   module.def("cpu_instruction_set", &cpu_instruction_set);
   module.def("most_sms", &most_sms);

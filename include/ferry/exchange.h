@@ -146,6 +146,7 @@ struct NetworkReport {
   bool is_rdma = false;         // or else `nic` is an interface for TCP
   bool uses_gpudirect = false;
   std::string why_staged;  // why a GPU's rows pass through host memory instead
+  int nic_gbps = 0;        // the rate of an RDMA port; 0 if unknown
 };
 
 enum class Output : std::int32_t {
@@ -285,6 +286,8 @@ class Exchange {
   [[nodiscard]] Counters counters() const;
   [[nodiscard]] std::vector<int> masked() const;
   [[nodiscard]] NetworkReport network() const;
+  // The seconds that a message takes to a rank on another node and back. That rank makes no call for it.
+  double ping(int peer);
   [[nodiscard]] const std::string& name() const;  // as `ferry status` shows it
   // A secret, for `Group::from_ticket`. `admit` may renew it.
   [[nodiscard]] const std::string& ticket() const;

@@ -31,6 +31,7 @@ struct UcxInfo {
   std::string version;
   std::string path;
   std::string problem;            // why UCX cannot be used; empty if it can
+  std::string verbs_problem;      // why it cannot use RDMA ports; empty if it can
   std::string gpudirect_problem;  // why this version is not asked for GPUDirect; empty if it is
 };
 
@@ -39,6 +40,7 @@ struct NicInfo {
   std::string name;  // as UCX knows it
   std::string reason;
   bool is_rdma = false;
+  std::string problem;  // why this process could not use it; empty if nothing shows that
 };
 
 [[nodiscard]] const char* version();
@@ -48,6 +50,9 @@ struct NicInfo {
 
 // The most SMs that a rank may use: its share of a card's, and no more than FERRY_MAX_SMS.
 [[nodiscard]] int most_sms(int card_sms, int ranks_on_gpu);
+
+// How many cores a rank keeps busy across nodes: its own thread's, the progress thread's and a GPU's proxy's.
+[[nodiscard]] constexpr int cores_across_nodes(bool on_gpu) { return on_gpu ? 3 : 2; }
 
 // Looks at the driver and the cards without making a CUDA context.
 [[nodiscard]] CudaInfo cuda_info();
@@ -59,7 +64,7 @@ struct NicInfo {
 // its number. Ferry does this before it opens anything, or has UCX or CUDA do so.
 void reserve_standard_streams();
 
-// The libucp.so.0 to load if the system has none.
+// The libucp.so.0 to load if the system has none. Of several, with colons between them, the first that loads.
 void set_spare_ucx(const std::string& path);
 [[nodiscard]] std::string spare_ucx();
 

@@ -190,6 +190,10 @@ class Exchange:
         """Which ranks share memory, and what this one has sent to the others."""
         return Network(*self._runtime.native.network())
 
+    def ping(self, peer: int) -> float:
+        """The seconds that a message takes to a rank on another node and back. That rank makes no call for it."""
+        return self._runtime.native.ping(peer)
+
     @property
     def expert_load(self) -> Array:
         """int64 [local experts] on the device: the rows each has received. A live view; zero it to start afresh."""

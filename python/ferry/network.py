@@ -25,6 +25,8 @@ class Network:
     """Whether UCX moves rows between the GPUs' own memory."""
     why_staged: str = ""
     """Why a GPU's rows to other nodes pass through host memory instead."""
+    nic_gbps: int = 0
+    """The rate of `nic` in Gb/s, if that is an RDMA port that shows one."""
 
 
 def describe_network(network: Network) -> list[str]:

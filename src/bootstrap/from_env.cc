@@ -102,6 +102,8 @@ std::string rendezvous_of(const Job& job, std::size_t job_hash) {
                                 " ranks span hosts, and the launcher does not say where rank 0 is; set "
                                 "FERRY_RENDEZVOUS to its host on all ranks, or use Group.from_mpi"));
   }
+  // Other hosts know rank 0's by another name, so it listens on every interface, as torchrun's store does.
+  if (!given && job.rank == 0 && is_loopback(host)) host = "0.0.0.0";
   std::string port = str_cat(kFirstPort + job_hash % kPorts);
   // A bare IPv6 address has several colons, and no port.
   if (const std::size_t colon = host.rfind(':');
@@ -137,7 +139,9 @@ Job find_job() {
     const bool spans_hosts = may_span_hosts(launcher, job.size);
     std::string key;
     for (const char* variable : launcher.job) {
-      if (const auto value = env_text(variable)) key += *value + "\n";
+      // Nodes may spell one host in different ways, as "localhost" on that host itself.
+      const bool is_host = variable == std::string_view("MASTER_ADDR");
+      if (const auto value = env_text(variable)) key += (is_host ? "" : *value) + "\n";
     }
     if (!spans_hosts && launcher.job_on_host != nullptr) key += env_text(launcher.job_on_host).value_or("");
     // Ranks of a launcher that names no job are its children.

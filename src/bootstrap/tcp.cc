@@ -10,10 +10,14 @@
 #include <sys/stat.h>
 
 #include <array>
+#include <atomic>
+#include <cstring>
 #include <fstream>
 #include <memory>
+#include <numeric>
 
 #include "core/folders.h"
+#include "core/name_filter.h"
 #include "ferry/error.h"
 
 namespace ferry {
@@ -81,7 +85,7 @@ void set_option(int fd, int level, int name, int value) {
 // answers.
 void tune_connection(int fd) {
   constexpr double kMostSeconds = 1e5;
-  const double seconds = min(env_number("FERRY_LINK_TIMEOUT", 1).value_or(20), kMostSeconds);
+  const double seconds = min(link_timeout_seconds(), kMostSeconds);
   set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
   set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, max(1, static_cast<int>(seconds / 4)));
@@ -108,6 +112,9 @@ Resolved resolve(const std::string& host, int port) {
   return {is_known ? first : nullptr, ::freeaddrinfo};
 }
 
+// A cluster's hosts list their interfaces alike, so the place that answered last is tried first.
+std::atomic<std::size_t> last_to_answer = 0;
+
 }  // namespace
 
 bool is_loopback(const std::string& host) {
@@ -123,21 +130,27 @@ std::optional<TcpAddress> TcpAddress::parse(const std::string& written) {
   const std::size_t at = written.find('@');
   TcpAddress address{parse_int(written.substr(0, at)).value_or(-1)};
   if (at == std::string::npos || address.port < 0 || address.port > kLastPort) return std::nullopt;
-  std::istringstream hosts(written.substr(at + 1));
-  for (std::string host; std::getline(hosts, host, ',');) address.hosts.push_back(host);
+  address.hosts = split(written.substr(at + 1), ',');
   return address.hosts.empty() ? std::nullopt : std::optional(address);
 }
 
 TcpAddress TcpAddress::of_this_host() {
   const std::optional<std::string> named = env_text("FERRY_INTERFACE");
+  const std::optional<std::string> listed = env_text("NCCL_SOCKET_IFNAME");
+  const NameFilter filter(listed.value_or("^"));
   std::vector<Interface> usable = interfaces();
-  std::erase_if(usable,
-                [&](const Interface& each) { return named ? each.name != *named : each.is_loopback; });
+  std::erase_if(usable, [&](const Interface& each) {
+    return named ? each.name != *named : each.is_loopback || !filter.passes(each.name);
+  });
   if (usable.empty()) {
-    throw ResourceError(named ? str_cat("FERRY_INTERFACE is \"", *named, "\", but ", host_name(),
-                                        " has no such interface with an address; see `ip address`")
-                              : str_cat("the ranks span hosts, but ", host_name(),
-                                        " has no interface with an address; see `ip address`"));
+    const std::string setting = named ? str_cat("FERRY_INTERFACE is \"", *named, "\"")
+                                      : str_cat("NCCL_SOCKET_IFNAME is \"", listed.value_or(""), "\"");
+    throw ResourceError(named || listed
+                            ? str_cat(setting, ", but ", host_name(),
+                                      " has no such interface with an address; name one from `ip address` in "
+                                      "FERRY_INTERFACE")
+                            : str_cat("the ranks span hosts, but ", host_name(),
+                                      " has no interface with an address; see `ip address`"));
   }
   TcpAddress address;
   for (const bool is_ipv4 : {true, false}) {
@@ -189,35 +202,58 @@ Dialler::Dialler(const TcpAddress& address) {
   for (const std::string& host : hosts_to_try(address.hosts)) {
     const Resolved found = resolve(host, address.port);
     for (const addrinfo* each = found.get(); each != nullptr; each = each->ai_next) {
-      Descriptor socket = open_socket(each->ai_family);
-      if (socket && (::connect(socket.get(), each->ai_addr, each->ai_addrlen) == 0 || errno == EINPROGRESS))
-        attempts_.push_back(std::move(socket));
+      Target& target = targets_.emplace_back(Target{{}, each->ai_addrlen});
+      std::memcpy(&target.address, each->ai_addr, each->ai_addrlen);
     }
+  }
+  order_.resize(targets_.size());
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::rotate(order_, std::ranges::find(order_, last_to_answer.load()));
+  dial_next();
+}
+
+void Dialler::dial_next() {
+  while (!order_.empty()) {
+    const std::size_t number = order_.front();
+    order_.erase(order_.begin());
+    const auto* address = reinterpret_cast<const sockaddr*>(&targets_[number].address);
+    Descriptor socket = open_socket(address->sa_family);
+    if (!socket || (::connect(socket.get(), address, targets_[number].length) != 0 && errno != EINPROGRESS))
+      continue;
+    attempts_.push_back({std::move(socket), number});
+    dialled_at_ = Clock::now();
+    return;
   }
 }
 
 Descriptor Dialler::wait(std::chrono::milliseconds timeout) {
+  constexpr double kSecondsOfHeadStart = 0.2;
   std::vector<pollfd> watched;
   watched.reserve(attempts_.size());
-  for (const Descriptor& each : attempts_) watched.push_back({each.get(), POLLOUT, 0});
+  for (const Attempt& each : attempts_) watched.push_back({each.socket.get(), POLLOUT, 0});
   ::poll(watched.data(), watched.size(), static_cast<int>(timeout.count()));
-  Descriptor connected;
+  Attempt connected;
   for (std::size_t at = 0; at < watched.size(); ++at) {
     if (watched[at].revents == 0) continue;
-    Descriptor ended = std::move(attempts_[at]);
-    if (watched[at].revents == POLLOUT && !connected) connected = std::move(ended);
+    Attempt ended = std::move(attempts_[at]);
+    if (watched[at].revents == POLLOUT && !connected.socket) connected = std::move(ended);
   }
-  std::erase_if(attempts_, [](const Descriptor& each) { return !each; });
-  if (!connected) return {};
+  const bool any_ended = std::erase_if(attempts_, [](const Attempt& each) { return !each.socket; }) != 0;
+  if (!connected.socket) {
+    if (any_ended || seconds_since(dialled_at_) > kSecondsOfHeadStart) dial_next();
+    return {};
+  }
   attempts_.clear();
-  ::fcntl(connected.get(), F_SETFL, 0);
-  tune_connection(connected.get());
-  return connected;
+  order_.clear();
+  if (targets_.size() > 1) last_to_answer = connected.target;
+  ::fcntl(connected.socket.get(), F_SETFL, 0);
+  tune_connection(connected.socket.get());
+  return std::move(connected.socket);
 }
 
 bool Dialler::has_failed() const {
   constexpr double kSecondsToAnswer = 3.5;  // a lost first packet is sent again after 1 and 3
-  return attempts_.empty() || seconds_since(start_) > kSecondsToAnswer;
+  return order_.empty() && (attempts_.empty() || seconds_since(dialled_at_) > kSecondsToAnswer);
 }
 
 int port_of(int fd) { return end_of(fd, ::getsockname).second; }

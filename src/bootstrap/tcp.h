@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/socket.h>
+
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,7 +20,8 @@ struct TcpAddress {
   // Empty for any other text, such as the name of a Unix socket.
   static std::optional<TcpAddress> parse(const std::string& written);
 
-  // This host with any port: by the interface that FERRY_INTERFACE names, or by all that are up.
+  // This host with any port: by the interface that FERRY_INTERFACE names, or by all that are up and that
+  // NCCL_SOCKET_IFNAME allows.
   static TcpAddress of_this_host();
   static TcpAddress loopback() { return {0, {"127.0.0.1"}}; }
 
@@ -39,7 +42,8 @@ int longest_backlog();
 // Listens at the address if that is on loopback, and otherwise on every interface. Throws `ResourceError`.
 Descriptor listen_tcp(const TcpAddress& address);
 
-// Calls all the hosts of an address at once, and takes the first that answers.
+// Calls the hosts of an address in turn, and takes the first that answers. Each has a short head start, so a
+// host with many interfaces usually gets one connection, and a silent one delays the next only briefly.
 class Dialler {
  public:
   explicit Dialler(const TcpAddress& address);
@@ -51,8 +55,22 @@ class Dialler {
   [[nodiscard]] bool has_failed() const;
 
  private:
-  std::vector<Descriptor> attempts_;
-  Clock::time_point start_ = Clock::now();
+  struct Target {
+    sockaddr_storage address;
+    socklen_t length;
+  };
+
+  struct Attempt {
+    Descriptor socket;
+    std::size_t target = 0;
+  };
+
+  void dial_next();
+
+  std::vector<Target> targets_;
+  std::vector<std::size_t> order_;  // of the targets that are still to be called
+  std::vector<Attempt> attempts_;
+  Clock::time_point dialled_at_;
 };
 
 // About this end of a socket.

@@ -82,7 +82,8 @@ class Replacement {
   // admit this process, or else the rejoin listener of the member that would, which this returns.
   std::string pursue(const std::string& rejoin_listener, Call& call) {
     constexpr double kSecondsBetweenCalls = 4;
-    if (!call.socket && (!call.dialler || seconds_since(call.dialled_at) > kSecondsBetweenCalls))
+    const bool is_due = seconds_since(call.dialled_at) > kSecondsBetweenCalls;
+    if (!call.socket && (!call.dialler || (call.dialler->has_failed() && is_due)))
       call = {Dialler(TcpAddress::parse(rejoin_listener).value()), Clock::now()};
     if (!call.socket)
       call.socket = Listener::greet(Socket(call.dialler.value().wait({})), ticket_.token, rank_, kToReplace);

@@ -90,9 +90,23 @@ NetworkReport Communicator::network() const {
             net->endpoint->bytes_sent(),
             net->nic.is_rdma(),
             net->send_region != nullptr,
-            net->why_staged};
+            net->why_staged,
+            net->nic.gbps};
   for (int& node : nodes) node = min(node, 0);
   return {nodes};
+}
+
+double Communicator::ping(int peer) const {
+  const int rank = member_.comm.rank;
+  if (!member_.net || std::ranges::count(member_.net->remote, peer) == 0) {
+    throw InvalidValue(error_text(rank, "ping", "peer is ", peer,
+                                  "; name a member on another node, as network.nodes shows them"),
+                       {rank});
+  }
+  if (const std::optional<double> seconds = member_.net->endpoint->ping(peer)) return *seconds;
+  throw PeerTimeout(error_text(rank, "ping", "rank ", peer, " did not answer through ", member_.net->nic.name,
+                               "; `ferry status` shows whether it is stopped or gone"),
+                    {peer});
 }
 
 Tensor Communicator::view_of_window(void* data, DType dtype, std::initializer_list<i64> shape) {

@@ -71,6 +71,7 @@ class Communicator {
   [[nodiscard]] i64 window_bytes() const { return member_.window_bytes; }
   [[nodiscard]] bool runs_across_nodes() const { return member_.runs_across_nodes(); }
   [[nodiscard]] NetworkReport network() const;
+  [[nodiscard]] double ping(int peer) const;
   [[nodiscard]] const Ticket& ticket() const { return member_.ticket; }
   [[nodiscard]] const Membership& membership() const { return member_; }
   // It keeps the window mapped.

@@ -26,6 +26,16 @@ std::vector<int> parse_ints(const std::string& text) {
   return {std::istream_iterator<int>(words), std::istream_iterator<int>()};
 }
 
+std::vector<std::string> split(std::string_view list, char separator) {
+  std::istringstream stream{std::string(list)};
+  std::vector<std::string> items;
+  for (std::string item; std::getline(stream >> std::ws, item, separator);) {
+    item.erase(item.find_last_not_of(' ') + 1);
+    if (!item.empty()) items.push_back(item);
+  }
+  return items;
+}
+
 std::string to_hex(std::string_view bytes) {
   std::ostringstream digits;
   for (const char byte : bytes)

@@ -35,6 +35,9 @@ std::optional<int> parse_int(const std::string& text);
 // Up to the first word that is not a number.
 std::vector<int> parse_ints(const std::string& text);
 
+// The items between separators, less the spaces around them and any that are then empty.
+std::vector<std::string> split(std::string_view list, char separator);
+
 std::string to_hex(std::string_view bytes);
 std::string from_hex(const std::string& digits);
 

@@ -54,6 +54,9 @@ struct Timeouts {
   }
 };
 
+// How long a host or a NIC may be silent before it counts as cut off.
+inline double link_timeout_seconds() { return env_number("FERRY_LINK_TIMEOUT", 1).value_or(20); }
+
 inline void warn(const std::string& message) { (void)std::fprintf(stderr, "ferry: %s\n", message.c_str()); }
 
 }  // namespace ferry

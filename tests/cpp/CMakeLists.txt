@@ -12,8 +12,9 @@ if(FERRY_HAS_CUDA)
   target_link_libraries(trial_collective PUBLIC CUDA::toolkit)
 endif()
 
-add_executable(ferry_tests all_gather_test.cc decoding_test.cc errors_test.cc large_group_test.cc membership_test.cc
-                           memory_test.cc network_test.cc rdma_puts_test.cc round_trip_test.cc row_writer_test.cc)
+add_executable(
+  ferry_tests all_gather_test.cc decoding_test.cc endpoint_test.cc errors_test.cc large_group_test.cc membership_test.cc
+  memory_test.cc network_test.cc nic_test.cc rdma_puts_test.cc round_trip_test.cc row_writer_test.cc)
 target_precompile_headers(ferry_tests PRIVATE <gtest/gtest.h>)
 target_link_libraries(ferry_tests PRIVATE trial_collective GTest::gtest_main Threads::Threads)
 target_compile_options(ferry_tests PRIVATE ${ferry_flags} -O0)

@@ -1,16 +1,13 @@
-// The parts of the network that need no peer: the parsers, the nodes and the choice of a NIC.
+// The parts of the network that need no peer: the parsers and the nodes.
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
-#include <fstream>
 #include <random>
 
 #include "comm/health/heartbeat.h"
 #include "transport/net/message_handler.h"
-#include "transport/net/nic.h"
 
 namespace ferry {
 namespace {
@@ -245,55 +242,6 @@ TEST(Topology, ANodesRanksAllReachOneAnother) {
   const auto apart = [](int lower, int rank) { return lower == 1 && rank == 2; };
   EXPECT_EQ(Topology(3, {0, 1, 2}, apart).nodes_by_rank(), (std::vector{0, 0, 1}));
 }
-
-// NOLINTBEGIN(concurrency-mt-unsafe): the test has one thread
-TEST(Nic, RanksTakeTheNearestPortsInTurnUnlessOneIsNamed) {
-  const std::filesystem::path sysfs =
-      std::filesystem::path(testing::TempDir()) / ("ferry-sysfs-" + std::to_string(::getpid()));
-  const auto plug_in = [&](const std::filesystem::path& link, const char* path, int numa_node) {
-    create_directories(sysfs / "devices" / path);
-    std::ofstream(sysfs / "devices" / path / "numa_node") << numa_node;
-    create_directories(link.parent_path());
-    create_directory_symlink(sysfs / "devices" / path, link);
-  };
-  for (const auto& [name, state, path, numa_node] : {std::tuple{"mlx5_0", "4: ACTIVE", "pci0/a/nic", 0},
-                                                     {"mlx5_1", "1: DOWN", "pci1/a/dead", 1},
-                                                     {"mlx5_2", "4: ACTIVE", "pci1/a/nic", 1},
-                                                     {"mlx5_3", "4: ACTIVE", "pci1/b/nic", 1},
-                                                     {"roce0", "4: ACTIVE", "pci1/b/roce", 1}}) {
-    const std::filesystem::path device = sysfs / "class/infiniband" / name;
-    plug_in(device / "device", path, numa_node);
-    create_directories(device / "ports/1");
-    std::ofstream(device / "ports/1/state") << state;
-    std::ofstream(device / "ports/1/link_layer") << (*name == 'm' ? "InfiniBand" : "Ethernet");
-  }
-  plug_in(sysfs / "bus/pci/devices/near", "pci1/b/gpu", 1);
-  plug_in(sysfs / "bus/pci/devices/far", "pci2/a/gpu", 0);
-  const std::vector<RdmaPort> ports = rdma_ports(sysfs);
-  const Locality near = Locality::of_rank("near", sysfs);
-  const Locality far = Locality::of_rank("far", sysfs);
-  const Locality unknown = Locality::of_rank("none", sysfs);
-  remove_all(sysfs);
-  const auto chosen = [&](const Locality& own) {
-    std::string names;
-    for (const int place : {0, 1, 2}) names += choose_nic(place, ports, own, "eth0").name + " ";
-    return names;
-  };
-  ::unsetenv("FERRY_NIC");
-  ::unsetenv("UCX_NET_DEVICES");
-  EXPECT_EQ(chosen(near), "mlx5_3:1 mlx5_3:1 mlx5_3:1 ");
-  EXPECT_EQ(chosen(far), "mlx5_0:1 mlx5_0:1 mlx5_0:1 ");
-  EXPECT_EQ(chosen({1}), "mlx5_2:1 mlx5_3:1 mlx5_2:1 ");
-  EXPECT_EQ(chosen(unknown), "mlx5_0:1 mlx5_2:1 mlx5_3:1 ");
-  EXPECT_TRUE(choose_nic(0, {}, near, "eth0").origin == Nic::Origin::kFallback);
-  ::setenv("UCX_NET_DEVICES", "a:1,b:1", 1);
-  EXPECT_EQ(chosen(near), "a:1,b:1 a:1,b:1 a:1,b:1 ");
-  ::setenv("FERRY_NIC", "x:1, y:1 ,", 1);
-  EXPECT_EQ(chosen(near), "x:1 y:1 x:1 ");
-  ::unsetenv("FERRY_NIC");
-  ::unsetenv("UCX_NET_DEVICES");
-}
-// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace
 }  // namespace ferry

@@ -10,6 +10,9 @@ namespace ferry {
 void NetSetup::try_gpudirect(const MessageHandler::Places& places,
                              const std::vector<std::shared_ptr<void>>& memory) {
   NetContext& net = *next_.net;
+  send_region_ = {};  // of an attempt on another NIC
+  net.why_staged.clear();
+  net.is_staged_unasked = false;
   const std::string setting = env_choice("FERRY_GPUDIRECT", "1", {"0", "1", "force"});
   on_gpu_ = env_choice("FERRY_TEST_PINNED_GPUDIRECT", "0", {"0", "1"}) == "0";
   const bool forced = setting == "force" || !on_gpu_;

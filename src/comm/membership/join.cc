@@ -27,8 +27,8 @@ class Join {
         rank_(group.rank()),
         awaited_(std::move(awaited)) {}
 
-  // Three rounds, or up to seven across hosts. `get_ready` ends the last, and is told how many members share
-  // this rank's GPU.
+  // Three rounds, or seven and more across nodes. `get_ready` ends the last, and is told how many members
+  // share this rank's GPU.
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
     read_infos(on_every_rank([&] {
       require_descriptors(kForWindows, str_cat("a window needs ", kForWindows, " more open files"));
@@ -43,7 +43,6 @@ class Join {
     try {
       require_reach(on_every_rank([&] {
         const auto on_device = member_.backend->make_current();
-        if (net_setup_) net_setup_->connect();  // first, so that a rank which then fails can send acks
         PeerInfo unreachable = map_peers();
         if (net_setup_ && !next_.on_fabric) net_setup_->prepare_steps();
         member_.init_window(next_);
@@ -51,11 +50,9 @@ class Join {
         return unreachable;
       }));
     } catch (...) {
-      await_connections();
       member_.members.empty() ? give_up() : turn_away_newcomers();
       throw;
     }
-    await_connections();
     return std::move(next_);
   }
 
@@ -156,17 +153,6 @@ class Join {
       for (const int rank : parse_ints(info.get("awaited"))) awaited.insert(rank);
     }
     std::ranges::set_difference(awaited, next_.members, std::back_inserter(next_.awaited));
-  }
-
-  // UCX 1.13 can abort a process whose peer dies or closes while they connect. An ack shows that to be over.
-  void await_connections() const {
-    if (net_setup_)
-      next_.net->endpoint->get_acks_briefly([&](int peer) { return lasting_link(peer).is_hung_up(); });
-  }
-
-  // A member that stays drops the link through which it joined again.
-  [[nodiscard]] const Socket& lasting_link(int peer) const {
-    return (member_.is_member(peer) ? member_.peers : next_.peers)[peer].link;
   }
 
   [[nodiscard]] bool same(const char* field, int peer) const {
@@ -305,11 +291,32 @@ class Join {
     }));
     if (next_.topology.nodes() == 1) return net_setup_.reset();
     on_every_rank([&] { return net_setup.call_lower_ranks(), PeerInfo(); });
-    net_setup.choose_way_for_rows(on_every_rank([&] {
+    PeerInfos endpoints = on_every_rank([&] {
       SetupWait wait = waiting("call this rank");
+      net_setup.accept_higher_ranks(wait);
+      return open_nic(net_setup);
+    });
+    while (!net_setup.all_opened(endpoints)) endpoints = on_every_rank([&] { return open_nic(net_setup); });
+    net_setup.choose_way_for_rows(std::move(endpoints));
+    prove_paths(net_setup);
+    net_setup.warn_of_slow_ways();
+  }
+
+  PeerInfo open_nic(NetSetup& net_setup) const {
+    const auto on_device = member_.backend->make_current();
+    return net_setup.open_nic();
+  }
+
+  // A port that is up may still lead nowhere, which the first call would take for a lost peer.
+  void prove_paths(NetSetup& net_setup) {
+    SetupWait wait = waiting("answer over the network");
+    PeerInfos reports = on_every_rank([&] {
       const auto on_device = member_.backend->make_current();
-      return net_setup.open_endpoint(wait);
-    }));
+      net_setup.connect();
+      return net_setup.await_answers(wait);
+    });
+    while (std::ranges::any_of(reports, [](const auto& each) { return !each.second.fields().empty(); }))
+      reports = on_every_rank([&] { return net_setup.await_answers(wait); });
   }
 
   [[nodiscard]] SetupWait waiting(const char* purpose) const {

@@ -62,6 +62,7 @@ PeerInfo NetSetup::open_rejoin_listener() {
   info.set("rejoin listener",
            member_.rejoin_listener ? member_.rejoin_addresses[rank_] : address_of(*next_.rejoin_listener));
   info.set("listener", address_of(listener_.emplace(any_port.written(), infos_.at(rank_).get("token"))));
+  if (next_.topology.nodes() > 1) offer_link_layers(info);
   return info;
 }
 
@@ -75,6 +76,7 @@ void NetSetup::note_rejoin_addresses(PeerInfos listeners) {
 
 // A connection is queued even before it is accepted, so no rank waits for another in this stage.
 void NetSetup::call_lower_ranks() {
+  agree_on_link_layers();
   for (const int peer : next_.topology.remote_from(rank_)) {
     if (peer > rank_) break;
     const std::string address = listeners_.at(peer).get("listener");
@@ -88,24 +90,21 @@ void NetSetup::call_lower_ranks() {
   }
 }
 
-PeerInfo NetSetup::open_endpoint(SetupWait& wait) {
+void NetSetup::accept_higher_ranks(SetupWait& wait) {
   const Topology& topology = next_.topology;
   const std::vector<int> remote = topology.remote_from(rank_);
   listener_.value().fill(links_, {std::ranges::upper_bound(remote, rank_), remote.end()},
                          [&](const std::vector<int>& missing) { wait.tick(Late::of(missing)); });
   // Nodes that are parts of one host meet over loopback, which would lead to no other.
-  std::string interface = "lo";
   for (const int peer : remote) {
-    if (interface == "lo") interface = interface_of(links_[peer].fd());
+    if (interface_ == "lo") interface_ = interface_of(links_[peer].fd());
   }
-  next_.net = std::make_unique<NetContext>(
-      NetContext{.rank = rank_,
-                 .topology = topology,
-                 .remote = remote,
-                 .homes_served = topology.homes_served_by(rank_),
-                 .forward_buffers = std::vector<ForwardBuffer>(links_.size()),
-                 .nic = choose_nic(topology.place_of(rank_), rdma_ports(),
-                                   Locality::of_rank(member_.backend->pci_address()), interface)});
+  next_.net =
+      std::make_unique<NetContext>(NetContext{.rank = rank_,
+                                              .topology = topology,
+                                              .remote = remote,
+                                              .homes_served = topology.homes_served_by(rank_),
+                                              .forward_buffers = std::vector<ForwardBuffer>(links_.size())});
   NetContext& net = *next_.net;
 
   forward_buffers_ = create_host_memory("ferry-forward", forward_buffers_bytes(rank_));
@@ -116,31 +115,11 @@ PeerInfo NetSetup::open_endpoint(SetupWait& wait) {
   net.staging_window = member_.backend->runs_on_host()
                            ? map_host_memory(next_.window.handle, staging_window_bytes)
                            : create_host_memory("ferry-staging", staging_window_bytes).memory;
-  std::vector<std::shared_ptr<void>> memory{net.staging_window, forward_buffers_.memory};
-  std::vector<ControlBlock*> control_blocks(links_.size());
   for (const int peer : remote) {
     copy_control_block(peer);
-    control_blocks[peer] = next_.peers[peer].control_block.get();
-    memory.push_back(next_.peers[peer].control_block);
     next_.peers[peer].link = std::move(links_[peer]);
   }
-  const MessageHandler::Places places{
-      rank_, topology, net.staging_window.get(), member_.comm.layout, net.forward_buffers, control_blocks};
   net.forward_buffer_rings.resize(links_.size());
-  try_gpudirect(places, memory);
-  try {
-    if (!net.endpoint) net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory);
-  } catch (const ResourceError&) {
-    if (net.nic.origin != Nic::Origin::kNearest) throw;
-    net.nic = {interface, str_cat("UCX cannot use ", net.nic.name, " (`ucx_info -d` lists what it can)"),
-               Nic::Origin::kFallback};
-    net.endpoint = std::make_unique<NetEndpoint>(net.nic, places, memory);
-  }
-  PeerInfo info;
-  info.set("endpoint", net.endpoint->address());
-  info.set("staged", net.why_staged);
-  info.set("send region", send_region_.bytes);
-  return info;
 }
 
 std::byte* NetSetup::for_steps(std::byte* host_memory, i64 bytes) const {
@@ -170,33 +149,6 @@ void NetSetup::prepare_steps() const {
   }
   net.send_proxy = std::make_shared<SendProxy>(net, layout, *reinterpret_cast<ProxyFifo*>(net.fifo.get()),
                                                member_.own_control_block(), member_.timeouts.limit_seconds);
-}
-
-void NetSetup::connect() const {
-  const NetContext& net = *next_.net;
-  for (const int peer : net.remote) {
-    try {
-      net.endpoint->connect(peer, endpoints_.at(peer).get("endpoint"));
-    } catch (const ResourceError& error) {
-      throw ResourceError(error.what(), {rank_, peer});  // the fault may be either's
-    }
-  }
-  if (!next_.on_fabric && net.topology.place_of(rank_) == 0) warn_of_slow_ways();
-}
-
-void NetSetup::warn_of_slow_ways() const {
-  const NetContext& net = *next_.net;
-  const bool uses_tcp = net.nic.origin == Nic::Origin::kFallback;
-  static std::atomic_flag has_warned;
-  if (!(uses_tcp || net.is_staged_unasked) || has_warned.test_and_set()) return;
-  if (!uses_tcp) {
-    return warn(str_cat("rank ", rank_,
-                        ": rows to other nodes pass through host memory, which is slow, because ",
-                        net.why_staged, ". To accept that without this warning, set FERRY_GPUDIRECT=0"));
-  }
-  warn(str_cat("rank ", rank_, ": rows to other nodes go over TCP, which is slow, because ", net.nic.reason,
-               ". The ranks are on ", net.topology.nodes(), " nodes: ", next_.why_apart,
-               ". To accept TCP without this warning, set FERRY_NIC=", net.nic.name));
 }
 
 i64 NetSetup::forward_buffers_bytes(int gateway) const {

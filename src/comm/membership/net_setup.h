@@ -17,10 +17,18 @@ class NetSetup {
   void note_rejoin_addresses(PeerInfos listeners);
 
   void call_lower_ranks();
-  PeerInfo open_endpoint(SetupWait& wait);
+  void accept_higher_ranks(SetupWait& wait);
+
+  // In nic_setup.cc. Each call of the first tries the next link layer, until all ranks have opened a NIC.
+  PeerInfo open_nic();
+  bool all_opened(const PeerInfos& endpoints);
+  void connect() const;
+  // Has no field once all the remote ranks have answered. Throws `ResourceError` for a dead path.
+  PeerInfo await_answers(SetupWait& wait);
+  void warn_of_slow_ways() const;
+
   void choose_way_for_rows(PeerInfos endpoints);
   void prepare_steps() const;
-  void connect() const;
 
   // What holds this rank's forwarding buffers, and a local peer's.
   [[nodiscard]] std::vector<int> forward_buffer_handles() const;
@@ -32,8 +40,13 @@ class NetSetup {
   [[nodiscard]] i64 forward_buffers_bytes(int gateway) const;
   void place_forward_buffers(int gateway, std::shared_ptr<std::byte> memory);
   void copy_control_block(int rank);
-  void warn_of_slow_ways() const;
   [[nodiscard]] std::byte* for_steps(std::byte* host_memory, i64 bytes) const;
+
+  // In nic_setup.cc.
+  void offer_link_layers(PeerInfo& info);
+  void agree_on_link_layers();
+  void open_endpoint();
+  [[nodiscard]] std::string path_to(int peer) const;
 
   // In gpudirect_setup.cc, with `choose_way_for_rows`.
   void try_gpudirect(const MessageHandler::Places& places, const std::vector<std::shared_ptr<void>>& memory);
@@ -50,7 +63,14 @@ class NetSetup {
   std::vector<Socket> links_;
   Mapping forward_buffers_;
   PeerInfos listeners_;
+  std::string interface_ = "lo";  // that leads to the remote ranks
+  std::vector<Nic> candidates_;
+  std::vector<std::string> link_layers_;  // still to be tried
+  std::string why_not_rdma_;              // though this rank has a port
   PeerInfos endpoints_;
+  std::vector<int> silent_;  // the peers that had not answered in the last round
+  double silent_seconds_ = 0;
+  bool has_failed_ = false;  // the connections to those
   Mapping send_region_;
   bool on_gpu_ = true;  // or else, in tests, pinned host memory stands in, which any UCX can reach
 };

@@ -318,6 +318,12 @@ NetworkReport Exchange::network() const {
   return impl_->peek("network", [](const Moe& moe) { return moe.communicator().network(); });
 }
 
+double Exchange::ping(int peer) {
+  double seconds = 0;
+  impl_->use("ping", [&](const Moe& moe) { seconds = moe.communicator().ping(peer); });
+  return seconds;
+}
+
 void Exchange::refuse(const std::string& reason, void* stream) {
   const Launch launch{.stream = stream};
   impl_->record({"a refused call"}, [&](Moe& moe) {

@@ -87,6 +87,7 @@ void Moe::place(const Seats& placement, void* stream) {
     if (comm().shrinks) throw InvalidValue("an Exchange that shrinks keeps its placement; create another");
     check_seats(placement, options_.num_experts, comm().ranks);
     check_same_room(placement, *seats_.current());
+    check_still_reached(placement, *seats_.current(), communicator_.membership().members);
     seats_.propose(placement);
   });
   communicator_.backend().drain_window();

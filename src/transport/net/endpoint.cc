@@ -8,6 +8,7 @@
 #include <random>
 
 #include "core/atomic.h"
+#include "core/polling.h"
 #include "core/threads.h"
 #include "core/timeouts.h"
 #include "ferry/error.h"
@@ -55,7 +56,10 @@ NetEndpoint::NetEndpoint(const Nic& nic, const MessageHandler::Places& places,
   if (!stop_) throw ResourceError("cannot start the network's progress thread: " + errno_text());
   // Registered after UCX has loaded, so it runs before UCX takes itself apart.
   [[maybe_unused]] static const int kStopsAtExit = std::atexit(stop_all);
-  progress_thread_ = std::thread([this] { run_progress(); });
+  progress_thread_ = std::thread([this, has_events = nic.link_layer != kEfa] {
+    become_background_thread("ferry-progress");
+    has_events ? progress_on_events() : progress_by_polling();
+  });
   const std::lock_guard lock(OpenPorts::get().mutex);
   OpenPorts::get().owners[this] = ::getpid();
 }
@@ -99,7 +103,9 @@ void NetEndpoint::connect(int peer, const std::string& address) {
   const std::lock_guard lock(mutex_);
   bytes.copy(reinterpret_cast<char*>(&peers_[peer].key), sizeof(Key));
   transport_->connect(peer, bytes.substr(sizeof(Key)));
-  peers_[peer].has_news = true;  // UCX prints errors if a peer closes before the connection is made
+  peers_[peer].is_connected = true;
+  peers_[peer].has_news = true;  // so that an ack proves the path
+  answer(peer);
 }
 
 ActiveMessage& NetEndpoint::message_for(int peer, std::size_t bytes) {
@@ -157,10 +163,31 @@ void NetEndpoint::send(int peer, ActiveMessage& message) {
 void NetEndpoint::ask_for_acks() {
   const std::lock_guard lock(mutex_);
   for (const int rank : remote_) {
-    if (!std::exchange(peers_[rank].has_news, false)) continue;
-    note_.add(WireOp::kFlush, ++peers_[rank].asked);
-    send(rank, note_);
+    if (std::exchange(peers_[rank].has_news, false)) ask(rank);
   }
+}
+
+void NetEndpoint::ask(int peer) {
+  note_.add(WireOp::kFlush, ++peers_[peer].asked);
+  send(peer, note_);
+}
+
+// A peer may ask before this rank has connected to it.
+void NetEndpoint::answer(int peer) {
+  const u64 asked = handler_.sender(peer).asked;
+  if (!peers_[peer].is_connected || std::exchange(peers_[peer].answered, asked) == asked) return;
+  note_.add(WireOp::kAck, asked);
+  send(peer, note_);
+}
+
+std::optional<double> NetEndpoint::ping(int peer) {
+  constexpr std::chrono::seconds kLongest{5};
+  std::unique_lock lock(mutex_);
+  const auto start = Clock::now();
+  ask(peer);
+  const u64 asked = peers_[peer].asked;
+  if (!turned_.wait_for(lock, kLongest, [&] { return handler_.sender(peer).answered >= asked; })) return {};
+  return seconds_since(start);
 }
 
 std::vector<int> NetEndpoint::await_acks() {
@@ -176,11 +203,10 @@ std::vector<int> NetEndpoint::await_acks() {
   return owing;
 }
 
-void NetEndpoint::get_acks_briefly(FunctionRef<bool(int)> has_hung_up) {
+void NetEndpoint::get_acks_briefly() {
   constexpr double kMostSeconds = 2;
   ask_for_acks();
-  for (const auto start = Clock::now();
-       !std::ranges::all_of(await_acks(), has_hung_up) && seconds_since(start) < kMostSeconds;) {
+  for (const auto start = Clock::now(); !await_acks().empty() && seconds_since(start) < kMostSeconds;) {
   }
 }
 
@@ -210,16 +236,25 @@ bool NetEndpoint::take_in() {
     const MessageHandler::Sender& sender = handler_.sender(rank);
     Peer& peer = peers_[rank];
     if (std::exchange(peer.messages_come, sender.messages) != sender.messages) peer.heard_at = now;
-    if (std::exchange(peer.answered, sender.asked) == sender.asked) continue;
-    note_.add(WireOp::kAck, sender.asked);
-    send(rank, note_);
+    answer(rank);
   }
   turned_.notify_all();
   return true;
 }
 
-void NetEndpoint::run_progress() {
-  become_background_thread("ferry-progress");
+// UCX would let the thread sleep, and then never wake it. Nothing shows when a peer will send, so even an
+// idle thread looks often.
+void NetEndpoint::progress_by_polling() {
+  Poller poller(std::chrono::microseconds{50});
+  for (pollfd stop{stop_.get(), POLLIN, 0}; ::poll(&stop, 1, 0) <= 0;) {
+    std::unique_lock lock(mutex_);
+    const bool busy = take_in();
+    lock.unlock();
+    poller.pause(busy);
+  }
+}
+
+void NetEndpoint::progress_on_events() {
   std::array watched{pollfd{stop_.get(), POLLIN, 0}, pollfd{transport_->fd(), POLLIN, 0}};
   while (watched[0].revents == 0) {
     std::unique_lock lock(mutex_);

@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "core/descriptor.h"
-#include "core/function_ref.h"
 #include "core/timeouts.h"
 #include "transport/net/message_handler.h"
 #include "transport/net/transport.h"
@@ -57,9 +56,11 @@ class NetEndpoint {
   void ask_for_acks();
   std::vector<int> await_acks();
 
-  // Both of those, but a peer that is stopped holds this up for only 2 s. `has_hung_up` serves while no
-  // watchdog keeps the control blocks.
-  void get_acks_briefly(FunctionRef<bool(int)> has_hung_up = [](int /*peer*/) { return false; });
+  // Both of those, but a peer that is stopped holds this up for only 2 s.
+  void get_acks_briefly();
+
+  // The seconds until the peer has answered an empty message. Empty if it has not within a few.
+  std::optional<double> ping(int peer);
 
   // Nothing more is taken from the peer once this has returned.
   void shut_out(int peer);
@@ -72,6 +73,7 @@ class NetEndpoint {
   struct Peer {
     Key key{};
     ActiveMessage open;
+    bool is_connected = false;
     bool has_news = false;  // since the last question
     bool is_cut_off = false;
     u32 messages = 0;
@@ -83,10 +85,13 @@ class NetEndpoint {
 
   static void stop_all();
   void stop();
-  void run_progress();
+  void progress_on_events();
+  void progress_by_polling();
 
   // These need the lock.
   void send(int peer, ActiveMessage& message);
+  void ask(int peer);
+  void answer(int peer);
   bool take_in();
   [[nodiscard]] bool has_gone(int peer) const;
 

@@ -1,6 +1,7 @@
 #include "transport/net/send_proxy.h"
 
 #include "core/atomic.h"
+#include "core/polling.h"
 #include "core/threads.h"
 
 namespace ferry {
@@ -22,21 +23,11 @@ void SendProxy::catch_up() {
   }
 }
 
-// A kernel cannot wake a thread, so this one polls: more slowly the longer that nothing has come.
+// A kernel cannot wake a thread, so this one polls.
 void SendProxy::run(const std::stop_token& stop) {
-  constexpr std::chrono::microseconds kEager{1000};
-  constexpr std::chrono::nanoseconds kLongestSleep = std::chrono::microseconds{500};
   become_background_thread("ferry-proxy");
   const cpu::IeeeArithmetic arithmetic;
-  for (auto last_work = Clock::now(); !stop.stop_requested();) {
-    if (poll()) {
-      last_work = Clock::now();
-    } else if (const std::chrono::nanoseconds idle = Clock::now() - last_work; idle < kEager) {
-      std::this_thread::yield();
-    } else {
-      std::this_thread::sleep_for(std::min(idle / 16, kLongestSleep));
-    }
-  }
+  for (Poller poller(std::chrono::microseconds{500}); !stop.stop_requested();) poller.pause(poll());
 }
 
 bool SendProxy::poll() {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/function_ref.h"
+#include "ferry/error.h"
 #include "transport/net/active_message.h"
 #include "transport/net/nic.h"
 #include "transport/net/send_region.h"
@@ -45,6 +46,12 @@ class NetTransport {
   [[nodiscard]] virtual int fd() const = 0;
 
   [[nodiscard]] virtual bool has_failed(int peer) const = 0;
+};
+
+// Another NIC might do.
+class UnusableNic : public ResourceError {
+ public:
+  using ResourceError::ResourceError;
 };
 
 // Loads UCX. Throws `ResourceError`, also if there is `direct` memory and a trial put between its regions

@@ -8,14 +8,15 @@
 #include "core/text.h"
 #include "ferry/error.h"
 #include "ferry/system.h"
-#include "transport/net/send_region.h"
+#include "transport/net/transport.h"
 
 namespace ferry {
 namespace {
 
+constexpr unsigned kLeastMinor = 12;  // the first whose transports take settings from a program
 constexpr const char* kCure =
-    "install UCX 1.11 or later, as with `apt-get install libucx0` or `pip install "
-    "ferry-ep[ucx]`, or name its libucp.so.0 in FERRY_UCX_LIBRARY";
+    "install UCX 1.12 or later, as with `apt-get install libucx0` or `pip install libucx-cu12`, or name its "
+    "libucp.so.0 in FERRY_UCX_LIBRARY";
 
 // UCX takes these over as it loads, so that a hang-up would no longer end the process.
 class SignalHandlersKept {
@@ -34,15 +35,23 @@ class SignalHandlersKept {
   std::map<int, struct sigaction> kept_;
 };
 
-// The system's comes first, because only it is built for the machine's NICs.
+// The system's comes first, because it is the likeliest to be built for the machine's NICs.
+std::vector<std::string> libraries_to_try() {
+  if (const auto named = env_text("FERRY_UCX_LIBRARY")) return {*named};
+  std::vector<std::string> paths{"libucp.so.0",
+                                 env_text("HPCX_UCX_DIR").value_or("/opt/hpcx/ucx") + "/lib/libucp.so.0",
+                                 "/usr/local/ucx/lib/libucp.so.0"};
+  std::ranges::copy(split(spare_ucx(), ':'), std::back_inserter(paths));
+  return paths;
+}
+
 void* open_library() {
   reserve_standard_streams();
   const SignalHandlersKept kept;
-  const std::optional<std::string> named = env_text("FERRY_UCX_LIBRARY");
-  if (void* library = ::dlopen(named.value_or("libucp.so.0").c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-  const std::string why = ::dlerror();  // NOLINT(concurrency-mt-unsafe): glibc keeps it for each thread
-  if (const std::string spare = spare_ucx(); !named && !spare.empty()) {
-    if (void* library = ::dlopen(spare.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  std::string why;
+  for (const std::string& path : libraries_to_try()) {
+    if (void* library = ::dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    if (why.empty()) why = ::dlerror();  // NOLINT(concurrency-mt-unsafe): glibc keeps it for each thread
   }
   throw ResourceError(str_cat("ranks on several nodes need UCX, which does not load (", why, "); ", kCure));
 }
@@ -68,10 +77,62 @@ const char* transports_for(const Ucx& ucx, const Nic& nic, bool reaches_gpu) {
   return reaches_gpu ? "^sm,self,cuda_ipc" : is_at_least(ucx, 18) ? "^sm,self,cuda" : "^sm,self";
 }
 
+// Loads UCX's modules, without which 1.21 and later refuse their settings.
+std::string obstacle_to_verbs(const Ucx& ucx) {
+  uct_component_h* components = nullptr;
+  unsigned count = 0;
+  ucx.check(ucx.query_components(&components, &count), "list its components");
+  const bool has_verbs = std::any_of(components, components + count, [&](uct_component_h component) {
+    uct_component_attr_t facts{.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME};
+    return ucx.component_query(component, &facts) == UCS_OK && text_in(facts.name) == "ib";
+  });
+  ucx.release_component_list(components);
+  if (has_verbs) return {};
+  return str_cat(ucx.path,
+                 " has no verbs; install a UCX that has, as with `apt-get install libucx0` or `conda install "
+                 "-c conda-forge ucx`, or name its libucp.so.0 in FERRY_UCX_LIBRARY");
+}
+
+// Before 1.17 a setting at the top of a transport's table lacks the transport's prefix.
+std::string setting_name(const Ucx& ucx, const char* prefix, const char* name) {
+  return str_cat(is_at_least(ucx, 17) ? prefix : "", name);
+}
+
+// By their names in UCX. The user's own UCX_ variables stand.
+std::map<std::string, std::string> settings_for(const Ucx& ucx, const Nic& nic, const DirectMemory* direct) {
+  const bool reaches_gpu = direct != nullptr && direct->on_gpu;
+  std::map<std::string, std::string> settings{{"NET_DEVICES", nic.name}};
+  if (!env_text("UCX_TLS")) settings["TLS"] = transports_for(ucx, nic, reaches_gpu);
+  // Nothing here uses rendezvous. While it is on, UCX asks more of a lane than EFA and TCP can give to puts.
+  settings["RNDV_THRESH"] = "inf";
+  if (reaches_gpu) settings["PROTO_ENABLE"] = "y";
+  if (direct != nullptr && !direct->may_emulate) {
+    settings["PROTO_EMULATION_ENABLE"] = "n";
+    if (is_at_least(ucx, 22)) settings["RMA_PPLN_ENABLE"] = "n";
+  }
+  if (!nic.is_rdma()) {
+    // If a peer dies just after a blocking connect, UCX frees an endpoint that it still uses, and aborts. On
+    // a dead path such a connect would also hold the worker for minutes.
+    settings[setting_name(ucx, "TCP_", "CONN_NB")] = "y";
+    return settings;
+  }
+  // What the site has set for NCCL is what its switches expect. NCCL takes -1 for "choose".
+  for (const auto& [theirs, ours, name] :
+       {std::tuple{"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", std::string("IB_TRAFFIC_CLASS")},
+        {"NCCL_IB_SL", "UCX_IB_SL", "IB_SL"},
+        {"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", setting_name(ucx, "IB_", "GID_INDEX")}}) {
+    const std::string value = env_text(theirs).value_or("-1");
+    if (!value.starts_with('-') && !env_text(ours)) settings[name] = value;
+  }
+  return settings;
+}
+
 }  // namespace
 
 Ucx::Ucx() : library(open_library()) {
   if (Dl_info where{}; ::dladdr(reinterpret_cast<void*>(version), &where) != 0) path = where.dli_fname;
+  if (!is_at_least(*this, kLeastMinor))
+    throw ResourceError(str_cat(path, " is UCX ", version(), "; ", kCure));
 }
 
 void* Ucx::find(const char* name) const {
@@ -88,38 +149,42 @@ void Ucx::check(ucs_status_t status, const std::string& action) const {
   if (status != UCS_OK) throw ResourceError(str_cat("UCX cannot ", action, ": ", status_string(status)));
 }
 
+void Ucx::check_use_of(const Nic& nic, ucs_status_t status) const {
+  if (status == UCS_OK) return;
+  throw UnusableNic(str_cat("UCX cannot use ", nic.name, " (chosen because ", nic.reason,
+                            "): ", status_string(status),
+                            "; `ucx_info -d` lists what it can use, and FERRY_NIC chooses among them"));
+}
+
 std::shared_ptr<ucp_context> Ucx::open(const Nic& nic, const DirectMemory* direct) const {
   const bool reaches_gpu = direct != nullptr && direct->on_gpu;
   if (direct != nullptr && (reaches_gpu || !direct->may_emulate)) {
     if (const std::string why = obstacle_to_gpudirect(*this, direct->may_emulate); !why.empty())
       throw ResourceError(why);
   }
+  if (const std::string why = nic.is_rdma() ? obstacle_to_verbs(*this) : "";
+      !why.empty() && !nic.link_layer.empty())
+    throw UnusableNic(str_cat("UCX cannot use ", nic.name, ": ", why));
   ucp_config_t* read = nullptr;
   check(config_read(nullptr, nullptr, &read), "read the UCX_ variables");
   const std::unique_ptr<ucp_config_t, decltype(config_release)> config(read, config_release);
-  check(config_modify(read, "NET_DEVICES", nic.name.c_str()), "choose " + nic.name);
-  if (!env_text("UCX_TLS"))
-    check(config_modify(read, "TLS", transports_for(*this, nic, reaches_gpu)), "choose its transports");
-  if (reaches_gpu) check(config_modify(read, "PROTO_ENABLE", "y"), "use its protocols for GPUs");
-  if (direct != nullptr && !direct->may_emulate) {
-    check(config_modify(read, "PROTO_EMULATION_ENABLE", "n"), "do without emulated puts");
-    if (is_at_least(*this, 22)) check(config_modify(read, "RMA_PPLN_ENABLE", "n"), "do without staged puts");
-  }
+  for (const auto& [name, value] : settings_for(*this, nic, direct))
+    check(config_modify(read, name.c_str(), value.c_str()), str_cat("set ", name, " to ", value));
   const ucp_params_t wanted{
       .field_mask = UCP_PARAM_FIELD_FEATURES,
       .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (direct == nullptr ? 0 : u64{UCP_FEATURE_RMA})};
   ucp_context* context = nullptr;
-  check(init_version(UCP_API_MAJOR, min(UCP_API_MINOR, 11), &wanted, read, &context),
-        str_cat("open ", nic.name, " (chosen because ", nic.reason,
-                "; `ucx_info -d` lists what it can use, and FERRY_NIC chooses among them)"));
+  check_use_of(nic, init_version(UCP_API_MAJOR, min(UCP_API_MINOR, 11), &wanted, read, &context));
   return {context, cleanup};
 }
 
 UcxInfo ucx_info() {
   try {
     const Ucx& ucx = Ucx::load();
-    return {
-        .version = ucx.version(), .path = ucx.path, .gpudirect_problem = obstacle_to_gpudirect(ucx, false)};
+    return {.version = ucx.version(),
+            .path = ucx.path,
+            .verbs_problem = obstacle_to_verbs(ucx),
+            .gpudirect_problem = obstacle_to_gpudirect(ucx, false)};
   } catch (const ResourceError& error) {
     return {.problem = error.what()};
   }

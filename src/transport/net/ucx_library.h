@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ucp/api/ucp.h>
+#include <uct/api/uct.h>
 
 #include <memory>
 #include <string>
@@ -52,6 +53,9 @@ struct Ucx {
   FERRY_UCX_CALL(put_nbx, ucp_put_nbx);
   FERRY_UCX_CALL(get_nbx, ucp_get_nbx);
   FERRY_UCX_CALL(ep_flush_nbx, ucp_ep_flush_nbx);
+  FERRY_UCX_CALL(query_components, uct_query_components);
+  FERRY_UCX_CALL(component_query, uct_component_query);
+  FERRY_UCX_CALL(release_component_list, uct_release_component_list);
 #undef FERRY_UCX_CALL
 
   // These throw `ResourceError`.
@@ -59,6 +63,7 @@ struct Ucx {
   static const Ucx& load();
   [[nodiscard]] void* find(const char* name) const;
   void check(ucs_status_t status, const std::string& action) const;
+  void check_use_of(const Nic& nic, ucs_status_t status) const;  // `UnusableNic`
 
   // Each endpoint has its own, so that none is freed twice, and because UCX 1.13 keeps 2.6 MB of every worker
   // until its context ends.

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "core/timeouts.h"
 #include "ferry/error.h"
+#include "transport/net/locked_memory.h"
 #include "transport/net/transport.h"
 #include "transport/net/ucx_puts.h"
 
@@ -18,10 +19,13 @@ class UcxTransport final : public NetTransport {
  public:
   UcxTransport(const Nic& nic, int ranks, Deliver deliver, const DirectMemory* direct)
       : context_(ucx_.open(nic, direct)), deliver_(std::move(deliver)), peers_(ranks + 1) {
+    // UCX would print an error for each try at a buffer, and never give up.
+    if (const std::string lack = nic.is_rdma() ? lack_of_locked_memory() : ""; !lack.empty())
+      throw ResourceError(lack);
     const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
     ucp_worker* worker = nullptr;
-    ucx_.check(ucx_.worker_create(context_.get(), &wanted, &worker), "start on " + nic.name);
+    ucx_.check_use_of(nic, ucx_.worker_create(context_.get(), &wanted, &worker));
     worker_.reset(worker);
     const ucp_am_handler_param_t handler{
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
@@ -91,7 +95,7 @@ class UcxTransport final : public NetTransport {
         .err_handler = {[](void* failed, ucp_ep*, ucs_status_t) { *static_cast<bool*>(failed) = true; },
                         &peers_[peer].failed}};
     ucx_.check(ucx_.ep_create(worker_.get(), &wanted, &peers_[peer].endpoint),
-               str_cat("reach rank ", peer, " (give both the same kind of NIC with FERRY_NIC)"));
+               "connect them (give both the same kind of NIC with FERRY_NIC)");
     if (const std::string keys = address.substr(sizeof(length) + length); puts_ && !keys.empty())
       puts_->connect(peer, peers_[peer].endpoint, keys);
   }
@@ -156,11 +160,9 @@ class UcxTransport final : public NetTransport {
     const ucp_request_param_t eager{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                     .flags = UCP_AM_SEND_FLAG_EAGER,
                                     .memory_type = UCS_MEMORY_TYPE_HOST};
-    // A peer may ask for an ack before this rank has connected to it, or after that has failed.
-    void* request = peer.failed || peer.endpoint == nullptr
-                        ? nullptr
-                        : ucx_.am_send_nbx(peer.endpoint, kMessageId, nullptr, 0, message.bytes().data(),
-                                           message.size(), &eager);
+    void* request = peer.failed ? nullptr
+                                : ucx_.am_send_nbx(peer.endpoint, kMessageId, nullptr, 0,
+                                                   message.bytes().data(), message.size(), &eager);
     peer.failed |= UCS_PTR_IS_ERR(request);
     if (UCS_PTR_IS_PTR(request)) {
       if (peer.in_flight.empty())

@@ -156,7 +156,7 @@ def cannot_open(me, variables, words):
     ("variables", "words"),
     [
         ({"FERRY_UCX_LIBRARY": "/none/libucp.so.0"}, "need UCX, which does not load .* install UCX"),
-        ({"FERRY_NIC": "mlx9_9:1"}, "UCX cannot open mlx9_9:1 .chosen because FERRY_NIC names it"),
+        ({"FERRY_NIC": "mlx9_9:1"}, "UCX cannot use mlx9_9:1 .chosen because FERRY_NIC names it"),
         ({"FERRY_INTERFACE": "none0"}, 'FERRY_INTERFACE is "none0", but .* has no such interface'),
     ],
     ids=["no UCX", "no such NIC", "no such interface"],

@@ -1,6 +1,7 @@
 #include "ops/moe/plan/seats.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/tensor_checks.h"
 #include "core/text.h"
@@ -58,6 +59,23 @@ void check_same_room(const Seats& seats, const Seats& earlier) {
     throw InvalidValue(str_cat("placement gives rank ", rank, " ", seats.experts[rank].size(),
                                " seats, where it has ", earlier.experts[rank].size(),
                                "; keep that number, with -1 in empty seats, or create a new Exchange"));
+  }
+}
+
+// The tokens of an expert that only masked ranks seat are dropped, and no call would say so.
+void check_still_reached(const Seats& seats, const Seats& earlier, std::span<const int> members) {
+  const auto reached_in = [&](const Seats& placement) {
+    std::set<i32> experts;
+    for (const int rank : members)
+      experts.insert(placement.experts[rank].begin(), placement.experts[rank].end());
+    return experts;
+  };
+  const std::set<i32> reached = reached_in(seats);
+  for (const i32 expert : reached_in(earlier)) {
+    if (expert < 0 || reached.contains(expert)) continue;
+    throw InvalidValue(str_cat("placement leaves expert ", expert,
+                               " only on masked ranks, where its tokens would be dropped; seat it on a "
+                               "member, as ferry.balance.plan(..., without=ep.masked) does"));
   }
 }
 

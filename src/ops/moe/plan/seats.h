@@ -10,6 +10,7 @@ namespace ferry {
 // Each throws `InvalidValue`.
 void check_seats(const Seats& seats, i64 experts, int ranks);
 void check_same_room(const Seats& seats, const Seats& earlier);
+void check_still_reached(const Seats& seats, const Seats& earlier, std::span<const int> members);
 
 // The options must have been checked.
 Seats seats_of(const ExchangeOptions& options, int ranks);
