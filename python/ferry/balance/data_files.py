@@ -16,7 +16,7 @@ TENSORRT_LLM_MAP = "initial_global_assignments"
 
 _MAX_TEXT_BYTES = 16 * 2**20
 _STARTS_LIKE_JSON = re.compile(r'\s*(\{|\[\s*([-\d\[\]{"]|null|NaN|true|false))')
-_IS_TENSORRT_LLM = re.compile(rf"^ *['\"]?{TENSORRT_LLM_MAP}['\"]? *:", re.MULTILINE)
+_IS_TENSORRT_LLM = re.compile(rf"(^|\r) *['\"]?{TENSORRT_LLM_MAP}['\"]? *:", re.MULTILINE)
 _LEADING_COMMENTS = re.compile(r"(\s*((#|//).*|/\*[\s\S]*?\*/))+")
 
 

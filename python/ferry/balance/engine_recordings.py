@@ -9,6 +9,7 @@ import numpy as np
 
 from ferry.balance.archives import NPY_MAGIC, read_npy
 from ferry.balance.axes import LAYERS_FIRST, ONE_LAYER, TOKENS_FIRST
+from ferry.balance.columns import LAYER
 from ferry.balance.documents import as_array, depth, holders, is_wanted, records_in
 from ferry.balance.engine_loads import SGLANG_SEATS, sglang_records
 from ferry.balance.routings import Routing, by_label, by_layer
@@ -16,7 +17,7 @@ from ferry.errors import InvalidValue
 
 _ROUTED = "routed_experts"
 _ID_NAMES = ("topk_ids", "topk_idx", "topk_indices", "topk_experts", "selected_experts", _ROUTED)
-_LAYER_NAME = re.compile(r"(moe_)?layer(.*[^s])?", re.I)
+_MAY_BE_LAYER = re.compile(r"(moe_?)?layer(.*[^s]|_ids)?", re.I)
 
 
 def engine_routing(data: Any, column: str | None, axes: str | None, notes: list[str]) -> Routing | None:
@@ -76,13 +77,16 @@ def _logged(records: list[Mapping[str, Any]], name: str, axes: str | None, notes
     if not routes:
         raise InvalidValue(f"every {name} in it is empty; record while the model runs")
     members = dict.fromkeys(member for each in routes for member in each)
-    layer = min(filter(_LAYER_NAME.fullmatch, members), key=len, default=None)
+    layer = min(
+        filter(_MAY_BE_LAYER.fullmatch, members), key=lambda each: not LAYER.fullmatch(each.lower()), default=None
+    )
     most_axes = max(depth(each[name]) for each in routes)
     if layer and most_axes <= 2:
         return _by_layer_member(routes, name, layer, notes)
 
     values = [each[name] for each in routes]
     if most_axes == 1:
+        notes.append("The records have no member named layer, and are taken as the tokens of one layer.")
         return by_layer(as_array(name, values), axes, notes)
     if len(values) > 1 and axes is None:
         raise InvalidValue(

@@ -1,5 +1,6 @@
 """Files of loads: Ferry's own, and whatever a user has saved."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -136,7 +137,9 @@ class _Reader:
         if self.transpose:
             return layers.T, None
         name = "draft_layer_ids" if (self.column or "").startswith("draft_") else "layer_ids"
-        return layers, ids or ids_beside(opened, len(layers), name)
+        with contextlib.suppress(InvalidValue, InvalidType):  # in no engine's file, the name may mean something else
+            ids = ids or ids_beside(opened, len(layers), name)
+        return layers, ids
 
     def _array(self, array: Any) -> Counted:
         check_axes(self.axes, array.shape)

@@ -20,7 +20,7 @@ def plan(
     *,
     seats: int | Sequence[int] | None = None,
     current: Placement | None = None,
-    without: int | Iterable[int] = (),
+    without: int | Iterable[int] | None = None,
     nodes: int | Sequence[int] | None = None,
     groups: int | None = None,
     tolerance: float = TOLERANCE,

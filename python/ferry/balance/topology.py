@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from ferry._runtime.arguments import integers
 from ferry.errors import InvalidValue
@@ -11,9 +10,10 @@ from ferry.placement import MAX_RANKS, in_range
 _MASKED = -1  # as in `Network.nodes`
 
 
-def usable_ranks(ranks: int, without: int | Iterable[int], nodes: int | Sequence[int] | None) -> dict[int, int]:
+def usable_ranks(ranks: int, without: int | Iterable[int] | None, nodes: int | Sequence[int] | None) -> dict[int, int]:
     """Each rank that may hold experts, with its node."""
-    left_out = {in_range("a rank in without", rank, 0, ranks - 1) for rank in _listed("without", without)}
+    listed = () if without is None else [without] if isinstance(without, numbers.Integral) else without
+    left_out = {in_range("a rank in without", rank, 0, ranks - 1) for rank in integers("without", listed)}
     if nodes is None or isinstance(nodes, numbers.Integral):
         count = in_range("nodes", 1 if nodes is None else nodes, 1, ranks)
         if ranks % count:
@@ -48,7 +48,3 @@ def nodes_for_groups(experts: int, groups: int, sizes: list[int], node_of: dict[
             "experts; leave groups out, or give the ranks more seats"
         )
     return nodes
-
-
-def _listed(name: str, value: Any) -> list[int]:
-    return integers(name, [value] if isinstance(value, numbers.Integral) else value)

@@ -132,6 +132,8 @@ def balance(
         notes += _export(output, news, engine, read.layer_ids, working)
     else:
         save_placements(output, news)
+        if in_use and in_use.layer_ids and file_format is None:
+            notes.append(f"{output} is in Ferry's format, unlike {current}. For an engine's, pass --format.")
 
     shape = f"{_some(count, 'layer')} of {_some(experts, 'expert')}"
     spare_seats = sum(len(news[0].seats[rank]) for rank in working) - experts

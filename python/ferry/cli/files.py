@@ -25,6 +25,9 @@ class AxisOrder(str, enum.Enum):
     IDS_BY_TOKEN = TOKENS_FIRST
     IDS_BY_LAYER = LAYERS_FIRST
 
+    def __str__(self) -> str:
+        return self.value
+
 
 Axes = Annotated[
     AxisOrder | None,
@@ -34,7 +37,9 @@ Column = Annotated[str | None, typer.Option(help="The column, member or array to
 Decimal = Annotated[
     DecimalMark | None, typer.Option(case_sensitive=False, help="The file's decimal mark, if 1,234 leaves a doubt.")
 ]
-Transpose = Annotated[bool, typer.Option("--transpose", help="The loads are [experts, layers], and do not say so.")]
+Transpose = Annotated[
+    bool, typer.Option("--transpose", help="The loads have a row for each expert, and do not say so.")
+]
 Plot = Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")]
 
 

@@ -43,6 +43,11 @@ def test_balance_from_the_current_placement(run):
     assert load_placements("second.json") == load_placements("first.json")
 
 
+def test_balance_counts_recordings(run):
+    report = json.loads(run("balance ids.csv ids.csv --axes tokens,topk --experts 4 -n 2 --json"))
+    assert [layer["loads"] for layer in report["layers"]] == [[10, 4, 0, 0]]
+
+
 def test_balance_without_a_rank(run):
     run("balance loads.csv --seats 2,2,2 -o first.json")
     printed = run("balance loads.csv --current first.json --without 1 -o second.json")
@@ -75,6 +80,7 @@ def test_balance_keeps_groups_within_nodes(run, nodes, together):
         ("balance loads.csv placed.json -n 2", "placed.json: it is a placement"),
         ("balance loads.csv --current loads.csv", "not a placement file"),
         ("bench --recording placed.json", "it is a placement"),
+        ("balance loads.csv -n 2 --axes steps,layers,experts", r"which is not \[steps,layers,experts\]"),
         ("balance missing.csv -n 2", "cannot read missing.csv"),
         ("bench --loads loads.csv", "holds 2 layers; choose one with --layer"),
         ("bench --loads loads.csv --recording ids.csv", "pass one of them"),

@@ -152,6 +152,10 @@ class TestCommand:
         np.save("bare.npy", np.ones((3, 4)))
         assert "pass --first-layer" in run("balance bare.npy -n 2 -o a.npz")
 
+    def test_a_change_of_format_is_remarked_on(self, run):
+        export_placements("in.json", PLACED * 2, "sglang")
+        assert "out.json is in Ferry's format" in run("balance loads.csv -n 2 --current in.json -o out.json")
+
     def test_an_engines_plan_has_only_the_ranks_that_stay(self, run):
         run("balance loads.csv -n 3 --spare 2 -o three.npz")
         assert "only the 2 ranks that stay" in run("balance loads.csv --current three.npz --without 1 -o two.npz")

@@ -40,7 +40,7 @@ def response(array):
 
 def routes(ids_name="topk_ids", layer_name="layer"):
     return [
-        {"req_id": "r1", "token_idx": token, layer_name: layer, ids_name: ids, "topk_weights": [0.75, 0.25]}
+        {"layer_type": "moe", "token_idx": token, layer_name: layer, ids_name: ids, "topk_weights": [0.75, 0.25]}
         for token, layers in enumerate(ROUTED.tolist())
         for layer, ids in enumerate(layers)
     ]
@@ -63,7 +63,7 @@ ROUTINGS = {
     "a response": response(ROUTED),
     "responses": json_lines([response(ROUTED[:3]), response(None), {"response": {"body": response(ROUTED[3:])}}]),
     "a record for each token": json_lines([{"type": "meta", "layers_logged": [0, 1], "top_k": 2}, *routes()]),
-    "records in an object": {"model": "m", "routes": routes("selected_experts", "layer_idx")},
+    "records in an object": {"model": "m", "routes": routes("selected_experts", "layer_index")},
     "a record for each batch": json_lines(
         {"layer": n, "topk_ids": part[:, n].tolist()} for part in np.split(ROUTED, [0, 1, 50]) for n in (1, 0)
     ),

@@ -192,3 +192,22 @@ def rehosts(me, by_nodes):
 @pytest.mark.parametrize("by_nodes", [False, True])
 def test_the_survivors_of_a_mask_host_every_expert(ranks, by_nodes):
     assert ranks.run(3, rehosts, by_nodes)[::2] == [[{21}, {21 - 3 - 4}, {21}]] * 2
+
+
+def leaves(me):
+    import torch
+
+    from ferry.torch import move_experts
+
+    with me.exchange(6, topk=6, placement=Placement.blocks(6, 3, spare=1)) as ep:
+        weights = torch.tensor(ep.local_experts, device=me.device)
+        new = plan([1] * 6, current=ep.placement, without=1)
+        move_experts(ep, weights, ep.placement, new)
+        ep.place(new)
+        ep.mask(1)
+        return me.rank == 1 or (weights.tolist() == ep.local_experts and sums_of_all_experts(me, ep) == {21})
+
+
+@pytest.mark.one_node("it only makes ordinary dispatches")
+def test_a_rank_hands_over_its_weights_and_leaves(ranks):
+    assert all(ranks.run(3, leaves))
