@@ -103,4 +103,4 @@ def _table(header: list[str] | None, rows: list[list[Any]]) -> Table:
 def _cell(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.17e}"  # which leaves no doubt about the decimal mark
-    return value.strip() if isinstance(value, str) else json.dumps(value)
+    return value.strip() if isinstance(value, str) else json.dumps(value, default=repr)

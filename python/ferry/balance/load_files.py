@@ -101,6 +101,9 @@ class _Reader:
             if (counted := self._named(data)) and self.transpose:
                 raise InvalidValue("its format fixes the order of its axes; drop --transpose")
             layers, ids = counted or self._plain(data)
+            name = "draft_layer_ids" if (self.column or "").startswith("draft_") else "layer_ids"
+            with contextlib.suppress(InvalidValue, InvalidType):  # in a user's file, the name may mean something else
+                ids = ids_beside(data, len(layers), name) or ids
             check_size(*layers.shape)
             if self.experts not in (None, layers.shape[1]):
                 hint = "pass --transpose" if self.experts == len(layers) else "check --experts"
@@ -134,12 +137,7 @@ class _Reader:
             layers, ids = self._array(data) if isinstance(data, np.ndarray) else self._table(data)
             if is_in_doubt and depth(data) < 3:
                 check_not_ids(layers, self.experts, self.notes)
-        if self.transpose:
-            return layers.T, None
-        name = "draft_layer_ids" if (self.column or "").startswith("draft_") else "layer_ids"
-        with contextlib.suppress(InvalidValue, InvalidType):  # in no engine's file, the name may mean something else
-            ids = ids or ids_beside(opened, len(layers), name)
-        return layers, ids
+        return (layers.T, None) if self.transpose else (layers, ids)
 
     def _array(self, array: Any) -> Counted:
         check_axes(self.axes, array.shape)

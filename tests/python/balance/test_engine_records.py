@@ -89,6 +89,10 @@ def test_a_dense_layer_has_no_load(file, topk):
         read_replay(None, path, None, 0, experts=None, column=None)
 
 
+def test_a_routing_of_some_layers_may_number_them(file):
+    assert read_loads(file(saved(np.savez, routed_experts=ROUTED, layer_ids=[3, 5]))).layer_ids == [3, 5]
+
+
 def test_random_routings_and_loads_are_read_rightly_or_asked_about(file):
     rng, answered = np.random.default_rng(0), 0
     for _ in range(150):
