@@ -1,10 +1,12 @@
-// The host's side of GPUDirect, on host memory and over TCP. The tests play the kernels.
+// The host's side of GPUDirect, on host memory. The tests play the kernels. They run over TCP, unless
+// FERRY_TEST_NIC names an RDMA port.
 
 #include <gtest/gtest.h>
 
 #include <iomanip>
 #include <thread>
 
+#include "core/text.h"
 #include "ferry/error.h"
 #include "ferry/system.h"
 #include "memory/mapping.h"
@@ -15,6 +17,8 @@ namespace {
 
 constexpr i64 kRingBytes = 1 << 20;
 constexpr i32 kRowBytes = 14 << 10;
+
+Nic test_nic() { return {env_text("FERRY_TEST_NIC").value_or("lo")}; }
 
 template <class Condition>
 bool comes_true(Condition condition) {
@@ -30,7 +34,10 @@ bool is_filled_with(const std::byte* row, int value) {
 
 // One of two ranks, each a node of its own.
 struct Side {
-  Side(int rank, bool may_emulate, double timeout_seconds = 60) : peer(1 - rank) {
+  // An RDMA port must make real puts.
+  explicit Side(int rank, double timeout_seconds = 60, bool may_emulate = !test_nic().is_rdma(),
+                const Nic& nic = test_nic())
+      : peer(1 - rank) {
     const Topology topology(2, {0, 1}, [](int /*lower*/, int /*rank*/) { return true; });
     net = {.rank = rank,
            .topology = topology,
@@ -45,7 +52,7 @@ struct Side {
     net.forward_buffers[peer] = {forward_buffer_memory.get(), forward_buffer_layout};
     net.forward_buffer_rings[peer] = send_region.get() + SendRegionLayout::ring(0, kRingBytes);
     net.endpoint =
-        std::make_unique<NetEndpoint>(Nic{"lo"},
+        std::make_unique<NetEndpoint>(nic,
                                       MessageHandler::Places{rank,
                                                              topology,
                                                              net.staging_window.get(),
@@ -122,8 +129,8 @@ class DirectRowsTest : public testing::Test {
  protected:
   void SetUp() override {
     if (const std::string problem = ucx_info().problem; !problem.empty()) GTEST_SKIP() << problem;
-    home = std::make_unique<Side>(0, true);
-    gateway = std::make_unique<Side>(1, true);
+    home = std::make_unique<Side>(0);
+    gateway = std::make_unique<Side>(1);
     home->net.endpoint->connect(1, gateway->net.endpoint->address());
     gateway->net.endpoint->connect(0, home->net.endpoint->address());
     for (const Side* side : {home.get(), gateway.get()}) side->net.endpoint->get_acks_briefly();
@@ -209,7 +216,7 @@ TEST_F(DirectRowsTest, WorkBatchesForAPeerThatHasClosedStillLeave) {
 struct StoppedPeer {
   StoppedPeer(const Side& owner, Side& sender)
       : memory(owner.direct(true)),
-        transport(make_ucx_transport(Nic{"lo"}, 2, [](std::span<const std::byte> /*message*/) {}, &memory)) {
+        transport(make_ucx_transport(test_nic(), 2, [](std::span<const std::byte> /*message*/) {}, &memory)) {
     std::ostringstream address;
     for (const char byte : std::string(sizeof(Key), 0) + transport->address())
       address << std::hex << std::setw(2) << std::setfill('0') << +static_cast<u8>(byte);
@@ -222,7 +229,7 @@ struct StoppedPeer {
 
 TEST_F(DirectRowsTest, PutsToAStoppedPeerEndWithAnAbortOrTheTimeout) {
   for (const bool aborts : {true, false}) {
-    Side sender(0, true, aborts ? 60 : 0.01);
+    Side sender(0, aborts ? 60 : 0.01);
     const StoppedPeer stopped(*gateway, sender);
     sender.post_row(0, 1, 1);
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
@@ -234,7 +241,7 @@ TEST_F(DirectRowsTest, PutsToAStoppedPeerEndWithAnAbortOrTheTimeout) {
 }
 
 TEST_F(DirectRowsTest, SlowPutsOfAHookedSendOutliveAPeerThatClosesAfterTheStep) {
-  Side sender(0, true);
+  Side sender(0);
   const StoppedPeer slow(*gateway, sender);
   sender.post_row(0, 1, 1);
   store_release(sender.fifo().owed, sender.work_batches);
@@ -248,7 +255,7 @@ TEST_F(DirectRowsTest, SlowPutsOfAHookedSendOutliveAPeerThatClosesAfterTheStep) 
 
 TEST_F(DirectRowsTest, AUcxThatCouldOnlyEmulatePutsIsRefused) {
   ::setenv("UCX_TCP_PUT_ENABLE", "n", 1);  // NOLINT(concurrency-mt-unsafe)
-  EXPECT_THROW(Side(0, false), ResourceError);
+  EXPECT_THROW(Side(0, 60, false, Nic{"lo"}), ResourceError);
   ::unsetenv("UCX_TCP_PUT_ENABLE");  // NOLINT(concurrency-mt-unsafe)
 }
 
