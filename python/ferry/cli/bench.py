@@ -29,7 +29,7 @@ from ferry.bench.settings import (
 )
 from ferry.cli.bench_options import Baseline, Seed, baseline_folder, check_topk, numbers, sharing_notes, sm_budgets
 from ferry.cli.conflicts import deep_ep_problem
-from ferry.cli.files import Column, Decimal, Plot, Transpose, check_outputs
+from ferry.cli.files import Axes, Column, Decimal, Plot, Transpose, check_outputs
 from ferry.cli.options import Device, Join, Json, Nodes, check_nodes, joined_group
 from ferry.cli.replay_options import check_replay, read_replay, shape_of
 from ferry.launch import MAX_RANKS
@@ -79,6 +79,7 @@ def bench(
     column: Column = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
+    axes: Axes = None,
     layout: Annotated[
         Layout | None, typer.Option(case_sensitive=False, help="By default rank. --decode times every layout.")
     ] = None,
@@ -112,9 +113,8 @@ def bench(
         raise typer.BadParameter("it times large batches on GPUs; drop it", param_hint="--beside-gemm")
     if routing and (loads or recording):
         raise typer.BadParameter("the file sets the routing; drop one of the two", param_hint="--routing")
-    replay, file_notes = read_replay(
-        loads, recording, placement, layer, experts=experts, column=column, decimal=decimal, transpose=transpose
-    )
+    reading = {"experts": experts, "column": column, "decimal": decimal, "transpose": transpose, "axes": axes}
+    replay, file_notes = read_replay(loads, recording, placement, layer, ranks, **reading)
     check_outputs({"--plot": plot}, [loads, recording, placement])
     group = joined_group(ranks, nodes) if join else None
     check_nodes(ranks, nodes)
