@@ -11,7 +11,7 @@
 
 export PYTHON ?= python3
 FERRY_CUDA ?= AUTO
-FERRY_UCX ?= AUTO
+FERRY_UCX ?= ON
 FERRY_WERROR ?= OFF
 
 VENV := .venv
@@ -50,7 +50,7 @@ CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-full test-frameworks sanitize sanitized-build lint lint-quick tidy wheel clean
-.PHONY: build test-tools gtest ucx
+.PHONY: build test-tools gtest
 
 demo: $(VENV)/.build
 	$(if $(HAS_GPU),@echo "There is a GPU: installing PyTorch"; $(INSTALL) -r pyproject.toml --extra torch)
@@ -77,7 +77,7 @@ sanitize: test-tools sanitized-build
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:quarantine_size_mb=32 UBSAN_OPTIONS=print_stacktrace=1 \
 	build/sanitize-venv/bin/python $(PYTEST) tests/python -m "$(SANITIZED_TESTS)" $(PYTEST_ARGS)
 
-sanitized-build: $(VENV)/.build gtest ucx build/sanitize-venv
+sanitized-build: $(VENV)/.build gtest build/sanitize-venv
 	@echo "Building Ferry with ASan and UBSan"
 	@$(UV_INSTALL) --python build/sanitize-venv $(SANITIZED) $(EDITABLE)
 
@@ -94,25 +94,21 @@ lint-quick: build $(VENV)/.test
 tidy: build $(VENV)/.test
 	$(VENV)/bin/python scripts/tidy.py build/release $(TIDY_FILES)
 
-wheel: $(VENV)/.build gtest ucx
+wheel: $(VENV)/.build gtest
 	$(VENV)/bin/uv build --quiet --python $(VENV) --wheel $(RELEASE)
 
 clean:
 	rm -rf $(VENV) build dist
 
-build: $(VENV)/.build ucx $(if $(filter ON,$(TESTS)),gtest)
+build: $(VENV)/.build $(if $(filter ON,$(TESTS)),gtest)
 	@echo "Building Ferry (minutes the first time, if there is CUDA code to compile)"
 	@$(INSTALL) $(RELEASE) $(EDITABLE)
 
 gtest: $(VENV)/.build
 	@scripts/system-packages libgtest-dev
 
-# One node needs no UCX, so only the tests insist on it.
-ucx: $(VENV)/.build
-	@scripts/system-packages libucx-dev || echo "Building for one node only"
-
 test-tools: $(VENV)/.test gtest
-	@scripts/system-packages openmpi-bin spin libucx-dev iproute2
+	@scripts/system-packages openmpi-bin spin libucx0 iproute2
 
 $(VENV)/bin/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
@@ -126,10 +122,9 @@ $(VENV)/.build: pyproject.toml | $(VENV)/bin/uv
 	@$(INSTALL) -r pyproject.toml --group build
 	@touch $@
 
-# Debian's UCX has no CUDA support, which some tests on a GPU need.
 $(VENV)/.test: $(VENV)/.build
 	@echo "Installing PyTorch, and the tools for tests and lint"
-	@$(INSTALL) -r pyproject.toml --group test --group lint $(if $(HAS_GPU),--extra ucx)
+	@$(INSTALL) -r pyproject.toml --group test --group lint
 	@touch $@
 
 # Sees every package in .venv except its Ferry, whose hook there only .venv's own Python runs.

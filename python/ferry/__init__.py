@@ -21,14 +21,14 @@ from ferry.events import Event
 from ferry.exchange import Exchange
 from ferry.group import Group
 from ferry.hooks import Hook
-from ferry.network import Network, offer_ucx_wheel
+from ferry.network import Network, offer_own_ucx
 from ferry.options import CombineOptions, DispatchOptions
 from ferry.placement import Placement
 from ferry.results import Dispatched, Route
 
 __version__ = _native.version()
 
-offer_ucx_wheel()
+offer_own_ucx()
 
 if "FERRY_RANK" in os.environ:  # under `ferry run`, also for tensors that are made before the group
     default_to_own_card()

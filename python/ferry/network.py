@@ -1,6 +1,7 @@
 """How an exchange's ranks are spread over nodes."""
 
 import importlib.util
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,9 +42,8 @@ def describe_network(network: Network) -> list[str]:
     return [f"{line} Rows go by GPUDirect." if network.uses_gpudirect else line]
 
 
-def offer_ucx_wheel() -> None:
-    """UCX's own wheel serves where the system has no UCX. Nothing is loaded until a group spans nodes."""
-    spec = importlib.util.find_spec("libucx")
-    for folder in (spec and spec.submodule_search_locations) or []:
-        for library in Path(folder, "lib").glob("libucp.so*"):
-            _native.set_spare_ucx(str(library))
+def offer_own_ucx() -> None:
+    """For a system that has no UCX. Conda's has verbs, and the wheel only TCP. Neither is loaded until needed."""
+    wheel = importlib.util.find_spec("libucx")
+    folders = [sys.prefix, *((wheel and wheel.submodule_search_locations) or [])]
+    _native.set_spare_ucx(":".join(str(Path(folder, "lib", "libucp.so.0")) for folder in folders))

@@ -17,7 +17,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(failing_once(bench.bench))
 app.command()(sweep.sweep)
 app.command()(balance.balance)
-app.command()(doctor.doctor)
+app.command()(failing_once(doctor.doctor))
 app.command()(status.status)
 app.command()(trace.trace)
 

@@ -1,5 +1,4 @@
 import importlib.metadata
-import json
 import os
 import platform
 import resource
@@ -7,42 +6,55 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 import ferry
 from ferry import _native
-from ferry._hardware import describe, why_no_gpu
+from ferry._hardware import DeviceChoice, choose_device, describe, hardware_for, why_no_gpu
+from ferry.cli.cluster_findings import judge_cluster
+from ferry.cli.cluster_probe import probe_cluster
 from ferry.cli.conflicts import deep_ep_problem
-from ferry.cli.options import Json
+from ferry.cli.findings import Finding, print_findings
+from ferry.cli.options import Join, Json
 from ferry.launch import MAX_NODE_RANKS, mps
 
-_COLOURS = {"ok": "green", "absent": "yellow", "broken": "red"}
 
+def doctor(
+    as_json: Json = False,
+    join: Join = False,
+    device: Annotated[
+        DeviceChoice, typer.Option(help="With --join, where the rows are. By default GPUs, where there are some.")
+    ] = DeviceChoice.AUTO,
+    megabytes: Annotated[
+        int, typer.Option(min=1, max=1024, help="With --join, the most that one rank sends another.")
+    ] = 32,
+) -> None:
+    """Show what this machine supports, and the remedy for what it lacks. Exits with 1 if something is broken.
 
-@dataclass
-class Finding:
-    name: str
-    state: Literal["ok", "absent", "broken"]
-    detail: str
-
-
-def doctor(as_json: Json = False) -> None:
-    """Show what this machine supports, and the remedy for what it lacks. Exits with 1 if something is broken."""
-    findings = [*_basics(), *_gpus(), *_network(), *_companions(), *_trials()]
-    if as_json:
-        print(json.dumps({"version": 1, "findings": [asdict(finding) for finding in findings]}, indent=2))
+    With --join, check the path between each pair of a job's ranks instead.
+    """
+    if join:
+        findings = _check_cluster(choose_device(device), megabytes, as_json)
     else:
-        table = Table(box=None, show_header=False)
-        for finding in findings:
-            table.add_row(Text(finding.state, _COLOURS[finding.state]), Text(finding.name), Text(finding.detail))
-        Console().print(table)
+        findings = [*_basics(), *_gpus(), *_network(), *_companions(), *_trials()]
+        print_findings(findings, as_json)
     raise typer.Exit(any(finding.state == "broken" for finding in findings))
+
+
+def _check_cluster(device: str, megabytes: int, as_json: bool) -> list[Finding]:
+    group = ferry.Group.from_env()
+    if group.size == 1:
+        cure = "start one task for each GPU, as in `srun -N 2 --ntasks-per-node 8 ferry doctor --join`"
+        raise typer.BadParameter(f"the job has one rank, so no path to check; {cure}", param_hint="--join")
+    ranks, paths = probe_cluster(group, hardware_for(device, group.rank), megabytes)
+    findings = list(judge_cluster(ranks, paths, on_gpu=device == "cuda"))
+    if group.rank == 0:
+        print_findings(findings, as_json, ranks=ranks, paths=paths)
+        sys.stdout.flush()
+    group.all_gather(b"")  # a launcher ends all ranks once one has failed
+    return findings
 
 
 def _basics() -> Iterator[Finding]:
@@ -94,15 +106,19 @@ def _network() -> Iterator[Finding]:
         return
     yield Finding("UCX", "ok", f"{ucx.version}, {ucx.path}")
     nics = [_native.nic_for(place) for place in range(max(1, len(_native.cuda_info().gpus)))]
-    if nics[0].name:
+    if not nics[0].is_rdma:
+        where = f" on {nics[0].name}" if nics[0].name else ""
+        yield Finding("NIC", "absent", f"rows to other nodes go over TCP{where}, because {nics[0].reason}")
+    elif ucx.verbs_problem:
+        yield Finding("NIC", "absent", f"{nics[0].name} is up, but {ucx.verbs_problem}")
+    else:
         names = " ".join(nic.name for nic in nics)
         yield Finding("NIC", "ok", f"{names}, by a rank's place on its node, because {nics[0].reason}")
+        yield Finding("locked memory", "broken" if nics[0].problem else "ok", nics[0].problem or "enough for RDMA")
         if ucx.gpudirect_problem:
             yield Finding("GPUDirect", "absent", ucx.gpudirect_problem)
         else:
-            yield Finding("GPUDirect", "ok", "each exchange tries it; `ferry bench --join` says whether it works")
-    else:
-        yield Finding("NIC", "absent", f"rows to other nodes go over TCP, because {nics[0].reason}; see `ibstat`")
+            yield Finding("GPUDirect", "ok", "each exchange tries it; `ferry doctor --join` says whether it works")
     if node := os.environ.get("FERRY_NODE"):
         yield Finding("node", "ok", f"FERRY_NODE is {node!r}, so ranks with another value are reached over the network")
     else:

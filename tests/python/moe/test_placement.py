@@ -16,6 +16,7 @@ EXPERTS, HIDDEN, TOPK = 6, 128, 3
 
 FIRST = ferry.Placement(EXPERTS, [[4, 0, -1, 1], [0, 2, 0], [5, 3, 0, 4]])
 SECOND = ferry.Placement(EXPERTS, [[-1, 3, 3, 2], [1, 5, 3], [0, 4, 1, -1]], [[1, 2, 5, 9], [3, 1, 1], [1] * 4])
+THIRD = ferry.Placement(EXPERTS, [[4, 0, 2, 1], [0, 5, 0], [-1, 3, 0, 4]])
 
 
 def opened(me, placement=FIRST, **options):
@@ -151,11 +152,14 @@ def masked_and_replaced(me):
     ep.mask([1])
     if me.rank == 1:
         ep.close()
-        ep = opened(me.replacing(1, ep.ticket), FIRST)
+        ep = opened(me.replacing(1, ep.ticket), THIRD)
     else:
         Layer(me, ep, "expert rings").run(lost=[5])  # experts 1 and 3 have other seats
-        ep.place(FIRST)
-        Layer(me, ep).run(lost=[2])
+        with pytest.raises(ferry.InvalidValue, match="leaves expert 2 only on masked ranks.* without=ep.masked"):
+            ep.place(FIRST)
+        assert ep.placement == SECOND
+        ep.place(THIRD)
+        Layer(me, ep).run(lost=[5])
         while not ep.admit():
             time.sleep(0.01)
     Layer(me, ep).run()

@@ -185,8 +185,12 @@ class NativeHistory(History):
 
     def place(self):
         self.receive_all()
-        order = self.rng.sample(range(EXPERTS), EXPERTS)
-        self.experts = [order[rank::RANKS] for rank in range(RANKS)]
+        # What a masked rank seats stays there, since no other expert may take its place.
+        reached = [expert for rank, own in enumerate(self.experts) if rank not in self.masked for expert in own]
+        order = self.rng.sample(reached, len(reached))
+        self.experts = [
+            own if rank in self.masked else [order.pop() for _ in own] for rank, own in enumerate(self.experts)
+        ]
         if self._takes_part:
             self.ep.place(ferry.Placement(EXPERTS, self.experts))
             assert self.ep.local_experts == self.experts[self.me.rank]

@@ -41,8 +41,9 @@ class Hosts:
         """Packets between these vanish, and no host is told."""
         _run_lines(self.switch, "bridge", *(f"link set dev port{n} isolated {'on' if apart else 'off'}" for n in hosts))
 
-    def limit(self, rate):
-        for pid in self.pids:
+    def limit(self, rate, only=None):
+        """Of what the hosts send."""
+        for pid in self.pids if only is None else [self.pids[host] for host in only]:
             _run_lines(pid, "tc", f"qdisc replace dev eth0 root tbf rate {rate} burst 256k latency 100ms")
 
     def bytes_sent(self):

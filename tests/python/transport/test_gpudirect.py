@@ -5,9 +5,7 @@ With FERRY_TEST_PINNED_GPUDIRECT=1, every other test of GPUs on two nodes takes 
 
 import contextlib
 import dataclasses
-import importlib.util
 import os
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +15,7 @@ from support import internals
 from support.cases import Case, prove_usable, run_case
 from support.faults import stderr_into
 from support.ranks import Pool
+from support.ucx import ucx_wheel
 
 pytestmark = pytest.mark.network
 
@@ -27,11 +26,7 @@ SEEMS_RDMA = {"FERRY_NIC": "", "UCX_NET_DEVICES": "lo,none:1", "UCX_TLS": "tcp,c
 
 
 def ucx_with_cuda():
-    if named := os.environ.get("FERRY_UCX_LIBRARY"):
-        return named
-    wheel = importlib.util.find_spec("libucx")
-    assert wheel, "these tests need a UCX with CUDA support; run `pip install '.[ucx]'`, or set FERRY_UCX_LIBRARY"
-    return str(Path(wheel.submodule_search_locations[0], "lib", "libucp.so.0"))
+    return os.environ.get("FERRY_UCX_LIBRARY") or ucx_wheel()
 
 
 def pool_with(variables, setting, spread="2x2"):

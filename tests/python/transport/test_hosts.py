@@ -11,19 +11,12 @@ import pytest
 import ferry
 from support.commands import FERRY, finish, start
 from support.faults import blames, die, loses, stderr_into
-from support.hosts import hosts_on_a_switch
 from support.reference import BF16
 from support.serving import Batch, run_every_style, serving_exchange
 
 pytestmark = [pytest.mark.cpu, pytest.mark.network]
 
 LINK_SECONDS = 1
-
-
-@pytest.fixture
-def hosts():
-    with hosts_on_a_switch(3) as made:
-        yield made
 
 
 def serves(me, hosts, places):

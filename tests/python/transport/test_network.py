@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import os
+import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -22,6 +24,7 @@ from support.commands import FERRY, run
 from support.faults import blames, ctrl_c_after, process_state, signal_at, stderr_into
 from support.ranks import Pool, nodes_of
 from support.serving import run_every_style, serving_exchange
+from support.ucx import ucx_wheel
 
 pytestmark = pytest.mark.network
 
@@ -122,26 +125,54 @@ def test_ucx_is_loaded_only_when_needed_and_takes_over_no_signal(newborn):
     newborn.run(2, loads_ucx)
 
 
-def falls_back(me, folder, has_port):
+def falls_back(me, folder, layers, variables):
+    """Each rank has made-up ports of its `layers`, which UCX cannot open, and one that is down."""
     containers.unshare(containers.MOUNTS)
     containers.mount("tmpfs", "/sys/class")
     Path("/sys/class/net").mkdir()
     Path("/sys/class/net/lo").symlink_to("/sys/devices/virtual/net/lo")
-    port = Path("/sys/class/infiniband/fake0/ports/1")
-    port.mkdir(parents=True)
-    (port / "state").write_text("4: ACTIVE" if has_port else "1: DOWN")
-    with in_nodes(me, UCX_LOG_LEVEL="fatal"), stderr_into(folder / str(me.rank)):
+    for number, layer in enumerate([*layers[me.rank], None]):
+        port = Path(f"/sys/class/infiniband/fake{number}/ports/1")
+        port.mkdir(parents=True)
+        (port / "state").write_text("4: ACTIVE" if layer else "1: DOWN")
+        (port / "link_layer").write_text(layer or "InfiniBand")
+    with in_nodes(me, UCX_LOG_LEVEL="fatal", **variables), stderr_into(folder / str(me.rank)):
         for _ in range(2):
             with me.exchange() as ep:
                 assert (ep.network.nic, ep.network.is_rdma) == ("lo", False)
     return (folder / str(me.rank)).read_text()
 
 
-@pytest.mark.parametrize(("has_port", "words"), [(False, "no RDMA port that is up"), (True, "UCX cannot use fake0:1")])
-def test_falling_back_to_tcp_warns_once(newborn, tmp_path, has_port, words):
-    for said in newborn.run(2, falls_back, tmp_path, has_port):
+@pytest.mark.parametrize(
+    ("layers", "variables", "words"),
+    [
+        ([[], []], {}, "no RDMA port that is up"),
+        ([["InfiniBand", "Ethernet"]] * 2, {}, "UCX cannot use fake1:1"),
+        ([["InfiniBand"], ["Ethernet"]], {}, "rank 0 has InfiniBand or TCP, and rank 1 has RoCE or TCP"),
+        ([["Ethernet"]] * 2, {"UCX_NET_DEVICES": "lo"}, "UCX_NET_DEVICES is lo, though the RDMA port fake0:1 is up"),
+        ([["Ethernet"]] * 2, {"NCCL_IB_HCA": "mlx5"}, "NCCL_IB_HCA allows no RDMA port that is up"),
+        ([["Ethernet"]] * 2, {"FERRY_UCX_LIBRARY": ucx_wheel()}, "libucp.so.0 has no verbs; install a UCX that has"),
+    ],
+    ids=["no port", "none opens", "unlike ports", "an interface for MPI", "none allowed", "no verbs"],
+)
+def test_falling_back_to_tcp_warns_once(newborn, tmp_path, layers, variables, words):
+    for said in newborn.run(2, falls_back, tmp_path, layers, variables):
         assert said.count("go over TCP") == said.count(words) == 1
         assert "FERRY_NODE differs. To accept TCP without this warning, set FERRY_NIC=lo" in said
+
+
+def without_the_systems_ucx(me, libraries):
+    containers.unshare(containers.MOUNTS)
+    for library in libraries:
+        subprocess.run(["mount", "--bind", "/dev/null", library], check=True)
+    with in_nodes(me, FERRY_NIC="lo", FERRY_UCX_LIBRARY="", HPCX_UCX_DIR="/none"), serving_exchange(me) as ep:
+        run_every_style(me, ep)
+    return ucx_wheel() in Path("/proc/self/maps").read_text()
+
+
+def test_a_system_with_no_ucx_gets_that_of_the_wheel(newborn):
+    listed = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True, check=True).stdout
+    assert newborn.run(2, without_the_systems_ucx, re.findall(r"=> (.*/libucp.so.0)\n", listed)) == [True] * 2
 
 
 def cannot_open(me, variables, words):
