@@ -155,7 +155,7 @@ def masked_and_replaced(me):
         ep = opened(me.replacing(1, ep.ticket), THIRD)
     else:
         Layer(me, ep, "expert rings").run(lost=[5])  # experts 1 and 3 have other seats
-        with pytest.raises(ferry.InvalidValue, match="leaves expert 2 only on masked ranks.* without=ep.masked"):
+        with pytest.raises(ferry.InvalidValue, match=r"leaves expert 2 only on masked ranks.* without=ep.masked"):
             ep.place(FIRST)
         assert ep.placement == SECOND
         ep.place(THIRD)
