@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -15,19 +16,22 @@ from ferry.errors import Error, InvalidValue, ResourceError
 
 NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 
+# Compression, references and tensors' strides let a few bytes stand for any number of values.
+_FREE_VALUES, _VALUES_A_BYTE = 2**22, 64
+
 
 class Npz(Mapping[str, NDArray[Any]]):
     """Reads an array only when asked, since those beside it may be large or pickled."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, file_bytes: int) -> None:
+        self._archive, self._file_bytes = archive, file_bytes
         self._members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         member = self._members[name]
         _check_size(member.file_size)
         with _refusing_damage():
-            return read_npy(self._archive.read(member))
+            return read_npy(self._archive.read(member), self._file_bytes)
 
     def __contains__(self, name: object) -> bool:
         return name in self._members
@@ -47,28 +51,64 @@ def is_archive(content: bytes) -> bool:
 def read_archive(content: bytes) -> Any:
     """An array, an `Npz`, or dictionaries and lists that hold arrays."""
     if content.startswith(NPY_MAGIC):
-        return read_npy(content)
+        return read_npy(content, len(content))
     if not content.startswith(_ZIP_MAGIC):
         import safetensors.numpy
 
         with _refusing_damage():
-            return safetensors.numpy.load(content)
+            return plain_values(safetensors.numpy.load(content), len(content))
     with _refusing_damage():
         archive = zipfile.ZipFile(io.BytesIO(content))
     if any(name.endswith("/data.pkl") for name in archive.namelist()):
         _check_size(sum(each.file_size for each in archive.infolist()))
         return _read_pytorch(content)
-    if not (arrays := Npz(archive)):
+    if not (arrays := Npz(archive, len(content))):
         raise InvalidValue("it is a workbook or another archive; save it as CSV, JSON or .npy")
     return arrays
 
 
-def read_npy(content: bytes) -> NDArray[Any]:
+def read_npy(content: bytes, file_bytes: int) -> NDArray[Any]:
     with _refusing_damage():
         array: NDArray[Any] = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
     if array.dtype.kind not in "iuf":
         raise InvalidValue(f"its array is of dtype {array.dtype!s:.80}; save an array of plain numbers")
+    _check_expansion(array, file_bytes)
     return array
+
+
+def plain_values(document: Any, file_bytes: int) -> Any:
+    """Only what JSON can hold, and arrays in place of tensors."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(plain(name)): plain(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        if hasattr(value, "detach"):
+            return (value.double() if value.is_floating_point() else value).detach().numpy()
+        return value if isinstance(value, int | float | str | np.ndarray | None) else type(value).__name__
+
+    _check_expansion(document, file_bytes)
+    return plain(document)
+
+
+def _check_expansion(document: Any, file_bytes: int) -> None:
+    counted: dict[int, int] = {}
+
+    def count(value: Any) -> int:
+        if isinstance(value, str):
+            return 1 + len(value)
+        if not isinstance(value, dict | list | tuple):
+            # An array with no numbers may still have a billion rows.
+            return math.prod(max(length, 1) for length in getattr(value, "shape", ()))
+        if id(value) not in counted:
+            counted[id(value)] = 1 + sum(map(count, [*value, *value.values()] if isinstance(value, dict) else value))
+        return counted[id(value)]
+
+    if count(document) > min(_FREE_VALUES + _VALUES_A_BYTE * file_bytes, MAX_FILE_BYTES):
+        raise InvalidValue(
+            f"its {file_bytes:,} bytes unpack to too many values; save the numbers with numpy.savez, uncompressed"
+        )
 
 
 def _read_pytorch(content: bytes) -> Any:
@@ -79,19 +119,9 @@ def _read_pytorch(content: bytes) -> Any:
     if torch.__version__ < "2.6":  # PyTorch compares it as a version
         raise ResourceError("PyTorch before 2.6 may run code in a file that it reads; run `pip install 'torch>=2.6'`")
 
-    def with_arrays(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            _check_size(value.numel() * value.element_size())
-            return (value.double() if value.is_floating_point() else value).detach().numpy()
-        if isinstance(value, dict):
-            return {str(name): with_arrays(each) for name, each in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(with_arrays, value))
-        return value if isinstance(value, int | float | str | None) else str(value)
-
     with _refusing_damage():
         try:
-            return with_arrays(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True))
+            return plain_values(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True), len(content))
         except pickle.UnpicklingError:
             raise InvalidValue(
                 "it holds objects that only running code could restore; save tensors in plain lists and dictionaries"

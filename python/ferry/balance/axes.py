@@ -13,8 +13,10 @@ from ferry.placement import MAX_SEATS
 ONE_LAYER, TOKENS_FIRST, LAYERS_FIRST = ID_AXES = "tokens,topk", "tokens,layers,topk", "layers,tokens,topk"
 LAYERS, STEPS = LOAD_AXES = "layers,experts", "steps,layers,experts"
 
-# An axis this short is not the tokens, and a longer one than that is not the layers.
-_TOO_FEW_TOKENS, _MOST_MODEL_LAYERS = 4, 128
+_MOST_MODEL_LAYERS = 128
+
+# A token seldom has an id twice, but padding may give it that.
+_MOST_REPEATING = 0.01
 
 # Rows of loads have no two equal numbers only by chance. Where so many such pairs are due, that chance is e^-20.
 _TIES_DUE = 20
@@ -28,7 +30,7 @@ def check_axes(axes: str | None, shape: tuple[int, ...]) -> None:
 def order_of_ids(shape: tuple[int, ...], notes: list[str]) -> str:
     """Whether the tokens or the layers come first."""
     short, long = sorted(shape[:2])
-    if not (long == 1 or (short < long and short <= _TOO_FEW_TOKENS) or short <= _MOST_MODEL_LAYERS < long):
+    if not (long == 1 or short <= _MOST_MODEL_LAYERS < long):
         raise InvalidValue(
             f"its ids have shape {shape}; which axis is the layers? Pass --axes {TOKENS_FIRST}, as vLLM saves them, "
             f"or --axes {LAYERS_FIRST}"
@@ -57,9 +59,11 @@ def check_not_ids(loads: NDArray[Any], experts: int | None, notes: list[str]) ->
         notes.append(
             f"Every layer has all the numbers from 0 to {len(seated) - 1}. Is this a placement, and not loads?"
         )
-    if experts != loads.shape[1] and _may_be_ids(loads, experts) and _cannot_be_loads(loads[None]):
+    if experts in loads.shape or not _may_be_ids(loads, experts):
+        return
+    if (experts or 0) > loads.shape[1] or len(loads) > _MOST_MODEL_LAYERS or _cannot_be_loads(loads[None]):
         raise InvalidValue(
-            f"its {len(loads)} rows never repeat a number; are they tokens' experts, or layers' loads? "
+            f"it has {len(loads)} rows of {loads.shape[1]} numbers; are they tokens' experts, or layers' loads? "
             f"Pass --axes {ONE_LAYER} or --axes {LAYERS}"
         )
 
@@ -71,13 +75,18 @@ def is_constant(array: NDArray[Any]) -> NDArray[np.bool_]:
 
 
 def _may_be_ids(array: NDArray[Any], experts: int | None) -> bool:
-    """A token never chooses an expert twice."""
     if array.shape[-1] > MAX_TOPK:
         return False
-    rows = np.sort(array[~is_constant(array)])
+    rows = array[~is_constant(array)]
     if not rows.size or not ((rows >= -1) & (rows < (experts or MAX_SEATS)) & (rows == np.floor(rows))).all():
         return False
-    return not ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] >= 0)).any()
+    return _repeating(rows) <= _MOST_REPEATING
+
+
+def _repeating(rows: NDArray[Any]) -> float:
+    """The fraction of the rows that have an id twice."""
+    rows = np.sort(rows)
+    return float(((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] >= 0)).any(1).mean())
 
 
 def _cannot_be_loads(steps: NDArray[Any]) -> bool:
@@ -86,4 +95,4 @@ def _cannot_be_loads(steps: NDArray[Any]) -> bool:
     rows = steps[~is_constant(steps)]
     chances = np.unique(rows, return_counts=True)[1] / rows.size
     ties_due = len(rows) * math.comb(rows.shape[1], 2) * (chances**2).sum()
-    return bool(ties_due >= _TIES_DUE and (totals.max(1) > totals.min(1)).any())
+    return bool(ties_due >= _TIES_DUE and not _repeating(rows) and (totals.max(1) > totals.min(1)).any())

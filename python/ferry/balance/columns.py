@@ -10,7 +10,7 @@ from ferry.errors import InvalidValue
 
 _ID = r"[ _-]?(id|idx|index|no\.?|num|number|name|#)?"
 _EXPERT = re.compile(rf"((logical|global)[ _-]?)?experte?s?{_ID}|eid|e")
-LAYER = re.compile(rf"(moe[ _-]?)?(layer|block)s?{_ID}")
+_LAYER = re.compile(rf"(moe[ _-]?)?(layer|block)s?{_ID}")
 _STEP = re.compile(rf"(global[ _-]?)?(step|iter|iteration|batch|epoch|time|timestamp|date|rank|gpu){_ID}")
 _INDEX = re.compile(r"|#|unnamed: \d+|index|idx|id|row|level_\d+")
 
@@ -40,7 +40,7 @@ def find_columns(table: Table, experts: int | None, chosen: str | None) -> Colum
 def _by_name(table: Table, names: list[str], texts: list[int], chosen: str | None) -> Columns:
     expert, layer, indexes, steps = (
         [index for index, name in enumerate(names) if pattern.fullmatch(name)]
-        for pattern in (_EXPERT, LAYER, _INDEX, _STEP)
+        for pattern in (_EXPERT, _LAYER, _INDEX, _STEP)
     )
     # Text in an expert's column is a fault to report, and not a remark.
     remarks = [index for index in texts if not re.fullmatch(r"[^:]*\d", names[index])]

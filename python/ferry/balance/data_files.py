@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ferry._files import AnyPath, read_bytes
-from ferry.balance.archives import is_archive, read_archive
+from ferry.balance.archives import is_archive, plain_values, read_archive
 from ferry.balance.text_reader import text_table
 from ferry.errors import InvalidType, InvalidValue
 
@@ -75,7 +75,12 @@ def _json_line(line: str, number: int) -> Any:
 def _yaml(text: str) -> Any:
     import yaml
 
+    class Loader(yaml.SafeLoader):
+        def flatten_mapping(self, node: yaml.MappingNode) -> None:
+            """Leaves << to be refused, because a few lines of merges can take any amount of memory."""
+
     try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
+        document = yaml.load(text, Loader)
+    except Exception as error:  # a value that does not fit its tag raises one of many kinds
         raise InvalidValue(f"it looks like YAML, but is not plain YAML: {' '.join(str(error).split()):.300}") from None
+    return plain_values(document, len(text))

@@ -34,6 +34,11 @@ def records_in(data: Any, names: Sequence[str]) -> list[Mapping[str, Any]]:
     return records if all(isinstance(each, Mapping) for each in records) else []
 
 
+def has_format(data: Any, name: str) -> bool:
+    """Whether `data` is one of Ferry's own files."""
+    return isinstance(data, dict) and isinstance(data.get("format"), str) and data["format"] == name
+
+
 def is_wanted(name: str, column: str | None) -> bool:
     """A member that `--column` names comes before those that an engine's format would give."""
     return column in (None, name)
@@ -65,9 +70,15 @@ def depth(value: Any) -> int:
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
     try:
-        array = np.asarray(value)
+        array = None if _has_text(value) else np.asarray(value)
     except ValueError:
         raise InvalidValue(f"{name} has rows of different lengths; make them agree") from None
-    if array.dtype.kind not in "iuf":
+    if array is None or array.dtype.kind not in "iuf":
         raise InvalidValue(f"{name} holds something other than numbers; save plain numbers")
     return array
+
+
+def _has_text(value: Any) -> bool:
+    """NumPy would make every number as long as the longest text."""
+    kinds = set(map(type, value)) if isinstance(value, list) else set()
+    return str in kinds or (list in kinds and any(map(_has_text, value)))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry.balance.documents import as_array, depth, holders, is_wanted, records_in
-from ferry.balance.layer_numbers import checked_ids, ids_beside
+from ferry.balance.layer_numbers import check_layers, checked_ids, ids_beside
 from ferry.balance.packing import Floats, Integers
 from ferry.errors import InvalidValue
 from ferry.placement import MAX_SEATS, as_loads
@@ -27,7 +27,8 @@ def engine_loads(data: Any, column: str | None, notes: list[str]) -> Counted | N
     if is_wanted(_SGLANG_COUNTS, column):
         dumps = [each[_SGLANG_COUNTS] for each in records_in(data, [_SGLANG_COUNTS]) if _SGLANG_COUNTS in each]
         if any(depth(each) > 1 for each in dumps):
-            return _sglang_stat(dumps)
+            loads = _sglang_stat(dumps)
+            return loads, ids_beside(data, len(loads)) or list(range(len(loads)))
     if not isinstance(data, Mapping) or not data or column:
         return None
     if SGLANG_SEATS in data and "records" in data:
@@ -37,7 +38,9 @@ def engine_loads(data: Any, column: str | None, notes: list[str]) -> Counted | N
         notes += [_ONE_RANK.format("vLLM"), "Decoding and prefill are added up. --column counts_decode reads one."]
         loads = _added_up("its counts", [data[name] for name in _VLLM_COUNTS], 2)
         return loads, ids_beside(data, len(loads))
-    if all(_ITERATION_AND_LAYER.fullmatch(name) and isinstance(data[name], np.ndarray) for name in data):
+    if isinstance(data, dict) and all(
+        isinstance(counts, np.ndarray) and _ITERATION_AND_LAYER.fullmatch(name) for name, counts in data.items()
+    ):
         notes.append(_ONE_RANK.format("TensorRT-LLM"))
         notes.append(
             "The counts are taken as experts'. Record with TensorRT-LLM's load balancer off, or they are seats'."
@@ -51,17 +54,17 @@ def sglang_records(data: Mapping[str, Any], name: str) -> tuple[list[NDArray[Any
     seats = as_array(SGLANG_SEATS, data[SGLANG_SEATS])
     if seats.ndim != 2 or not seats.size or seats.dtype.kind == "f" or seats.min() < 0 or seats.max() >= MAX_SEATS:
         raise InvalidValue(f"{SGLANG_SEATS} is not [layers, seats] of experts' ids; pass the dump as SGLang wrote it")
+    check_layers(len(seats))
     arrays = [as_array(name, record[name]) for record in holders(data["records"], name)]
     if not arrays:
         raise InvalidValue(f"it has no record with {name}; record in SGLang's mode per_token, while requests run")
     return arrays, seats.astype(np.int64)
 
 
-def _sglang_stat(dumps: list[Any]) -> Counted:
+def _sglang_stat(dumps: list[Any]) -> Floats:
     """SGLang has a row for every layer of the model, dense ones too."""
     sums = [_added_up(_SGLANG_COUNTS, counts if depth(counts) == 3 else [counts], 2) for counts in dumps]
-    loads = _added_up(_SGLANG_COUNTS, sums, 2)
-    return loads, list(range(len(loads)))
+    return _added_up(_SGLANG_COUNTS, sums, 2)
 
 
 def _sglang_passes(data: Mapping[str, Any]) -> Counted:

@@ -9,15 +9,16 @@ import numpy as np
 
 from ferry.balance.archives import NPY_MAGIC, read_npy
 from ferry.balance.axes import LAYERS_FIRST, ONE_LAYER, TOKENS_FIRST
-from ferry.balance.columns import LAYER
 from ferry.balance.documents import as_array, depth, holders, is_wanted, records_in
 from ferry.balance.engine_loads import SGLANG_SEATS, sglang_records
+from ferry.balance.layer_numbers import ids_beside
+from ferry.balance.packing import Integers
 from ferry.balance.routings import Routing, by_label, by_layer
 from ferry.errors import InvalidValue
 
 _ROUTED = "routed_experts"
 _ID_NAMES = ("topk_ids", "topk_idx", "topk_indices", "topk_experts", "selected_experts", _ROUTED)
-_MAY_BE_LAYER = re.compile(r"(moe_?)?layer(.*[^s]|_ids)?", re.I)
+_LAYER = re.compile(r"(moe_?)?layer_?(ids?|idx|index|no|num|number|name)?", re.I)
 
 
 def engine_routing(data: Any, column: str | None, axes: str | None, notes: list[str]) -> Routing | None:
@@ -26,7 +27,8 @@ def engine_routing(data: Any, column: str | None, axes: str | None, notes: list[
         return _sglang_tokens(data)
     requests = [each[_ROUTED] for each in holders(data, _ROUTED)] if is_wanted(_ROUTED, column) else []
     if any(isinstance(each, str) or depth(each) == 3 for each in requests):
-        return _vllm(requests, axes, notes)
+        layers = _vllm(requests, axes, notes)
+        return Routing(layers, ids_beside(data, len(layers)) or list(range(len(layers))))
     records = records_in(data, _ID_NAMES)
     for name in _ID_NAMES:
         if is_wanted(name, column) and any(name in each and depth(each[name]) for each in records):
@@ -43,14 +45,13 @@ def _sglang_tokens(data: Mapping[str, Any]) -> Routing:
     return Routing(layers, list(range(len(layers))))
 
 
-def _vllm(requests: list[Any], axes: str | None, notes: list[str]) -> Routing:
+def _vllm(requests: list[Any], axes: str | None, notes: list[str]) -> list[Integers]:
     """An array for each request, with a row for every layer of the model."""
     arrays = [as_array(_ROUTED, _decoded(each)) for each in requests if depth(each) or each]
     arrays = [each for each in arrays if each.size]
     if len(arrays) < len(requests):
         notes.append(f"{len(requests) - len(arrays)} of {len(requests)} requests have no {_ROUTED}, and are left out.")
-    layers = _joined([by_layer(each, axes or TOKENS_FIRST, notes) for each in arrays]).layers
-    return Routing(layers, list(range(len(layers))))
+    return _joined([by_layer(each, axes or TOKENS_FIRST, notes) for each in arrays]).layers
 
 
 def _decoded(value: Any) -> Any:
@@ -66,7 +67,7 @@ def _decoded(value: Any) -> Any:
             f"{_ROUTED} does not say its shape; decode it as int32 [tokens, layers, topk], and save that with "
             f"numpy.savez under the name {_ROUTED}"
         )
-    return read_npy(content)
+    return read_npy(content, len(content))
 
 
 def _logged(records: list[Mapping[str, Any]], name: str, axes: str | None, notes: list[str]) -> Routing:
@@ -76,12 +77,8 @@ def _logged(records: list[Mapping[str, Any]], name: str, axes: str | None, notes
     routes = [each for each in routes if not (isinstance(each[name], list) and not each[name])]
     if not routes:
         raise InvalidValue(f"every {name} in it is empty; record while the model runs")
-    members = dict.fromkeys(member for each in routes for member in each)
-    layer = min(
-        filter(_MAY_BE_LAYER.fullmatch, members), key=lambda each: not LAYER.fullmatch(each.lower()), default=None
-    )
     most_axes = max(depth(each[name]) for each in routes)
-    if layer and most_axes <= 2:
+    if most_axes <= 2 and (layer := _layer_member(routes)):
         return _by_layer_member(routes, name, layer, notes)
 
     values = [each[name] for each in routes]
@@ -96,6 +93,17 @@ def _logged(records: list[Mapping[str, Any]], name: str, axes: str | None, notes
     if len(values) > 1 and most_axes == 2 and axes != ONE_LAYER:
         values = [values]
     return _joined([by_layer(as_array(name, each), axes, notes) for each in values])
+
+
+def _layer_member(routes: list[Mapping[str, Any]]) -> str | None:
+    members = dict.fromkeys(member for each in routes for member in each if "layer" in member.lower())
+    if named := next(filter(_LAYER.fullmatch, members), None):
+        return named
+    for member in members:
+        values = [each[member] for each in routes if member in each]
+        if depth(values[0]) or len(set(map(str, values))) > 1:
+            raise InvalidValue(f"its records have {member!r:.40}; name it layer if it is the layer, or else remove it")
+    return None
 
 
 def _by_layer_member(routes: list[Mapping[str, Any]], name: str, layer: str, notes: list[str]) -> Routing:

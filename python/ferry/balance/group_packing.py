@@ -15,6 +15,7 @@ class GroupPacking:
     loads: Floats  # by group
     ranks: Integers  # by node, how many it has
     room: Integers  # by node, how many groups it may take
+    uses_every_node: bool  # that has room, even at a cost in balance
 
     def dealt(self, held: Integers | None = None) -> Integers:
         """Groups stay where `held` [groups, nodes] counts most of their experts. The rest go heaviest first."""
@@ -31,6 +32,9 @@ class GroupPacking:
                 nodes[group] = node = np.where(room > 0, (totals + self.loads[group]) / self.ranks, np.inf).argmin()
                 totals[node] += self.loads[group]
                 room[node] -= 1
+        if self.uses_every_node:
+            for node in np.setdiff1d(np.flatnonzero(self.room), nodes):
+                nodes[np.where(np.bincount(nodes)[nodes] > 1, self.loads, np.inf).argmin()] = node
         return nodes
 
     def mean_loads(self, nodes: Integers) -> Floats:
@@ -45,7 +49,8 @@ class GroupPacking:
             busiest = means.argmax()
             ours = np.flatnonzero(nodes == busiest)
             # A move is a swap with a free place, which has no load.
-            free = np.flatnonzero(np.bincount(nodes, minlength=len(means)) < self.room)
+            may_move = len(ours) > 1 or not self.uses_every_node
+            free = np.flatnonzero((np.bincount(nodes, minlength=len(means)) < self.room) & may_move)
             owners = np.append(nodes, free)
             shed = self.loads[ours, None] - np.append(self.loads, np.zeros(len(free)))
             peaks = np.maximum(means[busiest] - shed / self.ranks[busiest], means[owners] + shed / self.ranks[owners])
@@ -58,9 +63,9 @@ class GroupPacking:
                 nodes[other] = busiest
 
 
-def proportional_room(seats: Integers, groups: int) -> Integers:
+def proportional_room(seats: Integers, groups: int, least: Integers) -> Integers:
     """Groups for each node in proportion to its seats, which leaves each its part of the spare ones."""
-    room = np.zeros_like(seats)
-    for _ in range(groups):
+    room = least.copy()
+    for _ in range(groups - least.sum()):
         room[(seats / (room + 1)).argmax()] += 1
     return room

@@ -1,5 +1,6 @@
 """Plans in two levels: expert groups go to nodes, and each node balances its own over its ranks."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -28,9 +29,12 @@ class Hierarchy:
         # A layer with no load is planned as if its loads were even.
         group_loads = loads[self._experts].sum(1) if loads.any() else np.ones(groups)
         widths = np.array([sum(sizes[rank] > 0 for rank in ranks) for ranks in nodes])
-        self._packing = GroupPacking(group_loads, widths, self._seats // self._experts.shape[1])
+        room = self._seats // self._experts.shape[1]
+        # Equal shares promise full seats, and a node with no group has nothing to fill its own with.
+        self._packing = GroupPacking(group_loads, widths, room, uses_every_node=equal_shares)
         # A further group may even out the nodes, but takes seats from replicas. Only the whole plans tell.
-        packings = GroupPacking(group_loads, widths, proportional_room(self._seats, groups)), self._packing
+        fair_room = proportional_room(self._seats, groups, least=room.clip(max=int(equal_shares)))
+        packings = dataclasses.replace(self._packing, room=fair_room), self._packing
         self._best = min((list(each.relieved(each.dealt()))[-1] for each in packings), key=self._peak)
 
     def fresh(self) -> Placement:

@@ -16,18 +16,21 @@ def matched_layers(
     and another's do not.
     """
     ids, count = loads.layer_ids, len(loads.layers)
+    notes = list(loads.notes)
     if first_layer is not None:
+        if first_layer != (ids[0] if ids else 0) and not loads.layers[0].any():
+            notes.append("The first layer has no load. If it is a dense one, drop --first-layer, which skips those.")
         ids = [each - ids[0] + first_layer for each in ids] if ids else list(range(first_layer, first_layer + count))
     if current is None:
-        return Loads(loads.layers, loads.notes, ids), []
+        return Loads(loads.layers, notes, ids), []
     olds, old_ids = current.layers, current.layer_ids
-    if len(olds) == 1 and not (old_ids and count == 1):
-        return Loads(loads.layers, loads.notes, ids), olds * count
+    if len(olds) == 1 and not old_ids:
+        return Loads(loads.layers, notes, ids), olds * count
     if not (ids and old_ids):
         if len(olds) != count:
             cure = "number the loads' layers with --first-layer" if old_ids else "pass files of the same model"
             raise InvalidValue(f"{names[1]} has {len(olds)} layers and {names[0]} has {count}; {cure}")
-        return Loads(loads.layers, loads.notes, ids or old_ids), olds
+        return Loads(loads.layers, notes, ids or old_ids), olds
 
     loaded = {layer: row for layer, row in zip(ids, loads.layers, strict=True) if row.any()}
     if missing := loaded.keys() - set(old_ids):
@@ -35,7 +38,6 @@ def matched_layers(
             f"{names[0]} has loads for layer {min(missing)}, and {names[1]} has no such layer; "
             "pass files of the same model, or --first-layer"
         )
-    notes = list(loads.notes)
     if unlisted := set(old_ids) - set(ids):
         notes.append(f"{len(unlisted)} of the {len(olds)} layers of {names[1]} have no loads, and are not balanced.")
     return Loads(on_layers(loads.layers[loads.layers.any(1)], list(loaded), old_ids), notes, old_ids), olds

@@ -15,6 +15,11 @@ from ferry.placement import in_range
 MAX_LAYERS = 1024
 
 
+def check_layers(count: int) -> None:
+    if count > MAX_LAYERS:
+        raise InvalidValue(f"it has {count:,} layers, and the limit is {MAX_LAYERS}; check which axis is the layers")
+
+
 def numbers_in(labels: Iterable[str] | None) -> list[int] | None:
     """In rising order, from labels such as 3 or model.layers.3.mlp. None unless each has one number of its own."""
     ordered = sorted({plain_label(label) for label in set(labels or ())}, key=natural_order)

@@ -11,7 +11,7 @@ from ferry._files import AnyPath, check_version, write_layers
 from ferry._runtime.arguments import choice
 from ferry.balance.axes import ID_AXES, LOAD_AXES, STEPS, check_axes, check_not_ids, holds_ids
 from ferry.balance.data_files import open_data
-from ferry.balance.documents import as_array, chosen_member, depth
+from ferry.balance.documents import as_array, chosen_member, depth, has_format
 from ferry.balance.engine_loads import Counted, engine_loads
 from ferry.balance.engine_recordings import engine_routing
 from ferry.balance.json_reader import json_table
@@ -75,16 +75,15 @@ def read_loads(
 
 def _added_up(paths: Sequence[AnyPath], files: list[Counted]) -> Counted:
     """The ranks of a pipeline each record their own layers."""
-    numbered = [(loads, ids) for loads, ids in files if ids]
-    all_ids = sorted({each for _, ids in numbered for each in ids}) if len(numbered) == len(files) else None
-    parts = [on_layers(loads, ids, all_ids) for loads, ids in numbered] if all_ids else [loads for loads, _ in files]
+    all_ids = sorted({each for _, ids in files for each in ids or ()})
+    parts = [on_layers(loads, ids, all_ids) if ids else loads for loads, ids in files]
     for path, part in zip(paths, parts, strict=True):
         if part.shape != parts[0].shape:
             raise InvalidValue(
                 f"{path} has {part.shape} layers and experts, and {paths[0]} has {parts[0].shape}; "
                 "pass files of the same model, and --experts if they omit the last ones"
             )
-    return np.sum(parts, 0), all_ids
+    return np.sum(parts, 0), all_ids or None
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class _Reader:
             layers, ids = counted or self._plain(data)
             name = "draft_layer_ids" if (self.column or "").startswith("draft_") else "layer_ids"
             with contextlib.suppress(InvalidValue, InvalidType):  # in a user's file, the name may mean something else
-                ids = ids_beside(data, len(layers), name) or ids
+                ids = ids or ids_beside(data, len(layers), name)
             check_size(*layers.shape)
             if self.experts not in (None, layers.shape[1]):
                 hint = "pass --transpose" if self.experts == len(layers) else "check --experts"
@@ -122,9 +121,9 @@ class _Reader:
         return None
 
     def _plain(self, opened: Any) -> Counted:
-        if isinstance(opened, dict) and isinstance(opened.get("format"), str) and opened["format"] == _FORMAT:
+        if has_format(opened, _FORMAT):
             check_version("it", opened, _VERSION)
-            layers = _from_array(np.atleast_2d(as_loads(opened.get("layers"))), self.notes)
+            layers = _from_array(np.atleast_2d(as_array("layers", opened.get("layers"))), self.notes)
             return layers.T if self.transpose else layers, None
         data = chosen_member(opened, self.column)
         if self.axes not in ID_AXES and depth(data) == 3:

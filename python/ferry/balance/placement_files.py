@@ -1,5 +1,6 @@
 """Reads the placements of Ferry, vLLM, SGLang and TensorRT-LLM."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 
 from ferry._files import AnyPath
 from ferry.balance.data_files import TENSORRT_LLM_MAP, open_data
-from ferry.balance.documents import as_array, holders, is_wanted
-from ferry.balance.layer_numbers import checked_ids, ids_beside
+from ferry.balance.documents import as_array, has_format, holders, is_wanted
+from ferry.balance.layer_numbers import check_layers, checked_ids, ids_beside
 from ferry.errors import InvalidValue
 from ferry.placement import FORMAT, MAX_RANKS, Placement, in_range, placements_in
 
@@ -27,7 +28,7 @@ def read_placements(path: AnyPath, ranks: int | None = None) -> Placements:
     """Reads Ferry's file or an engine's. `ranks` is for a file that does not say how many there are."""
     ranks = None if ranks is None else in_range("ranks", ranks, 1, MAX_RANKS)
     with open_data(path) as data:
-        if _is_ferrys(data):
+        if has_format(data, FORMAT):
             return Placements(placements_in(data), None)
         found = [(name, members) for name in _MAPS for members in holders(data, name)]
         if len(found) > 1:
@@ -40,23 +41,20 @@ def read_placements(path: AnyPath, ranks: int | None = None) -> Placements:
 
 
 def refuse_placement(data: Any, column: str | None, instead: str) -> None:
-    if _is_ferrys(data) or any(is_wanted(name, column) and any(holders(data, name)) for name in _MAPS):
+    if has_format(data, FORMAT) or any(is_wanted(name, column) and any(holders(data, name)) for name in _MAPS):
         raise InvalidValue(f"it is a placement; pass {instead}, and give this one to --current or --placement")
-
-
-def _is_ferrys(data: Any) -> bool:
-    return isinstance(data, dict) and isinstance(data.get("format"), str) and data["format"] == FORMAT
 
 
 def _from_map(name: str, members: Mapping[str, Any], ranks: int | None) -> Placements:
     """Every engine lists a layer's seats rank after rank, and gives each rank as many."""
     rows, ids = members[name], None
     if isinstance(rows, dict):
-        ids = checked_ids([int(key) if str(key).isdecimal() else key for key in rows], len(rows))
+        ids = checked_ids([int(key) if re.fullmatch(r"\d{1,9}", key) else key[:40] for key in rows], len(rows))
         rows = list(rows.values())
     seats = as_array(name, rows)
     if seats.ndim != 2 or not seats.size or seats.dtype.kind == "f":
         raise InvalidValue(f"{name} is {seats.dtype} {seats.shape}; save integers, with a row for each layer")
+    check_layers(len(seats))
     ids = ids or ids_beside(members, len(seats)) or list(range(len(seats)))
     count = seats.shape[1]
     if _number(members, "num_slots") not in (None, count):

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferry._native import MAX_TOPK
-from ferry.balance.axes import TOKENS_FIRST, check_axes, is_constant, order_of_ids
-from ferry.balance.layer_numbers import numbers_in
+from ferry.balance.axes import LOAD_AXES, TOKENS_FIRST, check_axes, is_constant, order_of_ids
+from ferry.balance.layer_numbers import check_layers, numbers_in
 from ferry.balance.load_tables import check_size, layer_indices
 from ferry.balance.packing import Floats, Integers
 from ferry.errors import InvalidValue
@@ -39,11 +39,17 @@ def by_layer(array: NDArray[Any], axes: str | None, notes: list[str]) -> Routing
         raise InvalidValue(
             f"its array has shape {array.shape}; save [tokens, topk], [tokens, layers, topk] or [layers, tokens, topk]"
         )
+    if axes in LOAD_AXES:
+        raise InvalidValue(f"it holds experts' ids, and not [{axes}]; drop --axes")
     check_axes(axes, array.shape)
-    if array.ndim == 2 or (axes or order_of_ids(array.shape, notes)) != TOKENS_FIRST:
-        return Routing([checked(ids) for ids in array.reshape(-1, *array.shape[-2:])])
+    if array.ndim == 2:
+        return Routing([checked(array)])
+    if (axes or order_of_ids(array.shape, notes)) != TOKENS_FIRST:
+        check_layers(len(array))
+        return Routing([checked(ids) for ids in array])
 
     # vLLM leaves the rows of dense layers at 0.
+    check_layers(array.shape[1])
     layers = [checked(ids) for ids in array.swapaxes(0, 1)]
     unrouted = is_constant(array) | (~array.any((0, 2)) & array.any())
     if unrouted.any():
@@ -54,6 +60,7 @@ def by_layer(array: NDArray[Any], axes: str | None, notes: list[str]) -> Routing
 def by_label(ids: NDArray[Any], labels: list[str], notes: list[str]) -> Routing:
     """`ids` is [tokens, topk], and `labels` names each token's layer."""
     ids, layer_of = checked(ids), layer_indices(labels, len(labels), notes)
+    check_layers(layer_of.max() + 1)
     return Routing([ids[layer_of == each] for each in range(layer_of.max() + 1)], numbers_in(labels))
 
 

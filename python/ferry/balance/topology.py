@@ -13,7 +13,9 @@ _MASKED = -1  # as in `Network.nodes`
 def usable_ranks(ranks: int, without: int | Iterable[int] | None, nodes: int | Sequence[int] | None) -> dict[int, int]:
     """Each rank that may hold experts, with its node."""
     listed = () if without is None else [without] if isinstance(without, numbers.Integral) else without
-    left_out = {in_range("a rank in without", rank, 0, ranks - 1) for rank in integers("without", listed)}
+    left_out = [in_range("a rank in without", rank, 0, ranks - 1) for rank in integers("without", listed)]
+    if len(left_out) == ranks > len(set(left_out)) and max(left_out) <= 1:
+        raise InvalidValue(f"without is {left_out!r:.80}, which looks like a mask; list the ranks' numbers")
     if nodes is None or isinstance(nodes, numbers.Integral):
         count = in_range("nodes", 1 if nodes is None else nodes, 1, ranks)
         if ranks % count:

@@ -49,16 +49,18 @@ def read_replay(
 
     notes: list[str] = []
     layers: list[Any]
+    ids = None
     if loads:
         read = read_loads(loads, **reading)
-        layers, notes = list(read.layers), read.notes
+        layers, notes, ids = list(read.layers), read.notes, read.layer_ids
     else:
         layers = read_recording(routed, reading["column"], notes, reading.get("axes"))
     # One engine's file counts dense layers and another's does not, so --layer would pair the wrong ones.
-    if placements and placements.layer_ids and len({1, len(layers), len(placements.layers)}) == 3:
+    placed_ids = (placements and placements.layer_ids) or []
+    if min(len(layers), len(placed_ids)) > 1 and (len(layers) != len(placed_ids) or ids not in (None, placed_ids)):
         raise InvalidValue(
-            f"{placement} has {len(placements.layers)} layers and {routed} has {len(layers)}; "
-            "pass files with the same layers"
+            f"{placement} has the {len(placed_ids)} layers from {placed_ids[0]} to {placed_ids[-1]}, and {routed} has "
+            "others; pass files with the same layers"
         )
     values = chosen(layers, routed)
     if recording and values.max() < 0:

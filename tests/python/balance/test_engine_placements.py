@@ -13,7 +13,7 @@ from ferry import Placement
 from ferry.balance import export_placements, read_placements
 from ferry.cli.replay_options import read_replay
 
-from test_engine_records import pt
+from test_engine_records import doubled, pt
 from test_load_files import saved
 
 MAPS = [[0, 1, 2, 3, 0, 1], [3, 2, 1, 0, 3, 3]]
@@ -62,6 +62,11 @@ def test_reading(file, form):
         (CONFIG | {"num_slots": 8}, 2, "num_slots is 8"),
         (saved(np.savez, phys2log=MAPS, layer_ids=[3, 3]), 2, "a number of its own"),
         ("initial_global_assignments: !!python/object/apply:list [[1]]", 2, "not plain YAML"),
+        ("initial_global_assignments: !!bool maybe", 2, "not plain YAML"),
+        ("a: &a {0: [0, 1]}\ninitial_global_assignments: {<<: *a}", 2, "not plain YAML"),
+        (yaml.safe_dump({"initial_global_assignments": doubled(22)}), 2, "unpack to too many values"),
+        ({"initial_global_assignments": {"1" * 5000: [0, 1]}}, 2, "pass an integer"),
+        ({"physical_to_logical_map": [[0, 1]] * 1025}, 2, "the limit is 1024"),
         ("initial_global_assignments:\n  first: [0, 1]", 2, "'first'; pass an integer"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -69,6 +74,18 @@ def test_reading(file, form):
 def test_bad_placements(file, content, ranks, words):
     with pytest.raises(ferry.InvalidValue, match=f"data.*{words}"):
         read_placements(file(content), ranks)
+
+
+def test_layers_may_share_a_row_in_yaml(file):
+    content = yaml.safe_dump({"initial_global_assignments": dict.fromkeys([3, 4], MAPS[0])})
+    assert "*id001" in content
+    assert read_placements(file(content), 2).layers == [PLACED[0]] * 2
+
+
+def test_bench_does_not_pair_different_layers():
+    export_placements("in.npz", PLACED, "vllm", layer_ids=[3, 4])
+    with pytest.raises(ferry.InvalidValue, match=r"layers from 3 to 4, and loads\.csv has others"):
+        read_replay(Path("loads.csv"), None, Path("in.npz"), 0, experts=None)
 
 
 def test_each_engine_gets_only_the_members_that_it_takes():
@@ -147,6 +164,16 @@ class TestCommand:
             run(f"balance bare.npy --current in.npz {options}")
         with pytest.raises(ferry.InvalidValue, match="pass files with the same layers"):
             read_replay(Path("bare.npy"), None, Path("in.npz"), 1, experts=None)
+
+    def test_an_engines_one_layer_does_not_stand_for_others(self, run):
+        export_placements("in.npz", PLACED[:1], "vllm", layer_ids=[3])
+        with pytest.raises(ferry.InvalidValue, match="has loads for layer 2"):
+            run("balance loads.csv --current in.npz")
+
+    def test_dense_layers_that_are_skipped_twice_are_remarked_on(self, run):
+        Path("counts.json").write_text(json.dumps({"logical_count": [[0] * 4, [1] * 4]}))
+        assert "drop --first-layer" in run("balance counts.json -n 2 -o a.npz --first-layer 1")
+        assert "drop --first-layer" not in run("balance loads.csv -n 2 -o a.npz --first-layer 1")
 
     def test_loads_without_layer_numbers_are_remarked_on(self, run):
         np.save("bare.npy", np.ones((3, 4)))

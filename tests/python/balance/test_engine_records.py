@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import safetensors.numpy
 import torch
 
 import ferry
+from ferry._files import MAX_FILE_BYTES
 from ferry.balance import read_loads
 from ferry.balance.recordings import read_recording
 from ferry.cli.replay_options import read_replay
@@ -91,6 +93,33 @@ def test_a_dense_layer_has_no_load(file, topk):
 
 def test_a_routing_of_some_layers_may_number_them(file):
     assert read_loads(file(saved(np.savez, routed_experts=ROUTED, layer_ids=[3, 5]))).layer_ids == [3, 5]
+    read = read_loads(file({"layer_ids": [5, 3], "topk_ids": [[0], [1]]}))
+    assert (read.layers.tolist(), read.layer_ids) == ([[0, 1], [1, 0]], [3, 5])
+
+
+def test_a_routing_is_not_read_along_the_axes_of_loads(file):
+    with pytest.raises(ferry.InvalidValue, match=r"it holds experts' ids.*drop --axes"):
+        read_loads(file(ROUTINGS["npz"]), axes="steps,layers,experts")
+
+
+def test_a_token_that_has_an_id_twice_does_not_make_loads_of_a_routing(file):
+    ids = np.tile([[0, 1, 2], [5, 6, 7]], (200, 1, 1))
+    ids[9, 1] = [5, 0, 0]
+    with pytest.raises(ferry.InvalidValue, match="does it hold loads, or experts' ids"):
+        read_loads(path := file(saved(np.save, ids)))
+    assert read_loads(path, experts=8).layers[1].tolist() == [2, 0, 0, 0, 0, 200, 199, 199]
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(500, None), (20, 256)])
+def test_few_tokens_of_many_experts_are_not_taken_for_layers(file, tokens, experts):
+    ids = np.random.default_rng(0).random((tokens, 256)).argsort()[:, :2]
+    with pytest.raises(ferry.InvalidValue, match="are they tokens' experts"):
+        read_loads(file(saved(np.save, ids)), experts=experts)
+
+
+def test_three_tokens_of_a_deep_model_are_not_taken_for_layers(file):
+    with pytest.raises(ferry.InvalidValue, match="which axis is the layers"):
+        read_loads(file(saved(np.save, np.tile([0, 1], (3, 58, 1)))), experts=8)
 
 
 def test_random_routings_and_loads_are_read_rightly_or_asked_about(file):
@@ -190,6 +219,58 @@ def test_the_files_of_ranks_are_added_up_by_layer(file):
         read_loads([file([1, 2]), file([1, 2, 3])])
 
 
+def test_a_file_without_layer_numbers_takes_those_of_the_others(file):
+    bare, third, fourth = file([1, 1, 1, 1]), file(by_iteration([(3, 1)])), file(by_iteration([(4, 1)]))
+    assert read_loads([bare, third]).layer_ids == [3]
+    with pytest.raises(ferry.InvalidValue, match="pass files of the same model"):
+        read_loads([bare, third, fourth])
+
+
+def doubled(times):
+    return [1] if not times else [doubled(times - 1)] * 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pt({"loads": doubled(22)}),
+        pt({"logical_count": torch.ones(1, dtype=torch.int8).expand(2**12, 8, 2**8)}),
+        saved(np.savez_compressed, loads=np.zeros((2**12, 8, 2**8), np.int8)),
+        safetensors.numpy.save({"logical_count": np.zeros((0, 2**25, 2**25))}),
+        saved(np.savez, logical_count=np.zeros((0, 2**25, 2**25))),
+    ],
+    ids=["references", "strides", "compression", "empty safetensors", "empty npz"],
+)
+def test_a_small_file_cannot_stand_for_a_huge_one(file, content):
+    with pytest.raises(ferry.InvalidValue, match="unpack to too many values"):
+        read_loads(file(content))
+
+
+@pytest.mark.parametrize("members", [{"format": "ferry-loads", "version": 1}, {}])
+def test_numbers_are_not_padded_to_the_length_of_a_text(file, members):
+    path = file(members | {"layers" if members else "logical_count": [["x" * 10_000, *[1] * 10_000]]})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ferry.InvalidValue, match="numbers"):
+            read_loads(path)
+        assert tracemalloc.get_traced_memory()[1] < MAX_FILE_BYTES + 2**24  # the buffer for the file, and little else
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        saved(np.savez, routed_experts=np.ones((1, 1025, 1), int)),
+        saved(np.savez, layer=np.arange(1025), topk_ids=np.ones((1025, 1), int)),
+    ],
+    ids=["an axis", "labels"],
+)
+def test_a_recording_has_the_limit_on_layers_too(file, content):
+    with pytest.raises(ferry.InvalidValue, match="1,025 layers, and the limit is 1024"):
+        read_recording(file(content), None, [])
+
+
 def test_a_bare_placement_is_remarked_on(file):
     assert "Is this a placement" in read_loads(file([[seat % 64 for seat in range(72)]] * 2)).notes[0]
 
@@ -234,6 +315,9 @@ def test_pytorchs_files_need_a_pytorch_that_reads_them_safely(file, monkeypatch)
         ([*routes(), {"topk_ids": [1, 2]}], "is not a layer's number"),
         ([*routes(), {"layer": 0, "topk_ids": [1]}], "rows of different lengths"),
         ([{"layer": 0, "topk_ids": [0.75, 0.25]}], "token 0 chose 0.75"),
+        ([{"layer_ms": n, "topk_ids": [0, 1]} for n in (7, 9)], "'layer_ms'; name it layer if it is the layer"),
+        (saved(np.savez, routed_experts=ROUTED, layer_ids=[3, 4, 5]), "for 2 layers"),
+        ("1: 2\ninitial_global_assignments: {}", "it is a placement"),
         ({"logical_count": [[1, -1]]}, "is -1"),
         (safetensors.numpy.save({"7_3": STEPS[0]}), r"not \[experts\]"),
         (by_iteration([(3, 1)])[:-4], "cut short"),

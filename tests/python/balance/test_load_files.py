@@ -183,6 +183,7 @@ def test_ferrys_own_file(tmp_path):
 
 
 IDS = [[6, 1, 2], [5, 3, -1], [7, 0, 4]]
+TWO_LAYERS = [IDS * 50, IDS[::-1] * 50]
 
 
 @pytest.mark.parametrize(
@@ -205,12 +206,10 @@ def test_recordings(file, content, expected):
     assert not notes
 
 
-@pytest.mark.parametrize(
-    "content", [saved(np.savez, ids=[IDS, IDS[::-1]]), {"topk_ids": [IDS, IDS[::-1]]}], ids=["npz", "JSON"]
-)
+@pytest.mark.parametrize("content", [saved(np.savez, ids=TWO_LAYERS), {"topk_ids": TWO_LAYERS}], ids=["npz", "JSON"])
 def test_a_recording_says_which_axis_it_took_for_the_layers(file, content):
     notes = []
-    assert [ids.tolist() for ids in read_recording(file(content), None, notes)] == [IDS, IDS[::-1]]
+    assert [ids.tolist() for ids in read_recording(file(content), None, notes)] == TWO_LAYERS
     assert "[layers,tokens,topk]" in notes[0]
 
 

@@ -134,6 +134,19 @@ class TestGroups:
         assert nodes_of_groups(new, nodes, 6) == [0, 0, 0, 2, 2, 2]
         assert moves(current, new) == 8
 
+    def test_equal_shares_leave_no_node_idle(self):
+        rng = np.random.default_rng(0)
+        for _ in range(100):
+            loads, options = rng.integers(1, 20, 6) ** 2 * (rng.random(6) < 0.3), {"nodes": 4, "groups": 6}
+            fresh = plan(loads, 12, seats=1, equal_shares=True, **options)
+            new = plan(rng.permutation(loads), current=fresh, equal_shares=True, **options)
+            assert -1 not in np.ravel([fresh.seats, new.seats])
+
+    def test_a_node_that_returns_has_its_seats_filled(self):
+        current = plan([1] * 4, 2, seats=4, nodes=[0, -1], groups=2)
+        new = plan([0] * 4, current=current, nodes=2, groups=2, equal_shares=True)
+        assert sorted(map(set, new.seats), key=min) == [{0, 1}, {2, 3}]
+
     def test_the_nodes_share_the_limit_on_shares(self):
         loads = np.tile([1] * 7 + [0] * 57, 4)
         placement = plan(loads, 32, 32, nodes=4, groups=4)
@@ -150,6 +163,7 @@ def test_equal_shares_fill_a_seat_at_no_cost():
     ("options", "error", "words"),
     [
         ({"without": [4]}, ferry.InvalidValue, "a rank in without is 4; use 0 to 3"),
+        ({"without": [False, True, False, False]}, ferry.InvalidValue, "looks like a mask"),
         ({"without": "1"}, ferry.InvalidType, "an entry of without is '1'"),
         ({"without": [0, 2]}, ferry.InvalidValue, r"without ranks \[0, 2\], 6 seats are left for 8 experts"),
         ({"nodes": [-1] * 4}, ferry.InvalidValue, "0 seats are left"),
