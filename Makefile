@@ -4,6 +4,7 @@
 #   make test              run the C++ tests, and Python tests of every feature, in a few minutes
 #   make test-full         run all of Ferry's own tests: every spread over nodes, the soaks and the models' seeded bugs
 #   make test-frameworks   install Megatron-Core and torchtitan, and train each on Ferry
+#   make test-rdma         boot a guest with soft-RoCE, and test on RDMA verbs there
 #   make sanitize          run the CPU tests under ASan and UBSan
 #   make lint              clang-format, clang-tidy, ruff, mypy and the check of the layers
 #   make wheel             build a wheel in dist/
@@ -49,7 +50,7 @@ SANITIZED_TESTS := not (gpu or large or command or unsanitized or other_spread o
 CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-full test-frameworks sanitize sanitized-build lint lint-quick tidy wheel clean
+.PHONY: demo test test-full test-frameworks test-rdma sanitize sanitized-build lint lint-quick tidy wheel clean
 .PHONY: build test-tools gtest
 
 demo: $(VENV)/.build
@@ -67,6 +68,9 @@ test-full: build test-tools
 
 test-frameworks: build $(VENV)/.test $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/python -m pytest tests/frameworks $(PYTEST_ARGS)
+
+test-rdma: build $(VENV)/.test
+	$(VENV)/bin/python tests/rdma/guest.py $(PYTEST_ARGS)
 
 # Python is not built with ASan, so the runtime is preloaded, and libstdc++ with it for ASan to see exceptions.
 # Python also frees little at exit, so only the C++ tests look for leaks.

@@ -98,6 +98,8 @@ void bind_arguments(nb::module_& module) {
       .def_rw("timeout_seconds", &ExchangeOptions::timeout_seconds, nb::arg().none())
       .def_rw("auto_mask", &ExchangeOptions::auto_mask)
       .def_rw("shrink", &ExchangeOptions::shrink)
+      .def_rw("max_ranks", &ExchangeOptions::max_ranks, nb::arg().none())
+      .def_rw("across_nodes", &ExchangeOptions::across_nodes)
       .def_rw("refusal", &ExchangeOptions::refusal)
       .def_prop_rw(
           "cuda_index", [](const ExchangeOptions& self) { return self.device.cuda_index; },

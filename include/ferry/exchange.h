@@ -53,6 +53,13 @@ struct ExchangeOptions {
   // rank that has been left out give NaN. Only for the padded layout, with no `placement`. The same on all
   // ranks.
   bool shrink = false;
+
+  // Room for more ranks than the group has; the same on all ranks. Those beyond the group start masked, and
+  // `admit` lets them in. Unless `placement` lists them, each has as many seats as rank 0, all empty.
+  std::optional<std::int64_t> max_ranks;
+
+  // Ranks may come from other hosts, though all are on one now. It holds if any of the first ranks sets it.
+  bool across_nodes = false;
 };
 
 // A cast inside dispatch. Scales of one byte are packed four to an int32.

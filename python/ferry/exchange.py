@@ -83,6 +83,8 @@ class Exchange:
         ring_bytes: Staging memory. The default suits the device's cache.
         auto_mask: The call that finds a rank lost or late masks it, raises once, and the exchange goes on.
             For one open exchange in a process.
+        max_ranks: Room for more ranks than the group has. They start masked, and `admit` lets them in.
+        across_nodes: Ranks may come from other hosts later, though all are on one now.
     """
 
     _shrinks = False  # `ExchangeOptions::shrink`, which `deep_ep` sets in a subclass
@@ -103,13 +105,14 @@ class Exchange:
         placement: Placement | None = None,
         ring_bytes: int | None = None,
         auto_mask: bool = False,
+        max_ranks: int | None = None,
+        across_nodes: bool = False,
     ) -> None:
         if not isinstance(group, Group):
             raise InvalidType(
                 f"Exchange: group is a {type(group).__name__}; pass a ferry.Group, "
                 "from Group.from_env(), Group.from_torch(process_group) or Group.from_mpi(comm)"
             )
-        self.group = group
         options = _native.ExchangeOptions()
         try:
             options.num_experts = self.num_experts = integer("num_experts", num_experts)
@@ -125,6 +128,8 @@ class Exchange:
                 options.placement = self._seats_of(placement)
             options.ring_bytes = optional_integer("ring_bytes", ring_bytes)
             options.auto_mask = flag("auto_mask", auto_mask)
+            options.max_ranks = optional_integer("max_ranks", max_ranks)
+            options.across_nodes = flag("across_nodes", across_nodes)
             options.shrink = self._shrinks
             if auto_mask and _masking:
                 raise InvalidValue(
@@ -140,7 +145,9 @@ class Exchange:
                     _native.Exchange(group, options)  # fails on every rank, so that no peer waits for this one
             raise named(error, group.rank, "Exchange") from None
         with _on_card(options.cuda_index):  # NCCL gathers on the current card
-            self._runtime = Runtime(_native.Exchange(group, options), options, group.rank, group.size)
+            native = _native.Exchange(group, options)
+        self.group = group._with_room_for(options.max_ranks or group.size)
+        self._runtime = Runtime(native, options, group.rank, self.group.size)
         if auto_mask:
             _masking.add(self._runtime)
         self._has_replicas = placement is not None and placement.has_replicas

@@ -84,6 +84,12 @@ class Group:
         except RuntimeError as error:
             raise Error(f"rank {self.rank}: the group's all-gather failed, so a peer may have died: {error}") from error
 
+    def _with_room_for(self, size: int) -> Group:
+        """As a rank that comes later sees the group. The blobs of those ranks are empty."""
+        if size == self.size:
+            return self
+        return Group(self.rank, size, lambda blob: self.all_gather(blob) + [b""] * (size - self.size))
+
     def __deepcopy__(self, _: object) -> Group:
         """A copy of a model shares the group."""
         return self

@@ -14,6 +14,7 @@ inline void check_options(const CommOptions& options, int ranks) {
     throw InvalidValue(str_cat("the group's size is ", ranks, "; it must be from 1 to ", kMaxRanks,
                                ", so pass a group of only the ranks that share these experts"));
   }
+  if (options.max_ranks) check_range("max_ranks", *options.max_ranks, ranks, kMaxRanks);
   check_range("arena_bytes", options.arena_bytes, 0, kMostBytes);
   if (options.num_sms) check_range("num_sms", *options.num_sms, 1, INT32_MAX);
   if (options.timeout_seconds && !(*options.timeout_seconds > 0)) {

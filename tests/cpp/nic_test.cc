@@ -190,6 +190,9 @@ TEST_F(NicTest, FerryNicNamesOnePortForEachRankOrIsAFilter) {
   EXPECT_EQ(choices_with("FERRY_NIC", "mlx5_7:1, mlx5_1 ,"),
             "mlx5_7 mlx5_1 mlx5_7 mlx5_1 mlx5_7 mlx5_1 mlx5_7 mlx5_1");
   EXPECT_TRUE(dgx_h100.candidates(1)[0].is_rdma());
+  dgx_h100.add_on_root(1, "mlx5_80", {});
+  EXPECT_TRUE(choices_with("FERRY_NIC", "mlx5_8").starts_with("mlx5_8 "));
+  EXPECT_EQ(dgx_h100.candidates(0)[0].reason, "FERRY_NIC names it, though it is down");
   EXPECT_EQ(choices_with("FERRY_NIC", "x:1,y:2"), "x y:2 x y:2 x y:2 x y:2");
   EXPECT_EQ(choices_with("FERRY_NIC", "mlx5"), kComputePorts);
   EXPECT_EQ(choices_with("FERRY_NIC", "^mlx5"), "TCP TCP TCP TCP TCP TCP TCP TCP");

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from ferry.launch.mps import share_gpus
 from support import internals
 from support.commands import at_startup, run
+from support.hosts import hosts_on_a_switch
 from support.ranks import SPREADS, USUAL_SPREAD, Pool, pools_with, preload
 
 settings.register_profile(
@@ -154,3 +155,9 @@ def newborn():
     """Processes with one thread, no group from a launcher and no CUDA yet. Each then makes its own `Rank`."""
     with contextlib.closing(Pool("cpu")) as pool:
         yield pool
+
+
+@pytest.fixture
+def hosts():
+    with hosts_on_a_switch(3) as made:
+        yield made

@@ -1,4 +1,7 @@
-"""A cluster that cannot carry an exchange fails its creation on every rank, with the cause and few lines of log."""
+"""A cluster that cannot carry an exchange fails its creation on every rank, with the cause and few lines of log.
+
+One that only could carry it better gets a warning.
+"""
 
 import os
 import resource
@@ -66,3 +69,27 @@ def with_harmless_limits(me):
 
 def test_a_limit_that_is_ample_or_does_not_bind_is_no_obstacle(newborn):
     assert newborn.run(2, with_harmless_limits) == [PORT] * 2
+
+
+def with_nccls_settings(me, gid_index):
+    os.environ.update(NCCL_IB_GID_INDEX=gid_index, NCCL_IB_TC="96", NCCL_IB_SL="1", NCCL_IB_HCA="=rxe0")
+    with me.exchange() as ep:
+        prove_usable(me, ep)
+        return ep.network.nic
+
+
+def test_nccls_settings_reach_ucx(newborn, capfd):
+    assert newborn.run(2, with_nccls_settings, "1") == [PORT] * 2
+    assert capfd.readouterr() == ("", "")
+    assert newborn.run(2, with_nccls_settings, "99") == ["lo"] * 2  # the port has no such entry
+    assert f"UCX cannot use {PORT}" in capfd.readouterr().err
+
+
+def on_one_core(me):
+    os.sched_setaffinity(0, [me.rank])
+    me.exchange().close()
+
+
+def test_too_few_cores_get_a_warning(newborn, capfd):
+    newborn.run(2, on_one_core)
+    assert capfd.readouterr().err.count("a rank keeps 2 cores busy, and this one may use 1") == 2

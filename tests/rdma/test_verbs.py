@@ -8,7 +8,7 @@ from soft_roce import PORT, sends_by_verbs
 
 from comm.test_replacing import killed_and_replaced
 from support.cases import Case, run_case
-from support.commands import ROOT, run
+from support.commands import ROOT, run, run_ferry
 
 MB = 10**6
 
@@ -26,6 +26,16 @@ def test_a_killed_rank_is_masked_and_replaced(ranks, tmp_path, victim, auto_mask
         names = ranks.run(4, killed_and_replaced, victim, auto_mask, tmp_path / "death", may_die={victim})
     assert names.pop(victim) is None
     assert len(set(names)) == 1
+
+
+def test_the_doctor_checks_each_path():
+    doctor = "-m", "ferry", "doctor", "--join", "--json", "--device=cpu", "--megabytes=1"
+    with sends_by_verbs(5 * MB):
+        job = run_ferry("run", "-n2", "--nodes=2", *doctor, FERRY_UCX_LIBRARY=os.environ["FERRY_UCX_LIBRARY"])
+    report = json.loads(job.stdout)
+    states = {finding["name"]: finding["state"] for finding in report["findings"]}
+    assert states["rows"] == states["RDMA"] == "ok"
+    assert [(rank["nic"], rank["nic_gbps"] > 0) for rank in report["ranks"]] == [(PORT, True)] * 2
 
 
 def test_puts_need_no_emulation(tmp_path):

@@ -134,6 +134,7 @@ class Join {
     info.set("pid", ::getpid());
     info.set("network", network_identity());
     info.set("node", member_.node);
+    if (member_.expects_other_nodes) info.set("expects other nodes", 1);
     info.set("gpu", member_.backend->gpu_id());
     info.set("window", next_.window.bytes);
     // An exchange whose steps use the network keeps to it, since graphs may hold those kernels.
@@ -278,13 +279,15 @@ class Join {
   }
 
   void open_network() {
-    if (next_.topology.nodes() == 1 && next_.ticket.rejoin_addresses.empty()) return;
+    if (next_.topology.nodes() == 1 && next_.ticket.rejoin_addresses.empty() &&
+        !any_expects_other_nodes(infos_))
+      return;
     NetSetup& net_setup = net_setup_.emplace(member_, infos_, next_);
     net_setup.note_rejoin_addresses(on_every_rank([&] {
       if (!next_.on_fabric && !member_.backend->can_span_nodes()) {
         throw ResourceError(
             str_cat("the exchange's CUDA graphs were captured on one node, but ", next_.why_apart,
-                    "; start the replacement on that node, or create a new Exchange"),
+                    "; start the replacement on that node, or create a new Exchange with across_nodes"),
             next_.members);
       }
       return net_setup.open_rejoin_listener();
@@ -309,18 +312,19 @@ class Join {
 
   // A port that is up may still lead nowhere, which the first call would take for a lost peer.
   void prove_paths(NetSetup& net_setup) {
-    SetupWait wait = waiting("answer over the network");
     PeerInfos reports = on_every_rank([&] {
       const auto on_device = member_.backend->make_current();
       net_setup.connect();
-      return net_setup.await_answers(wait);
+      return net_setup.await_answers(timeouts(), interrupt_check_);
     });
     while (std::ranges::any_of(reports, [](const auto& each) { return !each.second.fields().empty(); }))
-      reports = on_every_rank([&] { return net_setup.await_answers(wait); });
+      reports = on_every_rank([&] { return net_setup.await_answers(timeouts(), interrupt_check_); });
   }
 
+  [[nodiscard]] Timeouts timeouts() const { return timeouts_.value_or(once_all_have_come(member_.timeouts)); }
+
   [[nodiscard]] SetupWait waiting(const char* purpose) const {
-    return {rank_, purpose, timeouts_.value_or(once_all_have_come(member_.timeouts)), interrupt_check_};
+    return {rank_, purpose, timeouts(), interrupt_check_};
   }
 
   void require_reach(const PeerInfos& reports) const {
@@ -445,9 +449,17 @@ Membership join(const Group& group, const CommOptions& options, Operation& opera
   const Creation creation(options.timeout_seconds);
   Membership member;
   member.operation = &operation;
+  // A bad `max_ranks` is refused in the first round, where the peers hear of it.
+  const auto ranks =
+      static_cast<int>(max<i64>(group.size(), min<i64>(options.max_ranks.value_or(0), kMaxRanks)));
+  const Group with_room(group.rank(), ranks, [&](const std::string& blob) {
+    std::vector<std::string> blobs = group.all_gather(blob);
+    blobs.resize(ranks);  // an empty one is that of a masked rank
+    return blobs;
+  });
   member.enter(
-      Join(group, member, "Exchange", std::nullopt, options.interrupt_check)
-          .run([&] { return member.open(group.rank(), group.size(), options); },
+      Join(with_room, member, "Exchange", std::nullopt, options.interrupt_check)
+          .run([&] { return member.open(group.rank(), ranks, group.size(), options); },
                [&](int ranks_on_gpu) { member.backend->start(member.comm, ranks_on_gpu, while_waiting); }));
   return member;
 }

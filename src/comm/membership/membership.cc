@@ -29,8 +29,8 @@ Peer Peer::with_control_block(int rank, int ranks, const std::string& host, i32 
   return peer;
 }
 
-Mapping Membership::open(int rank, int ranks, const CommOptions& options) {
-  check_options(options, ranks);
+Mapping Membership::open(int rank, int ranks, int group_size, const CommOptions& options) {
+  check_options(options, group_size);
   const Requirements needs = operation->requirements(ranks);
   if (options.ring_bytes) check_range("ring_bytes", *options.ring_bytes, needs.least_ring_bytes, kMostBytes);
   timeouts = Timeouts::from_env();
@@ -41,7 +41,9 @@ Mapping Membership::open(int rank, int ranks, const CommOptions& options) {
   operation->start(*backend);
   const i64 ring_bytes =
       options.ring_bytes.value_or(max(backend->default_ring_bytes(), 2 * needs.least_ring_bytes));
-  settings = {{"the version of Ferry", version()}, {"device", options.device.is_cuda() ? "cuda" : "cpu"}};
+  settings = {{"the version of Ferry", version()},
+              {"device", options.device.is_cuda() ? "cuda" : "cpu"},
+              {"max_ranks", str_cat(ranks)}};
   settings.insert(settings.end(), needs.settings.begin(), needs.settings.end());
   settings.insert(settings.end(),
                   {{"ring_bytes", str_cat(ring_bytes)}, {"shrink", options.shrink ? "on" : "off"}});
@@ -53,6 +55,7 @@ Mapping Membership::open(int rank, int ranks, const CommOptions& options) {
   arena = std::make_shared<Arena>(first.memory.get() + layout.arena, options.arena_bytes);
   peers.resize(ranks);
   peers[rank] = Peer::with_control_block(rank, ranks, host_name(), ::getpid(), options.device, false);
+  expects_other_nodes = options.across_nodes || (ranks > group_size && ranks > kMaxNodeRanks);
   node = env_text("FERRY_NODE").value_or("");
   comm = {rank, ranks, first.memory.get(), layout, peers[rank].control_block.get(), 0, options.shrink};
   return first;

@@ -23,6 +23,8 @@ struct CommOptions {
   std::string refusal;
   bool auto_mask = false;
   bool shrink = false;
+  std::optional<i64> max_ranks;
+  bool across_nodes = false;
 };
 
 // What a rank holds of one member. Of itself, it holds only the control block. Of one on another node, it
@@ -52,7 +54,7 @@ struct Generation {
   std::string why_apart;
   bool on_fabric = false;           // all map one another's windows, and the network carries no rows
   std::unique_ptr<NetContext> net;  // null on one node
-  std::shared_ptr<Listener> rejoin_listener;  // null if the exchange has never spanned nodes
+  std::shared_ptr<Listener> rejoin_listener;  // null if the exchange has never spanned nodes, nor expects to
   std::vector<std::string> rejoin_addresses;  // by rank
   std::vector<int> awaited;                   // ranks that all members go on to wait for, the newcomers too
   bool calls_differed = false;                // some members had gone past a call that others had not
@@ -70,11 +72,13 @@ struct Membership : Generation {
   Position position;  // as of the last `take_back`
   i64 window_bytes = 0;
   std::shared_ptr<Arena> arena;
+  bool expects_other_nodes = false;  // takes calls from other hosts even while all members are on one
   std::string node;                  // what FERRY_NODE was
   std::unique_ptr<Backend> backend;  // last, so that it goes before the memory that it uses
 
   // Checks the options and takes what this rank needs by itself. Returns the window for its first generation.
-  Mapping open(int rank, int ranks, const CommOptions& options);
+  // `ranks` counts those for which there is only room, and `group_size` does not.
+  Mapping open(int rank, int ranks, int group_size, const CommOptions& options);
 
   // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
   void init_window(const Generation& next) const;

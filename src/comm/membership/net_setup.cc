@@ -5,6 +5,12 @@
 
 namespace ferry {
 
+bool any_expects_other_nodes(const PeerInfos& infos) {
+  const auto is_new = [](const auto& each) { return each.second.get("generation") == "0"; };
+  const auto expects = [](const auto& each) { return !each.second.get("expects other nodes").empty(); };
+  return std::ranges::all_of(infos, is_new) && std::ranges::any_of(infos, expects);
+}
+
 NetSetup::NetSetup(const Membership& member, const PeerInfos& infos, Generation& next)
     : member_(member),
       infos_(infos),
@@ -21,7 +27,7 @@ TcpAddress NetSetup::own_address() const {
   };
   return std::ranges::all_of(infos_, is_here) &&
                  std::ranges::all_of(next_.ticket.rejoin_addresses, is_on_loopback) &&
-                 !env_text("FERRY_INTERFACE")
+                 !any_expects_other_nodes(infos_) && !env_text("FERRY_INTERFACE")
              ? TcpAddress::loopback()
              : TcpAddress::of_this_host();
 }
@@ -36,7 +42,8 @@ void NetSetup::make_room_for_links() const {
   if (remote.empty()) return;
   const i64 kept = kKeptForEach * std::ssize(remote);
   // Two ranks that connect at the same time hold two connections for a moment.
-  const i64 others = std::ssize(remote) + kForUcx + kForRdmaPort * std::ssize(rdma_ports()) +
+  const i64 others = std::ssize(remote) + kForUcx +
+                     kForRdmaPort * std::ranges::count_if(rdma_ports(), &RdmaPort::is_up) +
                      kForLocalPeer * (std::ssize(next_.members) - std::ssize(remote) - 1);
   require_descriptors(kept + others,
                       str_cat("the group's ", remote.size(), " ranks on other nodes need ", kept,

@@ -5,14 +5,17 @@
 
 namespace ferry {
 
+// `infos` are those with which the members introduced themselves. Only the first generation decides
+// this; its ticket tells the later ones.
+bool any_expects_other_nodes(const PeerInfos& infos);
+
 // The stages that joining gains when the members are on several nodes. Each returns what the peers need for
 // the next.
 class NetSetup {
  public:
-  // `infos` are those with which the members introduced themselves.
   NetSetup(const Membership& member, const PeerInfos& infos, Generation& next);
 
-  // All that is left to do in an exchange that has shrunk to one node, for its replacements' sake.
+  // All that is left to do in an exchange that is on one node for now, for its replacements' sake.
   PeerInfo open_rejoin_listener();
   void note_rejoin_addresses(PeerInfos listeners);
 
@@ -24,7 +27,7 @@ class NetSetup {
   bool all_opened(const PeerInfos& endpoints);
   void connect() const;
   // Has no field once all the remote ranks have answered. Throws `ResourceError` for a dead path.
-  PeerInfo await_answers(SetupWait& wait);
+  PeerInfo await_answers(const Timeouts& timeouts, const InterruptCheck& interrupt_check);
   void warn_of_slow_ways() const;
 
   void choose_way_for_rows(PeerInfos endpoints);

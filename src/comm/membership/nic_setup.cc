@@ -22,6 +22,8 @@ int allowed_cores() {
 void NetSetup::offer_link_layers(PeerInfo& info) {
   candidates_ = nic_candidates(next_.topology.place_of(rank_), rdma_ports(),
                                Locality::of_rank(member_.backend->pci_address()));
+  // In an NVLink domain the network carries only news of faults, and the ports' rails may not all be joined.
+  if (next_.on_fabric) candidates_ = {candidates_.back()};
   // A replacement that has no RDMA is turned away, and does not slow the whole group down.
   const bool admits = !std::ranges::includes(member_.members, next_.members);
   if (admits && member_.net && member_.net->nic.is_rdma() && candidates_.size() > 1) candidates_.pop_back();
@@ -109,19 +111,20 @@ void NetSetup::connect() const {
 
 // Only the time in here counts as silence. A peer that is slow or stopped holds up the round between two
 // calls, and one that has died or failed ends it.
-PeerInfo NetSetup::await_answers(SetupWait& wait) {
+PeerInfo NetSetup::await_answers(const Timeouts& timeouts, const InterruptCheck& interrupt_check) {
   constexpr double kSecondsInARound = 0.5;
   NetEndpoint& endpoint = *next_.net->endpoint;
-  if (!silent_.empty() && (silent_seconds_ > link_timeout_seconds() || has_failed_)) {
+  const double limit = min(link_timeout_seconds(), timeouts.limit_seconds);
+  if (!silent_.empty() && (silent_seconds_ >= limit || has_failed_)) {
     throw ResourceError(str_cat(path_to(silent_[0]), ", though TCP joins their hosts: ",
-                                has_failed_ ? "UCX has given up" : "no answer came within FERRY_LINK_TIMEOUT",
+                                has_failed_ ? "UCX has given up" : str_cat("no answer came in ", limit, " s"),
                                 ". Check the fabric between the two, or choose other NICs with FERRY_NIC"),
                         {rank_, silent_[0]});
   }
   const auto start = Clock::now();
   std::vector<int> silent = endpoint.await_acks();
   for (; !silent.empty() && seconds_since(start) < kSecondsInARound; silent = endpoint.await_acks())
-    wait.tick(Late::of(silent));
+    if (interrupt_check) interrupt_check();
   silent_seconds_ = kSecondsInARound + (silent == silent_ ? silent_seconds_ : 0);
   const std::vector<NetEndpoint::Connection> connections = endpoint.connections();
   const std::vector<int> failed =

@@ -22,6 +22,7 @@ Moe::Moe(const Group& group, const ExchangeOptions& options)
     : options_(options),
       identity_(next_identity()),
       rank_(group.rank()),
+      group_size_(group.size()),
       communicator_(group,
                     {.device = options.device,
                      .ring_bytes = options.ring_bytes,
@@ -31,12 +32,15 @@ Moe::Moe(const Group& group, const ExchangeOptions& options)
                      .interrupt_check = options.interrupt_check,
                      .refusal = options.refusal,
                      .auto_mask = options.auto_mask,
-                     .shrink = options.shrink},
+                     .shrink = options.shrink,
+                     .max_ranks = options.max_ranks,
+                     .across_nodes = options.across_nodes},
                     *this) {}
 
 Requirements Moe::requirements(int ranks) {
-  check_options(options_, ranks);
-  seats_ = SeatPlan(seats_of(options_, ranks));
+  const bool places_all = std::ssize(options_.placement.experts) == ranks;
+  check_options(options_, places_all ? ranks : group_size_);
+  seats_ = SeatPlan(with_room(seats_of(options_, group_size_), group_size_, ranks));
   num_seats_ = count_of(*seats_.current());
   own_seats_ = static_cast<i32>(seats_.current()->experts[rank_].size());
   return {.state_bytes = sizeof(MoeState),

@@ -85,6 +85,7 @@ class Moe final : public Operation {
   ExchangeOptions options_;
   u64 identity_;
   int rank_;
+  int group_size_;
   SeatPlan seats_;
   i32 num_seats_ = 0;
   i32 own_seats_ = 0;

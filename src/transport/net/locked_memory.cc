@@ -26,7 +26,8 @@ bool may_lock(i64 bytes) {
 std::string lack_of_locked_memory() {
   rlimit limit{};
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
-  const i64 needed = kWorkerBytes + 1024 * number_in<i64>("/proc/self/status", "VmPin:").value_or(0);
+  const i64 pinned = 1024 * number_in<i64>("/proc/self/status", "VmPin:").value_or(0);
+  const i64 needed = kWorkerBytes + max(pinned, kWorkerBytes);  // a change of members holds two workers
   if (limit.rlim_cur < static_cast<rlim_t>(needed)) {
     limit.rlim_cur = limit.rlim_max;
     ::setrlimit(RLIMIT_MEMLOCK, &limit);

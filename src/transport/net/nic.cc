@@ -11,8 +11,9 @@
 namespace ferry {
 namespace {
 
+// Of those that are up.
 std::vector<RdmaPort> passing(const NameFilter& filter, std::vector<RdmaPort> ports) {
-  std::erase_if(ports, [&](const RdmaPort& port) { return !filter.passes(port.name); });
+  std::erase_if(ports, [&](const RdmaPort& port) { return !port.is_up || !filter.passes(port.name); });
   return ports;
 }
 
@@ -69,8 +70,14 @@ std::vector<Nic> by_ferry_nic(const std::string& value, int place, const std::ve
   const std::vector<std::string> names = split(value, ',');
   if (!value.starts_with('^') && !value.starts_with('=')) {
     const std::string& name = names[place % names.size()];
-    if (const auto exact = passing(NameFilter("=" + name), ports); !exact.empty())
-      return {{exact[0].name, "FERRY_NIC names it", Nic::Origin::kNamed, exact[0].link_layer, exact[0].gbps}};
+    const NameFilter whole("=" + name);
+    const auto is_it = [&](const RdmaPort& port) { return whole.passes(port.name); };
+    if (const auto first = std::ranges::find_if(ports, is_it); first != ports.end()) {
+      const std::vector<RdmaPort> up = passing(whole, ports);
+      const RdmaPort& port = up.empty() ? *first : up[0];
+      return {{port.name, str_cat("FERRY_NIC names it", up.empty() ? ", though it is down" : ""),
+               Nic::Origin::kNamed, port.link_layer, port.gbps}};
+    }
     const bool is_prefix = name.find(':') == std::string::npos && !passing(NameFilter(name), ports).empty();
     if (!is_prefix) return {named(name, "FERRY_NIC")};
   }
@@ -113,6 +120,7 @@ std::vector<int> first_to_differ(const std::map<int, LinkOffer>& offers) {
 std::vector<Nic> nic_candidates(int place, std::vector<RdmaPort> ports, const Locality& own) {
   if (const std::string value = env_text("FERRY_NIC").value_or(""); !split(value, ',').empty())
     return by_ferry_nic(value, place, ports, own);
+  std::erase_if(ports, [](const RdmaPort& port) { return !port.is_up; });
   if (const std::string value = env_text("UCX_NET_DEVICES").value_or("all"); value != "all")
     return by_ucx_net_devices(value, place, ports, own);
   if (const auto value = env_text("NCCL_IB_HCA"); value && !ports.empty())

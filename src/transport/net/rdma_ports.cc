@@ -70,11 +70,10 @@ std::vector<RdmaPort> rdma_ports(const fs::path& sysfs) {
     const fs::path device = folder / "device";
     for (const std::string& number : names_in(folder / "ports")) {
       const fs::path port = folder / "ports" / number;
-      if (number_in<int>(port / "state") != kActive) continue;
       const std::string link_layer = link_layer_of(device, port);
       if (link_layer == "InfiniBand" && manages_nvswitches(device)) continue;
       ports.push_back({str_cat(name, ":", number), link_layer, number_in<int>(port / "rate").value_or(0),
-                       locality_of(device, sysfs)});
+                       locality_of(device, sysfs), number_in<int>(port / "state") == kActive});
     }
   }
   return ports;

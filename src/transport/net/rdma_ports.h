@@ -23,9 +23,10 @@ struct RdmaPort {
   std::string link_layer;  // "InfiniBand", "RoCE", `kEfa`, or "RDMA" for any other
   int gbps = 0;            // if unknown
   Locality locality;
+  bool is_up = false;
 };
 
-// Those that are up and lead to other hosts, by name.
+// Those that are meant for other hosts, by name.
 std::vector<RdmaPort> rdma_ports(const std::filesystem::path& sysfs = "/sys");
 
 }  // namespace ferry

@@ -15,8 +15,8 @@ namespace {
 
 constexpr unsigned kLeastMinor = 12;  // the first whose transports take settings from a program
 constexpr const char* kCure =
-    "install UCX 1.12 or later, as with `apt-get install libucx0` or `pip install libucx-cu12`, or name its "
-    "libucp.so.0 in FERRY_UCX_LIBRARY";
+    "install UCX 1.12 or later, as with `apt-get install libucx0` or `conda install -c conda-forge ucx`, and "
+    "unless it replaces the system's, name its libucp.so.0 in FERRY_UCX_LIBRARY";
 
 // UCX takes these over as it loads, so that a hang-up would no longer end the process.
 class SignalHandlersKept {
@@ -88,9 +88,19 @@ std::string obstacle_to_verbs(const Ucx& ucx) {
   });
   ucx.release_component_list(components);
   if (has_verbs) return {};
-  return str_cat(ucx.path,
-                 " has no verbs; install a UCX that has, as with `apt-get install libucx0` or `conda install "
-                 "-c conda-forge ucx`, or name its libucp.so.0 in FERRY_UCX_LIBRARY");
+  return str_cat(ucx.path, " has no verbs; ", kCure);
+}
+
+// A context opens as long as any transport is left, such as CUDA's or one that UCX_TLS names.
+bool has_device(const Ucx& ucx, ucp_context* context, const std::string& name) {
+  char* text = nullptr;
+  std::size_t length = 0;
+  FILE* stream = ::open_memstream(&text, &length);
+  if (stream == nullptr) throw std::bad_alloc();
+  ucx.context_print_info(context, stream);
+  (void)std::fclose(stream);
+  const std::unique_ptr<char, decltype(&std::free)> owner(text, std::free);
+  return std::string_view(text, length).find("/" + name + "\n") != std::string_view::npos;
 }
 
 // Before 1.17 a setting at the top of a transport's table lacks the transport's prefix.
@@ -102,28 +112,31 @@ std::string setting_name(const Ucx& ucx, const char* prefix, const char* name) {
 std::map<std::string, std::string> settings_for(const Ucx& ucx, const Nic& nic, const DirectMemory* direct) {
   const bool reaches_gpu = direct != nullptr && direct->on_gpu;
   std::map<std::string, std::string> settings{{"NET_DEVICES", nic.name}};
-  if (!env_text("UCX_TLS")) settings["TLS"] = transports_for(ucx, nic, reaches_gpu);
+  if (!env_text("UCX_TLS")) settings.emplace("TLS", transports_for(ucx, nic, reaches_gpu));
   // Nothing here uses rendezvous. While it is on, UCX asks more of a lane than EFA and TCP can give to puts.
-  settings["RNDV_THRESH"] = "inf";
-  if (reaches_gpu) settings["PROTO_ENABLE"] = "y";
+  settings.emplace("RNDV_THRESH", "inf");
+  if (reaches_gpu) settings.emplace("PROTO_ENABLE", "y");
   if (direct != nullptr && !direct->may_emulate) {
-    settings["PROTO_EMULATION_ENABLE"] = "n";
-    if (is_at_least(ucx, 22)) settings["RMA_PPLN_ENABLE"] = "n";
+    settings.emplace("PROTO_EMULATION_ENABLE", "n");
+    if (is_at_least(ucx, 22)) settings.emplace("RMA_PPLN_ENABLE", "n");
   }
   if (!nic.is_rdma()) {
     // If a peer dies just after a blocking connect, UCX frees an endpoint that it still uses, and aborts. On
     // a dead path such a connect would also hold the worker for minutes.
-    settings[setting_name(ucx, "TCP_", "CONN_NB")] = "y";
+    settings.emplace(setting_name(ucx, "TCP_", "CONN_NB"), "y");
     return settings;
   }
   // What the site has set for NCCL is what its switches expect. NCCL takes -1 for "choose".
-  for (const auto& [theirs, ours, name] :
-       {std::tuple{"NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", std::string("IB_TRAFFIC_CLASS")},
-        {"NCCL_IB_SL", "UCX_IB_SL", "IB_SL"},
-        {"NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", setting_name(ucx, "IB_", "GID_INDEX")}}) {
+  const auto follow = [&](const char* theirs, const char* ours, const std::string& name) {
     const std::string value = env_text(theirs).value_or("-1");
-    if (!value.starts_with('-') && !env_text(ours)) settings[name] = value;
-  }
+    if (!value.starts_with('-') && !env_text(ours)) settings.emplace(name, value);
+  };
+  if (nic.link_layer == kEfa) return settings;
+  follow("NCCL_IB_TC", "UCX_IB_TRAFFIC_CLASS", "IB_TRAFFIC_CLASS");
+  follow("NCCL_IB_SL", "UCX_IB_SL", "IB_SL");
+  // Scripts set this on InfiniBand too, where UCX would drop a port that has no such entry.
+  if (nic.link_layer == "RoCE")
+    follow("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX", setting_name(ucx, "IB_", "GID_INDEX"));
   return settings;
 }
 
@@ -175,7 +188,10 @@ std::shared_ptr<ucp_context> Ucx::open(const Nic& nic, const DirectMemory* direc
       .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (direct == nullptr ? 0 : u64{UCP_FEATURE_RMA})};
   ucp_context* context = nullptr;
   check_use_of(nic, init_version(UCP_API_MAJOR, min(UCP_API_MINOR, 11), &wanted, read, &context));
-  return {context, cleanup};
+  std::shared_ptr<ucp_context> owned(context, cleanup);
+  if (nic.is_rdma() && !nic.link_layer.empty() && !has_device(*this, context, nic.name))
+    check_use_of(nic, UCS_ERR_NO_DEVICE);
+  return owned;
 }
 
 UcxInfo ucx_info() {

@@ -44,6 +44,7 @@ struct Ucx {
   FERRY_UCX_CALL(request_check_status, ucp_request_check_status);
   FERRY_UCX_CALL(request_free, ucp_request_free);
   FERRY_UCX_CALL(context_query, ucp_context_query);
+  FERRY_UCX_CALL(context_print_info, ucp_context_print_info);
   FERRY_UCX_CALL(mem_map, ucp_mem_map);
   FERRY_UCX_CALL(mem_unmap, ucp_mem_unmap);
   FERRY_UCX_CALL(rkey_pack, ucp_rkey_pack);

@@ -151,9 +151,18 @@ def falls_back(me, folder, layers, variables):
         ([["InfiniBand"], ["Ethernet"]], {}, "rank 0 has InfiniBand or TCP, and rank 1 has RoCE or TCP"),
         ([["Ethernet"]] * 2, {"UCX_NET_DEVICES": "lo"}, "UCX_NET_DEVICES is lo, though the RDMA port fake0:1 is up"),
         ([["Ethernet"]] * 2, {"NCCL_IB_HCA": "mlx5"}, "NCCL_IB_HCA allows no RDMA port that is up"),
-        ([["Ethernet"]] * 2, {"FERRY_UCX_LIBRARY": ucx_wheel()}, "libucp.so.0 has no verbs; install a UCX that has"),
+        ([["Ethernet"]] * 2, {"FERRY_UCX_LIBRARY": ucx_wheel()}, "libucp.so.0 has no verbs; install UCX"),
+        ([["Ethernet"]] * 2, {"UCX_TLS": "tcp,sm,self"}, "UCX cannot use fake0:1"),
     ],
-    ids=["no port", "none opens", "unlike ports", "an interface for MPI", "none allowed", "no verbs"],
+    ids=[
+        "no port",
+        "none opens",
+        "unlike ports",
+        "an interface for MPI",
+        "none allowed",
+        "no verbs",
+        "UCX opens without it",
+    ],
 )
 def test_falling_back_to_tcp_warns_once(newborn, tmp_path, layers, variables, words):
     for said in newborn.run(2, falls_back, tmp_path, layers, variables):

@@ -14,7 +14,7 @@ import pytest
 
 import ferry
 from support.commands import FERRY, finish, run, run_ferry, start
-from support.faults import blames, signal_at, with_fault_after
+from support.faults import blames, signal_at, stderr_into, with_fault_after
 from support.ranks import Rank, trials
 from support.serving import run_every_style, serving_exchange
 
@@ -37,6 +37,37 @@ def dead_path(me, hosts):
 
 def test_a_dead_path_fails_the_creation_and_names_both_ends(newborn, hosts):
     newborn.run(3, dead_path, hosts, seconds=60)
+
+
+def replacement_on_a_dead_path(me, hosts, log):
+    """Its links for joining are made, and then its new connections lead nowhere."""
+    os.environ["UCX_LOG_LEVEL"] = "fatal"
+    hosts.move_to(me.rank)
+    with serving_exchange(me, timeout=2) as ep:
+        ep.mask([1])
+        if me.rank == 1:
+            group = with_fault_after(4, drop_ucx_packets, ferry.Group.from_ticket(ep.ticket, 1))
+            with pytest.raises((ferry.ResourceError, ferry.PeerRefused), match="no path leads"):
+                serving_exchange(Rank(group, "cpu"))
+            return
+        with stderr_into(log):
+            while not log.read_text():
+                assert ep.admit() == []
+        assert "no path leads from eth0 of rank 0 on host0 to eth0 of rank 1 on host1" in log.read_text()
+        run_every_style(me, ep, [1])
+
+
+def drop_ucx_packets():
+    """Only the connections that exist by now can go on."""
+    listed = subprocess.run(["ss", "-Htn"], capture_output=True, text=True, check=True).stdout
+    pairs = [[end.rpartition(":")[2] for end in line.split()[3:5]] for line in listed.splitlines()]
+    lines = [f"rule add priority 1 sport {own} dport {theirs} lookup main" for own, theirs in pairs]
+    lines += ["link add name void up type bridge", "route add default dev void table 9", "rule add priority 2 lookup 9"]
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True)
+
+
+def test_a_replacement_on_a_dead_path_costs_a_warning_that_names_it(newborn, hosts, tmp_path):
+    newborn.run(2, replacement_on_a_dead_path, hosts, tmp_path / "warnings", seconds=60)
 
 
 def stopped_before_it_connects(me):

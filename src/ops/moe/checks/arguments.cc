@@ -212,8 +212,8 @@ void check_no_views(const DeviceComm& comm, const Tensor* rows, const CombineOpt
 }
 
 void check_options(const ExchangeOptions& options, int ranks) {
-  if (options.shrink && (options.auto_mask || !options.placement.experts.empty()))
-    throw InvalidValue("shrink is set together with auto_mask or placement; drop one of them");
+  if (options.shrink && (options.auto_mask || options.max_ranks || !options.placement.experts.empty()))
+    throw InvalidValue("shrink is set together with auto_mask, max_ranks or placement; drop one of them");
   check_range("num_experts", options.num_experts, 1, kMaxExperts);
   check_range("hidden", options.hidden, 1, kMaxHidden);
   check_range("topk", options.topk, 1, kMaxTopk);

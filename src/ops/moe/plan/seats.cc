@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/ranks.h"
 #include "core/tensor_checks.h"
 #include "core/text.h"
 #include "ferry/error.h"
@@ -28,6 +29,24 @@ void check_shares(const Seats& seats, const std::vector<i32>& seats_of_expert) {
     }
   }
   check_range("the sum of the replicas' shares in placement", total, 0, kMaxExperts);
+}
+
+std::set<i32> experts_on(std::span<const int> ranks, const Seats& seats) {
+  std::set<i32> experts;
+  for (const int rank : ranks) experts.insert(seats.experts[rank].begin(), seats.experts[rank].end());
+  experts.erase(-1);
+  return experts;
+}
+
+// The tokens of an expert that only masked ranks seat are dropped, and no call would say so.
+void require_reached(const std::set<i32>& experts, const Seats& seats, std::span<const int> members) {
+  const std::set<i32> reached = experts_on(members, seats);
+  for (const i32 expert : experts) {
+    if (reached.contains(expert)) continue;
+    throw InvalidValue(str_cat("placement leaves expert ", expert,
+                               " only on masked ranks, where its tokens would be dropped; seat it on a "
+                               "member, as ferry.balance.plan(..., without=ep.masked) does"));
+  }
 }
 
 }  // namespace
@@ -62,21 +81,8 @@ void check_same_room(const Seats& seats, const Seats& earlier) {
   }
 }
 
-// The tokens of an expert that only masked ranks seat are dropped, and no call would say so.
 void check_still_reached(const Seats& seats, const Seats& earlier, std::span<const int> members) {
-  const auto reached_in = [&](const Seats& placement) {
-    std::set<i32> experts;
-    for (const int rank : members)
-      experts.insert(placement.experts[rank].begin(), placement.experts[rank].end());
-    return experts;
-  };
-  const std::set<i32> reached = reached_in(seats);
-  for (const i32 expert : reached_in(earlier)) {
-    if (expert < 0 || reached.contains(expert)) continue;
-    throw InvalidValue(str_cat("placement leaves expert ", expert,
-                               " only on masked ranks, where its tokens would be dropped; seat it on a "
-                               "member, as ferry.balance.plan(..., without=ep.masked) does"));
-  }
+  require_reached(experts_on(members, earlier), seats, members);
 }
 
 Seats seats_of(const ExchangeOptions& options, int ranks) {
@@ -89,6 +95,20 @@ Seats seats_of(const ExchangeOptions& options, int ranks) {
         options.expert_ranks.empty() ? blocks.seat_of(expert).rank : options.expert_ranks[expert];
     seats.experts[rank].push_back(expert);
   }
+  return seats;
+}
+
+Seats with_room(Seats seats, int present, int ranks) {
+  const std::size_t each = seats.experts[0].size();
+  seats.experts.resize(ranks, std::vector<i32>(each, -1));
+  if (!seats.shares.empty()) seats.shares.resize(ranks, std::vector<i32>(each, 1));
+  if (count_of(seats) > kMaxExperts) {
+    throw InvalidValue(str_cat("max_ranks is ", ranks, ", which makes ", count_of(seats), " seats where ",
+                               kMaxExperts,
+                               " is the most; pass a placement that gives the later ranks fewer"));
+  }
+  const auto first = [](int count) { return ranks_where(count, [](int /*rank*/) { return true; }); };
+  require_reached(experts_on(first(ranks), seats), seats, first(present));
   return seats;
 }
 

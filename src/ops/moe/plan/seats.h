@@ -15,6 +15,9 @@ void check_still_reached(const Seats& seats, const Seats& earlier, std::span<con
 // The options must have been checked.
 Seats seats_of(const ExchangeOptions& options, int ranks);
 
+// For an exchange of `ranks`, of which only the first `present` are there. Throws `InvalidValue`.
+Seats with_room(Seats seats, int present, int ranks);
+
 i32 count_of(const Seats& seats);
 u64 checksum_of(const Seats& seats);
 std::string describe_seats(u64 checksum);
