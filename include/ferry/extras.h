@@ -30,6 +30,11 @@ struct Provenance {
   // of the counts, each rounded up to `count_align`.
   std::optional<Tensor> expert_ends;
   std::int64_t count_align = 1;
+
+  [[nodiscard]] bool asks_for_any() const {
+    return row_tokens || source_stride || source_ends || source_runs || token_rows || load || ids_copy ||
+           expert_ends;
+  }
 };
 
 struct RoutingExtras {

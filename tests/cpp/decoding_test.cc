@@ -81,6 +81,19 @@ TEST(Decoding, TheSourceLayoutSumsFromItsBufferAndItsViewsOutliveTheExchange) {
   });
 }
 
+TEST(Decoding, TheSourceLayoutRefusesTablesThatItWouldNotFill) {
+  run_ranks(1, [](const Group& group) {
+    std::array<float, 4> x{};
+    std::array<std::int32_t, 1> ids{};
+    Exchange exchange(group, {.num_experts = 1, .hidden = 4, .topk = 1});
+    Routing routing{.topk_ids = Tensor::view(ids.data(), DType::kInt32, {1, 1}), .layout = Layout::kSource};
+    routing.extras.provenance.row_tokens = true;
+    expect_error<InvalidValue>("provenance does not go with", [&] {
+      (void)exchange.dispatch({Tensor::view(x.data(), DType::kFloat32, {1, 4})}, routing);
+    });
+  });
+}
+
 TEST(Decoding, ARoundTripAllocatesNothingButItsOutputs) {
   run_ranks(2, [](const Group& group) {
     Exchange exchange(group, options());

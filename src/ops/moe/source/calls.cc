@@ -108,6 +108,7 @@ Dispatched dispatch_by_source(Moe& moe, const Payload& payload, const Routing& r
     refuse_if_given(payload.column_major_scales, R"(scale_order="column")");
     refuse_if_given(routing.drop_overflow, R"(overflow="drop")");
     refuse_if_given(routing.extras.ranks || routing.extras.portable, "an extra of the routing");
+    refuse_if_given(routing.extras.provenance.asks_for_any(), "provenance");
     wire = check_payload(payload, routing.layout, communicator.device());
     check_routing(routing, payload, communicator.device());
     check_no_views(moe.comm(), payload, &routing);
