@@ -82,7 +82,7 @@ FRAMES = {
     ),
     "replacing a rank": Frame(
         "docs/failures.md",
-        ["from_ticket"],
+        ["from_ticket(ticket, rank=1)"],
         3,
         """
         import ferry
@@ -96,6 +96,31 @@ FRAMES = {
         while ep.masked:
             exec(others)
         ep.barrier()
+        """,
+    ),
+    "growing and shrinking": Frame(
+        "docs/failures.md",
+        ["max_ranks=4"],
+        3,
+        """
+        import json, numpy as np, ferry
+
+        first, new, others, spread, retire = examples[0].split("\\n\\n")
+        world, loads = ferry.Group.from_env(), np.ones(12)
+        group, rank, shared = ferry.Group(0, 1, lambda blob: [blob]), world.rank, None
+        if rank == 0:
+            exec(first)
+            shared = ticket, placement.seats
+        ticket, seats = json.loads(world.all_gather(json.dumps(shared).encode())[0])
+        if rank > 0:
+            placement = ferry.Placement(12, seats)
+            exec(new)
+        while ep.masked != [3]:
+            exec(others)
+        exec(spread)
+        assert max(ep.placement.seats[2]) >= 0
+        exec(retire)
+        assert rank == 1 or ep.masked == [1, 3]
         """,
     ),
     "a sharded transformers model": Frame(
