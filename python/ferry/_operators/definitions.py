@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ferry import _native
 from ferry._native import Gradients, Output
-from ferry._operators.library import collective, shapes_of
+from ferry._operators.library import Collective, shapes_of
 from ferry._operators.local_reduce import reduce_locally
 from ferry._operators.routes import Held, held_by, hold, new_number
 from ferry._runtime.arrays import Shape, check_no_tangent, torch_dtypes, view_of
@@ -76,7 +76,7 @@ def _route_on(runtime: Runtime, handle: Tensor, call: str) -> Held:
         runtime.refuse(error, call)
 
 
-@collective("number_route")
+@Collective
 def number_route() -> Tensor:
     """An input of `dispatch`, so that the same inputs give that the same outputs."""
     return new_number()
@@ -87,7 +87,7 @@ def _() -> Tensor:
     return torch.empty(1, dtype=torch.int64, device="cpu")
 
 
-@collective("dispatch")
+@Collective
 def dispatch(
     x: Tensor,
     topk_weights: Tensor | None,
@@ -207,7 +207,7 @@ def _sum_at_home(ctx: Any, rows: Tensor, route: Tensor) -> Tensor:
 dispatch.register_autograd(_dispatch_gradients, setup_context=_remember_dispatch)
 
 
-@collective("dispatch_backward")
+@Collective
 def dispatch_backward(
     rows: Tensor, weights: Tensor, route: Tensor, exchange: str, tokens: int, topk: int, num_sms: int | None
 ) -> tuple[Tensor, Tensor]:
@@ -251,7 +251,7 @@ def _refuse_second_derivative(ctx: Any, *_: Tensor) -> NoReturn:
 dispatch_backward.register_autograd(_refuse_second_derivative, setup_context=_remember_exchange)
 
 
-@collective("dispatch_along")
+@Collective
 def dispatch_along(
     x: Tensor, route: Tensor, exchange: str, shape: Sequence[int], num_sms: int | None, trains: bool
 ) -> Tensor:
@@ -283,7 +283,7 @@ def _dispatch_along_gradients(ctx: Any, rows: Tensor) -> tuple[Tensor | None, ..
 dispatch_along.register_autograd(_dispatch_along_gradients, setup_context=_remember_dispatch_along)
 
 
-@collective("combine")
+@Collective
 def combine(
     rows: Tensor,
     weights: Tensor | None,
