@@ -12,9 +12,13 @@ thread_local std::int64_t allocations = 0;
 }  // namespace
 
 // NOLINTBEGIN(misc-new-delete-overloads,readability-inconsistent-declaration-parameter-name)
-void* operator new(std::size_t bytes) {
+void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
-  if (void* memory = std::malloc(bytes + 1)) return memory;
+  return std::malloc(bytes + 1);
+}
+
+void* operator new(std::size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
   throw std::bad_alloc();
 }
 

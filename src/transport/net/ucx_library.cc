@@ -108,7 +108,7 @@ std::string setting_name(const Ucx& ucx, const char* prefix, const char* name) {
   return str_cat(is_at_least(ucx, 17) ? prefix : "", name);
 }
 
-// By their names in UCX. The user's own UCX_ variables stand.
+// By their names in UCX. Each overrides its UCX_ variable.
 std::map<std::string, std::string> settings_for(const Ucx& ucx, const Nic& nic, const DirectMemory* direct) {
   const bool reaches_gpu = direct != nullptr && direct->on_gpu;
   std::map<std::string, std::string> settings{{"NET_DEVICES", nic.name}};
