@@ -89,12 +89,11 @@ void NetSetup::open_endpoint() {
 }
 
 bool NetSetup::all_opened(const PeerInfos& endpoints) {
-  for (const auto& [rank, info] : endpoints) {
-    if (info.get("unusable").empty()) continue;
-    why_not_rdma_ = str_cat("on rank ", rank, ", ", info.get("unusable"));
-    return false;
-  }
-  return true;
+  const auto failed =
+      std::ranges::find_if(endpoints, [](const auto& each) { return !each.second.get("unusable").empty(); });
+  if (failed == endpoints.end()) return true;
+  why_not_rdma_ = str_cat("on rank ", failed->first, ", ", failed->second.get("unusable"));
+  return false;
 }
 
 void NetSetup::connect() const {

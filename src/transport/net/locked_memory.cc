@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include <utility>
+
 #include "core/folders.h"
 #include "core/text.h"
 
@@ -28,11 +30,11 @@ std::string lack_of_locked_memory() {
   ::getrlimit(RLIMIT_MEMLOCK, &limit);
   const i64 pinned = 1024 * number_in<i64>("/proc/self/status", "VmPin:").value_or(0);
   const i64 needed = kWorkerBytes + max(pinned, kWorkerBytes);  // a change of members holds two workers
-  if (limit.rlim_cur < static_cast<rlim_t>(needed)) {
+  if (std::cmp_less(limit.rlim_cur, needed)) {
     limit.rlim_cur = limit.rlim_max;
     ::setrlimit(RLIMIT_MEMLOCK, &limit);
   }
-  if (limit.rlim_cur >= static_cast<rlim_t>(needed) || may_lock(needed)) return {};
+  if (std::cmp_greater_equal(limit.rlim_cur, needed) || may_lock(needed)) return {};
   return str_cat("RDMA needs ", bytes_text(needed), " of locked memory, and a process on ", host_name(),
                  " may lock ", bytes_text(static_cast<i64>(limit.rlim_cur)),
                  "; start it with `ulimit -l unlimited`, or in Docker with `--ulimit memlock=-1`");

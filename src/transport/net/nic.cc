@@ -1,7 +1,6 @@
 #include "transport/net/nic.h"
 
 #include <algorithm>
-#include <ranges>
 
 #include "core/name_filter.h"
 #include "ferry/error.h"
@@ -48,17 +47,15 @@ std::vector<Nic> ranked(int place, const std::vector<RdmaPort>& ports, const Loc
                         const std::string& setting = {}) {
   int best_gbps = 0;
   for (const RdmaPort& port : ports) best_gbps = max(best_gbps, port.gbps);
-  std::map<std::pair<std::vector<int>, std::string>, std::vector<Nic>> equals;
+  std::map<std::pair<std::vector<int>, std::string>, std::vector<Nic>, std::greater<>> equals;
   for (const RdmaPort& port : ports) {
     Nic nic = rate(port, own, best_gbps);
     if (!setting.empty()) nic.reason += ", of those that " + setting + " allows";
     equals[{nic.merit, nic.link_layer}].push_back(nic);
   }
   std::vector<Nic> nics;
-  for (auto group = equals.rbegin(); group != equals.rend(); ++group) {
-    const std::vector<Nic>& each = group->second;
+  for (const auto& [merit, each] : equals)
     std::ranges::rotate_copy(each, each.begin() + place % std::ssize(each), std::back_inserter(nics));
-  }
   nics.push_back(tcp_because(setting.empty() ? "this host has no RDMA port that is up"
                                              : setting + " allows no RDMA port that is up"));
   return nics;
@@ -158,8 +155,9 @@ std::vector<std::string> common_link_layers(const std::map<int, LinkOffer>& offe
   }
   std::vector<std::string> layers;
   for (const auto& [layer, merit] : *common) layers.push_back(layer);
-  std::ranges::stable_sort(layers, std::greater(),
-                           [&](const std::string& layer) { return common->at(layer); });
+  std::ranges::sort(layers, [&](const std::string& a, const std::string& b) {
+    return common->at(a) != common->at(b) ? common->at(a) > common->at(b) : a < b;
+  });
   return layers;
 }
 
