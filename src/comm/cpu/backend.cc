@@ -1,11 +1,12 @@
 #include "comm/cpu/backend.h"
 
-#include <sched.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <cstring>
 
 #include "core/text.h"
+#include "core/threads.h"
 #include "ferry/error.h"
 
 namespace ferry {
@@ -14,8 +15,7 @@ namespace {
 
 // A launcher that pins each rank to a core leaves it one; then the machine's count is the one that matters.
 int cores_for_the_job() {
-  cpu_set_t allowed;
-  const int own = ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  const int own = allowed_cores().value_or(1);
   return own > 1 ? own : static_cast<int>(::sysconf(_SC_NPROCESSORS_ONLN));
 }
 

@@ -1,9 +1,8 @@
 // How the members agree on a link layer, open their NICs, and prove that each reaches every other.
 
-#include <sched.h>
-
 #include "comm/membership/net_setup.h"
 #include "core/ranks.h"
+#include "core/threads.h"
 #include "ferry/error.h"
 #include "ferry/system.h"
 
@@ -11,11 +10,6 @@ namespace ferry {
 namespace {
 
 constexpr std::string_view kOffered = "link layer ";
-
-int allowed_cores() {
-  cpu_set_t allowed;
-  return ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-}
 
 }  // namespace
 
@@ -155,10 +149,10 @@ void NetSetup::warn_of_slow_ways() const {
                                net.why_staged,
                                ". To accept that without this warning, set FERRY_GPUDIRECT=0"));
   }
-  if (const int needed = cores_across_nodes(!member_.backend->runs_on_host());
-      net.nic.is_rdma() && allowed_cores() < needed) {
+  const int needed = cores_across_nodes(!member_.backend->runs_on_host());
+  if (const int cores = allowed_cores().value_or(needed); net.nic.is_rdma() && cores < needed) {
     warnings.push_back(str_cat("across nodes a rank keeps ", needed, " cores busy, and this one may use ",
-                               allowed_cores(), ". Give it more, as with `srun --cpus-per-task ", needed,
+                               cores, ". Give it more, as with `srun --cpus-per-task ", needed,
                                "` or `mpirun --bind-to none`"));
   }
   static std::atomic_flag has_warned;
