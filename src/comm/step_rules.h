@@ -61,6 +61,8 @@ struct Commit {
   template <class Channel>
   FERRY_HD void signal(const Channel& channel, bool exposes) const {
     WindowHead& theirs = channel.window().head();
+    // A credit follows only reads, so it needs no fence, which would add about 2 microseconds to a hooked
+    // combine on an H100.
     if (step.gives_credit(result)) channel.signal_read(theirs.credits[step.bank()][comm.rank], step.message);
     if (comm.shrinks && step.serves_peers(result) && channel.is_mapped())
       channel.signal(theirs.end_of_step[comm.rank], step.number);

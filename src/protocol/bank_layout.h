@@ -5,7 +5,9 @@
 // The slots: room for whole messages, which peers fill without asking first.
 namespace ferry {
 
-// A row crosses in pieces that start on multiples of this many bytes. Each such place has a flag.
+// A row crosses in pieces that start on multiples of this many bytes. Each such place has a flag, which is a
+// word of its own. On an H100, a ready mark in the payload, which the reader must reset, gains under 1
+// microsecond at 1 token and nothing at 16, and loses 67 at 128.
 inline constexpr i32 kFlagSpacing = 512;
 
 // Sizes within a bank, which depend on no call's shape. A bank holds rows, then the owner's scratch, then a

@@ -8,8 +8,11 @@
 #include "device/cuda/memory.cuh"
 #endif
 
-// The loads, stores and fences by which ranks order their writes to one another's memory, at system scope. A
-// CPU makes the relaxed ones acquire and release, which costs it nothing.
+// The loads, stores and fences by which ranks order their writes to one another's memory. A CPU makes the
+// relaxed ones acquire and release, which costs it nothing.
+//
+// All are at system scope, even between ranks that share a GPU. On an H200, device scope would save about 2
+// microseconds a call at 1 token, and nothing on a large batch.
 namespace ferry {
 
 #ifdef __CUDA_ARCH__

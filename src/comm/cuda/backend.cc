@@ -27,6 +27,9 @@ constexpr double kLeastSharedBytes = 48 << 10;
 
 constexpr int kDefaultSms = 16;
 constexpr int kDefaultDecodingSms = 64;
+// Sized for a rank that has its GPU's L2 cache to itself. In the focus set-up on an H100, a combine reaches
+// about 325 GB/s with 4.5 MiB, and 425 with 8 or 14. With the modelled link it reaches 180, 275 and 350.
+// Eight busy ranks on one card take a fifth longer with 8 MiB than with 4.5.
 constexpr i64 kDefaultRingBytes = 8 << 20;
 
 cudaError_t synchronize(const CudaContext& context) {
@@ -162,6 +165,7 @@ class DeviceBackend final : public CudaBackend {
       (void)cudaEventRecord(last, stream);
       throw;
     }
+    // Every call records this. Leaving it out gains under 1 microsecond on two ranks of an H200.
     check_cuda(cudaEventRecord(last, stream), "record the end of a call");
   }
 

@@ -1,4 +1,5 @@
 // Finds control blocks through the descriptors that processes hold, which only their own user may open.
+// That needs no help from a stuck process, and there is no socket or file to guard or to leave behind.
 
 #include "ferry/inspection.h"
 

@@ -8,6 +8,9 @@ namespace ferry {
 // The watchdog's dealings with members on other nodes. It sends them heartbeats, and keeps its copies of
 // their control blocks. Rows take another way than heartbeats, so word that a rank has gone is held back
 // until what that rank sent has come, or has stopped coming.
+//
+// Heartbeats have TCP links of their own. A closed socket shows a death at once, where UCX's keepalive takes
+// 20 s, and news does not queue behind rows.
 class RemoteMonitor {
  public:
   explicit RemoteMonitor(const Membership& member);

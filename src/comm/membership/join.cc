@@ -244,7 +244,8 @@ class Join {
                        {ranks.begin() + kMaxNodeRanks, ranks.end()});
   }
 
-  // The windows of the other hosts' ranks, if every member can map them all.
+  // The windows of the other hosts' ranks, if every member can map them all. All must be in one domain,
+  // because the ranks of a node share forwarding buffers in host memory, which the hosts of a domain cannot.
   std::map<int, std::shared_ptr<std::byte>> map_over_fabric() {
     std::map<int, std::shared_ptr<std::byte>> windows;
     if (next_.topology.nodes() == 1) {  // it may have shrunk to that, and may grow again

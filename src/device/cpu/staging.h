@@ -10,7 +10,8 @@ namespace ferry::cpu {
 
 // Decides whether what a large step stages for peers is non-temporal. Cores that share a cache pass a line
 // fastest in it, and others through memory. Ranks move, and a virtual machine hides where they are, so both
-// ways are timed now and then.
+// ways are timed now and then. Cached stores take 3 times as long where the cores share no L3, and
+// non-temporal ones 25 to 30% longer where they do. Results do not depend on the choice.
 class Staging {
  public:
   static constexpr i32 kPairs = 5;    // of writes in a trial, one of each kind

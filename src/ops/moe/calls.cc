@@ -211,6 +211,10 @@ class Call {
     return may ? SlotUse::kIfRouteIsSmall : SlotUse::kNever;
   }
 
+  // The slots cannot wait for outputs to be allocated, so they need a capacity. At 1 token on eight ranks of
+  // an H200, they take 17 microseconds of the GPU where the rings' three steps take 51; outside a graph, 76
+  // and 96. Fewer SMs change neither time of the three steps.
+  //
   // A capacity beyond what the slots could deliver says that peers may bring large batches.
   [[nodiscard]] bool suits_slots(const Routing& routing, const Route& route, const WireFormat& wire) const {
     const i64 rows_each = route.layout == Layout::kRank ? 1 : route.topk;

@@ -3,7 +3,8 @@
 #include "device/cuda/launch_config.h"
 #include "ops/moe/steps.h"
 
-// Choices that change speed and never a result. docs/performance.md has the measurements behind them.
+// Choices that change speed and never a result. Each figure is from trying the alternative, with ranks
+// sharing one H100 unless it names an H200. docs/performance.md has the method.
 namespace ferry::gpu {
 
 inline constexpr int kMoverWarps = 32;
@@ -18,6 +19,7 @@ inline constexpr int kPlannerWarps = 16;
 struct Tuning {
   bool bulk = true;  // copy with the TMA engine
   L2Policy inputs = L2Policy::kEvictFirst;
+  // Letting outputs leave L2 first saves 5 to 10% of a dispatch of 128 tokens.
   L2Policy outputs = L2Policy::kEvictFirst;
   L2Policy staged = L2Policy::kNormal;
   L2Policy summed = L2Policy::kEvictFirst;
@@ -26,11 +28,15 @@ struct Tuning {
   i32 stager_percent = 30;  // of a dispatch's warps, when it also reads rings
   i32 caster_percent = 50;
 
-  // For the slots.
+  // For the slots. Smaller batches are staged even when their tensors are in the arena, which saves 2 to 4
+  // microseconds a call.
   i32 direct_push_from_tokens = 32;
   i32 direct_sum_from_tokens = 4;
   i32 slot_senders = 8;  // of a combine's warps
   i32 fast_senders = 8;
+  // A pipelined combine sums while it sends, so the sums find their rows still in L2. That saves about 15% at
+  // 128 tokens. Discarding the slots' lines once they are read saves about 5%; in a dispatch it gains
+  // nothing.
   i32 pipeline_from_bytes = 256 << 10;  // for each SM: a larger combine sends in the order of the tokens
   i32 pipeline_senders = 5;
   i32 expert_pipeline_senders = 8;
@@ -69,12 +75,15 @@ struct Tuning {
            i64{step.route.tokens} * step.route.topk * step.format.whole().value_bytes > bytes;
   }
 
-  // Senders that run far ahead of the sums push their rows out of L2.
+  // Senders that run far ahead of the sums push their rows out of L2. With 80 in all a round trip takes 7%
+  // longer than with 56, and with 32 it takes 8% longer.
   [[nodiscard]] i32 senders_in_fast(bool pipelined, i32 blocks) const {
     return pipelined ? max(4, min(fast_pipeline_senders / blocks, 10)) : fast_senders;
   }
 
-  // Fewer blocks start and end sooner. Half are kept, because the peers' batches may be large.
+  // Fewer blocks start and end sooner, since every SM fetches the kernel's instructions anew. At 1 token, 8
+  // of 16 SMs save 3 microseconds a round trip; blocks of half the size gain nothing. Half of the SMs are
+  // kept, because the peers' batches may be large.
   [[nodiscard]] i32 fast_blocks(i32 tokens, i32 sms) const {
     return tokens > tiny_tokens ? sms : min(sms, max(8, sms / 2));
   }
@@ -83,7 +92,9 @@ struct Tuning {
 struct TunedConfig : LaunchConfig {
   Tuning tuning;
 
-  // Two SMs a token are enough, but the peers' batches may be larger.
+  // Two SMs a token are enough, but the peers' batches may be larger. On two ranks of an H200, a round trip
+  // of 128 tokens takes 71 microseconds on 16 SMs, 50 on 32 and 43 on 64. One of 16 tokens takes 23.5, 21.7
+  // and 23.3.
   [[nodiscard]] i32 sms_to_decode(i32 tokens) const {
     return max(sms, min(decoding_sms, max(32, 2 * tokens)));
   }

@@ -9,7 +9,11 @@
 namespace ferry {
 
 // A thread that does for kernels what a CPU's steps do for themselves: it sends to other nodes, and is their
-// gateway. It makes no CUDA call, so no wait of the caller's can hold it up.
+// gateway. Both backends thus share one `Gateway`. Without GPUDirect this thread makes the node's sums too,
+// which costs no SM, but each term then crosses PCIe.
+//
+// It makes no CUDA call. Such a call could wait behind one of the caller's, such as a kernel's first load,
+// while a kernel waits for this thread.
 class SendProxy {
  public:
   SendProxy(const NetContext& net, const WindowLayout& layout, ProxyFifo& fifo, const ControlBlock& own,

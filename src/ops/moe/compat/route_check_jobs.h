@@ -1,5 +1,5 @@
 // Work that a call queues before its step, if a caller could have changed the route. What it finds becomes
-// the fault in that step's header.
+// the fault in that step's header. Bounds checks in the kernels that move rows would cost every call.
 #pragma once
 
 #include "ops/moe/steps.h"

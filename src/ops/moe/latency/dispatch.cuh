@@ -23,7 +23,8 @@ struct SlotDispatchShared {
   Mbarrier mbarrier[kSlotDispatchWarps];
 };
 
-// One block's part in a dispatch through the slots. Block 0 plans while the others push rows.
+// One block's part in a dispatch through the slots. Block 0 plans while the others push rows, so no block
+// waits to learn its role. That relies on block 0 being scheduled first, as CUB's scans do.
 class SlotDispatch {
  public:
   __device__ SlotDispatch(const SlotDispatchStep& step, const SlotDispatchShape& shape, const Tuning& tuning,

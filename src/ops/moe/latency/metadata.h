@@ -80,7 +80,9 @@ FERRY_HD SentTopk* picks_in(const Bank& bank) { return reinterpret_cast<SentTopk
 // After the picks, the source layout has its ids in the first bank and its weights in the second.
 FERRY_HD i64 picks_bytes(i64 max_tokens) { return max_tokens * kMaxTopk * i64{sizeof(SentTopk)}; }
 
-// Holds FP32 rows: `max_tokens` from every rank, or one for each of their top-k slots.
+// Holds FP32 rows: `max_tokens` from every rank, or one for each of their top-k slots. Rows lie by source
+// rank and token, not by expert, so the size does not grow with the experts, and a row can leave before the
+// plan is made.
 inline BankLayout moe_bank_layout(i64 ranks, i64 max_tokens, i64 hidden, i64 topk) {
   const i64 shares = round_up<i64>(kMaxHistogramColumns * sizeof(i32), 128);
   const i64 entries = shares + round_up<i64>(max_tokens * i64{sizeof(TileMask)}, 128);

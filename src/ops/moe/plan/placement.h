@@ -46,6 +46,7 @@ struct Placement {
     return {static_cast<std::int16_t>(rank), static_cast<std::int16_t>(expert)};
   }
 
+  // The planner picks a token's replica, so the choice costs no launch and serves NumPy and C++ callers too.
   // Steps of irrational length spread any evenly spaced set of tokens, or of ranks, evenly over the replicas.
   [[nodiscard]] FERRY_HD Seat seat_for(i32 expert, i32 home, i32 token) const {
     const Seat seat = seat_of(expert);

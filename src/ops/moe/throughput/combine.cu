@@ -23,6 +23,9 @@ __global__ void __launch_bounds__(kMoverWarps* kWarpLanes, 1)
   if (context.leave(Wrote::kOnlyRows)) finish_combine(step, context);
 }
 
+// The usual call has a kernel with no code for the other cases. With that code, although it is skipped, 16
+// SMs gain little over 8 when ranks fill an H100; instruction fetches are the likely cause. It also costs
+// registers. After changing a combine, check for spills with `-Xptxas -v`.
 bool is_usual(const CombineStep& step, const TunedConfig& config, const CombineRoles& roles) {
   const RowFormat& format = step.format;
   return config.has_bulk_copy() && format.panels == 1 &&

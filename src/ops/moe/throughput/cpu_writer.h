@@ -13,6 +13,7 @@ namespace ferry::cpu {
 // they would not stay in the caches anyway. No signal may tell of them until the writer is gone.
 class StepWriter {
  public:
+  // Smaller steps and shorter rows are slower with non-temporal stores.
   static constexpr i64 kLeastNonTemporalBytes = 8 << 20;  // read and written
   static constexpr i64 kLeastNonTemporalRowBytes = 1024;  // a shorter row is mostly ragged ends
 
@@ -44,7 +45,8 @@ class StepWriter {
   }
 
   // A large PyTorch tensor is fresh memory, and faulting in its small pages takes ten times as long as the
-  // copy.
+  // copy. With huge pages, a dispatch to the expert layout takes a fifth of the time. Faulting them in ahead
+  // gains under 10%.
   static void ask_for_huge_pages(std::byte* data, i64 bytes) {
     constexpr i64 kHugePage = 2 << 20;
     const auto head = static_cast<i64>((0 - reinterpret_cast<std::uintptr_t>(data)) % kHugePage);

@@ -5,6 +5,13 @@
 #include "ops/moe/throughput/dispatch.cuh"
 
 // The three steps of a dispatch through the rings.
+//
+// A large dispatch is planned in steps of its own. Through the slots, which plan as they move, 4096 tokens
+// take 2.2 times as long on an H100, and a quarter longer with the arena. A bare push into the arena, with no
+// plan and no signals, would save 12%, and 22% for FP8.
+//
+// Each step is a launch. On an H200, one launch for both index and move gains about 2 microseconds at 1 token
+// on two ranks and loses 6 at 500 tokens. On eight ranks any gain is within the scatter.
 namespace ferry::gpu {
 namespace {
 

@@ -61,7 +61,9 @@ class DispatchWarp {
     buffer_.flush();
   }
 
-  // Reads each arrival once from its source's ring, and writes it to every row that it fills.
+  // Reads each arrival once from its source's ring, and writes it to every row that it fills. It takes one
+  // row at a time. On an H100, looking up the next row meanwhile gains up to 10% with the modelled link and
+  // nothing without it, and costs a small dispatch up to 1 microsecond.
   __device__ void receive() {
     const RouteTables& route = step_.route;
     const i32 arrivals = route.head->arrivals;

@@ -5,6 +5,11 @@
 
 // Short kernels for the usual decoding call: the padded layout on one node, with aligned rows. They write
 // what the slot kernels would, so each rank chooses for itself.
+//
+// A kernel of microseconds spends most of them fetching instructions, so rare paths are out of line and loops
+// stay rolled. Timestamps on an H100 show a 1-token call to be a chain of dependent stages of 1 to 3
+// microseconds each, which shrink with the amount of code that they run. Warming caches with the parameters
+// or the ids does not shorten it, and neither does rehearsing a sum while its rows are on their way.
 namespace ferry::gpu {
 namespace {
 
