@@ -43,7 +43,7 @@ def describe_network(network: Network) -> list[str]:
 
 
 def offer_own_ucx() -> None:
-    """For a system that has no UCX. Conda's has verbs, and the wheel only TCP. Neither is loaded until needed."""
+    """Conda's has verbs, and the wheel only TCP. Neither is loaded until it is needed."""
     wheel = importlib.util.find_spec("libucx")
     folders = [sys.prefix, *((wheel and wheel.submodule_search_locations) or [])]
     _native.set_spare_ucx(":".join(str(Path(folder, "lib", "libucp.so.0")) for folder in folders))

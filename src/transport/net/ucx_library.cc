@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <climits>
 #include <csignal>
 #include <map>
 
@@ -14,9 +15,11 @@ namespace ferry {
 namespace {
 
 constexpr unsigned kLeastMinor = 12;  // the first whose transports take settings from a program
+// Earlier ones have an assertion that aborts the process if a peer dies while the two connect.
+constexpr unsigned kLeastSafeMinor = 14;
 constexpr const char* kCure =
-    "install UCX 1.12 or later, as with `apt-get install libucx0` or `conda install -c conda-forge ucx`, and "
-    "unless it replaces the system's, name its libucp.so.0 in FERRY_UCX_LIBRARY";
+    "install UCX 1.14 or later, such as HPC-X's or that of `conda install -c conda-forge ucx`, and unless it "
+    "replaces the system's, name its libucp.so.0 in FERRY_UCX_LIBRARY";
 
 // UCX takes these over as it loads, so that a hang-up would no longer end the process.
 class SignalHandlersKept {
@@ -35,13 +38,25 @@ class SignalHandlersKept {
   std::map<int, struct sigaction> kept_;
 };
 
-// The system's comes first, because it is the likeliest to be built for the machine's NICs.
+// The UCX that is in the process already, as MPI's may be. There is no room for a second, since its libraries
+// find one another by name, and libucs cannot be unloaded.
+std::optional<std::string> loaded_library() {
+  void* loaded = ::dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD);
+  std::array<char, PATH_MAX> folder{};
+  if (loaded == nullptr || ::dlinfo(loaded, RTLD_DI_ORIGIN, folder.data()) != 0) return std::nullopt;
+  return str_cat(folder.data(), "/libucp.so.0");
+}
+
+// The system's is the likeliest to be built for the machine's RDMA ports. For TCP any will do, and the spare
+// ones are the likeliest to be recent.
 std::vector<std::string> libraries_to_try() {
   if (const auto named = env_text("FERRY_UCX_LIBRARY")) return {*named};
+  if (const auto loaded = loaded_library()) return {*loaded};
   std::vector<std::string> paths{"libucp.so.0",
                                  env_text("HPCX_UCX_DIR").value_or("/opt/hpcx/ucx") + "/lib/libucp.so.0",
                                  "/usr/local/ucx/lib/libucp.so.0"};
   std::ranges::copy(split(spare_ucx(), ':'), std::back_inserter(paths));
+  if (!nic_candidates(0, rdma_ports(), {}).front().is_rdma()) std::ranges::reverse(paths);
   return paths;
 }
 
@@ -142,10 +157,15 @@ std::map<std::string, std::string> settings_for(const Ucx& ucx, const Nic& nic, 
 
 }  // namespace
 
-Ucx::Ucx() : library(open_library()) {
+Ucx::Ucx(bool may_be_unsafe) : library(open_library()) {
   if (Dl_info where{}; ::dladdr(reinterpret_cast<void*>(version), &where) != 0) path = where.dli_fname;
   if (!is_at_least(*this, kLeastMinor))
     throw ResourceError(str_cat(path, " is UCX ", version(), "; ", kCure));
+  if (!may_be_unsafe && !is_at_least(*this, kLeastSafeMinor)) {
+    throw ResourceError(str_cat(path, " is UCX ", version(),
+                                ", which can abort a healthy rank when a peer dies; ", kCure,
+                                ". To use this one all the same, name it there"));
+  }
 }
 
 void* Ucx::find(const char* name) const {
@@ -154,7 +174,10 @@ void* Ucx::find(const char* name) const {
 }
 
 const Ucx& Ucx::load() {
-  static const Ucx* const kLoaded = new Ucx;  // never destroyed: exchanges close until the very end
+  // Asked once, because a library that is refused stays in the process, where it would pass for MPI's.
+  static const bool kWasLoaded = loaded_library().has_value();
+  // Never destroyed: exchanges close until the very end.
+  static const Ucx* const kLoaded = new Ucx(kWasLoaded || env_text("FERRY_UCX_LIBRARY"));
   return *kLoaded;
 }
 

@@ -60,7 +60,7 @@ struct Ucx {
 #undef FERRY_UCX_CALL
 
   // These throw `ResourceError`.
-  Ucx();
+  explicit Ucx(bool may_be_unsafe);
   static const Ucx& load();
   [[nodiscard]] void* find(const char* name) const;
   void check(ucs_status_t status, const std::string& action) const;

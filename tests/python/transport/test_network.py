@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import os
-import re
 import signal
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,13 +16,13 @@ import pytest
 import ferry
 from ferry.launch.processes import reserved_port
 from ferry.recorder import find_exchanges
-from support import containers, reference
+from support import reference
 from support.cases import Case, RoundTrip, World, assert_same_bits, run_case
 from support.commands import FERRY, run
 from support.faults import blames, ctrl_c_after, process_state, signal_at, stderr_into
 from support.ranks import Pool, nodes_of
 from support.serving import run_every_style, serving_exchange
-from support.ucx import ucx_wheel
+from support.ucx import SYSTEM_UCX, make_up_rdma_ports, ucx_wheel
 
 pytestmark = pytest.mark.network
 
@@ -126,16 +124,8 @@ def test_ucx_is_loaded_only_when_needed_and_takes_over_no_signal(newborn):
 
 
 def falls_back(me, folder, layers, variables):
-    """Each rank has made-up ports of its `layers`, which UCX cannot open, and one that is down."""
-    containers.unshare(containers.MOUNTS)
-    containers.mount("tmpfs", "/sys/class")
-    Path("/sys/class/net").mkdir()
-    Path("/sys/class/net/lo").symlink_to("/sys/devices/virtual/net/lo")
-    for number, layer in enumerate([*layers[me.rank], None]):
-        port = Path(f"/sys/class/infiniband/fake{number}/ports/1")
-        port.mkdir(parents=True)
-        (port / "state").write_text("4: ACTIVE" if layer else "1: DOWN")
-        (port / "link_layer").write_text(layer or "InfiniBand")
+    make_up_rdma_ports(layers[me.rank])
+    variables = {"FERRY_UCX_LIBRARY": SYSTEM_UCX} | variables
     with in_nodes(me, UCX_LOG_LEVEL="fatal", **variables), stderr_into(folder / str(me.rank)):
         for _ in range(2):
             with me.exchange() as ep:
@@ -170,21 +160,8 @@ def test_falling_back_to_tcp_warns_once(newborn, tmp_path, layers, variables, wo
         assert "FERRY_NODE differs. To accept TCP without this warning, set FERRY_NIC=lo" in said
 
 
-def without_the_systems_ucx(me, libraries):
-    containers.unshare(containers.MOUNTS)
-    for library in libraries:
-        subprocess.run(["mount", "--bind", "/dev/null", library], check=True)
-    with in_nodes(me, FERRY_NIC="lo", FERRY_UCX_LIBRARY="", HPCX_UCX_DIR="/none"), serving_exchange(me) as ep:
-        run_every_style(me, ep)
-    return ucx_wheel() in Path("/proc/self/maps").read_text()
-
-
-def test_a_system_with_no_ucx_gets_that_of_the_wheel(newborn):
-    listed = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True, check=True).stdout
-    assert newborn.run(2, without_the_systems_ucx, re.findall(r"=> (.*/libucp.so.0)\n", listed)) == [True] * 2
-
-
 def cannot_open(me, variables, words):
+    os.environ["FERRY_UCX_LIBRARY"] = SYSTEM_UCX  # on both ranks, since over loopback unlike versions do not connect
     own = {"FERRY_NIC": "lo", "UCX_LOG_LEVEL": "fatal"} | (variables if me.rank == 1 else {})
     with in_nodes(me, **own), pytest.raises(ferry.ResourceError if me.rank else ferry.PeerRefused, match=words):
         me.exchange()

@@ -17,7 +17,6 @@ from support.commands import FERRY, finish, run, run_ferry, start
 from support.faults import blames, signal_at, stderr_into, with_fault_after
 from support.ranks import Rank, trials
 from support.serving import run_every_style, serving_exchange
-from support.ucx import ucx_wheel
 
 pytestmark = [pytest.mark.cpu, pytest.mark.network]
 
@@ -95,9 +94,7 @@ def test_a_rank_that_is_stopped_is_no_dead_path(newborn):
 @pytest.mark.slow
 @pytest.mark.unsanitized("UCX is what could abort")
 def test_kills_aimed_at_joins_and_admissions_abort_no_healthy_rank():
-    """With the UCX that Ferry installs. Those before 1.14 can still abort, as docs/scaling.md says."""
-    variables = {"FERRY_UCX_LIBRARY": ucx_wheel(), "OPENBLAS_NUM_THREADS": 1}
-    job = run(sys.executable, "-m", "support.killing_job", trials(30), **variables)
+    job = run(sys.executable, "-m", "support.killing_job", trials(30), OPENBLAS_NUM_THREADS=1)
     assert re.findall("ended (.*)", job.stdout) == ["0 0 0"] * trials(30), job.stdout + job.stderr
 
 
