@@ -7,7 +7,7 @@
 #   make test-rdma         boot a guest with soft-RoCE, and test on RDMA verbs there
 #   make sanitize          run the CPU tests under ASan and UBSan
 #   make lint              clang-format, clang-tidy, ruff, mypy and the check of the layers
-#   make wheel             build a wheel in dist/
+#   make wheel             build a manylinux wheel, an sdist and the companion wheel deep_ep in dist/
 #   make clean             remove .venv, build/ and dist/
 
 export PYTHON ?= python3
@@ -28,26 +28,28 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 PIP_INDEX = $(shell "$(BIN)/pip" config list | sed -n "s/.*\.index-url='\(.*\)'/\1/p" | tail -1)
 UV_INSTALL = "$(BIN)/uv" pip install --quiet $(addprefix --default-index=,$(PIP_INDEX))
 INSTALL = $(UV_INSTALL) --python $(VENV)
+UV_BUILD = "$(BIN)/uv" build --quiet --python $(VENV) --no-build-isolation
 
 HAS_GPU = $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -vx 0)
 
 # The editable install, the C++ tests, the wheel and clang-tidy all share one build tree.
 TESTS := ON
-BUILD = --no-build-isolation -Ccmake.define.FERRY_WERROR=$(FERRY_WERROR) -Ccmake.define.FERRY_TESTS=$(TESTS) \
+BUILD = -Ccmake.define.FERRY_WERROR=$(FERRY_WERROR) -Ccmake.define.FERRY_TESTS=$(TESTS) \
 	-Ccmake.define.FERRY_UCX=$(FERRY_UCX)
 RELEASE = $(BUILD) -Cbuild-dir=build/release -Ccmake.define.FERRY_CUDA=$(FERRY_CUDA) \
 	-Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 SANITIZED = $(BUILD) -Cbuild-dir=build/sanitize -Ccmake.define.FERRY_CUDA=OFF -Ccmake.define.FERRY_SANITIZE=ON \
 	-Ccmake.build-type=RelWithDebInfo -Ccmake.define.CMAKE_CXX_FLAGS_RELWITHDEBINFO=-O0 -Cinstall.strip=false \
 	-Ccmake.define.CMAKE_UNITY_BUILD=ON -Ccmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=16
-EDITABLE := --no-deps --reinstall-package ferry-ep --editable .
+EDITABLE := --no-build-isolation --no-deps --reinstall-package ferry-ep --editable .
 
 # The tests spend much of their time waiting for late and dead ranks.
 PYTEST := -m pytest --numprocesses=3 --dist=worksteal
 # pyproject.toml describes the markers.
 QUICK_TESTS := not (slow or large or other_spread or (spread and not quick_across_nodes))
 SANITIZED_TESTS := not (gpu or large or command or unsanitized or other_spread or (spread and sanitized_on_one_node))
-CTEST = "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
+# The C++ tests cannot find the UCX that pip installs, and Ferry takes a system's old one only if it is named.
+CTEST = FERRY_UCX_LIBRARY=$${FERRY_UCX_LIBRARY:-libucp.so.0} "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-full test-frameworks test-rdma sanitize sanitized-build lint lint-quick tidy wheel clean
@@ -98,8 +100,14 @@ lint-quick: build $(VENV)/.test
 tidy: build $(VENV)/.test
 	$(VENV)/bin/python scripts/tidy.py build/release $(TIDY_FILES)
 
+# auditwheel tags the wheel with the oldest manylinux that it runs on, which depends on this system's libraries.
 wheel: $(VENV)/.build gtest
-	$(VENV)/bin/uv build --quiet --python $(VENV) --wheel $(RELEASE)
+	@$(INSTALL) --group wheel
+	rm -rf dist build/wheel
+	$(UV_BUILD) --wheel --out-dir build/wheel $(RELEASE)
+	"$(BIN)/auditwheel" repair --wheel-dir dist build/wheel/*.whl
+	$(UV_BUILD) --sdist
+	$(UV_BUILD) --wheel --out-dir dist packaging/deep_ep
 
 clean:
 	rm -rf $(VENV) build dist

@@ -9,8 +9,8 @@ execute_process(
   OUTPUT_VARIABLE tvm_ffi_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(
-  _native NB_SUPPRESS_WARNINGS call_launch.cc calls.cc constants.cc deep_ep/buffer_calls.cc extras.cc module.cc
-  reports.cc segments.cc tensor_adapter.cc tensor_reader.cc torch_c_api.cc)
+  _native STABLE_ABI NB_SUPPRESS_WARNINGS call_launch.cc calls.cc constants.cc deep_ep/buffer_calls.cc extras.cc
+  module.cc reports.cc segments.cc tensor_adapter.cc tensor_reader.cc torch_c_api.cc)
 target_include_directories(_native PRIVATE .)
 target_include_directories(_native SYSTEM PRIVATE ${tvm_ffi_ROOT}/include)
 target_link_libraries(_native PRIVATE ferry ${CMAKE_DL_LIBS})
