@@ -4,9 +4,10 @@ from typing import Any
 
 
 class Event:
-    """The end of an asynchronous call. On CPUs the call has ended already, and waiting does nothing.
+    """Marks the end of `Exchange.dispatch_async` or `Exchange.combine_async`.
 
-    The call's inputs may be dropped at once, but not overwritten until after `wait`.
+    Until you call `wait`, do not use the call's result or overwrite its inputs. Dropping the inputs is safe. On CPUs
+    the call has ended already, and waiting does nothing.
     """
 
     def __init__(self, done: Any = None, caller_stream: Any = None) -> None:
@@ -16,7 +17,7 @@ class Event:
         self._outputs: list[Any] = []
 
     def wait(self) -> None:
-        """Makes the current stream, not the host, wait for the call."""
+        """Makes the current stream wait for the call. The host does not wait."""
         if self._done is None:
             return
         import torch
@@ -30,4 +31,5 @@ class Event:
             output.record_stream(stream)
 
     def is_done(self) -> bool:
+        """Returns whether the call has ended, without waiting."""
         return self._done is None or bool(self._done.query())

@@ -63,28 +63,54 @@ def _on_card(index: int) -> contextlib.AbstractContextManager[Any]:
 
 
 class Exchange:
-    """One rank's end of an expert-parallel exchange.
+    """One rank's end of an expert-parallel exchange, much as a communicator is in NCCL.
 
-    Construction, `dispatch` and `combine` are collective, and all ranks make them in the same order. All memory
-    that the exchange needs is taken here.
+    Creating one is collective, and allocates all the memory that the exchange needs. All ranks must pass the same
+    `num_experts`, `hidden`, `topk`, `max_tokens`, `expert_ranks`, `placement`, `ring_bytes` and `max_ranks`, and the
+    same kind of `device`. Use it in a `with` block, or call `close`.
 
     Args:
-        group: The ranks that take part: up to 256, with at most 72 on one node.
-        num_experts: Experts on all ranks together, up to 4096.
-        hidden: The usual width of a row. A call may bring any other.
-        topk: The usual number of experts a token, up to 32. A call may bring any other.
-        max_tokens: The most tokens in a padded, source or hooked call; the same on all ranks.
-        device: "cpu", "cuda" (PyTorch's current card) or "cuda:N".
-        arena_bytes: Room for `empty` and `use_arena`.
-        num_sms: The most SMs that a call uses. By default 16, and up to 64 in decoding. FERRY_MAX_SMS caps it.
-        timeout: Seconds to wait for a live peer; by default FERRY_TIMEOUT, or 1800.
-        expert_ranks: Each expert's rank. By default ranks own consecutive blocks.
-        placement: In place of `expert_ranks`: any map of experts to ranks, with replicas and empty seats.
-        ring_bytes: Staging memory. The default suits the device's cache.
-        auto_mask: The call that finds a rank lost or late masks it, raises once, and the exchange goes on.
-            For one open exchange in a process.
-        max_ranks: Room for more ranks than the group has. They start masked, and `admit` lets them in.
-        across_nodes: Ranks may come from other hosts later, though all are on one now.
+        group: The ranks that take part. The attribute `group` has the size `max_ranks`.
+        num_experts: The number of experts on all ranks together.
+        hidden: The usual width of a row. A call may use another.
+        topk: The usual number of experts for each token. A call may use another.
+        max_tokens: The most tokens that a rank may pass to a padded, source or hooked call. With `hidden` and
+            `topk`, it sizes the decoding slots: the buffers that peers fill without asking first. Pass 0 if the
+            exchange never decodes.
+        device: `"cpu"`, `"cuda"`, `"cuda:N"` or a `torch.device`. `"cuda"` is PyTorch's current GPU, which by
+            default is that of the local rank; see `Group.from_env`.
+        arena_bytes: The size of this rank's arena, the memory that `empty` and `use_arena` allocate from. It is
+            0 by default, because it is allocated at once and the right size depends on your batches.
+        num_sms: The most SMs that a call uses. `FERRY_MAX_SMS` caps it, and so does the rank's share of a shared
+            GPU. The default is 16. But a call through the decoding slots by default takes as many as make it
+            quickest: up to 64, and less than half of the GPU. Pass a number if other kernels run beside those calls.
+            They stay at 16 across nodes, in a combine with `ready`, and where more than two ranks share a GPU.
+        timeout: How long to wait for a live peer while no rank makes progress, in seconds or as a `timedelta`. It
+            applies to this constructor too. The default is `FERRY_TIMEOUT`.
+        expert_ranks: Each expert's rank. By default the ranks own consecutive blocks of experts, and the first
+            `num_experts % group.size` ranks own one more than the rest.
+        placement: A `Placement`, in place of `expert_ranks`. It may have replicas and empty seats.
+        ring_bytes: The staging memory of calls that do not use the decoding slots. The default is 8 MiB on GPUs and
+            3 MiB on CPUs. The minimum is 16 KiB for each of up to 32 ranks, and never less than 32 KiB.
+        auto_mask: If true, a call that finds a rank lost or late calls `mask` for it, and then raises once. Only
+            one open exchange in a process may set this.
+        max_ranks: The size that the group may grow to. The extra ranks start masked, and `admit` lets them in.
+            Each gets as many empty seats as rank 0 has seats, unless `placement` lists all `max_ranks` ranks; the
+            first ranks must then hold every expert. The window, the padded layout's default `capacity` and the
+            limit on seats all count `max_ranks` ranks.
+        across_nodes: Pass true if all ranks are on one host now, but later ones may come from other hosts. The
+            ranks then listen on every interface. On GPUs they use the kernels for several nodes, which decode more
+            slowly and have no source layout. A `max_ranks` above 72 implies it.
+
+    Attributes:
+        group, num_experts, hidden, topk, max_tokens, arena_bytes: The arguments of the same names.
+
+    Raises:
+        Mismatch: The ranks' settings differ.
+        ResourceError: The machine lacks something that the exchange needs.
+        PeerTimeout: A rank did not come in time. With a group from `Group.from_env` or `Group.from_ticket` you may
+            try again, though all ranks then get `Mismatch` if the others had just finished waiting. A PyTorch or
+            MPI group has its own timeouts and errors.
     """
 
     _shrinks = False  # `ExchangeOptions::shrink`, which `deep_ep` sets in a subclass
@@ -154,61 +180,85 @@ class Exchange:
 
     @property
     def device(self) -> str:
+        """The device of all arrays: `"cpu"` or `"cuda:N"`."""
         return "cpu" if self._runtime.cuda_index < 0 else f"cuda:{self._runtime.cuda_index}"
 
     @property
     def local_experts(self) -> list[int]:
-        """The ids of this rank's experts, in the order of their groups and counts. -1 is an empty seat."""
+        """The ids of this rank's experts, in the order of their groups in `Dispatched.rows`.
+
+        The ids rise, unless a placement orders them otherwise. A placement may also repeat an id, or have -1 for an
+        empty seat.
+        """
         return self._runtime.native.local_experts
 
     @property
     def placement(self) -> Placement:
-        """Every rank's experts."""
+        """The `Placement` in use, which lists every rank's experts."""
         seats = self._runtime.native.placement
         return Placement(self.num_experts, seats.experts, seats.shares or None)
 
     @property
     def num_sms(self) -> int:
-        """The SMs of a call that asks for no other number; 0 on CPUs. If none was given, decoding may take more."""
+        """A call's SM budget after its caps, or 0 on CPUs. If you gave no `num_sms`, decoding may take more."""
         return self._runtime.native.num_sms
 
     @property
     def window_bytes(self) -> int:
-        """The device memory that this rank holds, the arena aside."""
+        """The size of this rank's window: the device memory that the exchange holds, not counting the arena."""
         return self._runtime.native.window_bytes
 
     @property
     def name(self) -> str:
-        """As `ferry status` shows it; the same on all ranks."""
+        """The exchange's name in `ferry status`. It is the same on all ranks."""
         return self._runtime.native.name
 
     @property
     def ticket(self) -> str:
-        """A secret that lets a process replace a masked rank; see `Group.from_ticket`. The same on all ranks."""
+        """A secret that lets a new process join as a masked rank; see `Group.from_ticket`. Keep it like a password.
+
+        It is one line of text, the same on all ranks, and begins with its format's version. A `ferry 1` ticket is valid
+        while the exchange has a member. An exchange that has spanned nodes, or expects to, has a `ferry 2` ticket. That
+        lists the members' addresses, and is valid while one of them is left. `admit` may renew it.
+        """
         return self._runtime.native.ticket
 
     @property
     def masked(self) -> list[int]:
-        """The ranks that the exchange goes on without. Their experts contribute nothing."""
+        """The ranks that the exchange goes on without; see `mask`."""
         return self._runtime.native.masked()
 
     @property
     def network(self) -> Network:
-        """Which ranks share memory, and what this one has sent to the others."""
+        """A `Network`, which says which ranks share a node and how this rank reaches the other nodes."""
         return Network(*self._runtime.native.network())
 
     def ping(self, peer: int) -> float:
-        """The seconds that a message takes to a rank on another node and back. That rank makes no call for it."""
+        """Returns the seconds that a message takes to reach a rank on another node and come back.
+
+        It is not collective: `peer` makes no call for it.
+
+        Raises:
+            PeerTimeout: No answer came within 5 s.
+        """
         return self._runtime.native.ping(peer)
 
     @property
     def expert_load(self) -> Array:
-        """int64 [local experts] on the device: the rows each has received. A live view; zero it to start afresh."""
+        """int64 `[local experts]` on the device: how many rows each local expert has received.
+
+        Every dispatch with `topk_ids` and the exchange's own `num_experts` adds its `counts`, in a graph replay too.
+        The array is a live view, so zero it to start again.
+        """
         return self._runtime.expert_load()
 
     @property
     def wait_nanoseconds(self) -> Array:
-        """int64 [ranks] on the device: how long this rank has waited for each to join a call. A live view too."""
+        """int64 `[ranks]` on the device: how long this rank has waited for each rank.
+
+        It counts waits for a rank to join a call or to free its decoding slots, but not waits for rows. Like
+        `expert_load`, it is a live view.
+        """
         return self._runtime.arena.view_counters(self._runtime.native.wait_nanoseconds())
 
     @_collective
@@ -219,16 +269,27 @@ class Exchange:
         topk_weights: Array | None = None,
         **options: Unpack[DispatchOptions],
     ) -> Dispatched:
-        """Carries each token to the ranks that own its experts, in the current stream's order.
+        """Sends each token to the ranks that own its experts. Collective.
 
-        Differentiable in `x` and `topk_weights`, as `combine` is in its rows and biases. The backward pass is
-        collective too.
+        Ranks may have different numbers of tokens, or none. They must agree on `topk`, and on the width and dtype of
+        the rows and scales as they are sent.
+
+        The call is differentiable in `x` and `topk_weights`, except in the source layout. Its backward pass is a
+        combine, so the ranks must also agree on which inputs require gradients.
 
         Args:
-            x: [tokens, hidden] in bfloat16, float16, float32, float8_e4m3fn or uint8, with any strides.
-            topk_ids: [tokens, topk] in int32 or int64; -1 is no expert. Left out when `route` is given.
-            topk_weights: [tokens, topk] in float32. Without them every weight is 1.
-            **options: See `DispatchOptions`.
+            x: `[tokens, hidden]` in bfloat16, float16, float32, float8_e4m3fn or uint8.
+            topk_ids: `[tokens, topk]` in int32 or int64: each token's experts. -1 means no expert, and an id may
+                repeat. Leave it out if you pass `route`.
+            topk_weights: `[tokens, topk]` in float32. By default every weight is 1.
+            **options: `layout`, `capacity`, `cast`, `route` and the other keywords of `DispatchOptions`.
+
+        Returns:
+            A `Dispatched`. By default its `rows` are `[n, hidden]`, grouped by local expert. Pass its `route` to
+            `combine`.
+
+        Raises:
+            Overflow: Some rank's `capacity` or `out` is too small. No rows are delivered.
         """
         is_plain = not (getattr(x, "requires_grad", False) or getattr(topk_weights, "requires_grad", False))
         if is_compiled_or_autocast() or (not is_plain and has_gradient(x, topk_weights)):
@@ -237,12 +298,29 @@ class Exchange:
 
     @_collective
     def combine(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> Array:
-        """Returns the experts' rows to their tokens and sums them into [tokens, hidden].
+        """Sends the experts' outputs back to their tokens' ranks, and sums them for each token. Collective.
+
+        Sums are made in FP32 and in a fixed order: first the biases, then the terms below. A token with no expert gets
+        its biases, or zeros.
+
+        - Expert layout: one term from each rank, in rank order. It is the weighted sum of that rank's rows for the
+          token, in top-k order, rounded to the dtype of `rows`.
+        - Rank and source layouts: one row from each rank, in rank order. Ferry applies no weights, so apply
+          `Dispatched.topk_weights` yourself.
+        - Padded layout: each row times its weight, in top-k order, with one fused multiply-add each. The sum starts at
+          +0 and is rounded once.
+
+        The call is differentiable in `rows`, in `bias`, and in the dispatch's `topk_weights` where it applies them. Its
+        backward pass is a dispatch along the route.
 
         Args:
-            rows: Laid out as dispatch returned them, of any width, in bfloat16, float16 or float32.
-            route: From that dispatch.
-            **options: See `CombineOptions`.
+            rows: The experts' outputs in bfloat16, float16 or float32. They are laid out like `Dispatched.rows`,
+                but may have any width.
+            route: The `Dispatched.route` of that dispatch.
+            **options: `bias`, `weighted`, `out` and the other keywords of `CombineOptions`.
+
+        Returns:
+            `[tokens, width of rows]`, in the dtype of `rows` or in `out_dtype`.
         """
         biases = biases_of(options["bias"]) if "bias" in options else ()
         is_plain = route.__class__ is Route and not biases and not getattr(rows, "requires_grad", False)
@@ -251,10 +329,17 @@ class Exchange:
         return self._runtime.combine(rows, route, biases, options)
 
     def combine_buffer(self, route: Route, dtype: Any, hidden: int | None = None) -> Array:
-        """[ranks, capacity, hidden] in the window, for the experts' results in the source layout.
+        """Returns memory for the experts' outputs in the source layout, which peers read with no copy.
 
-        `combine` reads it with no copy. Write it only between the route's dispatch and its combine. `hidden` is by
-        default the exchange's.
+        Write to it only between the route's dispatch and its combine. `combine` first copies any other array here.
+
+        Args:
+            route: The route of a dispatch in the source layout.
+            dtype: bfloat16, float16 or float32, as a dtype or a name.
+            hidden: The width of a row. The default is the exchange's.
+
+        Returns:
+            `[ranks, capacity, hidden]`, a view of the exchange's own memory.
         """
         return self._runtime.combine_buffer(route, dtype, self.hidden if hidden is None else hidden)
 
@@ -268,9 +353,16 @@ class Exchange:
         after: Any = None,
         **options: Unpack[DispatchOptions],
     ) -> tuple[Dispatched, Event]:
-        """`dispatch` on the communication stream. Use the result only after `event.wait()`.
+        """Runs `dispatch` on the exchange's own stream, so that it overlaps work on the current stream.
 
-        The work follows what is queued on the current stream, or, if `after` is an event, that event alone.
+        On CPUs the call finishes before it returns. The other arguments are those of `dispatch`.
+
+        Args:
+            after: A `torch.cuda.Event` or `Event`. The call starts after that event. By default it starts after
+                everything that is queued on the current stream.
+
+        Returns:
+            The `Dispatched` and an `Event`. Call `event.wait()` before you use the result or overwrite the inputs.
         """
         arguments, inputs = (x, topk_ids, topk_weights, options), [x, topk_ids, topk_weights, *options.values()]
         if has_gradient(x, topk_weights):
@@ -284,7 +376,11 @@ class Exchange:
     def combine_async(
         self, rows: Array, route: Route, *, after: Any = None, **options: Unpack[CombineOptions]
     ) -> tuple[Array, Event]:
-        """`combine` on the communication stream; see `dispatch_async`."""
+        """Runs `combine` on the exchange's own stream; see `dispatch_async`.
+
+        Returns:
+            The `[tokens, hidden]` sums and an `Event`.
+        """
         biases = biases_of(options.get("bias"))
         inputs = [rows, route, *biases, *options.values()]
         if has_gradient(rows, getattr(route, "_edge", None), *biases):
@@ -304,30 +400,64 @@ class Exchange:
         topk_weights: Array | None = None,
         **options: Unpack[DispatchOptions],
     ) -> tuple[Dispatched, Hook]:
-        """Only sends, and holds no SM afterwards. The result is valid once `hook()` has been called.
+        """Does only the sending half of `dispatch`, and holds no SM afterwards. `Hook` has the rules.
 
-        All ranks must use a hook for the same calls, and at most two may be open. Inputs may be overwritten at once.
+        It takes the arguments of `dispatch`, in any layout but the source layout. With `topk_ids` in the expert or rank
+        layout, it needs `capacity` and cannot drop rows. You may overwrite the inputs at once. Leave `out` and
+        `out_scales` alone until the hook.
+
+        Returns:
+            The `Dispatched` and a `Hook`. The result, with its route, is valid once you have called `hook()`.
         """
         call = functools.partial(self._runtime.dispatch, x, topk_ids, topk_weights, options)
         return self._runtime.run_with_hook(call, [x, topk_ids, topk_weights, *options.values()], options)
 
     @_collective
     def combine_with_hook(self, rows: Array, route: Route, **options: Unpack[CombineOptions]) -> tuple[Array, Hook]:
-        """See `dispatch_with_hook`. `rows` may be overwritten at once; leave `bias` and `out` alone until the hook."""
+        """Does only the sending half of `combine`, and holds no SM afterwards. `Hook` has the rules.
+
+        You may overwrite `rows` at once. Leave `bias` and `out` alone until the hook.
+
+        Returns:
+            The `[tokens, hidden]` sums and a `Hook`. The sums are valid once you have called `hook()`.
+        """
         biases = biases_of(options.get("bias"))
         call = functools.partial(self._runtime.combine, rows, route, biases, options)
         return self._runtime.run_with_hook(call, [rows, route, *biases, *options.values()], options)
 
     @_collective
     def barrier(self) -> None:
-        """Holds up the current stream (on CPUs, the caller) until every rank has reached its barrier."""
+        """Makes the current stream (on CPUs, the caller) wait until every rank has reached its barrier. Collective."""
         self._runtime.native.barrier(_native.Gradients.NONE, self._runtime.stream())
 
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Array:
-        """An uninitialised array in the arena, which peers can reach. It may outlive the exchange.
+        """Returns an uninitialised array in the arena, where peers can read and write it directly. Not collective.
 
-        In the rank and padded layouts, pass one as dispatch's `out` or as combine's `rows`, and nothing is staged.
-        The result is a PyTorch tensor on a GPU or for a PyTorch dtype, and otherwise a NumPy array.
+        In the rank and padded layouts, pass one as dispatch's `out` or as combine's `rows`. This rank's rows then skip
+        the copy through staging memory. With scales, `out_scales` must be in the arena too. These calls accept arena
+        arrays, but still stage the rows:
+
+        - Calls in the expert layout, hooked calls, and combines with `ready` or `cast`.
+        - All calls of an exchange that spans nodes, or on GPUs of one that ever did.
+        - A dispatch through the decoding slots, between two ranks that do not both skip the staging.
+        - On GPUs, in the decoding slots: the dispatch of a rank with fewer than 32 tokens, and the combine of one with
+          fewer than 4. Staging so few is quicker.
+        - On GPUs, any combine, and a dispatch through the decoding slots, if the array's address or strides are not
+          multiples of 16 bytes.
+
+        The memory returns to the arena when its last view is dropped, so keep the array while a captured graph or
+        another stream needs it. `empty` makes the current stream wait for the other streams that have used the
+        exchange. The array may outlive the exchange.
+
+        Args:
+            shape: The array's shape.
+            dtype: A NumPy or PyTorch dtype, or its name.
+
+        Returns:
+            A PyTorch tensor on a GPU or for a PyTorch dtype, and otherwise a NumPy array.
+
+        Raises:
+            ResourceError: The arena is full.
         """
         try:
             request = self._runtime.arena.check_empty(shape, dtype)
@@ -336,10 +466,20 @@ class Exchange:
         return self._runtime.arena.empty(*request)
 
     def use_arena(self) -> contextlib.AbstractContextManager[None]:
-        """In this block, the large tensors that PyTorch makes on this thread lie in the arena while it has room.
+        """Returns a context manager in which PyTorch allocates this thread's tensors of over 1 MiB in the arena.
 
-        The first use takes the arena's largest free stretch for good, so call `empty` before. It does nothing on CPUs,
-        with no arena, in a CUDA graph capture, in compiled code, or while another thread is in such a block.
+        They are ordinary tensors: they can be resized and recorded on streams, and may outlive the exchange. Blocks may
+        nest. Put only the operation that makes the experts' outputs in the block. Intermediates, tensors saved for the
+        backward pass and cuBLAS's workspace would take room too.
+
+        - The first use takes the arena's largest free range until `close`, so call `empty` before it.
+        - A tensor that does not fit gets ordinary memory, which the pool keeps until `close`. Later blocks use the
+          ordinary allocator until there is room again. Once such tensors add up to the arena's size, Ferry warns, and
+          PyTorch may prefer their memory to the arena's.
+        - A backward pass runs on another thread, so it needs a block inside your own `backward`.
+        - The block does nothing on CPUs, with no arena, in a CUDA graph capture, inside compiled code, or while another
+          thread is in such a block. It also does nothing before PyTorch 2.11, or with the allocator settings
+          `backend:cudaMallocAsync` and `max_split_size_mb`.
         """
         import torch
 
@@ -347,9 +487,17 @@ class Exchange:
         return contextlib.nullcontext() if pool is None else pool.use()
 
     def mem_pool(self, num_bytes: int | None = None) -> Any:
-        """The `torch.cuda.MemPool` behind `use_arena`.
+        """Returns the `torch.cuda.MemPool` behind `use_arena`, and gives the current stream a share of it.
 
-        If the current stream has no share of it yet, it gets `num_bytes`: by default, all that no stream has.
+        PyTorch reuses memory only within a stream, so each stream needs a share of at least 10 MiB. The first stream to
+        use the pool takes all of it, unless that stream has called `mem_pool(num_bytes)`. A stream with no share gets
+        ordinary memory. This call raises if there can be no pool, or no share.
+
+        PyTorch's statistics count a share as reserved, and for a moment as allocated. Inside any pool, PyTorch does not
+        empty its cache before it reports that the GPU is full.
+
+        Args:
+            num_bytes: The current stream's share, if it has none yet. The default is all that no other stream has.
         """
         try:
             return self._runtime.arena.mem_pool(self._runtime, optional_integer("num_bytes", num_bytes))
@@ -357,7 +505,7 @@ class Exchange:
             raise self._runtime.named(error, "mem_pool") from None
 
     def in_arena(self, array: Array) -> bool:
-        """Whether `array` lies in the arena."""
+        """Returns whether `array`, of up to three dimensions, lies in the arena. It works on CPUs too."""
         try:
             view = view_of("array", array.detach() if hasattr(array, "detach") else array)
             if len(view[3]) > 3:
@@ -367,14 +515,30 @@ class Exchange:
         return self._runtime.native.in_arena(view)
 
     def check(self) -> None:
-        """Waits for this rank's calls and for the current stream, then raises any error that they met."""
+        """Waits for this rank's calls and for the current stream, then raises any error that they met.
+
+        It is not collective. For a call whose hook has not run, it waits until the peers have made that call.
+        """
         self._runtime.native.check(self._runtime.stream())
 
     def mask(self, ranks: int | Iterable[int]) -> None:
-        """Goes on without `ranks`, and without any rank that has gone. Collective among the ranks that stay.
+        """Goes on without some ranks. Collective among the ranks that stay.
 
-        A rank that names itself leaves. Earlier routes become void; arena tensors and CUDA graphs stay valid.
-        If a call had not ended and is spoilt, this raises `PeerLost` once the masking is done.
+        It masks every rank that any caller names, and every rank that has gone. A live rank first gets 1 s to finish
+        its call. A masked rank sends no tokens, and its experts contribute nothing unless they have replicas elsewhere.
+        The other weights are not rescaled. If a masked rank wakes up, it gets `PeerLost`.
+
+        Earlier routes, open hooks and queued calls become void. CUDA graphs, arena arrays, the counters and
+        `local_experts` stay valid. The call needs free memory for a second window, and no other thread may use an arena
+        array meanwhile. If the exchange has been captured or has handed out an array, it waits for the whole device.
+
+        Args:
+            ranks: A rank or several. A rank that names itself finishes its queued calls and leaves. After a
+                `PeerTimeout`, an empty list on all ranks goes on with the late rank still in.
+
+        Raises:
+            PeerLost: The masking is done, but it spoilt a call that had not raised yet.
+            InvalidValue: `ranks` is invalid. Only this rank raises, and the others go on waiting for it.
         """
         try:
             chosen = [integer("ranks", ranks)] if isinstance(ranks, numbers.Integral) else integers("ranks", ranks)
@@ -384,19 +548,31 @@ class Exchange:
 
     @_collective
     def admit(self) -> list[int]:
-        """Lets in the processes that are waiting to replace masked ranks, and returns their ranks. Collective.
+        """Lets in the processes that are waiting to join as masked ranks; see `Group.from_ticket`. Collective.
 
-        It does not wait for any to come, and one that fails costs only a warning. If it admits one,
-        earlier routes become void, as after `mask`.
+        It takes milliseconds and does not wait for anyone to come, so call it between batches while `masked` is not
+        empty. If it admits a rank, the effects on routes, graphs and memory are those of `mask`.
+
+        If a newcomer has other settings, dies or stalls, the ranks print a warning and go on without it. A stall delays
+        them by at most 20 s. If a newcomer does not answer at all, `admit` waits 1 s for it, at most once every 30 s.
+
+        Returns:
+            The ranks that were admitted, or an empty list.
         """
         return self._runtime.native.admit(self._runtime.stream())
 
     @_collective
     def place(self, placement: Placement) -> None:
-        """Sends the tokens of later dispatches, replayed ones too, by `placement`. Collective; waits as `check` does.
+        """Changes where later dispatches send their tokens. Collective.
 
-        Each rank keeps its number of seats, and earlier routes still lead to the same seats. The weights are the
-        caller's to move; see `ferry.torch.move_experts`.
+        It waits as `check` does, and all hooks must have been called. CUDA graphs need no new capture, and earlier
+        routes still lead to the same seats. It does not move the experts' weights; `ferry.torch.move_experts` does.
+
+        If a rank dies during the call, read `placement` after `mask`. It is the same on all survivors.
+
+        Args:
+            placement: The new `Placement`, the same on all ranks. Each rank must keep its number of seats. It may
+                not move an expert from a working rank to masked ranks alone.
         """
         try:
             seats = self._seats_of(placement)
@@ -406,7 +582,10 @@ class Exchange:
         self._has_replicas = placement.has_replicas
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes every rank's last calls and steps, a dead rank's too, as a timeline that Perfetto opens."""
+        """Writes every rank's last calls, a dead rank's too, as a timeline that Perfetto opens. Not collective.
+
+        The file is the one that `ferry trace` writes. Call this where you catch an error, before `close`.
+        """
         if not isinstance(path, str | os.PathLike) or "\0" in str(path):
             raise self._runtime.named(
                 InvalidType(f"path is {path!r}; pass a file's name, as a str or a Path"), "save_trace"
@@ -419,9 +598,13 @@ class Exchange:
         write_trace(exchanges, path)
 
     def close(self) -> None:
-        """Lets this rank's queued calls finish, frees everything, and raises any error not yet raised.
+        """Lets this rank's queued calls finish, frees the exchange's memory, and raises any error not yet raised.
 
-        Idempotent. Ranks may close in any order.
+        Ranks may close in any order, and closing twice does nothing. Leaving a `with` block closes the exchange. So
+        does garbage collection, which prints the error.
+
+        If `use_arena` was used, this calls `torch.cuda.empty_cache()`. A tensor from that pool which outlives the
+        exchange keeps the window allocated, until the first such call after it is dropped.
         """
         _masking.discard(self._runtime)
         self._runtime.close()

@@ -13,10 +13,18 @@ from ferry.errors import Error, InvalidType, InvalidValue
 
 
 class Group:
-    """A rank, a size, and a way to swap a few bytes while an `Exchange` is being built.
+    """The ranks that take part in an exchange. You usually get one from `from_env` or `from_torch`.
 
-    `all_gather` takes this rank's bytes and returns every rank's, in rank order. No rows pass through it, and an
-    exchange does not need its group once it exists.
+    An `Exchange` uses its group only while it is being created, to swap addresses and settings. No rows pass through
+    the group. Call the constructor yourself only to use a launcher or a transport of your own.
+
+    Args:
+        rank: This process's rank, from 0 to `size - 1`.
+        size: The number of ranks.
+        all_gather: A collective function that takes this rank's `bytes`, and returns every rank's in rank order.
+
+    Attributes:
+        rank, size: The arguments of the same names.
     """
 
     def __init__(self, rank: int, size: int, all_gather: Callable[[bytes], Sequence[bytes]]) -> None:
@@ -29,16 +37,37 @@ class Group:
 
     @classmethod
     def from_env(cls) -> Group:
-        """The group that `ferry run`, torchrun, mpirun or srun started; with no launcher, one rank. Collective."""
+        """Returns the group that `ferry run`, torchrun, mpirun or srun started. Collective.
+
+        With no launcher, the group has one rank. The call returns once every rank has made it, and waits up to
+        `FERRY_TIMEOUT` for that. The rank and the size come from the first of these pairs that is set:
+
+        - `FERRY_RANK` and `FERRY_WORLD_SIZE`, from `ferry run`
+        - `RANK` and `WORLD_SIZE`, from torchrun
+        - `OMPI_COMM_WORLD_RANK` and `OMPI_COMM_WORLD_SIZE`, from Open MPI
+        - `PMI_RANK` and `PMI_SIZE`, from MPICH and other PMI launchers
+        - `SLURM_PROCID` and `SLURM_STEP_NUM_TASKS`, from srun
+
+        Unless the program has started CUDA or chosen a GPU, this call makes the rank's own GPU PyTorch's current
+        device. So does `Exchange(device="cuda")`. That GPU is the local rank modulo the number of visible GPUs. The
+        local rank is the first that is set of `LOCAL_RANK`, `OMPI_COMM_WORLD_LOCAL_RANK`, `MPI_LOCALRANKID` and
+        `SLURM_LOCALID`. Ferry does not change which GPUs are visible.
+
+        Raises:
+            PeerTimeout: A rank did not come in time. You may call it again.
+            PeerLost: Under `ferry run`, a rank exited before it made this call.
+        """
         default_to_own_card()
         joined = _native.Group.from_env()
         return cls(joined.rank, joined.size, joined.all_gather)
 
     @classmethod
     def from_torch(cls, process_group: Any = None) -> Group:
-        """A `torch.distributed` group of any backend; by default the whole world.
+        """Returns a group with the ranks of a `torch.distributed` process group.
 
-        It may have been made by hand: only its `rank`, `size` and `allgather` are used.
+        Args:
+            process_group: A process group of any backend, of which this rank is a member. The default is the world.
+                One that you wrote yourself needs only `rank()`, `size()` and `allgather`.
         """
         import torch.distributed as dist
 
@@ -58,7 +87,11 @@ class Group:
 
     @classmethod
     def from_mpi(cls, comm: Any = None) -> Group:
-        """An mpi4py communicator; by default `COMM_WORLD`."""
+        """Returns a group with the ranks of an MPI communicator.
+
+        Args:
+            comm: An mpi4py intracommunicator. The default is `COMM_WORLD`.
+        """
         from mpi4py import MPI
 
         comm = MPI.COMM_WORLD if comm is None else comm
@@ -68,9 +101,22 @@ class Group:
 
     @classmethod
     def from_ticket(cls, ticket: str, rank: int) -> Group:
-        """For a process that replaces masked rank `rank` of the exchange whose `ticket` this is.
+        """Returns a group for a new process, which joins a running exchange as one of its masked ranks.
 
-        Creating an `Exchange` with it, and the same settings, waits until the other ranks call `admit()`.
+        Create an `Exchange` with this group, the running exchange's settings and its current placement. That
+        constructor waits, up to its `timeout`, until the other ranks call `Exchange.admit`. It raises if the admission
+        fails, and you may then try again.
+
+        Load the weights first, because the peers wait for this rank from the moment that it is admitted. Its first call
+        meets the one that they make after `admit`, so it must not call `admit` first.
+
+        The process may be on any node, with two exceptions if the exchange has always been on one node. Such an
+        exchange takes no connections from other hosts. Once it has captured a CUDA graph, it admits no rank from
+        another node. Creating it with `across_nodes=True` lifts both limits.
+
+        Args:
+            ticket: The `Exchange.ticket` of any of its ranks.
+            rank: The masked rank that this process becomes.
         """
         if not isinstance(ticket, str):
             raise InvalidType(f"Group.from_ticket: ticket is a {type(ticket).__name__}; pass Exchange.ticket")
@@ -78,7 +124,10 @@ class Group:
         return cls(joined.rank, joined.size, joined.all_gather)
 
     def all_gather(self, blob: bytes) -> list[bytes]:
-        """Every rank's `blob`, in rank order. Collective, and meant for a few kilobytes."""
+        """Returns every rank's `blob`, in rank order. Collective.
+
+        It is meant for a few kilobytes. A group from `from_env` takes blobs of up to 64 KiB.
+        """
         try:
             return list(self._all_gather(blob))
         except RuntimeError as error:

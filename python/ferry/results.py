@@ -10,10 +10,14 @@ ROWS_AT, NEEDED_AT, OVERFLOW_AT, COUNTS_AT = 0, 1, 2, 4
 
 
 class Route:
-    """Where every row of one dispatch went.
+    """A record of where every row of one dispatch went, like DeepEP's handle.
 
-    A plain value: many can be alive at once, each serves any number of combines and further dispatches, and none
-    depends on the tensors that it was made from.
+    Pass it to `Exchange.combine`, or to `Exchange.dispatch` to send other rows the same way. Many routes may be alive
+    at once, and none depends on the arrays that it was made from. Each serves any number of calls on its own exchange,
+    except in the source layout. A route is void if its dispatch failed, or once a rank is masked or admitted.
+
+    The route of a dispatch with gradients is part of the autograd graph. To reuse a route over several backward
+    passes, make it under `torch.no_grad()`.
     """
 
     __slots__ = ("_host_counts", "_native", "_stream", "_summary", "_tables", "_weights")
@@ -37,16 +41,17 @@ class Route:
 
     @property
     def layout(self) -> str:
+        """The layout of the dispatch: `"expert"`, `"rank"`, `"padded"` or `"source"`."""
         return str(_native.LAYOUTS[self._native.layout])
 
     @property
     def num_tokens(self) -> int:
-        """Rows that dispatch takes and combine returns."""
+        """The number of rows that dispatch takes and combine returns."""
         return self._native.tokens
 
     @property
     def num_rows(self) -> int:
-        """Rows that dispatch returns and combine takes; in the padded and source layouts, all groups together."""
+        """The number of rows that dispatch returns and combine takes, over all experts or source ranks."""
         return self._native.rows
 
     @property
@@ -59,45 +64,66 @@ class Route:
 
 @dataclass(slots=True, eq=False)
 class Dispatched:
-    """The rows that reached this rank. Arrays are on the exchange's device."""
+    """What `Exchange.dispatch` returns: the rows that reached this rank, and their routing.
+
+    In the shapes below, `n` is the number of rows. In the padded layout it stands for the two dimensions
+    `local experts, capacity`, and in the source layout for `ranks, capacity`. All arrays are on the exchange's device.
+
+    On a GPU, a small dispatch guesses the size of its outputs. Their storage may then have spare room, which holds
+    zeros and is under 16 MiB for the rows. `clone` an output that you keep for long.
+    """
 
     rows: Array
-    """[n, hidden]. In the padded layout n is [local experts, capacity], and rows past `counts` are undefined.
-    In the source layout it is [ranks, capacity], and rows whose ids are all -1 are undefined."""
+    """`[n, hidden]`, in the dtype of `x` or of the cast.
+
+    In the padded layout, an expert's rows past its count are undefined. In the source layout, a row whose ids are all
+    -1 is undefined.
+    """
     scales: Array | None
-    """[n, scales a row], for cast rows that have them."""
+    """`[n, scales for each row]` in float32 or int32. None unless `cast` or `scales` was given."""
     topk_ids: Array | None
-    """Rank and source layouts: [n, topk] local expert numbers, -1 for experts elsewhere. None along a route."""
+    """In the rank and source layouts, `[n, topk]`: each choice as an index into `Exchange.local_experts`.
+
+    An entry is -1 for an expert on another rank, or for a row with no token. The source layout's ids are int32. None
+    in the other layouts, and when `route` was given.
+    """
     topk_weights: Array | None
-    """Rank and source layouts: [n, topk], 0 for experts elsewhere. Others: [n]. None when no weights were given."""
+    """float32 `[n]` in the expert and padded layouts. None if no weights were given.
+
+    In the rank and source layouts it is `[n, topk]`, with 0 for an expert on another rank.
+    """
     route: Route
+    """The `Route` to pass to `Exchange.combine`."""
 
     @property
     def counts(self) -> Array:
-        """int32 [local experts]: how many top-k slots chose each, without padding."""
+        """int32 `[local experts]`: how many times each local expert was chosen. Padding is not counted."""
         return self.route._summary[COUNTS_AT : COUNTS_AT + self.route._seats]
 
     @property
     def offsets(self) -> Array:
-        """int32 [local experts + 1]: where each expert's group starts, padding included. Expert and padded layouts."""
+        """int32 `[local experts + 1]`: the row where each expert's group starts. Expert and padded layouts only."""
         return self.route._summary[COUNTS_AT + self.route._seats :]
 
     @property
     def host_counts(self) -> list[int] | None:
-        """`counts` as a list, at no further cost. None where the host never learns them, as with `capacity`."""
+        """`counts` as a list, with no further wait. None with `capacity`, and in the padded and source layouts."""
         return self.route._host_counts
 
     @property
     def used(self) -> Array:
-        """int32 scalar: the rows in use. It is `route.num_rows` whenever `host_counts` is not None."""
+        """int32 scalar: the number of rows in use. It equals `route.num_rows` whenever `host_counts` is not None."""
         return self.route._summary[ROWS_AT, ...]
 
     @property
     def needed(self) -> Array:
-        """int32 scalar: the rows that this rank (padded: its fullest expert) needed, whether or not they fitted."""
+        """int32 scalar: the `capacity` that this rank needed, whether or not its rows fitted.
+
+        In the padded layout that is the count of its fullest expert. You can read it after an `Overflow`.
+        """
         return self.route._summary[NEEDED_AT, ...]
 
     @property
     def overflow(self) -> Array:
-        """int32 scalar: 1 if any rank had too little room."""
+        """int32 scalar: 1 if any rank had too little room, and otherwise 0."""
         return self.route._summary[OVERFLOW_AT, ...]
