@@ -25,18 +25,28 @@ _REMEDY = "pass one that `ferry balance` or Placement.save wrote"
 
 @dataclass(frozen=True, init=False)
 class Placement:
-    """A map of experts to ranks.
+    """Which experts each rank holds. It is immutable, and equal placements compare equal.
+
+    A rank has a number of seats, and each seat holds one expert or is empty. An expert in several seats has replicas,
+    which share its tokens. Which replica a token goes to depends only on the token's index and its rank.
 
     Args:
-        num_experts: Every id below it needs a seat.
-        seats: For each rank, the experts that it holds, in the order of its groups and counts. -1 is an empty seat.
-            An id that appears more than once has replicas, which share its tokens.
-        shares: Like `seats`. Replicas take tokens in proportion to these integers, which are all 1 by default.
+        num_experts: The number of experts. Each needs at least one seat.
+        seats: For each rank, the expert in each of its seats, or -1 for an empty seat. A dispatch returns rows and
+            counts in this order. There are at most 256 ranks, and 4096 seats in all.
+        shares: Positive integers, shaped like `seats`, and by default all 1. Replicas take tokens in proportion to
+            them. The shares of all replicas add up to at most 4096.
+
+    Raises:
+        InvalidValue: An expert has no seat, an id is out of range, or a limit is exceeded.
     """
 
     num_experts: int
+    """The number of experts."""
     seats: tuple[tuple[int, ...], ...]
+    """`seats[rank][seat]` is an expert's id, or -1 for an empty seat."""
     shares: tuple[tuple[int, ...], ...]
+    """`shares[rank][seat]` is that seat's share of its expert's tokens."""
 
     def __init__(
         self, num_experts: int, seats: Iterable[Iterable[int]], shares: Iterable[Iterable[int]] | None = None
@@ -64,15 +74,23 @@ class Placement:
 
     @property
     def ranks(self) -> int:
+        """The number of ranks."""
         return len(self.seats)
 
     @property
     def has_replicas(self) -> bool:
+        """Whether any expert has more than one seat."""
         return sum(expert != EMPTY for row in self.seats for expert in row) > self.num_experts
 
     @classmethod
     def blocks(cls, num_experts: int, ranks: int, spare: int = 0) -> "Placement":
-        """Ferry's default: consecutive experts on each rank, and then `spare` empty seats on each."""
+        """Returns Ferry's default placement, which gives each rank a block of consecutive experts.
+
+        Args:
+            num_experts: The number of experts. The first `num_experts % ranks` ranks get one more than the rest.
+            ranks: The number of ranks.
+            spare: The number of empty seats to add on each rank.
+        """
         num_experts = in_range("num_experts", num_experts, 1, MAX_SEATS)
         ranks = in_range("ranks", ranks, 1, MAX_RANKS)
         spare = in_range("spare", spare, 0, (MAX_SEATS - num_experts) // ranks)
@@ -80,7 +98,11 @@ class Placement:
         return cls(num_experts, [[*block.tolist(), *[EMPTY] * spare] for block in blocks])
 
     def rank_loads(self, loads: Any) -> NDArray[np.float64]:
-        """Each rank's load, given each expert's."""
+        """Returns the load that each rank would carry, as float64 `[ranks]`.
+
+        Args:
+            loads: `[num_experts]`, as a list, an array or a tensor. Replicas divide a load by their shares.
+        """
         values = as_loads(loads)
         if values.shape != (self.num_experts,):
             raise InvalidValue(f"loads has shape {values.shape}; pass a number for each of {self.num_experts} experts")
@@ -92,11 +114,20 @@ class Placement:
         return np.bincount(owners, of_each_share[experts] * shares, self.ranks).astype(np.float64)
 
     def save(self, path: AnyPath) -> None:
+        """Writes a file with this one layer, in the format of `ferry.balance.save_placements`."""
         save_placements(path, [self])
 
     @classmethod
     def load(cls, path: AnyPath, layer: int | None = None) -> "Placement":
-        """A file of several layers needs `layer`, which counts them from 0."""
+        """Reads a placement from a file that `save` or `ferry balance` wrote.
+
+        Args:
+            path: A file in Ferry's format. For an engine's, use `ferry.balance.read_placements`.
+            layer: Which layer to read, counted from 0. A file of several layers needs it.
+
+        Raises:
+            InvalidValue: The file is not a placement, has a newer version, or has no such layer.
+        """
         layers = load_placements(path)
         if layer is None and len(layers) > 1:
             raise InvalidValue(f"{path} holds {len(layers)} layers; choose one with layer=")
@@ -133,13 +164,28 @@ def check_placements(placements: Any) -> None:
 
 
 def save_placements(path: AnyPath, placements: Sequence[Placement]) -> None:
-    """Writes a placement for each layer."""
+    """Writes a placement for each layer, in Ferry's format. The file is written whole or not at all.
+
+    The file is JSON. A layer also has `shares`, shaped like `seats`, unless they are all 1::
+
+        {"format": "ferry-placement", "version": 1, "layers": [
+          {"num_experts": 4, "seats": [[0, 1, -1], [0, 2, 3]]}
+        ]}
+
+    Args:
+        path: The file to write.
+        placements: One `Placement` for each layer.
+    """
     check_placements(placements)
     write_layers(path, {"format": FORMAT, "version": _VERSION}, [*map(_as_layer, placements)])
 
 
 def load_placements(path: AnyPath) -> list[Placement]:
-    """Reads the placement of each layer."""
+    """Returns the placement of each layer, from a file in the format of `save_placements`.
+
+    Raises:
+        InvalidValue: The file is not a placement in Ferry's format, or has a newer version.
+    """
     remedy = f"{_REMEDY}, or read an engine's with ferry.balance.read_placements"
     content = read_bytes(path)
     try:

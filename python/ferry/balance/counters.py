@@ -11,10 +11,17 @@ from ferry.placement import EMPTY
 
 
 def gather_loads(ep: Exchange, reset: bool = False) -> NDArray[np.int64]:
-    """The rows that each expert has received, over all its replicas; the same on all ranks. Collective.
+    """Returns the number of rows that each expert has received. Collective.
 
-    The counts travel in a dispatch, so the group is not needed, and masked ranks are left out. `reset` zeroes this
-    rank's counters afterwards, as they must be when the seats change.
+    It sums `ep.expert_load` over all ranks and replicas, and leaves out what masked ranks had counted. It waits as
+    `ep.check()` does. The counts travel in a dispatch, so the process group is not needed.
+
+    Args:
+        ep: The exchange. Layers that share an exchange share its counters.
+        reset: Zeroes the counters afterwards. Counters belong to seats, so reset them when the placement changes.
+
+    Returns:
+        A NumPy array, int64 `[num_experts]`, which is the same on all ranks.
     """
     if not isinstance(ep, Exchange):
         raise InvalidType(f"gather_loads: ep is a {type(ep).__name__}; pass a ferry.Exchange")

@@ -56,9 +56,23 @@ ENGINES = {
 def export_placements(
     path: AnyPath, placements: Sequence[Placement], engine: str, layer_ids: Sequence[int] | None = None
 ) -> None:
-    """Writes a placement for each layer, planned with `equal_shares`, for "vllm", "sglang" or "tensorrt-llm".
+    """Writes a placement for each layer, in an engine's format.
 
-    `layer_ids` has the model's numbers for the layers. By default they count from 0.
+    Every format lists the experts in a layer's seats, rank after rank.
+
+    - `"vllm"` is an `.npz` file with `phys2log` (`[layers, seats]`), `layer_ids` and `world_size`.
+    - `"sglang"` is a `.json` file with `physical_to_logical_map` (`[layers, seats]`). SGLang needs a row for every
+      layer of the model. Ferry adds a default row for each layer that `layer_ids` skips, but none after the last.
+    - `"tensorrt-llm"` is YAML with `num_slots`, and `initial_global_assignments` with a list for each layer.
+
+    Args:
+        path: The file to write.
+        placements: One for each layer, planned with `equal_shares` and with the same number of seats on every rank.
+        engine: `"vllm"`, `"sglang"` or `"tensorrt-llm"`.
+        layer_ids: The model's numbers for the layers, with dense layers counted. By default they count from 0.
+
+    Raises:
+        InvalidValue: A placement has an empty seat or unequal shares, or its ranks differ in their number of seats.
     """
     choice("engine", engine, list(ENGINES))
     check_placements(placements)

@@ -31,13 +31,29 @@ _DECIMALS = {None: None, "point": ".", "comma": ","}
 
 @dataclass(frozen=True)
 class Loads:
-    layers: Floats  # [layers, experts]
-    notes: list[str]  # what the reader took for granted
-    layer_ids: list[int] | None = None  # the model's numbers for the layers, in rising order, if the file has them
+    """What `read_loads` found."""
+
+    layers: Floats
+    """float64 `[layers, experts]`: each expert's load."""
+    notes: list[str]
+    """A sentence for each assumption that the reader made."""
+    layer_ids: list[int] | None = None
+    """The model's numbers for the layers, in rising order. None if the file does not give them."""
 
 
 def save_loads(path: AnyPath, loads: Any) -> None:
-    """`loads` is [experts] or [layers, experts]."""
+    """Writes loads in Ferry's format.
+
+    The file is JSON, with a list of numbers for each layer::
+
+        {"format": "ferry-loads", "version": 1, "layers": [
+          [120, 7, 33, 40]
+        ]}
+
+    Args:
+        path: The file to write.
+        loads: `[experts]` or `[layers, experts]`, as a list, an array or a tensor.
+    """
     values = np.atleast_2d(as_loads(loads))
     if values.ndim != 2 or not values.size:
         raise InvalidValue(f"loads has shape {values.shape}; pass [experts] or [layers, experts]")
@@ -54,9 +70,83 @@ def read_loads(
     transpose: bool = False,
     axes: str | None = None,
 ) -> Loads:
-    """Reads loads, or counts them in a recorded routing. Several files are added up.
+    """Reads each expert's load from a file, or counts it in a recorded routing.
 
-    The options are those of `ferry balance`, for a file that leaves a doubt.
+    `ferry balance` and `ferry bench --loads` read their files with this function. A file's content decides how it is
+    read, and its name does not. Besides the file that `save_loads` writes, these forms are read.
+
+    **Text**
+
+    - A wide table has a row for each layer and a column for each expert. Under a header such as
+      `expert,layer_0,layer_1`, it is the other way round.
+    - A long table has one column of loads, alone or beside `expert` and `layer`. With a column such as `step` or
+      `rank`, the rows are added up.
+    - The encoding is UTF-8, or UTF-16 with a byte order mark. The separator is a comma, a semicolon, a tab, a bar or
+      spaces. A header is optional, and a first row of `0,1,2,...` is taken as pandas' header.
+    - Titles, lines that start with `#`, blank rows, pandas' index, and rows or columns labelled as totals are skipped.
+
+    **JSON and arrays**
+
+    - JSON may be a list, a list of lists, an object by expert or by layer, records, JSON Lines, or an object that
+      holds one of these.
+    - `.npy`, `.npz`, `.pt` and safetensors files, and JSON lists, may hold `[experts]`, `[layers, experts]` or
+      `[steps, layers, experts]`. Steps are added up.
+    - A `.pt` file needs PyTorch 2.6 or later, which restores only tensors and plain values from it.
+
+    **Engines' records**
+
+    An engine records either counts, which are loads, or a routing, which is the experts that each token chose. Where
+    each rank writes a file, pass them all.
+
+    - vLLM's routing is `routed_experts`, `[tokens, layers, topk]`. It may be an array or JSON member of that name, or
+      the server's responses as JSON or JSON Lines.
+    - vLLM's counts are in `expert_counts_dp*.npz`. Decoding and prefill are added up, unless `column` names one.
+    - SGLang's counts are in the recorder's dump with `logical_count`, as `.pt` or JSON.
+    - SGLang's dumps for each rank hold counts in the mode `per_pass`, and a routing too in the mode `per_token`. They
+      count by seat, and Ferry converts them with the placement in the dump. So turn rebalancing off while you record.
+    - SGLang's server sends `routed_experts` without its shape, so that is refused. Decode it, and save the array under
+      that name with `numpy.savez`.
+    - TensorRT-LLM's counts are in `rank*.safetensors`. Record with its load balancer off. Otherwise they count by
+      seat, and Ferry cannot tell that from the file.
+    - Any records or JSON Lines with `topk_ids` are a routing. A record holds a token or a batch, and may have a
+      `layer`. `topk_weights` is ignored.
+
+    **Assumptions**, which are reported in `notes`
+
+    - Experts that are not listed have no load. Experts numbered 1 to n become 0 to n - 1.
+    - Layers are counted from 0, in rising order.
+    - Without a header, the first columns are ids if they are text, or if they count up through three rows or more.
+      The layer comes before the expert.
+    - An array with three axes holds loads if its rows, along the last axis, cannot be a token's ids. That is so if
+      they have over 32 numbers, or if over 1% of them have a number twice.
+    - Otherwise it holds ids if `experts` is larger than a row, or if there are many rows and none has a number twice.
+      If only one of its first two axes is longer than 128, that axis is the tokens.
+    - In `tokens,layers,topk`, a row that only repeats one id counts for no expert, because vLLM fills the rows of
+      dense layers with 0.
+
+    **Limits**
+
+    A file may have 1024 layers and 256 MiB, and a table of text 16 MiB. A compressed file may unpack to 64 numbers for
+    each of its bytes, plus about 4 million. If it has more, save it without compression.
+
+    Args:
+        path: A file, or a list of files to add up.
+        experts: The number of experts, if the file omits the last ones or is ambiguous. A routing does not give the
+            number, so without this its highest id decides.
+        column: The column, JSON member or array to read, if there are several.
+        decimal: `"point"` or `"comma"`, if a number such as 1,234 is ambiguous.
+        transpose: The loads are `[experts, layers]`, and no header says so.
+        axes: What an array's axes are, if that is ambiguous. For loads, `"layers,experts"` or
+            `"steps,layers,experts"`. For a routing, `"tokens,topk"`, `"tokens,layers,topk"` or
+            `"layers,tokens,topk"`.
+
+    Returns:
+        A `Loads`, whose `layers` is float64 `[layers, experts]`.
+
+    Raises:
+        InvalidValue: The file is ambiguous, and the message names the argument to pass. Or it has a missing or
+            negative load, a row without its layer or expert, a footnote that is not a comment, a comment before JSON,
+            or another encoding. Plain pickles, workbooks and placements are refused too.
     """
     experts = None if experts is None else in_range("experts", experts, 1, MAX_SEATS)
     choice("decimal", decimal, list(_DECIMALS))

@@ -44,7 +44,10 @@ def rearranged(fresh: Placement, current: Rows) -> Placement:
 
 
 def moves(old: Placement, new: Placement) -> int:
-    """How many experts' weights must reach a rank that did not have them."""
+    """Returns how many copies of experts' weights it takes to get from placement `old` to `new`.
+
+    An expert counts once for each rank that holds it in `new` and did not in `old`.
+    """
     return _count_moves(old.seats, new.seats)
 
 

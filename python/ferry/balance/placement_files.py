@@ -20,12 +20,30 @@ _MAPS = (VLLM_MAP, SGLANG_MAP, TENSORRT_LLM_MAP)
 
 @dataclass(frozen=True)
 class Placements:
+    """What `read_placements` found."""
+
     layers: list[Placement]
-    layer_ids: list[int] | None  # the model's numbers for them, in rising order; Ferry's own file has none
+    """The placement of each layer."""
+    layer_ids: list[int] | None
+    """The model's numbers for the layers, in rising order. None for Ferry's own format."""
 
 
 def read_placements(path: AnyPath, ranks: int | None = None) -> Placements:
-    """Reads Ferry's file or an engine's. `ranks` is for a file that does not say how many there are."""
+    """Reads placements in Ferry's format, or in that of vLLM, SGLang or TensorRT-LLM.
+
+    `save_placements` and `export_placements` describe the formats. SGLang's may also be a `.pt` file. YAML may have
+    anchors, but not the merge key `<<`.
+
+    Args:
+        path: The file to read.
+        ranks: The number of ranks, for a file that does not give it as `world_size` or `ep_size`.
+
+    Returns:
+        A `Placements`, with a `Placement` for each layer.
+
+    Raises:
+        InvalidValue: The file holds no valid placement, or `ranks` is needed.
+    """
     ranks = None if ranks is None else in_range("ranks", ranks, 1, MAX_RANKS)
     with open_data(path) as data:
         if has_format(data, FORMAT):

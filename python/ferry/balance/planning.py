@@ -26,20 +26,40 @@ def plan(
     tolerance: float = TOLERANCE,
     equal_shares: bool = False,
 ) -> Placement:
-    """A placement whose busiest rank has little more than the mean load. The same arguments give the same one.
+    """Plans a placement for one layer, so that the busiest rank has little more than the mean load.
+
+    The same arguments always give the same plan, so every rank can make the call for itself.
+
+    The planner replicates the heaviest experts, deals them out heaviest first, and swaps seats to relieve the busiest
+    rank. If that rank is still 0.5% over the mean, it tries other numbers of replicas. It may leave a seat empty, or
+    put two replicas of an expert on one rank. It gives replicas unequal shares only where that gains more than 2%.
+    Such a plan takes a spare seat for all ranks but one, and moves most experts.
 
     Args:
-        loads: A number for each expert of one layer, in any unit.
-        ranks: Not needed with `current`, or with a list of `seats`.
-        spare: Seats for replicas, on all ranks together. Where the seats do not divide, the first ranks get one more.
-        seats: In place of `spare`: the seats on every rank, or on each.
-        current: The result has the same number of seats on each rank, and moves few experts.
+        loads: `[experts]`, in any unit, as a list, an array or a tensor.
+        ranks: The number of ranks. It is not needed with `current`, or with a list of `seats`.
+        spare: The number of seats for replicas, on all ranks together; by default 0. If the seats do not divide
+            evenly, the first ranks get one more.
+        seats: In place of `spare`: the number of seats on every rank, or a list with the number on each.
+        current: The placement in use. Each rank keeps its number of seats, few experts move, and those that stay
+            keep their seats.
         without: Ranks that are lost or leaving, such as `ep.masked`. Their seats stay empty.
-        nodes: Each rank's node, as in `ep.network.nodes`, where -1 is like `without`. Or the number of equal nodes
-            of consecutive ranks.
-        groups: The experts form so many equal groups of consecutive ids, and each stays within a node.
-        tolerance: To move fewer, the busiest rank may carry this fraction more than it would without `current`.
-        equal_shares: As other engines need: replicas share tokens equally, and no seat is left empty for balance.
+        nodes: A list with each rank's node, such as `ep.network.nodes`, where -1 leaves a rank out. Or the number of
+            nodes, if they hold equal runs of consecutive ranks.
+        groups: The number of expert groups, which are equal runs of consecutive ids. Each group stays within one
+            node, so this needs `nodes`. Without it, an expert may go to any node. A node with more ranks or seats may
+            get more groups. A node may get none if that balances as well, except with `equal_shares`. With
+            `current`, a group changes its node only if it no longer fits, or to meet `tolerance`.
+        tolerance: With `current`, the busiest rank may carry this fraction more than in a fresh plan. A larger value
+            moves fewer experts.
+        equal_shares: Keeps all shares at 1 and fills every seat, as other engines need. Some loads cannot be balanced
+            that way.
+
+    Returns:
+        The new `Placement`.
+
+    Raises:
+        InvalidValue: There are too few seats for the experts or for whole groups, or fewer groups than nodes.
     """
     values = as_loads(loads)
     if values.ndim != 1 or not 1 <= len(values) <= MAX_SEATS:

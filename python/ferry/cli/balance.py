@@ -32,11 +32,13 @@ class Format(str, enum.Enum):
 def balance(
     loads: Annotated[
         list[Path],
-        typer.Argument(help="Each expert's load, or a recorded routing, for one layer or many. Files are added up."),
+        typer.Argument(help="Files with each expert's load, or with a recorded routing. They are added up."),
     ],
     ranks: Annotated[
         int | None,
-        typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="Not needed if --current says how many there are."),
+        typer.Option(
+            "--ranks", "-n", min=1, max=MAX_RANKS, help="The number of ranks. Not needed if --current gives it."
+        ),
     ] = None,
     spare: Annotated[
         int | None, typer.Option(min=0, max=MAX_SEATS, help="Seats for replicas, on all ranks together. By default 0.")
@@ -45,14 +47,27 @@ def balance(
         str | None, typer.Option(help="In place of --spare: the seats on every rank, or on each, as 9,9,8,8.")
     ] = None,
     current: Annotated[
-        Path | None, typer.Option(help="The placement in use, Ferry's or an engine's. Few experts move.")
+        Path | None,
+        typer.Option(
+            help="The placement in use, Ferry's or an engine's, so that few experts move. Ferry's file of one layer "
+            "serves for all layers. If both files number their layers, they are paired by number, and a layer with "
+            "no load is not balanced. Without this option, 'before' is the default placement."
+        ),
     ] = None,
-    without: Annotated[str | None, typer.Option(help="Ranks that are lost or leaving, as 2,5.")] = None,
+    without: Annotated[
+        str | None,
+        typer.Option(
+            help="Ranks that are lost or leaving, as 2,5. An engine's file has only the others, in their order."
+        ),
+    ] = None,
     nodes: Annotated[
         str | None, typer.Option(help="The number of equal nodes, or each rank's node, as 0,0,1,1.")
     ] = None,
     groups: Annotated[
-        int | None, typer.Option(min=1, max=MAX_SEATS, help="The model's expert groups. Each stays within a node.")
+        int | None,
+        typer.Option(
+            min=1, max=MAX_SEATS, help="The number of expert groups. Each stays within a node. Needs --nodes."
+        ),
     ] = None,
     tolerance: Annotated[
         float, typer.Option(min=0, max=1, help="With --current, the fraction of balance to give up for fewer moves.")
@@ -61,23 +76,39 @@ def balance(
         bool, typer.Option("--equal-shares", help="Replicas share tokens equally and fill the seats, as engines need.")
     ] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file to write. By default ferry-placement.json.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="The file to write. By default ferry-placement.json, or with the engine's suffix."
+        ),
     ] = None,
     file_format: Annotated[
         Format | None,
         typer.Option(
-            "--format", case_sensitive=False, help="By default vllm for .npz, tensorrt-llm for .yaml, and else ferry."
+            "--format",
+            case_sensitive=False,
+            help="By default vllm for an output named .npz, tensorrt-llm for .yaml or .yml, and otherwise ferry. An "
+            "engine's format implies --equal-shares, and needs the same number of seats on every rank.",
         ),
     ] = None,
     first_layer: Annotated[
-        int | None, typer.Option(min=0, max=MAX_LAYERS - 1, help="The model's number for the first layer of the loads.")
+        int | None,
+        typer.Option(
+            min=0,
+            max=MAX_LAYERS - 1,
+            help="The model's number for the first layer of the loads, with dense layers counted: 3 for DeepSeek-V3's "
+            "first MoE layer. By default the file's own, or 0.",
+        ),
     ] = None,
     plot: Plot = None,
     layer: Annotated[
-        int | None, typer.Option(min=0, help="The layer whose ranks are drawn. By default the least even before.")
+        int | None,
+        typer.Option(min=0, help="The layer to draw, counted from 0. By default the one that was least even."),
     ] = None,
     experts: Annotated[
-        int | None, typer.Option(min=1, max=MAX_SEATS, help="Their number, if the file leaves a doubt.")
+        int | None,
+        typer.Option(
+            min=1, max=MAX_SEATS, help="The number of experts, if the file omits the last ones or is ambiguous."
+        ),
     ] = None,
     column: Column = None,
     decimal: Decimal = None,
@@ -85,7 +116,33 @@ def balance(
     axes: Axes = None,
     as_json: Json = False,
 ) -> None:
-    """Plan a placement that evens out the ranks' loads, with replicas of hot experts, and show what it gains."""
+    """Plan a placement that evens out the ranks' loads, with replicas of hot experts.
+
+    It adds up the files, plans every layer, writes the placements, and draws each
+    rank's load before and after. It never overwrites a file that it reads.
+
+    \b
+    Examples:
+      ferry balance loads.json -n 8 --spare 8 -o placement.json
+      ferry balance new.json --current placement.json -o next.json
+      ferry balance dump*.pt -n 32 --spare 32 --format sglang -o plan.json
+
+    Loads may come from ferry.balance.save_loads, or from the recorders of vLLM,
+    SGLang and TensorRT-LLM. They may also be CSV, JSON, .npy, .npz, .pt or
+    safetensors, with a row for each layer and a column for each expert. If a file
+    is ambiguous, the command names the option to pass.
+    help(ferry.balance.read_loads) lists every form.
+
+    \b
+    --json prints an object with these members:
+      version   1
+      output    the file that was written
+      notes     the assumptions made, as sentences
+      layers    an object for each layer, with:
+        loads          each expert's load
+        before, after  each rank's load over the mean
+        moves          the number of experts to copy
+    """
     sizes, node_ids = _one_or_each(seats, "--seats", "9,9,8,8"), _one_or_each(nodes, "--nodes", "0,0,1,1")
     left_out = _numbers(without, "--without", "2,5") if without else []
     listed = next((len(each) for each in (sizes, node_ids) if isinstance(each, list)), None)

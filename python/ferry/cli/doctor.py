@@ -28,12 +28,39 @@ def doctor(
         DeviceChoice, typer.Option(help="With --join, where the rows are. By default GPUs, where there are some.")
     ] = DeviceChoice.AUTO,
     megabytes: Annotated[
-        int, typer.Option(min=1, max=1024, help="With --join, the most that one rank sends another.")
+        int, typer.Option(min=1, max=1024, help="With --join, the size of a test message. Large groups use less.")
     ] = 32,
 ) -> None:
-    """Show what this machine supports, and the remedy for what it lacks. Exits with 1 if something is broken.
+    """Show what this machine supports, and how to get what it lacks.
 
-    With --join, check the path between each pair of a job's ranks instead.
+    It reports the GPUs, UCX, each rank's NIC and GPUDirect, and checks that
+    `import deep_ep` gives Ferry's package. Then it tries a round trip on one node
+    and on two. Each finding is ok, absent, slow or broken, and the command exits
+    with 1 if one is broken.
+
+    \b
+    Examples:
+      ferry doctor
+      srun -N 2 --ntasks-per-node 8 --cpus-per-task 4 ferry doctor --join
+
+    With --join it checks a cluster instead. It creates an exchange as a job
+    would, and sends rows each way between every pair of ranks. Rank 0 lists each
+    node's host, ranks and NICs, and the lowest limit on locked memory. The
+    command exits with 1 if the exchange cannot be created, or if rows arrive
+    wrong.
+
+    \b
+    --join marks these findings:
+      RDMA, GPUDirect  The exchange does without them.
+      cores            A rank has fewer than three, or two on CPUs.
+      bandwidth        A path has under half of its share of its port's
+                       rate or, if that is unknown, of the median.
+      latency          A round trip takes over 200 us with RDMA, or 1 ms
+                       with TCP. These limits are rules of thumb.
+
+    --json prints "version" (1) and "findings", each with "name", "state" and
+    "detail". With --join it adds every rank in "ranks", and every path in
+    "paths".
     """
     if join:
         findings = _check_cluster(choose_device(device), megabytes, as_json)

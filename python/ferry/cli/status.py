@@ -12,7 +12,7 @@ from ferry.cli.options import Json
 from ferry.errors import Error
 from ferry.recorder import Report, find_exchanges
 
-Name = Annotated[str | None, typer.Argument(help="Only the exchange whose name starts like this.")]
+Name = Annotated[str | None, typer.Argument(help="Only the exchange whose name starts like this. By default all.")]
 Pid = Annotated[int | None, typer.Option(min=1, max=2**31 - 1, help="Only the exchanges that this process is in.")]
 
 _COLOURS = {"running": "green", "closed": "green", "waiting": "yellow", "creating": "yellow", "regrouping": "yellow"}
@@ -26,7 +26,46 @@ _NOTES = {
 
 
 def status(name: Name = None, pid: Pid = None, as_json: Json = False) -> None:
-    """Show where each rank of your running exchanges on this host is, and who waits for whom."""
+    """Show where each rank of a running job is, and who waits for whom.
+
+    Run it on one of the job's hosts, as the job's user, in its container. It only
+    reads, and works on stuck and stopped processes. For a rank on another node,
+    it shows the state and the last call as last heard. It exits with 1 if it
+    finds no exchange.
+
+    \b
+    Examples:
+      ferry status
+      ferry status --pid 4734 --json
+
+    \b
+    A step is one call's work on the device. A rank's state is one of:
+      running     outside Ferry, or making progress
+      waiting     held up in a step
+      creating    in Exchange(...)
+      regrouping  in mask()
+      silent      its process has not run for 2 s
+      halted      has lost or given up on a peer, and not masked it yet
+      closed      has closed its exchange
+      dead        has exited or was killed
+      cut off     cannot be reached over the network
+      gave up     was interrupted in a call
+      masked      the others go on without it
+
+    \b
+    --json prints "version" (1), "now" and "exchanges". Times are
+    nanoseconds on the host's monotonic clock. Each exchange has "name",
+    "size" and "ranks", and each rank has:
+      rank, pid, host, device, state
+      finished      the number of its last step
+      waiting_in    the number of the step that is held up, or 0
+      waiting_step  that step's name
+      waits_for     the ranks that it waits for or, if halted, blames
+      gated         whether it waits for its own ready signals
+      calls         the last 256, oldest first: number, name, details,
+                    error, begin, end (0 while the call lasts)
+      steps         the last 512: number, name, outcome, begin, end
+    """
     exchanges = chosen_exchanges(name, pid)
     now = time.monotonic_ns()
     if as_json:
