@@ -1,15 +1,18 @@
 """Every Python example in README.md and docs/ runs as it is written.
 
-A page's examples run in order as one program. One that cannot, because it is a fragment, needs an entry in `FRAMES`.
+A page's examples run in order as one program, on two ranks. One that begins with a line such as
+`# name.py: ferry run -n 4 name.py` starts a new program, and runs that way. A fragment needs an entry in `FRAMES`.
 """
 
 import re
+import signal
 import textwrap
+import time
 from dataclasses import dataclass
 
 import pytest
 
-from support.commands import run_ferry
+from support.commands import FERRY, ROOT, finish, run_ferry, start
 from support.doc_examples import PAGES, example_with, examples_in
 from support.families import HAS_EP_INTERFACE
 
@@ -17,7 +20,23 @@ pytestmark = [pytest.mark.command, pytest.mark.cpu]
 
 FOR_FRAMEWORKS = "docs/frameworks.md"  # needs torchtitan and Megatron-Core, so tests/frameworks runs its examples
 SLOW_PAGES = {"docs/migrating.md", "docs/pytorch.md", "docs/training.md"}
-EXIT_CODES = {"docs/failures.md": 1}  # of the rank that it kills
+STUCK = "stuck.py"  # never ends, so it has a test of its own
+HEADING = re.compile(r"# (\S+): ferry run (.*) \S+\n")
+
+# For programs that kill a rank: the job's exit code, and how many processes reach the end.
+ENDINGS = {"survive.py": (1, 2), "replace.py": (1, 3)}
+
+
+@dataclass
+class Program:
+    page: str
+    name: str
+    options: list[str]
+    text: str = ""
+
+    @property
+    def ranks(self):
+        return int(self.options[self.options.index("-n") + 1])
 
 
 @dataclass(frozen=True)
@@ -49,80 +68,6 @@ TINY_MODEL = textwrap.dedent("""
 """)
 
 FRAMES = {
-    "changing the placement": Frame(
-        "docs/balancing.md",
-        ["ep.place(new)"],
-        2,
-        """
-        import torch, ferry
-
-        group = ferry.Group.from_env()
-        gate_up_proj, down_proj = torch.zeros(2, 256 // group.size + 1, 4)
-        exec(examples[0])
-        assert ep.placement == new
-        """,
-        (pytest.mark.slow,),
-    ),
-    "masking in several exchanges": Frame(
-        "docs/failures.md",
-        ["ep.mask(error.ranks)"],
-        2,
-        """
-        import contextlib, ferry
-
-        group = ferry.Group.from_env()
-        exchanges = [ferry.Exchange(group, 2, 4, 1) for _ in range(2)]
-        if group.rank == 0:  # the other one exits
-            try:
-                exchanges[0].barrier()
-            except ferry.PeerLost as error:
-                exec(examples[0])
-            assert [ep.masked for ep in exchanges] == [[1], [1]]
-        """,
-    ),
-    "replacing a rank": Frame(
-        "docs/failures.md",
-        ["from_ticket(ticket, rank=1)"],
-        3,
-        """
-        import ferry
-
-        replacement, others = examples[0].split("\\n\\n")
-        ep = ferry.Exchange(ferry.Group.from_env(), num_experts=3, hidden=4, topk=3)
-        ticket = ep.ticket
-        ep.mask([1])
-        if ep.group.rank == 1:
-            exec(replacement)
-        while ep.masked:
-            exec(others)
-        ep.barrier()
-        """,
-    ),
-    "growing and shrinking": Frame(
-        "docs/failures.md",
-        ["max_ranks=4"],
-        3,
-        """
-        import json, numpy as np, ferry
-
-        first, new, others, spread, retire = examples[0].split("\\n\\n")
-        world, loads = ferry.Group.from_env(), np.ones(12)
-        group, rank, shared = ferry.Group(0, 1, lambda blob: [blob]), world.rank, None
-        if rank == 0:
-            exec(first)
-            shared = ticket, placement.seats
-        ticket, seats = json.loads(world.all_gather(json.dumps(shared).encode())[0])
-        if rank > 0:
-            placement = ferry.Placement(12, seats)
-            exec(new)
-        while ep.masked != [3]:
-            exec(others)
-        exec(spread)
-        assert max(ep.placement.seats[2]) >= 0
-        exec(retire)
-        assert rank == 1 or ep.masked == [1, 3]
-        """,
-    ),
     "a sharded transformers model": Frame(
         "docs/transformers.md",
         ["AutoTokenizer", "uneven()", "DistributedDataParallel"],
@@ -163,6 +108,30 @@ def unframed_examples(page):
     return [example for example in examples_in(page) if not any(words in example for words in framed)]
 
 
+def programs_in(page):
+    programs = []
+    for example in unframed_examples(page):
+        if heading := HEADING.match(example):
+            programs.append(Program(page, heading[1], heading[2].split()))
+        elif not programs:
+            programs.append(Program(page, "example.py", ["-n", "2"]))
+        programs[-1].text += example + "\n"
+    return programs
+
+
+def output_shown_after(program):
+    """The lines that begin with a rank, in a block of text that directly follows the program's first example."""
+    page = (ROOT / program.page).read_text()
+    following = page.partition(f"```python\n# {program.name}: ")[2].split("```")
+    shown = following[2] if len(following) > 2 and following[2].startswith("text\n") else ""
+    return re.findall(r"^rank \d+: .*", shown, re.MULTILINE)
+
+
+def without_decimals(text):
+    """They may differ between processors."""
+    return re.sub(r"\d+\.\d+(e[-+]\d+)?", "#", text)
+
+
 @pytest.fixture
 def launch(tmp_path, monkeypatch):
     def run(program, options, code=0):
@@ -175,20 +144,34 @@ def launch(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page",
+    "program",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW_PAGES))
+        pytest.param(program, id=f"{page}-{program.name}", marks=[pytest.mark.slow] * (page in SLOW_PAGES))
         for page in PAGES
-        if page != FOR_FRAMEWORKS and unframed_examples(page)
+        for program in programs_in(page)
+        if page != FOR_FRAMEWORKS and program.name != STUCK
     ],
 )
-def test_the_examples_of_a_page_run_to_their_end(launch, page):
-    program = "\n".join(unframed_examples(page))
-    stated = re.match(r"# \S+: ferry run (.*) \S+\n", program)
-    options = stated[1].split() if stated else ["-n", "2"]
-    job = launch(program + '\nprint("the end")\n', options, EXIT_CODES.get(page, 0))
-    survivors = int(options[options.index("-n") + 1]) - (page in EXIT_CODES)
-    assert job.stdout.count("the end") == survivors, job.stderr
+def test_a_program_runs_to_its_end_and_prints_what_the_page_shows(launch, program):
+    code, processes = ENDINGS.get(program.name, (0, program.ranks))
+    job = launch(program.text + 'print("the end")\n', program.options, code)
+    assert job.stdout.count("the end") == processes, job.stderr
+    for line in output_shown_after(program):
+        assert without_decimals(line) in without_decimals(job.stdout)
+
+
+def test_status_finds_the_stuck_rank_as_the_page_shows(tmp_path):
+    (program,) = [each for each in programs_in("docs/failures.md") if each.name == STUCK]
+    verdict = re.search(r"^Ranks 0 and 1: .*", (ROOT / program.page).read_text(), re.MULTILINE)[0]
+    (tmp_path / STUCK).write_text("import os\nos.write(1, b'%d\\n' % os.getpid())\n" + program.text)
+    job = start(*FERRY, "run", *program.options, tmp_path / STUCK, CUDA_VISIBLE_DEVICES="")
+    try:
+        pid, deadline = int(job.stdout.readline()), time.monotonic() + 60
+        while verdict not in (shown := start(*FERRY, "status", "--pid", pid).communicate()[0]):
+            assert time.monotonic() < deadline, shown
+    finally:
+        job.send_signal(signal.SIGTERM)
+        finish(job, 128 + signal.SIGTERM)
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=frame.marks) for name, frame in FRAMES.items()])
