@@ -11,6 +11,7 @@ from ferry.cli import balance, bench, demo, doctor, run, status, sweep, trace
 from ferry.cli.options import failing_once
 from ferry.launch.failures import say
 
+# Typer keeps a docstring's line breaks, so the commands' docstrings are wrapped for a terminal of 80 columns.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(failing_once(demo.demo))
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
@@ -34,7 +35,12 @@ def _ferry(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Expert-parallel dispatch and combine for Mixture-of-Experts models."""
+    """Expert-parallel dispatch and combine for Mixture-of-Experts models.
+
+    Start with "ferry doctor" to check this machine, and "ferry demo" to run a
+    layer. Each command has its own --help. "python -m ferry" is the same as
+    "ferry".
+    """
 
 
 def main() -> None:

@@ -37,73 +37,168 @@ from ferry.launch import MAX_RANKS
 
 def bench(
     decode: Annotated[
-        bool, typer.Option("--decode", help="Small batches in the padded layout, and in CUDA graphs on GPUs.")
+        bool, typer.Option("--decode", help="Time the small batches of decoding, in CUDA graphs on GPUs.")
     ] = False,
     setup: Annotated[
         Setup,
         typer.Option(
             case_sensitive=False,
-            help="For ranks that share a GPU. focus: only rank 0 has a full batch, which shows one rank's rate. "
-            "own-card: two ranks decode, each library on the SMs that it chooses.",
+            help="For ranks that share a GPU, shows what a rank could do on a GPU of its own. With focus, only rank 0 "
+            "has a full batch, and the table gains a column of GB/s. own-card implies --decode, with 2 ranks, 64 "
+            "experts and --tokens 128,64,16,1, and each library chooses its own SMs.",
         ),
     ] = Setup.FULL,
     preset: Annotated[
         Preset | None,
         typer.Option(
-            case_sensitive=False, help="The model's shape. By default deepseek-v3, with 128 experts for --decode."
+            case_sensitive=False, help="The model's shape. The default is deepseek-v3, with 128 experts for --decode."
         ),
     ] = None,
     ranks: Annotated[
-        int | None, typer.Option("--ranks", "-n", min=1, max=MAX_RANKS, help="By default 8 on GPUs, 2 on CPUs.")
+        int | None,
+        typer.Option(
+            "--ranks",
+            "-n",
+            min=1,
+            max=MAX_RANKS,
+            help="The number of processes. The default is 8 on GPUs and 2 on CPUs.",
+        ),
     ] = None,
     tokens: Annotated[
         str | None,
         typer.Option(
-            help="On each rank; several, as 64,8. By default 4096 on GPUs, 1024 on CPUs, 128,16,1 for --decode."
+            help="Tokens on each rank: a number, or a list such as 64,8. The default is 4096 on GPUs, 1024 on CPUs, "
+            "and 128,16,1 for --decode."
         ),
     ] = None,
-    hidden: Annotated[int | None, typer.Option(min=1, max=2**24, help="In place of the preset's.")] = None,
-    experts: Annotated[int | None, typer.Option(min=1, max=4096, help="In place of the preset's.")] = None,
-    topk: Annotated[int | None, typer.Option(min=1, max=32, help="In place of the preset's.")] = None,
+    hidden: Annotated[
+        int | None, typer.Option(min=1, max=2**24, help="The hidden size, in place of the preset's.")
+    ] = None,
+    experts: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="The number of experts, in place of the preset's.")
+    ] = None,
+    topk: Annotated[
+        int | None, typer.Option(min=1, max=32, help="Experts for each token, in place of the preset's.")
+    ] = None,
     routing: Annotated[
-        Routing | None, typer.Option(case_sensitive=False, help="How tokens choose. By default uniform.")
+        Routing | None,
+        typer.Option(case_sensitive=False, help="How tokens choose their experts. The default is uniform."),
     ] = None,
     loads: Annotated[
-        Path | None, typer.Option(help="Tokens choose in proportion to these loads, a file as for ferry balance.")
+        Path | None,
+        typer.Option(
+            help="A file of loads, as for ferry balance. Each token draws --topk distinct experts in proportion to "
+            "them. A note says if an expert is too hot for that."
+        ),
     ] = None,
     recording: Annotated[
-        Path | None, typer.Option(help="Tokens choose these ids, a row for each: .npy, .npz, CSV or JSON.")
+        Path | None,
+        typer.Option(
+            help="A file of expert ids with a row for each token: an engine's recording, .npy, .npz, CSV or JSON. -1 "
+            "is no expert. Ranks take consecutive runs of tokens, and a short recording repeats. If it never "
+            "names the last experts, pass --experts or --preset."
+        ),
     ] = None,
-    placement: Annotated[Path | None, typer.Option(help="Time Ferry with this placement too.")] = None,
-    layer: Annotated[int | None, typer.Option(min=0, help="Of files that hold several.")] = None,
+    placement: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also time Ferry with the placement in this file, which may be Ferry's or an engine's. All other "
+            "lines use the default blocks."
+        ),
+    ] = None,
+    layer: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="The layer to take from files that hold several, counted from 0. An engine's placement must have the "
+            "same layers as the loads.",
+        ),
+    ] = None,
     column: Column = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
     axes: Axes = None,
     layout: Annotated[
-        Layout | None, typer.Option(case_sensitive=False, help="By default rank. --decode times every layout.")
+        Layout | None,
+        typer.Option(
+            case_sensitive=False, help="The layout of the received rows. The default is rank. Not with --decode."
+        ),
     ] = None,
     device: Device = DeviceChoice.AUTO,
     sms: Annotated[
-        str | None, typer.Option(help="SMs for each rank on a GPU; several budgets, as 16,8,4. By default 16.")
+        str | None,
+        typer.Option(help="SMs for each rank on a GPU: a number, or a list such as 16,8,4. The default is 16."),
     ] = None,
     iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls for each line.")] = 30,
     seed: Seed = 0,
     baselines: Annotated[bool, typer.Option(help="Time PyTorch's and MPI's general collectives too.")] = True,
     peer: Baseline = None,
-    api: Annotated[Api, typer.Option(case_sensitive=False, help="Which of the peer's APIs to time.")] = Api.BUFFER,
+    api: Annotated[
+        Api,
+        typer.Option(
+            case_sensitive=False,
+            help="Which of the peer's APIs to time. buffer has only the rank layout, and hybrid only the expert "
+            "layout. elastic has both, and with --decode its rows are expanded.",
+        ),
+    ] = Api.BUFFER,
     flashinfer: Annotated[
-        bool, typer.Option("--flashinfer", help="Time the installed FlashInfer's one-sided all-to-all too.")
+        bool,
+        typer.Option(
+            "--flashinfer",
+            help="Also time the round trip of FlashInfer's one-sided all-to-all, with the experts' outputs in an "
+            "ordinary tensor and in its workspace. Needs GPUs and FlashInfer 0.7.8. Ranks that share a GPU must "
+            "be held to their SMs; see docs/performance.md.",
+        ),
     ] = False,
     as_json: Json = False,
     plot: Plot = None,
     nodes: Nodes = 1,
     join: Join = False,
     beside_gemm: Annotated[
-        bool, typer.Option("--beside-gemm", help="Also time what a round trip costs matrix products on another stream.")
+        bool,
+        typer.Option(
+            "--beside-gemm",
+            help="On GPUs, also time how much a large round trip slows a chain of matrix products on another stream.",
+        ),
     ] = False,
 ) -> None:
-    """Time dispatch and combine, check their results, and set them beside the copy floor and other libraries."""
+    """Time dispatch and combine beside other libraries, and check their results.
+
+    \b
+    Examples:
+      ferry bench --preset qwen3-235b --sms 16,8
+      ferry bench --decode --peer ../DeepEP
+      ferry bench --loads loads.json --placement plan.json
+      srun -N 2 --ntasks-per-node 8 ferry bench --join
+
+    Each call is shown beside a plain copy of the same bytes. Each ratio is
+    against the quickest other library whose result was right. On GPUs the table
+    also has the host's time for each call, and across nodes the bytes sent over
+    the network. The command exits with 1 if a result is wrong or the run ends
+    early.
+
+    --decode times every layout. It times the padded layout with ordinary tensors,
+    the arena and hooks, and the source layout with and without combine_buffer.
+    The expert and rank layouts get a capacity, and the rank layout is also timed
+    with the arena. A barrier shows the lowest possible latency, and the window's
+    size is printed. On GPUs each line is the better of two CUDA graphs, of 20 and
+    of 100 calls.
+
+    The baselines are an all-gather with a reduce-scatter, except with --setup
+    focus or --layout expert. On GPUs they use NCCL, which needs a GPU for each
+    rank, or version 2.30 with NCCL_MULTI_RANK_GPU_ENABLE=1. On CPUs they include
+    all_to_all_single and MPI_Alltoallv, and --decode has none.
+
+    --peer times that package's rank layout, or with --decode its low-latency
+    calls. If the package is not Ferry's, then Ferry's deep_ep is timed beside it,
+    except with --join.
+
+    --loads, --recording and --placement replay a real workload. The files give
+    the number of experts, a recording gives the top-k, and a placement the number
+    of ranks. The busiest rank's load is printed under the table, and --json has
+    every rank's in rank_slots. No experts run, so the times leave out what a
+    better balance saves in them.
+    """
     chosen = choose_device(device)
     on_gpu, own_card = chosen == "cuda", setup == Setup.OWN_CARD
     decode |= own_card

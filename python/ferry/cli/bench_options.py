@@ -9,9 +9,14 @@ import typer
 from ferry import _native
 from ferry._hardware import ranks_on_a_gpu
 
-Seed = Annotated[int, typer.Option(min=0, help="For the routing and the rows.")]
+Seed = Annotated[int, typer.Option(min=0, help="The random seed for the routing and the rows.")]
 Baseline = Annotated[
-    Path | None, typer.Option(exists=True, file_okay=False, help="A folder with a deep_ep package to time too.")
+    Path | None,
+    typer.Option(
+        exists=True,
+        file_okay=False,
+        help="Also time the deep_ep package in this folder, which may be DeepEP's or Ferry's.",
+    ),
 ]
 
 

@@ -40,7 +40,10 @@ Decimal = Annotated[
 Transpose = Annotated[
     bool, typer.Option("--transpose", help="The loads have a row for each expert, and do not say so.")
 ]
-Plot = Annotated[Path | None, typer.Option(help="Draw the results in this .png, .svg or .pdf file.")]
+Plot = Annotated[
+    Path | None,
+    typer.Option(help="Draw the results in this .png, .svg or .pdf file. Needs the plot extra of ferry-ep."),
+]
 
 
 def check_outputs(outputs: dict[str, Path | None], inputs: Iterable[Path | None]) -> None:

@@ -11,13 +11,23 @@ from ferry._hardware import DeviceChoice
 from ferry.launch import MAX_NODE_RANKS, MAX_RANKS
 from ferry.launch.failures import failure_to_report
 
-Device = Annotated[DeviceChoice, typer.Option(help="By default GPUs, where there are some.")]
+Device = Annotated[DeviceChoice, typer.Option(help="Where to run. auto takes GPUs if there are any.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]
 Nodes = Annotated[
-    int, typer.Option(min=1, max=MAX_RANKS, help="Have this host stand in for so many nodes, which talk over UCX.")
+    int,
+    typer.Option(
+        min=1,
+        max=MAX_RANKS,
+        help="Simulate this many nodes on this host, with consecutive ranks on each. They talk over UCX.",
+    ),
 ]
 Join = Annotated[
-    bool, typer.Option("--join", help="Be one rank of the job that torchrun, srun or mpirun started, on any hosts.")
+    bool,
+    typer.Option(
+        "--join",
+        help="Run as one rank of a job that torchrun, srun or mpirun started, on any hosts. If all ranks fail within "
+        "5 s, one message gives the first cause. Otherwise each failing rank prints its own.",
+    ),
 ]
 
 

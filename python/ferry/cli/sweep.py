@@ -16,26 +16,57 @@ from ferry.launch import MAX_NODE_RANKS
 
 
 def sweep(
-    ranks: Annotated[str | None, typer.Option("--ranks", "-n", help="By default 2,4,8 on GPUs, 2 on CPUs.")] = None,
-    tokens: Annotated[
-        str | None, typer.Option(help="On each rank. By default 1,4,16 and so on, to 16384 on GPUs and 1024 on CPUs.")
+    ranks: Annotated[
+        str | None,
+        typer.Option("--ranks", "-n", help="A list of group sizes. The default is 2,4,8 on GPUs and 2 on CPUs."),
     ] = None,
-    hidden: Annotated[str, typer.Option(help="The rows' widths.")] = "2048,2880,4096,7168,8192",
+    tokens: Annotated[
+        str | None,
+        typer.Option(
+            help="A list of tokens on each rank. The default is 1,4,16 and so on, up to 16384 on GPUs and 1024 on CPUs."
+        ),
+    ] = None,
+    hidden: Annotated[str, typer.Option(help="A list of hidden sizes.")] = "2048,2880,4096,7168,8192",
     routing: Annotated[
         list[Routing] | None,
-        typer.Option(case_sensitive=False, help="Repeat it for several. By default uniform and skewed."),
+        typer.Option(
+            case_sensitive=False,
+            help="How tokens choose their experts. Repeat the option for several. The default is uniform and skewed.",
+        ),
     ] = None,
-    experts: Annotated[int, typer.Option(min=1, max=4096, help="Decoding uses at most 128 of them.")] = 256,
+    experts: Annotated[
+        int, typer.Option(min=1, max=4096, help="The number of experts. Decoding uses at most 128.")
+    ] = 256,
     topk: Annotated[int, typer.Option(min=1, max=32, help="Experts for each token.")] = 8,
     device: Device = DeviceChoice.AUTO,
     sms: Annotated[int, typer.Option(min=1, help="SMs for each rank on a GPU.")] = 16,
-    iterations: Annotated[int, typer.Option(min=1, max=10_000, help="Timed calls; small batches get more.")] = 7,
+    iterations: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            max=10_000,
+            help="Timed calls for each shape. Batches of under 4096 tokens get up to eight times as many, in each of "
+            "five turns with the peer.",
+        ),
+    ] = 7,
     seed: Seed = 0,
     peer: Baseline = None,
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
-    """Time dispatch, combine and a decoding round trip over many shapes, and check their results."""
+    """Time dispatch, combine and decoding over a grid of shapes, on one node.
+
+    \b
+    Examples:
+      ferry sweep --hidden 4096,7168 --tokens 16,1024
+      ferry sweep --peer ../DeepEP --plot sweep.png
+
+    For each shape it times a dispatch and a combine in the rank layout, and for
+    up to 128 tokens a decoding round trip. It checks every result, and exits with
+    1 if one is wrong or the run ends early. The JSON also has the rows moved and
+    the memory used. On GPUs, a --peer is left out of shapes that DeepEP's kernels
+    are not built for.
+    """
     chosen = choose_device(device)
     on_gpu = chosen == "cuda"
     check_outputs({"--plot": plot}, [])
