@@ -25,20 +25,21 @@ struct Seats {
   bool operator==(const Seats&) const = default;
 };
 
+// The settings of an `Exchange`. Only `num_experts`, `hidden` and `topk` must be set.
 struct ExchangeOptions {
   // These must be the same on all ranks.
-  std::int64_t num_experts = 0;
-  std::int64_t hidden = 0;
-  std::int64_t topk = 0;
-  std::int64_t max_tokens = 128;           // the most in a padded or hooked call
+  std::int64_t num_experts = 0;            // on all ranks together
+  std::int64_t hidden = 0;                 // the usual width of a row; a call may use another
+  std::int64_t topk = 0;                   // the usual number of experts for each token; likewise
+  std::int64_t max_tokens = 128;           // the most in a padded, source or hooked call
   std::vector<std::int64_t> expert_ranks;  // each expert's rank; empty deals consecutive blocks
   std::optional<std::int64_t> ring_bytes;  // staging memory; the default suits the device's cache
 
   // These may differ, though all ranks are on CPUs or all on GPUs.
   Device device;
-  std::int64_t arena_bytes = 0;  // room for `Exchange::empty`
-  std::optional<std::int64_t> num_sms;
-  std::optional<double> timeout_seconds;
+  std::int64_t arena_bytes = 0;           // room for `Exchange::empty`
+  std::optional<std::int64_t> num_sms;    // the most SMs for a call; by default 16, and more in decoding
+  std::optional<double> timeout_seconds;  // how long to wait for a live peer; by default FERRY_TIMEOUT
   InterruptCheck interrupt_check;
 
   // For bindings that could not convert their arguments: fails construction on every rank with this reason.
@@ -89,20 +90,21 @@ struct Routing {
   Tensor topk_ids;                     // [tokens, topk], int32 or int64; -1 is no expert
   std::optional<Tensor> topk_weights;  // [tokens, topk], float32
   Layout layout = Layout::kExpert;
-  std::int64_t align = 1;
+  std::int64_t align = 1;  // expert layout: pads each group with zero rows to a multiple of this
   // Fixes the rows (padded: each expert's; source: each rank's), so that the host need not wait.
   std::optional<std::int64_t> capacity;
-  bool drop_overflow = false;
-  std::optional<std::int64_t> num_experts;
+  bool drop_overflow = false;               // leaves out rows beyond `capacity`, in place of `Overflow`
+  std::optional<std::int64_t> num_experts;  // for this call, in place of the exchange's
   RoutingExtras extras;
 };
 
-// In the source layout the rows, scales, ids and weights are [ranks, capacity, any] views of the window. They
-// hold until the combine, or until another call that takes the slots.
+// What a dispatch returns. In the source layout the rows, scales, ids and weights are [ranks, capacity, any]
+// views of the window, which they keep mapped. Their contents are valid until the combine, or until another
+// call uses the decoding slots.
 struct Dispatched {
-  Tensor rows;
-  std::optional<Tensor> scales;
-  Route route;
+  Tensor rows;                   // [rows, hidden]; padded layout: [local experts, capacity, hidden]
+  std::optional<Tensor> scales;  // for each row, with a cast or `Payload::scales`
+  Route route;                   // for `combine`
 
   // Absent when a route was reused.
   std::optional<Tensor> topk_ids;                        // rank layout: [rows, topk] local ids, or -1
@@ -122,14 +124,14 @@ struct Dispatched {
 // Lets a combine in the padded layout start while its rows are still being written.
 struct ReadySignals {
   Tensor signals;  // int32 [local experts, blocks], or [local experts] for one block each
-  std::optional<std::int64_t> block_rows;
-  std::int64_t threshold = 1;  // a block is taken once its signal has reached this
+  std::optional<std::int64_t> block_rows;  // an expert's rows for each signal; by default all
+  std::int64_t threshold = 1;              // a block is taken once its signal has reached this
 };
 
 struct CombineOptions {
   std::vector<Tensor> biases;  // at most two, each [tokens, hidden]
   bool weighted = true;        // false leaves out the weights of the expert and padded layouts
-  std::optional<Tensor> out;
+  std::optional<Tensor> out;   // receives the sums; may be a bias, but may not overlap the rows
   std::optional<ReadySignals> ready;
   CombineExtras extras;
   std::optional<DType> out_dtype;  // that of the rows, or float32 for sums that are not rounded
@@ -142,7 +144,7 @@ struct Counters {
   Tensor wait_nanoseconds;  // int64 [ranks]: time spent waiting for each rank to join a call
 };
 
-// How the members are spread. It starts anew when they change.
+// Which ranks share a node, and how this rank reaches the others. A mask or an admission resets it.
 struct NetworkReport {
   std::vector<int> nodes;  // for each rank, the number of its node, or -1 if it is masked
 
@@ -156,6 +158,7 @@ struct NetworkReport {
   int nic_gbps = 0;        // the rate of an RDMA port; 0 if unknown
 };
 
+// Which output an `Allocator` is asked for. `kSent` and `kReceived` are the tables of the route.
 enum class Output : std::int32_t {
   kRows,
   kScales,
@@ -188,18 +191,22 @@ struct Launch {
   void* stream = nullptr;
   Allocator allocator;                     // by default the heap, or `cudaMallocAsync` on `stream`
   std::optional<void*> allocation_stream;  // if `allocator` uses another stream: the work waits for it
-  std::optional<std::int64_t> num_sms;
+  std::optional<std::int64_t> num_sms;     // for this call, in place of the exchange's
   Hook* hook = nullptr;  // if set, a dispatch or combine only sends, and this is what `receive` takes
   Gradients gradients = Gradients::kNone;
 
-  // If set, a small dispatch on a GPU does not stand idle until the host has the counts. It asks `allocator`
-  // for outputs with rows to spare, and asks again if they prove too few. If they suffice, this is shown
-  // each of them, cut to its rows.
+  // If set, a small dispatch on a GPU guesses the size of its outputs, so that the GPU need not wait for the
+  // host. It asks `allocator` for outputs with spare rows, and asks again if they prove too few. If they
+  // suffice, this function is called with each output, cut to the rows in use.
   std::function<void(Output, const Tensor&)> shorten;
 };
 
 // One rank's end of an expert-parallel exchange. Construction, `dispatch` and `combine` are collective, and
-// all ranks make them in the same order. docs/api.md describes every argument and error.
+// all ranks make them in the same order. Arguments mean what they do in Python, so the docstrings of
+// `ferry.Exchange` apply, and so do the rules in docs/api.md.
+//
+// On a GPU, calls are queued on `Launch::stream`. Keep their inputs and routes alive until the stream has
+// passed the call.
 class Exchange {
  public:
   Exchange(const Group& group, const ExchangeOptions& options);
@@ -219,8 +226,9 @@ class Exchange {
   Tensor combine(const Tensor& rows, const Route& route, const CombineOptions& options = {},
                  const Launch& launch = {});
 
-  // A view of the window for the experts' results in the source layout, which `combine` then need not copy.
-  // Write it only between that route's dispatch and its combine. Not collective.
+  // A [ranks, capacity, hidden] view of the window, for the experts' outputs in the source layout. `combine`
+  // then need not copy them. Write to it only between that route's dispatch and its combine. It keeps the
+  // window mapped. Not collective.
   Tensor combine_buffer(const Route& route, DType dtype, std::int64_t hidden);
 
   // Completes the call that filled `hook`, whose outputs are valid only after this. Not collective. If
@@ -233,8 +241,8 @@ class Exchange {
   // Has the stream wait for this rank's earlier calls on any other. Not collective.
   void follow(const Launch& launch);
 
-  // These need no peer, and take tensors on the CPU too, whatever the exchange's device. A survey counts an
-  // id out of range nowhere.
+  // `survey` counts this rank's routing, and skips ids that are out of range. `list_experts` turns a map of
+  // chosen experts into ids. Neither is collective, and both take CPU tensors whatever the exchange's device.
   void survey(const Tensor& topk_ids, const Survey& results, const Launch& launch = {});
   void list_experts(const ExpertLists& lists, const Launch& launch = {});
 
@@ -264,7 +272,7 @@ class Exchange {
   // Collective. Lets in the processes that are waiting to replace masked ranks, and returns their ranks.
   std::vector<int> admit(void* stream = nullptr);
 
-  // With `shrink`, `mask` needs no peer, and these three go with it.
+  // The next three are for `ExchangeOptions::shrink`, with which `mask` is not collective either.
   //
   // In the stream's order, fills int32 [ranks] with 1 for each rank that the results so far lack, and 0 for
   // the others. This rank's own is 1 if its calls have failed.

@@ -5,8 +5,9 @@
 
 #include "ferry/tensor.h"
 
-// What it takes to offer another library's calls, with their results, at no further kernel. The Python
-// package `deep_ep` is built on these. All tensors are on the exchange's device.
+// Options that reproduce other libraries' calls and results. The Python package `deep_ep` is built on them,
+// and most programs need none. The kernels of dispatch and combine write these results themselves, because
+// one more launch would add a tenth to a decoding call. All tensors are on the exchange's device.
 namespace ferry {
 
 // Rank layout: sends each token to these ranks, whatever its ids say. The ids may then have no columns.
@@ -37,6 +38,7 @@ struct Provenance {
   }
 };
 
+// Further options of a dispatch with ids.
 struct RoutingExtras {
   std::optional<RankChoice> ranks;
   bool any_negative_id = false;  // means no expert; with `ranks`, so does any id that is too large
@@ -76,6 +78,7 @@ struct SideValues {
   bool from_owners = false;  // column k is copied from the rank of slot k's expert, or is 0; else summed
 };
 
+// Further options of a combine.
 struct CombineExtras {
   // Padded layout: both [tokens, topk]. A slot whose id is negative here is left out, and these weights
   // replace the dispatch's. A hooked call reads them in its hook.

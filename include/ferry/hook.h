@@ -4,8 +4,9 @@
 
 namespace ferry {
 
-// Stands for a call that has sent and not yet received. The call's outputs, route and biases must live as
-// long as it does. Destroying it unreceived gives up those outputs and holds up no rank.
+// Stands for a call that has sent and not yet received. Point `Launch::hook` at one, and later pass it to
+// `Exchange::receive`. Keep the call's outputs, route and biases alive until then, or until the hook is
+// destroyed. Destroying it first gives up those outputs, and holds up no rank.
 class Hook {
  public:
   Hook() = default;

@@ -6,6 +6,7 @@
 
 namespace ferry {
 
+// How a dispatch arranges the rows that a rank receives.
 enum class Layout : std::int32_t {
   kExpert,  // one row for each (token, slot), grouped by local expert
   kRank,    // one row for each token that chose any local expert
@@ -16,7 +17,7 @@ enum class Layout : std::int32_t {
 struct RouteChecks;
 
 // Where every row of one dispatch went. A plain value: it points into no window, many can be alive at once,
-// and each serves any number of combines and further dispatches.
+// and each serves any number of combines and further dispatches. One in the source layout serves one combine.
 struct Route {
   Layout layout = Layout::kExpert;
   std::int32_t num_experts = 0;  // replicas and empty seats included, as in `local_experts`

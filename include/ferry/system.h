@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+// Describes the build and the machine, as `ferry doctor` does.
 namespace ferry {
 
 struct GpuInfo {
@@ -51,7 +52,8 @@ struct NicInfo {
 // The most SMs that a rank may use: its share of a card's, and no more than FERRY_MAX_SMS.
 [[nodiscard]] int most_sms(int card_sms, int ranks_on_gpu);
 
-// How many cores a rank keeps busy across nodes: its own thread's, the progress thread's and a GPU's proxy's.
+// How many cores a rank keeps busy across nodes: one each for the caller, the progress thread and a GPU's
+// proxy.
 [[nodiscard]] constexpr int cores_across_nodes(bool on_gpu) { return on_gpu ? 3 : 2; }
 
 // Looks at the driver and the cards without making a CUDA context.
@@ -60,16 +62,17 @@ struct NicInfo {
 // Loads UCX, as the first exchange that spans nodes does.
 [[nodiscard]] UcxInfo ucx_info();
 
-// Opens /dev/null as each standard stream that is closed, or a warning would be written into whatever took
-// its number. Ferry does this before it opens anything, or has UCX or CUDA do so.
+// Opens /dev/null as each standard stream that is closed. Otherwise a warning would be written to whichever
+// file took that descriptor. Ferry calls this before it, UCX or CUDA opens anything.
 void reserve_standard_streams();
 
-// The libucp.so.0 to load if the system has none. Of several, with colons between them, the first that loads.
+// Where to find a libucp.so.0 besides the system's, with colons between several. For RDMA these are tried
+// last, in this order. For TCP they are tried first, in reverse order.
 void set_spare_ucx(const std::string& path);
 [[nodiscard]] std::string spare_ucx();
 
-// For the rank in this place among those of its node, with the GPU of that number if there is one. For TCP it
-// names no interface, which depends on the peers.
+// The NIC that local rank `place` would use, given the GPU of that number if there is one. For TCP it names
+// no interface, because that depends on the peers.
 [[nodiscard]] NicInfo nic_for(int place);
 
 }  // namespace ferry

@@ -10,7 +10,7 @@ namespace ferry {
 
 enum class DType : std::int32_t { kBFloat16, kFloat16, kFloat32, kFloat8E4M3, kInt32, kInt64, kUInt8 };
 
-[[nodiscard]] int size_of(DType dtype);
+[[nodiscard]] int size_of(DType dtype);  // in bytes
 [[nodiscard]] const char* name_of(DType dtype);
 
 struct Device {
