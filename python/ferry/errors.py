@@ -38,7 +38,7 @@ class ResourceError(Error):
 class Overflow(Error):
     """Some rank would receive more rows than its `capacity` or `out` holds.
 
-    No rows are delivered, and the exchange stays usable. `Dispatched.needed` gives the size to retry with.
+    No rows are delivered, and the exchange stays usable. `Dispatched.needed` gives the `capacity` to retry with.
     """
 
 

@@ -69,6 +69,8 @@ class Exchange:
     `num_experts`, `hidden`, `topk`, `max_tokens`, `expert_ranks`, `placement`, `ring_bytes` and `max_ranks`, and the
     same kind of `device`. Use it in a `with` block, or call `close`.
 
+    The arguments `group`, `num_experts`, `hidden`, `topk`, `max_tokens` and `arena_bytes` become attributes.
+
     Args:
         group: The ranks that take part. The attribute `group` has the size `max_ranks`.
         num_experts: The number of experts on all ranks together.
@@ -91,7 +93,7 @@ class Exchange:
             `num_experts % group.size` ranks own one more than the rest.
         placement: A `Placement`, in place of `expert_ranks`. It may have replicas and empty seats.
         ring_bytes: The staging memory of calls that do not use the decoding slots. The default is 8 MiB on GPUs and
-            3 MiB on CPUs. The minimum is 16 KiB for each of up to 32 ranks, and never less than 32 KiB.
+            3 MiB on CPUs. The minimum is 16 KiB times the number of ranks, but from 32 KiB to 512 KiB.
         auto_mask: If true, a call that finds a rank lost or late calls `mask` for it, and then raises once. Only
             one open exchange in a process may set this.
         max_ranks: The size that the group may grow to. The extra ranks start masked, and `admit` lets them in.
@@ -101,9 +103,6 @@ class Exchange:
         across_nodes: Pass true if all ranks are on one host now, but later ones may come from other hosts. The
             ranks then listen on every interface. On GPUs they use the kernels for several nodes, which decode more
             slowly and have no source layout. A `max_ranks` above 72 implies it.
-
-    Attributes:
-        group, num_experts, hidden, topk, max_tokens, arena_bytes: The arguments of the same names.
 
     Raises:
         Mismatch: The ranks' settings differ.
@@ -477,9 +476,10 @@ class Exchange:
           ordinary allocator until there is room again. Once such tensors add up to the arena's size, Ferry warns, and
           PyTorch may prefer their memory to the arena's.
         - A backward pass runs on another thread, so it needs a block inside your own `backward`.
-        - The block does nothing on CPUs, with no arena, in a CUDA graph capture, inside compiled code, or while another
-          thread is in such a block. It also does nothing before PyTorch 2.11, or with the allocator settings
-          `backend:cudaMallocAsync` and `max_split_size_mb`.
+        - The block does nothing in a CUDA graph capture, so use arrays that `empty` made beforehand. It does nothing
+          inside compiled code either, but it may surround a compiled call.
+        - It also does nothing on CPUs, with no arena, while another thread is in such a block, before PyTorch 2.11, or
+          with the allocator setting `backend:cudaMallocAsync` or `max_split_size_mb`.
         """
         import torch
 

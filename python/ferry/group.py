@@ -16,15 +16,13 @@ class Group:
     """The ranks that take part in an exchange. You usually get one from `from_env` or `from_torch`.
 
     An `Exchange` uses its group only while it is being created, to swap addresses and settings. No rows pass through
-    the group. Call the constructor yourself only to use a launcher or a transport of your own.
+    the group. Call the constructor yourself only to use a launcher or a transport of your own. `rank` and `size`
+    become attributes.
 
     Args:
         rank: This process's rank, from 0 to `size - 1`.
         size: The number of ranks.
         all_gather: A collective function that takes this rank's `bytes`, and returns every rank's in rank order.
-
-    Attributes:
-        rank, size: The arguments of the same names.
     """
 
     def __init__(self, rank: int, size: int, all_gather: Callable[[bytes], Sequence[bytes]]) -> None:

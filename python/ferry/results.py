@@ -119,7 +119,8 @@ class Dispatched:
     def needed(self) -> Array:
         """int32 scalar: the `capacity` that this rank needed, whether or not its rows fitted.
 
-        In the padded layout that is the count of its fullest expert. You can read it after an `Overflow`.
+        In the padded layout that is the count of its fullest expert. You can read it after `Exchange.check` or a hook
+        has raised `Overflow`.
         """
         return self.route._summary[NEEDED_AT, ...]
 
