@@ -84,8 +84,8 @@ class Dispatched:
     topk_ids: Array | None
     """In the rank and source layouts, `[n, topk]`: each choice as an index into `Exchange.local_experts`.
 
-    An entry is -1 for an expert on another rank, or for a row with no token. The source layout's ids are int32. None
-    in the other layouts, and when `route` was given.
+    An entry is -1 for an expert on another rank, or for a row with no token. The dtype is that of the ids given, but
+    always int32 in the source layout. None in the other layouts, and when `route` was given.
     """
     topk_weights: Array | None
     """float32 `[n]` in the expert and padded layouts. None if no weights were given.
