@@ -29,14 +29,17 @@ get_low_latency_rdma_size_hint = legacy.Buffer.get_low_latency_rdma_size_hint
 
 
 def get_elastic_buffer_alignment() -> int:
+    """Returns 2 MiB. The `num_bytes` of an `ElasticBuffer` or an `EPBuffer` must be a multiple of it."""
     return ELASTIC_ALIGNMENT
 
 
 def get_num_tma_alignment() -> int:
+    """Returns 32, for callers that align their own tensors to that many bytes."""
     return 32
 
 
 def get_num_rdma_alignment() -> int:
+    """Returns 64, for callers that align their own tensors to that many bytes."""
     return 64
 
 

@@ -1,4 +1,21 @@
-"""DeepEP's dispatch and combine, in every generation of its API, on Ferry. See docs/migrating.md."""
+"""DeepEP's dispatch and combine, implemented on Ferry.
+
+The package has four generations of the API: `Buffer` (V1), `ElasticBuffer` (2.1), `EPBuffer` (2.5) and
+`HybridEPBuffer`. `__version__` is "2.1.0". docs/migrating.md lists the differences from DeepEP that all four share.
+
+In the shapes, `tokens` is the number of this rank's tokens, `received` the number of tokens that came to this rank,
+`ranks` the size of the group, and `local_experts` the number of this rank's experts. Expert ids are int64
+(`topk_idx_t`) or int32, and come back in the dtype that was given. An id of -1 selects no expert.
+
+These import paths work too:
+
+- `deep_ep.buffer`, and `deep_ep.buffers.legacy`, `.elastic`, `.ep` and `.base`, for their buffers.
+- `deep_ep.hybrid_ep_buffer`, which also has `indices_to_map`.
+- `deep_ep.utils` and `deep_ep.utils.event`, for the events.
+- `deep_ep.utils.envs`, for the domain sizes. Its checks do nothing, and its bandwidths are 0.
+- `deep_ep.comm` and `deep_ep.utils.comm`. Their NCCL handles raise `NotImplementedError`.
+- `deep_ep._C`, `deep_ep_cpp` and `hybrid_ep_cpp`, for the classes and sizes that frameworks import.
+"""
 
 from deep_ep._C import Config, get_num_allocation_alignment, get_num_rdma_alignment, get_num_tma_alignment, topk_idx_t
 from deep_ep.buffers.allocator import BufferAllocator

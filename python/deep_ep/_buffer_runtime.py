@@ -158,14 +158,34 @@ class BufferWithRuntime:
     _runtime: BufferRuntime
 
     def get_comm_stream(self) -> Any:
+        """Returns the stream that asynchronous calls run on. On CPUs, it returns PyTorch's CPU stream."""
         return torch.cpu.current_stream() if self._runtime.cuda_index < 0 else self._runtime.communication_stream
 
     def use_arena(self) -> contextlib.AbstractContextManager[None]:
-        """Ferry's own. Large tensors made in this block lie where `combine` reads them in place, if there is room."""
+        """Returns a context in which PyTorch allocates tensors of more than 1 MiB in this buffer's arena.
+
+        DeepEP has no such method. The arena is memory that peers can reach. `combine` reads an `x` that lies there in
+        place, and copies any other through a staging buffer. Put only the experts' last operation in the block, which
+        follows the rules of `ferry.Exchange.use_arena`.
+
+        The arena also holds the rows and scales of a dispatch, with no change to your code, if they take 16 MiB or more
+        and there is room. That applies to `Buffer.dispatch`, and to `ElasticBuffer` and `EPBuffer` without `do_expand`.
+        You may overwrite those rows and pass them to `combine`.
+
+        - The constructor allocates the arena. Its size is `num_nvl_bytes` less 8 MiB, or `num_bytes` less 520 MiB.
+          `FERRY_ARENA_BYTES` overrides both, and 0 turns the arena off.
+        - There is no arena below 10 MiB, across nodes, on CPUs, or where PyTorch's allocator can have no memory pool.
+        - The first stream that allocates takes the whole arena. The exception is the communication stream, which
+          allocates in calls with `previous_event` or `allocate_on_comm_stream`. It leaves half for the next stream, if
+          its first output fits in the other half.
+        - In a CUDA graph capture, outputs come from the graph's own pool and are staged.
+        - A combine with `topk_weights` is staged wherever `x` lies.
+        - Low-latency calls have a separate arena for `zero_copy`, which works in graphs too.
+        """
         return self._runtime.exchange.use_arena()
 
     def in_arena(self, tensor: torch.Tensor) -> bool:
-        """Ferry's own. Whether `tensor` lies there."""
+        """Returns whether `tensor` lies in this buffer's arena. DeepEP has no such method."""
         return self._runtime.exchange.in_arena(tensor)
 
 

@@ -10,7 +10,13 @@ def nodes_of(ranks: int) -> int:
 
 
 class Config:
-    """`num_sms` is a ceiling. The other arguments change nothing."""
+    """The tuning of `Buffer.dispatch` and `Buffer.combine`.
+
+    A handle that was made under one `Config` works under any other.
+
+    Args:
+        num_sms: The most SMs that a call uses. Ferry ignores the other arguments.
+    """
 
     def __init__(
         self,
@@ -23,8 +29,18 @@ class Config:
         self.num_sms = count("num_sms", num_sms)
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Room for a dispatch's rows to come from the arena. A call of any size works in a buffer of any size."""
+        """Returns a `num_nvl_bytes` that lets peers write a dispatch's rows directly into its output.
+
+        That is 8 MiB, and for up to 8 ranks also an arena of `num_ranks * 4096 * hidden_bytes`, which holds one output
+        of 4096 tokens a rank. Pass twice the hint to hold the experts' results too. The size only affects speed: a call
+        of any size works in a buffer of any size.
+
+        Args:
+            hidden_bytes: The size of one row in bytes.
+            num_ranks: The size of the group.
+        """
         return normal_bytes(hidden_bytes, num_ranks)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
+        """Returns 0 for up to 8 ranks, and 8 MiB for more. Normal-mode calls work with any `num_rdma_bytes`."""
         return 0 if num_ranks <= NODE_RANKS else RING_BYTES

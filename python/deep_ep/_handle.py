@@ -12,10 +12,43 @@ from ferry import _native
 
 @dataclass(eq=False, repr=False)
 class EPHandle:
-    """What a dispatch found. It serves any number of calls, on any buffer of the group.
+    """The routing of one dispatch. It serves any number of calls, on any buffer of the group.
 
-    A combine follows changes to `do_expand`, and to the rows that `recv_src_metadata` names. A call refuses any other
-    change to a tensor that DeepEP's would read.
+    Some frameworks edit a handle. Ferry honours two edits, both in a combine:
+
+    - You may clear `do_expand`, and pass a row for each token.
+    - In an expanded handle, you may rewrite `recv_src_metadata[:, 2:]`, which names each top-k slot's row. -1 means no
+      row, and a row that `x` does not have is refused. With `allow_multiple_reduction=False`, the same slots must have
+      rows as before.
+
+    Any other change to `recv_src_metadata`, `topk_idx` or the two prefix sums fails on all ranks, in each call where
+    DeepEP would read it. No value in a handle is trusted as a bound.
+
+    A small kernel checks an expanded `recv_src_metadata` before the call. It finds a change made by any means, and on a
+    GPU a later call raises the error. For the other tensors Ferry relies on PyTorch's version counter, which misses
+    writes by your own kernels or through `.data`. It also misses a write to a `topk_idx` that the handle shares with
+    you, if you made that tensor in inference mode or write it during a graph capture. After a missed write, rows still
+    follow the route of the dispatch. A dispatch with a handle that is not expanded returns the ids that
+    `recv_src_metadata` holds.
+
+    Attributes:
+        do_expand: Whether the rows are grouped by expert.
+        num_experts: As in the dispatch.
+        expert_alignment: As in the dispatch.
+        num_max_tokens_per_rank: As in the dispatch.
+        num_sms: The SM limit of the dispatch, which is the default for calls with this handle.
+        topk_idx: `[tokens, topk]`, the ids that this rank sent.
+        num_recv_tokens: The tokens received, or without CPU sync the most that can be.
+        num_expanded_tokens: The rows of an expanded output, or without CPU sync the most that it can have.
+        num_recv_tokens_per_expert_list: Each local expert's aligned count. It is empty without CPU sync.
+        psum_num_recv_tokens_per_scaleup_rank: int32 `[ranks]`, the running total of the tokens from each rank.
+        psum_num_recv_tokens_per_expert: int32 `[local_experts]`, the running total of the experts' rows.
+        num_unaligned_recv_tokens_per_expert: int32 `[local_experts]`, the counts before alignment.
+        recv_src_metadata: int32 `[received, 2 + topk]`. Two columns say where the token came from. The others hold each
+            slot's row, or its local expert if the handle is not expanded, or -1.
+        dst_buffer_slot_idx: An empty tensor that carries Ferry's route. Pass on this very tensor, not a copy.
+        token_metadata_at_forward: None.
+        channel_linked_list: None.
     """
 
     do_expand: bool
@@ -32,7 +65,6 @@ class EPHandle:
     num_unaligned_recv_tokens_per_expert: Tensor
     recv_src_metadata: Tensor
     dst_buffer_slot_idx: Tensor
-    """Empty. It carries the plan, which no caller can change."""
     token_metadata_at_forward: Tensor | None = None
     channel_linked_list: Tensor | None = None
 

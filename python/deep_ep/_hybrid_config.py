@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 
 class APP_TOKEN_DATA_TYPE(enum.Enum):
+    """The size of a row's elements: two bytes, or one for FP8."""
+
     UINT16 = 0
     UINT8 = 1
 
 
 @dataclass
 class HybridEpConfigInstance:
-    """Any tuning field may be set too, and changes nothing."""
+    """The sizes that a `HybridEPBuffer` reports. You may set any tuning field too, and Ferry ignores it."""
 
     hidden_dim: int = 0
     max_num_of_tokens_per_rank: int = 0
@@ -23,11 +25,14 @@ class HybridEpConfigInstance:
     topk: int = 0  # Megatron passes ids, and not a map, if this field exists
 
     def is_valid(self, fuse_permute_dispatch: bool = False) -> bool:
+        """Returns whether the sizes are positive. The number of tokens may be 0."""
         sizes = self.hidden_dim, self.num_of_experts_per_rank, self.num_of_ranks_per_node, self.num_of_nodes
         return min(sizes) > 0 and self.max_num_of_tokens_per_rank >= 0
 
 
 @dataclass
 class Configurer:
+    """The type of `HybridEPBuffer.configurer`."""
+
     buffer_config: HybridEpConfigInstance
     """The largest sizes so far."""

@@ -105,10 +105,50 @@ class LowLatencyCalls:
         use_ue8m0_for_sf: bool = False,
         topk_weights: Tensor | None = None,
     ) -> Dispatched:
-        """Sends a row to each of a token's experts, cast to FP8 by default, and never makes the host wait.
+        """Sends each token to each of its experts, into outputs of a fixed shape. Collective.
 
-        Returns the rows as [local experts, ranks times the most tokens, hidden], their counts, a handle, an event
-        and the hook that receives, if one is asked for.
+        The host does not wait, so the call can be captured in a CUDA graph. It uses up to 64 SMs. In the shapes,
+        `capacity` is `ranks * num_max_dispatch_tokens_per_rank`.
+
+        The handle works on any `Buffer` of the same group and size. Pass it on as it is. The storage of its `src_info`
+        carries the route, so a `clone()` is refused. A change to `src_info` or `layout_range` is refused too, if
+        PyTorch's version counter shows it. The counter misses writes by your own kernels or through `.data`, and rows
+        then still follow the route of the dispatch.
+
+        Args:
+            x: bfloat16 `[tokens, hidden]`.
+            topk_idx: `[tokens, topk]`, each token's experts. A negative id selects none.
+            num_max_dispatch_tokens_per_rank: The most tokens that any rank sends. The same on all ranks.
+            num_experts: The number of experts on all ranks together.
+            cumulative_local_expert_recv_stats: int32 `[local_experts]`. The call adds its counts to it.
+            dispatch_wait_recv_cost_stats: int64 `[ranks]`. The call adds the time that it waited for each rank, in
+                nanoseconds where DeepEP adds cycles. Calls in flight together may count one another's waits.
+            use_fp8: Casts the rows to FP8 E4M3, with one scale for each 128 values.
+            round_scale: Makes the scales powers of two.
+            use_ue8m0: Packs four scales' exponents into each int32. It needs `round_scale`.
+            async_finish: The call runs on the communication stream. Wait for the returned event before you use the
+                outputs.
+            return_recv_hook: The call only sends, and the returned hook receives. It excludes `async_finish`. All ranks
+                must use a hook for the same calls, and a second send waits until every rank has made the first. If you
+                call the hook on another stream, that stream waits for the rows.
+            x_global_scale: For `use_nvfp4`, a float32 tensor on the device, the same on all ranks. Its first value
+                serves all experts.
+            use_nvfp4: Casts the rows to NVFP4, as DeepEP's hybrid branch does. It needs `use_fp8=False`. The rows are
+                then uint8 `[capacity, hidden / 2, local_experts]`. One more kernel arranges their scales in the tiles
+                that block-scaled GEMMs read, `[32, 4, ceil(capacity / 128), 4, ceil(hidden / 64), local_experts]`.
+            use_ue8m0_for_sf: Refused if set.
+            topk_weights: Refused if given.
+
+        Returns:
+            A tuple of five.
+
+            - The rows, `[local_experts, capacity, hidden]`. After a cast they are paired with their scales. FP8 scales
+              are column-major float32 `[local_experts, capacity, hidden / 128]`, or with `use_ue8m0` int32
+              `[local_experts, capacity, hidden / 512]`.
+            - The counts, int32 `[local_experts]`. Only the first so many rows of each expert are valid.
+            - The handle, for `low_latency_combine`.
+            - An `EventOverlap`.
+            - The hook, or None.
         """
         runtime = self._low_latency or self._require_low_latency("low_latency_dispatch")
         if not runtime.is_settled:
@@ -189,9 +229,35 @@ class LowLatencyCalls:
         threshold: int = 0,
         num_sms: int | None = None,
     ) -> Combined:
-        """Sums each token's rows with its weights, in FP32 and in top-k order, leaving out slots with a negative id.
+        """Returns the experts' rows to their tokens' ranks, and makes each token's weighted sum. Collective.
 
-        With `overlap`, rows are taken only once their signal has reached its value.
+        The sum is made in FP32 and in top-k order. It leaves out the slots whose id is negative.
+
+        Args:
+            x: bfloat16 `[local_experts, capacity, hidden]`, in the order of the dispatch.
+            topk_idx: `[tokens, topk]`, this rank's ids in the dispatch.
+            topk_weights: float32 `[tokens, topk]`.
+            handle: From `low_latency_dispatch`.
+            use_logfmt: Sends the rows in DeepEP's 10-bit logarithmic format, with the same bits on GPUs and CPUs. Rows
+                stay exact if `hidden` is not a multiple of 512. The format saves bytes within a node and none between
+                nodes, and makes the kernel slower. On GPUs across nodes, `hidden` may be at most 16,384.
+            zero_copy: Takes the rows from `get_next_low_latency_combine_buffer`. `x` must have that shape.
+            async_finish: As in `low_latency_dispatch`.
+            return_recv_hook: As in `low_latency_dispatch`.
+            out: `[tokens, hidden]`, to write the sums into.
+            combine_wait_recv_cost_stats: int64 `[ranks]`, like `dispatch_wait_recv_cost_stats`.
+            overlap: Reads rows only once their signal has reached its value, so that the experts' GEMM may still be
+                running. Pass either `src_signals` or `comp_signal`.
+            src_signals: 32-bit integers `[local_experts]`, a signal for each expert.
+            src_signal_expect_value: The value that those signals must reach.
+            packed_recv_count: Ignored.
+            comp_signal: Contiguous 32-bit integers, `ceil(capacity / block_m)` for each local expert.
+            block_m: The rows that one element of `comp_signal` stands for.
+            threshold: The value that those signals must reach.
+            num_sms: With `overlap`, the most SMs that the call uses.
+
+        Returns:
+            The sums `[tokens, hidden]`, an `EventOverlap`, and the hook or None.
         """
         runtime = self._low_latency or self._require_low_latency("low_latency_combine")
         if not runtime.is_settled:
@@ -233,7 +299,11 @@ class LowLatencyCalls:
             return combined, *_end(scope, receiver, steps, rows, ids, weights, handle[0], out, signals, waits)
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        """The rows that the next combine with `zero_copy` takes. Peers read them in place, if the buffer has room."""
+        """Returns the tensor that the next combine with `zero_copy` reads. Write the experts' results into it.
+
+        It is contiguous bfloat16 `[local_experts, capacity, hidden]`, and peers read it in place. If `num_rdma_bytes`
+        has no room for it, it is an ordinary tensor, and the combine stages its rows.
+        """
         runtime = self._require_low_latency("get_next_low_latency_combine_buffer")
         try:
             route = runtime.calls.padded_route(handle)
@@ -252,7 +322,10 @@ class LowLatencyCalls:
 
     @collective("_low_latency")
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
-        """Nothing needs cleaning. With `enable_shrink`, it meets the peers and masks those that do not come."""
+        """Does nothing, because Ferry's buffers never need cleaning.
+
+        With `enable_shrink` the call is collective: it meets the peers, and masks those that do not come.
+        """
         runtime = self._require_low_latency("clean_low_latency_buffer")
         if self._masks is not None:
             nothing = torch.empty((0, 1), dtype=torch.bfloat16, device=runtime.device)
@@ -263,7 +336,29 @@ class LowLatencyCalls:
                 runtime.is_settled = was_settled
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        """Sets or clears a rank's mask. All other ranks do the same, between the same two calls."""
+        """Sets or clears the mask of one rank. It needs `enable_shrink`.
+
+        A mask holds for the whole group, so all the other ranks must make the same change between the same two calls.
+
+        - Setting a mask takes effect in the next call, which first gives a live rank 1 s to finish its own calls.
+        - Clearing waits for this rank's calls, and takes effect in the next dispatch or `clean_low_latency_buffer`. It
+          needs free memory for a second `num_rdma_bytes`.
+        - Once any call has been captured in a graph, both take effect at once, because the host cannot see a replay
+          coming. Clearing then waits for the other ranks to clear too.
+        - A cleared rank that does not come back counts as late, and is masked again. The wait for it starts anew
+          whenever another cleared rank comes back.
+        - A handle from before a rank was masked still serves a combine, which leaves that rank out. A handle from
+          before a rank came back is refused.
+
+        A masked rank that is still alive asks to rejoin when it clears its own mask, or in its first dispatch after a
+        query. That keeps it from meeting the others' first layer with a later one of its own. It then waits up to the
+        timeout for the others to clear its mask. A rank that has never made a query asks in its next dispatch, but
+        stays out if it has made fewer dispatches than the others had made at their first query.
+
+        Args:
+            rank_to_mask: A rank of the group.
+            mask: True sets its mask, and False clears it.
+        """
         with self._masks_for("low_latency_update_mask_buffer") as masks:
             rank = count("rank_to_mask", rank_to_mask, 0, self._room.ranks - 1)
             if mask:
@@ -272,8 +367,22 @@ class LowLatencyCalls:
                 masks.clear([rank])
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        """In the stream's order, fills a tensor that has an element for each rank with 1 for a masked rank, and 0 for
-        the others. A rank whose own results are void finds itself masked.
+        """Writes 1 for each masked rank and 0 for the others. It needs `enable_shrink`.
+
+        Read the mask after each forward pass. If it is clear and no call has raised, the pass was exact. Otherwise the
+        pass may lack the masked ranks' experts. To have those ranks back, clear the mask on all ranks and repeat the
+        pass. No rank needs to capture its graphs again.
+
+        The low-latency calls of a masked rank raise nothing. They give NaN, unless all their rows had come before the
+        mask was set. A rank whose calls give NaN, for whatever reason, finds itself masked.
+
+        The kernels cannot leave out a rank that stops half way through a send, or one that is lost in the first call
+        after a call that failed on all ranks. On a GPU the calls then give NaN, a later call raises, and the mask stays
+        set until it is cleared. On CPUs the call is repeated without that rank. If some survivors had completed the
+        call already, as can happen across nodes, all of them raise instead, and can then repeat the pass.
+
+        Args:
+            mask_status: int32 `[ranks]`. It is written in stream order, and the query can be captured in a graph.
         """
         with self._masks_for("low_latency_query_mask_buffer") as masks:
             if shape_of("mask_status", mask_status, "ranks")[0] != self._room.ranks:
@@ -281,7 +390,7 @@ class LowLatencyCalls:
             masks.query(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        """Clears every mask. All ranks do the same, between the same two calls."""
+        """Clears the masks of all ranks, by the rules of `low_latency_update_mask_buffer`."""
         with self._masks_for("low_latency_clean_mask_buffer") as masks:
             masks.clear(range(self._room.ranks))
 

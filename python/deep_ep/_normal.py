@@ -32,7 +32,24 @@ class NormalCalls(BufferWithRuntime):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """Counts this rank's tokens for each rank, node and expert, and marks each token's ranks. Not collective."""
+        """Works out where this rank's tokens go, in the form that `dispatch` takes. It is not collective.
+
+        Args:
+            topk_idx: `[tokens, topk]`, each token's experts.
+            num_experts: The number of experts on all ranks together.
+            previous_event: As in `dispatch`.
+            async_finish: As in `dispatch`.
+            allocate_on_comm_stream: As in `dispatch`.
+
+        Returns:
+            A tuple of five.
+
+            - `num_tokens_per_rank`, int32 `[ranks]`.
+            - `num_tokens_per_rdma_rank`, int32 `[ranks / 8]` if the ranks are a multiple of 8 above 8, or else None.
+            - `num_tokens_per_expert`, int32 `[num_experts]`.
+            - `is_token_in_rank`, bool `[tokens, ranks]`.
+            - An `EventOverlap`.
+        """
         runtime = self._runtime
         try:
             experts = count("num_experts", num_experts, 1, MAX_EXPERTS)
@@ -65,9 +82,49 @@ class NormalCalls(BufferWithRuntime):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]:
-        """Sends each token to the ranks that `is_token_in_rank` names, or along an earlier dispatch's `handle`.
+        """Sends one copy of each token to every rank that it chose. Collective.
 
-        Returns the rows, their local ids and weights, a count for each local expert, a handle and an event.
+        Rows arrive ordered by source rank, then by token. `internode_dispatch` is the same call.
+
+        The handle holds only tensors, so a copy of it works too, on any `Buffer` of the group. It has ten fields if the
+        ranks are a multiple of 8 above 8, and otherwise six. The fields of DeepEP's queues hold Ferry's route, or
+        nothing. In a handle of six fields, only this rank's column of `rank_prefix_matrix` is written and read, and a
+        combine does not read `is_token_in_rank`.
+
+        Do not change the handle. A small kernel checks the values that a call would read, and the call fails on all
+        ranks if one has changed. On a GPU, a later call raises that error.
+
+        Args:
+            x: `[tokens, hidden]`, or a pair of one-byte rows and their scales, `[tokens, scales]`. The three-tensor
+                form of DeepEP's hybrid branch is refused.
+            handle: That of an earlier dispatch, to send `x` the same way. Leave out the routing arguments then.
+            num_tokens_per_rank: Ignored.
+            num_tokens_per_rdma_rank: Ignored.
+            is_token_in_rank: bool `[tokens, ranks]`, from `get_dispatch_layout`. A token may go to at most 32 ranks.
+            num_tokens_per_expert: int32 `[num_experts]`, from `get_dispatch_layout`.
+            topk_idx: `[tokens, topk]`. Pass both this and `topk_weights`, or neither.
+            topk_weights: float32 `[tokens, topk]`.
+            expert_alignment: Rounds each returned count up to a multiple of this.
+            num_worst_tokens: If not 0, the outputs have this many rows, and the host does not wait for the counts.
+            config: Limits the SMs. The default limit is that of `set_num_sms`.
+            previous_event: The call runs on the communication stream, after this event.
+            async_finish: The call runs on the communication stream, and the current stream does not wait for it. Wait
+                for the returned event before you use the outputs.
+            allocate_on_comm_stream: The outputs belong to the communication stream. `previous_event` implies this, and
+                a call that runs on the current stream ignores it.
+
+        Returns:
+            A tuple of six. With `handle`, the middle four are None.
+
+            - The rows, `[received, hidden]`, paired with their scales if `x` was a pair.
+            - Their ids, `[received, topk]`, counted from this rank's first expert. Other ranks' experts are -1.
+            - Their weights, float32 `[received, topk]`. The ids and weights are None if none were sent.
+            - A list of the number of tokens for each local expert. It is empty with `num_worst_tokens`.
+            - The handle, for `combine`.
+            - An `EventOverlap`.
+
+        Raises:
+            Overflow: More than `num_worst_tokens` rows came. On a GPU, a later call raises this.
         """
         runtime, sms = self._runtime, self._sms(config)
         if not runtime.is_settled:
@@ -112,7 +169,23 @@ class NormalCalls(BufferWithRuntime):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sums each token's rows at its home. `topk_weights` multiplies nothing: it is summed in the same way."""
+        """Returns each row to the rank that its token came from, and adds up each token's rows. Collective.
+
+        With a handle of ten fields, the sum is rounded once for each 8 ranks. `internode_combine` is the same call.
+
+        Args:
+            x: `[received, hidden]`, in the order of the dispatch. Ferry takes float16 and float32 as well as bfloat16.
+            handle: From `dispatch`.
+            topk_weights: float32 `[received, topk]`. These are added up like the rows. They do not multiply them.
+            bias: One or two tensors of `[tokens, hidden]` that are added to the sums.
+            config: As in `dispatch`.
+            previous_event: As in `dispatch`.
+            async_finish: As in `dispatch`.
+            allocate_on_comm_stream: As in `dispatch`.
+
+        Returns:
+            The sums `[tokens, hidden]`, the summed weights `[tokens, topk]` or None, and an `EventOverlap`.
+        """
         runtime, sms, biases = self._runtime, self._sms(config), biases_of(bias)
         if not runtime.is_settled:
             runtime.settle(x)

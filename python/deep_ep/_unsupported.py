@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 def unsupported(feature: str, remedy: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: Any, **options: Any) -> NoReturn:
+        """Raises `NotImplementedError`. Ferry does not have this part of DeepEP."""
         raise NotImplementedError(f"Ferry's deep_ep has no {feature}; {remedy}")
 
     return refuse

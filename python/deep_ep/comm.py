@@ -20,7 +20,7 @@ __all__ = [
 
 
 def get_comm_stream(buffer: Any = None) -> Any:
-    """The stream that all buffers of the second API share on the current GPU."""
+    """Returns the stream of `buffer`, or else the one that every `ElasticBuffer` and `EPBuffer` on this GPU uses."""
     if buffer is not None:
         return buffer.get_comm_stream()
     return (
@@ -31,4 +31,5 @@ def get_comm_stream(buffer: Any = None) -> Any:
 
 
 def barrier(buffer: Any, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+    """Calls `buffer.barrier` with these arguments. Collective."""
     buffer.barrier(wait_comm_stream, with_cpu_sync, sequential)

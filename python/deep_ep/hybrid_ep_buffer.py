@@ -28,9 +28,16 @@ _FIRST_WIDTH = 8
 def indices_to_map(
     topk_idx: Tensor, topk_weights: Tensor | None, num_of_tokens: int, num_of_experts: int
 ) -> tuple[Tensor, Tensor | None]:
-    """A bool [tokens, experts] map and the dense weights. An id out of range, such as -1, is no expert.
+    """Converts top-k ids and weights to a routing map and dense weights.
 
-    The weights of a repeated id are added.
+    Args:
+        topk_idx: `[tokens, topk]`. An id out of range, such as -1, selects no expert.
+        topk_weights: `[tokens, topk]`, or None. The weights of a repeated id are added with one rounding.
+        num_of_tokens: The number of tokens.
+        num_of_experts: The number of experts on all ranks together.
+
+    Returns:
+        The map, bool `[tokens, experts]`, and the weights, float32 `[tokens, experts]` or None.
     """
     columns = torch.where(topk_idx < 0, num_of_experts, topk_idx.long()).clamp(max=num_of_experts)
     shape = num_of_tokens, num_of_experts + 1
@@ -115,10 +122,27 @@ def _checked_probs(probs: Any, *shape: int) -> Tensor | None:
 
 
 class HybridEPBuffer:
-    """One rank's end of an expert-parallel exchange. Construction is collective. Calls use the current stream.
+    """The API of DeepEP's `hybrid-ep` branch, in which a map gives each token's experts.
 
-    The sizes are only reported back: a call may bring any. `num_sms_dispatch_api` and `num_sms_combine_api` are
-    ceilings, and the other tuning arguments change nothing.
+    Creating a buffer is collective. Calls run on the current stream. They may bring any sizes, and ranks may differ in
+    their numbers of tokens. The constructor's sizes are only reported back, in `configurer.buffer_config`. Ferry
+    ignores the tuning arguments that are not listed here.
+
+    Across nodes, a combine first adds up each node's terms, although the buffer reports one NVLink domain.
+
+    A handle has 7 fields, or 11 with permutation. Fields 0 to 2 are Ferry's own, and with permutation so are 4 and 5.
+    Calls refuse a handle in which field 3 (the number of received tokens) or 4 (the local routing map) has changed.
+    With permutation, they check field 3, field 6 (the row map) and field 7 (the tokens for each expert). The check uses
+    PyTorch's version counter, which misses writes by your own kernels or through `.data`.
+
+    Args:
+        group: A `torch.distributed` group of any backend, or a `ferry.Group`.
+        hidden_dim: The width of a row.
+        max_num_of_tokens_per_rank: The buffer reports the largest value that any rank gave.
+        num_local_experts: The same on all ranks.
+        use_fp8: Whether the rows are FP8.
+        num_sms_dispatch_api: The most SMs that a dispatch uses.
+        num_sms_combine_api: The most SMs that a combine uses.
     """
 
     def __init__(
@@ -171,6 +195,7 @@ class HybridEPBuffer:
         fuse_permute_dispatch: bool = False,
         **kwargs: Any,
     ) -> HybridEpConfigInstance:
+        """Returns a config with these sizes, and raises those in `configurer.buffer_config`. No call is affected."""
         largest = self.configurer.buffer_config
         config = dataclasses.replace(largest, pad_multiple=pad_multiple or 1)
         for field, size in (
@@ -188,7 +213,7 @@ class HybridEPBuffer:
         return config
 
     def empty_jit_cache(self) -> None:
-        """Ferry compiles nothing at run time."""
+        """Does nothing, because Ferry does not compile these kernels at run time."""
 
     @collective("_runtime", _OWN_NAMES)
     def dispatch(
@@ -205,7 +230,29 @@ class HybridEPBuffer:
         handle: Handle | None = None,
         num_of_tokens_per_rank: int | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Handle]:
-        """Returns a row for each token with an expert here, its weights for all experts, its scales, and a handle."""
+        """Sends one copy of each token to every rank that holds one of its experts. Collective.
+
+        Give the routing as `routing_map`, as `topk_idx` with `num_of_experts`, or as a `handle`. A token may go to at
+        most 32 ranks. The map and `probs` travel in calls of their own.
+
+        Args:
+            hidden: `[tokens, hidden]`.
+            scaling_factor: `[tokens, scales]`. It is sent only with one-byte rows.
+            topk_idx: `[tokens, topk]`, as `indices_to_map` takes it.
+            topk_weights: `[tokens, topk]`. Ignored if `probs` or `routing_map` is given.
+            num_of_experts: The number of experts on all ranks together. The ranks must divide it.
+            probs: float32 `[tokens, experts]`.
+            routing_map: bool `[tokens, experts]`.
+            num_dispatched_tokens_tensor: Ignored.
+            num_dispatched_tokens: Ignored.
+            handle: That of an earlier `dispatch`, to send `hidden` the same way.
+            num_of_tokens_per_rank: Never needed, and changes no row. It must be at least `tokens`. It adds a field to
+                the handle, after the config, which holds `tokens`.
+
+        Returns:
+            The rows `[received, hidden]`, their probs `[received, experts]` or None, their scales `[received, scales]`
+            or None, and the handle.
+        """
         with BufferScope(self._runtime, hidden) as scope, counting_changes(), torch.no_grad():
             scope.num_sms = self._dispatch_sms
             payload = _payload(hidden, scaling_factor)
@@ -229,7 +276,16 @@ class HybridEPBuffer:
     def combine(
         self, hidden: Tensor, probs: Tensor | None = None, handle: Handle | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Sums each token's rows at its home. `probs` multiplies nothing: it is summed in the same way."""
+        """Returns each row to the rank that its token came from, and adds up each token's rows. Collective.
+
+        Args:
+            hidden: `[received, hidden]`, in the order of the dispatch.
+            probs: float32 `[received, experts]`. These are added up like the rows. They do not multiply them.
+            handle: From `dispatch`.
+
+        Returns:
+            The sums `[tokens, hidden]`, and the summed probs `[tokens, experts]` or None.
+        """
         with BufferScope(self._runtime, hidden) as scope:
             scope.num_sms = self._combine_sms
             route: TokenRoute = _route_in(handle, TokenRoute, "dispatch")
@@ -259,8 +315,33 @@ class HybridEPBuffer:
         use_host_meta: bool | None = None,
         num_of_tokens_per_rank: int | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Handle]:
-        """Returns a row for each token and local expert, grouped by expert; its weight and scales; the padded counts;
-        and a handle. With `non_blocking`, rows past `num_permuted_tokens` are dropped, and `handle[-1]` says so.
+        """Sends each token to each of its experts, and groups the received rows by expert. Collective.
+
+        The rows, the scales and the routing are given as in `dispatch`. Ferry ignores `use_fp8`,
+        `fuse_permute_dispatch` and `num_dispatched_tokens`.
+
+        If a token has more than 32 experts, a blocking call permutes the rows with PyTorch, which is slower. A
+        `non_blocking` call then gives NaN, and a later call raises `Overflow`.
+
+        Args:
+            num_of_experts_per_rank: If given, it must agree with the routing.
+            num_permuted_tokens: The rows of the output, by default as many as are needed. A blocking call refuses too
+                few. With `handle`, it may leave out the rows after the last one in use. The host then waits, so the
+                call cannot be captured in a graph.
+            pad_multiple: Pads each expert's rows with zeros to a multiple of this.
+            handle: That of an earlier `dispatch_with_permute`, to send `hidden` the same way.
+            non_blocking: The host does not wait for the counts. It needs a `num_permuted_tokens` that is a multiple of
+                `pad_multiple`. Rows beyond that number are dropped, and the overflow flag, always `handle[-1]`, is set.
+            use_host_meta: If given, it overrides `non_blocking`, and has the opposite meaning.
+
+        Returns:
+            A tuple of five.
+
+            - The rows, `[rows, hidden]`.
+            - Their probs, float32 `[rows]`, or None.
+            - Their scales, `[rows, scales]`, or None.
+            - The padded counts, int64 `[local_experts]`, on the CPU if the call blocks. With `handle` this is None.
+            - The handle.
         """
         with BufferScope(self._runtime, hidden) as scope, counting_changes(), torch.no_grad():
             scope.num_sms = self._dispatch_sms
@@ -307,7 +388,21 @@ class HybridEPBuffer:
         fuse_unpermute_combine: bool = False,
         num_dispatched_tokens: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Sums each token's rows at its home. `probs` multiplies nothing: each goes to its token and expert."""
+        """Returns the experts' rows to their tokens' ranks, and adds up each token's rows. Collective.
+
+        Args:
+            hidden: `[rows, hidden]`, in the order of the dispatch. It may leave out the rows after the last one in use.
+                The host then waits, so the call cannot be captured in a graph.
+            probs: float32 `[rows]`. Each goes back to its token and expert, and multiplies nothing. A rank with no rows
+                gets its tokens' probs even if it passes None.
+            handle: From `dispatch_with_permute`.
+            pad_multiple: Ignored.
+            fuse_unpermute_combine: Ignored.
+            num_dispatched_tokens: Ignored.
+
+        Returns:
+            The sums `[tokens, hidden]`, and the probs `[tokens, experts]` or None.
+        """
         with BufferScope(self._runtime, hidden) as scope, torch.no_grad():
             scope.num_sms = self._combine_sms
             route: ListedRoute | DenseRoute = _route_in(handle, ListedRoute | DenseRoute, "dispatch_with_permute")

@@ -12,7 +12,11 @@ _TENSOR_ALIGNMENT = 256
 
 
 class BufferAllocator:
-    """Each tensor is on the meta device until a buffer is built from the plan, and then becomes real in place."""
+    """Plans the tensors of redundant experts before their `EPBuffer` exists.
+
+    Each tensor is on the meta device until you pass the plan to the buffer's constructor. The same object then becomes
+    an ordinary tensor of zeros, on the current GPU if there is one.
+    """
 
     def __init__(self) -> None:
         self.materialized = False
@@ -21,9 +25,11 @@ class BufferAllocator:
 
     @property
     def num_bytes(self) -> int:
+        """The size of the tensors planned so far, rounded up to 2 MiB."""
         return round_up(self._end, ELASTIC_ALIGNMENT)
 
     def allocate(self, shape: int | Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Adds a tensor of this shape and dtype to the plan, and returns it on the meta device."""
         self._check_open("allocate")
         try:
             tensor = torch.empty(shape if isinstance(shape, Sequence) else [shape], dtype=dtype, device="meta")
@@ -36,6 +42,7 @@ class BufferAllocator:
         return tensor
 
     def materialize(self, storage: Tensor) -> None:
+        """Turns the planned tensors into views of `storage`, a contiguous tensor of `num_bytes`."""
         self._check_open("materialize")
         if not isinstance(storage, torch.Tensor) or not storage.is_contiguous() or storage.nbytes < self._end:
             raise InvalidValue(f"materialize: storage must be a contiguous tensor of {self.num_bytes} bytes")

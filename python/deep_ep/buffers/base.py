@@ -19,6 +19,8 @@ _USUAL_QPS = 17
 
 
 class BufferBase(BufferWithRuntime):
+    """The methods that `ElasticBuffer` and `EPBuffer` share."""
+
     explicitly_destroy = False
     prefer_overlap_with_compute = True
 
@@ -58,7 +60,7 @@ class BufferBase(BufferWithRuntime):
         self.nccl_comm_handle: object | None = members
 
     def destroy(self) -> None:
-        """Lets this rank's calls finish, and frees the memory. Idempotent; ranks may destroy in any order."""
+        """Frees the memory, as `Buffer.destroy` does. The buffer must have been made with `explicitly_destroy`."""
         if not self.explicitly_destroy:
             raise InvalidValue(
                 "destroy: the buffer is freed when it is dropped; or create it with explicitly_destroy=True"
@@ -68,18 +70,21 @@ class BufferBase(BufferWithRuntime):
 
     @property
     def main_context(self) -> object | None:
-        """Opaque, and None after `destroy`."""
+        """An opaque object, or None after `destroy`."""
         return self.runtime
 
     context = main_context
 
     def get_physical_domain_size(self) -> tuple[int, int]:
+        """Returns the number of nodes, and of ranks in each. Unequal or interleaved nodes count as one node."""
         return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_logical_domain_size(self) -> tuple[int, int]:
+        """Returns the physical sizes, or `(1, ranks)` if the buffer was made without `allow_hybrid_mode`."""
         return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     def print_memory_usage(self) -> None:
+        """Prints the bytes that this rank's buffer holds, with its arena, and their device."""
         exchange = self._runtime.exchange
         size = exchange.window_bytes + exchange.arena_bytes
         print(f"{type(self).__name__} of rank {self.rank_idx}: {size:,} bytes on {exchange.device}")
@@ -94,11 +99,16 @@ class BufferBase(BufferWithRuntime):
         allow_hybrid_mode: bool = True,
         allow_multiple_reduction: bool = True,
     ) -> int:
-        """Room for decoding batches to take the quickest path. A call of any size works in a buffer of any size."""
+        """Returns a `num_bytes` with which batches of up to 256 tokens take Ferry's low-latency path.
+
+        The size only affects speed: a call of any size works in a buffer of any size. It depends on the size of
+        `group`, on `hidden` and on `num_topk`. `num_max_tokens_per_rank` must be at least 1.
+        """
         return elastic_bytes(size_of(group), num_max_tokens_per_rank, hidden, num_topk)
 
     @staticmethod
     def capture() -> EventHandle:
+        """Returns an event that follows all work queued on the current stream, to pass as `previous_event`."""
         return EventHandle()
 
     def get_theoretical_num_sms(
@@ -111,10 +121,11 @@ class BufferBase(BufferWithRuntime):
         sm_read_gbs: float = 0,
         sm_write_gbs: float = 0,
     ) -> int:
-        """The buffer's default, whatever the arguments."""
+        """Returns 16, or 64 if `prefer_overlap_with_compute` is false. Ferry ignores the arguments."""
         return self._default_sms
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """Returns `num_sms`, kept between 1 and `num_allocated_qps`. Ferry's calls ignore `num_qps`."""
         return max(1, min(num_sms, self.num_allocated_qps))
 
     def _sms(self, num_sms: Any, handle: Any) -> int:

@@ -33,7 +33,14 @@ def _deferred(results: tuple[Any, ...]) -> EventOverlap:
 
 
 class EPBuffer(BufferBase):
-    """See `ElasticBuffer`. With `defer_epilogue` a call returns only an event, whose first wait returns the results."""
+    """`ElasticBuffer` under the name and signatures of DeepEP 2.5, with transfers for redundant experts.
+
+    The other arguments are those of `ElasticBuffer`.
+
+    Args:
+        lb_allocation_plan_or_num_bytes: A `BufferAllocator`, whose tensors are allocated now. A number of bytes is only
+            reported back, as `num_lb_bytes`.
+    """
 
     def __init__(
         self,
@@ -86,6 +93,15 @@ class EPBuffer(BufferBase):
         use_tma_aligned_col_major_sf: bool = False,
         defer_epilogue: bool = False,
     ) -> calls.Dispatched | EventOverlap:
+        """Sends each token to the ranks that hold its experts. Collective.
+
+        The shapes, the results and the other arguments are those of `ElasticBuffer.dispatch`.
+
+        Args:
+            do_handle_copy: Refused if set.
+            defer_epilogue: Returns only an `EventOverlap`, whose first wait returns the other four results. It needs
+                `async_with_compute_stream`. With `do_cpu_sync`, the host still waits for the counts in this call.
+        """
         with BufferScope(self._runtime, x) as scope:
             _check_deferral(defer_epilogue, async_with_compute_stream)
             if do_handle_copy:
@@ -120,7 +136,15 @@ class EPBuffer(BufferBase):
         allocate_on_comm_stream: bool = False,
         defer_epilogue: bool = False,
     ) -> calls.Combined | EventOverlap:
-        """A deferred `bias` is read at the wait. Sums start from it, so the whole call then takes place there."""
+        """Returns each row to the rank that its token came from, and adds up each token's rows. Collective.
+
+        The shapes, the results and the other arguments are those of `ElasticBuffer.combine`.
+
+        Args:
+            defer_epilogue: Returns only an `EventOverlap`, whose first wait returns the sums and the weights. It needs
+                `async_with_compute_stream`. A `bias` is not read until that wait. Sums start from the bias, so with one
+                the whole call takes place there.
+        """
         if defer_epilogue and async_with_compute_stream and biases_of(bias):
             event = EventOverlap(getattr(previous_event, "event", previous_event) or EventHandle())
             event.register_hook_after_wait(
@@ -138,6 +162,7 @@ class EPBuffer(BufferBase):
 
     @collective("_runtime")
     def barrier(self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
+        """The same as `ElasticBuffer.barrier`, with `wait_comm_stream` for its `use_comm_stream`."""
         self._barrier(wait_comm_stream, with_cpu_sync)
 
     @collective("_runtime")
@@ -149,7 +174,22 @@ class EPBuffer(BufferBase):
         num_sms: int = 0,
         previous_event: EventHandle | None = None,
     ) -> EventOverlap:
-        """Fills each spare slot with the expert of its node that the mapping names."""
+        """Copies experts' weights into the spare slots of ranks on the same node.
+
+        All ranks of the group make this call, not only those of one node. It runs on the communication stream.
+
+        Args:
+            redundant_expert_weights: The spare slots to write, `[slots, ...]`, or a list of such tensors. Any
+                contiguous tensors of any size will do. They need not come from a `BufferAllocator`.
+            expert_weights: This rank's experts, `[local_experts, ...]`, or a list of as many tensors.
+            redundancy_mapping: int32 or int64 `[ranks in a node, slots]`. Each slot's expert, counted from the node's
+                first, or -1 for none. On a GPU, an id out of range raises in a later call.
+            num_sms: Ignored.
+            previous_event: The event to start after. By default the call follows the current stream.
+
+        Returns:
+            The event to wait for.
+        """
         tensors = redundant_expert_weights, expert_weights, redundancy_mapping
         return _redundancy.move(self._runtime, self.num_nvlink_ranks, *tensors, previous_event, adds_back=False)
 
@@ -162,9 +202,20 @@ class EPBuffer(BufferBase):
         num_sms: int = 0,
         previous_event: EventHandle | None = None,
     ) -> EventOverlap:
-        """Adds the spare slots' gradients to their experts', by rising rank."""
+        """Adds the gradients of the spare slots to those of the experts that they copy, in order of rank.
+
+        All ranks of the group make this call. The other arguments are those of `lb_prefetch_weights`.
+
+        Args:
+            redundant_expert_grads: `[slots, ...]`, in float32, bfloat16 or float16.
+            expert_grads: `[local_experts, ...]`, in the same dtype. The call adds to it in place.
+
+        Returns:
+            The event to wait for.
+        """
         tensors = redundant_expert_grads, expert_grads, redundancy_mapping
         return _redundancy.move(self._runtime, self.num_nvlink_ranks, *tensors, previous_event, adds_back=True)
 
     def lb_get_theoretical_num_sms(self) -> int:
+        """Returns the same number as `get_theoretical_num_sms`."""
         return self._sms(0, None)

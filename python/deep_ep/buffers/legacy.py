@@ -23,39 +23,54 @@ _MOST_BYTES = 1 << 50
 
 
 class Runtime:
-    """What callers ask of `Buffer.runtime`."""
+    """The type of `Buffer.runtime`. It counts each 8 consecutive ranks as a node, whatever the hardware."""
 
     def __init__(self, runtime: BufferRuntime) -> None:
         self._runtime = runtime
 
     def is_available(self) -> bool:
+        """Returns True."""
         return True
 
     def get_num_rdma_ranks(self) -> int:
+        """Returns the number of ranks divided by 8, and at least 1."""
         return max(1, self._runtime.ranks // NODE_RANKS)
 
     def get_rdma_rank(self) -> int:
+        """Returns this rank divided by 8."""
         return self._runtime.rank // NODE_RANKS
 
     def get_root_rdma_rank(self, is_global: bool, /) -> int:
+        """Returns this rank modulo 8 if `is_global`, and otherwise 0."""
         return self._runtime.rank % NODE_RANKS if is_global else 0
 
     def get_local_device_id(self) -> int:
+        """Returns the index of the buffer's GPU, or -1 on CPUs."""
         return self._runtime.cuda_index
 
 
 class Buffer(NormalCalls, LowLatencyCalls):
-    """One rank's end of an expert-parallel exchange. Construction is collective, and fixes no shape.
+    """DeepEP's first API, with a normal mode for large batches and a low-latency mode for decoding.
+
+    Creating a buffer is collective, and fixes no shape. If the ranks do not divide the experts evenly, the first ranks
+    hold one more each. Ferry ignores `num_qps_per_rank`, `allow_nvlink_for_low_latency_mode`,
+    `allow_nvlink_for_normal_mode`, `allow_mnnvl`, `use_fabric` and `explicitly_destroy`.
+
+    With `enable_shrink`, a low-latency call masks any rank that has died, has destroyed its buffer, or is 100 s late
+    (`FERRY_TIMEOUT`, if that is set). It completes without that rank and raises nothing, so check
+    `low_latency_query_mask_buffer`. On a GPU the kernels do the masking, so it works in a graph replay too, and the
+    host waits for no call. Masks do not affect normal mode.
+
+    Masking has a cost. Each call is four kernels: a wait, the send, a wait and the receive. Rows are staged even with
+    `zero_copy`, and do not go by GPUDirect. On CPUs, a call with a hook has already ended when it returns.
 
     Args:
-        group: A `torch.distributed` group of any backend, or None with `comm`.
-        num_nvl_bytes: Beyond 8 MiB, an arena for `dispatch`'s rows and for `use_arena`. Any call works with any.
-        num_rdma_bytes: The memory for low-latency calls; see `get_low_latency_rdma_size_hint`.
-        low_latency_mode: Allows those calls.
-        enable_shrink: Lets them go on without a lost or late rank.
+        group: A `torch.distributed` group of any backend or a `ferry.Group`, or None with `comm`.
+        num_nvl_bytes: The bytes beyond 8 MiB become an arena, as `use_arena` describes. Calls work with any size.
+        num_rdma_bytes: The memory for low-latency calls, from `get_low_latency_rdma_size_hint`. The same on all ranks.
+        low_latency_mode: Allows the low-latency calls. The same on all ranks.
+        enable_shrink: Lets those calls go on without a lost or late rank. The same on all ranks.
         comm: An mpi4py communicator.
-
-    The other arguments change nothing.
     """
 
     def __init__(
@@ -104,7 +119,11 @@ class Buffer(NormalCalls, LowLatencyCalls):
         self.runtime: Runtime | None = Runtime(self._runtime)
 
     def destroy(self) -> None:
-        """Lets this rank's calls finish, and frees the memory. Idempotent; ranks may destroy in any order."""
+        """Waits for this rank's calls, and frees the memory.
+
+        It is always allowed, and may be called twice. It waits for no peer, so ranks may destroy in any order. With an
+        arena it also waits for the GPU, and may empty PyTorch's cache. Dropping the buffer does the same.
+        """
         self.runtime = self._arena = self._combine_buffer = None
         self._scratch = {}
         try:
@@ -115,22 +134,24 @@ class Buffer(NormalCalls, LowLatencyCalls):
 
     @staticmethod
     def is_sm90_compiled() -> bool:
-        """Callers ask this to learn whether FP8 works, and it always does."""
+        """Returns True. Callers ask this to learn whether FP8 works, and in Ferry it always does."""
         return True
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
-        """The ceiling of all buffers' normal calls that are given no `Config`."""
+        """Sets the most SMs for normal-mode calls with no `Config`, in all buffers. It is even, and 20 at first."""
         if count("new_num_sms", new_num_sms) % 2 != 0:
             raise InvalidValue(f"new_num_sms is {new_num_sms}; pass an even number")
         Buffer.num_sms = int(new_num_sms)
 
     @staticmethod
     def capture() -> EventOverlap:
+        """Returns an event that follows all work queued on the current stream, to pass as `previous_event`."""
         return EventOverlap(EventHandle())
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
+        """Returns a `Config` with the SM limit of `set_num_sms`. It takes any number of ranks."""
         return Config(Buffer.num_sms)
 
     get_combine_config = get_dispatch_config
@@ -139,13 +160,25 @@ class Buffer(NormalCalls, LowLatencyCalls):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """Bytes for low-latency calls of this shape and any top-k, with the buffer of a zero-copy combine."""
+        """Returns the `num_rdma_bytes` for low-latency calls of this shape, with any top-k.
+
+        A buffer gives a quarter of its bytes to the messages, and the rest to the tensor of a zero-copy combine. So the
+        hint is the larger of `8 * tokens * max(ranks, 32)` rows and 4/3 of that tensor. A row takes about `2 * hidden`
+        bytes, and at least 4096.
+        """
         return low_latency_bytes(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0, use_rdma_buffer: bool = False
     ) -> Tensor:
-        """Scratch memory of the buffer's size, from byte `offset` on. It is taken on first use; no call uses it."""
+        """Returns a view of scratch memory. That memory is allocated when first asked for, and no call uses it.
+
+        Args:
+            dtype: The dtype of the view.
+            size: Its shape. By default it is flat, and reaches to the end.
+            offset: Its first byte.
+            use_rdma_buffer: Takes the scratch memory of `num_rdma_bytes` in place of that of `num_nvl_bytes`.
+        """
         num_bytes = self.num_rdma_bytes if use_rdma_buffer else self.num_nvl_bytes
         length = (num_bytes - count("offset", offset, 0, num_bytes)) // dtype.itemsize
         wanted = length if size is None else torch.Size(size).numel()

@@ -4,4 +4,6 @@ from deep_ep import _unsupported
 
 
 class PPBuffer:
+    """Raises `NotImplementedError`. Use `torch.distributed.send` and `recv`."""
+
     __init__ = _unsupported.pipeline

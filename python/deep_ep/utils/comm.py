@@ -6,8 +6,10 @@ get_nccl_comm_handle = unsupported("NCCL communicator", "pass the process group 
 
 
 class NCCLCommHandle:
+    """Raises `NotImplementedError`. Pass the process group to a buffer instead."""
+
     __init__ = get_nccl_comm_handle
 
 
 def destroy_all_managed_nccl_comm() -> None:
-    """There is none to destroy."""
+    """Does nothing, because Ferry creates no NCCL communicator."""

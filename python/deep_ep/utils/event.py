@@ -13,7 +13,7 @@ from ferry._runtime.stream_scope import Stream, current_card, current_stream, ma
 
 
 class EventHandle:
-    """Marks all that is queued on the current stream."""
+    """A CUDA event that is recorded on the current stream when it is created. Without CUDA it does nothing."""
 
     _event: torch.cuda.Event | None = None
 
@@ -23,7 +23,7 @@ class EventHandle:
             self._event = mark(self._stream)
 
     def current_stream_wait(self) -> None:
-        """Makes the current stream, not the host, wait for the mark."""
+        """Makes the current stream wait for the event. The host does not wait."""
         if self._event is not None:
             wait(self._event, current_stream(current_card()))
 
@@ -58,7 +58,12 @@ class CallEnd(EventHandle):
 
 
 class EventOverlap:
-    """What every call returns. `event` is None unless the call is asynchronous."""
+    """The event that a call returns. As a context manager, it makes the current stream wait at the end of the block.
+
+    Args:
+        event: The end of the call. It is None unless the call was asynchronous.
+        extra_tensors: Tensors to keep alive for as long as this object.
+    """
 
     hook_after_wait: Callable[[], Any] | None = None
     _releases_on_exit = False
@@ -68,7 +73,17 @@ class EventOverlap:
         self.extra_tensors = extra_tensors
 
     def current_stream_wait(self, release_handle: bool = False) -> Any:
-        """Makes the current stream wait, then runs the hook once, and returns its result."""
+        """Makes the current stream wait for the call, and then runs the hook if there is one.
+
+        Args:
+            release_handle: Drops the event afterwards.
+
+        Returns:
+            The hook's result, or None. A hook runs only once.
+
+        Raises:
+            InvalidValue: The call was not asynchronous, or its event has been dropped.
+        """
         if self.event is None:
             raise InvalidValue("there is no event to wait for; make the call asynchronous, or do not wait")
         self.event.current_stream_wait()
@@ -79,14 +94,17 @@ class EventOverlap:
         return result
 
     def wait(self) -> Any:
+        """The same as `current_stream_wait()`."""
         return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], Any]) -> None:
+        """Sets a function of no arguments to run after the next wait. An event holds one hook at a time."""
         if self.hook_after_wait is not None:
             raise InvalidValue("the event has a hook already; wait for it before registering another")
         self.hook_after_wait = hook_after_wait
 
     def __call__(self, release_handle: bool = False) -> Self:
+        """Returns this object for a `with` block. With `release_handle`, the end of the block also drops the event."""
         self._releases_on_exit = release_handle
         return self
 
