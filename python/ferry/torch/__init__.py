@@ -1,4 +1,8 @@
-"""Ferry for PyTorch models: operators with gradients, a ready MoE layer, and helpers for training."""
+"""Ferry for PyTorch models: a ready MoE layer, sharding for transformers, and helpers for training.
+
+A seat is a place for one expert on a rank. In the shapes, `seats` is `len(exchange.local_experts)`, and `experts` is
+the number of experts on all ranks together.
+"""
 
 from ferry._operators import definitions  # noqa: F401 - declares torch.ops.ferry
 from ferry.torch import _hugging_face_patches, _pytorch_patches  # noqa: F401 - each has an installer

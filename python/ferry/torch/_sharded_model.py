@@ -25,7 +25,11 @@ _HOW_TO_SAVE = "call model.sharding.save_pretrained(folder) on every rank"
 
 
 class Sharding:
-    """`model.sharding`, after `shard_experts` or `load_sharded`."""
+    """The type of `model.sharding`, which `shard_experts` and `load_sharded` create.
+
+    Attributes:
+        group: The `ferry.Group` of the ranks that share the experts.
+    """
 
     def __init__(
         self,
@@ -68,22 +72,43 @@ class Sharding:
 
     @property
     def exchange(self) -> Exchange:
-        """The exchange of all layers. The first pass after a move to another device replaces it."""
+        """The one `Exchange` that serves all layers, so its `expert_load` is their sum.
+
+        If all ranks move the model to another device, the next pass creates a new exchange there.
+        """
         return self._lockstep.exchange
 
     def uneven(self) -> contextlib.AbstractContextManager[None]:
-        """A block in which the ranks may make different numbers of forward passes and `generate` calls, or none.
+        """Returns a block in which ranks may make different numbers of forward passes and `generate` calls, or none.
 
-        Collective. Gradients are off in it. At its end, even after an error, a rank serves until all are done.
+        All ranks must enter it. Gradients are off inside, and each call returns as soon as its own rank is done. At the
+        end of the block, a rank keeps running its experts for the others until all have finished. A rank that pauses
+        inside the block holds up the others.
+
+        Failures are handled in the same way in this block and in any `generate`:
+
+        - If a rank raises outside its experts, it serves the others until they are done, and raises then. They finish
+          as usual.
+        - If a rank raises in its experts, as when it is out of memory, the others get `PeerRefused`. The model can be
+          used again after the block.
+        - If a rank gets Ctrl-C, exits or dies, it leaves at once, and the others get `PeerLost`.
+
+        Raises:
+            InvalidValue: The model is under FSDP, where every pass is collective.
         """
         if self._is_under_fsdp():
             raise InvalidValue(f"rank {self.group.rank}, uneven: under FSDP all ranks must make the same passes")
         return self._lockstep.uneven(lambda: self._first.device)
 
     def save_pretrained(self, folder: str | os.PathLike[str], **options: Any) -> None:
-        """Has rank 0 write an ordinary checkpoint with every expert. Collective, and done when it returns.
+        """Gathers all experts on rank 0, which writes an ordinary checkpoint. Collective.
 
-        Rank 0 needs the host memory of all experts. `options` go to transformers' `save_pretrained`.
+        The checkpoint is complete when the call returns, and loads on any number of ranks or without Ferry. Rank 0
+        needs host memory for the whole model.
+
+        Args:
+            folder: Where to write.
+            **options: Passed to transformers' `save_pretrained`.
         """
         ep = self._lockstep.prepare_to_save(self._first.device)
         state = self._gathered_state(ep) if self._mesh is None else _full_state(self._model)
@@ -100,7 +125,11 @@ class Sharding:
             raise PeerRefused(f"rank {self.group.rank}, save_pretrained: rank 0 could not write; see its error", [0])
 
     def close(self) -> None:
-        """Frees the exchange, after which the model cannot run. Idempotent, and ranks may close in any order."""
+        """Frees the exchange, after which the model cannot run.
+
+        It may be called twice, and ranks may close in any order. Garbage collection and the end of the process free the
+        exchange too.
+        """
         self._lockstep.close()
 
     def __getstate__(self) -> NoReturn:

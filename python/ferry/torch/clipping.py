@@ -20,10 +20,17 @@ from ferry.torch._expert_state import own_part, stored
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` with the norm that one process would find. Collective.
+    """Clips gradients in place, by the norm that one process with the whole model would find. Collective.
 
-    It takes any mix of experts, `DTensor`s on different meshes and plain tensors, and counts a replicated expert once.
-    Returns the norm before clipping, as a plain float32 tensor that is the same on all ranks.
+    Args:
+        parameters: Any mix of experts, plain tensors, and `DTensor` objects on different meshes. An expert with
+            replicas counts once.
+        max_norm: The largest norm that the gradients may keep.
+        norm_type: The order of the norm: a positive number, or infinity.
+        error_if_nonfinite: Raises `RuntimeError` if the norm is NaN or infinite.
+
+    Returns:
+        The norm before clipping, as a plain float32 scalar that is the same on all ranks.
     """
     gradients = gradients_of(listed(parameters))
     norm = total_norm(gradients, norm_type, error_if_nonfinite)

@@ -18,26 +18,41 @@ from ferry.torch.router import Router, Routing
 
 
 class MoE(nn.Module):
-    """A router, a dispatch, SwiGLU experts and a combine. Its forward and backward passes are collective.
+    """A Mixture-of-Experts layer: a router, a dispatch, SwiGLU experts and a combine.
 
-    Seed PyTorch alike on all ranks before making it. Its values then do not depend on the number of ranks.
+    Its forward and backward passes are collective. Seed PyTorch alike on all ranks before you create it. The initial
+    weights then depend on the seed and the kind of device, but not on the number of ranks or the placement.
+
+    With `use_arena`, a kernel on the whole GPU first adds up the rows that this rank holds for each token. It writes
+    the sums into the exchange's arena, where the tokens' own ranks read them in place. This applies to the combines of
+    both passes, and changes no bit of the result. It takes most of a combine's memory traffic off the exchange's few
+    SMs, at the price of one more pass over the sums, so it suits small SM budgets. Give the exchange `arena_bytes` of
+    ranks times tokens times the bytes of a row. A rank with less stages its sums when they do not fit.
 
     Args:
-        exchange: Gives the number of experts, the hidden size, top-k and this rank's seats. Layers may share one.
+        exchange: Gives the number of experts, the hidden size, top-k and the placement. Layers may share one.
         intermediate: The width inside an expert.
-        mesh: The ranks that each bring a batch. Its dimension "ep" is the exchange's ranks, and along the others the
-            experts are copied. The experts' parameters are then `DTensor`s, with gradients of the mean loss.
-        shared_experts: How many more experts take every token, on the token's own rank; or any module that does that.
-            On GPUs they run beside the dispatch.
-        router: Any module that takes [tokens, hidden] and returns a `Routing`. By default a `Router`.
-        capacity: Rows that this rank can receive from one dispatch. With it, the host never waits for the counts.
-        overflow: "drop" leaves out the rows beyond `capacity`, in place of an error.
-        overlap: Halves the tokens, and on GPUs moves one half while the experts work on the other. The same on all
-            ranks.
-        use_arena: Sums each token's rows on a rank into the exchange's arena, where its home reads them in place.
-            The bits do not change. The same on all ranks, and not with `capacity` or `overlap`.
-        device: Of the parameters; by default the exchange's, or "meta" inside `torch.device("meta")`.
-        dtype: Of the parameters.
+        mesh: All ranks that bring a batch. Its dimension "ep" must be the exchange's ranks, and the experts are copied
+            along the other dimensions. The experts' parameters are then `DTensor` objects, whose gradients are those of
+            the mean of the ranks' losses.
+        router: Any module that takes `[tokens, hidden]` and returns a `Routing`. The default is
+            `Router(hidden, num_experts, topk)`.
+        shared_experts: The number of extra experts that take every token, or any module that maps `[tokens, hidden]` to
+            the same shape. Every rank holds them. On GPUs they run while the tokens travel.
+        capacity: The most rows that this rank can receive from one dispatch. With it, the host does not wait for the
+            counts.
+        overflow: What happens to the rows beyond `capacity`. "error" raises `Overflow`, and "drop" leaves them out.
+        overlap: Splits the tokens in two halves, each with room for `capacity` rows. On GPUs, one half travels while
+            the experts work on the other. The same on all ranks.
+        use_arena: Combines through the arena, as described above. The same on all ranks. It excludes `capacity` and
+            `overlap`.
+        device: The parameters' device. The default is the exchange's, or "meta" inside `torch.device("meta")`.
+        dtype: The parameters' dtype: bfloat16, float16 or float32. The default is PyTorch's.
+
+    Attributes:
+        router: The router.
+        experts: This rank's `Experts`.
+        shared_experts: The module of the shared experts, or None.
     """
 
     def __init__(
@@ -74,7 +89,19 @@ class MoE(nn.Module):
             raise exchange._runtime.named(error, "MoE") from None
 
     def forward(self, x: Tensor, return_routing: bool = False) -> Any:
-        """Takes and returns [..., hidden]. With `return_routing`, also returns the `Routing`, for a balance loss."""
+        """Runs the layer. Collective.
+
+        Args:
+            x: `[..., hidden]`, on the parameters' device and in their dtype. Under autocast any of the three dtypes
+                will do, and rows travel in the autocast dtype. A rank may have no tokens.
+            return_routing: Also returns the router's choices, for a balance loss.
+
+        Returns:
+            A tensor of the shape of `x`. With `return_routing`, that and the `Routing` of the flattened tokens.
+
+        Raises:
+            PeerRefused: The router or the experts raised on another rank, for instance because it ran out of memory.
+        """
         dtype = self._dtype_of_rows(x)
         try:
             self.experts.check_parent(self)
@@ -88,6 +115,7 @@ class MoE(nn.Module):
         return (out, routing) if return_routing else out
 
     def extra_repr(self) -> str:
+        """Returns the settings that `print(layer)` shows."""
         return f"capacity={self.capacity}, overflow={self.overflow!r}, overlap={self.overlap}" + (
             ", use_arena=True" if self.use_arena else ""
         )

@@ -20,9 +20,23 @@ Seat = tuple[int, int]  # a rank, and a place among its seats
 
 
 def move_experts(ep: Exchange, tensors: Tensors, old: Placement, new: Placement) -> None:
-    """Rearranges weights or optimiser state from `old` to `new`, bit for bit. The host waits.
+    """Moves weights or optimiser state from one placement to another, in place and bit for bit. Collective.
 
-    Only seats that get another expert are written. Call `ep.place(new)` too, before or after.
+    Only the seats that get another expert are written, and the host waits until they are. Call `ep.place(new)` too,
+    before or after. An error half way, such as a lost rank, leaves some experts moved.
+
+    The call takes any dtype. It moves 128 MiB at a time, and `expert_load` does not count what it sends. The same holds
+    for `copy_to_replicas`.
+
+    Args:
+        ep: The exchange.
+        tensors: A contiguous tensor of `[seats, ...]` on the exchange's device, or several.
+        old: The placement that the tensors follow now.
+        new: The placement that they will follow. Both must have the exchange's numbers of experts and of seats.
+
+    Raises:
+        InvalidValue: An expert of `new` is held only by masked ranks. Load its weights from a checkpoint.
+        Mismatch: The ranks differ in the placements, or in the tensors' number, dtypes or sizes. Nothing has moved.
     """
     with _refusing(ep, "move_experts"):
         listed = _listed("tensors", tensors, ep)
@@ -43,7 +57,12 @@ def move_experts(ep: Exchange, tensors: Tensors, old: Placement, new: Placement)
 
 
 def copy_to_replicas(ep: Exchange, tensors: Tensors) -> None:
-    """Gives every replica the bits of its expert's first seat. The host waits."""
+    """Copies each expert's first seat to its replicas, in place and bit for bit. Collective, and the host waits.
+
+    Args:
+        ep: The exchange, whose placement says where the replicas are.
+        tensors: A contiguous tensor of `[seats, ...]` on the exchange's device, or several.
+    """
     with _refusing(ep, "copy_to_replicas"):
         listed = _listed("tensors", tensors, ep)
     _require_same(ep, "copy_to_replicas", listed)
@@ -53,7 +72,19 @@ def copy_to_replicas(ep: Exchange, tensors: Tensors) -> None:
 
 
 def sum_replica_gradients(ep: Exchange, gradients: Tensors) -> None:
-    """Gives each of an expert's seats the sum of all their gradients, so that an optimiser keeps them alike."""
+    """Gives every replica of an expert the sum of all its replicas' gradients, in place. Collective.
+
+    Call it after the backward pass, so that the optimiser keeps the replicas alike. Experts on a mesh do this
+    themselves.
+
+    The sum is made in a fixed order, and the host does not wait. The call moves 128 MiB at a time, and `expert_load`
+    does not count what it sends.
+
+    Args:
+        ep: The exchange, whose placement says where the replicas are.
+        gradients: A contiguous tensor of `[seats, ...]` on the exchange's device, or several. Each is bfloat16, float16
+            or float32.
+    """
     with _refusing(ep, "sum_replica_gradients"):
         listed = _listed("gradients", gradients, ep, is_summed=True)
     sources = _first_seats(ep)

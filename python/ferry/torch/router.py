@@ -20,21 +20,24 @@ class Routing(NamedTuple):
     """What a router chose for this rank's tokens."""
 
     topk_ids: Tensor
-    """[tokens, topk]; -1 is no expert."""
+    """`[tokens, topk]`: each token's experts. -1 selects none."""
     topk_weights: Tensor
-    """[tokens, topk]."""
+    """`[tokens, topk]`: the weights of those experts' results."""
     logits: Tensor
-    """[tokens, experts]."""
+    """`[tokens, experts]`: the router's output before the softmax or sigmoid."""
     scores: Tensor | None = None
-    """[tokens, experts]: what the router made of the logits, before any bias. None stands for their softmax."""
+    """`[tokens, experts]`: the scores before any bias. Leave it None if they are the softmax of the logits."""
 
     @property
     def probabilities(self) -> Tensor:
-        """The scores, scaled to a sum of 1 for each token."""
+        """float32 `[tokens, experts]`: the scores, scaled so that each token's add up to 1."""
         return self.logits.softmax(-1, dtype=torch.float32) if self.scores is None else _normalized(self.scores.float())
 
     def balance_loss(self) -> Tensor:
-        """The Switch Transformer's loss over these tokens: 1 if the experts are used evenly, and 0 with no token."""
+        """Returns the Switch Transformer's load-balancing loss over these tokens, as a scalar.
+
+        It is 1 if the experts are used evenly, and 0 if there are no tokens.
+        """
         tokens, experts = self.logits.shape
         chosen = _counts(self.topk_ids, experts)
         shares = chosen / chosen.sum().clamp(min=1)
@@ -42,19 +45,29 @@ class Routing(NamedTuple):
 
 
 class Router(nn.Module):
-    """Scores all experts in FP32, and gives each token the `topk` best. Every rank holds all of it.
+    """Scores all experts in FP32, and gives each token the `topk` best. Every rank holds the whole router.
 
     Args:
-        normalize: Makes a token's weights sum to 1, before `scale`.
-        scores: "softmax" or "sigmoid".
-        groups: Cuts the experts into so many consecutive groups, of which a token may use `topk_groups`. A group counts
-            as its best expert does, or with `balance_bias` as the sum of its best two.
+        hidden: The width of a token.
+        num_experts: The number of experts on all ranks together.
+        topk: The number of experts that each token gets.
+        normalize: Makes each token's weights add up to 1, before `scale`.
+        device: The device of `weight`.
+        dtype: The dtype of `weight`.
+        scores: How logits become scores: "softmax" or "sigmoid".
+        groups: Cuts the experts into this many consecutive groups. A group's score is that of its best expert, or with
+            `balance_bias` the sum of its best two.
+        topk_groups: A token may use only its best `topk_groups` groups. By default it may use all.
         scale: Multiplies the weights.
-        balance_bias: Adds the buffer `bias` to the scores when choosing, and not to the weights.
-            `update_router_biases` moves it towards even loads, with no auxiliary loss.
+        balance_bias: Balances the load with no auxiliary loss. The router adds `bias` to the scores when it chooses
+            experts, but not to the weights. Call `update_router_biases` after each optimiser step.
+
+    Attributes:
+        weight: `[experts, hidden]`.
     """
 
     bias: Tensor | None
+    """With `balance_bias`, a buffer of `[experts]`. It stays float32 when the router is cast."""
 
     def __init__(
         self,
@@ -88,11 +101,13 @@ class Router(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws new weights, and zeroes the bias."""
         reset_uniform(self.weight)
         if self.bias is not None:
             self.bias.zero_()
 
     def forward(self, x: Tensor) -> Routing:
+        """Returns the `Routing` of `x`, which is `[tokens, hidden]`. The ids are int64, and the weights float32."""
         logits = nn.functional.linear(x, self.weight)
         scores = logits.softmax(-1, dtype=torch.float32) if self.scores == "softmax" else logits.float().sigmoid()
         if self.bias is None and self.topk_groups == self.groups:
@@ -106,7 +121,10 @@ class Router(nn.Module):
         return Routing(ids, weights if self.scale == 1 else weights * self.scale, logits, scores)
 
     def load(self) -> Tensor:
-        """int64 [experts]: how often this rank's tokens chose each in training mode, since `bias` was updated."""
+        """Returns how often this rank's tokens chose each expert, as int64 `[experts]`. It needs `balance_bias`.
+
+        It counts the passes in training mode since the last `update_router_biases`.
+        """
         assert self.bias is not None
         if self._load is None or self._load.device != self.bias.device:
             with torch.inference_mode(False):
@@ -114,6 +132,7 @@ class Router(nn.Module):
         return self._load
 
     def extra_repr(self) -> str:
+        """Returns the settings that `print(router)` shows."""
         experts, hidden = self.weight.shape
         return (
             f"hidden={hidden}, num_experts={experts}, topk={self.topk}, normalize={self.normalize}, "

@@ -23,18 +23,39 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def shard_experts(model: Model, group: Any, *, timeout: float | None = None, num_sms: int | None = None) -> Model:
-    """Leaves each rank only its own experts of `model`, and returns `model`. Collective.
+    """Makes a transformers model expert-parallel in place, and frees the other ranks' experts. Collective.
 
-    From then on forward passes and `generate` are collective, each rank with its own batch. `model.sharding` is a
-    `Sharding`, which saves and closes. If this raises, it does so on every rank, and no model has changed.
+    Each rank keeps a consecutive block of every layer's experts. The first `num_experts % size` ranks hold one expert
+    more than the rest, and a rank may hold none. While the call runs, it needs memory for a second copy of this rank's
+    experts.
+
+    From then on forward passes and `generate` are collective, and each rank brings its own batch. Shard first, and then
+    add adapters, wrap the model or create its optimiser.
+
+    If a plain forward pass raises on one rank before its last experts have run, the other ranks get `PeerRefused`, and
+    the model can be used again. That relies on the model's forward hooks. In a compiled model, or one called as
+    `model.model.forward(...)`, the others wait until that rank exits, or get `Mismatch` when it starts another pass.
+
+    If this call fails, it raises on every rank and leaves the model as it was.
 
     Args:
-        model: Any whose experts have transformers' experts interface, the same on all ranks. It may be moved to another
-            device or dtype afterwards.
-        group: A `ferry.Group` or a `torch.distributed` process group. Or a `DeviceMesh`, as for `MoE`: the experts
-            are then `DTensor`s on its devices, and FSDP2 can shard the model.
-        timeout: Seconds to wait for a live peer, as for `Exchange`.
+        model: A model whose experts use transformers' experts interface, the same on all ranks. You may move it to
+            another device or dtype afterwards.
+        group: A `ferry.Group`, a `torch.distributed` process group, or a `DeviceMesh` as for `MoE`. With a mesh, the
+            experts are `DTensor` objects on its devices, and FSDP2 can shard the model.
+        timeout: The seconds to wait for a live peer, as for `Exchange`.
         num_sms: The most SMs that a call uses, as for `Exchange`.
+
+    Returns:
+        `model`, with a `Sharding` as its new attribute `sharding`.
+
+    Raises:
+        InvalidType: `model` is not a transformers model. Or `group` is not a group, and then only this rank raises.
+        InvalidValue: The experts lack the interface, or the model is quantised, offloaded, on several devices or
+            sharded already.
+        ResourceError: transformers is missing, or its version is not supported.
+        Mismatch: The ranks' models differ in type, shape or dtype, or in a sample of the routers' or experts' weights.
+        PeerRefused: Another rank was at fault.
     """
     group, mesh = _ranks(group, "shard_experts")
     with agreement(group, "shard_experts") as traits:
@@ -56,14 +77,28 @@ def load_sharded(
     timeout: float | None = None,
     num_sms: int | None = None,
 ) -> Any:
-    """`shard_experts(AutoModelForCausalLM.from_pretrained(name), group)` that never reads other ranks' experts.
+    """Loads a transformers model with only this rank's experts, onto the CPU. Collective.
 
-    Collective. The model is on the CPU, and needs only the memory of this rank's part.
+    The result is that of `shard_experts` on the causal language model, or else on the class that was saved. The call
+    maps the safetensors files and never reads other ranks' experts, so the whole model need not fit in a rank's memory.
+    All the files must still be on disk.
+
+    It raises the errors of `shard_experts`, but compares a sample of the routers' weights only.
 
     Args:
         name: A model on the Hugging Face hub, or a folder, with safetensors weights.
-        group: As for `shard_experts`, like `timeout` and `num_sms`.
-        dtype: As for `from_pretrained`, like `revision` and `attn_implementation`.
+        group: As for `shard_experts`.
+        dtype: As for `from_pretrained`.
+        revision: As for `from_pretrained`.
+        attn_implementation: As for `from_pretrained`.
+        timeout: As for `shard_experts`.
+        num_sms: As for `shard_experts`.
+
+    Returns:
+        The model, with a `Sharding` as its attribute `sharding`.
+
+    Raises:
+        InvalidValue: The checkpoint lacks some weights.
     """
     group, mesh = _ranks(group, "load_sharded")
     with agreement(group, "load_sharded") as traits:

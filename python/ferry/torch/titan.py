@@ -32,17 +32,27 @@ _NAME = "FerryTokenDispatcher"
 
 
 class FerryTokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
-    """Moves a layer's tokens with `Exchange.dispatch` and `combine`. With no expert parallelism, it only sorts them."""
+    """A token dispatcher for torchtitan, built on `Exchange.dispatch` and `combine`.
+
+    Rows arrive grouped by expert, so nothing is permuted, and a rank may send any number of tokens. With no expert
+    parallelism, the dispatcher only sorts the tokens.
+
+    Its remat region is named `ep_communication`, like that of torchtitan's DeepEP dispatcher. A policy that recomputes
+    this region repeats the dispatch, but never the combine.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseEPTokenDispatcher.Config):  # type: ignore[misc]
-        """The transform fills `hidden_dim`, and takes the other fields in its `kwargs`.
+        """The dispatcher's options. Pass them in the transform's `kwargs`.
 
         Attributes:
-            capacity_factor: A rank has room for this many times the rows that it sends, and the host does not wait for
-                the counts. More rows than that raise `ferry.Overflow`.
-            pad_multiple: Pads each expert's rows with zeros to a multiple of this, for quantized grouped GEMMs.
-            num_sms: The most SMs that a call uses.
+            hidden_dim: The width of a token. The transform fills it in.
+            capacity_factor: If set, a rank has room for this many times the rows that it sends, and the host does not
+                wait for the counts. More rows raise `ferry.Overflow`, on a GPU in a later call. A factor equal to the
+                expert-parallel degree is always enough.
+            pad_multiple: Pads each expert's rows with zeros to a multiple of this, for quantized grouped GEMMs. It
+                needs expert parallelism.
+            num_sms: The most SMs that a call uses. The default is 16.
         """
 
         hidden_dim: int
@@ -60,10 +70,10 @@ class FerryTokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
         super().__init__(config)
         self._config = config
         self.exchange: Exchange | None = None
-        """Set when the model's states are initialised, unless there is no expert parallelism."""
+        """The exchange, once the model's states are initialised. It stays None with no expert parallelism."""
 
     def init_buffer(self) -> None:
-        """Finds the exchange that the layers share. The first layer makes it, which is collective."""
+        """Sets `exchange`, which all layers of one shape share. The first layer creates it, which is collective."""
         config = self._config
         with maybe_set_sparse_mesh():
             group = spmd_mesh_group(MeshAxisName.EP)
@@ -73,7 +83,18 @@ class FerryTokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
             raise InvalidValue(f"{_NAME}: pad_multiple needs expert parallelism; use TorchAOTokenDispatcher without it")
 
     def dispatch(self, x: Tensor, scores: Tensor, ids: Tensor, routing_map: Tensor) -> tuple[Tensor, Tensor, Any]:
-        """Returns this rank's rows in the order of its experts, the rows for each expert, and what `combine` needs."""
+        """Sends each token to its experts. Collective.
+
+        Args:
+            x: `[tokens, hidden]`.
+            scores: `[tokens, topk]`, the router's weights.
+            ids: `[tokens, topk]`, each token's experts.
+            routing_map: Used only when there is no expert parallelism.
+
+        Returns:
+            The rows `[rows, hidden]` grouped by expert, their counts with any padding `[local experts]`, and the
+            metadata for `combine`.
+        """
         if self.exchange is None:
             self.init_buffer()  # a model may have been loaded without being initialised
         if (ep := self.exchange) is None:
@@ -101,7 +122,16 @@ class FerryTokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
         return rows, counts, EPDispatchMetadata(state=route, scores_R=weights)
 
     def combine(self, rows: Tensor, metadata: Any, x: Tensor) -> Tensor:
-        """Sums each token's weighted rows at its home."""
+        """Returns the experts' rows to their tokens' ranks, and adds up each token's rows. Collective.
+
+        Args:
+            rows: `[rows, hidden]`, which torchtitan has multiplied by the router's weights.
+            metadata: From `dispatch`.
+            x: The input of `dispatch`. It is used only when there is no expert parallelism.
+
+        Returns:
+            `[tokens, hidden]`.
+        """
         out: Tensor
         if (ep := self.exchange) is None:
             out = LocalTokenDispatcher.combine(self, rows, metadata, x)

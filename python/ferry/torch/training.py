@@ -18,7 +18,11 @@ from ferry.torch.router import Router
 
 
 def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The parameters that are [local seats, ...]: those of the modules that have an `exchange`."""
+    """Yields the parameters of `model` that hold experts. With no mesh, each is `[seats, ...]`.
+
+    These are the weights of Ferry's own experts, and the direct parameters of any module of yours that has a
+    `ferry.Exchange` as its attribute `exchange`.
+    """
     for module in _modules_of(model):
         if isinstance(module, ExpertModule):
             yield from (getattr(module, name) for name in module.seated)
@@ -27,10 +31,18 @@ def expert_parameters(model: nn.Module) -> Iterator[nn.Parameter]:
 
 
 def data_parallel(model: nn.Module, **options: Any) -> DistributedDataParallel:
-    """`DistributedDataParallel(model, **options)`, which also knows experts of your own by their `exchange` attribute.
+    """Wraps `model` in `DistributedDataParallel`, and keeps expert modules of your own out of the all-reduce.
 
-    An expert's gradient already sums all ranks' tokens, so it is only divided by their number. Every gradient is then
-    that of the mean of the ranks' losses.
+    A module counts as experts if it has a `ferry.Exchange` as its attribute `exchange`. An expert's gradient already
+    sums all ranks' tokens, so it is only divided by the number of ranks. Every gradient is then that of the mean of the
+    ranks' losses. Ferry's own experts get this treatment from plain `DistributedDataParallel` too.
+
+    Args:
+        model: Any module.
+        **options: Passed to `DistributedDataParallel`.
+
+    Raises:
+        InvalidValue: The process group differs in size from the experts' group.
     """
     own_kind = [each for each in _modules_of(model) if _has_exchange(each) and not isinstance(each, ExpertModule)]
     if options.get("process_group") is None and not dist.is_initialized():
@@ -71,10 +83,14 @@ def adapt_data_parallel(wrapper: DistributedDataParallel, model: Any) -> None:
 
 @torch.no_grad()
 def update_router_biases(model: nn.Module, rate: float = 1e-3) -> None:
-    """Lowers by `rate` the bias of each expert that got more tokens than the average, and raises that of the others.
+    """Moves the routers' biases towards even loads. Call it on all ranks, after each optimiser step.
 
-    Collective. Call it after each optimiser step. It counts all ranks' tokens since the last call, in every `MoE` whose
-    router has `balance_bias`.
+    It counts all ranks' tokens since its last call, in training mode only. It lowers the bias of each expert that got
+    more tokens than the average, and raises the bias of each that got fewer.
+
+    Args:
+        model: A module that holds at least one `MoE` whose `Router` has `balance_bias`.
+        rate: How far a bias moves in one call.
     """
     layers = [each for each in _modules_of(model) if isinstance(each, MoE)]
     biased = [(each.router, each.experts) for each in layers if isinstance(each.router, Router)]
