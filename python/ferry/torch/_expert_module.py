@@ -81,14 +81,17 @@ class ExpertModule(nn.Module):
 
     @property
     def exchange(self) -> Exchange:
+        """The exchange that moves these experts' tokens."""
         raise NotImplementedError
 
     @property
     def placement(self) -> Placement:
+        """The exchange's current `Placement`."""
         return self.exchange.placement
 
     @property
     def has_replicas(self) -> bool:
+        """Whether the placement gives any expert more than one seat."""
         return self.exchange._has_replicas
 
     def set_seated(self, tensors: Mapping[str, Tensor], group: Group, mesh: ExpertMesh | None) -> None:
@@ -105,6 +108,7 @@ class ExpertModule(nn.Module):
         self._register()
 
     def order_of(self, tensor: Tensor) -> SeatOrder:
+        """Returns the map between expert ids and the rows of `tensor`, which is shaped like a parameter."""
         return SeatOrder(tensor, self.placement, self.group.rank)
 
     def local(self, name: str) -> Tensor:
@@ -122,6 +126,7 @@ class ExpertModule(nn.Module):
 
     @property
     def trains(self) -> bool:
+        """Whether any of the experts' parameters requires gradients."""
         return any(getattr(self, name).requires_grad for name in self.seated)
 
     @property
@@ -159,6 +164,7 @@ class ExpertModule(nn.Module):
                 )
 
     def ask_for_a_mesh(self, problem: str) -> NoReturn:
+        """Raises `InvalidValue` with `problem`, and with how to set up a mesh."""
         raise InvalidValue(f"rank {self.group.rank}: {problem}; {_HOW_TO_USE_A_MESH}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
