@@ -1,6 +1,8 @@
 """Times a training step of `ferry.torch.MoE` beside the same layer on a `deep_ep.Buffer`.
 
 ferry run -n 8 benchmarks/layer.py --peer DIR
+
+The layers have the same router, experts and weights. They take turns, and each step starts at a barrier.
 """
 
 import gc
