@@ -7,6 +7,7 @@
 #   make test-rdma         boot a guest with soft-RoCE, and test on RDMA verbs there
 #   make sanitize          run the CPU tests under ASan and UBSan
 #   make lint              clang-format, clang-tidy, ruff, mypy and the check of the layers
+#   make docs              build the manual as a site in build/docs, and check its links; needs Python 3.11
 #   make wheel             build a manylinux wheel, an sdist and the companion wheel deep_ep in dist/
 #   make clean             remove .venv, build/ and dist/
 
@@ -52,7 +53,7 @@ SANITIZED_TESTS := not (gpu or large or command or unsanitized or other_spread o
 CTEST = FERRY_UCX_LIBRARY=$${FERRY_UCX_LIBRARY:-libucp.so.0} "$(BIN)/ctest" --output-on-failure --no-tests=error --test-dir
 CXX_FILES = $(shell find bindings examples include src tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-full test-frameworks test-rdma sanitize sanitized-build lint lint-quick tidy wheel clean
+.PHONY: demo test test-full test-frameworks test-rdma sanitize sanitized-build lint lint-quick tidy docs wheel clean
 .PHONY: build test-tools gtest
 
 demo: $(VENV)/.build
@@ -99,6 +100,11 @@ lint-quick: build $(VENV)/.test
 
 tidy: build $(VENV)/.test
 	$(VENV)/bin/python scripts/tidy.py build/release $(TIDY_FILES)
+
+# A page that is not read afresh would hide a link that has broken since.
+docs: build $(VENV)/.test
+	@$(INSTALL) --group docs
+	"$(BIN)/sphinx-build" --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 
 # auditwheel tags the wheel with the oldest manylinux that it runs on, which depends on this system's libraries.
 wheel: $(VENV)/.build gtest

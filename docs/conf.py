@@ -1,4 +1,4 @@
-"""Builds the manual as a site: `sphinx-build -W -c docs . build/site`. Ferry and PyTorch must be installed.
+"""Builds the manual as a site: `make docs`.
 
 The source folder is the repository's root. So README.md, CHANGELOG.md and CONTRIBUTING.md are pages of the site, and
 the same relative links work there and on a git host.

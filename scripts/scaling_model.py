@@ -106,8 +106,9 @@ def measure(ranks: int) -> dict[str, Costs]:
 
 def memory(ranks: int, max_tokens: int) -> str:
     """The window, and what a GPU's rank holds in host memory: its staging window, forwarding buffers and FIFO."""
-    metadata = 17_408 + 408 * max_tokens
+    metadata = 17_408 + 536 * max_tokens
     window = 2.03 * max_tokens * ranks * 4 * HIDDEN + RING_BYTES + ranks * (51_200 + 2 * metadata)
+    window += 1024 * (max_tokens + 310)
     forwarding = (ranks // NODE_RANKS - 1) * (RING_BYTES + MIRROR_HEAD_BYTES)
     return f"{window / 1e6:,.0f} | {(window + forwarding + FIFO_BYTES + 2 * ranks * metadata) / 1e6:,.0f}"
 

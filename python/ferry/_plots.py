@@ -16,7 +16,7 @@ def check_plot(path: Path) -> None:
     if path.suffix.lower() not in _KINDS:
         raise InvalidValue(f"--plot is {path}; end the name with one of {', '.join(_KINDS)}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ResourceError("--plot draws with Matplotlib, which is not installed; run `pip install 'ferry-ep[plot]'`")
+        raise ResourceError("--plot draws with Matplotlib, which is not installed; run `pip install matplotlib`")
 
 
 def new_figure(title: str, width: float, height: float) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _OWN = "ferry-ep"
 _PACKAGES = ("deep_ep", "deep_ep_cpp", "hybrid_ep_cpp")
-_REINSTALL = f"pip install --force-reinstall --no-deps {_OWN}"
+_REINSTALL = "`pip install --force-reinstall --no-deps` on Ferry's wheel or checkout"
 
 
 def _files(distribution: importlib.metadata.Distribution) -> list[str]:
@@ -41,10 +41,10 @@ def deep_ep_problem() -> str | None:
             conflicts.add(name)
     if conflicts:
         names = " ".join(map(shlex.quote, sorted(conflicts)))
-        return f"{names} installs deep_ep too; run `pip uninstall -y {names}`, and then `{_REINSTALL}`"
+        return f"{names} installs deep_ep too; run `pip uninstall -y {names}`, and then {_REINSTALL}"
     spec = importlib.util.find_spec("deep_ep")
     if is_damaged or spec is None or spec.origin is None:
-        return f"another installation has changed or removed Ferry's files; run `{_REINSTALL}`"
+        return f"another installation has changed or removed Ferry's files; run {_REINSTALL}"
     folder = Path(spec.origin).parent
     if not (folder / "_buffer_runtime.py").is_file():
         return f"{folder} is imported in place of Ferry's; take it off PYTHONPATH, or uninstall what put it there"

@@ -42,7 +42,7 @@ Transpose = Annotated[
 ]
 Plot = Annotated[
     Path | None,
-    typer.Option(help="Draw the results in this .png, .svg or .pdf file. Needs the plot extra of ferry-ep."),
+    typer.Option(help="Draw the results in this .png, .svg or .pdf file. Needs Matplotlib."),
 ]
 
 

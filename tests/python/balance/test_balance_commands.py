@@ -100,7 +100,7 @@ def test_a_refusal_writes_nothing(run, command, words):
 
 def test_a_plot_without_matplotlib(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ferry.ResourceError, match=r"ferry-ep\[plot\]"):
+    with pytest.raises(ferry.ResourceError, match="pip install matplotlib"):
         run("balance loads.csv -n 2 --plot a.png")
 
 

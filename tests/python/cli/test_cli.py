@@ -252,7 +252,7 @@ class TestDoctor:
             )
             assert f"{tmp_path} is imported in place of Ferry's" in deep_ep_problem()
         install("ferry_ep", "deep_ep/buffer.py,sha256=abc,3\n")
-        assert re.search("changed or removed.*--force-reinstall --no-deps ferry-ep", deep_ep_problem())
+        assert re.search("changed or removed.*--force-reinstall --no-deps` on Ferry", deep_ep_problem())
         install("sgl-deep-ep", "deep_ep/__init__.py,,\n")
         assert re.search("pip uninstall -y sgl-deep-ep.*--force-reinstall", deep_ep_problem())
         state, detail = self.findings(code=1, PYTHONPATH=tmp_path)["deep_ep"]
