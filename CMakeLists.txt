@@ -53,6 +53,7 @@ add_library(
   src/comm/membership/recovery.cc
   src/comm/membership/regroup.cc
   src/comm/membership/shrinking.cc
+  src/comm/membership/sleep.cc
   src/core/descriptor.cc
   src/core/system.cc
   src/core/tensor.cc

@@ -210,6 +210,9 @@ void bind_exchange(nb::module_& module) {
       .def("refuse", on_stream<std::string>(&Exchange::refuse))
       .def("mask", on_stream<Ranks>(&Exchange::mask))
       .def("admit", on_stream<>(&Exchange::admit))
+      .def("sleep", on_stream<>(&Exchange::sleep))
+      .def("wake", on_stream<>(&Exchange::wake))
+      .def_prop_ro("is_asleep", &Exchange::is_asleep)
       .def("place", on_stream<Seats>(&Exchange::place))
       .def("mark_left_out", on_stream<Tensor>([](Exchange& self, const Tensor& status, void* stream) {
              self.mark_left_out(status, {.stream = stream});

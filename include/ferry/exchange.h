@@ -272,6 +272,14 @@ class Exchange {
   // Collective. Lets in the processes that are waiting to replace masked ranks, and returns their ranks.
   std::vector<int> admit(void* stream = nullptr);
 
+  // Collective. `sleep` frees the window, and `wake` allocates it again at the same address, so CUDA graphs
+  // stay valid. Routes do not. A GPU's arena tensors wait in host memory, and must not be used meanwhile.
+  // Other collective calls throw in between. If ranks were lost, `wake` masks them and then throws
+  // `PeerLost`.
+  void sleep(void* stream = nullptr);
+  void wake(void* stream = nullptr);
+  [[nodiscard]] bool is_asleep() const;
+
   // The next three are for `ExchangeOptions::shrink`, with which `mask` is not collective either.
   //
   // In the stream's order, fills int32 [ranks] with 1 for each rank that the results so far lack, and 0 for

@@ -152,10 +152,34 @@ class BufferRuntime:
             raise translated(error) from None
 
 
-class BufferWithRuntime:
-    """What the buffers of the first and second APIs both offer of their runtime."""
+class SleepingBuffer:
+    """What every buffer offers to engines that put their model to sleep."""
 
     _runtime: BufferRuntime
+    _low_latency: BufferRuntime | None = None
+
+    def sleep(self) -> None:
+        """Frees the buffer's memory until `wake`. Collective. DeepEP has no such method.
+
+        It follows the rules of `ferry.Exchange.sleep`: CUDA graphs stay valid, and handles do not. Dispatch outputs may
+        lie in the arena, so do not use them during the sleep. All ranks must be alive, even with `enable_shrink`.
+        """
+        self._on_each_exchange(ferry.Exchange.sleep, "sleep")
+
+    def wake(self) -> None:
+        """Allocates the buffer's memory again, at the same addresses. Collective. If it raises, call it again."""
+        self._on_each_exchange(ferry.Exchange.wake, "wake")
+
+    def _on_each_exchange(self, method: Callable[[ferry.Exchange], None], name: str) -> None:
+        for runtime in filter(None, (self._runtime, self._low_latency)):
+            try:
+                method(runtime.exchange)
+            except ferry.Error as error:
+                raise translated(error, name) from None
+
+
+class BufferWithRuntime(SleepingBuffer):
+    """What the buffers of the first and second APIs both offer of their runtime."""
 
     def get_comm_stream(self) -> Any:
         """Returns the stream that asynchronous calls run on. On CPUs, it returns PyTorch's CPU stream."""

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ferry._native import MAX_SLOT_TOKENS, MAX_TOPK
 
+from deep_ep._errors import InvalidValue
 from deep_ep._tensors import count, round_up
 
 MIB = 1 << 20
@@ -77,6 +78,13 @@ class LowLatencyRoom(NamedTuple):
             "topk": MAX_TOPK,
             "arena_bytes": self.arena_bytes,
         }
+
+
+def aligned_bytes(name: str, value: Any, least: int) -> int:
+    size = count(name, value, least, 1 << 50)
+    if size % ELASTIC_ALIGNMENT != 0:
+        raise InvalidValue(f"{name} is {size}; pass a multiple of 2 MiB, such as get_buffer_size_hint gives")
+    return size
 
 
 def elastic_bytes(ranks: int, tokens: Any, hidden: Any, topk: Any) -> int:

@@ -7,7 +7,7 @@ import torch
 from ferry._native import MAX_EXPERTS, MAX_TOPK
 
 import ferry
-from deep_ep._buffer_runtime import BufferRuntime, agree, collective, ferry_group
+from deep_ep._buffer_runtime import BufferRuntime, SleepingBuffer, agree, collective, ferry_group
 from deep_ep._errors import InvalidType, InvalidValue
 from deep_ep._hybrid_config import APP_TOKEN_DATA_TYPE, Configurer, HybridEpConfigInstance
 from deep_ep._hybrid_routes import DenseRoute, ListedRoute, Permuted, TokenRoute, on_host
@@ -121,7 +121,7 @@ def _checked_probs(probs: Any, *shape: int) -> Tensor | None:
     return probs
 
 
-class HybridEPBuffer:
+class HybridEPBuffer(SleepingBuffer):
     """The API of DeepEP's `hybrid-ep` branch, in which a map gives each token's experts.
 
     Creating a buffer is collective. Calls run on the current stream. They may bring any sizes, and ranks may differ in

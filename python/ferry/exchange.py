@@ -478,12 +478,12 @@ class Exchange:
         - A backward pass runs on another thread, so it needs a block inside your own `backward`.
         - The block does nothing in a CUDA graph capture, so use arrays that `empty` made beforehand. It does nothing
           inside compiled code either, but it may surround a compiled call.
-        - It also does nothing on CPUs, with no arena, while another thread is in such a block, before PyTorch 2.11, or
-          with the allocator setting `backend:cudaMallocAsync` or `max_split_size_mb`.
+        - It also does nothing on CPUs, with no arena, during a sleep, while another thread is in such a block, before
+          PyTorch 2.11, or with the allocator setting `backend:cudaMallocAsync` or `max_split_size_mb`.
         """
         import torch
 
-        pool = None if torch.compiler.is_compiling() else self._runtime.arena.open_pool(self._runtime)
+        pool = None if torch.compiler.is_compiling() or self.is_asleep else self._runtime.arena.open_pool(self._runtime)
         return contextlib.nullcontext() if pool is None else pool.use()
 
     def mem_pool(self, num_bytes: int | None = None) -> Any:
@@ -580,6 +580,40 @@ class Exchange:
             self._runtime.refuse(error, "place")
         self._runtime.native.place(seats, self._runtime.stream())
         self._has_replicas = placement.has_replicas
+
+    @_collective
+    def sleep(self) -> None:
+        """Frees the exchange's memory until `wake`, as between the phases of reinforcement learning. Collective.
+
+        It waits as `check` does, and all hooks must have been called. On a GPU one page stays, usually 2 MiB, and the
+        arena's arrays wait in host memory. Do not use those arrays or replay a graph until `wake`. On CPUs they stay
+        usable. Every other collective call raises `InvalidValue` meanwhile, and so does `empty`.
+
+        CUDA graphs, arena arrays, the counters and the placement are valid after `wake`. Earlier routes are void, and
+        views of the source layout lose their values. A second call does nothing.
+
+        Raises:
+            ResourceError: This rank has no host memory for its arena. Its peers raise too, and all stay awake.
+        """
+        self._runtime.native.sleep(self._runtime.stream())
+
+    def wake(self) -> None:
+        """Allocates the exchange's memory again after `sleep`, at the same addresses. Collective.
+
+        It does not use the group, so a process group may have been destroyed meanwhile. It does nothing if the exchange
+        is awake.
+
+        Raises:
+            ResourceError: This rank lacks the memory. Its peers raise too, and all stay asleep and may try again.
+            PeerTimeout: A rank did not come in time. The exchange is still asleep, and you may try again.
+            PeerLost: A rank was lost during the sleep. It is now masked, and the exchange is awake.
+        """
+        self._runtime.native.wake(self._runtime.stream())
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether the exchange is between `sleep` and `wake`."""
+        return self._runtime.native.is_asleep
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes every rank's last calls, a dead rank's too, as a timeline that Perfetto opens. Not collective.

@@ -10,7 +10,7 @@ from ferry import _native
 
 @dataclass(frozen=True)
 class Network:
-    """One rank's view. It starts anew when a rank is masked or admitted."""
+    """One rank's view. It starts anew when a rank is masked or admitted, and after a sleep."""
 
     nodes: list[int]
     """For each rank, the number of its node, or -1 if it is masked. A node's ranks map one another's memory."""

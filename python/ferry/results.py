@@ -14,7 +14,8 @@ class Route:
 
     Pass it to `Exchange.combine`, or to `Exchange.dispatch` to send other rows the same way. Many routes may be alive
     at once, and none depends on the arrays that it was made from. Each serves any number of calls on its own exchange,
-    except in the source layout. A route is void if its dispatch failed, or once a rank is masked or admitted.
+    except in the source layout. A route is void if its dispatch failed, after a sleep, or once a rank is masked or
+    admitted.
 
     The route of a dispatch with gradients is part of the autograd graph. To reuse a route over several backward
     passes, make it under `torch.no_grad()`.

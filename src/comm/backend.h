@@ -26,6 +26,9 @@ class Backend {
   [[nodiscard]] virtual i64 default_ring_bytes() const = 0;
   [[nodiscard]] virtual std::string gpu_id() const = 0;  // the same text for ranks that share a GPU
   virtual Mapping create_window(i64 bytes) = 0;
+  // Stands in for a window of `bytes` during a sleep. On a GPU only its first `head_bytes` exist. On the host
+  // the rest takes memory as it is touched.
+  virtual Mapping create_sleeping_window(i64 head_bytes, i64 bytes) = 0;
   virtual std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) = 0;
   virtual std::shared_ptr<std::byte> map_fabric_window(const std::string& /*handle*/, i64 /*bytes*/) {
     throw ResourceError("only GPUs have fabric handles");

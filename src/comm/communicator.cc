@@ -28,6 +28,7 @@ void Communicator::record(const CallFacts& facts, FunctionRef<void()> work) {
 }
 
 void Communicator::call(const Launch& launch, FunctionRef<void()> body) {
+  require_awake();
   backend().call(launch, [&] {
     if (!backend().capturing()) throw_failure(launch.stream);
     try {
@@ -71,6 +72,7 @@ std::shared_ptr<std::byte> Communicator::retained_window() {
 }
 
 std::shared_ptr<void> Communicator::take_from_arena(i64 bytes) {
+  if (member_.is_asleep) throw InvalidValue(kAsleep);
   return member_.arena->take(bytes, retained_window());
 }
 

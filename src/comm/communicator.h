@@ -58,6 +58,11 @@ class Communicator {
   std::vector<int> admit(void* stream);
   [[nodiscard]] std::vector<int> masked() const;
 
+  // In membership/sleep.cc.
+  void sleep(void* stream);
+  void wake(void* stream);
+  [[nodiscard]] bool is_asleep() const;
+
   // In membership/shrinking.cc.
   void mark_left_out(const Tensor& status, const Launch& launch);
   std::vector<int> left_out(void* stream);
@@ -80,6 +85,8 @@ class Communicator {
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
 
  private:
+  static constexpr const char* kAsleep = "the Exchange is asleep; call wake() on all ranks first";
+
   void throw_own_failure(const Launch& launch);
   void check_for_interrupt();
   void check_alone(FunctionRef<void()> checks) const;
@@ -98,6 +105,13 @@ class Communicator {
   void drain_all(void* stream) const;
   void reconfigure(bool masks_late);
   void enter(Generation next);
+
+  // In membership/sleep.cc.
+  void require_awake() const {
+    if (member_.is_asleep) throw_asleep();
+  }
+  [[noreturn]] void throw_asleep() const;
+  void await_release_of_window();
 
   // In membership/shrinking.cc.
   void require_shrink() const;

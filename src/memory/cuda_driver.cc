@@ -61,13 +61,15 @@ void check(CUresult result, const char* action) {
 // One mapped allocation. Each part is given back only if it was taken.
 struct DeviceRegion {
   std::shared_ptr<CudaContext> context;
-  std::size_t bytes = 0;
+  std::size_t reserved = 0;  // from `address` on
+  std::size_t bytes = 0;     // of `allocation`, which may cover only the start of that
   CUmemGenericAllocationHandle allocation = 0;
   CUdeviceptr address = 0;
   bool mapped = false;
   pid_t process = ::getpid();
 
-  DeviceRegion(std::shared_ptr<CudaContext> owner, i64 size) : context(std::move(owner)), bytes(size) {}
+  DeviceRegion(std::shared_ptr<CudaContext> owner, i64 size)
+      : context(std::move(owner)), reserved(size), bytes(size) {}
   DeviceRegion(const DeviceRegion&) = delete;
   DeviceRegion& operator=(const DeviceRegion&) = delete;
 
@@ -76,7 +78,7 @@ struct DeviceRegion {
     if (process != ::getpid()) return;  // a forked child may not call the driver
     const CudaContext::Scope scope(*context);
     if (mapped) driver().unmap(address, bytes);
-    if (address != 0) driver().unreserve(address, bytes);
+    if (address != 0) driver().unreserve(address, reserved);
     if (allocation != 0) driver().release(allocation);
   }
 };
@@ -96,7 +98,7 @@ void unmap_pages(DeviceRegion& region) {
 }
 
 std::shared_ptr<std::byte> map_region(const std::shared_ptr<DeviceRegion>& region) {
-  check(driver().reserve(&region->address, region->bytes, 0, 0, 0), "reserve addresses for a window");
+  check(driver().reserve(&region->address, region->reserved, 0, 0, 0), "reserve addresses for a window");
   map_pages(*region);
   return {region, std::bit_cast<std::byte*>(region->address)};
 }
@@ -212,6 +214,7 @@ void replace_device_pages(Mapping& window, Mapping& fresh) {
   unmap_pages(spent);
   unmap_pages(kept);
   std::swap(kept.allocation, spent.allocation);
+  std::swap(kept.bytes, spent.bytes);
   map_pages(kept);
 }
 

@@ -16,6 +16,7 @@ enum class Opcode : i32 {
   kPlacement,
   kShrink,  // no step: what a control block names while a rank waits in a `ShrinkStep`
   kAllGather,
+  kSleep,
 };
 
 struct OpcodeNames {
@@ -47,6 +48,8 @@ inline OpcodeNames names_of(Opcode opcode) {
       return {"dispatch", "a padded call", "padded call"};
     case Opcode::kAllGather:
       return {"all_gather", "an all-gather", "all-gather"};
+    case Opcode::kSleep:
+      return {"sleep", "a sleep", "sleep"};
   }
   return {"unknown", "unknown", "unknown"};
 }

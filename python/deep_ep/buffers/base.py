@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
+import ferry
 from deep_ep._buffer_runtime import BufferRuntime, BufferWithRuntime, agree, ferry_group, size_of
 from deep_ep._domains import remember_domain_size
 from deep_ep._errors import InvalidValue
 from deep_ep._scope import BufferScope
-from deep_ep._sizes import ELASTIC_ALIGNMENT, elastic_arena_bytes, elastic_bytes, elastic_settings
+from deep_ep._sizes import aligned_bytes, elastic_arena_bytes, elastic_bytes, elastic_settings
 from deep_ep._tensors import count
 from deep_ep.utils.event import EventHandle
 from ferry._runtime.stream_scope import current_stream, order, shared_communication_stream
@@ -38,26 +39,27 @@ class BufferBase(BufferWithRuntime):
 
         def settings() -> dict[str, Any]:
             size = (
-                elastic_bytes(members.size, *shape) if num_bytes is None else count("num_bytes", num_bytes, 1, 1 << 50)
+                elastic_bytes(members.size, *shape) if num_bytes is None else aligned_bytes("num_bytes", num_bytes, 1)
             )
-            if size % ELASTIC_ALIGNMENT != 0:
-                raise InvalidValue(f"num_bytes is {size}; pass a multiple of 2 MiB, such as get_buffer_size_hint gives")
             return {"num_bytes": size, "allow_multiple_reduction": bool(allow_multiple_reduction)}
 
-        self.num_bytes: int = agree(members, type(self).__name__, settings)["num_bytes"]
+        self._allocate(members, agree(members, type(self).__name__, settings)["num_bytes"])
         self.group = group
         self.rank_idx, self.num_ranks = members.rank, members.size
         self.num_max_tokens_per_rank = shape[0]
         self.allow_multiple_reduction = allow_multiple_reduction
         self.num_allocated_qps = num_allocated_qps or _USUAL_QPS
-        slots, spare = elastic_settings(members.size, self.num_bytes), elastic_arena_bytes(self.num_bytes)
-        self._runtime = BufferRuntime(members, shared_communication_stream, spare, **slots)
         physical = remember_domain_size(group, self._runtime.exchange.network.nodes)
         self.num_rdma_ranks, self.num_nvlink_ranks = physical
         self.num_scaleout_ranks, self.num_scaleup_ranks = physical if allow_hybrid_mode else (1, members.size)
         self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(members.rank, self.num_scaleup_ranks)
-        self.runtime: object | None = self._runtime
         self.nccl_comm_handle: object | None = members
+
+    def _allocate(self, members: ferry.Group, num_bytes: int) -> None:
+        slots, spare = elastic_settings(members.size, num_bytes), elastic_arena_bytes(num_bytes)
+        self._runtime = BufferRuntime(members, shared_communication_stream, spare, **slots)
+        self.runtime: object | None = self._runtime
+        self.num_bytes = num_bytes
 
     def destroy(self) -> None:
         """Frees the memory, as `Buffer.destroy` does. The buffer must have been made with `explicitly_destroy`."""

@@ -7,10 +7,11 @@ import torch
 
 from deep_ep import _elastic_calls as calls
 from deep_ep import _redundancy
-from deep_ep._buffer_runtime import collective
+from deep_ep._buffer_runtime import agree, collective
 from deep_ep._errors import InvalidValue
 from deep_ep._handle import EPHandle
 from deep_ep._scope import BufferScope
+from deep_ep._sizes import aligned_bytes
 from deep_ep._tensors import Payload, Rows, Tensor
 from deep_ep.buffers.allocator import BufferAllocator
 from deep_ep.buffers.base import BufferBase
@@ -65,10 +66,54 @@ class EPBuffer(BufferBase):
         self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
         shape = num_max_tokens_per_rank, hidden, num_topk
         self._open(group, num_bytes, shape, allow_hybrid_mode, allow_multiple_reduction, num_allocated_qps)
-        plan = lb_allocation_plan_or_num_bytes
+        self._lb_storage = torch.zeros(0, dtype=torch.uint8)
+        self._take_plan(lb_allocation_plan_or_num_bytes, self._storage_for(lb_allocation_plan_or_num_bytes))
+
+    def resize(self, num_bytes: int, lb_allocation_plan_or_num_bytes: Any = 0) -> None:
+        """Finishes the calls in flight, and allocates the buffer anew. Collective, and the host waits.
+
+        Earlier handles and CUDA graphs become void. The old and the new buffer must fit in memory together. If an
+        argument is refused on any rank, all ranks raise and nothing changes.
+
+        Args:
+            num_bytes: The new size, a positive multiple of 2 MiB.
+            lb_allocation_plan_or_num_bytes: A new `BufferAllocator`, or a multiple of 2 MiB. The new plan's tensors
+                start with the bytes of the old plan's, as far as those fit.
+        """
+        old, plan, storage = self._runtime, lb_allocation_plan_or_num_bytes, self._lb_storage
+
+        def settings() -> dict[str, Any]:
+            nonlocal storage
+            size = aligned_bytes("num_bytes", num_bytes, 1)
+            if self.runtime is None or old.exchange.is_asleep:
+                raise InvalidValue("the buffer is destroyed or asleep; resize one that is in use")
+            if not isinstance(plan, BufferAllocator):
+                aligned_bytes("lb_allocation_plan_or_num_bytes", plan, 0)
+            elif plan.materialized:
+                raise InvalidValue("lb_allocation_plan_or_num_bytes is in use already; make a new BufferAllocator")
+            if old.cuda_index >= 0:
+                torch.cuda.synchronize(old.device)
+            old.exchange.check()
+            storage = self._storage_for(plan)
+            return {"num_bytes": size}
+
+        self._allocate(old.group, agree(old.group, "resize", settings)["num_bytes"])
+        self._take_plan(plan, storage)
+        old.close()
+
+    def _storage_for(self, plan: Any) -> Tensor:
+        """With no plan nothing can reach the storage, so it holds only the bytes that a later plan may inherit."""
+        kept = self._lb_storage
+        size = plan.num_bytes if isinstance(plan, BufferAllocator) else len(kept) and min(plan, len(kept))
+        storage = torch.zeros(size, dtype=torch.uint8, device=self._runtime.device)
+        storage[: len(kept)] = kept[:size]
+        return storage
+
+    def _take_plan(self, plan: Any, storage: Tensor) -> None:
+        self._lb_storage = storage
         self.num_lb_bytes: int = plan.num_bytes if isinstance(plan, BufferAllocator) else plan
         if isinstance(plan, BufferAllocator):
-            plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._runtime.device))
+            plan.materialize(storage)
 
     @collective("_runtime")
     def dispatch(

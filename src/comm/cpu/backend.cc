@@ -26,6 +26,10 @@ class HostBackend final : public CpuBackend {
   [[nodiscard]] std::string gpu_id() const override { return {}; }
   Mapping create_window(i64 bytes) override { return create_host_memory("ferry-window", bytes); }
 
+  Mapping create_sleeping_window(i64 /*head_bytes*/, i64 bytes) override {
+    return create_sparse_host_memory("ferry-window", bytes);
+  }
+
   std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) override {
     return map_host_memory(handle, bytes);
   }

@@ -76,6 +76,7 @@ class DeviceBackend final : public CudaBackend {
   [[nodiscard]] i64 default_ring_bytes() const override { return kDefaultRingBytes; }
   [[nodiscard]] std::string gpu_id() const override { return gpu_.uuid; }
   Mapping create_window(i64 bytes) override { return create_device_memory(context_, bytes); }
+  Mapping create_sleeping_window(i64 head_bytes, i64 /*bytes*/) override { return create_window(head_bytes); }
 
   std::shared_ptr<std::byte> map_window(const Descriptor& handle, i64 bytes) override {
     return map_device_memory(context_, handle, bytes);

@@ -17,6 +17,10 @@ void NetSetup::try_gpudirect(const MessageHandler::Places& places,
   on_gpu_ = env_choice("FERRY_TEST_PINNED_GPUDIRECT", "0", {"0", "1"}) == "0";
   const bool forced = setting == "force" || !on_gpu_;
   if (member_.backend->runs_on_host() || next_.on_fabric) return;
+  if (next_.is_asleep) {
+    net.why_staged = "the exchange is asleep";
+    return;
+  }
   if (member_.comm.shrinks) {
     net.why_staged = "the exchange shrinks, and the puts of a rank that it leaves out could not be stopped";
     return;

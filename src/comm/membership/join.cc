@@ -18,20 +18,23 @@ class Join {
  public:
   // A rank that is not open yet has no `timeouts`, and gets that of its options.
   Join(const Group& group, const Membership& member, const char* call, std::optional<Timeouts> timeouts,
-       const InterruptCheck& interrupt_check, std::vector<int> awaited = {})
+       const InterruptCheck& interrupt_check, JoinAim aim = {})
       : group_(group),
         member_(member),
         call_(call),
         timeouts_(timeouts),
         interrupt_check_(interrupt_check),
         rank_(group.rank()),
-        awaited_(std::move(awaited)) {}
+        awaited_(std::move(aim.awaited)) {
+    next_.is_asleep = aim.sleeps;
+  }
 
   // Three rounds, or seven and more across nodes. `get_ready` ends the last, and is told how many members
   // share this rank's GPU.
   Generation run(FunctionRef<Mapping()> make_window, FunctionRef<void(int)> get_ready) {
     read_infos(on_every_rank([&] {
       require_descriptors(kForWindows, str_cat("a window needs ", kForWindows, " more open files"));
+      if (next_.is_asleep) make_room_for_arena();
       return introduce(make_window());
     }));
     require_same_settings();
@@ -108,6 +111,12 @@ class Join {
       if (!blobs[peer].empty()) results.emplace(peer, blobs[peer].substr(1));
     }
     return results;
+  }
+
+  void make_room_for_arena() {
+    const i64 used = member_.arena->used_bytes();
+    if (used > 0 && !member_.backend->runs_on_host())
+      next_.saved_arena = create_host_memory("ferry-arena", used);
   }
 
   PeerInfo introduce(Mapping window) {
@@ -466,10 +475,14 @@ Membership join(const Group& group, const CommOptions& options, Operation& opera
 }
 
 Generation join_again(const Group& group, const Membership& member, const char* call,
-                      const Timeouts& timeouts, const InterruptCheck& interrupt_check,
-                      const std::vector<int>& awaited) {
-  return Join(group, member, call, timeouts, interrupt_check, awaited)
-      .run([&] { return member.backend->create_window(member.window.bytes); }, [](int /*ranks_on_gpu*/) {});
+                      const Timeouts& timeouts, const InterruptCheck& interrupt_check, const JoinAim& aim) {
+  const auto make_window = [&] {
+    return aim.sleeps
+               ? member.backend->create_sleeping_window(member.comm.layout.signals, member.window.bytes)
+               : member.backend->create_window(member.window.bytes);
+  };
+  return Join(group, member, call, timeouts, interrupt_check, aim).run(make_window, [](int /*ranks_on_gpu*/) {
+  });
 }
 
 }  // namespace ferry

@@ -18,11 +18,15 @@ bool is_own_lack(const std::exception& error);
 Membership join(const Group& group, const CommOptions& options, Operation& operation,
                 const InterruptCheck& while_waiting);
 
+struct JoinAim {
+  std::vector<int> awaited;  // those of them that do not join are named to every member
+  bool sleeps = false;       // the same on all ranks
+};
+
 // The same for a rank that is a member already, and stays in its present generation until it enters the
-// result. The group's all-gather gives an empty blob for each rank that is left out. Those of `awaited` that
-// do not join are named to every member.
+// result. The group's all-gather gives an empty blob for each rank that is left out.
 Generation join_again(const Group& group, const Membership& member, const char* call,
                       const Timeouts& timeouts, const InterruptCheck& interrupt_check,
-                      const std::vector<int>& awaited = {});
+                      const JoinAim& aim = {});
 
 }  // namespace ferry

@@ -64,21 +64,26 @@ Mapping Membership::open(int rank, int ranks, int group_size, const CommOptions&
 void Membership::init_window(const Generation& next) const {
   std::byte* pages = next.window.memory.get();
   const Window fresh(pages, comm.layout);
-  backend->fill(pages, 0, comm.layout.ring);
+  backend->fill(pages, 0, next.is_asleep ? comm.layout.signals : comm.layout.ring);
 
   std::array<std::byte*, kMaxRanks> windows{};
   for (int rank = 0; rank < comm.ranks; ++rank) {
     windows[rank] = rank == comm.rank ? comm.base : next.peers[rank].window.get();
     if (!next.on_fabric && next.topology.are_apart(comm.rank, rank))
       windows[rank] = next.net->nominal_window_of(rank, comm.layout);
-    if (!next.is_member(rank))
+    if (!next.is_member(rank) && !next.is_asleep)
       mark_absent(rank, fresh, comm.layout.slots,
                   [&](void* first, u8 value, i64 bytes) { backend->fill(first, value, bytes); });
   }
   backend->copy(&fresh.head().windows, &windows, sizeof(windows));
   if (next.net) backend->copy(&fresh.head().net_state, &next.net->net_state, sizeof(NetDeviceState));
   const Progress progress{
-      .step = next.origin, .origin = next.origin, .admission = next.admission, .agreed = next.origin};
+      .step = next.origin,
+      .origin = next.origin,
+      .admission = next.admission,
+      .agreed = next.origin,
+      // The host cannot see a graph replay coming, so the replay's kernels must find that they are to skip.
+      .halted = next.is_asleep ? Outcome::kAborted : Outcome::kFine};
   backend->copy(&fresh.head().progress, &progress, sizeof(progress));
 
   operation->init_window(*this, next);
@@ -86,8 +91,12 @@ void Membership::init_window(const Generation& next) const {
   if (!window.memory) return;
   backend->copy(&fresh.head().wait_nanoseconds, &comm.window().head().wait_nanoseconds,
                 sizeof(WindowHead::wait_nanoseconds));
-  if (const i64 used = arena->used_bytes(); used > 0)
-    backend->copy(pages + comm.layout.arena, comm.base + comm.layout.arena, used);
+  if (const i64 used = arena->used_bytes(); used > 0) backend->copy(arena_in(next), arena_in(*this), used);
+}
+
+std::byte* Membership::arena_in(const Generation& generation) const {
+  if (generation.saved_arena.memory) return generation.saved_arena.memory.get();
+  return generation.window.memory.get() + comm.layout.arena;
 }
 
 void Membership::enter(Generation next) {

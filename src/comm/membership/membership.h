@@ -39,7 +39,8 @@ struct Peer {
                                  bool is_copy);
 };
 
-// A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one.
+// A set of members, with windows that no earlier member can reach. Masking or admitting a rank starts one,
+// and so do sleeping and waking.
 struct Generation {
   u64 number = 0;
   u64 origin = 0;         // its steps are numbered from the next
@@ -58,6 +59,8 @@ struct Generation {
   std::vector<std::string> rejoin_addresses;  // by rank
   std::vector<int> awaited;                   // ranks that all members go on to wait for, the newcomers too
   bool calls_differed = false;                // some members had gone past a call that others had not
+  bool is_asleep = false;                     // its windows hold only their heads, and its steps are skipped
+  Mapping saved_arena;                        // the part in use, in host memory, while a GPU's rank is asleep
 
   [[nodiscard]] bool is_member(int rank) const { return std::ranges::binary_search(members, rank); }
 };
@@ -82,6 +85,8 @@ struct Membership : Generation {
 
   // Writes all that steps expect in a generation's window, and carries the counters and the arena over.
   void init_window(const Generation& next) const;
+
+  [[nodiscard]] std::byte* arena_in(const Generation& generation) const;
 
   // No step may be queued, and no watchdog running.
   void enter(Generation next);

@@ -41,6 +41,7 @@ std::exception_ptr Communicator::error_for(const Cause& cause, bool carried_on) 
 }
 
 void Communicator::mask(const std::vector<i64>& ranks, void* stream) {
+  require_awake();
   check_alone([&] {
     check_ranks_to_mask(ranks, comm().ranks);
     refuse_capture(stream);

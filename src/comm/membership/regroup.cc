@@ -71,7 +71,8 @@ class Attempt {
 
   // On the control blocks, where every rank can see for itself who is late.
   void await_everyone() const {
-    SetupWait wait(rank_, "mask the lost ranks too", member_.timeouts, check_);
+    SetupWait wait(rank_, member_.is_asleep ? "wake too" : "mask the lost ranks too", member_.timeouts,
+                   check_);
     const ControlBlocks control_blocks = member_.control_blocks();
     for (std::vector<int> late; !(late = ranks_not_regrouping(control_blocks)).empty(); pause())
       wait.tick({late, describe(control_blocks, late)});
@@ -116,10 +117,10 @@ class Attempt {
     return any;
   }
 
-  Generation join(const std::vector<int>& awaited = {}) {
+  Generation join(const JoinAim& aim = {}) {
     const Group group(rank_, member_.comm.ranks,
                       [this](const std::string& blob) { return all_gather(blob); });
-    return join_again(group, member_, call_, timeouts_, check_, awaited);
+    return join_again(group, member_, call_, timeouts_, check_, aim);
   }
 
  private:
@@ -245,6 +246,13 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
   }
 }
 
+Generation join_to_sleep(const Membership& member, const InterruptCheck& interrupt_check) {
+  Attempt attempt(member, "sleep", once_all_have_come(member.timeouts), interrupt_check);
+  attempt.require_present(member.comm.shrinks ? std::vector{member.comm.rank} : member.members);
+  attempt.meet("sleep");
+  return attempt.join({.sleeps = true});
+}
+
 std::optional<Generation> admit_replacements(const Membership& member, const std::vector<int>& ranks,
                                              bool awaits_all, Unanswered& unanswered,
                                              const InterruptCheck& interrupt_check) {
@@ -258,7 +266,7 @@ std::optional<Generation> admit_replacements(const Membership& member, const std
       attempt.require_present(member.members);
       attempt.meet("admit");
       any_came = attempt.call_replacements(ranks, unanswered);
-      if (any_came) return attempt.join(awaits_all ? ranks : std::vector<int>());
+      if (any_came) return attempt.join({.awaited = awaits_all ? ranks : std::vector<int>()});
     } catch (const PeerLost& lost) {
       attempt.await_explanation(lost.ranks());
       throw;

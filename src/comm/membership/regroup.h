@@ -15,6 +15,9 @@ void mask_members(const Membership& member, std::vector<int> ranks, bool lets_th
 Generation regroup(const Membership& member, const char* call, bool masks_late,
                    const InterruptCheck& interrupt_check);
 
+// Collective, after a barrier. If it throws, the members stay in their present generation.
+Generation join_to_sleep(const Membership& member, const InterruptCheck& interrupt_check);
+
 // For each rank, when a replacement last failed to answer.
 using Unanswered = std::map<int, Clock::time_point>;
 

@@ -51,6 +51,7 @@ void Communicator::leave_out(const std::vector<int>& ranks, void* stream) {
 }
 
 void Communicator::mark_left_out(const Tensor& status, const Launch& launch) {
+  require_awake();
   check_alone([&] {
     require_shrink();
     check_launch(launch);
@@ -84,6 +85,7 @@ std::vector<int> Communicator::left_out(void* stream) {
 }
 
 void Communicator::take_back(const std::vector<i64>& ranks, Position position, void* stream) {
+  require_awake();
   check_alone([&] {
     require_shrink();
     check_ranks_to_mask(ranks, comm().ranks);

@@ -289,6 +289,18 @@ std::vector<int> Exchange::admit(void* stream) {
   return admitted;
 }
 
+void Exchange::sleep(void* stream) {
+  impl_->record({"sleep"}, [&](Moe& moe) { moe.communicator().sleep(stream); });
+}
+
+void Exchange::wake(void* stream) {
+  impl_->record({"wake"}, [&](Moe& moe) { moe.communicator().wake(stream); });
+}
+
+bool Exchange::is_asleep() const {
+  return impl_->peek("is_asleep", [](const Moe& moe) { return moe.communicator().is_asleep(); });
+}
+
 void Exchange::mark_left_out(const Tensor& status, const Launch& launch) {
   impl_->record({"mark_left_out"}, [&](Moe& moe) { moe.communicator().mark_left_out(status, launch); });
 }

@@ -11,50 +11,14 @@ import pytest
 import ferry
 from support.faults import blames, is_running, signal_at
 from support.ranks import trials
+from support.serving import Server
 
-EXPERTS, HIDDEN, TOPK, TOKENS, MOST = 16, 64, 3, 9, 8
+EXPERTS, HIDDEN, TOPK, TOKENS, MOST = 16, 64, 3, Server.TOKENS, 8
 
 
 def opened(me, **options):
     options = {"max_tokens": TOKENS, "ring_bytes": 1 << 18, "max_ranks": MOST} | options
     return me.exchange(EXPERTS, HIDDEN, TOPK, **options)
-
-
-class Server:
-    """Expert e multiplies by e + 1. On a GPU the layer is captured once, and only replayed from then on."""
-
-    def __init__(self, me, ep):
-        self.me, self.ep, self._rng = me, ep, np.random.default_rng(me.rank)
-        self._x, self._ids = me.put(np.zeros((TOKENS, HIDDEN), np.float32)), me.put(np.zeros((TOKENS, TOPK), np.int64))
-        self._factors = me.put(np.zeros((len(ep.local_experts), 1, 1), np.float32))
-        self._graph = None
-        if me.on_gpu:
-            import torch
-
-            self._factors * self._factors  # loads the kernel, which a capture cannot
-            self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph):
-                self._out = self._layer()
-
-    def _layer(self):
-        got = self.ep.dispatch(self._x, self._ids, layout="padded")
-        with np.errstate(all="ignore"):  # rows that are not in use hold anything
-            return self.ep.combine(got.rows * self._factors, got.route)
-
-    def serve(self):
-        x = self._rng.integers(1, 100, (TOKENS, HIDDEN)).astype(np.float32)
-        ids = self._rng.random((TOKENS, EXPERTS)).argsort()[:, :TOPK]
-        factors = np.float32(self.ep.local_experts)[:, None, None] + 1
-        self._x[...], self._ids[...], self._factors[...] = map(self.me.put, (x, ids, factors))
-        if self._graph:
-            self._graph.replay()
-        else:
-            self._out = self._layer()
-        self.ep.check()
-        assert np.array_equal(self.me.get(self._out), x * (ids + 1).sum(1, keepdims=True))
-
-    def spread(self, without):
-        self.ep.place(ferry.balance.plan(np.ones(EXPERTS), current=self.ep.placement, without=without))
 
 
 def two_to_eight_to_three(world):

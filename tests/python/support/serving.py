@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import ferry
 from support import reference
 from support.cases import assert_same_bits
 
@@ -122,3 +123,46 @@ def warm_up(me):
         with serving_exchange(me) as ep:
             for style in ("rank rings", "expert slots", "padded arena"):
                 Batch(me, ep, style).run()
+
+
+class Server:
+    """Expert e multiplies by e + 1. On a GPU the layer is captured once, and only replayed from then on."""
+
+    TOKENS = 9
+
+    def __init__(self, me, ep):
+        self._rows = self.TOKENS, ep.hidden
+        self.me, self.ep, self._rng = me, ep, np.random.default_rng(me.rank)
+        self._x, self._ids = (
+            me.put(np.zeros(self._rows, np.float32)),
+            me.put(np.zeros((self.TOKENS, ep.topk), np.int64)),
+        )
+        self._factors = me.put(np.zeros((len(ep.local_experts), 1, 1), np.float32))
+        self._graph = None
+        if me.on_gpu:
+            import torch
+
+            self._factors * self._factors  # loads the kernel, which a capture cannot
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._out = self._layer()
+
+    def _layer(self):
+        got = self.ep.dispatch(self._x, self._ids, layout="padded", capacity=self.TOKENS * self.ep.group.size)
+        with np.errstate(all="ignore"):  # rows that are not in use hold anything
+            return self.ep.combine(got.rows * self._factors, got.route)
+
+    def serve(self):
+        x = self._rng.integers(1, 100, self._rows).astype(np.float32)
+        ids = self._rng.random((self.TOKENS, self.ep.num_experts)).argsort()[:, : self.ep.topk]
+        factors = np.float32(self.ep.local_experts)[:, None, None] + 1
+        self._x[...], self._ids[...], self._factors[...] = map(self.me.put, (x, ids, factors))
+        if self._graph:
+            self._graph.replay()
+        else:
+            self._out = self._layer()
+        self.ep.check()
+        assert np.array_equal(self.me.get(self._out), x * (ids + 1).sum(1, keepdims=True))
+
+    def spread(self, without):
+        self.ep.place(ferry.balance.plan(np.ones(self.ep.num_experts), current=self.ep.placement, without=without))
