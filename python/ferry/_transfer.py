@@ -1,4 +1,7 @@
-"""Copies of whole experts between ranks, made of dispatches, and sums of their gradients, made of combines."""
+"""Copies of whole experts between ranks, made of dispatches, and sums of their gradients, made of combines.
+
+They thus need no path of their own, and get the network, the fixed order of sums and the handling of faults.
+"""
 
 import math
 from collections.abc import Iterator

@@ -151,7 +151,10 @@ class Buffer(NormalCalls, LowLatencyCalls):
 
     @staticmethod
     def get_dispatch_config(num_ranks: int) -> Config:
-        """Returns a `Config` with the SM limit of `set_num_sms`. It takes any number of ranks."""
+        """Returns a `Config` with the SM limit of `set_num_sms`. It takes any number of ranks.
+
+        `get_combine_config` is the same call.
+        """
         return Config(Buffer.num_sms)
 
     get_combine_config = get_dispatch_config

@@ -96,7 +96,7 @@ def bench(
         typer.Option(
             help="A file of expert ids with a row for each token: an engine's recording, .npy, .npz, CSV or JSON. -1 "
             "is no expert. Ranks take consecutive runs of tokens, and a short recording repeats. If it never "
-            "names the last experts, pass --experts or --preset."
+            "names the last experts, pass --experts or --preset. A text file may have a column named layer."
         ),
     ] = None,
     placement: Annotated[
@@ -146,8 +146,8 @@ def bench(
         typer.Option(
             "--flashinfer",
             help="Also time the round trip of FlashInfer's one-sided all-to-all, with the experts' outputs in an "
-            "ordinary tensor and in its workspace. Needs GPUs and FlashInfer 0.7.8. Ranks that share a GPU must "
-            "be held to their SMs; see docs/performance.md.",
+            "ordinary tensor and in its workspace. Needs GPUs and FlashInfer 0.7.8. If its ranks share a GPU, "
+            "the command limits each to its share of the SMs, except with --join.",
         ),
     ] = False,
     as_json: Json = False,

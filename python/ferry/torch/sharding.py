@@ -79,9 +79,9 @@ def load_sharded(
 ) -> Any:
     """Loads a transformers model with only this rank's experts, onto the CPU. Collective.
 
-    The result is that of `shard_experts` on the causal language model, or else on the class that was saved. The call
-    maps the safetensors files and never reads other ranks' experts, so the whole model need not fit in a rank's memory.
-    All the files must still be on disk.
+    It loads the causal language model if there is one, and otherwise the class that was saved. The model is sharded as
+    by `shard_experts`. The call maps the safetensors files and never reads other ranks' experts, so the whole model
+    need not fit in a rank's memory. All the files must still be on disk.
 
     It raises the errors of `shard_experts`, but compares a sample of the routers' weights only.
 
