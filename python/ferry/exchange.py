@@ -93,7 +93,7 @@ class Exchange:
             `num_experts % group.size` ranks own one more than the rest.
         placement: A `Placement`, in place of `expert_ranks`. It may have replicas and empty seats.
         ring_bytes: The staging memory of calls that do not use the decoding slots. The default is 8 MiB on GPUs and
-            3 MiB on CPUs. The minimum is 16 KiB times the number of ranks, but from 32 KiB to 512 KiB.
+            3 MiB on CPUs. The minimum is 16 KiB for each rank, counting at least 2 ranks and at most 32.
         auto_mask: If true, a call that finds a rank lost or late calls `mask` for it, and then raises once. Only
             one open exchange in a process may set this.
         max_ranks: The size that the group may grow to. The extra ranks start masked, and `admit` lets them in.
@@ -637,8 +637,9 @@ class Exchange:
         Ranks may close in any order, and closing twice does nothing. Leaving a `with` block closes the exchange. So
         does garbage collection, which prints the error.
 
-        If `use_arena` was used, this calls `torch.cuda.empty_cache()`. A tensor from that pool which outlives the
-        exchange keeps the window allocated, until the first such call after it is dropped.
+        An arena array or a counter that outlives the exchange keeps the whole window allocated. If `use_arena` was
+        used, this calls `torch.cuda.empty_cache()`. A tensor from that pool keeps the window until the first such call
+        after it is dropped.
         """
         _masking.discard(self._runtime)
         self._runtime.close()

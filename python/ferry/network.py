@@ -10,7 +10,7 @@ from ferry import _native
 
 @dataclass(frozen=True)
 class Network:
-    """One rank's view. It starts anew when a rank is masked or admitted, and after a sleep."""
+    """Which ranks share a node, and how this rank reaches the others."""
 
     nodes: list[int]
     """For each rank, the number of its node, or -1 if it is masked. A node's ranks map one another's memory."""
@@ -19,7 +19,7 @@ class Network:
     nic: str
     """What this rank sends through, as UCX names it; empty on one node."""
     bytes_sent: int
-    """By this rank to other nodes: rows, routing and signals."""
+    """The bytes that this rank has sent to other nodes since the last mask, admission or wake."""
     is_rdma: bool = False
     """Whether `nic` is an RDMA port, and not an interface for TCP."""
     uses_gpudirect: bool = False

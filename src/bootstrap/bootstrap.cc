@@ -35,7 +35,8 @@ Late unreached(int root, const std::string& address) {
   const std::optional<TcpAddress> tcp = TcpAddress::parse(address);
   if (!tcp) return Late::of({root});
   return {{root},
-          str_cat("rank ", root, " (nothing answers at port ", tcp->port, " of ", tcp->hosts[0], ")")};
+          str_cat("rank ", root, " (nothing answers at port ", tcp->port, " of ", tcp->hosts[0],
+                  "; is FERRY_JOB the same on all hosts?)")};
 }
 
 }  // namespace

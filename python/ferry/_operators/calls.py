@@ -143,7 +143,8 @@ def _check(
     It also keeps the inputs for the current stream, which the operator does not.
     """
     if others := _others(options, known):
-        problem = f"{others[0]} has no gradient, and an input requires one; drop it, or call under torch.no_grad()"
+        cure = f"leave out {others[0]}, or call under torch.no_grad()"
+        problem = f"{others[0]} has no gradient, and an input requires one; {cure}"
         runtime.refuse(InvalidValue(problem), call)
     layouts = [
         options.get("layout"),

@@ -23,6 +23,10 @@ _NOTES = {
     "cut off": "out of reach over the network, and not masked yet",
     "masked": "masked",
 }
+_NOBODY_WAITS = (
+    "No rank is waiting in Ferry. If the job is stuck, it is stuck elsewhere, as in a collective of torch.distributed. "
+    "Compare the ranks' stacks, as with `py-spy dump --pid PID`."
+)
 
 
 def status(name: Name = None, pid: Pid = None, as_json: Json = False) -> None:
@@ -43,7 +47,7 @@ def status(name: Name = None, pid: Pid = None, as_json: Json = False) -> None:
       running     outside Ferry, or making progress
       waiting     held up in a step
       creating    in Exchange(...)
-      regrouping  in mask()
+      regrouping  in mask() or wake()
       silent      its process has not run for 2 s
       halted      has lost or given up on a peer, and not masked it yet
       closed      has closed its exchange
@@ -79,13 +83,16 @@ def status(name: Name = None, pid: Pid = None, as_json: Json = False) -> None:
         for line in _summary(exchange):
             console.print(line)
         console.print()
+    if all(rank["state"] == "running" for exchange in exchanges for rank in exchange["ranks"]):
+        console.print(_NOBODY_WAITS)
 
 
 def chosen_exchanges(name: str | None, pid: int | None) -> list[Report]:
     if exchanges := find_exchanges(pid, name):
         return exchanges
     which = (f" named {name!r}" if name else "") + (f" in process {pid}" if pid else "")
-    raise Error(f"found no open exchange{which}; run this on the job's host, as its user, and in its container")
+    cure = "run this on the job's host, as its user, and in its container"
+    raise Error(f"found no open exchange{which}; {cure}" + (". Give a rank's pid, not its launcher's" if pid else ""))
 
 
 def _table(exchange: Report, now: int) -> Table:
@@ -113,7 +120,9 @@ def _summary(exchange: Report) -> Iterator[str]:
         if note := _note(rank):
             alike.setdefault(note, []).append(rank["rank"])
     if unseen := sorted(set(range(exchange["size"])) - {rank["rank"] for rank in exchange["ranks"]}):
-        alike["masked" if exchange["name"] else "not seen to be waiting too"] = unseen
+        alike[
+            "masked" if exchange["name"] else "not seen to be waiting too, though --pid and other hosts can hide them"
+        ] = unseen
     for note, ranks in alike.items():
         yield f"{_ranks_text(ranks).capitalize()}: {note}."
 
@@ -124,7 +133,7 @@ def _note(rank: Report) -> str | None:
         awaited = "ready signals" if rank["gated"] else others
         return f"waiting in step {rank['waiting_in']} ({rank['waiting_step']}) for {awaited}"
     if rank["state"] == "regrouping":
-        return f"masking lost ranks, and waiting for {others} to do so too"
+        return f"masking lost ranks or waking, and waiting for {others} to do so too"
     return f"halted because of {others}" if rank["state"] == "halted" else _NOTES.get(rank["state"])
 
 

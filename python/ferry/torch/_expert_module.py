@@ -25,7 +25,8 @@ from ferry.torch.replicas import sum_replica_gradients
 
 _HOW_TO_USE_A_MESH = (
     'make a DeviceMesh with the dimensions ("dp", "ep"), and pass it to MoE(mesh=) or to shard_experts. Then call '
-    'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest over all ranks'
+    'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest over all ranks. If each rank has other experts, '
+    'a mesh of ("ep",) will do, with the experts in fully_shard\'s ignored_params'
 )
 
 _modules: weakref.WeakSet[ExpertModule] = weakref.WeakSet()

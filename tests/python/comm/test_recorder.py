@@ -144,6 +144,20 @@ def test_status_shows_stopped_and_masked_ranks(pools):
     table = pools["cpu"].run(3, stopped_and_masked)[0]
     assert "Rank 1: not running, so stopped or dead" in table
     assert "Rank 2: masked." in table
+    assert "No rank is waiting" not in table
+
+
+def waits_elsewhere(me):
+    with serving_exchange(me) as ep:
+        ep.barrier()
+        me.barrier()
+        return me.share(run(*FERRY, "status", ep.name).stdout if me.rank == 0 else "")[0]
+
+
+@pytest.mark.cpu
+@pytest.mark.command
+def test_status_says_so_if_no_rank_waits_in_ferry(pools):
+    assert "No rank is waiting in Ferry" in pools["cpu"].run(2, waits_elsewhere)[0]
 
 
 @pytest.mark.command
