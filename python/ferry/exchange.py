@@ -605,7 +605,7 @@ class Exchange:
 
         Raises:
             ResourceError: This rank lacks the memory. Its peers raise too, and all stay asleep and may try again.
-            PeerTimeout: A rank did not come in time. The exchange is still asleep, and you may try again.
+            PeerTimeout: A rank did not come in time. You may try again.
             PeerLost: A rank was lost during the sleep. It is now masked, and the exchange is awake.
         """
         self._runtime.native.wake(self._runtime.stream())

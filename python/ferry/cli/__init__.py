@@ -11,8 +11,8 @@ from ferry.cli import balance, bench, demo, doctor, run, status, sweep, trace
 from ferry.cli.options import failing_once
 from ferry.launch.failures import say
 
-# Typer keeps a docstring's line breaks, so the commands' docstrings are wrapped for a terminal of 80 columns.
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Typer's boxed help leaves an option's text a quarter of the line.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(failing_once(demo.demo))
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(failing_once(bench.bench))

@@ -116,7 +116,7 @@ def balance(
     axes: Axes = None,
     as_json: Json = False,
 ) -> None:
-    """Plan a placement that evens out the ranks' loads, with replicas of hot experts.
+    """Plan a placement and replicas that even out the ranks' loads.
 
     It adds up the files, plans every layer, writes the placements, and draws each
     rank's load before and after. It never overwrites a file that it reads.

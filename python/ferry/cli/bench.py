@@ -162,7 +162,7 @@ def bench(
         ),
     ] = False,
 ) -> None:
-    """Time dispatch and combine beside other libraries, and check their results.
+    """Time and check dispatch and combine beside other libraries.
 
     \b
     Examples:

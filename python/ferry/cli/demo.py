@@ -20,7 +20,7 @@ def demo(
     nodes: Nodes = 1,
     join: Join = False,
 ) -> None:
-    """Run an MoE layer over several ranks, and check it against one process.
+    """Run an MoE layer over several ranks, and check the result.
 
     \b
     Examples:

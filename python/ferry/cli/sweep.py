@@ -54,7 +54,7 @@ def sweep(
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
-    """Time dispatch, combine and decoding over a grid of shapes, on one node.
+    """Time the calls over a grid of shapes, on one node.
 
     \b
     Examples:

@@ -12,7 +12,7 @@ def trace(
     pid: Pid = None,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")] = Path("ferry-trace.json"),
 ) -> None:
-    """Write a running job's last calls and steps as a timeline for Perfetto.
+    """Write a running job's last calls as a timeline for Perfetto.
 
     Run it on one of the job's hosts, as the job's user, in its container. It
     exits with 1 if it finds no exchange. The records end with the job, so call

@@ -16,6 +16,7 @@ from support.serving import run_every_style, serving_exchange, warm_up
 
 from test_deaths import takes_its_rows_back
 from test_replacing import graphs_across_changes, killed_and_replaced, ranks_take_turns_to_leave
+from test_sleep import sleeps_between_batches
 from test_teardown import leaves_after_its_send
 
 pytestmark = pytest.mark.network
@@ -60,6 +61,10 @@ def test_ranks_of_a_domain_may_leave_die_and_return(domain, tmp_path):
     if domain.backend == "cuda":
         domain.run(3, graphs_across_changes)
     assert domain.run(4, killed_and_replaced, 2, True, tmp_path / "death", may_die={2})[2] is None
+
+
+def test_a_domain_sleeps_and_wakes(domain):
+    domain.run(4, sleeps_between_batches)
 
 
 def refuses_a_call_beside_a_dead_rank(me, note):
