@@ -7,7 +7,9 @@ the same relative links work there and on a git host.
 import re
 from pathlib import Path
 
-import ferry
+from typer.testing import CliRunner
+
+import ferry.cli
 
 project = "Ferry"
 release = ferry.__version__
@@ -15,7 +17,7 @@ release = ferry.__version__
 root_doc = "docs/index"
 include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs", "docs/**"]
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinxcontrib.typer"]
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 myst_heading_anchors = 6  # the same anchors as a git host makes
 
@@ -49,6 +51,15 @@ def add_sidebar(app, page, source):
         source[0] += f"\n```{{toctree}}\n:hidden:\n:caption: {section.splitlines()[0]}\n\n{entries}```\n"
 
 
+def add_commands(app, page, source):
+    if page != "docs/reference/commands":
+        return
+    for command in ferry.cli.app.registered_commands:
+        name = command.callback.__name__
+        result = CliRunner().invoke(ferry.cli.app, [name, "--help"], prog_name="ferry", catch_exceptions=False)
+        source[0] += f"\n## ferry {name}\n\n```text\n{result.output}```\n"
+
+
 def keep_colons(app, kind, name, value, options, lines):
     """Napoleon takes what precedes an attribute's first colon for its type, so this gives it an empty one."""
     if kind in ("attribute", "property") and lines:
@@ -67,6 +78,7 @@ def add_entry_page(app, error):
 
 def setup(app):
     app.connect("source-read", add_sidebar)
+    app.connect("source-read", add_commands)
     app.connect("autodoc-process-docstring", keep_colons, priority=0)
     app.connect("autodoc-process-docstring", link_names)
     app.connect("build-finished", add_entry_page)
