@@ -79,8 +79,8 @@ std::string Moe::describe_fault(const Header& header) const {
            "Exchange of its own";
   }
   if (header.fault == Fault::kFailedPlan) {
-    return "route comes from a dispatch that failed, whose hook has not run, or that came before a sleep "
-           "or before a rank was masked or admitted; call the hook, or dispatch again";
+    return "route comes from a dispatch that failed, whose hook has not run, or that came before a rank was "
+           "masked or admitted, or before a sleep; call the hook, or dispatch again";
   }
   if (header.fault == Fault::kEditedPlan) {
     return "a tensor of the route has been changed since its dispatch, in a way that this call cannot "
