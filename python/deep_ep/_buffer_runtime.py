@@ -161,8 +161,12 @@ class SleepingBuffer:
     def sleep(self) -> None:
         """Frees the buffer's memory until `wake`. Collective. DeepEP has no such method.
 
-        It follows the rules of `ferry.Exchange.sleep`: CUDA graphs stay valid, and handles do not. Dispatch outputs may
-        lie in the arena, so do not use them during the sleep. All ranks must be alive, even with `enable_shrink`.
+        It follows the rules of `ferry.Exchange.sleep`. CUDA graphs stay valid, and so do low-latency handles, but other
+        handles do not. Dispatch outputs may lie in the arena, so do not use them during the sleep. All ranks must be
+        alive, even with `enable_shrink`.
+
+        A `Buffer` in low-latency mode has an exchange for each mode. If a peer makes a normal-mode call instead of
+        sleeping, the two wait for each other until `FERRY_TIMEOUT`.
         """
         self._on_each_exchange(ferry.Exchange.sleep, "sleep")
 
@@ -170,8 +174,16 @@ class SleepingBuffer:
         """Allocates the buffer's memory again, at the same addresses. Collective. If it raises, call it again."""
         self._on_each_exchange(ferry.Exchange.wake, "wake")
 
+    @property
+    def is_asleep(self) -> bool:
+        """Whether the buffer needs a `wake`."""
+        return any(runtime.exchange.is_asleep for runtime in self._runtimes())
+
+    def _runtimes(self) -> list[BufferRuntime]:
+        return [runtime for runtime in (self._low_latency, self._runtime) if runtime is not None]
+
     def _on_each_exchange(self, method: Callable[[ferry.Exchange], None], name: str) -> None:
-        for runtime in filter(None, (self._runtime, self._low_latency)):
+        for runtime in self._runtimes():
             try:
                 method(runtime.exchange)
             except ferry.Error as error:

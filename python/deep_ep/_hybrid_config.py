@@ -32,7 +32,10 @@ class HybridEpConfigInstance:
 
 @dataclass
 class Configurer:
-    """The type of `HybridEPBuffer.configurer`."""
+    """The type of `HybridEPBuffer.configurer`.
+
+    Attributes:
+        buffer_config: The largest sizes so far.
+    """
 
     buffer_config: HybridEpConfigInstance
-    """The largest sizes so far."""

@@ -306,6 +306,8 @@ class LowLatencyCalls:
         """
         runtime = self._require_low_latency("get_next_low_latency_combine_buffer")
         try:
+            if runtime.native.is_asleep:
+                raise InvalidValue("the buffer is asleep; call wake() on all ranks first")
             route = runtime.calls.padded_route(handle)
             runtime.calls.follow()  # an earlier combine may be reading it on another stream
         except ferry.Error as error:

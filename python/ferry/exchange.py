@@ -500,6 +500,8 @@ class Exchange:
             num_bytes: The current stream's share, if it has none yet. The default is all that no other stream has.
         """
         try:
+            if self.is_asleep:
+                raise InvalidValue("the Exchange is asleep; call wake() on all ranks first")
             return self._runtime.arena.mem_pool(self._runtime, optional_integer("num_bytes", num_bytes))
         except Error as error:
             raise self._runtime.named(error, "mem_pool") from None
@@ -585,9 +587,12 @@ class Exchange:
     def sleep(self) -> None:
         """Frees the exchange's memory until `wake`, as between the phases of reinforcement learning. Collective.
 
-        It waits as `check` does, and all hooks must have been called. On a GPU one page stays, usually 2 MiB, and the
-        arena's arrays wait in host memory. Do not use those arrays or replay a graph until `wake`. On CPUs they stay
-        usable. Every other collective call raises `InvalidValue` meanwhile, and so does `empty`.
+        It waits as `check` does, and all hooks must have been called. Until `wake`, every other collective call raises
+        `InvalidValue`, and so do `empty`, `mem_pool` and `combine_buffer`.
+
+        On a GPU one page stays, usually 2 MiB. The used part of the arena waits in host memory, and that is all of it
+        once `use_arena` has been used. Touching an arena array or replaying a graph before `wake` can end the CUDA
+        context. If you close the exchange without waking it, those arrays never come back. On CPUs they stay usable.
 
         CUDA graphs, arena arrays, the counters and the placement are valid after `wake`. Earlier routes are void, and
         views of the source layout lose their values. A second call does nothing.

@@ -10,24 +10,27 @@ from ferry import _native
 
 @dataclass(frozen=True)
 class Network:
-    """Which ranks share a node, and how this rank reaches the others."""
+    """Which ranks share a node, and how this rank reaches the others.
+
+    Attributes:
+        nodes: For each rank, the number of its node, or -1 if it is masked. A node's ranks map one another's memory.
+        why_apart: Why there are several nodes; empty if there is one.
+        nic: What this rank sends through, as UCX names it; empty on one node.
+        bytes_sent: The bytes that this rank has sent to other nodes since the last mask, admission or wake.
+        is_rdma: Whether `nic` is an RDMA port, and not an interface for TCP.
+        uses_gpudirect: Whether UCX moves rows between the GPUs' own memory.
+        why_staged: Why a GPU's rows to other nodes pass through host memory instead.
+        nic_gbps: The rate of `nic` in Gb/s, if that is an RDMA port that shows one.
+    """
 
     nodes: list[int]
-    """For each rank, the number of its node, or -1 if it is masked. A node's ranks map one another's memory."""
     why_apart: str
-    """Why there are several nodes; empty if there is one."""
     nic: str
-    """What this rank sends through, as UCX names it; empty on one node."""
     bytes_sent: int
-    """The bytes that this rank has sent to other nodes since the last mask, admission or wake."""
     is_rdma: bool = False
-    """Whether `nic` is an RDMA port, and not an interface for TCP."""
     uses_gpudirect: bool = False
-    """Whether UCX moves rows between the GPUs' own memory."""
     why_staged: str = ""
-    """Why a GPU's rows to other nodes pass through host memory instead."""
     nic_gbps: int = 0
-    """The rate of `nic` in Gb/s, if that is an RDMA port that shows one."""
 
 
 def describe_network(network: Network) -> list[str]:

@@ -39,14 +39,16 @@ class Placement:
 
     Raises:
         InvalidValue: An expert has no seat, an id is out of range, or a limit is exceeded.
+
+    Attributes:
+        num_experts: The number of experts.
+        seats: `seats[rank][seat]` is an expert's id, or -1 for an empty seat.
+        shares: `shares[rank][seat]` is that seat's share of its expert's tokens.
     """
 
     num_experts: int
-    """The number of experts."""
     seats: tuple[tuple[int, ...], ...]
-    """`seats[rank][seat]` is an expert's id, or -1 for an empty seat."""
     shares: tuple[tuple[int, ...], ...]
-    """`shares[rank][seat]` is that seat's share of its expert's tokens."""
 
     def __init__(
         self, num_experts: int, seats: Iterable[Iterable[int]], shares: Iterable[Iterable[int]] | None = None

@@ -72,29 +72,24 @@ class Dispatched:
 
     On a GPU, a small dispatch guesses the size of its outputs. Their storage may then have spare room, which holds
     zeros and is under 16 MiB for the rows. `clone` an output that you keep for long.
+
+    Attributes:
+        rows: `[n, hidden]`, in the dtype of `x` or of the cast. In the padded layout, an expert's rows past its count
+            are undefined. In the source layout, a row whose ids are all -1 is undefined.
+        scales: `[n, scales for each row]` in float32 or int32. None unless `cast` or `scales` was given.
+        topk_ids: In the rank and source layouts, `[n, topk]`: each choice as an index into `Exchange.local_experts`. An
+            entry is -1 for an expert on another rank, or for a row with no token. The dtype is that of the ids given,
+            but always int32 in the source layout. None in the other layouts, and when `route` was given.
+        topk_weights: float32 `[n]` in the expert and padded layouts. None if no weights were given. In the rank and
+            source layouts it is `[n, topk]`, with 0 for an expert on another rank.
+        route: The `Route` to pass to `Exchange.combine`.
     """
 
     rows: Array
-    """`[n, hidden]`, in the dtype of `x` or of the cast.
-
-    In the padded layout, an expert's rows past its count are undefined. In the source layout, a row whose ids are all
-    -1 is undefined.
-    """
     scales: Array | None
-    """`[n, scales for each row]` in float32 or int32. None unless `cast` or `scales` was given."""
     topk_ids: Array | None
-    """In the rank and source layouts, `[n, topk]`: each choice as an index into `Exchange.local_experts`.
-
-    An entry is -1 for an expert on another rank, or for a row with no token. The dtype is that of the ids given, but
-    always int32 in the source layout. None in the other layouts, and when `route` was given.
-    """
     topk_weights: Array | None
-    """float32 `[n]` in the expert and padded layouts. None if no weights were given.
-
-    In the rank and source layouts it is `[n, topk]`, with 0 for an expert on another rank.
-    """
     route: Route
-    """The `Route` to pass to `Exchange.combine`."""
 
     @property
     def counts(self) -> Array:

@@ -72,7 +72,7 @@ std::shared_ptr<std::byte> Communicator::retained_window() {
 }
 
 std::shared_ptr<void> Communicator::take_from_arena(i64 bytes) {
-  if (member_.is_asleep) throw InvalidValue(kAsleep);
+  check_awake();
   return member_.arena->take(bytes, retained_window());
 }
 

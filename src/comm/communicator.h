@@ -62,6 +62,7 @@ class Communicator {
   void sleep(void* stream);
   void wake(void* stream);
   [[nodiscard]] bool is_asleep() const;
+  void check_awake() const;  // its error does not name the rank or the call
 
   // In membership/shrinking.cc.
   void mark_left_out(const Tensor& status, const Launch& launch);
@@ -85,8 +86,6 @@ class Communicator {
   [[nodiscard]] bool in_arena(const Tensor& tensor) const;
 
  private:
-  static constexpr const char* kAsleep = "the Exchange is asleep; call wake() on all ranks first";
-
   void throw_own_failure(const Launch& launch);
   void check_for_interrupt();
   void check_alone(FunctionRef<void()> checks) const;
@@ -108,9 +107,8 @@ class Communicator {
 
   // In membership/sleep.cc.
   void require_awake() const {
-    if (member_.is_asleep) throw_asleep();
+    if (member_.is_asleep) check_alone([this] { check_awake(); });
   }
-  [[noreturn]] void throw_asleep() const;
   void await_release_of_window();
 
   // In membership/shrinking.cc.

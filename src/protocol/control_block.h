@@ -73,7 +73,9 @@ struct ControlBlock {
   i32 cuda_index;
   u64 generation;
   u8 members[kMaxRanks];
-  u8 is_copy;  // 1 in what a rank on another node knows of the control block
+  u8 is_copy;            // 1 in what a rank on another node knows of the control block
+  u64 heard_generation;  // in a copy: the last that the rank itself has reported, where `generation` may be
+                         // ahead
 
   // How far its steps have got.
   alignas(128) u64 finished;  // the last step for which no peer needs anything more from this rank

@@ -31,14 +31,17 @@ _DECIMALS = {None: None, "point": ".", "comma": ","}
 
 @dataclass(frozen=True)
 class Loads:
-    """What `read_loads` found."""
+    """What `read_loads` found.
+
+    Attributes:
+        layers: float64 `[layers, experts]`: each expert's load.
+        notes: A sentence for each assumption that the reader made.
+        layer_ids: The model's numbers for the layers, in rising order. None if the file does not give them.
+    """
 
     layers: Floats
-    """float64 `[layers, experts]`: each expert's load."""
     notes: list[str]
-    """A sentence for each assumption that the reader made."""
     layer_ids: list[int] | None = None
-    """The model's numbers for the layers, in rising order. None if the file does not give them."""
 
 
 def save_loads(path: AnyPath, loads: Any) -> None:

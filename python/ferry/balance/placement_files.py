@@ -20,12 +20,15 @@ _MAPS = (VLLM_MAP, SGLANG_MAP, TENSORRT_LLM_MAP)
 
 @dataclass(frozen=True)
 class Placements:
-    """What `read_placements` found."""
+    """What `read_placements` found.
+
+    Attributes:
+        layers: The placement of each layer.
+        layer_ids: The model's numbers for the layers, in rising order. None for Ferry's own format.
+    """
 
     layers: list[Placement]
-    """The placement of each layer."""
     layer_ids: list[int] | None
-    """The model's numbers for the layers, in rising order. None for Ferry's own format."""
 
 
 def read_placements(path: AnyPath, ranks: int | None = None) -> Placements:

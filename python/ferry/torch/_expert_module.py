@@ -25,8 +25,7 @@ from ferry.torch.replicas import sum_replica_gradients
 
 _HOW_TO_USE_A_MESH = (
     'make a DeviceMesh with the dimensions ("dp", "ep"), and pass it to MoE(mesh=) or to shard_experts. Then call '
-    'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest over all ranks. If each rank has other experts, '
-    'a mesh of ("ep",) will do, with the experts in fully_shard\'s ignored_params'
+    'fully_shard(experts, mesh=mesh["dp"]) before you shard the rest over all ranks'
 )
 
 _modules: weakref.WeakSet[ExpertModule] = weakref.WeakSet()
@@ -147,7 +146,11 @@ class ExpertModule(nn.Module):
         if self.mesh is None:
             return
         if len(set(mesh.mesh.flatten().tolist()) & set(self.mesh.ep.mesh.tolist())) > 1:
-            self.ask_for_a_mesh("FSDP would shard the experts over ranks that hold different ones")
+            problem = "FSDP would shard the experts over ranks that hold different ones"
+            if self.mesh.size == self.group.size == mesh.size():
+                cure = "pass ignored_params=set(ferry.torch.expert_parameters(model)) to fully_shard"
+                raise InvalidValue(f"rank {self.group.rank}: {problem}; {cure}")
+            self.ask_for_a_mesh(problem)
         if mesh.size() < (copies := self.mesh.size // self.group.size):
             self.ask_for_a_mesh(f"FSDP would shard the experts over {mesh.size()} of their {copies} copies")
 

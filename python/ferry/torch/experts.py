@@ -38,6 +38,10 @@ class Experts(ExpertModule):
         device: The parameters' device.
         dtype: The parameters' dtype.
         mesh: As for `MoE`.
+
+    Attributes:
+        gate_up_proj: `[seats, 2 * intermediate, hidden]`, with the gate first.
+        down_proj: `[seats, hidden, intermediate]`.
     """
 
     def __init__(
@@ -64,9 +68,7 @@ class Experts(ExpertModule):
         self.reset_parameters()
 
     gate_up_proj: nn.Parameter
-    """`[seats, 2 * intermediate, hidden]`, with the gate first."""
     down_proj: nn.Parameter
-    """`[seats, hidden, intermediate]`."""
 
     @property
     def exchange(self) -> Exchange:

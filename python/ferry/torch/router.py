@@ -17,16 +17,19 @@ _TINY = 1e-20  # sigmoids can all be 0
 
 
 class Routing(NamedTuple):
-    """What a router chose for this rank's tokens."""
+    """What a router chose for this rank's tokens.
+
+    Attributes:
+        topk_ids: `[tokens, topk]`: each token's experts. -1 selects none.
+        topk_weights: `[tokens, topk]`: the weights of those experts' results.
+        logits: `[tokens, experts]`: the router's output before the softmax or sigmoid.
+        scores: `[tokens, experts]`: the scores before any bias. Leave it None if they are the softmax of the logits.
+    """
 
     topk_ids: Tensor
-    """`[tokens, topk]`: each token's experts. -1 selects none."""
     topk_weights: Tensor
-    """`[tokens, topk]`: the weights of those experts' results."""
     logits: Tensor
-    """`[tokens, experts]`: the router's output before the softmax or sigmoid."""
     scores: Tensor | None = None
-    """`[tokens, experts]`: the scores before any bias. Leave it None if they are the softmax of the logits."""
 
     @property
     def probabilities(self) -> Tensor:
@@ -64,10 +67,10 @@ class Router(nn.Module):
 
     Attributes:
         weight: `[experts, hidden]`.
+        bias: With `balance_bias`, a buffer of `[experts]`. It stays float32 when the router is cast.
     """
 
     bias: Tensor | None
-    """With `balance_bias`, a buffer of `[experts]`. It stays float32 when the router is cast."""
 
     def __init__(
         self,

@@ -77,6 +77,7 @@ void Heartbeat::describe_on(ControlBlock& copy) const {
   store_release(copy.failed_rendezvous, failed_rendezvous);
   store_release(copy.heartbeat, nanoseconds_now());
   raise_to(copy.generation, generation);
+  raise_to(copy.heard_generation, generation);
 }
 
 void Heartbeat::conclude_on(ControlBlock& copy) const {

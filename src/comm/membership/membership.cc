@@ -82,7 +82,7 @@ void Membership::init_window(const Generation& next) const {
       .origin = next.origin,
       .admission = next.admission,
       .agreed = next.origin,
-      // The host cannot see a graph replay coming, so the replay's kernels must find that they are to skip.
+      // So that a stray graph replay waits for no peer. It may still fault, on outputs in the window.
       .halted = next.is_asleep ? Outcome::kAborted : Outcome::kFine};
   backend->copy(&fresh.head().progress, &progress, sizeof(progress));
 

@@ -248,7 +248,7 @@ Generation regroup(const Membership& member, const char* call, bool masks_late,
 
 Generation join_to_sleep(const Membership& member, const InterruptCheck& interrupt_check) {
   Attempt attempt(member, "sleep", once_all_have_come(member.timeouts), interrupt_check);
-  attempt.require_present(member.comm.shrinks ? std::vector{member.comm.rank} : member.members);
+  attempt.require_present(member.members);  // one that was left out would keep the old windows mapped
   attempt.meet("sleep");
   return attempt.join({.sleeps = true});
 }

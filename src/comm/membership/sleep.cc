@@ -26,7 +26,7 @@ void Communicator::await_release_of_window() {
     std::erase_if(holding, [&](int rank) {
       const ControlBlock& peer = member_.control_block(rank);
       return !is_present(peer) || ferry::has_halted(peer, member_.number - 1) ||
-             load_acquire(peer.generation) >= member_.number;
+             load_acquire(peer.is_copy != 0 ? peer.heard_generation : peer.generation) >= member_.number;
     });
     if (holding.empty()) return;
     wait.tick({holding, describe(member_.control_blocks(), holding)});
@@ -53,8 +53,8 @@ bool Communicator::is_asleep() const {
   return member_.is_asleep;
 }
 
-void Communicator::throw_asleep() const {
-  throw InvalidValue(error_text(comm().rank, call_name_, kAsleep), {comm().rank});
+void Communicator::check_awake() const {
+  if (member_.is_asleep) throw InvalidValue("the Exchange is asleep; call wake() on all ranks first");
 }
 
 }  // namespace ferry

@@ -201,6 +201,7 @@ Tensor Exchange::combine(const Tensor& rows, const Route& route, const CombineOp
 Tensor Exchange::combine_buffer(const Route& route, DType dtype, i64 hidden) {
   return impl_->use("combine_buffer", [&](Moe& moe) {
     try {
+      moe.communicator().check_awake();
       return combine_buffer_of(moe, route, dtype, hidden);
     } catch (const Error&) {
       rethrow_naming(std::current_exception(), impl_->rank(), "combine_buffer");

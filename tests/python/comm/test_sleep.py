@@ -92,9 +92,11 @@ def test_a_sleep_frees_the_window_and_one_capture_serves_ever_after(ranks):
 def calls_while_asleep(me):
     with serving_exchange(me) as ep:
         batch = Batch(me, ep, "hooked")
+        route = ep.dispatch(*batch.inputs, layout="padded").route
         ep.sleep()
         calls = [batch.dispatch, ep.barrier, ep.admit, lambda: ep.place(ep.placement), lambda: ep.mask([1])]
         calls += [lambda: ep.empty(1, me.dtype(np.float32)), lambda: ep.dispatch("no array")]
+        calls += [ep.mem_pool, lambda: ep.combine_buffer(route, me.dtype(np.float32))]
         for call in calls * (me.rank == 0):  # its peer need not make them
             with blames(ferry.InvalidValue, [0], r"rank 0, .*is asleep; call wake\(\)"):
                 call()
@@ -174,8 +176,8 @@ def dies_asleep(me, note):
 
 
 @pytest.mark.quick_across_nodes
-def test_a_rank_that_dies_asleep_is_named_and_masked(ranks, tmp_path):
-    ranks.run(3, dies_asleep, tmp_path / "died", may_die=[1])
+def test_a_rank_that_dies_asleep_is_named_and_masked(lone_ranks, tmp_path):
+    lone_ranks.run(3, dies_asleep, tmp_path / "died", may_die=[1])
 
 
 def is_killed_at_random(me, delay):
@@ -198,9 +200,9 @@ def is_killed_at_random(me, delay):
 
 
 @pytest.mark.slow
-def test_a_kill_at_any_moment_of_sleeping_or_waking_hangs_nothing(ranks):
+def test_a_kill_at_any_moment_of_sleeping_or_waking_hangs_nothing(lone_ranks):
     for seed in range(trials(6)):
-        ranks.run(3, is_killed_at_random, random.Random(seed).uniform(0, 0.1), may_die=[1])
+        lone_ranks.run(3, is_killed_at_random, random.Random(seed).uniform(0, 0.1), may_die=[1])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import torch
 import deep_ep
 import ferry
 from support import internals
-from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, low_latency_buffer, opened
+from support.deep_ep_v1 import LowLatencyBatch, NormalBatch, fails, low_latency_buffer, opened
 
 MIB = 1 << 20
 
@@ -28,7 +28,9 @@ def sleeps_between(buffer, work):
     buffer.sleep()
     with pytest.raises(RuntimeError, match=r"asleep; call wake\(\)"):
         work()
+    assert buffer.is_asleep
     buffer.wake()
+    assert not buffer.is_asleep
     work()
 
 
@@ -36,7 +38,15 @@ def first_api_sleeps(me, shrinks):
     with opened(low_latency_buffer(me, enable_shrink=shrinks)) as buffer:
         sleeps_between(buffer, lambda: NormalBatch(me).run(buffer))
         sleeps_between(buffer, lambda: LowLatencyBatch(me).run(buffer))
+        batch = LowLatencyBatch(me)
+        with fails(me, buffer, ferry.Mismatch, "a sleep"):
+            batch.dispatch(buffer) if me.rank else buffer.sleep()
+        assert not buffer.is_asleep
+        batch.run(buffer)
+        buffer.get_next_low_latency_combine_buffer(batch.handle)
         buffer.sleep()
+        with pytest.raises(RuntimeError, match="asleep"):
+            buffer.get_next_low_latency_combine_buffer(batch.handle)
         assert [exchange.is_asleep for exchange in internals.exchanges_of(buffer)] == [True, True]
 
 

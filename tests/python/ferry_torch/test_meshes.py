@@ -229,6 +229,7 @@ def wrapping_wrongly(me, store):
         cube = mesh_of(me, replicate=2, dp=1, ep=2)
         refuses("over 1 of their 2 copies", fully_shard, model(mesh=cube).moe.experts, mesh=cube["dp"])
         refuses("over ranks that hold different ones.*fully_shard.experts", fully_shard, model(mesh=mesh), mesh=world)
+        refuses("hold different ones; pass ignored_params", fully_shard, model(mesh=mesh["ep"]), mesh=mesh["ep"])
         half, some = shard(model(mesh=mesh), mesh["dp"]), ignoring_experts(me, model(mesh=mesh["ep"]), None)
         refuses("over 2 ranks, and the experts serve 4", half, *batch_of(0, me.device))
         refuses("over 4 ranks, and the experts serve 2", some, *batch_of(0, me.device))
